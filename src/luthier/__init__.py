@@ -1,0 +1,23 @@
+"""Fine-tune and distil language models on the data you already have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from luthier.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from luthier.api import inspect, train
+    from luthier.recipe.schema import Recipe
+    from luthier.runs.run import Run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Recipe", "Run", "RunError", "inspect", "train"]
+
+_HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run"}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing on first use keeps `luthier --help` instant.
+    if name not in __all__:
+        raise AttributeError(f"module 'luthier' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "luthier.api")), name)

@@ -1,0 +1,3 @@
+from luthier.cli.main import main
+
+main()

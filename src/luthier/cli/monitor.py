@@ -1,0 +1,68 @@
+"""A run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from luthier.cli.printing import print_plan, say
+from luthier.display import visible
+from luthier.runs.events import Event
+from luthier.runs.pace import Pace
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Monitor:
+    def __init__(self, console: Console) -> None:
+        self.console, self.pace = console, Pace(0)
+        self._live = Live(console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self, text: str, *, always: bool = False) -> None:
+        if always or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            say(self.console, text)
+            self._last_line = time.monotonic()
+
+    def _step(self, event: Event) -> None:
+        self.pace.add(event)
+        total = self.pace.total_steps
+        count, is_last = f"step {event['step']:,}/{total:,}", event["step"] == total
+        if self._live and not is_last:
+            bar = Table.grid(padding=(0, 2))
+            bar.add_row(ProgressBar(total, event["step"], width=18), Text(f"{count}  {self.pace.line()}"))
+            self._live.update(bar)
+        else:
+            self._line(f"{count}  {self.pace.line()}", always=is_last or len(self.pace.recent) == 1)
+
+    def __call__(self, event: Event) -> None:
+        match event["event"]:
+            case "plan":
+                self.pace = Pace(event["steps"])
+                print_plan(self.console, event)
+            case "phase" if self._live:
+                self._live.update(Spinner("dots", Text(visible(event["name"]))))
+            case "phase":
+                self._line(event["name"], always="time" in event)
+            case "notice":
+                say(self.console, f"Note: {event['text']}", "yellow")
+            case "step":
+                self._step(event)
+            case "eval" if 0 < event["step"] < self.pace.total_steps and event["loss"] is not None:
+                scores = f"held-out loss {event['loss']:.3f}, exact match {event['exact_match']:.1%}"
+                self._line(f"step {event['step']:,}: {scores}", always=True)

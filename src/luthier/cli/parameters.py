@@ -1,0 +1,49 @@
+"""Parameters that several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from luthier.recipe.options import Option
+
+DataArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[DATA]...", help="Files, folders, globs or Hub data sets.", show_default=False),
+]
+ConfigOption = Annotated[str | None, typer.Option("--config", metavar="FILE", help="A recipe, in YAML or JSON.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe field, by dotted path. Repeatable.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Command = Callable[..., None]
+
+
+def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` one flag for each, since Typer reads flags from the signature."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        added = [
+            inspect.Parameter(
+                option.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=typer.Option(
+                    None, option.flag, *option.aliases, metavar=option.metavar or None, help=option.help
+                ),
+                annotation=option.kind | None,
+            )
+            for option in options
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
+        return command
+
+    return decorate
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))

@@ -1,0 +1,131 @@
+"""From a recipe's data settings to training and held-out examples."""
+
+from itertools import islice
+
+import numpy as np
+
+from luthier.data.feed import Corpus
+from luthier.data.holdout import DEFAULT_ROWS, choose_held_out, default_rows
+from luthier.data.rows import Tally
+from luthier.data.store import Progress
+from luthier.data.stored import Selection, StoredFeed, Stores, require_examples
+from luthier.data.streamed import StreamFeed
+from luthier.data.vocabulary import Vocabulary
+from luthier.errors import InputError
+from luthier.recipe.schema import Data, Recipe, Source
+from luthier.storage import digest
+
+NO_HOLD_OUT = "Too few different rows to hold any out, so there is no before and after. Give --eval-data to get one."
+
+
+def with_sources(settings: Data, sources: tuple[Source, ...], split: str | None) -> Data:
+    filled = (each.replace(subset=each.subset or settings.subset, split=each.split or split) for each in sources)
+    return settings.replace(sources=tuple(filled))
+
+
+def read_held_out(settings: Data, vocabulary: Vocabulary, progress: Progress) -> Selection:
+    stores = Stores(settings.replace(order="file"), vocabulary, progress, held_out=True)
+    return Selection(stores, np.arange(len(stores.index)))
+
+
+def _given_held_out(recipe: Recipe, vocabulary: Vocabulary, progress: Progress, tally: Tally) -> Selection | None:
+    if not recipe.eval.data:
+        return None
+    if recipe.eval.rows == 0:
+        tally.warn("--eval-data is not used, since --eval-rows is 0.")
+        return None
+    settings = with_sources(recipe.data.replace(limit=recipe.eval.rows), recipe.eval.data, None)
+    held_out = read_held_out(settings, vocabulary, progress)
+    for message in held_out.stores.tally.messages():
+        tally.warn(f"Held-out data: {message}")
+    return held_out
+
+
+def _too_many(wanted: int, rows: int) -> InputError:
+    return InputError(f"--eval-rows {wanted} leaves nothing to train on: the data has {rows:,} usable rows. Lower it.")
+
+
+def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Progress) -> Corpus:
+    stores = Stores(settings, vocabulary, progress)
+    index, tally = stores.index, stores.tally
+    held_out = _given_held_out(recipe, vocabulary, progress, tally)
+    held = np.zeros(len(index), bool)
+    if held_out is None and recipe.eval.rows != 0:
+        rows = int(index["starts_row"].sum())
+        wanted = recipe.eval.rows or default_rows(rows, int(index["length"].sum()))
+        if wanted >= rows:
+            raise _too_many(wanted, rows)
+        held = choose_held_out(index, wanted, recipe.training.seed)
+        if not held.any():
+            tally.warn(NO_HOLD_OUT)
+        elif recipe.eval.rows and held.sum() < wanted:
+            tally.warn(f"{held.sum()} rows are held out, not {wanted}, so that duplicates stay on one side.")
+    held_out = held_out or Selection(stores, np.flatnonzero(held))
+    held_index = held_out.stores.index[held_out.positions]
+    overlap = int(np.isin(held_index["prompt"], index["prompt"][~held]).sum())
+    if overlap:
+        tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
+    feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
+    whole = Selection(stores, np.arange(len(index)), as_blocks=True)
+    return Corpus(
+        feed=feed,
+        per_epoch=sum(feed.counts),
+        held_out=held_out,
+        in_file_order=whole,
+        lengths=whole.lengths,
+        longest=int(max(part.lengths.max(initial=0) for part in (*feed.parts, held_out))),
+        trained_tokens=whole.trained_tokens,
+        duplicates=len(index) - len(np.unique(index["content"])),
+        overlap=overlap,
+        tally=tally,
+        fingerprint=digest([stores.fingerprint(), held_out.stores.fingerprint()]),
+    )
+
+
+def _streamed(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Progress) -> Corpus:
+    tally = Tally()
+    feed = StreamFeed(settings, vocabulary, recipe.training.seed, tally)
+    top = feed.encode(list(islice(feed.rows(Tally()), 10 * DEFAULT_ROWS)), Tally())
+    given = _given_held_out(recipe, vocabulary, progress, tally)
+    first_rows = []
+    if given is None and recipe.eval.rows != 0:
+        rows = len(list(islice(feed.rows(Tally()), 10 * DEFAULT_ROWS)))
+        wanted = recipe.eval.rows or default_rows(rows, sum(len(item.example) for item in top))
+        first_rows = feed.hold_out(wanted, tally)
+        if not first_rows:
+            tally.warn(NO_HOLD_OUT)
+    # The schedule needs the number of steps, so without one the stream is read once to count it.
+    feed.counted = recipe.training.steps is None
+    lengths = [np.array([len(example) for example in first_rows], np.int32)]
+    trained = sum(len(example.trained) for example in first_rows)
+    for block in islice(feed.blocks(tally), None if feed.counted else 1):
+        lengths.append(np.array([len(example) for example in block], np.int32))
+        trained += sum(len(example.trained) for example in block)
+        progress(f"Counting the stream (--steps skips this): {tally.rows:,} rows")
+    per_epoch = sum(map(len, lengths[1:]))
+    if not per_epoch and first_rows:
+        raise _too_many(feed.held_out_rows, tally.rows)
+    require_examples(per_epoch, settings, tally)
+    if not feed.counted:
+        tally.warn(f"The counts cover only the first {tally.rows:,} rows of the stream.")
+    all_lengths = np.concatenate(lengths)
+    is_text = all(name == "text" for name, _ in tally.shapes)
+    bound = 0 if feed.counted else (settings.text_length if is_text else settings.max_length) or 0
+    return Corpus(
+        feed=feed,
+        per_epoch=per_epoch if feed.counted else None,
+        held_out=given or first_rows,
+        in_file_order=feed.as_blocks(top),
+        lengths=all_lengths,
+        longest=int(max(bound, all_lengths.max(), given.lengths.max() if given else 0)),
+        trained_tokens=trained,
+        duplicates=len(top) - len({item.example.tokens.tobytes() for item in top}),
+        overlap=len({example.tokens.tobytes() for example in given or ()} & {i.example.tokens.tobytes() for i in top}),
+        tally=tally,
+        fingerprint=digest([feed.fingerprint(), given and given.stores.fingerprint()]),
+    )
+
+
+def prepare_corpus(recipe: Recipe, vocabulary: Vocabulary, progress: Progress) -> Corpus:
+    settings = with_sources(recipe.data, recipe.data.sources, recipe.data.split)
+    return (_streamed if settings.stream else _stored)(recipe, settings, vocabulary, progress)

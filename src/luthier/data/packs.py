@@ -1,0 +1,143 @@
+"""Cutting a step's examples into packs: prefix trees without padding, or padded rows as the fallback."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luthier.data.example import Example
+
+Indices = NDArray[np.int64]
+
+
+class Targets(NamedTuple):
+    """What to score, sorted by slot. One slot has several targets where examples branch or repeat."""
+
+    slots: Indices
+    tokens: Indices
+    weights: NDArray[np.float32]
+    examples: Indices
+    """Each target's example, as an index into the step."""
+    offsets: Indices
+    """Each target's index in its example's tokens."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: Indices
+    """[rows, length]. A tree is one row, laid out depth first."""
+    positions: Indices
+    targets: Targets
+    lengths: Indices
+    """[rows, length]: the length of an example that each token belongs to; 0 for padding."""
+    subtree_ends: Indices | None = None
+    """Token `i` attends to token `j` exactly when `j <= i < subtree_ends[j]`. `None` for padded rows."""
+
+
+def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _sorted_inputs(examples: Sequence[Example]) -> tuple[list[int], list[NDArray[np.int32]], list[int]]:
+    """Relatives next to each other, and how many tokens each shares with the one before."""
+    inputs = [example.inputs for example in examples]
+    order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
+    inputs = [inputs[index] for index in order]
+    return order, inputs, [0, *map(shared_length, inputs, inputs[1:])]
+
+
+def tree_size(examples: Sequence[Example]) -> int:
+    """Tokens computed when all of `examples` share one pack."""
+    _, inputs, shared = _sorted_inputs(examples)
+    return sum(map(len, inputs)) - sum(shared)
+
+
+def _targets(examples: Sequence[Example], members: Sequence[int], paths: Sequence[Indices]) -> Targets:
+    columns = []
+    for member, path in zip(members, paths, strict=True):
+        example, offsets = examples[member], examples[member].trained
+        tokens = example.tokens[offsets].astype(np.int64)
+        columns.append((path[offsets - 1], tokens, example.weights[offsets], np.full(len(offsets), member), offsets))
+    joined = [np.concatenate(column) for column in zip(*columns, strict=True)]
+    by_slot = np.argsort(joined[0], kind="stable")
+    return Targets(*(column[by_slot] for column in joined))
+
+
+def _tree(examples: Sequence[Example], members: Sequence[int]) -> Pack:
+    inputs = [examples[member].inputs for member in members]
+    shared = [0, *map(shared_length, inputs, inputs[1:])]
+    size = sum(map(len, inputs)) - sum(shared)
+    tokens, positions, ends, lengths = np.empty((4, size), np.int64)
+    paths: list[Indices] = []
+    path, used = np.empty(0, np.int64), 0
+    for member, row, start in zip(members, inputs, shared, strict=True):
+        new = np.arange(used, used + len(row) - start)
+        tokens[new], positions[new], lengths[new] = row[start:], np.arange(start, len(row)), len(examples[member])
+        used += len(new)
+        path = np.concatenate([path[:start], new])
+        ends[path] = used
+        paths.append(path)
+    return Pack(tokens[None], positions[None], _targets(examples, members, paths), lengths[None], ends)
+
+
+def _cut(lengths: list[int], shared: list[int], alone: list[bool], limit: int) -> list[int]:
+    starts, size = [], 0
+    for index, (length, common) in enumerate(zip(lengths, shared, strict=True)):
+        if index == 0 or alone[index] or alone[index - 1] or (size + length - common > limit and length > common):
+            starts.append(index)
+            size = length
+        else:
+            size += length - common
+    return starts
+
+
+def tree_packs(
+    examples: Sequence[Example], pack_tokens: int, *, ranks: int = 1, alone_above: int | None = None
+) -> list[Pack]:
+    """Packs of at most `pack_tokens` tokens and of similar size. A longer example is a pack by itself.
+
+    `alone_above` keeps long examples apart, for models whose RoPE depends on the longest position in a pass.
+    """
+    order, inputs, shared = _sorted_inputs(examples)
+    lengths = [len(row) for row in inputs]
+    alone = [alone_above is not None and length > alone_above for length in lengths]
+    fewest = len(_cut(lengths, shared, alone, pack_tokens))
+    wanted = -(-fewest // ranks) * ranks
+    # The smallest limit that needs no more packs evens out their sizes, which lowers peak memory.
+    low, high = min(max(lengths), pack_tokens), pack_tokens
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_cut(lengths, shared, alone, middle)) <= wanted else (middle + 1, high)
+    starts = _cut(lengths, shared, alone, low)
+    return [_tree(examples, order[start:end]) for start, end in zip(starts, [*starts[1:], len(order)], strict=True)]
+
+
+def _rows(examples: Sequence[Example], members: Sequence[int]) -> Pack:
+    inputs = [examples[member].inputs for member in members]
+    width = max(map(len, inputs))
+    tokens, lengths = np.zeros((2, len(inputs), width), np.int64)
+    for index, (member, row) in enumerate(zip(members, inputs, strict=True)):
+        tokens[index, : len(row)], lengths[index, : len(row)] = row, len(examples[member])
+    paths = [np.arange(width) + index * width for index in range(len(inputs))]
+    positions = np.tile(np.arange(width), (len(inputs), 1))
+    return Pack(tokens, positions, _targets(examples, members, paths), lengths)
+
+
+def padded_packs(
+    examples: Sequence[Example], pack_tokens: int, *, ranks: int = 1, alone_above: int | None = None
+) -> list[Pack]:
+    """Rows of similar length, padded on the right, where no causal model can see the padding."""
+    lengths = [len(example.inputs) for example in examples]
+    order = sorted(range(len(examples)), key=lambda index: -lengths[index])
+    packs = []
+    while order:
+        width = lengths[order[0]]
+        alone = alone_above is not None and width > alone_above
+        count = 1 if alone else max(1, min(pack_tokens // width, -(-len(examples) // ranks)))
+        packs.append(_rows(examples, order[:count]))
+        order = order[count:]
+    return packs

@@ -1,0 +1,52 @@
+"""JSON prompt templates, as alpaca-lora and LLaMA-LoRA Tuner write them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from string import Formatter
+from typing import Any
+
+from luthier.errors import InputError
+from luthier.recipe.files import read_config
+
+
+@dataclass(frozen=True)
+class PromptTemplate:
+    variables: tuple[str, ...]
+    prompts: Mapping[str, str]
+    """By key: `prompt_with_<name>_<name>` or `default`."""
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        given = [name for name in self.variables if values.get(name, "").strip()]
+        prompt = self.prompts.get("_".join(["prompt_with", *given]), self.prompts["default"])
+        return "".join(text + values.get(name or "", "") for text, name, _, _ in Formatter().parse(prompt))
+
+
+def parse_template(content: Mapping[str, Any], place: str) -> PromptTemplate:
+    if "variables" in content:
+        variables = content["variables"]
+        if not isinstance(variables, list) or not variables or not all(isinstance(name, str) for name in variables):
+            raise InputError(f"{place}: variables should be a list of names.")
+        if not isinstance(content.get("default"), str) or content["default"] not in content:
+            raise InputError(f"{place}: default should name the key that holds the default prompt.")
+        prompts = {key: text for key, text in content.items() if key.startswith("prompt_with_")}
+        prompts["default"] = content[content["default"]]
+    elif "prompt_input" in content and "prompt_no_input" in content:
+        variables = ["instruction", "input"]
+        prompts = {"default": content["prompt_input"], "prompt_with_instruction": content["prompt_no_input"]}
+    else:
+        raise InputError(f"{place}: a template needs prompt_input and prompt_no_input, or variables and default.")
+    for prompt in prompts.values():
+        try:
+            names = {name for _, name, _, _ in Formatter().parse(prompt) if name is not None}
+        except (ValueError, TypeError):
+            raise InputError(f"{place}: {prompt!r:.50} is not a prompt. Write a literal brace twice.") from None
+        if unknown := sorted(names - set(variables)):
+            raise InputError(f"{place}: {{{unknown[0]}}} is not one of the variables: {', '.join(variables)}.")
+    return PromptTemplate(tuple(variables), prompts)
+
+
+def load_template(path: str) -> PromptTemplate:
+    if path.endswith(".py"):
+        raise InputError(f"{path}: Python templates are not run. Write the template as JSON.")
+    return parse_template(read_config(Path(path)), path)

@@ -1,0 +1,1 @@
+"""One reader per file type. Each yields rows with their place in the file."""

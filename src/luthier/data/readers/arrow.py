@@ -1,0 +1,68 @@
+"""Parquet and Arrow files, batch by batch."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from luthier.data.readers.data_file import DataFile
+from luthier.data.rows import Row, Tally
+from luthier.recipe.schema import Data
+
+BATCH_ROWS = 512
+
+
+def without_padding_keys(value: Any) -> Any:
+    """Arrow gives every object the keys of all others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_padding_keys(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and any(isinstance(item, dict | list) for item in value[:2]):
+        return [without_padding_keys(item) for item in value]
+    return value
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """`datasets` stores a class label as a number, and its names in the schema."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
+    }
+
+
+def name_classes(fields: dict[str, Any], names: dict[str, list[str]]) -> dict[str, Any]:
+    for column, classes in names.items():
+        if isinstance(number := fields.get(column), int):
+            fields[column] = classes[number] if 0 <= number < len(classes) else None
+    return fields
+
+
+def _batches(stream: Any, suffix: str) -> tuple[Any, Iterator[Any]]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    if suffix == ".parquet":
+        table = pyarrow.parquet.ParquetFile(stream)
+        return table.schema_arrow, table.iter_batches(BATCH_ROWS)
+    has_footer = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    if has_footer:
+        reader = pyarrow.ipc.open_file(stream)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pyarrow.ipc.open_stream(stream)
+    return reader.schema, iter(reader)
+
+
+def read_arrow(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    with file.open_bytes() as stream:
+        schema, batches = _batches(stream, file.suffix)
+        names, number = _class_names(schema), 0
+        for column in names:
+            tally.warn(f"The class numbers in {column} are read as their names, such as {names[column][0]!r}.")
+        for batch in batches:
+            for start in range(0, len(batch), BATCH_ROWS):
+                for record in batch.slice(start, BATCH_ROWS).to_pylist():
+                    number += 1
+                    fields = {key: without_padding_keys(value) for key, value in record.items()}
+                    fields.pop("__index_level_0__", None)
+                    yield Row(f"{file.name}, row {number}", name_classes(fields, names))

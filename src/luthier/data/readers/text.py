@@ -1,0 +1,60 @@
+"""Text and Markdown: one document, or pasted pairs."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from luthier.data.readers.data_file import DataFile
+from luthier.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, Tally
+from luthier.data.shapes.plain_text import PART
+from luthier.errors import InputError
+from luthier.recipe.schema import Data, Separators
+
+PART_CHARACTERS = 500_000
+
+
+def _parts(text: IO[str], name: str) -> Iterator[Row]:
+    line, pending, first = 1, "", True
+    while True:
+        pending += text.read(PART_CHARACTERS)
+        last = len(pending) < PART_CHARACTERS
+        # Cut before a space that follows a word, where tokenizers split anyway.
+        cut = len(pending) if last else len(pending[: pending.rstrip().rfind(" ")].rstrip()) or len(pending) - 1
+        if pending[:cut].strip() or not first:
+            yield Row(f"{name}, line {line}", {"text": pending[:cut], PART: (first, last)})
+        if last:
+            return
+        line, pending, first = line + pending.count("\n", 0, cut), pending[cut:], False
+
+
+def _pasted(text: IO[str], name: str, separators: Separators) -> Iterator[Row]:
+    line, pending = 1, ""
+    while True:
+        more = text.read(PART_CHARACTERS)
+        *examples, pending = (pending + more).split(separators.examples)
+        if len(pending) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name}, line {line}: {TOO_LARGE}. Check data.separators.examples.")
+        for example in examples if more else [*examples, pending.removesuffix(separators.examples.rstrip("\n"))]:
+            sides = example.split(separators.answer)
+            if len(sides) == 2:
+                variables = sides[0].lstrip("\n").split(separators.variables)
+                yield Row(f"{name}, line {line}", {"variables": variables, "output": sides[1].rstrip("\n")})
+            elif example.strip():
+                cause = f"has {len(sides) - 1} of the separator {separators.answer!r} between input and output, not one"
+                yield Row(f"{name}, line {line}", {}, cause)
+            line += example.count("\n") + separators.examples.count("\n")
+        if not more:
+            return
+
+
+def read_text(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    separators = settings.separators
+    with file.open_text(settings.encoding, tally) as text:
+        head = text.read(PART_CHARACTERS)
+        text.seek(0)
+        blocks = head.split(separators.examples)
+        pairs = sum(separators.answer in block for block in blocks)
+        looks_pasted = 2 * pairs >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
+        if settings.format == "pasted" or (settings.format == "auto" and (looks_pasted or settings.template)):
+            yield from _pasted(text, file.name, separators)
+        else:
+            yield from _parts(text, file.name)

@@ -1,0 +1,125 @@
+"""A row of a file, the limits on one, and the record of everything that happened to the rows."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
+TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+class BadRow(Exception):
+    """One row cannot be read. Whoever knows its place turns this into a message, or counts it."""
+
+
+class Drop(Exception):
+    """One row is well formed but has nothing to train. The argument is the reason to count it under."""
+
+
+class Row(NamedTuple):
+    place: str
+    fields: dict[str, Any]
+    problem: str = ""
+    """Why the row could not be parsed. Readers yield it instead of raising, so that reading can go on."""
+
+
+class TypedNumber(float):
+    """A JSON number that remembers its spelling, so that 4.50 is trained as 4.50."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> "TypedNumber":
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    truncated: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    """Things done to rows that the user should know, with how often."""
+    first_places: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    shapes: list[tuple[str, str]] = field(default_factory=list)
+    """The name and description of each shape met."""
+    system_prompts: list[str | None] = field(default_factory=list)
+    """The first two different ones. If there is just one, every conversation has it."""
+    place: str = ""
+    """The row being worked on."""
+
+    def drop(self, reason: str, detail: str = "") -> None:
+        self.dropped[reason] += 1
+        self.first_places.setdefault(reason, f"{self.place}: {detail}" if detail else self.place)
+
+    def note(self, what: str) -> None:
+        self.notes[what] += 1
+        self.first_places.setdefault(what, self.place)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.truncated += other.truncated
+        self.dropped.update(other.dropped)
+        self.notes.update(other.notes)
+        self.first_places = other.first_places | self.first_places
+        self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
+        self.system_prompts = list(dict.fromkeys(self.system_prompts + other.system_prompts))[:2]
+        self.shapes = list(dict.fromkeys([*self.shapes, *((name, text) for name, text in other.shapes)]))
+
+    def messages(self) -> list[str]:
+        counted = [(f"Dropped, {reason}", reason, count) for reason, count in self.dropped.items()]
+        counted += [(what, what, count) for what, count in self.notes.items()]
+        return self.warnings + [
+            f"{text} ({count:,} {'row' if count == 1 else 'rows'}; first: {self.first_places[key]})."
+            for text, key, count in counted
+        ]
+
+
+def nests_too_deeply(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        holders = [item for item in level if isinstance(item, dict | list)]
+        if not holders:
+            return False
+        level = [child for item in holders for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def as_text(value: Any, name: str, tally: Tally) -> str:
+    """A field's value as the text that was typed. Null is empty."""
+    if isinstance(value, TypedNumber):
+        return value.spelling
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, bytes):
+        raise BadRow(f"{name} holds binary data, not text")
+    if isinstance(value, dict | list):
+        if not value:
+            return ""
+        tally.note(f"{name} holds a list or object, which is written out as JSON")
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return require_valid_text(str(value), name)
+
+
+def require_valid_text(text: str, name: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(
+                f"{name} is not valid UTF-8 near {text[max(0, error.start - 15) : error.start + 1]!a}. "
+                "If the whole file has another encoding, name it, for example --set data.encoding=cp1252"
+            ) from None
+    return text

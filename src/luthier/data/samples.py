@@ -1,0 +1,68 @@
+"""What a row means, before tokenizing."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Turn:
+    role: str
+    content: str
+    weight: float = 1.0
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    extras: dict[str, str] = field(default_factory=dict)
+    """`name` and `tool_call_id`, which some chat templates read."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.tool_calls or self.reasoning)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and self.weight > 0 and not self.is_empty
+
+
+@dataclass
+class Conversation:
+    turns: list[Turn]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    weight: float = 1.0
+
+
+@dataclass
+class MarkedText:
+    """Text in which only the character spans are trained. Later spans override earlier ones."""
+
+    text: str
+    spans: list[Span]
+    templated: bool = False
+    """A chat template has already placed the start and end tokens."""
+
+
+@dataclass
+class Document:
+    """Plain text, all of it trained. A large file arrives as several parts."""
+
+    text: str
+    first_part: bool = True
+    last_part: bool = True
+
+
+@dataclass
+class TokenRow:
+    tokens: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    context: int = 0
+    """Leading tokens that may be cut before any target is."""
+
+
+Sample = Conversation | MarkedText | Document | TokenRow

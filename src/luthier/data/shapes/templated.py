@@ -1,0 +1,78 @@
+"""Rows that fill a prompt template, and pasted pairs."""
+
+from typing import Any
+
+from luthier.data.prompt_template import PromptTemplate
+from luthier.data.rows import BadRow, Drop, Tally, as_text
+from luthier.data.samples import Conversation, MarkedText, Sample, Span, Turn
+from luthier.data.shapes import columns
+from luthier.data.shapes.dialogue import CHOSEN, answer_text
+from luthier.data.shapes.shape import Evidence, Fields, Shape, field, optional_text, plain_name, text_field
+from luthier.errors import InputError
+
+
+def _answer_column(evidence: Evidence, variables: tuple[str, ...]) -> str:
+    if evidence.settings.answer:
+        return evidence.chosen(evidence.settings.answer, "--answer")
+    for names in (CHOSEN, ("output",), ("completion",), columns.ANSWERS, columns.LABELS):
+        found = [column for column in evidence.named(names) if column not in variables]
+        if len(found) == 1:
+            return found[0]
+    raise InputError(
+        f"{evidence.file}: cannot tell which column answers the template. Found: {', '.join(evidence.columns)}.\n"
+        "Name it with --answer. Conversations need the chat template: leave out --template."
+    )
+
+
+def _listed_variables(value: Any, names: tuple[str, ...], tally: Tally) -> dict[str, str]:
+    if isinstance(value, list) and len(value) <= len(names):
+        value = dict(zip(names, value, strict=False))
+    if not isinstance(value, dict) or not set(value) <= set(names):
+        raise BadRow(f"variables does not fit the template's variables ({', '.join(names)}): {value!r:.60}")
+    return {name: as_text(text, f"variables.{name}", tally) for name, text in value.items()}
+
+
+def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
+    answer = _answer_column(evidence, template.variables)
+    sources = {name: column for name in template.variables if (column := evidence.first(plain_name(name)))}
+    if "variables" not in evidence.columns and (evidence.settings.prompt or template.variables[0] not in sources):
+        guessed = columns.guess_prompts(evidence, [answer])
+        if evidence.settings.prompt and len(guessed) > len(template.variables):
+            raise InputError(f"--prompt names {len(guessed)} columns for {len(template.variables)} template variables.")
+        if evidence.settings.prompt or not sources or set(sources.values()) <= set(guessed):
+            sources = dict(zip(template.variables, guessed, strict=False))
+        if not sources:
+            raise columns.ambiguous(evidence, [], [answer], f" for the variables {', '.join(template.variables)}")
+    system = evidence.settings.system
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        values = {name: optional_text(fields, column, tally) for name, column in sources.items()}
+        if fields.get("variables") is not None:
+            values |= _listed_variables(fields["variables"], template.variables, tally)
+        reply = answer_text(field(fields, answer), answer, tally)
+        if not reply.strip() or not "".join(values.values()).strip():
+            raise Drop("no prompt" if reply.strip() else "no answer")
+        prompt = (f"{system}\n\n" if system else "") + template.fill(values)
+        return [MarkedText(prompt + reply, [Span(len(prompt), len(prompt) + len(reply))])]
+
+    filled = ", ".join(name if name == column else f"{name}: {column}" for name, column in sources.items())
+    used = [*sources.values(), answer, "variables"]
+    return Shape("template", f"template filled from {filled or 'variables'}, answer: {answer}", used, convert)
+
+
+def pasted_shape(evidence: Evidence) -> Shape:
+    answer = _answer_column(evidence, ())
+    system = [] if evidence.settings.system is None else [Turn("system", evidence.settings.system)]
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        variables = field(fields, "variables")
+        variables = list(variables.values()) if isinstance(variables, dict) else variables
+        texts = [
+            as_text(text, "variables", tally) for text in (variables if isinstance(variables, list) else [variables])
+        ]
+        prompt, reply = "\n\n".join(text for text in texts if text.strip()), text_field(fields, answer, tally)
+        if not reply.strip() or not prompt:
+            raise Drop("no prompt" if reply.strip() else "no answer")
+        return [Conversation([*system, Turn("user", prompt), Turn("assistant", reply)])]
+
+    return Shape("pasted", "inputs with their outputs", ["variables", answer], convert)

@@ -1,0 +1,105 @@
+"""From what the user named to the files that hold its rows."""
+
+import glob
+import re
+from functools import partial
+from pathlib import Path
+
+from luthier.data.layout import natural_order, select_files
+from luthier.data.readers.any_file import READERS, require_known_type
+from luthier.data.readers.data_file import DataFile, data_suffix, shown
+from luthier.data.rows import Tally
+from luthier.errors import InputError, did_you_mean, first_line
+from luthier.recipe.schema import Source
+
+HUB_NAME = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
+
+
+def _is_on_hub(path: str) -> bool:
+    match = HUB_NAME.fullmatch(path)
+    if match is None or "://" in path:
+        return match is not None
+    return data_suffix(match[1]) not in READERS and not Path(path.partition("/")[0]).exists()
+
+
+def require_present(source: Source) -> None:
+    """Refuse a missing file without importing anything slow."""
+    path = Path(source.path)
+    try:
+        if path.is_file():
+            require_known_type(shown(path), data_suffix(path.name))
+        if path.exists() or _is_on_hub(source.path) or _expand(source.path):
+            return
+        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    except OSError as error:
+        raise InputError(f"{source.path:.200}: cannot be opened ({error.strerror}).") from None
+    hint = did_you_mean(path.name, neighbours) or " Check the path. A Hub data set is written owner/name."
+    raise InputError(f"{source.path}: no such file or folder.{hint}")
+
+
+def _expand(pattern: str) -> list[Path]:
+    names = glob.glob(pattern, recursive=True) if glob.has_magic(pattern) else []  # noqa: PTH207
+    return [Path(name) for name in sorted(names, key=natural_order) if Path(name).is_file()]
+
+
+def _folder_files(folder: Path, source: Source, tally: Tally, held_out: bool) -> list[DataFile]:
+    def readme() -> str:
+        card = folder / "README.md"
+        return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
+
+    listing = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return [
+        DataFile.local(folder / name) for name in select_files(shown(folder), listing, readme, source, tally, held_out)
+    ]
+
+
+def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> list[DataFile]:
+    from huggingface_hub import HfApi, HfFileSystem, hf_hub_download
+
+    repository, inside = HUB_NAME.fullmatch(source.path).groups()  # type: ignore[union-attr]
+    source = source.replace(files=inside or source.files)
+    try:
+        info = HfApi().dataset_info(repository, revision=source.revision)
+        listing = [sibling.rfilename for sibling in info.siblings or []]
+
+        def download(name: str) -> Path:
+            return Path(hf_hub_download(repository, name, repo_type="dataset", revision=info.sha))
+
+        def readme() -> str:
+            return download("README.md").read_text(encoding="utf-8") if "README.md" in listing else ""
+
+        names = select_files(repository, listing, readme, source, tally, held_out)
+        if not stream:
+            return [DataFile.local(download(name), f"{repository}/{name}") for name in names]
+    except InputError:
+        raise
+    except Exception as error:  # The client raises errors of its own, of its HTTP library and of the system.
+        raise InputError(
+            f"{source.path}: is no file here, and could not be read as a Hub data set ({first_line(error)}). "
+            "Check the name and the connection; a private data set needs HF_TOKEN."
+        ) from None
+    remote, root = HfFileSystem(), f"datasets/{repository}@{info.sha}"
+    return [
+        DataFile(f"{repository}/{name}", partial(remote.open, f"{root}/{name}", "rb"), revision=info.sha)
+        for name in names
+    ]
+
+
+def find_files(source: Source, tally: Tally, *, stream: bool = False, held_out: bool = False) -> list[DataFile]:
+    require_present(source)
+    path = Path(source.path)
+    if path.is_dir():
+        return _folder_files(path, source, tally, held_out)
+    paths = [path] if path.is_file() else _expand(source.path)
+    if not paths:
+        if not _is_on_hub(source.path):
+            raise InputError(f"{source.path}: is not a regular file, and data is read more than once. Save it first.")
+        return _hub_files(source, stream, tally, held_out)
+    for each in paths:
+        require_known_type(shown(each), data_suffix(each.name))
+    idle = {"files": source.files, "revision": source.revision}
+    idle |= {} if data_suffix(paths[0].name) in (".xlsx", ".xlsm") else {"subset": source.subset}
+    idle |= {} if data_suffix(paths[0].name) in (".json", ".pt") else {"split": source.split}
+    for setting in (setting for setting, value in idle.items() if value):
+        tally.warn(f"{setting} has no effect on {shown(path)}, which is not a data set folder.")
+    return [DataFile.local(each, sheet=source.subset) for each in paths]

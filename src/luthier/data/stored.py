@@ -1,0 +1,145 @@
+"""Stored sources as one corpus: hold-out, order, blocks and mixing."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from luthier.data.blocks import block_starts, join
+from luthier.data.encoding import Kind
+from luthier.data.example import Example
+from luthier.data.feed import Cursor
+from luthier.data.rows import Tally
+from luthier.data.sources import find_files
+from luthier.data.store import INDEX, Progress, Store, open_store
+from luthier.data.vocabulary import Vocabulary
+from luthier.errors import InputError
+from luthier.recipe.schema import Data
+
+Positions = NDArray[np.int64]
+
+
+def limit_share(settings: Data, source: int) -> int | None:
+    """A mix takes its share of the row limit from each source."""
+    weights = [each.weight or 1.0 for each in settings.sources]
+    return settings.limit and math.ceil(settings.limit * weights[source] / sum(weights))
+
+
+class Stores:
+    """The examples of all sources, numbered through."""
+
+    def __init__(self, settings: Data, vocabulary: Vocabulary, progress: Progress, *, held_out: bool = False) -> None:
+        self.settings, self.tally = settings, Tally()
+        self.stores: list[Store] = []
+        for number, source in enumerate(settings.sources):
+            limit = (
+                limit_share(settings, number) if settings.mixed else settings.limit and settings.limit - self.tally.rows
+            )
+            if limit == 0:
+                self.tally.warn(f"{source.path} is not read: the row limit is reached before it.")
+                break
+            files = find_files(source, self.tally, held_out=held_out)
+            own = settings.replace(limit=limit, split=source.split)
+            self.stores.append(open_store(files, own, vocabulary, progress))
+            self.tally.add(self.stores[-1].tally)
+        self.index = np.concatenate([np.empty(0, INDEX), *(store.index for store in self.stores)])
+        self.bounds = np.cumsum([0, *(len(store.index) for store in self.stores)])
+        require_examples(len(self.index), settings, self.tally)
+
+    def example(self, position: int) -> Example:
+        source = int(np.searchsorted(self.bounds, position, side="right")) - 1
+        return self.stores[source][position - self.bounds[source]]
+
+    def fingerprint(self) -> str:
+        keys = repr([store.sort_keys for store in self.stores]).encode()
+        return hashlib.sha256(self.index["content"].tobytes() + keys).hexdigest()[:32]
+
+    def sorted(self, positions: Positions) -> Positions:
+        if self.settings.sort_field is None:
+            return positions
+        keys = [key for store in self.stores for key in store.sort_keys]
+        if len({isinstance(key, str) for key in keys}) > 1:
+            self.tally.warn(f"{self.settings.sort_field} holds numbers and text. The numbers are sorted first.")
+        return np.array(sorted(positions.tolist(), key=lambda at: (isinstance(keys[at], str), keys[at])), np.int64)
+
+
+def require_examples(count: int, settings: Data, tally: Tally) -> None:
+    if not count:
+        names = ", ".join(source.path for source in settings.sources)
+        causes = " ".join(tally.messages()) or "It has no rows."
+        raise InputError(f"{names}: nothing is left to train on. {causes} Check the data and its settings.")
+
+
+class Selection(Sequence[Example]):
+    """Some of the stored examples, read on demand, with short documents joined if `as_blocks`."""
+
+    def __init__(self, stores: Stores, positions: Positions, *, as_blocks: bool = False) -> None:
+        self.stores, self.positions = stores, positions
+        index = stores.index[positions]
+        self.starts = np.arange(len(positions))
+        if as_blocks and (index["kind"] == Kind.TEXT).any():
+            self.starts = np.array(block_starts(index["length"].tolist(), index["kind"].tolist(), stores.settings))
+        self.lengths = np.add.reduceat(index["length"], self.starts) if len(index) else index["length"]
+        self.trained_tokens = int(index["trained"].sum()) + len(positions) - len(self.starts)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @overload
+    def __getitem__(self, at: int) -> Example: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Example]: ...
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        at = range(len(self))[at]
+        end = self.starts[at + 1] if at + 1 < len(self) else None
+        return join([self.stores.example(position) for position in self.positions[self.starts[at] : end]])
+
+
+class StoredFeed:
+    """The order of an epoch is a function of the seed and the epoch's number."""
+
+    def __init__(self, stores: Stores, positions: Positions, seed: int) -> None:
+        settings = stores.settings
+        self.seed, self.shuffle = seed, settings.order == "shuffle"
+        groups = np.split(positions, np.searchsorted(positions, stores.bounds[1:-1])) if settings.mixed else [positions]
+        self.parts = [Selection(stores, stores.sorted(group), as_blocks=True) for group in groups]
+        self.counts = [len(part) for part in self.parts]
+        if settings.mixed:
+            weights, total = [source.weight or 1.0 for source in settings.sources], sum(self.counts)
+            self.counts = [max(1, round(total * weight / sum(weights))) for weight in weights]
+            for source, part, count in zip(settings.sources, self.parts, self.counts, strict=True):
+                if not len(part):
+                    raise InputError(f"{source.path}: has nothing to train on, so it cannot be mixed in. Remove it.")
+                stores.tally.warn(
+                    f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}."
+                )
+
+    def _drawn(self, part: int, epoch: int) -> Positions:
+        """A source carries on where the last epoch left it, so a light weight delays its rows but loses none."""
+        size, count = len(self.parts[part]), self.counts[part]
+        first, skipped = divmod(epoch * count, size)
+        cycles = range(first, first + math.ceil((skipped + count) / size))
+        orders = [
+            np.random.default_rng([self.seed, 1, part, cycle]).permutation(size) if self.shuffle else np.arange(size)
+            for cycle in cycles
+        ]
+        return np.concatenate(orders)[skipped : skipped + count]
+
+    def steps(self, batch_size: int, cursor: Cursor) -> Iterator[tuple[list[Example], Cursor]]:
+        evenly = np.argsort(np.concatenate([(np.arange(count) + 0.5) / count for count in self.counts]), kind="stable")
+        parts = np.repeat(np.arange(len(self.parts)), self.counts)[evenly]
+        epoch, _, position = cursor
+        while True:
+            drawn = np.concatenate([self._drawn(part, epoch) for part in range(len(self.parts))])[evenly]
+            for start in range(position, len(drawn), batch_size):
+                members = range(start, min(start + batch_size, len(drawn)))
+                yield [self.parts[parts[at]][drawn[at]] for at in members], Cursor(epoch, 0, members.stop)
+            epoch, position = epoch + 1, 0
+
+    def late_messages(self) -> list[str]:
+        return []

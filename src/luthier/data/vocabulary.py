@@ -1,0 +1,65 @@
+"""A model's tokenizer, with the limits that its examples must respect."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.resources import files
+from typing import Any
+
+from luthier.data.chat_format import ChatFormat
+from luthier.errors import InputError
+from luthier.storage import digest
+
+
+@dataclass
+class Vocabulary:
+    tokenizer: Any
+    size: int
+    """Rows in the embedding table."""
+    has_own_template: bool = True
+
+    def __post_init__(self) -> None:
+        if self.backend is not None:
+            # A saved tokenizer may carry the padding and truncation of its last use.
+            self.backend.no_padding()
+            self.backend.no_truncation()
+        if not self.tokenizer.chat_template:
+            self.has_own_template = False
+            template = files("luthier.data").joinpath("default_chat_template.jinja").read_text(encoding="utf-8")
+            self.tokenizer.chat_template = ("{{- bos_token -}}\n" if self.start_text else "") + template
+
+    @property
+    def backend(self) -> Any:
+        return getattr(self.tokenizer, "backend_tokenizer", None)
+
+    @cached_property
+    def start_text(self) -> str:
+        """The start token, if the tokenizer puts one before plain text."""
+        adds_start = self.tokenizer("a")["input_ids"][:1] == [self.tokenizer.bos_token_id]
+        return str(self.tokenizer.bos_token) if adds_start else ""
+
+    @cached_property
+    def end_text(self) -> str:
+        if self.tokenizer.eos_token is None:
+            raise InputError(f"{self.tokenizer.name_or_path}: the tokenizer has no end token. Set its eos_token.")
+        return str(self.tokenizer.eos_token)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        if not self.has_own_template:
+            _ = self.end_text
+        return ChatFormat(self.tokenizer)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        rules = self.backend.to_str() if self.backend is not None else self.tokenizer.get_vocab()
+        return digest([rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.size])
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def decode(self, tokens: Any) -> str:
+        """Ids that the tokenizer has no text for, such as audio codes, are shown as numbers."""
+        tokens, known = [int(token) for token in tokens], len(self.tokenizer)
+        if all(token < known for token in tokens):
+            return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return "".join(self.decode([token]) if token < known else f"<{token}>" for token in tokens)

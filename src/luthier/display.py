@@ -1,0 +1,47 @@
+"""Numbers and users' text, as people read them."""
+
+import re
+import shlex
+from pathlib import Path
+
+UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Control characters are written out, so that no row can move the cursor or retitle the window."""
+    return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-limit // 2 :]}"
+
+
+def short_path(path: str | Path) -> str:
+    return str(Path(path).relative_to(Path.cwd()) if Path(path).is_relative_to(Path.cwd()) else path)
+
+
+def quoted_path(path: str | Path) -> str:
+    """For a command that the user may paste into a shell."""
+    name = short_path(path)
+    return shlex.quote(f"./{name}" if name.startswith("-") else name)
+
+
+def amount(count: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e4, "")):
+        if count >= size and suffix:
+            return f"{count / size:.3g}{suffix}"
+    return f"{count:,.0f}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,g} {noun}{'' if count == 1 else 's'}" if count < 1e6 else f"{count:,.0f} {noun}s"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

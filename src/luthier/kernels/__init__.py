@@ -1,0 +1,1 @@
+"""Fast replacements for parts of a model's forward and backward pass."""

@@ -1,0 +1,80 @@
+"""The head and the loss, a chunk of positions at a time. Each chunk's gradient is taken while its logits exist."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from luthier.kernels.batch import Batch, Chunk
+
+Terms = dict[str, Tensor]
+Scorer = Callable[[Tensor, Chunk, float | None], tuple[Terms, Tensor | None]]
+"""Takes a chunk's logits and a scale. Returns named values per target, with the objective under "loss", and the
+gradient of scale x the weighted sum of losses with respect to the logits. Without a scale there is no gradient."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """Hidden states to logits: the model's own output layer, then its scale and soft cap."""
+
+    layer: nn.Module
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = self.layer(hidden.unsqueeze(0)).squeeze(0).to(hidden.device)
+        if self.cap is not None:
+            return torch.tanh(logits.float() * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits.float() * self.scale
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, work: tuple[Head, Batch, Scorer, float, list[Terms]], *parameters: Tensor
+    ) -> Tensor:
+        head, batch, scorer, scale, terms = work
+        grad_hidden = torch.empty_like(hidden)
+        grad_parameters: list[Tensor | None] = [None] * len(parameters)
+        for chunk in batch.chunks:
+            with torch.enable_grad():
+                inputs = hidden[chunk.rows].detach().requires_grad_()
+                logits = head(inputs)
+            chunk_terms, grad_logits = scorer(logits.detach(), chunk, scale)
+            assert grad_logits is not None
+            terms.append(chunk_terms)
+            # `backward()` here would fire the hooks of a sharded model too early.
+            grads = torch.autograd.grad(logits, [inputs, *parameters], grad_logits.to(logits.dtype), allow_unused=True)
+            del logits, grad_logits
+            grad_hidden[chunk.rows] = grads[0]
+            grad_parameters = [
+                new if total is None else total.add_(new) for total, new in zip(grad_parameters, grads[1:], strict=True)
+            ]
+        ctx.grads = grad_hidden, grad_parameters
+        return (
+            sum((each["loss"] * chunk.weights).sum() for each, chunk in zip(terms, batch.chunks, strict=True)) * scale
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_parameters = ctx.grads
+        ctx.grads = None
+        return (
+            grad_hidden.mul_(grad),
+            None,
+            *(each if each is None else each.mul_(grad.to(each.device)) for each in grad_parameters),
+        )
+
+
+def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float | None) -> tuple[Tensor | None, Terms]:
+    """Returns the scaled loss to call `backward` on, if there is a scale, and the terms of every target."""
+    loss = None
+    terms: list[Terms] = []
+    if scale is None:
+        terms = [scorer(head(hidden[chunk.rows]), chunk, None)[0] for chunk in batch.chunks]
+    else:
+        parameters = [parameter for parameter in head.layer.parameters() if parameter.requires_grad]
+        loss = _ChunkedHead.apply(hidden, (head, batch, scorer, scale, terms), *parameters)
+    return loss, {name: torch.cat([each[name] for each in terms]) for name in terms[0]}

@@ -1,0 +1,17 @@
+"""Cross-entropy with its gradient, for positions that may have several targets."""
+
+import torch
+from torch import Tensor
+
+from luthier.kernels.batch import Chunk
+from luthier.kernels.chunked_head import Terms
+
+
+def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    losses = -log_probabilities[chunk.target_rows, chunk.tokens]
+    terms = {"loss": losses, "cross_entropy": losses}
+    if scale is None:
+        return terms | {"correct": logits.argmax(-1)[chunk.target_rows] == chunk.tokens}, None
+    grad = log_probabilities.exp_().mul_(chunk.row_weights[:, None] * scale)
+    return terms, grad.index_put_((chunk.target_rows, chunk.tokens), chunk.weights * -scale, accumulate=True)

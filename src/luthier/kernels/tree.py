@@ -1,0 +1,64 @@
+"""A pack's prefix tree, cut into blocks of queries with the keys that each block may see."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from luthier.data.packs import Indices
+
+CPU_BLOCK, ACCELERATOR_BLOCK = 128, 1024
+
+
+class Block(NamedTuple):
+    start: int
+    end: int
+    keys: slice | Tensor
+    """The ancestors of the block's first token, then the block itself."""
+    bias: Tensor
+    """[queries, 1, keys]: 0 or -inf for the last keys. Every query sees all keys before those."""
+
+
+class Tree:
+    def __init__(self, subtree_ends: Indices, positions: Indices, device: torch.device) -> None:
+        self.subtree_ends, self.positions, self.device = subtree_ends, positions, device
+        self.windows_seen: set[int | None] = set()
+        self._blocks: dict[tuple[int | None, torch.dtype, torch.device], list[Block]] = {}
+
+    def _edges(self) -> list[int]:
+        """Cut at branch starts, where a block has the fewest ancestors, and evenly within long branches."""
+        size = CPU_BLOCK if self.device.type == "cpu" else ACCELERATOR_BLOCK
+        branches = [*(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
+        edges = [0]
+        for start, end in zip([0, *branches], branches, strict=False):
+            if end - edges[-1] > size and start - edges[-1] >= size // 4:
+                edges.append(start)
+            pieces = -(-(end - edges[-1]) // size)
+            edges += np.linspace(edges[-1], end, pieces + 1).astype(int)[1:-1].tolist()
+        return [*edges, len(self.positions)]
+
+    def _block(self, start: int, end: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Block:
+        queries = np.arange(start, end)[:, None]
+        keys = np.flatnonzero(self.subtree_ends[:end] > start)
+        if window is not None:
+            keys = keys[self.positions[keys] > self.positions[start:end].min() - window]
+        visible = (keys <= queries) & (queries < self.subtree_ends[keys])
+        if window is not None:
+            visible &= self.positions[queries] - self.positions[keys] < window
+        first_masked = min(int(np.argmin(np.append(visible.all(0), False))), len(keys) - 1)
+        bias = torch.from_numpy(np.where(visible[:, None, first_masked:], np.float32(0), -np.float32(np.inf)))
+        contiguous = end - keys[0] == len(keys)
+        where = slice(int(keys[0]), end) if contiguous else torch.from_numpy(keys).to(device, non_blocking=True)
+        return Block(start, end, where, bias.to(dtype).to(device, non_blocking=True))
+
+    def blocks(self, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
+        self.windows_seen.add(window)
+        window = None if window is not None and window > self.positions.max() else window
+        if (window, dtype, device) not in self._blocks:
+            edges = self._edges()
+            self._blocks[window, dtype, device] = [
+                self._block(start, end, window, dtype, device) for start, end in pairwise(edges)
+            ]
+        return self._blocks[window, dtype, device]

@@ -1,0 +1,1 @@
+"""Loading a model, adapting it and proving its fast paths."""

@@ -1,0 +1,183 @@
+"""Proving each fast path against the plain model before it is used. One that differs is turned off, with a notice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import transformers
+from torch import Tensor
+
+import luthier
+from luthier.data.example import Example
+from luthier.data.packs import Pack, padded_packs, tree_packs
+from luthier.errors import first_line
+from luthier.kernels.batch import Chunk
+from luthier.kernels.chunked_head import Terms
+from luthier.kernels.cross_entropy import cross_entropy
+from luthier.kernels.hardware import machine_key
+from luthier.kernels.tree_attention import Unsupported
+from luthier.model.head_transform import measure_head
+from luthier.model.root import FastPaths, Model
+from luthier.storage import remembered
+
+SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
+TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
+"""Largest relative differences in logits and in gradients that rounding can explain."""
+WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+WITHOUT = {
+    "tree": "Prefix sharing is off for this model, which trains on padded rows",
+    "fused": "Fused layers are off for this model",
+    "head": "The chunked head is off for this model, which computes full logits",
+}
+
+
+def _examples(model: Model) -> list[Example]:
+    """A shared start, a branch, and a row of its own."""
+    vocabulary = model.blueprint.vocabulary
+    words = np.resize(np.array([*vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size, 20)
+    rows = [words[:9], np.concatenate([words[:3], words[9:15]]), words[:10:-1]]
+    return [Example(row, np.minimum(np.arange(len(row)), 1).astype(np.float32)) for row in rows]
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+@contextmanager
+def _adapters_switched_on(model: Model) -> Iterator[None]:
+    """A new adapter adds zero, which would hide any mistake in its path."""
+    with torch.no_grad():
+        ups = [_local(parameter) for name, parameter in model.trainable().items() if "lora_B" in name]
+        saved, generator = [up.clone() for up in ups], torch.Generator().manual_seed(0)
+        for up in ups:
+            up += 0.003 * torch.randn(up.shape, generator=generator).to(up.device)
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for up, values in zip(ups, saved, strict=True):
+                up.copy_(values)
+
+
+def _logits(model: Model, pack: Pack, *, backward: bool) -> Tensor:
+    def scorer(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
+        terms, grad = cross_entropy(logits, chunk, scale)
+        return terms | {"logits": logits[chunk.target_rows, :2048].float()}, grad
+
+    with torch.set_grad_enabled(backward):
+        loss, terms = model(model.batch(pack), scorer, 1.0 if backward else None)
+    if loss is not None:
+        loss.backward()
+    return terms["logits"].cpu()[np.lexsort((pack.targets.offsets, pack.targets.examples))]
+
+
+def _outcome(model: Model, paths: FastPaths) -> tuple[Tensor, Tensor]:
+    trainable = list(model.trainable().values())
+    with model.using(paths):
+        (pack,) = (tree_packs if paths.tree else padded_packs)(_examples(model), 1000)
+        try:
+            logits = _logits(model, pack, backward=bool(trainable))
+            grads = [_local(each.grad).flatten()[:50_000].float().cpu() for each in trainable if each.grad is not None]
+            return logits, torch.cat([torch.zeros(1), *grads])
+        finally:
+            model.zero_grad()
+
+
+def _difference(values: Tensor, reference: Tensor) -> float:
+    if values.shape != reference.shape:
+        return float("inf")
+    return float((values - reference).norm() / reference.norm().clamp_min(1e-20))
+
+
+def _require_rows_apart(model: Model, paths: FastPaths) -> None:
+    """A leak between rows can be smaller than 16-bit rounding, but it shows when only one row changes."""
+    (pack,) = tree_packs(_examples(model), 1000)
+    with model.using(paths):
+        before = _logits(model, pack, backward=False)
+        first_root_ends = int(pack.subtree_ends[0])  # type: ignore[index]
+        pack.tokens[0, :first_root_ends] = pack.tokens[0, :first_root_ends][::-1]
+        after = _logits(model, pack, backward=False)
+    in_example_order = np.lexsort((pack.targets.offsets, pack.targets.examples))
+    untouched = torch.from_numpy(pack.targets.slots[in_example_order] >= first_root_ends)
+    # Experts see other tokens beside theirs in a product, which may round differently.
+    has_experts = any("expert" in name for name, _ in model.named_modules())
+    if _difference(after[untouched], before[untouched]) > (
+        TOLERANCES[model.compute_dtype][0] / 10 if has_experts else 1e-6
+    ):
+        raise Unsupported("it has layers that carry state from one row to the next")
+
+
+def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
+    try:
+        if paths.tree:
+            _require_rows_apart(model, paths)
+        outcome = _outcome(model, paths)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # An unknown architecture may fail in any way; it is then run plainly.
+        return first_line(error)
+    for what, ours, plain, most in zip(
+        ("logits", "gradients"), outcome, reference, TOLERANCES[model.compute_dtype], strict=True
+    ):
+        if not (difference := _difference(ours, plain)) <= most:
+            return f"its {what} differ from the plain model's by {difference:.1%}"
+    return None
+
+
+def _unseen_window(model: Model) -> int | None:
+    """A window that the config names but no layer hands over. The probe's rows are too short to meet it."""
+    with model.using(FastPaths(tree=True)), torch.no_grad():
+        batch = model.batch(tree_packs(_examples(model)[:1], 1000)[0])
+        model(batch, cross_entropy)
+    config = model.blueprint.text_config
+    assert batch.tree is not None
+    if set(getattr(config, "layer_types", None) or ["unknown"]) == {"full_attention"}:
+        return None
+    windows = [getattr(config, name, None) for name in WINDOW_SETTINGS]
+    return min(
+        (size for size in windows if isinstance(size, int) and size > 0 and size not in batch.tree.windows_seen),
+        default=None,
+    )
+
+
+def _probe(model: Model) -> dict[str, Any]:
+    with _adapters_switched_on(model):
+        reference = _outcome(model, FastPaths())
+        wanted = FastPaths(tree=True, fused=True, head=measure_head(model, _examples(model)[0]))
+        objections = {} if wanted.head else {"head": "what it does to its logits is not a scale or a soft cap"}
+        paths = wanted
+        if _objection(model, wanted, reference):
+            paths = FastPaths()
+            for name in (name for name in WITHOUT if name not in objections):
+                candidate = paths._replace(**{name: getattr(wanted, name)})
+                if objection := _objection(model, candidate, reference):
+                    objections[name] = objection
+                else:
+                    paths = candidate
+    return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
+
+
+def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> list[str]:
+    """Switch on every fast path that proves exact for rows of up to `longest` tokens. Returns notices."""
+    if not model.runtime.fast_path:
+        return []
+    model.eval()
+    key = [
+        machine_key(model.device),
+        [luthier.__version__, transformers.__version__, peft.__version__],
+        model.transformer.config.to_dict(),
+        [model.runtime.precision, model.runtime.matmul],
+        [(name, type(module).__name__) for name, module in model.named_modules()],
+        list(model.trainable()),
+    ]
+    verdict = remembered("probes", key, lambda: _probe(model)) if remember else _probe(model)
+    head, objections = verdict["paths"]["head"], dict(verdict["objections"])
+    paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
+    if verdict["window"] is not None and verdict["window"] < longest:
+        paths = paths._replace(tree=False)
+        objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"
+    model.use(paths)
+    return [f"{WITHOUT[name]}: {objection}." for name, objection in objections.items()]

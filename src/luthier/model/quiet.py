@@ -1,0 +1,37 @@
+"""Keeping the libraries' warnings and progress bars out of Luthier's output."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+LIBRARIES = ("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels")
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """What matters among their warnings, such as missing weights, Luthier checks itself. LUTHIER_VERBOSE shows all."""
+    if os.environ.get("LUTHIER_VERBOSE"):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from huggingface_hub.utils import enable_progress_bars
+        from transformers.utils import logging as transformers_logging
+
+        levels = {name: logging.getLogger(name).level for name in LIBRARIES}
+        had_bars = transformers_logging.is_progress_bar_enabled()
+        for name in LIBRARIES:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        transformers_logging.disable_progress_bar()
+        if sys.stderr.isatty():
+            enable_progress_bars()  # A download can take minutes, and must not look like a hang.
+        try:
+            yield
+        finally:
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)
+            if had_bars:
+                transformers_logging.enable_progress_bar()

@@ -1,0 +1,124 @@
+"""The root module. The loss is computed inside its `forward`, so wrappers need no special cases."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from luthier.data.example import Example
+from luthier.data.packs import Pack, padded_packs, tree_packs
+from luthier.kernels import tree_attention
+from luthier.kernels.batch import Batch
+from luthier.kernels.chunked_head import Head, Scorer, Terms, score
+from luthier.kernels.hardware import DTYPES
+from luthier.kernels.lora_linear import fused_linear
+from luthier.kernels.rms_norm import fused_norm
+from luthier.model.blueprint import Blueprint
+from luthier.recipe.schema import Runtime
+
+LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
+
+
+class FastPaths(NamedTuple):
+    tree: bool = False
+    fused: bool = False
+    head: tuple[float, float | None] | None = None
+    """The scale and soft cap after the output layer, if the head is chunked."""
+
+
+class Model(nn.Module):
+    def __init__(self, network: Any, blueprint: Blueprint, runtime: Runtime, device: torch.device) -> None:
+        super().__init__()
+        self.network, self.blueprint, self.runtime, self.device = network, blueprint, runtime, device
+        self.compute_dtype = DTYPES[runtime.precision]
+        self.pack_tokens = runtime.pack_tokens or 1024
+        self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
+        self.paths = FastPaths()
+        self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
+        self._fused: list[nn.Module] = []
+        AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
+
+    @property
+    def transformer(self) -> Any:
+        """The Transformers model, inside any PEFT wrapper."""
+        return self.network.get_base_model() if hasattr(self.network, "peft_config") else self.network
+
+    @property
+    def head(self) -> Head:
+        if self.paths.head is None:
+            return Head(nn.Identity())
+        return Head(self.transformer.get_output_embeddings(), *self.paths.head)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
+
+    def use(self, paths: FastPaths) -> None:
+        attention = tree_attention.NAME if paths.tree else self._plain_attention
+        self.transformer.config.get_text_config()._attn_implementation_internal = attention
+        if paths.fused != self.paths.fused:
+            while self._fused:
+                del self._fused.pop().forward
+            for module in self.network.modules() if paths.fused else ():
+                faster = fused_linear(module, self.compute_dtype, self.runtime.matmul == "onednn") or fused_norm(module)
+                if faster and "forward" not in vars(module):
+                    module.forward = faster
+                    self._fused.append(module)
+        self.paths = paths
+
+    @contextmanager
+    def using(self, paths: FastPaths) -> Iterator[None]:
+        before = self.paths
+        self.use(paths)
+        try:
+            yield
+        finally:
+            self.use(before)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.compute_dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.compute_dtype)
+
+    def packs(self, examples: Sequence[Example], ranks: int = 1) -> list[Pack]:
+        cut = tree_packs if self.paths.tree else padded_packs
+        return cut(examples, self.pack_tokens, ranks=ranks, alone_above=self.blueprint.rope_changes_above)
+
+    def batch(self, pack: Pack) -> Batch:
+        return Batch(pack, self.device, self.chunk_rows)
+
+    def head_inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """What `head` takes at each scored position, and the balancing loss of a mixture of experts."""
+        arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
+        if batch.tree is None:
+            arguments["attention_mask"] = (batch.lengths > 0).long()
+        else:
+            arguments |= {"position_ids": batch.positions, "luthier_tree": batch.tree}
+        captured: list[Tensor] = []
+
+        def capture(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            captured.append(inputs[0])
+            return (inputs[0][:, :0].detach(),)  # The model finishes its pass, on no positions.
+
+        if self.paths.head is None:
+            outputs = self.transformer(**arguments)
+            captured.append(outputs.logits)
+        else:
+            with self.head.layer.register_forward_pre_hook(capture):
+                outputs = self.transformer(**arguments)
+        balance = getattr(outputs, "aux_loss", None)
+        factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
+        hidden = captured[0].to(self.device).flatten(0, 1).index_select(0, batch.slots)
+        return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
+
+    def forward(self, batch: Batch, scorer: Scorer, scale: float | None = None) -> tuple[Tensor | None, Terms]:
+        """`scale` multiplies the weighted sum of losses. Without it, no gradient is prepared."""
+        with self.autocast():
+            hidden, balance = self.head_inputs(batch)
+            loss, terms = score(self.head, hidden, batch, scorer, scale)
+        if loss is not None and scale is not None and balance is not None:
+            loss = loss + balance * batch.weights.sum() * scale
+            terms["loss"] = terms["loss"] + balance.detach()
+        return loss, terms

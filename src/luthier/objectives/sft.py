@@ -1,0 +1,15 @@
+"""Supervised fine-tuning: cross-entropy on the trained tokens."""
+
+from collections.abc import Sequence
+
+from luthier.data.example import Example
+from luthier.kernels.batch import Batch
+from luthier.kernels.chunked_head import Scorer
+from luthier.kernels.cross_entropy import cross_entropy
+
+
+class Supervised:
+    terms: tuple[str, ...] = ("loss",)
+
+    def scorer(self, batch: Batch, examples: Sequence[Example]) -> Scorer:
+        return cross_entropy

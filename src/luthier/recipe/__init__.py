@@ -1,0 +1,1 @@
+"""What to train: the schema, loading and overrides."""

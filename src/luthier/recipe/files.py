@@ -1,0 +1,94 @@
+"""Reading and writing the YAML or JSON of a recipe."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from luthier.errors import InputError, first_line
+from luthier.recipe.schema import Recipe
+
+MAX_CONFIG_BYTES = 1_000_000
+MAX_CONFIG_VALUES = 200_000
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML follows YAML 1.1, where 3e-4 is text.
+_StrictLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _refuse_expansion(value: Any, place: str) -> None:
+    """YAML aliases let a few lines stand for endless or enormous content."""
+    pending = [value]
+    for _ in range(MAX_CONFIG_VALUES):
+        if not pending:
+            return
+        item = pending.pop()
+        pending.extend(item.values() if isinstance(item, dict) else item if isinstance(item, list) else ())
+    raise InputError(f"{place}: holds more than {MAX_CONFIG_VALUES:,} values. Remove the aliases that repeat.")
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    try:
+        value = yaml.load(text, _StrictLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{place}: is not valid YAML ({first_line(error)}).") from None
+    _refuse_expansion(value, place)
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)} is set twice")
+    return dict(pairs)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path}: is over 1 MB, too large for settings. Is this the data file?")
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+    if path.suffix.lower() == ".json":
+        try:
+            settings = json.loads(text, object_pairs_hook=_unique_keys)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}: is not valid JSON ({first_line(error)}). Correct it there.") from None
+    else:
+        settings = parse_yaml(text, str(path))
+    if not isinstance(settings, dict) or not settings:
+        raise InputError(f"{path}: holds no settings. Expected keys with values, such as 'data: train.jsonl'.")
+    return settings
+
+
+def to_yaml(recipe: Recipe, *, complete: bool = True) -> str:
+    """The recipe as YAML: every setting, or only those that differ from the defaults."""
+    settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete)
+    text = yaml.safe_dump({"version": recipe.version, **settings}, sort_keys=False, allow_unicode=True)
+    if parse_yaml(text, "recipe") == {"version": recipe.version, **settings}:
+        return text
+    # Text such as "1e3" is written bare by PyYAML and would be read back as a number.
+    return yaml.safe_dump({"version": recipe.version, **settings}, sort_keys=False, default_style='"')

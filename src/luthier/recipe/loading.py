@@ -1,0 +1,103 @@
+"""Building a recipe from its layers: defaults, then a config, then options, then `--set`."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from luthier.errors import InputError, did_you_mean
+from luthier.recipe import keys
+from luthier.recipe.files import parse_yaml, read_config
+from luthier.recipe.options import TRAIN_OPTIONS
+from luthier.recipe.schema import RECIPE_VERSION, Recipe
+
+Config = Recipe | Mapping[str, Any] | str | os.PathLike[str] | None
+Overrides = Iterable[str] | Mapping[str, Any]
+PATH_KEYS = ("model.name", "model.tokenizer", "model.start_from", "teacher.name", "data.template")
+
+
+def _holds_text(annotation: Any) -> bool:
+    if get_origin(annotation) is Annotated:
+        return _holds_text(get_args(annotation)[0])
+    if get_origin(annotation) is Literal:
+        return all(isinstance(choice, str) for choice in get_args(annotation))
+    if get_origin(annotation) in (tuple, dict):
+        return False
+    choices = [choice for choice in get_args(annotation) if choice is not type(None)]
+    return annotation is str or (bool(choices) and all(map(_holds_text, choices)))
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    path, equals, text = override.partition("=")
+    if not equals or not path.strip():
+        raise InputError(f"--set {override}: expected KEY=VALUE, for example --set optimizer.lr=1e-4")
+    path = path.strip()
+    field = keys.fields().get(keys.generic(path))
+    if "separators." in path:
+        return path, text.replace("\\n", "\n").replace("\\t", "\t")
+    if field is not None and _holds_text(field.annotation) and text != "null":
+        return path, text  # As YAML, "no" would become false and "a: b" a mapping.
+    return path, parse_yaml(text, f"--set {path}")
+
+
+def map_paths(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Apply `change` to every setting that may name a file or folder."""
+    settings = keys.expand(settings)
+    slots = [(keys.lookup(settings, key.split(".")[:1]), key.split(".")[1]) for key in PATH_KEYS]
+    for key in (["data", "sources"], ["eval", "data"]):
+        slots += [(source, "path") for source in keys.lookup(settings, key) or ()]
+    for holder, name in slots:
+        if isinstance(holder, dict) and isinstance(holder.get(name), str):
+            holder[name] = change(holder[name])
+    if isinstance(stages := settings.get("stages"), list):
+        settings["stages"] = [map_paths(stage, change) if isinstance(stage, dict) else stage for stage in stages]
+    return settings
+
+
+def anchored(name: str, folder: Path) -> str:
+    """`name` as an absolute path if it exists in `folder`; otherwise it may be a Hub name and stays as it is."""
+    if not name or "\0" in name:
+        return name
+    path = os.path.abspath(folder / os.path.expanduser(name))  # noqa: PTH100, PTH111 (pathlib would follow links)
+    found = os.path.lexists(path) or (glob.has_magic(name) and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
+    return path if found else name
+
+
+def _config_layer(config: Config) -> tuple[dict[str, Any], str]:
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {}), "recipe"
+    if isinstance(config, Recipe):
+        return config.model_dump(mode="json", exclude_defaults=True), "recipe"
+    path = Path(config)
+    settings = read_config(path)
+    version = settings.get("version")
+    if isinstance(version, int) and version > RECIPE_VERSION:
+        raise InputError(f"{path}: has recipe format {version}, newer than this Luthier reads. Upgrade Luthier.")
+    return map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
+
+
+def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None, overrides: Overrides = ()) -> Recipe:
+    """`options` holds `data` and the names in `TRAIN_OPTIONS`; a value of `None` leaves the setting alone."""
+    settings, origin = _config_layer(config)
+    known = {option.name: (option.path, option.flag) for option in TRAIN_OPTIONS} | {"data": ("data.sources", "DATA")}
+    origins: dict[str, str] = {}
+    flags: dict[str, Any] = {}
+    for name, value in (options or {}).items():
+        if name not in known:
+            raise InputError(f"{name}: no such option.{did_you_mean(name, known)}")
+        if value is not None:
+            path, origins[known[name][0]] = known[name]
+            section, _, leaf = path.rpartition(".")
+            holder = flags.setdefault(section, {}) if section else flags
+            holder[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    settings = keys.merge(settings, flags)
+    for path, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+        settings = keys.assign(settings, path, value)
+        origins[path] = f"--set {path}"
+    try:
+        return Recipe.model_validate(map_paths(settings, lambda name: anchored(name, Path.cwd())))
+    except ValidationError as error:
+        raise InputError(keys.explain(error, origins, origin)) from None

@@ -1,0 +1,52 @@
+"""The options that are both command-line flags and Python keyword arguments, and where each lands in a recipe."""
+
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    name: str
+    path: str
+    kind: type
+    metavar: str
+    help: str
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+DATA_OPTIONS = (
+    Option("prompt", "data.prompt", str, "COL", "The prompt column."),
+    Option("answer", "data.answer", str, "COL", "The answer column."),
+    Option("system", "data.system", str, "TEXT", "Give every row this system prompt."),
+    Option(
+        "format", "data.format", str, "NAME", "chat, alpaca, prompt-answer, preference, text, pasted, pairs, tokens."
+    ),
+    Option("template", "data.template", str, "FILE", "A prompt template in place of the chat template."),
+    Option("subset", "data.subset", str, "NAME", "The data set's subset, or the workbook's sheet."),
+    Option("split", "data.split", str, "NAME", "The data set's split."),
+    Option("train_on", "data.train_on", str, "PART", "answers (default), last or all."),
+    Option("max_length", "data.max_length", int, "N", "Most tokens in an example."),
+    Option("overlong", "data.overlong", str, "ACTION", "For longer examples: cut (default), drop or error."),
+    Option("limit", "data.limit", int, "N", "Read only the first N rows."),
+    Option("bad_rows", "data.bad_rows", str, "ACTION", "For rows that cannot be read: error (default) or skip."),
+)
+PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
+TRAIN_OPTIONS = (
+    Option("model", "model.name", str, "NAME_OR_DIR", "The base model. Default: SmolLM2-135M-Instruct."),
+    Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/."),
+    *DATA_OPTIONS,
+    Option("order", "data.order", str, "ORDER", "shuffle (default), file or by:FIELD."),
+    Option("stream", "data.stream", bool, "", "Read the data while training, without storing it."),
+    Option("eval_data", "eval.data", str, "FILE", "Held-out data."),
+    Option("eval_rows", "eval.rows", int, "N", "Rows to hold out. 0: no evaluation."),
+    Option("epochs", "training.epochs", float, "X", "Passes over the data."),
+    Option("steps", "training.steps", int, "N", "Optimizer steps, in place of --epochs."),
+    Option("lr", "optimizer.lr", float, "X", "The peak learning rate."),
+    Option("batch_size", "training.batch_size", int, "N", "Examples per optimizer step, over all devices."),
+    Option("seed", "training.seed", int, "N", "The random seed."),
+    Option("method", "method", str, "NAME", "lora (default) or full."),
+    Option("rank", "lora.rank", int, "N", "LoRA's rank. Default: 16."),
+    PRECISION,
+)

@@ -1,0 +1,57 @@
+"""A few held-out prompts with the model's answers, to read beside the scores."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from luthier.data.example import Example
+from luthier.data.samples import Turn
+from luthier.data.vocabulary import Vocabulary
+from luthier.model.root import Model
+from luthier.results.generation import generate, reply_text
+from luthier.results.prompting import Prompting
+
+MOST_NEW_TOKENS, TEXT_PROMPT_TOKENS, MOST_PROMPT_TOKENS = 48, 24, 2048
+
+
+class Sample(NamedTuple):
+    prompt: str
+    expected: str
+    answer: str
+
+
+def split_at_answer(example: Example) -> tuple[list[int], list[int]]:
+    """Plain text has no prompt, so its beginning serves as one."""
+    start, end = example.last_answer
+    start = max(1, min(TEXT_PROMPT_TOKENS, end // 2)) if start == 1 else start
+    return example.tokens[:start].tolist(), example.tokens[start:end].tolist()
+
+
+def last_message(tokens: Sequence[int], prompting: Prompting, vocabulary: Vocabulary) -> str:
+    """A prompt as a person would quote it: the last message, without the template around it."""
+    text, mark = vocabulary.decode(tokens), "LuthierProbeText"
+    if prompting.style not in ("chat", "template"):
+        return text.removeprefix(vocabulary.start_text)
+    before, _, after = prompting.text([Turn("user", mark)], vocabulary).partition(mark)
+    if prompting.style == "chat":
+        before = before.rpartition(vocabulary.chat.end_token)[2]
+    opening = "".join(re.split(r"(?<=\n)(?=.)", before)[-1:]) if prompting.style == "template" else before
+    text = text.removesuffix(after)
+    return (text.rpartition(opening)[2] if opening.strip() else text).strip()
+
+
+def answer_samples(model: Model, prompting: Prompting, examples: Sequence[Example]) -> list[Sample]:
+    pairs = [pair for pair in map(split_at_answer, examples) if len(pair[0]) <= MOST_PROMPT_TOKENS]
+    if not pairs:
+        return []
+    stops, vocabulary = prompting.stop_tokens if prompting.style != "tokens" else (), model.blueprint.vocabulary
+    length = min(MOST_NEW_TOKENS, max(len(expected) for _, expected in pairs) + (16 if stops else 0))
+    replies = generate(model, [prompt for prompt, _ in pairs], stops, length)
+    return [
+        Sample(
+            last_message(prompt, prompting, vocabulary),
+            reply_text(model, expected, stops),
+            reply_text(model, reply, stops) + ("…" if stops and reply and reply[-1] not in stops else ""),
+        )
+        for (prompt, expected), reply in zip(pairs, replies, strict=True)
+    ]

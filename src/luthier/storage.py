@@ -1,0 +1,90 @@
+"""Writing files so that a crash leaves the old content or the new, and the per-machine cache."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
+
+
+def publish(staging: Path, path: Path) -> None:
+    """Flush a finished file or folder to disk and give it its name."""
+    for part in [*staging.rglob("*"), staging] if staging.is_dir() else [staging]:
+        _sync(part)
+    staging.replace(path)
+    _sync(path.parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    staging = partial_path(path)
+    try:
+        staging.write_text(text, encoding="utf-8", errors="backslashreplace")
+        publish(staging, path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It appears at `path` only if the block succeeds."""
+    staging = partial_path(path)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        publish(staging, path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def cache_folder(name: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "luthier"
+    folder = Path(os.environ.get("LUTHIER_CACHE") or default).absolute() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def remembered(name: str, key: Any, compute: Callable[[], Any]) -> Any:
+    """A JSON value that is computed once per machine, so that every later run makes the same choice."""
+    path = cache_folder(name) / f"{digest(key)}.json"
+    with suppress(OSError, ValueError):
+        return read_json(path)
+    value = compute()
+    write_json(path, value)
+    return value
