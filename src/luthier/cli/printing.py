@@ -41,7 +41,7 @@ def print_example(console: Console, example: dict[str, Any], title: str, limit: 
     say(console, f"\n{title}, with the trained part in ⟦ ⟧:", "bold")
     text, spans = Text(), example["spans"]
     for span in spans if len(spans) <= 9 else [*spans[:4], {"text": " … ", "trained": False}, *spans[-4:]]:
-        content = visible(shorten(span["text"], limit))
+        content = visible(shorten(str(span["text"]), limit))
         text.append(f"⟦{content}⟧" if span["trained"] else content, "bold green" if span["trained"] else "dim")
     text.rstrip()
     console.print(text, soft_wrap=True)

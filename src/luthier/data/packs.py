@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from luthier.data.example import Example
 
 Indices = NDArray[np.int64]
+Tokens = NDArray[np.int32]
 
 
 class Targets(NamedTuple):
@@ -36,24 +37,28 @@ class Pack:
     """Token `i` attends to token `j` exactly when `j <= i < subtree_ends[j]`. `None` for padded rows."""
 
 
-def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def _sorted_inputs(examples: Sequence[Example]) -> tuple[list[int], list[NDArray[np.int32]], list[int]]:
-    """Relatives next to each other, and how many tokens each shares with the one before."""
-    inputs = [example.inputs for example in examples]
+def _inputs(examples: Sequence[Example], alone_above: int | None) -> list[Tokens]:
+    """Where the length changes RoPE, even the tokens after the last target matter."""
+    return [each.tokens if alone_above is not None and len(each) > alone_above else each.inputs for each in examples]
+
+
+def _sorted(inputs: list[Tokens]) -> tuple[list[int], list[int], list[int]]:
+    """The order that puts relatives next to each other, their lengths, and what each shares with the one before."""
     order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
-    inputs = [inputs[index] for index in order]
-    return order, inputs, [0, *map(shared_length, inputs, inputs[1:])]
+    rows = [inputs[index] for index in order]
+    return order, list(map(len, rows)), [0, *map(shared_length, rows, rows[1:])]
 
 
 def tree_size(examples: Sequence[Example]) -> int:
     """Tokens computed when all of `examples` share one pack."""
-    _, inputs, shared = _sorted_inputs(examples)
-    return sum(map(len, inputs)) - sum(shared)
+    _, lengths, shared = _sorted(_inputs(examples, None))
+    return sum(lengths) - sum(shared)
 
 
 def _targets(examples: Sequence[Example], members: Sequence[int], paths: Sequence[Indices]) -> Targets:
@@ -67,8 +72,8 @@ def _targets(examples: Sequence[Example], members: Sequence[int], paths: Sequenc
     return Targets(*(column[by_slot] for column in joined))
 
 
-def _tree(examples: Sequence[Example], members: Sequence[int]) -> Pack:
-    inputs = [examples[member].inputs for member in members]
+def _tree(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
+    inputs = [all_inputs[member] for member in members]
     shared = [0, *map(shared_length, inputs, inputs[1:])]
     size = sum(map(len, inputs)) - sum(shared)
     tokens, positions, ends, lengths = np.empty((4, size), np.int64)
@@ -102,8 +107,8 @@ def tree_packs(
 
     `alone_above` keeps long examples apart, for models whose RoPE depends on the longest position in a pass.
     """
-    order, inputs, shared = _sorted_inputs(examples)
-    lengths = [len(row) for row in inputs]
+    inputs = _inputs(examples, alone_above)
+    order, lengths, shared = _sorted(inputs)
     alone = [alone_above is not None and length > alone_above for length in lengths]
     fewest = len(_cut(lengths, shared, alone, pack_tokens))
     wanted = -(-fewest // ranks) * ranks
@@ -113,11 +118,13 @@ def tree_packs(
         middle = (low + high) // 2
         low, high = (low, middle) if len(_cut(lengths, shared, alone, middle)) <= wanted else (middle + 1, high)
     starts = _cut(lengths, shared, alone, low)
-    return [_tree(examples, order[start:end]) for start, end in zip(starts, [*starts[1:], len(order)], strict=True)]
+    return [
+        _tree(examples, inputs, order[start:end]) for start, end in zip(starts, [*starts[1:], len(order)], strict=True)
+    ]
 
 
-def _rows(examples: Sequence[Example], members: Sequence[int]) -> Pack:
-    inputs = [examples[member].inputs for member in members]
+def _rows(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
+    inputs = [all_inputs[member] for member in members]
     width = max(map(len, inputs))
     tokens, lengths = np.zeros((2, len(inputs), width), np.int64)
     for index, (member, row) in enumerate(zip(members, inputs, strict=True)):
@@ -131,13 +138,14 @@ def padded_packs(
     examples: Sequence[Example], pack_tokens: int, *, ranks: int = 1, alone_above: int | None = None
 ) -> list[Pack]:
     """Rows of similar length, padded on the right, where no causal model can see the padding."""
-    lengths = [len(example.inputs) for example in examples]
+    inputs = _inputs(examples, alone_above)
+    lengths = list(map(len, inputs))
     order = sorted(range(len(examples)), key=lambda index: -lengths[index])
     packs = []
     while order:
         width = lengths[order[0]]
         alone = alone_above is not None and width > alone_above
         count = 1 if alone else max(1, min(pack_tokens // width, -(-len(examples) // ranks)))
-        packs.append(_rows(examples, order[:count]))
+        packs.append(_rows(examples, inputs, order[:count]))
         order = order[count:]
     return packs

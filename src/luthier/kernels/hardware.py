@@ -20,6 +20,7 @@ NARROWEST_TIMED = 256
 
 
 def find_device(name: str) -> torch.device:
+    name = os.environ.get("LUTHIER_DEVICE", name) if name == "auto" else name
     gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
     device = torch.device(("cuda" if gpus else "mps" if has_mps else "cpu") if name == "auto" else name)
     if device.type == "cuda":

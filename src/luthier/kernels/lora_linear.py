@@ -5,6 +5,7 @@ the base product is accumulated onto it, so their sum is rounded once.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,90 +13,110 @@ from torch import Tensor, nn
 
 from luthier.kernels.products import add_product, product
 
-WeightGetter = Callable[[], Tensor]
+
+def _plain_adapters(module: Any) -> bool:
+    return hasattr(module, "lora_A") and not module.lora_variant and not any(module.lora_bias.values())
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The arithmetic of one layer, shared by the functions that fuse it."""
+
+    module: Any
+    base: Any
+    dtype: torch.dtype
+    onednn: bool
+
+    @classmethod
+    def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
+        """`None` unless the module is a frozen linear layer, with or without plain LoRA."""
+        base = module.base_layer if _plain_adapters(module) else module
+        known = type(base) is nn.Linear or type(base).__name__ == "Conv1D"
+        return cls(module, base, dtype, onednn) if known and not base.weight.requires_grad else None
+
+    @property
+    def adapted(self) -> bool:
+        return self.module is not self.base and not self.module.disable_adapters
+
+    @property
+    def dropout(self) -> nn.Module | None:
+        dropout = self.module.lora_dropout["default"] if self.adapted and self.module.training else None
+        return dropout if isinstance(dropout, nn.Dropout) else None
+
+    def factors(self) -> tuple[Tensor | None, Tensor | None]:
+        """The adapter's two matrices: [rank, in] and [out, rank]."""
+        if not self.adapted:
+            return None, None
+        return self.module.lora_A["default"].weight, self.module.lora_B["default"].weight
+
+    def weight(self) -> Tensor:
+        """Fetched again in the backward pass: a sharded or dequantized weight is not kept in between."""
+        weight = self.base.weight.to(self.dtype)
+        return weight if isinstance(self.base, nn.Linear) else weight.T
+
+    def forward(
+        self, inputs: Tensor, down: Tensor | None, up: Tensor | None, dropped: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The outputs, and the adapter's narrow activations for `backward`."""
+        if down is None or up is None:
+            return product(inputs, self.weight(), self.onednn), None
+        narrow = product(inputs if dropped is None else dropped, down.to(self.dtype), False)
+        narrow *= self.module.scaling["default"]
+        return add_product(narrow @ up.to(self.dtype).T, inputs, self.weight(), self.onednn), narrow
+
+    def adapter_grads(self, grad: Tensor, inputs: Tensor, narrow: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the narrow activations and of the two factors."""
+        grad_narrow = (grad @ up.to(self.dtype)).mul_(self.module.scaling["default"])
+        return grad_narrow, grad_narrow.T @ inputs, (narrow.T @ grad).T
+
+    def backward(
+        self, grad: Tensor, inputs: Tensor, saved: tuple[Any, Any, Any], total: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradients of the inputs, added to `total`, and of the two factors."""
+        narrow, down, up = saved
+        grad_down = grad_up = None
+        if narrow is not None:
+            grad_narrow, grad_down, grad_up = self.adapter_grads(grad, inputs, narrow, up)
+            down = down.to(self.dtype)
+            total = grad_narrow @ down if total is None else total.addmm_(grad_narrow, down)
+        if total is None:
+            return product(grad, self.weight().T, self.onednn), None, None
+        return add_product(total, grad, self.weight().T, self.onednn), grad_down, grad_up
 
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        inputs: Tensor,  # [tokens, in]
-        dropped: Tensor | None,
-        down: Tensor,  # [rank, in]
-        up: Tensor,  # [out, rank]
-        scale: float,
-        weight: WeightGetter,
-        onednn: bool,
+        ctx: Any, layer: Projection, inputs: Tensor, dropped: Tensor | None, down: Tensor | None, up: Tensor | None
     ) -> Tensor:
-        down, up = down.to(inputs.dtype), up.to(inputs.dtype)
-        adapter_inputs = inputs if dropped is None else dropped
-        narrow = (adapter_inputs @ down.T).mul_(scale)
-        ctx.save_for_backward(adapter_inputs, narrow, down, up)
-        ctx.settings = scale, weight, onednn, dropped is not None
-        return add_product(narrow @ up.T, inputs, weight(), onednn)
+        outputs, narrow = layer.forward(inputs, down, up, dropped)
+        ctx.save_for_backward(None if narrow is None else inputs if dropped is None else dropped, narrow, down, up)
+        ctx.layer, ctx.has_dropout = layer, dropped is not None
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        adapter_inputs, narrow, down, up = ctx.saved_tensors
-        scale, weight, onednn, has_dropout = ctx.settings
-        grad = grad.contiguous()
-        grad_narrow = (grad @ up).mul_(scale)
-        grad_inputs = grad_dropped = None
-        if ctx.needs_input_grad[0] and has_dropout:
-            grad_inputs, grad_dropped = product(grad, weight().T, onednn), grad_narrow @ down
-        elif ctx.needs_input_grad[0]:
-            grad_inputs = add_product(grad_narrow @ down, grad, weight().T, onednn)
-        return grad_inputs, grad_dropped, grad_narrow.T @ adapter_inputs, (narrow.T @ grad).T, None, None, None
-
-
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: WeightGetter, onednn: bool) -> Tensor:
-        ctx.settings = weight, onednn
-        return product(inputs, weight(), onednn)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, onednn = ctx.settings
-        return product(grad.contiguous(), weight().T, onednn), None, None
-
-
-def _weight_getter(layer: Any, dtype: torch.dtype) -> WeightGetter | None:
-    """Weights are fetched again in the backward pass: a sharded or quantized one is not kept in between."""
-    if layer.weight.requires_grad or hasattr(layer, "_hf_hook"):
-        return None
-    if type(layer) is nn.Linear:
-        return lambda: layer.weight.to(dtype)
-    if type(layer).__name__ == "Conv1D":
-        return lambda: layer.weight.to(dtype).T
-    return None
-
-
-def _finish(outputs: Tensor, inputs: Tensor, bias: Tensor | None) -> Tensor:
-    outputs = outputs if bias is None else outputs + bias.to(outputs.dtype)
-    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+        inputs, narrow, down, up = ctx.saved_tensors
+        layer, grad = ctx.layer, grad.contiguous()
+        if ctx.needs_input_grad[1] and not ctx.has_dropout:
+            grad_inputs, *factor_grads = layer.backward(grad, inputs, (narrow, down, up))
+            return None, grad_inputs, None, *factor_grads
+        grad_narrow, *factor_grads = layer.adapter_grads(grad, inputs, narrow, up)
+        if not ctx.needs_input_grad[1]:
+            return None, None, None, *factor_grads
+        return None, product(grad, layer.weight().T, layer.onednn), grad_narrow @ down.to(layer.dtype), *factor_grads
 
 
 def fused_linear(module: Any, dtype: torch.dtype, onednn: bool) -> Callable[[Tensor], Tensor] | None:
-    """A faster `forward` for a frozen linear layer or a plain LoRA layer; `None` for any other module."""
-    if type(module) is nn.Linear:
-        weight = _weight_getter(module, dtype) if onednn else None
-        if weight is None:
-            return None
-        return lambda x: _finish(_FrozenLinear.apply(x.flatten(0, -2).to(dtype), weight, onednn), x, module.bias)
-    if list(getattr(module, "lora_A", ())) != ["default"] or module.lora_variant or module.lora_bias["default"]:
+    """A faster `forward` for a module, if there is one."""
+    layer = Projection.of(module, dtype, onednn)
+    if layer is None or not (layer.adapted or onednn):
         return None
-    base, weight = module.base_layer, _weight_getter(module.base_layer, dtype)
-    if weight is None:
-        return None
-    down, up, dropout = module.lora_A["default"], module.lora_B["default"], module.lora_dropout["default"]
 
     def forward(inputs: Tensor) -> Tensor:
-        if module.disable_adapters:
-            return base(inputs)
-        flat = inputs.flatten(0, -2).to(dtype)
-        dropped = dropout(flat) if module.training and isinstance(dropout, nn.Dropout) else None
-        outputs = _LoraLinear.apply(flat, dropped, down.weight, up.weight, module.scaling["default"], weight, onednn)
-        return _finish(outputs, inputs, base.bias)
+        flat, bias = inputs.flatten(0, -2).to(dtype), layer.base.bias
+        outputs = _LoraLinear.apply(layer, flat, layer.dropout(flat) if layer.dropout else None, *layer.factors())
+        outputs = outputs if bias is None else outputs + bias.to(dtype)
+        return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
     return forward

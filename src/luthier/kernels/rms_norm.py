@@ -38,9 +38,11 @@ def _gain_offset(module: Any, eps: float) -> float | None:
 
 
 def fused_norm(module: Any) -> Callable[..., Tensor] | None:
+    if not type(module).__name__.endswith("RMSNorm"):
+        return None
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     shapes = [parameter.ndim for parameter in module.parameters()]
-    if not type(module).__name__.endswith("RMSNorm") or eps is None or shapes != [1] or hasattr(module, "_hf_hook"):
+    if eps is None or shapes != [1]:
         return None
     if (offset := _gain_offset(module, eps)) is None:
         return None

@@ -33,7 +33,7 @@ class Tree:
         branches = [*(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
         edges = [0]
         for start, end in zip([0, *branches], branches, strict=False):
-            if end - edges[-1] > size and start - edges[-1] >= size // 4:
+            if end - edges[-1] > size and start - edges[-1] > size // 4:
                 edges.append(start)
             pieces = -(-(end - edges[-1]) // size)
             edges += np.linspace(edges[-1], end, pieces + 1).astype(int)[1:-1].tolist()

@@ -13,6 +13,7 @@ from luthier.data.packs import Pack, padded_packs, tree_packs
 from luthier.kernels import tree_attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score
+from luthier.kernels.gated_mlp import fused_mlp
 from luthier.kernels.hardware import DTYPES
 from luthier.kernels.lora_linear import fused_linear
 from luthier.kernels.rms_norm import fused_norm
@@ -62,8 +63,10 @@ class Model(nn.Module):
             while self._fused:
                 del self._fused.pop().forward
             for module in self.network.modules() if paths.fused else ():
-                faster = fused_linear(module, self.compute_dtype, self.runtime.matmul == "onednn") or fused_norm(module)
-                if faster and "forward" not in vars(module):
+                if "forward" in vars(module):
+                    continue  # Another library has replaced it.
+                products = self.compute_dtype, self.runtime.matmul == "onednn"
+                if faster := fused_linear(module, *products) or fused_mlp(module, *products) or fused_norm(module):
                     module.forward = faster
                     self._fused.append(module)
         self.paths = paths

@@ -34,7 +34,7 @@ class Prompting:
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary, tally: Tally) -> "Prompting":
         styles = [STYLES.get(name, "chat") for name, _ in tally.shapes]
-        style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)  # type: ignore[assignment]
+        style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
         common_system = tally.system_prompts[0] if len(tally.system_prompts) == 1 else None
         system = recipe.data.system if common_system is None else common_system
         template = load_template(recipe.data.template) if recipe.data.template and style == "template" else None

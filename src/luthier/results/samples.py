@@ -20,6 +20,12 @@ class Sample(NamedTuple):
     answer: str
 
 
+def spread(examples: Sequence[Example], count: int) -> list[Example]:
+    """Evenly spaced, since files are often grouped by label."""
+    count = min(count, len(examples))
+    return [examples[len(examples) * index // count] for index in range(count)]
+
+
 def split_at_answer(example: Example) -> tuple[list[int], list[int]]:
     """Plain text has no prompt, so its beginning serves as one."""
     start, end = example.last_answer

@@ -15,7 +15,7 @@ from luthier.model.probe import choose_fast_paths
 from luthier.model.saving import save_model
 from luthier.objectives.sft import Supervised
 from luthier.results.prompting import Prompting
-from luthier.results.samples import answer_samples
+from luthier.results.samples import answer_samples, spread
 from luthier.results.scoring import score_examples
 from luthier.runs.run import Run
 from luthier.storage import atomic_folder
@@ -34,7 +34,7 @@ def carry_out(plan: Plan, run: Run) -> None:
     for notice in choose_fast_paths(model, corpus.longest):
         run.emit("notice", text=notice)
     prompting = Prompting.of(recipe, plan.blueprint.vocabulary, corpus.tally)
-    shown = corpus.held_out[: recipe.eval.samples]
+    shown = spread(corpus.held_out, recipe.eval.samples)
     before = after = None
     if corpus.held_out:
         run.emit("phase", name="Evaluating before training")

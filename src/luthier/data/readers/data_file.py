@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from luthier.data.rows import Tally
+from luthier.display import short_path
 from luthier.errors import InputError
-from luthier.storage import file_digest
+from luthier.storage import cache_folder, file_digest
 
 SNIFF_BYTES = 1 << 20
 BYTE_ORDER_MARKS = (
@@ -77,7 +78,7 @@ def data_suffix(name: str) -> str:
 
 
 def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return path.name if path.parent == cache_folder("rows") else short_path(path)
 
 
 def _guess_encoding(head: bytes, name: str, tally: Tally) -> str:

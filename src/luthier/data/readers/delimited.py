@@ -55,8 +55,9 @@ def _lines(text: IO[str], name: str, delimiter: str, literal: bool, skipped: int
                 raise InputError(f"{name}, line {reader.line_num + skipped + 1}: {TOO_LARGE}. Split it.")
             yield line
 
-    quoting = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    reader = csv.reader(bounded(), delimiter=delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        bounded(), delimiter=delimiter, quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL, strict=True
+    )
     while True:
         first = reader.line_num + 1
         place = f"{name}, line {first + skipped}"

@@ -123,7 +123,7 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
             if column in fields and is_false(fields[column]):
                 raise Drop(f"marked as bad by {column}")
         for column in rejections:
-            if fields.get(column) not in (None, "") and not is_false(fields[column]):
+            if str(fields.get(column)).strip().lower() in ("true", "1", "1.0", "yes"):
                 raise Drop(f"marked as bad by {column}")
         for column in weights:
             if str(fields.get(column)) not in ("1", "1.0", "None", ""):

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/base
+	$(BIN)/luthier train examples/tickets.csv --epochs 3 --eval-rows 20
+
+test: .venv/dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make benchmark MATHS=gsm8k.jsonl SHORT=banking77.csv
+benchmark: .venv/dev
+	$(PIP) --group benchmarks
+	$(BIN)/python -m benchmarks.training --maths $(MATHS) --short $(SHORT)
+
+.venv/base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(PIP) --editable '.[all]' --group dev
+	touch $@

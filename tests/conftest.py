@@ -1,0 +1,87 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from helpers import pairs, write_jsonl
+from hypothesis import HealthCheck, settings
+from stand_in_hub import stand_in_hub
+from tiny import make_model
+
+import luthier
+from luthier.cli.main import main
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LUTHIER_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    if request.node.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+    else:
+        monkeypatch.setenv("LUTHIER_DEVICE", "cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by architecture and config changes."""
+
+    @cache
+    def build(architecture="llama", **changes):
+        return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_jsonl(tmp_path / "pairs.jsonl", pairs(40))
+
+
+@pytest.fixture
+def train(tiny, data):
+    def run(source=data, **options):
+        length = {} if "epochs" in options else {"steps": 4}
+        return luthier.train(source, **{"model": tiny(), "batch_size": 4, "eval_rows": 0, **length} | options)
+
+    return run
+
+
+@pytest.fixture
+def inspect(tiny):
+    return lambda source, **options: luthier.inspect(
+        source, **{"model": tiny(), "rows": 1000, "eval_rows": 0} | options
+    )
+
+
+@pytest.fixture
+def trained(inspect):
+    return lambda source, **options: [item["trained"] for item in inspect(source, **options)["preview"]]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Returns its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path / "hub-cache") as server:
+        yield server

@@ -1,0 +1,86 @@
+"""What the tests share: data, references computed with plain Transformers, and comparisons."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from luthier.data.example import Example
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+COLOURS = ("red", "blue", "green")
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"{name} is not beside this checkout")
+    return SHARED / name
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def pairs(count):
+    return [{"prompt": f"what is {n}{' and' * (n % 5)}", "answer": COLOURS[n % 3] * (1 + n % 2)} for n in range(count)]
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+    return {"messages": [{"role": "system", "content": system}] * (system is not None) + turns}
+
+
+def example(tokens, prompt=1):
+    return Example(np.array(tokens, np.int32), (np.arange(len(tokens)) >= prompt).astype(np.float32))
+
+
+def previewed(plan):
+    return [Example(np.array(e["tokens"], np.int32), np.array(e["weights"], np.float32)) for e in plan["preview"]]
+
+
+def plain_model(name, adapter=None, **options):
+    network = AutoModelForCausalLM.from_pretrained(
+        name, **{"dtype": torch.float32, "attn_implementation": "eager"} | options
+    )
+    return (PeftModel.from_pretrained(network, adapter) if adapter else network).eval()
+
+
+def plain_logits(network, item):
+    return (
+        network(input_ids=torch.tensor(item.tokens[None], dtype=torch.long, device=network.device))
+        .logits[0, :-1]
+        .float()
+    )
+
+
+def plain_loss(network, examples):
+    """One example at a time, through full logits: the mean loss per trained token."""
+    total = 0
+    for item in examples:
+        targets = torch.tensor(item.tokens[1:], dtype=torch.long, device=network.device)
+        losses = torch.nn.functional.cross_entropy(plain_logits(network, item), targets, reduction="none")
+        total = total + losses @ torch.tensor(item.weights[1:], device=network.device)
+    return total / sum(float(item.weights.sum()) for item in examples)
+
+
+def losses(run):
+    return list({(event["stage"], event["step"]): event["loss"] for event in run.events("step")}.values())
+
+
+def weights(folder):
+    return {
+        name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()
+    }
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    ours, theirs = weights(first), weights(second)
+    assert ours
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)

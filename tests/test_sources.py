@@ -1,0 +1,105 @@
+"""Folders, globs and Hub data sets."""
+
+import io
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from luthier import InputError
+
+CARD = """---
+configs:
+- config_name: plays
+  data_files:
+  - {split: train, path: "a/first-*"}
+  - {split: test, path: "a/held*"}
+- config_name: maths
+  data_files: b/*.jsonl
+---
+# A corpus
+"""
+
+
+def rows(*answers):
+    return "".join(json.dumps({"prompt": "p", "answer": answer}) + "\n" for answer in answers).encode()
+
+
+REPOSITORY = {
+    "README.md": CARD.encode(),
+    "a/first-10.jsonl": rows("c"),
+    "a/first-2.jsonl": rows("a", "b"),
+    "a/held.jsonl": rows("h"),
+    "b/all.jsonl": rows("m"),
+}
+
+
+def write_folder(name, files):
+    for path, content in files.items():
+        Path(name, path).parent.mkdir(parents=True, exist_ok=True)
+        Path(name, path).write_bytes(content)
+    return name
+
+
+@pytest.fixture
+def answers(trained):
+    return lambda *arguments, **options: "".join(text[0] for text in trained(*arguments, **options))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_subsets_and_splits(answers, hub, place, stream):
+    hub.repositories["team/corpus"] = REPOSITORY
+    name = "team/corpus" if place == "hub" else write_folder("corpus", REPOSITORY)
+    assert answers(name, subset="plays", stream=stream) == "abc"
+    assert answers(name, subset="plays", split="test", stream=stream) == "h"
+    assert answers(name, subset="maths", stream=stream) == "m"
+    with pytest.raises(InputError, match="Pick one with --subset: plays, maths"):
+        answers(name, stream=stream)
+    assert Path("hub-cache/datasets--team--corpus/snapshots").exists() == (place == "hub")
+    assert bool(list(Path("hub-cache").rglob("*.jsonl"))) == (place == "hub" and not stream)
+
+
+def test_files_in_a_hub_repository(inspect, hub):
+    saved = io.BytesIO()
+    torch.save([{"input_ids": [1, 2], "labels": [0]}], saved)
+    hub.repositories["team/audio"] = {"final/a_rvq_pairs.pt": saved.getvalue(), "final/other.pt": b"", "x.csv": b""}
+    for name in ("team/audio/final/*_rvq_pairs.pt", "hf://datasets/team/audio/final/*_rvq_pairs.pt"):
+        assert [item["tokens"] for item in inspect(name)["preview"]] == [[1, 2, 0]]
+    with pytest.raises(InputError, match="team/nothing: is no file here, and could not be read as a Hub data set"):
+        inspect("team/nothing")
+
+
+def test_a_folders_test_files_are_not_trained(answers, inspect):
+    files = {"train.jsonl": rows("a"), "test.jsonl": rows("t"), "README.md": b"# Hi", ".hidden.jsonl": rows("x")}
+    assert answers(write_folder("set", files)) == "a"
+    assert inspect("set", eval_data="set", eval_rows=None)["held_out"] == 1
+    assert answers("set/t*.jsonl") == "ta"
+
+
+def test_subsets_without_a_card_are_folders(answers):
+    write_folder("set", {"plays/train.jsonl": rows("p"), "maths/train-00000-of-00001.jsonl": rows("m")})
+    assert (answers("set", subset="plays"), answers("set", subset="maths", split="train")) == ("p", "m")
+
+
+def test_a_folder_of_notes_says_what_it_leaves_out(inspect):
+    plan = inspect(write_folder("notes", {"a.md": b"one", "deep/b.txt": b"two", "c.pdf": b""}))
+    assert plan["preview"][0]["text"] == "one<|im_end|>two<|im_end|>"
+    assert "c.pdf" in plan["warnings"][0]
+
+
+def test_save_to_disk_folders(answers):
+    first, second = (datasets.Dataset.from_dict({"prompt": ["p"] * 3, "answer": list(text)}) for text in ("abc", "xyz"))
+    first.save_to_disk("one", num_shards=2)
+    datasets.load_from_disk("one").map(lambda row: {"answer": "?"})  # This leaves a cache file in the folder.
+    datasets.DatasetDict(train=first, test=second).save_to_disk("both")
+    assert (answers("one"), answers("both"), answers("both", split="test")) == ("abc", "abc", "xyz")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_sources_are_joined_in_order_up_to_the_limit(answers, stream):
+    write_folder(".", {"b.jsonl": rows("a", "b"), "a.csv": b"q,a\np,c\np,d\n"})
+    assert answers(["b.jsonl", "a.csv"], stream=stream) == "abcd"
+    assert answers(["b.jsonl", "a.csv"], limit=3, stream=stream) == "abc"
