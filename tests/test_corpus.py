@@ -28,7 +28,7 @@ def number(item):
 def corpus(tiny):
     def prepare(data, settings=(), **options):
         recipe = build_recipe(data, None, settings, {"model": tiny(), "eval_rows": 0} | options)
-        return plan_data(recipe, lambda _: None).corpus
+        return plan_data(recipe, lambda _: None)[0].corpus
 
     return prepare
 

@@ -13,6 +13,7 @@ from luthier.kernels.lora_linear import fused_linear
 from luthier.model.blueprint import read_blueprint
 from luthier.model.loading import build_model
 from luthier.model.probe import choose_fast_paths
+from luthier.model.world import World
 from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe
 from luthier.results.scoring import score_examples
@@ -41,7 +42,7 @@ def awkward_examples():
 def load(folder, method="lora", device="cpu", longest=64, **settings):
     overrides = {"runtime.precision": "fp32", "lora.alpha": 32} | settings
     recipe = load_recipe(None, {"model": folder, "method": method}, overrides)
-    model = build_model(recipe, read_blueprint(recipe.model), torch.device(device))
+    model, _ = build_model(recipe, read_blueprint(recipe.model), World(torch.device(device)))
     with torch.no_grad():
         for name, parameter in model.trainable().items():
             if "lora_B" in name:

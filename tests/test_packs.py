@@ -6,7 +6,7 @@ from helpers import example
 from hypothesis import given
 from hypothesis import strategies as st
 
-from luthier.data.packs import padded_packs, tree_packs, tree_size
+from luthier.data.packs import padded_packs, split_among, tree_packs, tree_size
 from luthier.kernels import tree
 
 # Three token values make shared prefixes and duplicates common.
@@ -25,9 +25,9 @@ def context(pack, slot):
     return pack.tokens[0, ancestors].tolist()
 
 
-@given(STEPS, st.integers(1, 60), st.integers(1, 3), st.sampled_from([tree_packs, padded_packs]))
-def test_every_target_is_scored_once_with_its_own_context(examples, limit, ranks, cut):
-    packs = cut(examples, limit, ranks=ranks)
+@given(STEPS, st.integers(1, 60), st.sampled_from([tree_packs, padded_packs]))
+def test_every_target_is_scored_once_with_its_own_context(examples, limit, cut):
+    packs = cut(examples, limit)
     scored = Counter(
         (owner, *context(pack, slot), token)
         for pack in packs
@@ -55,3 +55,10 @@ def test_blocks_show_each_token_its_ancestors_within_the_window(monkeypatch, exa
         seen[block.start : block.end, keys[-block.bias.shape[-1] :]] = block.bias[:, 0].numpy() == 0
     ancestors = (slots <= slots[:, None]) & (slots[:, None] < pack.subtree_ends)
     assert (seen == ancestors & (depth[:, None] - depth < (window or 99))).all()
+
+
+@given(STEPS, st.integers(1, 4))
+def test_ranks_share_out_every_example_once(examples, ranks):
+    shares = split_among(examples, ranks)
+    assert len(shares) == ranks
+    assert sorted(index for share in shares for index in share) == list(range(len(examples)))

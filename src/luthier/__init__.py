@@ -6,12 +6,25 @@ from typing import TYPE_CHECKING, Any
 from luthier.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from luthier.api import inspect, train
+    from luthier.api import chat, dry_run, evaluate, export, generate, inspect, resume, train
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Recipe", "Run", "RunError", "inspect", "train"]
+__all__ = [
+    "InputError",
+    "Recipe",
+    "Run",
+    "RunError",
+    "chat",
+    "dry_run",
+    "evaluate",
+    "export",
+    "generate",
+    "inspect",
+    "resume",
+    "train",
+]
 
 _HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run"}
 

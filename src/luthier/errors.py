@@ -1,8 +1,9 @@
-"""The two failures that users see as a message instead of a traceback."""
+"""The endings that users see as a message instead of a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 
@@ -12,6 +13,14 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run with valid input could not go on."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run, which saved its state first."""
+
+    def __init__(self, signal_number: int, run: Path) -> None:
+        super().__init__(signal_number, run)
+        self.signal_number, self.run = signal_number, run
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial-"
+CONFIGS = ("config.json", "adapter_config.json")
 
 
 def _sync(path: Path) -> None:
@@ -71,6 +72,13 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def weights_digest(folder: Path) -> str:
+    """Of a model folder's weights and config. Large files are read again only after they have been touched."""
+    files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
+    stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+    return str(remembered("weights", stamps, lambda: digest([(path.name, file_digest(path)) for path in files])))
 
 
 def cache_folder(name: str) -> Path:

@@ -2,14 +2,35 @@
 
 import io
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
 import luthier
-from luthier.cli import training
-from luthier.display import visible
-from luthier.errors import InputError, RunError
+from luthier.cli import chat, results, runs, training
+from luthier.display import quoted_path, visible
+from luthier.errors import InputError, Interrupted, RunError
+
+
+def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer would turn every kind of interruption into the status of Ctrl-C."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except Interrupted as stop:
+            with suppress(OSError):  # After SIGHUP there is no terminal to print to.
+                print(
+                    visible(f"Stopped and saved. Go on with: luthier resume {quoted_path(stop.run)}"), file=sys.stderr
+                )
+            raise typer.Exit(128 + stop.signal_number) from None
+
+    return run
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,8 +39,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (training.train, training.inspect):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": training.train,
+    "inspect": training.inspect,
+    "resume": runs.resume,
+    "stop": runs.stop,
+    "runs": runs.runs,
+    "watch": runs.watch,
+    "eval": results.evaluate,
+    "chat": chat.chat,
+    "export": results.export,
+    "generate": results.generate,
+    "convert": training.convert,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(_exiting_on_signal(command))
 
 
 def _print_version(wanted: bool) -> None:

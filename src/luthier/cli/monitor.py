@@ -1,6 +1,7 @@
 """A run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
 
 import time
+from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
@@ -11,7 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from luthier.cli.printing import print_plan, say
+from luthier.cli.printing import print_export, print_notes, print_plan, say
 from luthier.display import visible
 from luthier.runs.events import Event
 from luthier.runs.pace import Pace
@@ -51,6 +52,10 @@ class Monitor:
             self._line(f"{count}  {self.pace.line()}", always=is_last or len(self.pace.recent) == 1)
 
     def __call__(self, event: Event) -> None:
+        with suppress(OSError):  # A closed terminal or pipe must not end a run.
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         match event["event"]:
             case "plan":
                 self.pace = Pace(event["steps"])
@@ -58,9 +63,15 @@ class Monitor:
             case "phase" if self._live:
                 self._live.update(Spinner("dots", Text(visible(event["name"]))))
             case "phase":
-                self._line(event["name"], always="time" in event)
+                self._line(event["name"], always="time" in event and ":" not in event["name"])
+            case "queued":
+                self._line("Waiting for the other runs in this folder", always=True)
+            case "resume":
+                self._line(f"Going on after step {event['step']:,}", always=True)
+            case "export":
+                print_export(self.console, event)
             case "notice":
-                say(self.console, f"Note: {event['text']}", "yellow")
+                print_notes(self.console, [event["text"]])
             case "step":
                 self._step(event)
             case "eval" if 0 < event["step"] < self.pace.total_steps and event["loss"] is not None:

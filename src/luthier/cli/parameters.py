@@ -18,6 +18,11 @@ SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe field, by dotted path. Repeatable.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+DetachOption = Annotated[bool, typer.Option("--detach", help="Leave it running in the background.")]
+QueueOption = Annotated[bool, typer.Option("--queue", help="Wait until the other runs in its folder have ended.")]
+TargetArgument = Annotated[str, typer.Argument(metavar="TARGET", help="A run, checkpoint, adapter or model.")]
+MaxNewTokensOption = Annotated[int, typer.Option(min=1, metavar="N", help="Most tokens in a reply.")]
+TemperatureOption = Annotated[float, typer.Option(min=0, metavar="X", help="Sample at this temperature. 0 is greedy.")]
 Command = Callable[..., None]
 
 

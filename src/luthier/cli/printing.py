@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from luthier.cli.parameters import print_json
 from luthier.display import counted, quoted_path, short_path, shorten, visible
+from luthier.runs import wording
 from luthier.runs.run import Run
-from luthier.runs.wording import plan_lines, score_lines, verdict
 
 
 def open_console(*, stderr: bool = False) -> Console:
@@ -28,13 +29,26 @@ def print_labelled(console: Console, lines: Iterable[tuple[str, str]]) -> None:
         console.print(Text.assemble((f"{label:<9}", "bold"), visible(text)), soft_wrap=True)
 
 
-def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]], *, ruled: bool = False) -> None:
-    table = Table(show_lines=True) if ruled else Table(box=None, pad_edge=False)
+def make_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, ruled: bool = False) -> Table:
+    table = Table(show_lines=True, expand=True) if ruled else Table(box=None, pad_edge=False)
     for title in header:
-        table.add_column(Text(visible(title)), overflow="fold")
+        table.add_column(Text(visible(title)), overflow="fold", ratio=1 if ruled and title != "Loss" else None)
     for row in rows:
-        table.add_row(*(Text(visible(cell)) for cell in row))
-    console.print(table)
+        table.add_row(*(Text(visible(str(cell))) for cell in row))
+    return table
+
+
+def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    console.print(make_table(header, rows))
+
+
+def _print_texts(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    console.print(make_table(header, ([shorten(cell, 200) for cell in row] for row in rows), ruled=True))
+
+
+def print_notes(console: Console, notes: Iterable[str]) -> None:
+    for note in notes:
+        say(console, f"Note: {note}", "yellow")
 
 
 def print_example(console: Console, example: dict[str, Any], title: str, limit: int) -> None:
@@ -48,36 +62,68 @@ def print_example(console: Console, example: dict[str, Any], title: str, limit: 
 
 
 def print_plan(console: Console, plan: dict[str, Any], limit: int = 400) -> None:
-    print_labelled(console, plan_lines(plan))
+    if plan["stages"] > 1:
+        say(console, f"\nStage {plan['stage']} of {plan['stages']}", "bold underline")
+    print_labelled(console, wording.plan_lines(plan))
     for number, example in enumerate(plan["preview"], 1):
         print_example(console, example, f"Example {number}", limit)
     console.print()
-    for warning in plan["warnings"]:
-        say(console, f"Note: {warning}", "yellow")
+    print_notes(console, plan["warnings"])
 
 
-def print_result(console: Console, run: Run) -> None:
+def print_estimate(console: Console, estimate: dict[str, Any]) -> None:
+    print_labelled(console, wording.estimate_lines(estimate))
+
+
+def _print_labels(console: Console, labels: dict[str, Any] | None) -> None:
+    if labels:
+        console.print()
+        print_labelled(console, wording.label_lines(labels))
+        print_labelled(
+            console,
+            [("Confused", f"{wanted} taken for {given} ({times})") for wanted, given, times in labels["confused"]],
+        )
+
+
+def print_evaluation(console: Console, report: dict[str, Any]) -> None:
+    print_notes(console, report["warnings"])
+    print_table(console, *wording.evaluation_table(report))
+    _print_labels(console, report.get("labels"))
+    say(console, "\nWorst examples", "bold")
+    _print_texts(console, *wording.worst_table(report["worst"]))
+
+
+def print_export(console: Console, report: dict[str, Any]) -> None:
+    print_notes(console, report.get("warnings", []))
+    print_labelled(console, wording.export_lines(report))
+
+
+def _print_result(console: Console, run: Run) -> None:
     result = run.result
-    before, after = result.get("before"), result.get("after")
+    before, after = result["before"], result["after"]
     console.print()
     if after:
-        print_table(
-            console,
-            [f"On {counted(after['examples'], 'held-out example')}", "Before", "After"],
-            score_lines(before, after),
-        )
-    if samples := result.get("samples"):
+        header = [f"On {counted(after['examples'], 'held-out example')}", "Before", "After"]
+        print_table(console, header, wording.score_lines(before, after))
+    if result["samples"]:
         console.print()
-        rows = [
-            [shorten(sample[key].strip(), 200) for key in ("prompt", "expected", "before", "after")]
-            for sample in samples
-        ]
-        print_table(console, ["Prompt", "Expected", "Before", "After"], rows, ruled=True)
-    say(console, verdict(before, after), "bold")
-    print_labelled(
-        console,
-        [
-            ("Output", short_path(run.output)),
-            ("Next", f"luthier train --config {quoted_path(run.path / 'recipe.yaml')} --epochs 2"),
-        ],
-    )
+        _print_texts(console, *wording.sample_table(result["samples"]))
+    say(console, wording.verdict(before, after), "bold")
+    places = [("Output", short_path(run.output)), ("Report", short_path(run.path / "report.html"))]
+    print_labelled(console, [*places, ("Next", f"luthier chat {quoted_path(run.path)} --compare")])
+
+
+def print_ending(console: Console, run: Run, *, as_json: bool) -> None:
+    status, name = run.status, quoted_path(run.path)
+    if status == "done":
+        _print_result(console, run)
+    elif status in ("running", "queued"):
+        commands = [("Follow", f"luthier watch {name}"), ("Stop", f"luthier stop {name}")]
+        print_labelled(console, [("Run", f"{short_path(run.path)} is {status}"), *commands])
+    else:
+        say(console, run.result.get("error", "") if status == "failed" else f"The run has {status}.", "bold")
+        print_labelled(console, [("Go on", f"luthier resume {name}")])
+    if as_json:
+        print_json(
+            {"run": str(run.path), **(run.result if status not in ("running", "queued") else {}), "status": status}
+        )

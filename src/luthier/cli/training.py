@@ -1,37 +1,66 @@
-"""The commands that start from data: `train` and `inspect`."""
+"""The commands that start from data or a config: `train`, `inspect` and `convert`."""
 
+import os
 from typing import Annotated, Any
 
 import typer
 
 import luthier
-from luthier.cli.parameters import ConfigOption, DataArgument, JsonOption, SetOption, print_json, with_options
+from luthier.cli.parameters import (
+    ConfigOption,
+    DataArgument,
+    DetachOption,
+    JsonOption,
+    QueueOption,
+    SetOption,
+    print_json,
+    with_options,
+)
 from luthier.recipe.options import TRAIN_OPTIONS
+
+DatasetOption = Annotated[list[str] | None, typer.Option("--dataset", metavar="DATA", help="Another way to give DATA.")]
+
+
+def _sources(data: list[str] | None, dataset: list[str] | None) -> list[str] | None:
+    return [*(data or []), *(dataset or [])] or None
 
 
 @with_options(TRAIN_OPTIONS)
 def train(
     data: DataArgument = None,
+    dataset: DatasetOption = None,
     config: ConfigOption = None,
     overrides: SetOption = None,
+    detach: DetachOption = False,
+    queue: QueueOption = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, memory and time, and keep nothing.")
+    ] = False,
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Train a model on your data."""
     from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_result
+    from luthier.cli.printing import open_console, print_ending, print_estimate
 
-    console = open_console(stderr=as_json)
+    console, arguments = open_console(stderr=as_json), {"config": config, "set": overrides or (), **options}
     with Monitor(console) as monitor:
-        run = luthier.train(data or None, config=config, set=overrides or (), on_event=monitor, **options)
-    print_result(console, run)
-    if as_json:
-        print_json({"run": str(run.path), **run.result})
+        if dry_run:
+            estimate = luthier.dry_run(_sources(data, dataset), on_event=monitor, **arguments)
+        else:
+            run = luthier.train(_sources(data, dataset), detach=detach, queue=queue, on_event=monitor, **arguments)
+    if dry_run and as_json:
+        print_json(estimate)
+    elif dry_run:
+        print_estimate(console, estimate)
+    elif os.environ.get("RANK", "0") == "0":
+        print_ending(console, run, as_json=as_json)
 
 
 @with_options(TRAIN_OPTIONS)
 def inspect(
     data: DataArgument = None,
+    dataset: DatasetOption = None,
     config: ConfigOption = None,
     overrides: SetOption = None,
     rows: Annotated[int, typer.Option(min=0, metavar="N", help="Examples to show.")] = 3,
@@ -43,8 +72,26 @@ def inspect(
     from luthier.cli.printing import open_console, print_plan
 
     with Monitor(open_console(stderr=True)) as monitor:
-        plan = luthier.inspect(data or None, config=config, set=overrides or (), rows=rows, on_event=monitor, **options)
+        plan = luthier.inspect(
+            _sources(data, dataset), config=config, set=overrides or (), rows=rows, on_event=monitor, **options
+        )
     if as_json:
         print_json(plan)
+        return
+    stages = plan.get("stages", [plan])
+    for number, stage in enumerate(stages, 1):
+        print_plan(open_console(), stage | {"stage": number, "stages": len(stages)}, limit=2000)
+
+
+def convert(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="Another tool's config.")], as_json: JsonOption = False
+) -> None:
+    """Print another tool's config as a recipe. Its notes list the keys that have no effect here."""
+    from luthier.recipe.files import to_yaml
+    from luthier.recipe.loading import load_recipe
+
+    recipe = load_recipe(config)
+    if as_json:
+        print_json({"version": recipe.version, **recipe.model_dump(mode="json", exclude_defaults=True)})
     else:
-        print_plan(open_console(), plan, limit=2000)
+        print(to_yaml(recipe, complete=False), end="")

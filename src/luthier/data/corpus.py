@@ -1,5 +1,6 @@
 """From a recipe's data settings to training and held-out examples."""
 
+import math
 from itertools import islice
 
 import numpy as np
@@ -34,11 +35,16 @@ def _given_held_out(recipe: Recipe, vocabulary: Vocabulary, progress: Progress, 
     if recipe.eval.rows == 0:
         tally.warn("--eval-data is not used, since --eval-rows is 0.")
         return None
-    settings = with_sources(recipe.data.replace(limit=recipe.eval.rows), recipe.eval.data, None)
+    settings = with_sources(recipe.data.replace(limit=int(recipe.eval.rows or 0) or None), recipe.eval.data, None)
     held_out = read_held_out(settings, vocabulary, progress)
     for message in held_out.stores.tally.messages():
         tally.warn(f"Held-out data: {message}")
     return held_out
+
+
+def _wanted_rows(recipe: Recipe, rows: int) -> int:
+    wanted = recipe.eval.rows or 0
+    return int(wanted) if wanted >= 1 else math.ceil(wanted * rows)
 
 
 def _too_many(wanted: int, rows: int) -> InputError:
@@ -52,7 +58,7 @@ def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Pr
     held = np.zeros(len(index), bool)
     if held_out is None and recipe.eval.rows != 0:
         rows = int(index["starts_row"].sum())
-        wanted = recipe.eval.rows or default_rows(rows, int(index["length"].sum()))
+        wanted = _wanted_rows(recipe, rows) or default_rows(rows, int(index["length"].sum()))
         if wanted >= rows:
             raise _too_many(wanted, rows)
         held = choose_held_out(index, wanted, recipe.training.seed)
@@ -77,6 +83,7 @@ def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Pr
         trained_tokens=whole.trained_tokens,
         duplicates=len(index) - len(np.unique(index["content"])),
         overlap=overlap,
+        used_tokens=np.unique(np.concatenate([store.used_tokens for store in stores.stores])),
         tally=tally,
         fingerprint=digest([stores.fingerprint(), held_out.stores.fingerprint()]),
     )
@@ -90,7 +97,9 @@ def _streamed(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: 
     first_rows = []
     if given is None and recipe.eval.rows != 0:
         rows = len(list(islice(feed.rows(Tally()), 10 * DEFAULT_ROWS)))
-        wanted = recipe.eval.rows or default_rows(rows, sum(len(item.example) for item in top))
+        wanted = _wanted_rows(recipe, settings.limit or rows) or default_rows(
+            rows, sum(len(item.example) for item in top)
+        )
         first_rows = feed.hold_out(wanted, tally)
         if not first_rows:
             tally.warn(NO_HOLD_OUT)
@@ -121,6 +130,7 @@ def _streamed(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: 
         trained_tokens=trained,
         duplicates=len(top) - len({item.example.tokens.tobytes() for item in top}),
         overlap=len({example.tokens.tobytes() for example in given or ()} & {i.example.tokens.tobytes() for i in top}),
+        used_tokens=np.unique(np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in top)])),
         tally=tally,
         fingerprint=digest([feed.fingerprint(), given and given.stores.fingerprint()]),
     )

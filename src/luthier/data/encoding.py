@@ -89,14 +89,15 @@ class Encoder:
             tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
             return vocabulary.chat.mark(sample, self.settings.train_on, tally)
         if isinstance(sample, TokenRow):
-            return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if everything else sample]
-        start = "" if sample.text.startswith(vocabulary.start_text) else vocabulary.start_text
+            if everything and not sample.context and not sample.weights[1:].all():
+                tally.note("The row's own labels say what is trained, in place of --train-on all")
+            whole_pair = everything and sample.context
+            return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
         end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
         if isinstance(sample, Document):
-            text = start * sample.first_part + sample.text + end * sample.last_part
-            return [Document(text, sample.first_part, sample.last_part)]
-        text = start + sample.text + end
-        return [MarkedText(text, [Span(0 if everything else len(start) + sample.spans[0].start, len(text))])]
+            return [Document(sample.text + end * sample.last_part, sample.first_part, sample.last_part)]
+        text = sample.text + end
+        return [MarkedText(text, [Span(0 if everything else sample.spans[0].start, len(text))])]
 
     def _examples(self, paired: list[tuple[Any, Any]], tally: Tally) -> list[tuple[Example, Kind]]:
         examples: list[tuple[Example, Kind]] = []
@@ -105,9 +106,12 @@ class Encoder:
             ids = item.tokens if encoding is None else self._ids(encoding)
             tokens = self._checked(np.asarray(ids, np.int64))
             if isinstance(item, Document):
-                examples += self._windows(tokens, item)
+                examples += self._windows(self.vocabulary.with_start(tokens) if item.first_part else tokens, item)
                 continue
             weights = item.weights if encoding is None else self._weights(item, encoding, tokens)
+            if isinstance(item, MarkedText) and not item.templated:
+                tokens = self.vocabulary.with_start(tokens)
+                weights = np.pad(weights, (len(tokens) - len(weights), 0))
             try:
                 examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS))
                 was_cut |= len(tokens) > self.max_length

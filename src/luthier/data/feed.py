@@ -42,5 +42,6 @@ class Corpus:
     duplicates: int
     overlap: int
     """Held-out examples whose prompt is also trained on."""
+    used_tokens: NDArray[np.int32]
     tally: Tally
     fingerprint: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -100,9 +101,25 @@ def _cut(lengths: list[int], shared: list[int], alone: list[bool], limit: int) -
     return starts
 
 
-def tree_packs(
-    examples: Sequence[Example], pack_tokens: int, *, ranks: int = 1, alone_above: int | None = None
-) -> list[Pack]:
+def _even_groups(
+    order: list[int], lengths: list[int], shared: list[int], alone: list[bool], limit: int, count: int
+) -> list[list[int]]:
+    """The smallest limit that needs no more than `count` groups evens out their sizes."""
+    low, high = min(max(lengths), limit), limit
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_cut(lengths, shared, alone, middle)) <= count else (middle + 1, high)
+    return [order[start:end] for start, end in pairwise([*_cut(lengths, shared, alone, low), len(order)])]
+
+
+def split_among(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Each rank's examples, with relatives together and about the same work. A rank may get none."""
+    order, lengths, shared = _sorted(_inputs(examples, None))
+    groups = _even_groups(order, lengths, shared, [False] * len(order), sum(lengths), ranks)
+    return groups + [[] for _ in range(ranks - len(groups))]
+
+
+def tree_packs(examples: Sequence[Example], pack_tokens: int, alone_above: int | None = None) -> list[Pack]:
     """Packs of at most `pack_tokens` tokens and of similar size. A longer example is a pack by itself.
 
     `alone_above` keeps long examples apart, for models whose RoPE depends on the longest position in a pass.
@@ -110,17 +127,8 @@ def tree_packs(
     inputs = _inputs(examples, alone_above)
     order, lengths, shared = _sorted(inputs)
     alone = [alone_above is not None and length > alone_above for length in lengths]
-    fewest = len(_cut(lengths, shared, alone, pack_tokens))
-    wanted = -(-fewest // ranks) * ranks
-    # The smallest limit that needs no more packs evens out their sizes, which lowers peak memory.
-    low, high = min(max(lengths), pack_tokens), pack_tokens
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(_cut(lengths, shared, alone, middle)) <= wanted else (middle + 1, high)
-    starts = _cut(lengths, shared, alone, low)
-    return [
-        _tree(examples, inputs, order[start:end]) for start, end in zip(starts, [*starts[1:], len(order)], strict=True)
-    ]
+    count = len(_cut(lengths, shared, alone, pack_tokens))
+    return [_tree(examples, inputs, group) for group in _even_groups(order, lengths, shared, alone, pack_tokens, count)]
 
 
 def _rows(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
@@ -134,9 +142,7 @@ def _rows(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequen
     return Pack(tokens, positions, _targets(examples, members, paths), lengths)
 
 
-def padded_packs(
-    examples: Sequence[Example], pack_tokens: int, *, ranks: int = 1, alone_above: int | None = None
-) -> list[Pack]:
+def padded_packs(examples: Sequence[Example], pack_tokens: int, alone_above: int | None = None) -> list[Pack]:
     """Rows of similar length, padded on the right, where no causal model can see the padding."""
     inputs = _inputs(examples, alone_above)
     lengths = list(map(len, inputs))
@@ -145,7 +151,7 @@ def padded_packs(
     while order:
         width = lengths[order[0]]
         alone = alone_above is not None and width > alone_above
-        count = 1 if alone else max(1, min(pack_tokens // width, -(-len(examples) // ranks)))
+        count = 1 if alone else max(1, pack_tokens // width)
         packs.append(_rows(examples, inputs, order[:count]))
         order = order[count:]
     return packs

@@ -12,8 +12,9 @@ from luthier.data.rows import BadRow, Drop, Row, Tally
 from luthier.data.samples import Conversation, TokenRow
 from luthier.data.shapes.detection import detect
 from luthier.data.shapes.shape import Evidence, Shape, field
+from luthier.data.shapes.turns import ROLE_KEYS
 from luthier.data.vocabulary import Vocabulary
-from luthier.recipe.schema import Data
+from luthier.recipe.schema import Data, Source
 
 EVIDENCE_ROWS = 200
 EVIDENCE_CHARACTERS = 4_000_000
@@ -33,8 +34,24 @@ def _sort_key(value: Any, column: str) -> float | str:
         return str(value)
 
 
+def _renamed(row: Row, source: Source) -> Row:
+    def rename_turn(turn: Any) -> Any:
+        if not isinstance(turn, dict):
+            return turn
+        turn = {source.turn_names.get(key, key): value for key, value in turn.items()}
+        return turn | {key: source.turn_names.get(str(turn[key]), turn[key]) for key in ROLE_KEYS if key in turn}
+
+    fields = {new: row.fields[old] for new, old in source.columns.items() if old in row.fields} or row.fields
+    return row._replace(
+        fields={
+            key: list(map(rename_turn, value)) if isinstance(value, list) else value for key, value in fields.items()
+        }
+    )
+
+
 def _top(rows: Iterator[Row], settings: Data, tally: Tally) -> list[Row]:
-    top, size = [], 0
+    top: list[Row] = []
+    size = 0
     for row in islice(rows, EVIDENCE_ROWS):
         if row.problem and settings.bad_rows == "error" and not top:
             tally.place = row.place
@@ -48,6 +65,8 @@ def _top(rows: Iterator[Row], settings: Data, tally: Tally) -> list[Row]:
 
 def _parse_file(file: DataFile, settings: Data, vocabulary: Vocabulary, tally: Tally) -> Iterator[Parsed | None]:
     rows = read_rows(file, settings, tally)
+    if (source := settings.sources[0]).columns or source.turn_names:
+        rows = (_renamed(row, source) for row in rows)
     top = _top(rows, settings, tally)
     if not top:
         tally.warn(f"{file.name} has no rows.")

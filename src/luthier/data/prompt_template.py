@@ -21,6 +21,29 @@ class PromptTemplate:
         prompt = self.prompts.get("_".join(["prompt_with", *given]), self.prompts["default"])
         return "".join(text + values.get(name or "", "") for text, name, _, _ in Formatter().parse(prompt))
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "variables": list(self.variables),
+            **self.prompts,
+            "default": "prompt",
+            "prompt": self.prompts["default"],
+        }
+
+
+# The prompt of Stanford Alpaca, word for word: models that were trained on it expect exactly this.
+_TASK, _REQUEST = (
+    "Below is an instruction that describes a task",
+    "Write a response that appropriately completes the request.",
+)
+ALPACA = PromptTemplate(
+    ("instruction", "input"),
+    {
+        "default": f"{_TASK}, paired with an input that provides further context. {_REQUEST}"
+        "\n\n### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+        "prompt_with_instruction": f"{_TASK}. {_REQUEST}\n\n### Instruction:\n{{instruction}}\n\n### Response:\n",
+    },
+)
+
 
 def parse_template(content: Mapping[str, Any], place: str) -> PromptTemplate:
     if "variables" in content:
@@ -47,6 +70,8 @@ def parse_template(content: Mapping[str, Any], place: str) -> PromptTemplate:
 
 
 def load_template(path: str) -> PromptTemplate:
+    if path == "alpaca":
+        return ALPACA
     if path.endswith(".py"):
         raise InputError(f"{path}: Python templates are not run. Write the template as JSON.")
     return parse_template(read_config(Path(path)), path)

@@ -44,7 +44,7 @@ def index_entry(item: Encoded, offset: int = 0) -> tuple[int, int, int, int, boo
     content = _hash(example.tokens, example.weights)
     start = example.last_answer[0]
     prompt = _hash(example.tokens[:start]) if item.kind == Kind.ANSWERS and start > 1 else content
-    return offset, len(example), np.count_nonzero(example.weights), item.kind, item.starts_row, content, prompt
+    return offset, len(example), int(np.count_nonzero(example.weights)), item.kind, item.starts_row, content, prompt
 
 
 class Store:
@@ -54,6 +54,7 @@ class Store:
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
         self.sort_keys: list[Any] = about["sort_keys"]
         self.index = np.fromfile(folder / "index", INDEX)
+        self.used_tokens = np.fromfile(folder / "used", "<i4")
         size = int(self.index["length"].sum())
         if len(self.index) != about["examples"]:
             raise ValueError("the index is incomplete")
@@ -67,7 +68,7 @@ class Store:
 
 def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Vocabulary, progress: Progress) -> None:
     tally, encoder = Tally(), Encoder(vocabulary, settings)
-    offset, count, sort_keys = 0, 0, []
+    offset, count, sort_keys, used = 0, 0, [], np.zeros(vocabulary.size, bool)
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "weights").open("wb") as weights,
@@ -79,12 +80,14 @@ def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Voca
                 entries.append(index_entry(item, offset))
                 tokens.write(item.example.tokens.data)
                 weights.write(item.example.weights.data)
+                used[item.example.tokens] = True
                 offset += len(item.example)
                 if settings.sort_field:
                     sort_keys.append(item.sort_key)
             index.write(np.array(entries, INDEX).tobytes())
             count += len(entries)
             progress(f"Preparing data: {tally.rows:,} rows, {offset:,} tokens")
+    (folder / "used").write_bytes(np.flatnonzero(used).astype("<i4").tobytes())
     write_json(folder / "about.json", {"examples": count, "tally": vars(tally), "sort_keys": sort_keys})
 
 
@@ -98,6 +101,7 @@ def open_store(files: list[DataFile], settings: Data, vocabulary: Vocabulary, pr
     contents = [(file.name, file.sheet, file.fingerprint()) for file in files]
     template = settings.template and repr(load_template(settings.template))
     relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template"})
+    relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
     key = [contents, template, relevant, settings.sort_field, vocabulary.fingerprint, _code_fingerprint()]
     folder = cache_folder("examples") / digest(key)
     with suppress(OSError, ValueError, KeyError):

@@ -17,7 +17,7 @@ from luthier.data.sources import find_files
 from luthier.data.store import INDEX, Progress, Store, open_store
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
-from luthier.recipe.schema import Data
+from luthier.recipe.schema import Data, Source
 
 Positions = NDArray[np.int64]
 
@@ -26,6 +26,11 @@ def limit_share(settings: Data, source: int) -> int | None:
     """A mix takes its share of the row limit from each source."""
     weights = [each.weight or 1.0 for each in settings.sources]
     return settings.limit and math.ceil(settings.limit * weights[source] / sum(weights))
+
+
+def for_source(settings: Data, source: Source, limit: int | None) -> Data:
+    limit = min(filter(None, (limit, source.limit)), default=None)
+    return settings.replace(sources=(source,), limit=limit, split=source.split)
 
 
 class Stores:
@@ -42,7 +47,7 @@ class Stores:
                 self.tally.warn(f"{source.path} is not read: the row limit is reached before it.")
                 break
             files = find_files(source, self.tally, held_out=held_out)
-            own = settings.replace(limit=limit, split=source.split)
+            own = for_source(settings, source, limit)
             self.stores.append(open_store(files, own, vocabulary, progress))
             self.tally.add(self.stores[-1].tally)
         self.index = np.concatenate([np.empty(0, INDEX), *(store.index for store in self.stores)])

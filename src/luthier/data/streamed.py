@@ -13,7 +13,7 @@ from luthier.data.parsing import batches, parse
 from luthier.data.rows import Tally
 from luthier.data.sources import find_files
 from luthier.data.store import index_entry
-from luthier.data.stored import limit_share, require_examples
+from luthier.data.stored import for_source, limit_share, require_examples
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
@@ -35,7 +35,7 @@ class StreamFeed:
         return digest([[file.fingerprint() for files in self.files for file in files], self.vocabulary.fingerprint])
 
     def _source_rows(self, source: int, limit: int | None, tally: Tally) -> Iterator[Parsed]:
-        settings = self.settings.replace(limit=limit, split=self.settings.sources[source].split)
+        settings = for_source(self.settings, self.settings.sources[source], limit)
         return parse(self.files[source], settings, self.vocabulary, tally)
 
     def _joined(self, tally: Tally) -> Iterator[Parsed]:

@@ -5,6 +5,8 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 from luthier.data.chat_format import ChatFormat
 from luthier.errors import InputError
 from luthier.storage import digest
@@ -53,6 +55,11 @@ class Vocabulary:
     def fingerprint(self) -> str:
         rules = self.backend.to_str() if self.backend is not None else self.tokenizer.get_vocab()
         return digest([rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.size])
+
+    def with_start(self, tokens: Any) -> Any:
+        """Added as an id: as text, it would change how some tokenizers write the first word."""
+        start = [self.tokenizer.bos_token_id] if self.start_text else []
+        return np.asarray(tokens if list(tokens[:1]) == start else np.concatenate([start, tokens]), np.int32)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])

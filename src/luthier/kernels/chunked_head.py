@@ -53,9 +53,7 @@ class _ChunkedHead(torch.autograd.Function):
                 new if total is None else total.add_(new) for total, new in zip(grad_parameters, grads[1:], strict=True)
             ]
         ctx.grads = grad_hidden, grad_parameters
-        return (
-            sum((each["loss"] * chunk.weights).sum() for each, chunk in zip(terms, batch.chunks, strict=True)) * scale
-        )
+        return torch.cat([each["loss"] for each in terms]).mul(batch.weights).sum() * scale
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from luthier.kernels.products import add_product, product
+from luthier.kernels.products import add_product, dense_weight, product
 
 
 def _plain_adapters(module: Any) -> bool:
@@ -31,7 +31,7 @@ class Projection:
     def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
         """`None` unless the module is a frozen linear layer, with or without plain LoRA."""
         base = module.base_layer if _plain_adapters(module) else module
-        known = type(base) is nn.Linear or type(base).__name__ == "Conv1D"
+        known = type(base) is nn.Linear or type(base).__name__ in ("Conv1D", "Linear4bit")
         return cls(module, base, dtype, onednn) if known and not base.weight.requires_grad else None
 
     @property
@@ -51,7 +51,7 @@ class Projection:
 
     def weight(self) -> Tensor:
         """Fetched again in the backward pass: a sharded or dequantized weight is not kept in between."""
-        weight = self.base.weight.to(self.dtype)
+        weight = dense_weight(self.base).to(self.dtype)
         return weight if isinstance(self.base, nn.Linear) else weight.T
 
     def forward(
@@ -110,7 +110,7 @@ class _LoraLinear(torch.autograd.Function):
 def fused_linear(module: Any, dtype: torch.dtype, onednn: bool) -> Callable[[Tensor], Tensor] | None:
     """A faster `forward` for a module, if there is one."""
     layer = Projection.of(module, dtype, onednn)
-    if layer is None or not (layer.adapted or onednn):
+    if layer is None or not (layer.adapted or onednn or type(module).__name__ == "Linear4bit"):
         return None
 
     def forward(inputs: Tensor) -> Tensor:

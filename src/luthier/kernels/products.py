@@ -1,5 +1,7 @@
 """Matrix products with a frozen weight, through the library that is fastest on this machine."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,3 +18,16 @@ def add_product(total: Tensor, inputs: Tensor, weight: Tensor, onednn: bool) -> 
     if onednn and inputs.dtype == torch.float32:
         return product(inputs, weight, onednn).add_(total)
     return total.addmm_(inputs, weight.T)
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A layer's weight, dequantized if bitsandbytes holds it."""
+    weight = layer.weight
+    if type(layer).__name__ == "Linear4bit":
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(weight.data, weight.quant_state).view(layer.out_features, layer.in_features)
+    if type(layer).__name__ == "Linear8bitLt":
+        scales = weight.SCB if weight.SCB is not None else layer.state.SCB
+        return weight.data.float() * (scales[:, None] / 127)
+    return weight

@@ -1,11 +1,20 @@
 """LoRA adapters, through PEFT."""
 
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 
+from luthier.errors import InputError, did_you_mean, first_line
+from luthier.model.blueprint import Blueprint
 from luthier.recipe.schema import Lora
+
+OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_rslora": "rslora", "use_dora": "dora"}
+OWN_KEYS |= {key: key for key in ("bias", "target_modules", "modules_to_save")} | {
+    "trainable_token_indices": "train_tokens"
+}
 
 
 def linear_layers(network: Any) -> list[str]:
@@ -28,12 +37,103 @@ def linear_layers(network: Any) -> list[str]:
     return sorted(leaves) if same_leaf == names else names
 
 
-def add_lora(network: Any, settings: Lora) -> Any:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=linear_layers(network),
+def _name_of(network: Any, module: nn.Module) -> str:
+    return next(str(name) for name, each in network.named_modules() if each is module)
+
+
+def trained_rows(settings: Lora, blueprint: Blueprint) -> list[int]:
+    rows, known = set(blueprint.new_rows), blueprint.vocabulary.tokenizer.get_vocab() if settings.train_tokens else {}
+    for token in settings.train_tokens:
+        row = token if isinstance(token, int) else known.get(token)
+        if row is None or row >= blueprint.vocabulary.size:
+            raise InputError(f"lora.train_tokens: the vocabulary has no token {token!r}. Add it with model.add_tokens.")
+        rows.add(row)
+    return sorted(rows)
+
+
+def _require_modules(network: Any, names: tuple[str, ...], key: str) -> None:
+    """PEFT is content if any one name matches, and would pass over a misspelt one."""
+    present = [name for name, _ in network.named_modules()]
+    for name in names:
+        if not any(f".{each}".endswith(f".{name}") for each in present):
+            leaves = {each.rpartition(".")[2] for each in present}
+            hint = did_you_mean(name, leaves) or f" Its linear layers are: {', '.join(linear_layers(network)[:12])}."
+            raise InputError(f"lora.{key}: the model has no module {name!r}.{hint}")
+
+
+def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
+    known = [field.name for field in fields(LoraConfig)]
+    for key in settings.options:
+        if key in OWN_KEYS or key not in known:
+            hint = f" Set lora.{OWN_KEYS[key]} instead." if key in OWN_KEYS else did_you_mean(key, known)
+            raise InputError(f"lora.options.{key}: is not passed on to PEFT.{hint}")
+    targets = () if settings.target_modules == ("all-linear",) else settings.target_modules
+    _require_modules(network, targets, "target_modules")
+    _require_modules(network, settings.modules_to_save, "modules_to_save")
+    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    tables = [_name_of(network, table) for table in (embedding, head) if table is not None]
+    saved = [name for name in tables if any(f".{name}".endswith(f".{each}") for each in settings.modules_to_save)]
+    rows = trained_rows(settings, blueprint)
+    by_row = [] if tied and saved else [name for name in tables[: 1 if tied else 2] if name not in saved and rows]
+    return LoraConfig(
+        **{
+            "task_type": "CAUSAL_LM",
+            "revision": blueprint.revision,
+            "r": settings.rank,
+            "lora_alpha": settings.alpha or 2 * settings.rank,
+            "lora_dropout": settings.dropout,
+            "target_modules": list(targets) or linear_layers(network),
+            "modules_to_save": list(settings.modules_to_save) or None,
+            "trainable_token_indices": dict.fromkeys(by_row, rows) or None,
+            "ensure_weight_tying": bool(tied and saved),
+            "bias": settings.bias,
+            "use_rslora": settings.rslora,
+            "use_dora": settings.dora,
+            **settings.options,
+        }
     )
-    return get_peft_model(network, config)
+
+
+def attach(network: Any, config: Any) -> Any:
+    """Trainable weights are fp32, whatever the base is."""
+    try:
+        adapted = get_peft_model(network, config)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise InputError(f"lora: PEFT refuses these settings ({first_line(error)}). Change them.") from None
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def stored_config(folder: str | Path) -> Any:
+    config = LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = False
+    return config
+
+
+def load_adapter_weights(network: Any, weights: dict[str, Any], folder: str | Path, *, partial: bool = False) -> None:
+    try:
+        report = set_peft_model_state_dict(network, weights)
+    except (RuntimeError, KeyError) as error:
+        cause = " ".join(str(error).split())[:250]
+        raise InputError(f"{folder}: does not fit the base model ({cause}). Name its base with --model.") from None
+    missing = [] if partial else [key for key in report.missing_keys if ".lora_" in key]
+    if wrong := [*report.unexpected_keys, *missing]:
+        raise InputError(f"{folder}: does not fit the base model at {wrong[0]}. Name its base with --model.")
+
+
+def read_adapter_weights(folder: str | Path) -> dict[str, Any]:
+    try:
+        return dict(load_peft_weights(str(folder), device="cpu"))
+    except Exception as error:  # Each file format raises its own.
+        raise InputError(
+            f"{folder}: its adapter weights cannot be read ({first_line(error)}). Check the files."
+        ) from None
+
+
+def attach_stored(network: Any, folder: str | Path) -> Any:
+    adapted = attach(network, stored_config(folder))
+    load_adapter_weights(adapted, read_adapter_weights(folder), folder)
+    return adapted

@@ -4,18 +4,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from luthier.data.vocabulary import Vocabulary
-from luthier.errors import InputError, first_line
+from luthier.errors import InputError, did_you_mean, first_line
+from luthier.model.new_tokens import grow_tokenizer
+from luthier.model.origin import hub_adapter, resolve_origin
 from luthier.recipe.schema import BaseModelSpec
+from luthier.storage import digest, weights_digest
 
 
 @dataclass
 class Blueprint:
     spec: BaseModelSpec
     config: Any
+    """The base model's, before any growth of the vocabulary."""
     vocabulary: Vocabulary
+    revision: str | None = None
+    """The Hub commit."""
+    new_rows: tuple[int, ...] = ()
+    """Embedding rows for tokens that the base model has never seen."""
 
     @property
     def text_config(self) -> Any:
@@ -51,8 +60,13 @@ class Blueprint:
         return None
 
     @property
-    def revision(self) -> str | None:
-        return getattr(self.config, "_commit_hash", None) or self.spec.revision
+    def is_quantized(self) -> bool:
+        return getattr(self.config, "quantization_config", None) is not None
+
+    def fingerprint(self) -> str:
+        """Changes when the weights that a run starts from do."""
+        parts = [self.spec.name, self.spec.start_from]
+        return digest([weights_digest(Path(name)) if Path(name).is_dir() else self.revision for name in parts if name])
 
 
 def _cannot_load(name: str, what: str, error: Exception) -> InputError:
@@ -70,22 +84,66 @@ def _cannot_load(name: str, what: str, error: Exception) -> InputError:
     )
 
 
+def _changed(config: Any, changes: dict[str, Any]) -> Any:
+    """Built anew, so that the config's own checks and derived values apply."""
+    if not changes:
+        return config
+    text = config.get_text_config()
+    settings = text.to_dict()
+    for key, value in changes.items():
+        if key in ("rope_scaling", "rope_theta") and isinstance(settings.get("rope_parameters"), dict):
+            rope = {"rope_theta": value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
+            if "type" in rope:
+                rope["rope_type"] = rope.pop("type")
+            # Where layers differ, scaling is for those that see the whole context.
+            settings["rope_parameters"].get("full_attention", settings["rope_parameters"]).update(rope)
+        elif hasattr(text, key):
+            settings[text.attribute_map.get(key, key)] = value
+        else:
+            raise InputError(f"model.config.{key}: this model has no such setting.{did_you_mean(key, settings)}")
+    try:
+        changed = type(text).from_dict(settings)
+    except Exception as error:  # Each config class validates in its own way.
+        raise InputError(f"model.config: {' '.join(str(error).split())[:300]}. Correct that setting.") from None
+    changed.name_or_path = text.name_or_path
+    if text is config:
+        return changed
+    config.text_config = changed
+    return config
+
+
+def _commit(spec: BaseModelSpec) -> str | None:
+    if Path(spec.name).is_dir():
+        return None
+    cached = try_to_load_from_cache(spec.name, "config.json", revision=spec.revision)
+    return Path(cached).parent.name if isinstance(cached, str) else spec.revision
+
+
+def _is_causal(config: Any) -> bool:
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return True
+    is_masked = "ForMaskedLM" in str(config.architectures)
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder and not is_masked
+
+
 def read_blueprint(spec: BaseModelSpec) -> Blueprint:
-    options = {"revision": spec.revision, "trust_remote_code": False}
+    spec = resolve_origin(spec)
     try:
-        config = AutoConfig.from_pretrained(spec.name, **options)
+        config = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     except Exception as error:  # The Hub client, the JSON parser and each config class raise their own.
+        if not Path(spec.name).exists() and not spec.start_from and (adapter := hub_adapter(spec.name, spec.revision)):
+            return read_blueprint(spec.replace(name=adapter))
         raise _cannot_load(spec.name, "config", error) from None
-    if (
-        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-        or config.is_encoder_decoder
-        or (getattr(config, "is_decoder", True) is False and "Masked" in str(config.architectures))
-    ):
+    if not _is_causal(config):
         raise InputError(f"{spec.name}: is a {config.model_type} model, not a causal language model. Pick another.")
+    config, revision, source = _changed(config, spec.config), _commit(spec), spec.tokenizer or spec.name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(spec.name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=revision if source == spec.name else None, trust_remote_code=spec.trust_remote_code
+        )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise OSError("it has no tokenizer files")
     except Exception as error:
-        raise _cannot_load(spec.name, "tokenizer", error) from None
-    return Blueprint(spec, config, Vocabulary(tokenizer, config.get_text_config().vocab_size))
+        raise _cannot_load(source, "tokenizer", error) from None
+    size, new_rows = grow_tokenizer(tokenizer, spec, config.get_text_config().vocab_size)
+    return Blueprint(spec, config, Vocabulary(tokenizer, size), revision, new_rows)

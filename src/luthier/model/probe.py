@@ -21,6 +21,7 @@ from luthier.kernels.hardware import machine_key
 from luthier.kernels.tree_attention import Unsupported
 from luthier.model.head_transform import measure_head
 from luthier.model.root import FastPaths, Model
+from luthier.model.sharding import local_part
 from luthier.storage import remembered
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
@@ -42,15 +43,11 @@ def _examples(model: Model) -> list[Example]:
     return [Example(row, np.minimum(np.arange(len(row)), 1).astype(np.float32)) for row in rows]
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 @contextmanager
 def _adapters_switched_on(model: Model) -> Iterator[None]:
     """A new adapter adds zero, which would hide any mistake in its path."""
     with torch.no_grad():
-        ups = [_local(parameter) for name, parameter in model.trainable().items() if "lora_B" in name]
+        ups = [local_part(parameter) for name, parameter in model.trainable().items() if ".lora_B." in name]
         saved, generator = [up.clone() for up in ups], torch.Generator().manual_seed(0)
         for up in ups:
             up += 0.003 * torch.randn(up.shape, generator=generator).to(up.device)
@@ -80,10 +77,21 @@ def _outcome(model: Model, paths: FastPaths) -> tuple[Tensor, Tensor]:
         (pack,) = (tree_packs if paths.tree else padded_packs)(_examples(model), 1000)
         try:
             logits = _logits(model, pack, backward=bool(trainable))
-            grads = [_local(each.grad).flatten()[:50_000].float().cpu() for each in trainable if each.grad is not None]
+            grads = [
+                local_part(each.grad).flatten()[:50_000].float().cpu() for each in trainable if each.grad is not None
+            ]
             return logits, torch.cat([torch.zeros(1), *grads])
         finally:
             model.zero_grad()
+
+
+def _rounds_activations(model: Model) -> bool:
+    """LLM.int8() rounds each layer's input to 8 bits, and treats outliers pack by pack."""
+    return bool(getattr(model.transformer, "is_loaded_in_8bit", False))
+
+
+def _tolerances(model: Model) -> tuple[float, float]:
+    return TOLERANCES[torch.bfloat16 if _rounds_activations(model) else model.compute_dtype]
 
 
 def _difference(values: Tensor, reference: Tensor) -> float:
@@ -104,13 +112,12 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
     untouched = torch.from_numpy(pack.targets.slots[in_example_order] >= first_root_ends)
     # Experts see other tokens beside theirs in a product, which may round differently.
     has_experts = any("expert" in name for name, _ in model.named_modules())
-    if _difference(after[untouched], before[untouched]) > (
-        TOLERANCES[model.compute_dtype][0] / 10 if has_experts else 1e-6
-    ):
+    most = _tolerances(model)[0] / (1 if _rounds_activations(model) else 10 if has_experts else 1e4)
+    if _difference(after[untouched], before[untouched]) > max(most, 1e-6):
         raise Unsupported("it has layers that carry state from one row to the next")
 
 
-def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
+def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
     try:
         if paths.tree:
             _require_rows_apart(model, paths)
@@ -119,12 +126,15 @@ def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor])
         raise
     except Exception as error:  # An unknown architecture may fail in any way; it is then run plainly.
         return first_line(error)
-    for what, ours, plain, most in zip(
-        ("logits", "gradients"), outcome, reference, TOLERANCES[model.compute_dtype], strict=True
-    ):
+    for what, ours, plain, most in zip(("logits", "gradients"), outcome, reference, _tolerances(model), strict=True):
         if not (difference := _difference(ours, plain)) <= most:
             return f"its {what} differ from the plain model's by {difference:.1%}"
     return None
+
+
+def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
+    own = _own_objection(model, paths, reference)
+    return next(filter(None, model.world.gather(own)), None) if model.sharded else own
 
 
 def _unseen_window(model: Model) -> int | None:
@@ -173,7 +183,7 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
         [(name, type(module).__name__) for name, module in model.named_modules()],
         list(model.trainable()),
     ]
-    verdict = remembered("probes", key, lambda: _probe(model)) if remember else _probe(model)
+    verdict = remembered("probes", key, lambda: _probe(model)) if remember and not model.sharded else _probe(model)
     head, objections = verdict["paths"]["head"], dict(verdict["objections"])
     paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
     if verdict["window"] is not None and verdict["window"] < longest:

@@ -1,23 +1,26 @@
 """The root module. The loss is computed inside its `forward`, so wrappers need no special cases."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from luthier.data.example import Example
-from luthier.data.packs import Pack, padded_packs, tree_packs
+from luthier.data.packs import Pack, padded_packs, split_among, tree_packs
 from luthier.kernels import tree_attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score
+from luthier.kernels.cross_entropy import cross_entropy
 from luthier.kernels.gated_mlp import fused_mlp
 from luthier.kernels.hardware import DTYPES
 from luthier.kernels.lora_linear import fused_linear
 from luthier.kernels.rms_norm import fused_norm
 from luthier.model.blueprint import Blueprint
+from luthier.model.world import World
 from luthier.recipe.schema import Runtime
 
 LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
@@ -31,9 +34,12 @@ class FastPaths(NamedTuple):
 
 
 class Model(nn.Module):
-    def __init__(self, network: Any, blueprint: Blueprint, runtime: Runtime, device: torch.device) -> None:
+    def __init__(self, network: Any, blueprint: Blueprint, runtime: Runtime, world: World) -> None:
         super().__init__()
-        self.network, self.blueprint, self.runtime, self.device = network, blueprint, runtime, device
+        self.network, self.blueprint, self.runtime, self.world = network, blueprint, runtime, world
+        self.device = device = world.device
+        self.sharded = self.recomputes = False
+        self.neftune_alpha, self.alone_above = 0.0, blueprint.rope_changes_above
         self.compute_dtype = DTYPES[runtime.precision]
         self.pack_tokens = runtime.pack_tokens or 1024
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
@@ -85,9 +91,33 @@ class Model(nn.Module):
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.compute_dtype)
 
-    def packs(self, examples: Sequence[Example], ranks: int = 1) -> list[Pack]:
+    def recompute_activations(self) -> bool:
+        network = self.transformer
+        if network.supports_gradient_checkpointing and not self.recomputes:
+            enable = getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
+            self.recomputes = True
+        return self.recomputes
+
+    def own_share(self, examples: Sequence[Example]) -> list[int]:
+        return (
+            split_among(examples, self.world.size)[self.world.rank]
+            if self.world.size > 1
+            else list(range(len(examples)))
+        )
+
+    def packs(self, examples: Sequence[Example]) -> list[Pack]:
         cut = tree_packs if self.paths.tree else padded_packs
-        return cut(examples, self.pack_tokens, ranks=ranks, alone_above=self.blueprint.rope_changes_above)
+        return cut(examples, self.pack_tokens, self.alone_above) if examples else []
+
+    def keep_up(self, packs: int, *, backward: bool) -> None:
+        """Ranks of a sharded model gather weights together, so one with fewer packs runs empty ones."""
+        if self.sharded:
+            (filler,) = self.packs([Example(np.zeros(2, np.int32), np.array([0, 1], np.float32))])
+            for _ in range(int(self.world.largest([packs])[0]) - packs):
+                loss, _ = self(self.batch(filler), cross_entropy, 0.0 if backward else None)
+                if loss is not None:
+                    loss.backward()
 
     def batch(self, pack: Pack) -> Batch:
         return Batch(pack, self.device, self.chunk_rows)
@@ -105,12 +135,17 @@ class Model(nn.Module):
             captured.append(inputs[0])
             return (inputs[0][:, :0].detach(),)  # The model finishes its pass, on no positions.
 
-        if self.paths.head is None:
+        def add_noise(_: nn.Module, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+            size = self.neftune_alpha * (batch.lengths.clamp_min(1) * embedded.shape[-1]).rsqrt().unsqueeze(-1)
+            return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size.to(embedded.device)).to(embedded.dtype)
+
+        with ExitStack() as hooks:
+            if self.paths.head is not None:
+                hooks.enter_context(self.head.layer.register_forward_pre_hook(capture))
+            if self.training and self.neftune_alpha:
+                hooks.enter_context(self.transformer.get_input_embeddings().register_forward_hook(add_noise))
             outputs = self.transformer(**arguments)
-            captured.append(outputs.logits)
-        else:
-            with self.head.layer.register_forward_pre_hook(capture):
-                outputs = self.transformer(**arguments)
+        captured.append(outputs.logits)
         balance = getattr(outputs, "aux_loss", None)
         factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
         hidden = captured[0].to(self.device).flatten(0, 1).index_select(0, batch.slots)

@@ -86,7 +86,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def to_yaml(recipe: Recipe, *, complete: bool = True) -> str:
     """The recipe as YAML: every setting, or only those that differ from the defaults."""
-    settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete)
+    settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete, warnings=False)
     text = yaml.safe_dump({"version": recipe.version, **settings}, sort_keys=False, allow_unicode=True)
     if parse_yaml(text, "recipe") == {"version": recipe.version, **settings}:
         return text

@@ -11,8 +11,10 @@ from pydantic import ValidationError
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe import keys
 from luthier.recipe.files import parse_yaml, read_config
+from luthier.recipe.foreign.recognition import translate
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import RECIPE_VERSION, Recipe
+from luthier.recipe.stages import split_stages
 
 Config = Recipe | Mapping[str, Any] | str | os.PathLike[str] | None
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -66,26 +68,41 @@ def anchored(name: str, folder: Path) -> str:
     return path if found else name
 
 
-def _config_layer(config: Config) -> tuple[dict[str, Any], str]:
+def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {}), "recipe"
     if isinstance(config, Recipe):
         return config.model_dump(mode="json", exclude_defaults=True), "recipe"
     path = Path(config)
     settings = read_config(path)
+    settings = translate(settings, path, devices)
     version = settings.get("version")
     if isinstance(version, int) and version > RECIPE_VERSION:
         raise InputError(f"{path}: has recipe format {version}, newer than this Luthier reads. Upgrade Luthier.")
     return map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
 
 
+def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:
+    """What the command line sets holds in every stage, whatever the config's stages say."""
+    for stage in settings["stages"] if isinstance(settings.get("stages"), list) else ():
+        for path in paths:
+            *sections, leaf = path.split(".")
+            if isinstance(holder := keys.lookup(stage, sections), dict):
+                for key in ("steps", "epochs") if leaf in ("steps", "epochs") else (leaf,):
+                    holder.pop(key, None)
+    return settings
+
+
 def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None, overrides: Overrides = ()) -> Recipe:
     """`options` holds `data` and the names in `TRAIN_OPTIONS`; a value of `None` leaves the setting alone."""
-    settings, origin = _config_layer(config)
+    options = options or {}
+    assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
+    devices = os.environ.get("WORLD_SIZE") or dict(assignments).get("runtime.devices") or options.get("devices")
+    settings, origin = _config_layer(config, int(str(devices)) if str(devices).isdecimal() else 1)
     known = {option.name: (option.path, option.flag) for option in TRAIN_OPTIONS} | {"data": ("data.sources", "DATA")}
     origins: dict[str, str] = {}
     flags: dict[str, Any] = {}
-    for name, value in (options or {}).items():
+    for name, value in options.items():
         if name not in known:
             raise InputError(f"{name}: no such option.{did_you_mean(name, known)}")
         if value is not None:
@@ -93,11 +110,13 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
             section, _, leaf = path.rpartition(".")
             holder = flags.setdefault(section, {}) if section else flags
             holder[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    settings = keys.merge(settings, flags)
-    for path, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
-        settings = keys.assign(settings, path, value)
+    settings = _yield_to(keys.merge(settings, flags), list(origins))
+    for path, value in assignments:
+        settings = _yield_to(keys.assign(settings, path, value), [path])
         origins[path] = f"--set {path}"
     try:
-        return Recipe.model_validate(map_paths(settings, lambda name: anchored(name, Path.cwd())))
+        recipe = Recipe.model_validate(map_paths(settings, lambda name: anchored(name, Path.cwd())))
     except ValidationError as error:
         raise InputError(keys.explain(error, origins, origin)) from None
+    split_stages(recipe, origin)
+    return recipe

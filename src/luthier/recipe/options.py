@@ -35,7 +35,8 @@ DATA_OPTIONS = (
 PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
 TRAIN_OPTIONS = (
     Option("model", "model.name", str, "NAME_OR_DIR", "The base model. Default: SmolLM2-135M-Instruct."),
-    Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/."),
+    Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
+    Option("start_from", "model.start_from", str, "RUN", "Go on from a run, a checkpoint or an adapter."),
     *DATA_OPTIONS,
     Option("order", "data.order", str, "ORDER", "shuffle (default), file or by:FIELD."),
     Option("stream", "data.stream", bool, "", "Read the data while training, without storing it."),
@@ -46,7 +47,14 @@ TRAIN_OPTIONS = (
     Option("lr", "optimizer.lr", float, "X", "The peak learning rate."),
     Option("batch_size", "training.batch_size", int, "N", "Examples per optimizer step, over all devices."),
     Option("seed", "training.seed", int, "N", "The random seed."),
-    Option("method", "method", str, "NAME", "lora (default) or full."),
+    Option("method", "method", str, "NAME", "lora (default), qlora or full."),
     Option("rank", "lora.rank", int, "N", "LoRA's rank. Default: 16."),
     PRECISION,
+    Option("teacher", "teacher.name", str, "NAME_OR_DIR", "Distil from this model or run."),
+    Option("alpha", "teacher.alpha", float, "X", "The teacher's share of the loss. Default: 0.5."),
+    Option("temperature", "teacher.temperature", float, "X", "The distillation temperature. Default: 2."),
+    Option("save_every", "checkpoints.every", float, "N", "Steps between checkpoints, or a fraction of the run."),
+    Option("eval_every", "eval.every", float, "N", "Steps between evaluations, or a fraction of the run."),
+    Option("devices", "runtime.devices", int, "N", "Data-parallel processes."),
+    Option("shard", "runtime.shard", bool, "", "Shard the model over the processes (FSDP2)."),
 )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 RECIPE_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,7 +16,7 @@ def _not_a_switch(value: Any) -> Any:
 
 def _whole_or_fraction(value: float) -> float:
     if value >= 1 and value != int(value):
-        raise ValueError("should be a whole number of steps, or a fraction of the run below 1")
+        raise ValueError("should be a whole number, or a fraction below 1")
     return int(value) if value == int(value) else value
 
 
@@ -37,6 +37,19 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Steps = Annotated[Number, Field(ge=0), AfterValidator(_whole_or_fraction)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+Interval = Annotated[Steps, Field(gt=0)]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
 Format = Literal["auto", "chat", "alpaca", "prompt-answer", "preference", "text", "pasted", "pairs", "tokens"]
 
 
@@ -60,6 +73,12 @@ class Source(Section):
     """A branch, tag or commit of a Hub data set."""
     weight: Positive | None = None
     """This source's share of the mix. Without weights, sources are joined in order."""
+    limit: Count | None = None
+    """Read only this source's first this many rows."""
+    columns: dict[Name, Name] = Field(default_factory=dict)
+    """Use only these columns, under new names: `{instruction: my_question, output: my_answer}`."""
+    turn_names: dict[Name, Name] = Field(default_factory=dict)
+    """What unusual keys and speakers in turns stand for: `{who: role, customer: user}`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -97,7 +116,7 @@ class Data(Section):
     system: str | None = None
     """A system prompt for every row."""
     template: Name | None = None
-    """A JSON prompt template, used in place of the chat template."""
+    """A JSON prompt template, or `alpaca`, used in place of the chat template."""
     train_on: Literal["answers", "last", "all"] = "answers"
     """Train every answer, only the last one, or prompts too."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
@@ -149,11 +168,34 @@ class BaseModelSpec(Section):
     """A Hub name or a folder. `model: NAME` is short for this."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
+    start_from: Name | None = None
+    """A run, checkpoint or PEFT adapter to go on from. It brings its own base model unless `name` is set."""
+    tokenizer: Name | None = None
+    """A tokenizer other than the model's own."""
+    attention: Name | None = None
+    """The Transformers attention implementation. It serves wherever prefix-tree attention does not."""
+    config: dict[str, JsonValue] = Field(default_factory=dict)
+    """Changes to the model's config, such as `rope_scaling`, applied before loading."""
+    trust_remote_code: bool = False
+    """Run the code that the model's repository brings."""
+    add_tokens: tuple[Name, ...] = ()
+    """Tokens to add to the vocabulary."""
+    vocab_size: Count | None = None
+    """Grow the vocabulary to this size, for ids such as audio codes."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+
+class Quantization(Section):
+    bits: Literal[4, 8] = 4
+    """Bits per frozen weight."""
+    type: Literal["nf4", "fp4"] = "nf4"
+    """The 4-bit data type."""
+    double: bool = True
+    """Quantize the 4-bit scales too."""
 
 
 class Lora(Section):
@@ -163,6 +205,48 @@ class Lora(Section):
     """The update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Share = 0.0
     """Dropout on the adapter's input."""
+    target_modules: Names = ()
+    """The layers to adapt. Default: every linear layer but the head."""
+    modules_to_save: Names = ()
+    """Modules that are trained in full and saved with the adapter."""
+    train_tokens: tuple[Annotated[Whole, Field(ge=0)] | Name, ...] = ()
+    """Tokens, or their ids, whose embedding rows are trained. Added tokens always are."""
+    bias: Literal["none", "all", "lora_only"] = "none"
+    """Which biases are trained."""
+    rslora: bool = False
+    """Scale by alpha / sqrt(rank)."""
+    dora: bool = False
+    """Train each output's magnitude apart from its direction."""
+    loftq: bool = False
+    """Start the adapter so that it cancels part of the 4-bit rounding error."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Any other keys of PEFT's `LoraConfig`."""
+
+
+class Teacher(Section):
+    name: Name
+    """A Hub name, folder, adapter or finished run. `teacher: NAME` is short for this."""
+    revision: Name | None = None
+    """A branch, tag or commit on the Hub."""
+    trust_remote_code: bool = False
+    """Run the code that the teacher's repository brings."""
+    quantization: Quantization | None = None
+    """Load the teacher in 4 or 8 bits."""
+    alpha: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    """The divergence's share of the loss. Cross-entropy has the rest."""
+    temperature: Positive = 2.0
+    """Softens both distributions."""
+    divergence: Literal["forward", "reverse", "js"] = "forward"
+    """KL(teacher || student), KL(student || teacher) or Jensen-Shannon."""
+    cache_top_k: Count | None = None
+    """Cache this many of the teacher's likeliest tokens on disk, and train without the teacher in memory."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "name" not in value and set(value) <= set(cls.model_fields):
+            raise ValueError("only applies to distillation; name a teacher with --teacher")
+        return {"name": value} if isinstance(value, str) else value
 
 
 class Training(Section):
@@ -174,13 +258,28 @@ class Training(Section):
     """Examples per optimizer step, over all devices."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """Fixes the hold-out, the data order, the adapter's start and dropout."""
+    neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
+    """The strength of NEFTune's noise on the embeddings."""
+
+
+class Galore(Section):
+    rank: Count = 128
+    """The rank that gradients are projected to."""
+    update_gap: Count = 200
+    """Steps between new projections."""
+    scale: Positive = 0.25
+    """Multiplies the projected update."""
 
 
 class Optimizer(Section):
+    name: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor", "galore", "galore_8bit"] = "adamw"
+    """The optimizer."""
     lr: Annotated[Number, Field(ge=0)] | None = None
     """The peak learning rate."""
-    schedule: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    schedule: Schedule = "linear"
     """A Transformers learning-rate schedule."""
+    schedule_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """The schedule's own arguments, such as `min_lr_rate`."""
     warmup: Steps | None = None
     """Warm-up steps, or a fraction of the run. Default: 5%, rounded down."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
@@ -191,15 +290,77 @@ class Optimizer(Section):
     """Adam's decay rates."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
+    galore: Galore = Galore()
 
 
 class Evaluation(Section):
     data: Sources = ()
     """Held-out data, read with the settings of `data`."""
-    rows: Annotated[Whole, Field(ge=0)] | None = None
-    """Rows to hold out of the training data, or to read from `eval.data`. 0 turns evaluation off."""
+    rows: Steps | None = None
+    """Rows to hold out of the training data (below 1: their share), or to read from `eval.data`. 0 turns
+    evaluation off.
+    """
     samples: Annotated[Whole, Field(ge=0)] = 3
     """Held-out prompts to answer before and after training."""
+    every: Interval | None = None
+    """Also evaluate every this many steps, or this fraction of the run."""
+    keep_best: bool = True
+    """With `every`, the output is the evaluated step with the lowest loss."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a new best."""
+
+    @model_validator(mode="after")
+    def _patience_needs_evaluations(self) -> Self:
+        if self.patience and not self.every:
+            raise ValueError("patience counts evaluations, so it needs eval.every")
+        return self
+
+
+class Checkpoints(Section):
+    every: Interval | None = None
+    """Save every this many steps, or this fraction of the run."""
+    minutes: Positive = 5.0
+    """Save when this long has passed since the last checkpoint."""
+    keep: Count = 2
+    """How many of the newest to keep, beside the best."""
+
+
+class Wandb(Section):
+    project: Name = "luthier"
+    """The Weights & Biases project."""
+    group: Name | None = None
+    """The run's group."""
+    tags: Names = ()
+    """The run's tags."""
+
+
+class Trackers(Section):
+    tensorboard: bool = False
+    """Write TensorBoard logs into the run."""
+    wandb: Wandb | None = None
+    """Log to Weights & Biases. The key comes from `WANDB_API_KEY`."""
+
+
+class Markers(Section):
+    while_training: Name | None = None
+    """A file that exists in the working directory while training runs, for a scheduler to watch."""
+    when_done: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    """The name of a file that is written into the run when it is done."""
+
+
+class Export(Section):
+    to: Literal["merged", "gguf", "hub", "adapter", "tokenizer", "recipe"]
+    """What to write."""
+    out: Name
+    """A new folder or file, where `{run}` stands for the run directory; for `hub`, owner/name."""
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The merged weights' type. `auto` is the base model's 16-bit type, or else fp32."""
+    quant: Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")] = "Q8_0"
+    """The GGUF type: F16, F32, Q8_0, Q4_0, or with `llama-quantize` a K-quant such as Q4_K_M."""
+    merge: bool = False
+    """Upload the merged model instead of the adapter."""
+    public: bool = False
+    """Create the Hub repository as public."""
 
 
 class Runtime(Section):
@@ -213,6 +374,26 @@ class Runtime(Section):
     """Most tokens in one forward pass. Changes only speed and memory."""
     fast_path: bool = True
     """Set to false to run the plain model on padded rows."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations to save memory. Default: only if nothing else fits."""
+    memory_gb: Positive | None = None
+    """The memory to plan for, per process. Default: the device's or the container's."""
+    devices: Count = 1
+    """Data-parallel processes."""
+    shard: bool = False
+    """Shard weights, gradients and optimizer state over the processes, with FSDP2."""
+    device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
+    """Spread the layers of one process over several GPUs."""
+    max_memory: dict[int | str, int | str] | None = None
+    """With `device_map`, the most to put on each GPU, such as `{0: 20GiB}`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_spread(self) -> Self:
+        if self.device_map and (self.devices > 1 or self.shard):
+            raise ValueError("device_map is for one process; use it or --devices with --shard, not both")
+        if self.max_memory and not self.device_map:
+            raise ValueError("max_memory needs device_map; to limit one device, set runtime.memory_gb")
+        return self
 
 
 class Recipe(Section):
@@ -220,12 +401,23 @@ class Recipe(Section):
     """The recipe format."""
     model: BaseModelSpec = BaseModelSpec()
     data: Data = Data()
-    method: Literal["lora", "full"] = "lora"
-    """Train an adapter or every weight."""
+    method: Literal["lora", "qlora", "full"] = "lora"
+    """Train an adapter, an adapter on quantized weights, or every weight."""
     lora: Lora = Lora()
+    quantization: Quantization = Quantization()
+    teacher: Teacher | None = None
     training: Training = Training()
     optimizer: Optimizer = Optimizer()
     eval: Evaluation = Evaluation()
+    checkpoints: Checkpoints = Checkpoints()
     runtime: Runtime = Runtime()
+    trackers: Trackers = Trackers()
+    markers: Markers = Markers()
+    stages: tuple[dict[str, JsonValue], ...] = ()
+    """Stages that run in order. Each holds the sections in which it differs from the top."""
+    export: Annotated[tuple[Export, ...], BeforeValidator(_as_list)] = ()
+    """Exports to make when training is done."""
+    notes: tuple[str, ...] = ()
+    """Shown in the plan. A converted config lists here the keys that have no effect."""
     out: Name | None = None
     """The run directory. Default: a new one under `runs/`."""

@@ -1,12 +1,15 @@
 """Generating replies, in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
+from luthier.data.vocabulary import Vocabulary
 from luthier.model.root import Model
+
+CACHED_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
 
 
 def generate(
@@ -38,6 +41,8 @@ def generate(
     # The model's own settings, such as a repetition penalty, would otherwise fill in what is left unset.
     own_settings, network.generation_config = network.generation_config, settings
     model.eval()
+    if model.sharded:
+        model.unshard()  # type: ignore[operator]
     try:
         with torch.no_grad(), model.autocast(), model.using(model.paths._replace(tree=False)):
             output = network.generate(
@@ -48,6 +53,8 @@ def generate(
             )
     finally:
         network.generation_config = own_settings
+        if model.sharded:
+            model.reshard()  # type: ignore[operator]
         model.train(was_training)
     replies = output[:, width:].tolist()
     return [
@@ -55,5 +62,26 @@ def generate(
     ]
 
 
-def reply_text(model: Model, tokens: Sequence[int], stop_tokens: Sequence[int]) -> str:
-    return model.blueprint.vocabulary.decode(tokens[:-1] if len(tokens) and tokens[-1] in stop_tokens else tokens)
+def generate_in_batches(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    stop_tokens: Sequence[int],
+    max_new_tokens: int,
+    progress: Callable[[int], None] | None = None,
+    temperature: float = 0.0,
+) -> list[list[int]]:
+    """Prompts of similar length go together, in batches whose cache stays small."""
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    replies: dict[int, list[int]] = {}
+    while order:
+        count = max(1, CACHED_TOKENS[model.device.type] // (len(prompts[order[0]]) + max_new_tokens))
+        batch, order = order[:count], order[count:]
+        answered = generate(model, [prompts[index] for index in batch], stop_tokens, max_new_tokens, temperature)
+        replies |= zip(batch, answered, strict=True)
+        if progress:
+            progress(len(replies))
+    return [replies[index] for index in range(len(prompts))]
+
+
+def reply_text(vocabulary: Vocabulary, tokens: Sequence[int], stop_tokens: Sequence[int]) -> str:
+    return vocabulary.decode(tokens[:-1] if len(tokens) and tokens[-1] in stop_tokens else tokens)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from luthier.data.chat_format import Tools
 from luthier.data.prompt_template import PromptTemplate, load_template
 from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Conversation, Turn
@@ -60,12 +61,12 @@ class Prompting:
     def with_system(self, system: str | None) -> "Prompting":
         return self if system is None else replace(self, system=system)
 
-    def text(self, turns: Sequence[Turn], vocabulary: Vocabulary) -> str:
+    def text(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> str:
         """What the model reads before it replies to the last turn. Only a chat remembers earlier turns."""
         if self.style == "chat":
             system = [Turn("system", self.system)] if self.system is not None and turns[0].role != "system" else []
             try:
-                return vocabulary.chat.prompt(Conversation([*system, *turns]))
+                return vocabulary.chat.prompt(Conversation([*system, *turns], list(tools)))
             except BadRow as error:
                 raise InputError(f"{error}.") from None
         text = turns[-1].content
@@ -73,4 +74,11 @@ class Prompting:
             text = (f"{self.system}\n\n" if self.system else "") + self.template.fill(
                 {self.template.variables[0]: text}
             )
-        return text if text.startswith(vocabulary.start_text) else vocabulary.start_text + text
+        return text
+
+    def tokens(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> list[int]:
+        words = turns[-1].content.replace(",", " ").strip("[] ").split()
+        if self.style == "tokens" and words and all(word.isdecimal() and int(word) < vocabulary.size for word in words):
+            return [int(word) for word in words]
+        tokens = vocabulary.encode(self.text(turns, vocabulary, tools))
+        return tokens if self.style == "chat" else list(vocabulary.with_start(tokens).tolist())

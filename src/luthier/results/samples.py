@@ -56,8 +56,8 @@ def answer_samples(model: Model, prompting: Prompting, examples: Sequence[Exampl
     return [
         Sample(
             last_message(prompt, prompting, vocabulary),
-            reply_text(model, expected, stops),
-            reply_text(model, reply, stops) + ("…" if stops and reply and reply[-1] not in stops else ""),
+            reply_text(vocabulary, expected, stops),
+            reply_text(vocabulary, reply, stops) + ("…" if stops and reply and reply[-1] not in stops else ""),
         )
         for (prompt, expected), reply in zip(pairs, replies, strict=True)
     ]

@@ -40,6 +40,10 @@ class Scores:
     def summary(self) -> dict[str, Any]:
         totals = {name: float(values.sum()) for name, values in self.sums.items()}
         loss = totals["cross_entropy"] / totals["weight"]
+        distilled = "kl" in totals and {
+            "kl": totals["kl"] / totals["weight"],
+            "teacher_agreement": totals["agrees"] / totals["targets"],
+        }
         return {
             "examples": len(self.exact),
             "loss": loss,
@@ -47,6 +51,7 @@ class Scores:
             "token_accuracy": totals["correct"] / totals["targets"],
             "exact_match": float(self.exact.mean()),
             "exact_match_interval": wilson_interval(float(self.exact.sum()), len(self.exact)),
+            **(distilled or {}),
         }
 
 
@@ -59,16 +64,21 @@ def score_examples(
     model.eval()
     for start in range(0, len(examples), EXAMPLES_PER_GROUP):
         group = examples[start : start + EXAMPLES_PER_GROUP]
-        for pack in model.packs(group):
+        share = np.array(model.own_share(group), int)
+        own = [group[index] for index in share]
+        packs = model.packs(own)
+        for pack in packs:
             batch, targets = model.batch(pack), pack.targets
-            _, terms = model(batch, objective.scorer(batch, group))
+            _, terms = model(batch, objective.scorer(batch, own))
             columns = {
                 name: values.cpu().numpy() * (1 if values.dtype == torch.bool else targets.weights)
                 for name, values in terms.items()
             }
-            for name, values in (columns | {"weight": targets.weights, "targets": 1}).items():
-                np.add.at(sums[name], start + targets.examples, values)
+            for name, values in (columns | {"weight": targets.weights, "targets": np.ones(len(targets.slots))}).items():
+                np.add.at(sums[name], start + share[targets.examples], np.asarray(values))
+        model.keep_up(len(packs), backward=False)
         if progress:
             progress(start + len(group))
     model.train(was_training)
-    return Scores(dict(sums))
+    parts = model.world.gather(dict(sums))
+    return Scores({name: np.sum([part[name] for part in parts if part], axis=0) for name in parts[0]})

@@ -53,3 +53,14 @@ class EventReader:
             except ValueError:
                 continue  # A power cut can leave a block of zeros in the middle of the log.
         return [event for event in events if isinstance(event, dict) and "event" in event]
+
+
+def last_events(path: Path) -> list[Event]:
+    """Those in the end of the log, which is enough to tell a run's state however long it is."""
+    return EventReader(path, max(0, path.stat().st_size - 100_000)).read() if path.exists() else []
+
+
+def drop_unfinished_line(path: Path) -> None:
+    reader = EventReader(path)
+    reader.read()
+    os.truncate(path, reader.offset)

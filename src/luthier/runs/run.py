@@ -4,20 +4,29 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from luthier.display import quoted_path
 from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
-from luthier.runs.events import Event, EventReader, append_event, finite
+from luthier.runs.events import Event, EventReader, append_event, finite, last_events
+from luthier.runs.lock import is_locked, locked
 from luthier.storage import cache_folder, read_json, write_atomically, write_json
 
 RUN_VERSION = 1
+ENDINGS = ("done", "stopped", "failed")
 Listener = Callable[[Event], None]
+
+
+def is_run(path: Path) -> bool:
+    return (path / "recipe.yaml").is_file() and (path / "events.jsonl").is_file()
 
 
 def require_unused(out: str | None) -> None:
@@ -26,7 +35,10 @@ def require_unused(out: str | None) -> None:
     path = Path(out).expanduser()
     try:
         if (path / "recipe.yaml").exists():
-            raise InputError(f"--out {out}: already holds a run, which is never overwritten. Pick a new directory.")
+            raise InputError(
+                f"--out {out}: already holds a run, which is never overwritten. Pick a new directory, "
+                f"or go on with: luthier resume {quoted_path(out)}"
+            )
         if path.is_file() or (path.exists() and any(path.iterdir())):
             raise InputError(f"--out {out}: already holds something, which is never overwritten. Pick a new directory.")
         parent = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
@@ -52,9 +64,10 @@ def new_run_path(recipe: Recipe, parent: Path = Path("runs")) -> Path:
 
 
 class Run:
-    def __init__(self, path: str | os.PathLike[str], listener: Listener | None = None) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.listener = listener
+    def __init__(self, path: str | os.PathLike[str], listener: Listener | None = None, *, writes: bool = True) -> None:
+        """Of several ranks, only the first `writes`."""
+        self.path = Path(os.path.normpath(Path(path).expanduser().absolute()))
+        self.listener, self.writes = listener, writes
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -63,7 +76,20 @@ class Run:
         return str(self.path)
 
     @classmethod
-    def create(cls, recipe: Recipe, listener: Listener | None = None) -> "Run":
+    def open(cls, path: str | os.PathLike[str], listener: Listener | None = None) -> "Run":
+        run = cls(path, listener)
+        if not is_run(run.path):
+            raise InputError(f"{os.fspath(path)}: is not a run directory. List the runs with: luthier runs")
+        if run.record.get("version", RUN_VERSION) > RUN_VERSION:
+            raise InputError(f"{os.fspath(path)}: was written by a newer Luthier. Upgrade Luthier.")
+        return run
+
+    @classmethod
+    @contextmanager
+    def create(
+        cls, recipe: Recipe, record: dict[str, Any], listener: Listener | None = None
+    ) -> Iterator[tuple["Run", int]]:
+        """A new run, and the descriptor of its lock, which is held until the block ends."""
         require_unused(recipe.out)
         run = cls(recipe.out or new_run_path(recipe), listener)
         run.path.mkdir(parents=True, exist_ok=True)
@@ -71,8 +97,10 @@ class Run:
             run.events_path.touch(exist_ok=False)  # Of two commands that race for one directory, one wins.
         except FileExistsError:
             raise InputError(f"--out {recipe.out}: another run has just taken it. Pick a new directory.") from None
-        run.save_recipe(recipe)
-        return run
+        with locked(run.path) as descriptor:
+            run.update_record(version=RUN_VERSION, id=uuid.uuid4().hex[:12], created=time.time(), **record)
+            run.save_recipe(recipe)
+            yield run, descriptor
 
     def save_recipe(self, recipe: Recipe) -> None:
         """Data that came from memory is kept in the run, under a relative path so that the run can be moved."""
@@ -107,16 +135,71 @@ class Run:
         return read_json(path) if path.exists() else {}
 
     @property
+    def record(self) -> dict[str, Any]:
+        """What resuming needs besides a checkpoint: fingerprints, and the scores of what is finished."""
+        path = self.path / "run.json"
+        try:
+            return dict(read_json(path)) if path.exists() else {}
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{path}: is damaged. Go on from one of the run's checkpoints with --start-from."
+            ) from None
+
+    def update_record(self, **changes: Any) -> None:
+        if self.writes:
+            write_json(self.path / "run.json", finite(self.record | changes))
+
+    @property
     def status(self) -> str:
-        return str(self.result.get("status", "running"))
+        """running, queued, done, stopped, failed or crashed. Derived, so that it is true after any crash."""
+        running = is_locked(self.path)
+        last = next(reversed(last_events(self.events_path)), {}).get("event")
+        if running:
+            return "queued" if last == "queued" else "running"
+        return str(last) if last in ENDINGS else "crashed"
+
+    @property
+    def stop_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def stop(self, *, wait: bool = True) -> None:
+        """Ask the run to save at its next step and stop."""
+        if is_locked(self.path):
+            (self.path / "stop").touch()
+        if wait:
+            self.wait()
+
+    def wait(self) -> str:
+        while is_locked(self.path):
+            time.sleep(0.1)
+        return self.status
+
+    def follow(self) -> Iterator[Event]:
+        """Every event so far, and then each new one until the run ends."""
+        reader = EventReader(self.events_path)
+        while True:
+            running = is_locked(self.path)
+            yield from reader.read()
+            if not running:
+                return
+            time.sleep(0.2)
 
     def events(self, name: str | None = None) -> list[Event]:
         return [event for event in EventReader(self.events_path).read() if name in (None, event["event"])]
 
     def emit(self, name: str, /, **fields: Any) -> None:
+        if not self.writes:
+            return
         event = append_event(self.events_path, name, fields)
         if self.listener:
             self.listener(event)
 
     def save_result(self, result: dict[str, Any]) -> None:
         write_json(self.path / "result.json", finite({"version": RUN_VERSION, **result}))
+
+
+def find_runs(folder: str | os.PathLike[str]) -> list[Run]:
+    """The runs in a folder, or the folder itself if it is one; oldest first."""
+    root = Path(folder)
+    paths = [root] if is_run(root) else filter(is_run, [*root.glob("*"), *root.glob("runs/*")])
+    return sorted(map(Run, paths), key=lambda run: (run.path / "recipe.yaml").stat().st_mtime)

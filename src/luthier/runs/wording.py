@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from luthier.display import amount, counted, short_path
+from luthier.display import amount, counted, duration, gigabytes, quoted_path, short_path
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
 METRICS = (
@@ -10,6 +10,7 @@ METRICS = (
     ("perplexity", "Perplexity", "{:,.2f}"),
     ("token_accuracy", "Token accuracy", "{:.1%}"),
     ("exact_match", "Exact match", "{:.1%}"),
+    ("answer_match", "Generated answers right", "{:.1%}"),
     ("kl", "KL from the teacher", "{:.3f}"),
     ("teacher_agreement", "Agreement with the teacher", "{:.1%}"),
 )
@@ -36,8 +37,19 @@ def plan_lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
     lines.append(("Model", model))
+    if plan.get("teacher"):
+        lines.append(("Teacher", plan["teacher"]))
     if "device" in plan:
-        lines.append(("Device", f"{plan['device']} ({plan['device_name']}), {plan['precision']}"))
+        ranks = f"{plan['ranks']} x " if plan["ranks"] > 1 else ""
+        lines.append(
+            (
+                "Device",
+                f"{ranks}{plan['device']} ({plan['device_name']}), {plan['precision']}{', sharded' * plan['sharded']}",
+            )
+        )
+        memory = f"about {gigabytes(plan['memory_estimate_bytes'])} of {gigabytes(plan['memory_limit_bytes'])}"
+        recomputing = ", activation checkpointing" if plan["activation_checkpointing"] else ""
+        lines.append(("Memory", f"{memory}; packs of up to {plan['pack_tokens']:,} tokens{recomputing}"))
     epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
     order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
     steps = (
@@ -70,3 +82,69 @@ def verdict(before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
     if after["loss"] > 1.01 * before["loss"]:
         return f"The model got worse: held-out loss rose {change}. Try a lower --lr or fewer --epochs."
     return f"The model hardly changed: held-out loss went {change}. Try more --epochs or a higher --lr."
+
+
+Table = tuple[list[str], list[Any]]
+
+
+def sample_table(samples: list[dict[str, str]]) -> Table:
+    keys = ("prompt", "expected", "before", "after")
+    return [key.capitalize() for key in keys], [[sample[key].strip() for key in keys] for sample in samples]
+
+
+def evaluation_table(evaluation: dict[str, Any]) -> Table:
+    title, base = f"On {counted(evaluation['examples'], 'example')}", evaluation.get("base")
+    return (
+        ([title, "Base", "Tuned"], score_lines(base, evaluation))
+        if base
+        else ([title, "Model"], score_lines(evaluation))
+    )
+
+
+def label_lines(labels: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = [
+        (
+            "Labels",
+            f"{labels['count']:,}; always answering {labels['majority']} would score {labels['majority_baseline']:.1%}",
+        )
+    ]
+    return lines + (
+        [("Invalid", f"{labels['invalid']:.1%} of the answers are not a label")] if "invalid" in labels else []
+    )
+
+
+def worst_table(worst: list[dict[str, Any]]) -> Table:
+    keys = [key for key in ("prompt", "expected", "answer") if key in worst[0]]
+    rows = [[*(each[key].strip() for key in keys), _metric(each, "loss", "{:.2f}")] for each in worst]
+    return [*(key.capitalize() for key in keys), "Loss"], rows
+
+
+def estimate_lines(estimate: dict[str, Any]) -> list[tuple[str, str]]:
+    memory = (
+        f"{gigabytes(estimate['memory_estimate_bytes'])} estimated, "
+        f"{gigabytes(estimate['memory_measured_bytes'])} measured"
+    )
+    time = f"about {duration(estimate['seconds'])} for the whole run, at {estimate['seconds_per_step']:.3g} s a step"
+    assumption = f", if {estimate['ranks']} processes are each as fast as this one" if estimate["ranks"] > 1 else ""
+    return [("Memory", memory), ("Time", time + assumption)]
+
+
+def export_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = [("Exported", short_path(report.get("file", report["out"])))]
+    if "logit_difference" in report:
+        difference, agreement = report["logit_difference"], report["top_token_agreement"]
+        check = (
+            f"largest logit difference from the trained model {difference:.2g}; same top token at "
+            f"{agreement:.0%} of positions"
+        )
+        lines.append(("Checked", f"{report['dtype']}: {check}"))
+    if "modelfile" in report:
+        lines.append(
+            (
+                "Checked",
+                f"{report['quant']}, {report['bytes'] / 1e6:,.0f} MB: weights read back within "
+                f"{report['weight_error']:.2%}",
+            )
+        )
+        lines.append(("Next", f"ollama create my-model -f {quoted_path(report['modelfile'])}"))
+    return lines + ([("Access", "private" if report["private"] else "public")] if "private" in report else [])

@@ -4,27 +4,12 @@ import math
 
 import torch
 
-from luthier.errors import InputError
-from luthier.kernels.hardware import fastest_products
+from luthier.kernels.hardware import NARROWEST_TIMED, fastest_products
 from luthier.model.blueprint import Blueprint
-from luthier.recipe.schema import Data, Recipe, Runtime
+from luthier.recipe.schema import Recipe, Runtime
 
-MAX_LENGTH, TEXT_LENGTH = 4096, 1024
 BATCH_SIZE, FEWEST_STEPS_PER_EPOCH = 16, 16
 WANTED_STEPS, MOST_EPOCHS = 150, 5
-
-
-def with_lengths(data: Data, blueprint: Blueprint, notices: list[str]) -> Data:
-    context = blueprint.context
-    if context and data.max_length and data.max_length > context:
-        if not blueprint.ropes:
-            raise InputError(f"--max-length {data.max_length}: the model has only {context:,} positions. Lower it.")
-        if not any(rope.get("factor") for rope in blueprint.ropes):
-            notices.append(f"--max-length is beyond the {context:,} positions that the model was trained for.")
-    max_length = data.max_length or min(context or MAX_LENGTH, MAX_LENGTH)
-    return data.replace(
-        max_length=max_length, text_length=min(data.text_length or data.max_length or TEXT_LENGTH, max_length)
-    )
 
 
 def with_schedule(
@@ -44,8 +29,6 @@ def with_schedule(
     lr = optimizer.lr
     if lr is None:
         lr = float(f"{min(1e-3, max(1e-4, 0.6 / blueprint.width)) / (10 if recipe.method == 'full' else 1):.2g}")
-    if optimizer.schedule == "constant" and optimizer.warmup:
-        notices.append("The constant schedule has no warm-up. For one, use constant_with_warmup.")
     resolved = recipe.replace(
         training=training.replace(batch_size=batch_size, epochs=epochs),
         optimizer=optimizer.replace(lr=lr),
@@ -60,6 +43,15 @@ def in_steps(interval: float, total: int) -> int:
 
 
 def with_precision(runtime: Runtime, blueprint: Blueprint, device: torch.device, notices: list[str]) -> Runtime:
+    if (
+        runtime.precision in ("bf16", "fp16")
+        and device.type == "cpu"
+        and blueprint.width >= NARROWEST_TIMED
+        and fastest_products(device, blueprint.width)[0] != runtime.precision
+    ):
+        notices.append(
+            f"{runtime.precision} is not the fastest precision on this processor; --precision auto may be much faster."
+        )
     if runtime.precision != "auto" and (runtime.matmul != "auto" or runtime.precision != "fp32"):
         return runtime.replace(matmul="default" if runtime.matmul == "auto" or device.type != "cpu" else runtime.matmul)
     precision, matmul = fastest_products(device, blueprint.width)

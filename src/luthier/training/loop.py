@@ -1,74 +1,133 @@
-"""The training loop."""
+"""The training loop of one stage."""
 
-import math
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-import psutil
-import torch
-
-from luthier.data.feed import Cursor
+from luthier.data.example import Example
 from luthier.errors import RunError
-from luthier.kernels.hardware import keep_freed_memory
-from luthier.model.loading import build_model
-from luthier.model.probe import choose_fast_paths
-from luthier.model.saving import save_model
-from luthier.objectives.sft import Supervised
-from luthier.results.prompting import Prompting
-from luthier.results.samples import answer_samples, spread
-from luthier.results.scoring import score_examples
+from luthier.model.memory import memory_in_use
+from luthier.model.world import World
+from luthier.results.scoring import Scores, score_examples
+from luthier.runs import checkpoints
 from luthier.runs.run import Run
-from luthier.storage import atomic_folder
+from luthier.runs.stopping import REQUESTED, Signals, Stopped
+from luthier.training.defaults import in_steps
+from luthier.training.learner import Learner
 from luthier.training.plan import Plan
-from luthier.training.step import accumulate_gradients
-from luthier.training.updates import Updater, learning_rates
+from luthier.training.updates import learning_rates
+
+MOST_SKIPPED_IN_A_ROW = 5
+SECONDS_WORTH_SAVING = 60
 
 
-def carry_out(plan: Plan, run: Run) -> None:
-    recipe, corpus = plan.recipe, plan.corpus
-    assert plan.device and recipe.training.batch_size
-    keep_freed_memory()
-    run.emit("plan", stage=1, stages=1, **plan.describe())
-    run.emit("phase", name="Loading the model")
-    model, objective = build_model(recipe, plan.blueprint, plan.device), Supervised()
-    for notice in choose_fast_paths(model, corpus.longest):
-        run.emit("notice", text=notice)
-    prompting = Prompting.of(recipe, plan.blueprint.vocabulary, corpus.tally)
-    shown = spread(corpus.held_out, recipe.eval.samples)
-    before = after = None
-    if corpus.held_out:
-        run.emit("phase", name="Evaluating before training")
-        before = score_examples(model, objective, corpus.held_out).summary()
-        run.emit("eval", stage=1, step=0, **before)
-    samples = answer_samples(model, prompting, shown)
-    updater, rate = Updater(model, recipe.optimizer), learning_rates(recipe.optimizer, plan.steps)
-    model.train()
-    run.emit("phase", name="Training")
-    steps = corpus.feed.steps(recipe.training.batch_size, Cursor())
-    for step, (examples, _) in zip(range(1, plan.steps + 1), steps, strict=False):
-        start = time.perf_counter()
-        torch.manual_seed(int(np.random.SeedSequence([recipe.training.seed, step]).generate_state(1)[0]))
-        stats = accumulate_gradients(model, objective, examples, updater.loss_scale)
-        while not math.isfinite(norm := updater.gradient_norm()):
-            if not updater.lower_loss_scale():
-                raise RunError(f"The gradient of step {step} is not finite. Lower --lr.")
-            stats = accumulate_gradients(model, objective, examples, updater.loss_scale)
-        updater.update(rate(step), norm)
-        memory, seconds = psutil.Process().memory_info().rss, time.perf_counter() - start
-        run.emit(
-            "step", stage=1, step=step, **stats, lr=rate(step), grad_norm=norm, memory_bytes=memory, seconds=seconds
-        )
-    with atomic_folder(run.output) as folder:
-        save_model(model, folder, prompting.stop_tokens)
-        prompting.save(folder)
-    if corpus.held_out:
-        run.emit("phase", name="Evaluating after training")
-        after = score_examples(model, objective, corpus.held_out).summary()
-        run.emit("eval", stage=1, step=plan.steps, **after)
-    later = answer_samples(model, prompting, shown)
-    pairs = [
-        {"prompt": a.prompt, "expected": a.expected, "before": a.answer, "after": b.answer}
-        for a, b in zip(samples, later, strict=True)
-    ]
-    run.save_result({"status": "done", "steps": plan.steps, "before": before, "after": after, "samples": pairs})
-    run.emit("done", steps=plan.steps)
+@dataclass
+class Stage:
+    plan: Plan
+    number: int
+    steps_before: int
+    world: World
+    run: Run
+    signals: Signals
+
+    def emit(self, name: str, step: int, **fields: Any) -> None:
+        self.run.emit(name, stage=self.number, step=step, overall_step=self.steps_before + step, **fields)
+
+    def stop_reason(self) -> float:
+        return self.signals.received or (REQUESTED if self.run.stop_requested else 0)
+
+    def check_stop(self) -> None:
+        if reason := self.world.largest([self.stop_reason()])[0]:
+            raise Stopped(reason)
+
+
+def evaluate(stage: Stage, learner: Learner) -> Scores:
+    scores = score_examples(learner.model, learner.objective, stage.plan.corpus.held_out)
+    stage.emit("eval", learner.progress.step, **scores.summary())
+    return scores
+
+
+def _is_new_best(stage: Stage, learner: Learner) -> bool:
+    progress, scores = learner.progress, evaluate(stage, learner).summary()
+    improved = scores["loss"] < (progress.best_scores or {"loss": float("inf")})["loss"]
+    progress.evaluations_since_best = 0 if improved else progress.evaluations_since_best + 1
+    if improved:
+        progress.best_step, progress.best_scores = progress.step, scores
+    return bool(improved)
+
+
+def _diverged(step: int) -> RunError:
+    return RunError(
+        f"Training diverged: at step {step:,} the loss or its gradient is not finite, and stays so. No such step "
+        "changed the weights, and the checkpoints are kept. Train again with a lower --lr, or with --precision fp32."
+    )
+
+
+def _save(stage: Stage, learner: Learner) -> None:
+    progress, recipe = learner.progress, stage.plan.recipe
+    path = checkpoints.checkpoint_path(stage.run.path, stage.number, progress.step)
+    if not learner.updater.weights_are_finite():
+        raise _diverged(progress.step)
+    if stage.world.largest([stage.world.leads and path.exists()])[0]:
+        return
+    learner.save_checkpoint(path)
+    stage.emit("checkpoint", progress.step, path=str(path.relative_to(stage.run.path)))
+    if stage.world.leads:
+        best = (stage.number, progress.best_step) if progress.best_step and recipe.eval.keep_best else None
+        checkpoints.prune(stage.run.path, recipe.checkpoints.keep, best)
+
+
+def _require_sound(stage: Stage, learner: Learner, last_learnt: Sequence[Example]) -> None:
+    """After skipped steps, a batch that was once fine tells bad rows from ruined weights."""
+    sound = learner.updater.weights_are_finite()
+    if sound and learner.progress.skipped_in_a_row:
+        sound = bool(last_learnt) and score_examples(learner.model, learner.objective, last_learnt).summary()[
+            "loss"
+        ] < float("inf")
+    if not sound:
+        raise _diverged(learner.progress.step)
+
+
+def run_steps(stage: Stage, learner: Learner) -> None:
+    plan, progress, recipe = stage.plan, learner.progress, stage.plan.recipe
+    rate, patience = learning_rates(recipe.optimizer, plan.steps), recipe.eval.patience or float("inf")
+    save_every = in_steps(recipe.checkpoints.every or plan.steps + 1, plan.steps)
+    eval_every = in_steps(recipe.eval.every or plan.steps + 1, plan.steps)
+    steps = plan.corpus.feed.steps(recipe.training.batch_size or 1, progress.cursor)
+    last_saved, last_learnt = time.monotonic(), []
+    stage.run.emit("phase", name="Training")
+    while progress.step < plan.steps and progress.evaluations_since_best < patience:
+        began = time.monotonic()
+        examples, cursor = next(steps)
+        step = progress.step + 1
+        stats = learner.learn(examples, rate(step), (stage.number, step))
+        progress.step, progress.cursor = step, cursor
+        progress.skipped_in_a_row = 0 if stats else progress.skipped_in_a_row + 1
+        own_state = [stage.stop_reason(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]
+        stop, unsaved_seconds, memory = stage.world.largest(own_state)
+        if stats:
+            last_learnt = examples
+            stage.emit(
+                "step", step, steps=plan.steps, **stats, memory_bytes=int(memory), seconds=time.monotonic() - began
+            )
+        else:
+            stage.emit("skipped", step)
+            learner.notify(f"Step {step:,} is skipped: its loss or gradient is not finite.")
+            if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+                raise _diverged(step)
+        evaluates = step % eval_every == 0 and step < plan.steps and len(plan.corpus.held_out) > 0
+        is_best = evaluates and _is_new_best(stage, learner) and recipe.eval.keep_best
+        is_due = step % save_every == 0 or unsaved_seconds > 60 * recipe.checkpoints.minutes
+        if stop or is_best or (stats and is_due):
+            _save(stage, learner)
+            last_saved = time.monotonic()
+        if stop:
+            raise Stopped(stop)
+    _require_sound(stage, learner, last_learnt)
+    if progress.step < plan.steps:
+        learner.notify(f"Stopped early at step {progress.step:,}: {patience} evaluations brought no new best.")
+    for message in plan.corpus.feed.late_messages():
+        learner.notify(message)
+    if stage.world.largest([time.monotonic() - last_saved])[0] > SECONDS_WORTH_SAVING and plan.corpus.held_out:
+        _save(stage, learner)  # The last evaluation must not be able to lose the run.

@@ -48,7 +48,7 @@ class _Surroundings:
             tally.note(f"The row's own system turn is used in place of its {self.system} field")
         if self.system_text is not None and not systems:
             systems = [Turn("system", self.system_text)]
-        elif self.system_text is not None:
+        elif self.system_text is not None and self.system_text != systems[0].content:
             tally.note("The row has its own system prompt, which is used in place of --system")
         history = self._history(fields.get(self.history), tally) if self.history else []
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []

@@ -82,7 +82,7 @@ class Evidence:
         if len(matches) != 1:
             raise InputError(
                 f"{self.file}: has no column {name!r} for {flag}.{did_you_mean(name, self.columns)} "
-                f"Found: {', '.join(self.columns[:30])}."
+                f"Found: {', '.join(self.columns[:30])}. Correct {flag}."
             )
         return matches[0]
 

@@ -1,0 +1,43 @@
+"""Refusals that need no slow import."""
+
+from pathlib import Path
+
+from luthier.errors import InputError, did_you_mean
+from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
+
+
+def require_model(name: str, flag: str) -> None:
+    path, place = Path(name), f"{flag} {name:.200}".strip()
+    try:
+        if path.is_file():
+            raise InputError(f"{place}: is a file. Name the folder that holds config.json and the weights.")
+        if path.exists() or not (name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1):
+            return
+        neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    except OSError as error:
+        raise InputError(f"{place}: cannot be opened ({error.strerror}).") from None
+    hint = did_you_mean(path.name, neighbours) or " Check the path, or give a Hub name as owner/name."
+    raise InputError(f"{place}: no such folder.{hint}")
+
+
+def require_sources(recipe: Recipe) -> None:
+    from luthier.data.prompt_template import load_template
+    from luthier.data.sources import require_present
+
+    for source in (*recipe.data.sources, *recipe.eval.data):
+        require_present(source)
+    if recipe.data.template:
+        load_template(recipe.data.template)
+
+
+def require_inputs(recipe: Recipe) -> None:
+    for stage in split_stages(recipe):
+        if not stage.data.sources:
+            raise InputError("No data to train on. Name a file, for example: luthier train data.jsonl")
+        require_sources(stage)
+        if stage.teacher:
+            require_model(stage.teacher.name, "--teacher")
+    require_model(recipe.model.name, "--model")
+    if recipe.model.start_from:
+        require_model(recipe.model.start_from, "--start-from")

@@ -1,0 +1,124 @@
+"""`luthier chat`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from luthier.cli.parameters import MaxNewTokensOption, SetOption, TargetArgument, TemperatureOption, with_options
+from luthier.display import visible
+from luthier.errors import InputError
+from luthier.recipe.options import PRECISION
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from luthier.results.target import Target
+
+HELP = "/reset starts again, /compare shows or hides the base model, /exit or Ctrl-D ends."
+Show = Callable[[str, str], None]
+
+
+@contextmanager
+def _one_column() -> Iterator[Show]:
+    shown = ""
+
+    def show(_: str, text: str) -> None:
+        nonlocal shown
+        if text.startswith(shown):
+            print(visible(text[len(shown) :]), end="", flush=True)
+            shown = text
+
+    yield show
+    print()
+
+
+@contextmanager
+def _two_columns(console: "Console") -> Iterator[Show]:
+    from rich.live import Live
+
+    from luthier.cli.printing import make_table
+
+    texts = {"Tuned": "", "Base": ""}
+    with Live(console=console, vertical_overflow="visible") as live:
+
+        def show(side: str, text: str) -> None:
+            texts[side] = text
+            live.update(make_table(list(texts), [list(texts.values())], ruled=True))
+
+        yield show
+
+
+class _Session:
+    def __init__(self, target: "Target", console: "Console", compare: bool, settings: dict[str, Any]) -> None:
+        self.target, self.console, self.settings, self.compare = target, console, settings, False
+        self.histories: dict[str, list[Any]] = {"Tuned": [], "Base": []}
+        if compare:
+            self.toggle_base()
+
+    def toggle_base(self) -> None:
+        if not self.target.has_base:
+            raise InputError(f"{self.target.name}: is neither a run nor an adapter, so it has no base model to show.")
+        self.compare = not self.compare
+        self.histories["Base"] = list(self.histories["Tuned"])
+
+    def answer(self, message: str) -> None:
+        from functools import partial
+
+        from luthier.data.samples import Turn
+        from luthier.results.conversation import reply
+
+        finished = True
+        with _two_columns(self.console) if self.compare else _one_column() as show:
+            for side in ("Tuned", "Base")[: 1 + self.compare]:
+                turns = [*self.histories[side], Turn("user", message)]
+                answer = reply(self.target, turns, base=side == "Base", on_text=partial(show, side), **self.settings)
+                show(side, answer.text)
+                self.histories[side], finished = [*turns, Turn("assistant", answer.text)], finished and answer.finished
+        if not finished:
+            print("(cut off at --max-new-tokens)", file=sys.stderr)
+
+    def converse(self) -> None:
+        print(HELP, file=sys.stderr)
+        with suppress(EOFError):
+            while (message := input("> " if sys.stdin.isatty() else "")).strip() not in ("/exit", "/quit"):
+                try:
+                    if message.strip() == "/reset":
+                        self.histories = {side: [] for side in self.histories}
+                    elif message.strip() == "/compare":
+                        self.toggle_base()
+                    elif message.strip():
+                        self.answer(message)
+                except InputError as error:
+                    print(visible(str(error)), file=sys.stderr)
+                except KeyboardInterrupt:
+                    print("\n(interrupted)", file=sys.stderr)
+
+
+@with_options([PRECISION])
+def chat(
+    target: TargetArgument,
+    message: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and exit.")] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Show the base model's reply beside it.")] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of training's system prompt.")] = None,
+    max_new_tokens: MaxNewTokensOption = 512,
+    temperature: TemperatureOption = 0.0,
+    overrides: SetOption = None,
+    **options: Any,
+) -> None:
+    """Talk to a model, prompted and stopped as in training."""
+    from luthier.api import libraries, target_recipe
+    from luthier.cli.printing import open_console
+
+    recipe = target_recipe(target, None, overrides or (), options)
+    with libraries():
+        from luthier.results.target import Target
+
+        settings = {"system": system, "max_new_tokens": max_new_tokens, "temperature": temperature}
+        session = _Session(Target(recipe.model, recipe.runtime), open_console(), compare, settings)
+        if message is None:
+            session.converse()
+        else:
+            session.answer(message)

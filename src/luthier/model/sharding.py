@@ -1,0 +1,61 @@
+"""FSDP2. Weights start as a memory map of their file, and are converted and sharded one block at a time."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from luthier.model.root import Model
+
+PAGE_OUT = 21
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """On the CPU. Every rank has to ask for a sharded tensor at the same time."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+
+def laid_out_like(parameter: Any, values: Tensor) -> Tensor:
+    if not hasattr(parameter, "device_mesh") or values.shape != parameter.shape:
+        return values.to(parameter.device, copy=True)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def release_pages(tensors: Iterable[Tensor]) -> None:
+    """Tell Linux that mapped weights will not be read again. Their content stays valid."""
+    if sys.platform == "linux":
+        for tensor in tensors:
+            start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+            if tensor.device.type == "cpu":
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), PAGE_OUT)
+
+
+def decoder_blocks(network: Any) -> list[nn.Module]:
+    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))
+
+
+def shard(model: Model) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(model.device.type, (model.world.size,))
+    quantized = {each for each in model.parameters() if not each.is_floating_point()}
+    for unit in (*decoder_blocks(model.transformer), model):
+        own = [each for each in unit.parameters() if not hasattr(each, "device_mesh") and each not in quantized]
+        mapped = [each.data for each in own]
+        for parameter in own:
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.compute_dtype)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized)
+        release_pages(mapped)
+    model.sharded = True

@@ -1,0 +1,1 @@
+"""Other tools' configs, translated into recipes at the door."""

@@ -1,0 +1,48 @@
+"""The YAML config of a script that trains LoRA in named stages."""
+
+from typing import Any
+
+from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign.translation import Translation
+
+PRECISIONS = {None: "auto", "auto": "auto", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+INHERITED = {"optim": "adamw_8bit", "scheduler": "constant_with_warmup", "neftune_noise_alpha": 5, "save_steps": 30}
+IMPLIED = {"weight_decay": 0.1, "warmup_ratio": 0.05, "seed": 3407, "epochs": 1}
+
+
+def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[str, Any]:
+    for key in ("learning_rate", "batch_size"):
+        stage.required(key)
+    rank = stage.number("lora_rank", 16)
+    return {
+        "lora": {"rank": rank, "alpha": rank, "rslora": True, "target_modules": stage.names("target_layers")},
+        "training": trainer_arguments.training(stage, devices, "batch_size", "epochs", **defaults),
+        "optimizer": trainer_arguments.optimizer(stage, "optim", "scheduler", **defaults),
+        "checkpoints": {"every": stage.number("save_steps", defaults["save_steps"])},
+    }
+
+
+def translate(config: Translation, devices: int) -> dict[str, Any]:
+    dataset, name, base = config.part("dataset"), config.required("model_name"), config.required("base_model")
+    defaults = IMPLIED | {key: config.take(key, value) for key, value in INHERITED.items()}
+    tokenizer, project = config.take("tokenizer_model", base), config.take("wandb_project")
+    precision = config.choice("dtype", PRECISIONS, None)
+    return {
+        "model": {"name": base, "tokenizer": None if tokenizer == base else tokenizer},
+        "data": {
+            "sources": [dataset.required("filepath")],
+            "format": "text",
+            "pack_text": False,
+            "max_length": config.number("context_length"),
+            "train_on": "answers" if dataset.take("type") == "completion" else "all",
+        },
+        "eval": {"data": dataset.take("testpath")},
+        "method": "qlora" if config.switch("load_in_4bit") else "lora",
+        "runtime": {"precision": precision},
+        "trackers": {"wandb": project and {"project": project}},
+        "stages": [_stage(stage, devices, defaults) for stage in config.items("stages")],
+        "export": [
+            {"to": "adapter", "out": f"{name}-lora"},
+            {"to": "merged", "out": str(name), "dtype": "fp16" if precision == "fp16" else "bf16"},
+        ],
+    }

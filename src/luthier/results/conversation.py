@@ -1,0 +1,73 @@
+"""Talking to a model with the template, system prompt and stop tokens of its training."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from torch import Tensor
+
+from luthier.data.samples import Turn
+from luthier.errors import InputError
+from luthier.results.generation import generate, reply_text
+from luthier.results.target import Target
+
+
+class Reply(NamedTuple):
+    text: str
+    finished: bool
+
+
+class _Streamer:
+    """Transformers calls `put` with the prompt, and then with each new token."""
+
+    def __init__(self, show: Callable[[list[int]], None]) -> None:
+        self.show = show
+        self.tokens: list[int] | None = None
+
+    def put(self, tokens: Tensor) -> None:
+        self.tokens = [] if self.tokens is None else [*self.tokens, *tokens.flatten().tolist()]
+        self.show(self.tokens)
+
+    def end(self) -> None:
+        pass
+
+
+def reply(
+    target: Target,
+    turns: Sequence[Turn],
+    *,
+    system: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    base: bool = False,
+    on_text: Callable[[str], None] | None = None,
+) -> Reply:
+    """`on_text` receives the whole reply so far, each time that it grows."""
+    prompting, vocabulary, context = (
+        target.prompting.with_system(system),
+        target.blueprint.vocabulary,
+        target.blueprint.context,
+    )
+    prompt = prompting.tokens(turns, vocabulary)
+    if not prompt:
+        raise InputError("The message is empty. Write something for the model to go on from.")
+    if context and len(prompt) >= context and not any(rope.get("factor") for rope in target.blueprint.ropes):
+        raise InputError(
+            f"The conversation has {len(prompt):,} tokens, and the model reads {context:,}. Start a new one."
+        )
+    as_ids = prompting.style == "tokens" and not any(character.isalpha() for character in turns[-1].content)
+    stops = () if as_ids else prompting.stop_tokens
+
+    def text_of(tokens: list[int]) -> str:
+        if as_ids:
+            return " ".join(map(str, tokens))
+        # A continuation is decoded after its prompt's last token, which keeps a leading space.
+        opening = vocabulary.decode(prompt[-1:]) if prompting.style != "chat" else ""
+        return reply_text(vocabulary, prompt[-1:] * bool(opening) + tokens, stops if tokens else ()).removeprefix(
+            opening
+        )
+
+    streamer = on_text and _Streamer(lambda tokens: on_text(text_of(tokens).rstrip("\ufffd")))
+    with target.base() if base else nullcontext(target.model) as model:
+        (tokens,) = generate(model, [prompt], stops, max_new_tokens, temperature, streamer=streamer)
+    return Reply(text_of(tokens), bool(tokens) and tokens[-1] in stops)

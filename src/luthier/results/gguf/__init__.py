@@ -1,0 +1,1 @@
+"""GGUF files for llama.cpp and Ollama, written without a checkout of either."""

@@ -1,0 +1,78 @@
+"""A run, checkpoint, adapter or model to evaluate, talk to or export."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from luthier.kernels.hardware import fastest_products, find_device
+from luthier.model.blueprint import Blueprint, read_blueprint
+from luthier.model.loading import build_frozen
+from luthier.model.origin import trained_quantization
+from luthier.model.probe import choose_fast_paths
+from luthier.model.root import Model
+from luthier.recipe.schema import BaseModelSpec, Runtime
+from luthier.results.prompting import Prompting
+from luthier.runs.run import Run, is_run
+
+PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
+
+
+class Target:
+    """Weights load on first use, so that bad input is refused before."""
+
+    def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None) -> None:
+        self.name, self.runtime = spec.name, runtime or Runtime()
+        path = Path(spec.name).absolute()
+        inside = [path] + [
+            parent
+            for parent in path.parents[:2]
+            if path.name == "output" or path.parent.name in ("checkpoints", "stages")
+        ]
+        self.run = next((Run.open(folder) for folder in inside if is_run(folder)), None)
+        self.blueprint = read_blueprint(spec)
+        self.folder = Path(self.blueprint.spec.start_from or self.blueprint.spec.name)
+        self.prompting = Prompting.load(self.folder, self.blueprint.vocabulary)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.blueprint.spec.start_from is not None
+
+    @property
+    def has_base(self) -> bool:
+        return self.is_adapter or self.run is not None
+
+    def _load(self, blueprint: Blueprint) -> Model:
+        device = find_device(self.runtime.device)
+        precision, matmul = fastest_products(device, blueprint.width)
+        runtime = self.runtime.replace(
+            precision=precision if self.runtime.precision == "auto" else self.runtime.precision,
+            matmul=matmul if self.runtime.matmul == "auto" else self.runtime.matmul,
+            pack_tokens=self.runtime.pack_tokens or PACK_TOKENS[device.type],
+        )
+        return build_frozen(blueprint, runtime, device, trained_quantization(blueprint.spec.start_from))
+
+    @cached_property
+    def model(self) -> Model:
+        return self._load(self.blueprint)
+
+    @cached_property
+    def _separate_base(self) -> Model:
+        assert self.run is not None
+        trusted = self.blueprint.spec.trust_remote_code  # A run from elsewhere must not switch this on by itself.
+        return self._load(read_blueprint(self.run.recipe.model.replace(trust_remote_code=trusted)))
+
+    @contextmanager
+    def base(self) -> Iterator[Model]:
+        """The model without its adapter, or the one that a fully tuned model's run began with."""
+        if self.is_adapter:
+            with self.model.network.disable_adapter():
+                yield self.model
+            self.model.requires_grad_(False)
+        else:
+            yield self._separate_base
+
+    def speed_up(self, longest: int, *, with_base: bool) -> list[str]:
+        if with_base and not self.is_adapter:
+            choose_fast_paths(self._separate_base, longest)
+        return choose_fast_paths(self.model, longest)

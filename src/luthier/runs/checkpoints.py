@@ -1,0 +1,75 @@
+"""A run's checkpoint folders: finding, verifying and pruning them."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from luthier.errors import InputError
+from luthier.storage import PARTIAL, digest, file_digest, partial_path, read_json, write_json
+
+CHECKPOINT_VERSION = 1
+MANIFEST = "checkpoint.json"
+TRAINING_FILES = (MANIFEST, "optimizer*", "trainable*")
+"""What a checkpoint holds besides a model that loads as `output/` does."""
+
+
+class Checkpoint(NamedTuple):
+    stage: int
+    step: int
+    path: Path
+
+
+def checkpoint_path(run: Path, stage: int, step: int) -> Path:
+    return run / "checkpoints" / f"stage-{stage}-step-{step}"
+
+
+def list_checkpoints(run: Path) -> list[Checkpoint]:
+    """Newest first."""
+    names = ((re.fullmatch(r"stage-(\d+)-step-(\d+)", path.name), path) for path in run.glob("checkpoints/*"))
+    return sorted((Checkpoint(int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
+
+
+def seal(folder: Path, state: dict[str, Any]) -> None:
+    files = {
+        path.relative_to(folder).as_posix(): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    write_json(
+        folder / MANIFEST, {"version": CHECKPOINT_VERSION, "files": files, "state": state, "digest": digest(state)}
+    )
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return dict(read_json(folder / MANIFEST)["state"])
+
+
+def damage(folder: Path) -> str | None:
+    try:
+        manifest = read_json(folder / MANIFEST)
+        if manifest["version"] > CHECKPOINT_VERSION:
+            raise InputError(f"{folder}: was written by a newer Luthier. Upgrade Luthier.")
+        changed = [name for name, expected in manifest["files"].items() if file_digest(folder / name) != expected]
+        changed += [MANIFEST] * (digest(manifest["state"]) != manifest["digest"])
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return "a file is missing or cannot be read"
+    return f"{changed[0]} has changed" if changed else None
+
+
+def discard(path: Path) -> None:
+    """Renamed first, so that a crash leaves no half of a folder under its name."""
+    if path.exists():
+        shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
+
+
+def prune(run: Path, keep: int, protected: tuple[int, int] | None) -> None:
+    for checkpoint in list_checkpoints(run)[keep:]:
+        if checkpoint[:2] != protected:
+            discard(checkpoint.path)
+
+
+def leftovers(run: Path) -> Iterator[Path]:
+    for folder in (run, run / "checkpoints", run / "stages"):
+        yield from folder.glob(f"{PARTIAL}*")

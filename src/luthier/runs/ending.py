@@ -1,0 +1,49 @@
+"""How a run's end is written down: the result, the report and a last event."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.history import History
+from luthier.runs.report import write_report
+from luthier.runs.run import Run
+
+
+def _result(run: Run, status: str) -> dict[str, Any]:
+    record = run.record
+    stages = record.get("stages", [])
+    last = stages[-1] if status == "done" else {}
+    answers = zip(last.get("samples", []), record.get("answers_before", []), strict=False)
+    steps = sum(stage["steps"] for stage in stages) if last else sum(dict(History(run.events()).steps.keys()).values())
+    return {
+        "status": status,
+        "steps": steps,
+        "before": record.get("before"),
+        "after": last.get("after"),
+        "samples": [
+            {"prompt": each["prompt"], "expected": each["expected"], "before": before, "after": each["answer"]}
+            for each, before in answers
+        ],
+        "labels": last.get("labels"),
+        "worst": last.get("worst", []),
+        "stages": [{key: stage[key] for key in ("steps", "kept_step", "after")} for stage in stages],
+        "checkpoints": [checkpoint.path.name for checkpoint in list_checkpoints(run.path)],
+        "provenance": record.get("provenance"),
+    }
+
+
+def end_run(run: Run, status: str, **details: Any) -> None:
+    if not run.writes:
+        return
+    if status == "done":
+        run.save_result(_result(run, status) | details)
+        write_report(run)
+        run.emit(status, **details)
+        return
+    # On a full disk these may fail too, and must not hide the first error.
+    with suppress(OSError, json.JSONDecodeError):
+        run.save_result(_result(run, status) | details)
+        write_report(run)
+    with suppress(OSError):
+        run.emit(status, **details)

@@ -1,0 +1,66 @@
+"""A run's curves on one step axis, built up from its events."""
+
+from collections.abc import Iterable, Sequence
+
+from luthier.runs.events import Event
+
+Point = tuple[float, float]
+
+
+class History:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.plans: dict[int, Event] = {}
+        self.steps: dict[tuple[int, int], Event] = {}
+        self.evaluations: dict[tuple[int, int], Event] = {}
+        self.notices: list[str] = []
+        self.phase = ""
+        self.add(events)
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            match event["event"]:
+                case "plan":
+                    self.plans[event["stage"]] = event
+                case "step":
+                    self.steps[event["stage"], event["step"]] = event
+                    self.phase = "Training"
+                case "eval":
+                    self.evaluations[event["stage"], event["step"]] = event
+                case "phase":
+                    self.phase = event["name"]
+                case "notice" if event["text"] not in self.notices:
+                    self.notices.append(event["text"])
+                case "resume":  # What came after the checkpoint is about to happen again.
+                    last = event["stage"], event["step"]
+                    self.steps = {key: each for key, each in self.steps.items() if key <= last}
+                    self.evaluations = {key: each for key, each in self.evaluations.items() if key <= last}
+
+    def stage_starts(self) -> dict[int, int]:
+        lengths = dict(self.steps.keys())
+        return {
+            stage: sum(length for other, length in lengths.items() if other < stage)
+            for stage in {*self.plans, *lengths}
+        }
+
+    def _curve(self, events: dict[tuple[int, int], Event]) -> list[Point]:
+        starts = self.stage_starts()
+        return [
+            (starts.get(stage, 0) + step, each["loss"])
+            for (stage, step), each in events.items()
+            if each["loss"] is not None
+        ]
+
+    @property
+    def training_loss(self) -> list[Point]:
+        return self._curve(self.steps)
+
+    @property
+    def held_out_loss(self) -> list[Point]:
+        return self._curve(self.evaluations)
+
+
+def thinned(points: Sequence[Point], most: int = 500) -> list[Point]:
+    """Means of neighbouring points, each at its true place on the axis."""
+    size = -(-len(points) // most) or 1
+    groups = [points[start : start + size] for start in range(0, len(points), size)]
+    return [(sum(x for x, _ in group) / len(group), sum(y for _, y in group) / len(group)) for group in groups]

@@ -1,0 +1,32 @@
+"""Runs in one folder that take turns."""
+
+import time
+
+from luthier.runs.events import last_events
+from luthier.runs.lock import is_locked
+from luthier.runs.run import Run, find_runs
+
+SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def join_queue(run: Run) -> None:
+    run.emit("queued")
+
+
+def _place(run: Run) -> tuple[float, str]:
+    """Runs that are not waiting come before all that are."""
+    last = next(reversed(last_events(run.events_path)), {})
+    return last["time"] if last.get("event") == "queued" else 0.0, run.path.name
+
+
+def wait_for_turn(run: Run) -> bool:
+    """False if the run was stopped while it waited."""
+    if not _place(run)[0]:
+        join_queue(run)
+    while any(is_locked(other.path) and _place(other) < _place(run) for other in find_runs(run.path.parent)):
+        if run.stop_requested:
+            run.emit("stopped", signal=None)
+            return False
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+    run.emit("phase", name="Starting")
+    return True

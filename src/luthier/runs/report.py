@@ -1,0 +1,54 @@
+"""`report.html`: one self-contained page about a run."""
+
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from markupsafe import Markup
+
+from luthier.display import shorten, visible
+from luthier.runs import wording
+from luthier.runs.history import History
+from luthier.runs.plot import COLOURS, Curve, loss_plot
+from luthier.runs.run import Run
+from luthier.storage import read_json, write_atomically
+
+
+@cache
+def _templates() -> Environment:
+    def as_text(value: Any) -> Any:
+        return visible(value) if type(value) is str else value
+
+    templates = Environment(loader=PackageLoader("luthier.runs"), autoescape=True, finalize=as_text, trim_blocks=True)
+    templates.globals |= {"wording": wording}
+    templates.filters["shorten"] = shorten
+    return templates
+
+
+def fragments() -> Any:
+    """The page's parts as functions, which the web page shows too. They escape all text."""
+    return _templates().get_template("parts.html").module
+
+
+def curves(history: History) -> list[Curve]:
+    return [
+        Curve("training loss", history.training_loss, COLOURS[0]),
+        Curve("held-out loss", history.held_out_loss, COLOURS[1], marked=True),
+    ]
+
+
+def write_report(run: Run) -> None:
+    history = History(run.events())
+    page = (
+        _templates()
+        .get_template("report.html")
+        .render(
+            name=run.path.name,
+            result=run.result,
+            history=history,
+            plot=Markup(loss_plot(curves(history))),
+            evaluations=[read_json(path) for path in sorted(run.path.glob("evaluations/*.json"))],
+            recipe=(run.path / "recipe.yaml").read_text(encoding="utf-8"),
+        )
+    )
+    write_atomically(run.path / "report.html", page)

@@ -1,0 +1,93 @@
+"""TensorBoard and Weights & Biases, fed from a run's events. One that fails is dropped, and training goes on."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from luthier.errors import first_line, require
+from luthier.recipe.schema import Recipe
+from luthier.runs.events import Event
+from luthier.runs.run import Run
+
+NOT_METRICS = {"time", "step", "stage", "steps", "overall_step"}
+
+
+class Tracker(NamedTuple):
+    log: Callable[[dict[str, float], int], None]
+    close: Callable[[], None]
+
+
+def _tensorboard(run: Run, recipe: Recipe) -> Tracker:
+    writer = require("tensorboard.summary", "TensorBoard", "tensorboard").Writer(str(run.path / "tensorboard"))
+
+    def log(metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+    return Tracker(log, writer.close)
+
+
+def _has_wandb_login() -> bool:
+    netrc = Path(os.environ.get("NETRC", Path.home() / ".netrc"))
+    return bool(os.environ.get("WANDB_API_KEY")) or (netrc.is_file() and "wandb" in netrc.read_text())
+
+
+def _wandb(run: Run, recipe: Recipe) -> Tracker:
+    wandb, settings = require("wandb", "Weights & Biases", "wandb"), recipe.trackers.wandb
+    assert settings is not None
+    mode = os.environ.get("WANDB_MODE") or ("online" if _has_wandb_login() else "offline")
+    if mode == "offline" and "WANDB_MODE" not in os.environ:
+        run.emit("notice", text="WANDB_API_KEY is not set, so Weights & Biases logs offline, into the run.")
+    session = wandb.init(
+        project=settings.project,
+        group=settings.group,
+        tags=list(settings.tags),
+        name=run.path.name,
+        id=run.record["id"],
+        resume="allow",
+        dir=str(run.path),
+        mode=mode,
+        config=recipe.model_dump(mode="json"),
+        settings=wandb.Settings(silent=True, console="off", init_timeout=30),
+    )
+    # A resumed run repeats steps, which W&B's own step counter would refuse.
+    session.define_metric("*", step_metric="step")
+    return Tracker(lambda metrics, step: session.log({**metrics, "step": step}), session.finish)
+
+
+@contextmanager
+def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
+    trackers: dict[str, Tracker] = {}
+
+    def guarded(name: str, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:
+            trackers.pop(name, None)
+            run.emit("notice", text=f"{name} failed and is left out; training goes on. {first_line(error)}")
+
+    def forward(event: Event) -> None:
+        if listener:
+            listener(event)
+        if prefix := {"step": "train", "eval": "eval"}.get(event["event"]):
+            metrics = {
+                f"{prefix}/{key}": value
+                for key, value in event.items()
+                if isinstance(value, int | float) and key not in NOT_METRICS
+            }
+            for name, tracker in list(trackers.items()):
+                guarded(name, tracker.log, metrics, event["overall_step"])
+
+    wanted = (("TensorBoard", recipe.trackers.tensorboard, _tensorboard), ("W&B", recipe.trackers.wandb, _wandb))
+    for name, is_wanted, start in wanted:
+        if is_wanted and run.writes and (tracker := guarded(name, start, run, recipe)):
+            trackers[name] = tracker
+    listener, run.listener = run.listener, forward
+    try:
+        yield
+    finally:
+        run.listener = listener
+        for name, tracker in list(trackers.items()):
+            guarded(name, tracker.close)

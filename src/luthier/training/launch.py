@@ -1,0 +1,79 @@
+"""Beginning or resuming a run: here, detached, on several local ranks, or as one rank under torchrun."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from luthier.data.store import Progress
+from luthier.errors import InputError
+from luthier.kernels.hardware import find_device
+from luthier.model.world import World, joined_world
+from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import join_stages
+from luthier.results.export import check_planned_exports
+from luthier.runs import processes
+from luthier.runs.queue import join_queue, wait_for_turn
+from luthier.runs.run import Listener, Run
+from luthier.training.identity import identify, provenance, require_unchanged
+from luthier.training.plan import Plan, plan_training
+from luthier.training.session import carry_out
+
+
+def _plan_together(recipe: Recipe, world: World, progress: Progress) -> tuple[list[Plan], Recipe]:
+    """The first rank makes the choices, and fills the caches, for all."""
+    if world.size > 1 and recipe.runtime.devices > 1:
+        raise InputError("torchrun has started the processes already. Leave out --devices, or resume with --devices 1.")
+    plans = plan_training(recipe, progress) if world.leads else []
+    resolved = world.gather(plans and join_stages(recipe, [plan.recipe for plan in plans]))[0]
+    return plans or plan_training(resolved, progress), resolved
+
+
+def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, detach: bool, queue: bool) -> None:
+    if lock is not None and detach:
+        if queue:
+            join_queue(run)
+        processes.detach(run, lock, queue=queue)
+        return
+    if queue and world.size == 1 and not wait_for_turn(run):
+        return
+    run.emit("start", pid=os.getpid())
+    if lock is not None and (devices := plans[0].recipe.runtime.devices) > 1:
+        processes.supervise(run, lock, devices)
+    else:
+        carry_out(plans, run, world)
+
+
+def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, detach: bool, queue: bool) -> Run:
+    with joined_world(find_device(recipe.runtime.device)) as world, ExitStack() as stack:
+        if detach and world.size > 1:
+            raise InputError("--detach does not work under torchrun, which has to see its processes end. Leave it out.")
+        plans, resolved = _plan_together(recipe, world, progress)
+        resolved = resolved.replace(export=check_planned_exports(resolved, plans[-1].blueprint))
+        existed, lock = recipe.out is not None and Path(recipe.out).exists(), None
+        if world.leads:
+            record = {"identity": identify(plans), "provenance": provenance(plans)}
+            run, lock = stack.enter_context(Run.create(resolved, record, listener))
+        path = world.gather(world.leads and run.path)[0]
+        run = run if world.leads else Run(path, writes=False)
+        if detach and listener:
+            listener({"event": "plan", "stage": 1, "stages": len(plans), **plans[0].describe()})
+        try:
+            _proceed(plans, run, lock, world, detach, queue)
+        except InputError:
+            if world.leads and not run.events("step"):  # Nothing was learnt, so the same --out can be tried again.
+                shutil.rmtree(run.path)
+                if existed:
+                    run.path.mkdir()
+            raise
+    return run
+
+
+def go_on(run: Run, lock: int | None, recipe: Recipe, progress: Progress, *, detach: bool, queue: bool) -> None:
+    with joined_world(find_device(recipe.runtime.device)) as world:
+        plans, resolved = _plan_together(recipe, world, progress)
+        require_unchanged(run, plans)
+        if world.leads and resolved != run.recipe:
+            run.save_recipe(resolved)
+        _proceed(plans, run, lock, world, detach, queue and detach)

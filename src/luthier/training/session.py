@@ -1,0 +1,130 @@
+"""One process's part in a run, from its first unfinished stage to its end."""
+
+import gc
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from luthier.display import quoted_path
+from luthier.errors import InputError, Interrupted, RunError, first_line
+from luthier.kernels.hardware import keep_freed_memory
+from luthier.model.loading import Start
+from luthier.model.memory import is_out_of_memory
+from luthier.model.world import World
+from luthier.results.export import export_as_planned
+from luthier.runs import checkpoints
+from luthier.runs.ending import end_run
+from luthier.runs.run import Run
+from luthier.runs.stopping import Signals, Stopped, catching_signals
+from luthier.runs.trackers import tracking
+from luthier.training.loop import Stage
+from luthier.training.plan import Plan
+from luthier.training.stages import merge_into, prepare_start, stage_folder, start_after, train_stage
+
+
+def first_start(plan: Plan) -> Start:
+    adapter = plan.blueprint.spec.start_from
+    return Start(adapter=Path(adapter) if adapter else None)
+
+
+def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signals) -> None:
+    resuming = world.gather(world.leads and bool(run.events("plan")))[0]
+    start, steps_before = first_start(plans[0]), 0
+    for number, plan in enumerate(plans, 1):
+        stage, folder = Stage(plan, number, steps_before, world, run, signals), stage_folder(run.path, number)
+        start = prepare_start(stage, start, folder.with_name(f"{number}-base"))
+        # An adapter on weights that exist only inside the run would not load by itself, so it is merged at the end.
+        if plan is plans[-1] and (start.weights is None or plan.recipe.method == "full"):
+            folder = run.output
+        if not world.gather(folder.exists())[0]:
+            run.emit("plan", stage=number, stages=len(plans), **plan.describe())
+            train_stage(stage, start, plans[-1], folder, resuming=resuming)
+            resuming = False
+            gc.collect()
+        start, steps_before = (
+            start_after(start, folder),
+            steps_before + world.gather(world.leads and run.record["stages"][number - 1]["steps"])[0],
+        )
+    if world.leads and not run.output.exists():
+        run.emit(
+            "notice", text="The last adapter sits on weights from an earlier stage, so the output is a merged model."
+        )
+        merge_into(run.output, plans[-1].blueprint, start)
+
+
+@contextmanager
+def _marked(name: str | None) -> Iterator[None]:
+    if name:
+        Path(name).touch()
+    try:
+        yield
+    finally:
+        if name:
+            Path(name).unlink(missing_ok=True)
+
+
+def _explained(error: Exception, run: Run) -> Exception:
+    resume = f"The last checkpoint is kept; then: luthier resume {quoted_path(run.path)}"
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return RunError(f"{place}{error.strerror or first_line(error)}. Check the disk's free space. {resume}")
+    if is_out_of_memory(error):
+        return RunError(f"Out of memory ({first_line(error)}). Free some, or set runtime.memory_gb to less. {resume}")
+    return error
+
+
+@contextmanager
+def _threads_of(run: Run, world: World) -> Iterator[None]:
+    """The number of threads changes how sums round, so a resumed run takes the number that it began with."""
+    own, record = torch.get_num_threads(), run.record
+    if record.get("ranks") == world.size and record["threads"] < own:
+        torch.set_num_threads(record["threads"])
+    world.wait()
+    run.update_record(ranks=world.size, threads=torch.get_num_threads())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)
+
+
+def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
+    """The caller holds the run's lock."""
+    recipe = run.recipe
+    keep_freed_memory()
+    for path in list(checkpoints.leftovers(run.path)) if world.leads else ():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with catching_signals() as signals:
+        try:
+            with (
+                _marked(recipe.markers.while_training if world.leads else None),
+                tracking(run, recipe),
+                _threads_of(run, world),
+            ):
+                _train_stages(plans, run, world, signals)
+        except Stopped as stop:
+            end_run(run, "stopped", signal=stop.signal_number or None)
+            if stop.signal_number:
+                raise Interrupted(stop.signal_number, run.path) from None
+            return
+        except Exception as error:
+            failure = _explained(error, run)
+            known = isinstance(failure, InputError | RunError)
+            end_run(
+                run,
+                "failed",
+                error=str(failure) if known else f"{type(error).__name__}: {first_line(error)}",
+                bad_input=isinstance(error, InputError),
+            )
+            if failure is error:
+                raise
+            raise failure from error
+    if world.leads:
+        if recipe.markers.when_done:
+            (run.path / recipe.markers.when_done).touch()
+        failures = export_as_planned(run, recipe.export, recipe.model.trust_remote_code)
+        end_run(run, "done", **({"export_errors": failures} if failures else {}))
+        if failures:
+            raise RunError("\n".join(failures))

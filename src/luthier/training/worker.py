@@ -1,0 +1,34 @@
+"""One rank of `--devices N`. The process that started it holds the run's lock and shows its events."""
+
+import os
+import sys
+import threading
+
+from luthier.errors import Interrupted
+from luthier.model.quiet import quiet_libraries
+from luthier.runs.run import Run
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(path: str) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with quiet_libraries():
+        from luthier.kernels.hardware import find_device
+        from luthier.model.world import joined_world
+        from luthier.training.plan import plan_training
+        from luthier.training.session import carry_out
+
+        recipe = Run(path).recipe
+        with joined_world(find_device(recipe.runtime.device)) as world:
+            try:
+                carry_out(plan_training(recipe, lambda _: None), Run(path, writes=world.leads), world)
+            except Interrupted:
+                return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
