@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from itertools import count
 
 import pytest
 import torch
@@ -85,3 +86,25 @@ def cli(capsys):
 def hub(monkeypatch, tmp_path):
     with stand_in_hub(monkeypatch, tmp_path / "hub-cache") as server:
         yield server
+
+
+class Crash(BaseException):
+    """Like SIGKILL, it passes every handler that could tidy up the run's state."""
+
+
+@pytest.fixture
+def crashed(train, tmp_path):
+    """Train until an event matches, and end there without saving."""
+    numbers = count()
+
+    def run(*source, at, **options):
+        def crash(event):
+            if at.items() <= event.items():
+                raise Crash
+
+        out = tmp_path / f"crashed-{next(numbers)}"
+        with pytest.raises(Crash):
+            train(*source, out=out, on_event=crash, **options)
+        return luthier.Run(out)
+
+    return run

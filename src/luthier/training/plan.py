@@ -19,13 +19,18 @@ from luthier.model import memory
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.lengths import with_lengths
 from luthier.model.loading import build_skeleton, training_skeleton
-from luthier.recipe.schema import Recipe
+from luthier.recipe.schema import Recipe, Teacher
 from luthier.recipe.stages import split_stages
 from luthier.training import compatibility, defaults
 from luthier.training.teacher import read_teacher, teacher_quantization
 from luthier.training.updates import learning_rates
 
 DIVERGENCES = {"forward": "forward KL", "reverse": "reverse KL", "js": "Jensen-Shannon"}
+
+
+def _describe_teacher(teacher: Teacher) -> str:
+    loss = f"{DIVERGENCES[teacher.divergence]}, alpha {teacher.alpha:g}, temperature {teacher.temperature:g}"
+    return f"{short_path(teacher.name)}, {loss}"
 
 
 @dataclass
@@ -53,8 +58,7 @@ class Plan:
                 "data": [source.path for source in recipe.data.sources],
                 "model": recipe.model.start_from or recipe.model.name,
                 "method": recipe.method,
-                "teacher": teacher
-                and f"{short_path(teacher.name)}, {DIVERGENCES[teacher.divergence]}, alpha {teacher.alpha:g}, temperature {teacher.temperature:g}",
+                "teacher": teacher and _describe_teacher(teacher),
                 "steps": self.steps,
                 "epochs": per_epoch and round(self.steps / -(-per_epoch // batch_size), 2),
                 "batch_size": batch_size,
