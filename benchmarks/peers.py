@@ -36,12 +36,16 @@ def trl_trainer(
     import datasets
     import torch
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_caching()
     dtype = torch.bfloat16 if precision == "bf16" and method != "full" else torch.float32
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    loading: dict[str, Any] = {}
+    if method == "qlora":
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)}
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading)
     settings = SFTConfig(
         output_dir=folder,
         per_device_train_batch_size=micro_batch,

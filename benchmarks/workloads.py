@@ -57,6 +57,9 @@ WORKLOADS = {
     "maths": Workload("maths", maths_rows),
     "short": Workload("short", short_rows, cpu_micro_batches=(4, 16)),
     "system": Workload("short", lambda path: short_rows(path, list_labels=True)),
+    "maths-qlora": Workload("maths", maths_rows, method="qlora"),
+    "maths-full": Workload("maths", maths_rows, method="full"),
+    "maths-360m": Workload("maths", maths_rows, model=LARGER),
 }
 
 
