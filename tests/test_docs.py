@@ -1,0 +1,42 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from luthier.recipe.loading import load_recipe
+from luthier.recipe.reference import reference
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
+
+
+def name_of(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=name_of)
+def test_example_recipes_load(path):
+    assert load_recipe(path).data.sources
+
+
+def test_recipe_reference_is_current():
+    written = (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8")
+    assert written == reference(), "Run: python -m luthier.recipe.reference > docs/recipe.md"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_relative_links_resolve(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
