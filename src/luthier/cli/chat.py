@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -65,8 +66,6 @@ class _Session:
         self.histories["Base"] = list(self.histories["Tuned"])
 
     def answer(self, message: str) -> None:
-        from functools import partial
-
         from luthier.data.samples import Turn
         from luthier.results.conversation import reply
 

@@ -32,7 +32,7 @@ def _row(prompt: Conversation, answer: str, cut_off: bool, key: str) -> dict[str
         for turn in prompt.turns
     ]
     tools = {"tools": prompt.tools} if prompt.tools else {}
-    return {"messages": [*messages, {"role": "assistant", "content": answer}], **tools, "cut_off": cut_off, "id": key}
+    return {"id": key, "messages": [*messages, {"role": "assistant", "content": answer}], **tools, "cut_off": cut_off}
 
 
 def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:
@@ -41,7 +41,9 @@ def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:
     *lines, unfinished = file.read().split(b"\n")
     try:
         rows = [json.loads(line) for line in lines]
-        is_ours = [row["id"] for row in rows] == keys[: len(rows)] and b'{"messages": ['.startswith(unfinished[:14])
+        # The id comes first, which tells a torn line from another file's last line.
+        opening = json.dumps({"id": keys[len(rows)]}).encode()[:-1] if len(rows) < len(keys) else b"\n"
+        is_ours = [row["id"] for row in rows] == keys[: len(rows)] and opening.startswith(unfinished[: len(opening)])
     except (ValueError, KeyError, TypeError):
         is_ours = False
     if not is_ours:

@@ -12,6 +12,12 @@ from luthier.model.root import Model
 CACHED_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
 
 
+def _room(model: Model, prompt_length: int, max_new_tokens: int) -> int:
+    """Learned positions end at the context's length; rotary ones go on."""
+    context = None if model.blueprint.ropes else model.blueprint.context
+    return min(max_new_tokens, context - prompt_length) if context else max_new_tokens
+
+
 def generate(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -22,8 +28,7 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's continuation, through its stop token if it reaches one. Greedy at temperature 0."""
     width = max(map(len, prompts))
-    if model.blueprint.context and not model.blueprint.ropes:
-        max_new_tokens = min(max_new_tokens, model.blueprint.context - width)
+    max_new_tokens = _room(model, width, max_new_tokens)
     if max_new_tokens <= 0:
         return [[] for _ in prompts]
     tokens, mask = torch.zeros(2, len(prompts), width, dtype=torch.long)
@@ -75,6 +80,9 @@ def generate_in_batches(
     replies: dict[int, list[int]] = {}
     while order:
         count = max(1, CACHED_TOKENS[model.device.type] // (len(prompts[order[0]]) + max_new_tokens))
+        # A prompt near the end of the context must not cut the shorter prompts' replies too.
+        rooms = [_room(model, len(prompts[index]), max_new_tokens) for index in order[:count]]
+        count = rooms.count(rooms[0])
         batch, order = order[:count], order[count:]
         answered = generate(model, [prompts[index] for index in batch], stop_tokens, max_new_tokens, temperature)
         replies |= zip(batch, answered, strict=True)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from luthier.kernels.hardware import fastest_products, find_device
+from luthier.model.adapters import stored_config
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.loading import build_frozen
 from luthier.model.origin import trained_quantization
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
-from luthier.recipe.schema import BaseModelSpec, Runtime
+from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.results.prompting import Prompting
 from luthier.runs.run import Run, is_run
 
@@ -42,7 +44,7 @@ class Target:
     def has_base(self) -> bool:
         return self.is_adapter or self.run is not None
 
-    def _load(self, blueprint: Blueprint) -> Model:
+    def _load(self, blueprint: Blueprint, quantization: Quantization | None) -> Model:
         device = find_device(self.runtime.device)
         precision, matmul = fastest_products(device, blueprint.width)
         runtime = self.runtime.replace(
@@ -50,22 +52,31 @@ class Target:
             matmul=matmul if self.runtime.matmul == "auto" else self.runtime.matmul,
             pack_tokens=self.runtime.pack_tokens or PACK_TOKENS[device.type],
         )
-        return build_frozen(blueprint, runtime, device, trained_quantization(blueprint.spec.start_from))
+        return build_frozen(blueprint, runtime, device, quantization)
 
     @cached_property
     def model(self) -> Model:
-        return self._load(self.blueprint)
+        return self._load(self.blueprint, trained_quantization(self.blueprint.spec.start_from))
+
+    @cached_property
+    def _holds_base(self) -> bool:
+        """Switching an adapter off does not bring back the biases that it trained."""
+        return self.is_adapter and stored_config(self.folder).bias == "none"
 
     @cached_property
     def _separate_base(self) -> Model:
+        if self.is_adapter:
+            bare = replace(self.blueprint, spec=self.blueprint.spec.replace(start_from=None))
+            return self._load(bare, trained_quantization(self.blueprint.spec.start_from))
         assert self.run is not None
         trusted = self.blueprint.spec.trust_remote_code  # A run from elsewhere must not switch this on by itself.
-        return self._load(read_blueprint(self.run.recipe.model.replace(trust_remote_code=trusted)))
+        first = read_blueprint(self.run.recipe.model.replace(trust_remote_code=trusted))
+        return self._load(first, trained_quantization(first.spec.start_from))
 
     @contextmanager
     def base(self) -> Iterator[Model]:
         """The model without its adapter, or the one that a fully tuned model's run began with."""
-        if self.is_adapter:
+        if self._holds_base:
             with self.model.network.disable_adapter():
                 yield self.model
             self.model.requires_grad_(False)
@@ -73,6 +84,6 @@ class Target:
             yield self._separate_base
 
     def speed_up(self, longest: int, *, with_base: bool) -> list[str]:
-        if with_base and not self.is_adapter:
+        if with_base and not self._holds_base:
             choose_fast_paths(self._separate_base, longest)
         return choose_fast_paths(self.model, longest)

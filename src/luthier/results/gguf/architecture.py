@@ -8,6 +8,7 @@ from torch import Tensor
 
 FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+YARN_DEFAULTS = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def head_width(config: Any) -> int:
@@ -25,6 +26,9 @@ def unsupported(config: Any) -> str | None:
         return f"the {config.model_type} architecture"
     if (rope := config.rope_parameters["rope_type"]) not in ROPE_TYPES:
         return f"{rope} RoPE scaling"
+    for key, default in YARN_DEFAULTS.items() if rope == "yarn" else ():
+        if config.rope_parameters.get(key) not in (None, default):
+            return f"yarn RoPE scaling with {key}"
     return None if config.hidden_act == "silu" else f"the activation {config.hidden_act}"
 
 
