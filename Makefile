@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark llama-cpp
 
 demo: .venv/base
 	$(BIN)/luthier train examples/tickets.csv --epochs 3 --eval-rows 20
@@ -15,6 +15,13 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The GGUF tests compare with real llama.cpp, and are skipped without it.
+llama-cpp: .tools/llama.cpp/bin/llama-server
+
+.tools/llama.cpp/bin/llama-server:
+	@command -v micromamba >/dev/null || { echo "make llama-cpp needs micromamba on the PATH: see https://mamba.readthedocs.io" >&2; exit 1; }
+	micromamba create -y -q -p .tools/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
 
 # make benchmark MATHS=gsm8k.jsonl SHORT=banking77.csv
 benchmark: .venv/dev

@@ -1,5 +1,6 @@
 """A local stand-in for the Hub's HTTP API, for the real client to talk to."""
 
+import base64
 import hashlib
 import json
 import re
@@ -36,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": name, "size": len(body), "oid": "0"} for name, body in files.items()]
             return self.reply([entry for entry in entries if entry["path"].startswith(found[3])])
         if found[2] != "resolve":
-            return self.reply({"id": found[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+            siblings, private = [{"rfilename": name} for name in files], found[1] in self.server.private
+            return self.reply({"id": found[1], "sha": commit, "siblings": siblings, "private": private})
         if found[3] not in files:
             return self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         body = files[found[3]]
@@ -47,11 +49,46 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        path, server = urlparse(self.path).path, self.server
+        body, address = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{server.server_port}"
+        server.requests.append((self.command, path))
+        if server.refuses and server.refuses in path:
+            return self.reply({"error": "Refused"}, 403)
+        if self.command == "PUT":
+            server.large_files[hashlib.sha256(body).hexdigest()] = body
+            return self.reply({})
+        if found := re.fullmatch(r"/api/models/(.+)/commit/main", path):
+            for entry in (json.loads(line)["value"] for line in body.splitlines()[1:]):
+                content = server.large_files[entry["oid"]] if "oid" in entry else base64.b64decode(entry["content"])
+                server.repositories[found[1]][entry["path"]] = content
+            return self.reply({"commitUrl": f"{address}/{found[1]}/commit/{'1' * 40}", "commitOid": "1" * 40})
+        asked = json.loads(body)
+        if path == "/api/repos/create":
+            name = f"{asked['organization'] or 'me'}/{asked['name']}"
+            if name in server.repositories:
+                return self.reply({"error": "Already created", "url": f"{address}/{name}"}, 409)
+            server.repositories[name] = {".gitattributes": b""}
+            if asked.get("private") or asked.get("visibility") == "private":
+                server.private.add(name)
+            return self.reply({"url": f"{address}/{name}"})
+        if path.endswith("/preupload/main"):
+            modes = {file["path"]: "lfs" if "safetensors" in file["path"] else "regular" for file in asked["files"]}
+            files = [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]
+            return self.reply({"files": files})
+        if path.endswith("/info/lfs/objects/batch"):
+            actions = {"actions": {"upload": {"href": f"{address}/upload"}}}
+            return self.reply({"transfer": "basic", "objects": [each | actions for each in asked["objects"]]})
+        return self.reply({}, 200 if path == "/api/validate-yaml" else 404)
+
+    do_PUT = do_POST
+
 
 @contextmanager
 def stand_in_hub(monkeypatch, cache):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.repositories, server.requests = {}, []
+    server.private, server.large_files, server.refuses = set(), {}, None
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
