@@ -197,3 +197,7 @@ def test_any_array_survives_any_chunk_size(monkeypatch, rows, chunk, indent):
 def test_a_text_read_in_parts_loses_nothing(monkeypatch, content, size):
     monkeypatch.setattr(text, "PART_CHARACTERS", size)
     assert "".join(row["text"] for row in read("a.md", f"x{content}", format="text")) == f"x{content}"
+
+
+def test_a_space_after_every_separator_is_layout():
+    assert read("a.csv", 'q, a\n"x, y", "z"\n') == [{"q": "x, y", "a": "z"}]

@@ -239,3 +239,14 @@ def test_trackers_log_offline_and_cannot_stop_training(train, monkeypatch, tmp_p
     monkeypatch.setattr(Writer, "add_scalar", lambda *_: 1 / 0)
     broken = train(set={"trackers.tensorboard": True})
     assert (broken.status, len(broken.events("notice"))) == ("done", 1)
+
+
+def test_a_stream_cannot_be_read_differently_after_a_resume(crashed):
+    with pytest.raises(InputError, match="has changed"):
+        luthier.resume(crashed(at=step(2), stream=True), set={"data.prompt": "answer", "data.answer": "prompt"})
+
+
+def test_a_marker_with_content_is_not_removed(train):
+    Path("mine.txt").write_text("mine")
+    train(set={"markers.while_training": "mine.txt"})
+    assert Path("mine.txt").read_text() == "mine"

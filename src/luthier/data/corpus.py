@@ -35,6 +35,8 @@ def _given_held_out(recipe: Recipe, vocabulary: Vocabulary, progress: Progress, 
     if recipe.eval.rows == 0:
         tally.warn("--eval-data is not used, since --eval-rows is 0.")
         return None
+    if 0 < (recipe.eval.rows or 0) < 1:
+        tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
     settings = with_sources(recipe.data.replace(limit=int(recipe.eval.rows or 0) or None), recipe.eval.data, None)
     held_out = read_held_out(settings, vocabulary, progress)
     for message in held_out.stores.tally.messages():

@@ -10,6 +10,7 @@ from luthier.data.encoding import Encoded, Encoder, Parsed
 from luthier.data.example import Example
 from luthier.data.feed import Cursor
 from luthier.data.parsing import batches, parse
+from luthier.data.prompt_template import load_template
 from luthier.data.rows import Tally
 from luthier.data.sources import find_files
 from luthier.data.store import index_entry
@@ -32,7 +33,15 @@ class StreamFeed:
         self._first_epoch = Tally()
 
     def fingerprint(self) -> str:
-        return digest([[file.fingerprint() for files in self.files for file in files], self.vocabulary.fingerprint])
+        """Skipping bad rows changes nothing before the first one, so it may be switched on to get past it."""
+        settings = self.settings
+        reading = settings.model_dump(exclude={"sources", "template", "bad_rows"}, exclude_defaults=True)
+        sources = [
+            source.model_dump(exclude={"path", "revision"}, exclude_defaults=True) for source in settings.sources
+        ]
+        contents = [file.fingerprint() for files in self.files for file in files]
+        template = settings.template and load_template(settings.template).as_json()
+        return digest([contents, reading, sources, template, self.vocabulary.fingerprint])
 
     def _source_rows(self, source: int, limit: int | None, tally: Tally) -> Iterator[Parsed]:
         settings = for_source(self.settings, self.settings.sources[source], limit)

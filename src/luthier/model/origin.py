@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 from luthier.display import quoted_path, short_path
 from luthier.errors import InputError, first_line
-from luthier.recipe.schema import DEFAULT_MODEL, BaseModelSpec, Quantization
+from luthier.recipe.schema import BaseModelSpec, Quantization
 from luthier.storage import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -63,16 +63,17 @@ def trained_quantization(adapter: str | None) -> Quantization | None:
 
 def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
     """Afterwards `name` has weights of its own, and `start_from` is an adapter's folder or `None`."""
+    named_base = "name" in spec.model_fields_set
     name, start = weights_folder(spec.name), spec.start_from and weights_folder(spec.start_from)
     if is_adapter(name):
         if start:
             raise InputError(f"--model {spec.name} is an adapter, and so is --start-from. Name only one.")
-        name, start, spec = DEFAULT_MODEL, name, spec.replace(revision=None)
+        named_base, start, spec = False, name, spec.replace(revision=None)
     if start is None:
         return spec.replace(name=name)
     start = start if Path(start).is_dir() else hub_adapter(start, None) or start
     if not is_adapter(start):
-        if name not in (DEFAULT_MODEL, start):
+        if named_base and name != start:
             raise InputError(
                 f"--start-from {spec.start_from} is not an adapter, so it replaces --model. Name only one."
             )
@@ -83,9 +84,9 @@ def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
             f"{start}: is a {adapter.get('peft_type')} adapter, and only LoRA is read. Merge it with PEFT first."
         )
     base = adapter.get("base_model_name_or_path")
-    if name == DEFAULT_MODEL and not base:
+    if not (named_base or base):
         raise InputError(f"{start}: does not name its base model. Give it as --start-from, and the base as --model.")
-    name = str(base) if name == DEFAULT_MODEL else name
+    name = name if named_base else str(base)
     return spec.replace(
         name=name,
         start_from=start,

@@ -45,6 +45,7 @@ class Model(nn.Module):
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
+        self._most_packs = 0
         self._fused: list[nn.Module] = []
         AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
 
@@ -100,11 +101,13 @@ class Model(nn.Module):
         return self.recomputes
 
     def own_share(self, examples: Sequence[Example]) -> list[int]:
-        return (
-            split_among(examples, self.world.size)[self.world.rank]
-            if self.world.size > 1
-            else list(range(len(examples)))
-        )
+        """Every rank derives the same shares, and so knows how many packs the busiest one will run."""
+        if self.world.size == 1:
+            return list(range(len(examples)))
+        shares = split_among(examples, self.world.size)
+        if self.sharded:
+            self._most_packs = max(len(self.packs([examples[index] for index in share])) for share in shares)
+        return shares[self.world.rank]
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
         cut = tree_packs if self.paths.tree else padded_packs
@@ -114,7 +117,7 @@ class Model(nn.Module):
         """Ranks of a sharded model gather weights together, so one with fewer packs runs empty ones."""
         if self.sharded:
             (filler,) = self.packs([Example(np.zeros(2, np.int32), np.array([0, 1], np.float32))])
-            for _ in range(int(self.world.largest([packs])[0]) - packs):
+            for _ in range(self._most_packs - packs):
                 loss, _ = self(self.batch(filler), cross_entropy, 0.0 if backward else None)
                 if loss is not None:
                     loss.backward()

@@ -367,11 +367,11 @@ class Runtime(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The precision of matrix products. Trained weights and optimizer state are always fp32."""
+    """The precision of matrix products. Trained weights are always fp32."""
     matmul: Literal["auto", "default", "onednn"] = "auto"
     """The library for fp32 products on a CPU. `auto` times both."""
     pack_tokens: Count | None = None
-    """Most tokens in one forward pass. Changes only speed and memory."""
+    """Most tokens in one forward pass. Changes speed and memory, and which noise dropout draws."""
     fast_path: bool = True
     """Set to false to run the plain model on padded rows."""
     activation_checkpointing: bool | None = None

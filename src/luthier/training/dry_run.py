@@ -9,6 +9,7 @@ from typing import Any
 
 from luthier.data.packs import tree_size
 from luthier.data.summary import sample_steps
+from luthier.errors import InputError
 from luthier.kernels.hardware import find_device, keep_freed_memory
 from luthier.model.memory import memory_in_use
 from luthier.model.world import World
@@ -28,6 +29,8 @@ FORWARD_SHARE = 0.45
 
 def _measure(plan: Plan, run: Run) -> dict[str, Any]:
     recipe = plan.recipe
+    if plan.hardware["sharded"]:
+        raise InputError("A dry run times one process, which would hold the whole model. With --shard, try --steps 3.")
     if recipe.teacher and recipe.teacher.cache_top_k:
         plan.notices.append("The dry run times the teacher in memory. Once its cache is filled, steps are faster.")
         plan = replace(plan, recipe=recipe.replace(teacher=recipe.teacher.replace(cache_top_k=None)))

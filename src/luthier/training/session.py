@@ -1,9 +1,10 @@
 """One process's part in a run, from its first unfinished stage to its end."""
 
+import fcntl
 import gc
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -57,13 +58,19 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
 
 @contextmanager
 def _marked(name: str | None) -> Iterator[None]:
-    if name:
-        Path(name).touch()
-    try:
+    """The last run that shares the marker removes it. A file with content is someone else's, and stays."""
+    if name is None:
         yield
-    finally:
-        if name:
-            Path(name).unlink(missing_ok=True)
+        return
+    with Path(name).open("ab") as marker:
+        fcntl.flock(marker, fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not Path(name).stat().st_size:
+                    Path(name).unlink()
 
 
 def _explained(error: Exception, run: Run) -> Exception:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import IO
+from typing import IO, Any
 
 from luthier.data.readers.data_file import DataFile
 from luthier.data.readers.tables import Line, table_rows
@@ -48,16 +48,19 @@ def _quotes_are_literal(sample: str) -> bool:
     return every_line_is_a_row and any(not re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells)
 
 
-def _lines(text: IO[str], name: str, delimiter: str, literal: bool, skipped: int) -> Iterator[Line]:
+def _spaces_follow(sample: str, delimiter: str) -> bool:
+    """Every separator has a space after it, so the spaces are layout and not part of the cells."""
+    return delimiter != "\t" and 1 < sample.count(delimiter) == sample.count(f"{delimiter} ")
+
+
+def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int) -> Iterator[Line]:
     def bounded() -> Iterator[str]:
         while line := text.readline(MAX_ROW_CHARACTERS + 1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise InputError(f"{name}, line {reader.line_num + skipped + 1}: {TOO_LARGE}. Split it.")
             yield line
 
-    reader = csv.reader(
-        bounded(), delimiter=delimiter, quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL, strict=True
-    )
+    reader = csv.reader(bounded(), **dialect, strict=True)
     while True:
         first = reader.line_num + 1
         place = f"{name}, line {first + skipped}"
@@ -82,4 +85,6 @@ def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row
             text.readline()
         delimiter = declared[1] if declared else _delimiter(sample, file.suffix)
         literal = delimiter == "\t" and _quotes_are_literal(sample)
-        yield from table_rows(_lines(text, file.name, delimiter, literal, int(bool(declared))), file.name, tally)
+        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL}
+        dialect["skipinitialspace"] = _spaces_follow(sample, delimiter)
+        yield from table_rows(_lines(text, file.name, dialect, int(bool(declared))), file.name, tally)

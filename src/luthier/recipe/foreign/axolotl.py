@@ -91,6 +91,10 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     config.remark("trust_remote_code", "has no effect from a converted config. Use --set model.trust_remote_code=true.")
     adapter = config.choice("adapter", {"lora": "lora", "qlora": "qlora", None: "full"}, None)
     four_bit, eight_bit = config.switch("load_in_4bit"), config.switch("load_in_8bit")
+    if adapter == "full" and (four_bit or eight_bit):
+        raise config.refuse(
+            "adapter", "is missing, and quantized weights cannot be trained themselves. Set it to qlora."
+        )
     targets = config.names("lora_target_modules")
     return {
         "model": {
