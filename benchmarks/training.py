@@ -39,6 +39,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
         f"{their_time / our_time:.2f}x",
         f"{theirs['peak_bytes'] / 1e9:.2f}",
         f"{ours['peak_bytes'] / 1e9:.2f} ({ours['peak_bytes'] / theirs['peak_bytes']:.0%})",
+        f"{ours['plan']['memory_estimate_bytes'] / 1e9:.2f}",
         f"{their_start:.1f} / {our_start:.1f}",
     ]
 
@@ -64,7 +65,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder:
         rows = (compare(name, arguments, Path(folder), device.type == "cpu") for name in arguments.workloads)
-        print_table([*header, "Start-up s, TRL / Luthier"], rows)
+        print_table([*header, "Estimated GB", "Start-up s, TRL / Luthier"], rows)
 
 
 if __name__ == "__main__":

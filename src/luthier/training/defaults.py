@@ -8,8 +8,16 @@ from luthier.kernels.hardware import NARROWEST_TIMED, fastest_products
 from luthier.model.blueprint import Blueprint
 from luthier.recipe.schema import Recipe, Runtime
 
-BATCH_SIZE, FEWEST_STEPS_PER_EPOCH = 16, 16
+BATCH_SIZE, LARGE_BATCH_SIZE, MANY_EXAMPLES = 8, 16, 10_000
+"""A short run learns more from more, smaller steps. A long one has steps enough, and shares more in larger ones."""
+FEWEST_STEPS_PER_EPOCH = 16
 WANTED_STEPS, MOST_EPOCHS = 150, 5
+
+
+def _batch_size(per_epoch: int | None) -> int:
+    if per_epoch is None or per_epoch >= MANY_EXAMPLES:
+        return LARGE_BATCH_SIZE
+    return min(BATCH_SIZE, max(2, per_epoch // FEWEST_STEPS_PER_EPOCH))
 
 
 def with_schedule(
@@ -17,7 +25,7 @@ def with_schedule(
 ) -> tuple[Recipe, int]:
     """The recipe with batch size, length of training and learning rate filled in, and its number of steps."""
     training, optimizer = recipe.training, recipe.optimizer
-    batch_size = training.batch_size or min(BATCH_SIZE, max(2, (per_epoch or 10**6) // FEWEST_STEPS_PER_EPOCH))
+    batch_size = training.batch_size or _batch_size(per_epoch)
     steps, epochs = training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
