@@ -10,6 +10,7 @@ from typing import Any
 from luthier.data.corpus import prepare_corpus, read_held_out, with_sources
 from luthier.data.example import Example
 from luthier.data.store import Progress
+from luthier.data.stored import Selection
 from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.model.lengths import with_lengths
@@ -60,7 +61,7 @@ def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence
             raise InputError(f"{short_path(target.name)}: has no held-out rows of its own. Name a data file after it.")
         return held_out, []
 
-    def read(settings: Data) -> tuple[Sequence[Example], list[str]]:
+    def read(settings: Data) -> tuple[Selection, list[str]]:
         notices: list[str] = []
         settings = with_sources(with_lengths(settings, target.blueprint, notices), settings.sources, settings.split)
         examples = read_held_out(settings, vocabulary, progress)
@@ -72,7 +73,9 @@ def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence
     except InputError:
         if with_columns == without:
             raise
-        return read(without)
+        examples, warnings = read(without)
+        columns = " | ".join(description for _, description in examples.stores.tally.shapes)
+        return examples, [f"The data does not fit the run's columns, so it is read as: {columns}.", *warnings]
 
 
 def _counting(progress: Progress, what: str, total: int) -> Callable[[int], None]:

@@ -115,6 +115,8 @@ def _empty_repository(api: HfApi, settings: Export) -> Any:
 
 def export_to_hub(target: Target, settings: Export) -> dict[str, Any]:
     is_adapter, warnings = target.is_adapter and not settings.merge, []
+    if is_adapter and settings.dtype != "auto":
+        raise InputError("--dtype: applies to a merged model. Add --merge, or leave it out.")
     if is_adapter and Path(target.blueprint.spec.name).is_absolute():
         warnings.append(
             "The adapter's base is a local folder, which others cannot load. --merge uploads a whole model."
