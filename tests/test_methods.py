@@ -2,13 +2,14 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_same_weights, losses, pairs, plain_loss, plain_model, previewed, weights
 from peft import AutoPeftModelForCausalLM
 from test_fast_path import assert_matches, awkward_examples, load
-from tiny import make_tokenizer
+from tiny import CHATML, make_model, make_tokenizer
 from transformers import BitsAndBytesConfig, get_scheduler
 
 import luthier
@@ -195,3 +196,22 @@ def test_starting_from_a_run_a_checkpoint_or_a_hub_adapter(train, hub):
     for start in (first.path, first.path / "checkpoints/stage-1-step-4", "team/adapter"):
         second = train(model=None, start_from=start, steps=1, **HELD_OUT)
         assert second.result["before"]["loss"] == pytest.approx(first.result["after"]["loss"], rel=1e-5)
+
+
+def test_a_separate_tokenizer_and_attention_are_used(inspect, train, tiny):
+    make_tokenizer("!" + CHATML).save_pretrained("other")
+    assert inspect(pairs(2), set={"model.tokenizer": "other"})["preview"][0]["text"].startswith("!")
+    model, _, _ = load(tiny(), **{"model.attention": "eager", "runtime.fast_path": False})
+    assert model.transformer.config._attn_implementation == "eager"
+    with pytest.raises(InputError, match="cannot be built"):
+        train(set={"model.attention": "imaginary"})
+
+
+def test_remote_code_is_not_run_unasked(inspect, tmp_path):
+    folder = Path(make_model(tmp_path / "custom"))
+    custom = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
+    (folder / "config.json").write_text(json.dumps(custom))
+    (folder / "code.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
+        inspect(pairs(2), model=folder)
+    assert not Path("ran").exists()

@@ -4,7 +4,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ from helpers import assert_same_weights, losses
 
 import luthier
 from luthier import RunError
+from luthier.runs.lock import locked
 
 
 def wait_for(condition):
@@ -107,3 +110,30 @@ def test_two_torchrun_agents_match_one_process(train, tiny, data, monkeypatch):
     run = luthier.Run("run")
     assert run.events("plan")[0]["ranks"] == 2
     assert losses(run) == pytest.approx(losses(train()), rel=1e-5)
+
+
+def test_a_second_ctrl_c_exits_at_once():
+    program = (
+        "from signal import SIGINT, raise_signal\n"
+        "from luthier.runs.stopping import catching_signals\n"
+        "with catching_signals():\n"
+        "    raise_signal(SIGINT); print('saving', flush=True); raise_signal(SIGINT); print('saved')"
+    )
+    process = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (process.returncode, process.stdout) == (130, "saving\n")
+
+
+def test_a_queued_run_waits_for_the_others_in_its_folder(train):
+    first = train(out="runs/first")
+    with ExitStack() as lock:
+        lock.enter_context(locked(first.path))
+        seen = []
+
+        def release_later(event):
+            if event["event"] == "queued":
+                seen.append(luthier.Run("runs/second").status)
+                threading.Timer(0.7, lambda: (seen.append(time.time()), lock.close())).start()
+
+        second = train(out="runs/second", queue=True, on_event=release_later)
+    assert seen[0] == "queued"
+    assert second.events("start")[0]["time"] > seen[1]
