@@ -6,7 +6,8 @@ from helpers import example
 from hypothesis import given
 from hypothesis import strategies as st
 
-from luthier.data.packs import padded_packs, split_among, tree_packs, tree_size
+from luthier.data.packs import padded_packs, tree_packs, tree_size
+from luthier.data.shares import split_among
 from luthier.kernels import tree
 
 # Three token values make shared prefixes and duplicates common.
@@ -62,3 +63,15 @@ def test_ranks_share_out_every_example_once(examples, ranks):
     shares = split_among(examples, ranks)
     assert len(shares) == ranks
     assert sorted(index for share in shares for index in share) == list(range(len(examples)))
+
+
+def test_ranks_get_nearly_equal_work():
+    random = np.random.default_rng(0)
+    examples = [example([7] * 20 + random.integers(0, 300, size).tolist()) for size in random.integers(80, 400, 16)]
+    sizes = [tree_size([examples[index] for index in share]) for share in split_among(examples, 2)]
+    assert max(sizes) < 1.01 * min(sizes)
+
+
+def test_ranks_keep_long_shared_prefixes_together():
+    examples = [example([row % 2] * 200 + [row] * (2 + row)) for row in range(8)]
+    assert sorted(map(sorted, split_among(examples, 2))) == [[0, 2, 4, 6], [1, 3, 5, 7]]

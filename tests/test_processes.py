@@ -68,6 +68,15 @@ def test_two_ranks_match_one_and_their_checkpoint_resumes_on_one(train, tiny, sh
     assert_same_weights(one.path / "stages/2", two.path / "stages/2", 2e-5)
 
 
+def test_a_dry_run_times_sharded_ranks(tiny, data):
+    events = []
+    estimate = luthier.dry_run(data, model=tiny(), devices=2, shard=True, steps=50, eval_rows=0, on_event=events.append)
+    assert (estimate["ranks"], estimate["sharded"]) == (2, True)
+    assert estimate["seconds"] == pytest.approx(50 * estimate["seconds_per_step"])
+    assert estimate["memory_measured_bytes"] > 1e8
+    assert [event["event"] for event in events].count("plan") == 1
+
+
 def test_a_dead_rank_ends_the_run_which_then_resumes(train):
     def kill_one(event):
         if event["event"] == "checkpoint" and event["step"] == 2:

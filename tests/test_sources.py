@@ -7,7 +7,9 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from helpers import assert_same_weights
 
+import luthier
 from luthier import InputError
 
 CARD = """---
@@ -70,6 +72,15 @@ def test_files_in_a_hub_repository(inspect, hub):
         assert [item["tokens"] for item in inspect(name)["preview"]] == [[1, 2, 0]]
     with pytest.raises(InputError, match="team/nothing: is no file here, and could not be read as a Hub data set"):
         inspect("team/nothing")
+
+
+def test_a_run_on_hub_data_resumes_without_the_hub(train, crashed, hub, data):
+    hub.repositories["team/colours"] = {"train.jsonl": Path(data).read_bytes()}
+    run = crashed("team/colours", at={"event": "step", "step": 3}, save_every=2)
+    hub.repositories.clear()
+    hub.requests.clear()
+    assert_same_weights(luthier.resume(run).output, train().output)
+    assert not hub.requests
 
 
 def test_a_folders_test_files_are_not_trained(answers, inspect):

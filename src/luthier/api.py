@@ -85,10 +85,9 @@ def dry_run(
     recipe = build_recipe(data, config, set, options)
     require_inputs(recipe)
     with libraries():
-        from luthier.training.dry_run import time_steps
-        from luthier.training.plan import plan_training
+        from luthier.training.launch import rehearse
 
-        return time_steps(plan_training(recipe, _progress(on_event)), on_event)
+        return rehearse(recipe, on_event, _progress(on_event))
 
 
 def train(

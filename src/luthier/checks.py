@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from luthier.errors import InputError, did_you_mean
+from luthier.errors import InputError, nearest_neighbour
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
 
@@ -14,10 +14,9 @@ def require_model(name: str, flag: str) -> None:
             raise InputError(f"{place}: is a file. Name the folder that holds config.json and the weights.")
         if path.exists() or not (name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1):
             return
-        neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = nearest_neighbour(path) or " Check the path, or give a Hub name as owner/name."
     except OSError as error:
         raise InputError(f"{place}: cannot be opened ({error.strerror}).") from None
-    hint = did_you_mean(path.name, neighbours) or " Check the path, or give a Hub name as owner/name."
     raise InputError(f"{place}: no such folder.{hint}")
 
 

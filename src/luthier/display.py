@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,11 +38,25 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,g} {noun}{'' if count == 1 else 's'}" if count < 1e6 else f"{count:,.0f} {noun}s"
 
 
+def counting(progress: Callable[[str], None], what: str, total: int) -> Callable[[int], None]:
+    return lambda done: progress(f"{what}: {done:,} of {total:,}")
+
+
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
+
+
+def file_size(size: float) -> str:
+    return gigabytes(size) if size >= 1e9 else f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def rough_duration(seconds: float) -> str:
+    if seconds < 45:
+        return "under a minute"
+    return f"about {round(seconds / 60)} min" if seconds < 5400 else f"about {float(f'{seconds / 3600:.2g}'):,g} hours"

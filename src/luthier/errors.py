@@ -29,6 +29,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def nearest_neighbour(missing: Path) -> str:
+    return did_you_mean(missing.name, [each.name for each in missing.parent.glob("*")])
+
+
 def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
 

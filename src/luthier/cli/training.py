@@ -49,11 +49,13 @@ def train(
             estimate = luthier.dry_run(_sources(data, dataset), on_event=monitor, **arguments)
         else:
             run = luthier.train(_sources(data, dataset), detach=detach, queue=queue, on_event=monitor, **arguments)
+    if os.environ.get("RANK", "0") != "0":
+        return
     if dry_run and as_json:
         print_json(estimate)
     elif dry_run:
         print_estimate(console, estimate)
-    elif os.environ.get("RANK", "0") == "0":
+    else:
         print_ending(console, run, as_json=as_json)
 
 

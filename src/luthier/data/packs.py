@@ -44,6 +44,11 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     return int(differences[0]) if len(differences) else length
 
 
+def common_prefix(examples: Sequence[Example]) -> int:
+    """How many tokens all of them start with."""
+    return min((shared_length(examples[0].inputs, each.inputs) for each in examples[1:]), default=0)
+
+
 def _inputs(examples: Sequence[Example], alone_above: int | None) -> list[Tokens]:
     """Where the length changes RoPE, even the tokens after the last target matter."""
     return [each.tokens if alone_above is not None and len(each) > alone_above else each.inputs for each in examples]
@@ -112,11 +117,10 @@ def _even_groups(
     return [order[start:end] for start, end in pairwise([*_cut(lengths, shared, alone, low), len(order)])]
 
 
-def split_among(examples: Sequence[Example], ranks: int) -> list[list[int]]:
-    """Each rank's examples, with relatives together and about the same work. A rank may get none."""
+def groups_of_relatives(examples: Sequence[Example], count: int) -> list[list[int]]:
+    """At most `count` groups of similar size, which keep examples that start alike together."""
     order, lengths, shared = _sorted(_inputs(examples, None))
-    groups = _even_groups(order, lengths, shared, [False] * len(order), sum(lengths), ranks)
-    return groups + [[] for _ in range(ranks - len(groups))]
+    return _even_groups(order, lengths, shared, [False] * len(order), sum(lengths), count)
 
 
 def tree_packs(examples: Sequence[Example], pack_tokens: int, alone_above: int | None = None) -> list[Pack]:

@@ -2,15 +2,19 @@
 
 import glob
 import re
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from luthier.data.layout import natural_order, select_files
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.rows import Tally
-from luthier.errors import InputError, did_you_mean, first_line
-from luthier.recipe.schema import Source
+from luthier.errors import InputError, first_line, nearest_neighbour
+from luthier.recipe.schema import Recipe, Source
+from luthier.storage import remembered
 
 HUB_NAME = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 
@@ -30,10 +34,9 @@ def require_present(source: Source) -> None:
             require_known_type(shown(path), data_suffix(path.name))
         if path.exists() or _is_on_hub(source.path) or _expand(source.path):
             return
-        neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = nearest_neighbour(path) or " Check the path. A Hub data set is written owner/name."
     except OSError as error:
         raise InputError(f"{source.path:.200}: cannot be opened ({error.strerror}).") from None
-    hint = did_you_mean(path.name, neighbours) or " Check the path. A Hub data set is written owner/name."
     raise InputError(f"{source.path}: no such file or folder.{hint}")
 
 
@@ -53,24 +56,10 @@ def _folder_files(folder: Path, source: Source, tally: Tally, held_out: bool) ->
     ]
 
 
-def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> list[DataFile]:
-    from huggingface_hub import HfApi, HfFileSystem, hf_hub_download
-
-    repository, inside = HUB_NAME.fullmatch(source.path).groups()  # type: ignore[union-attr]
-    source = source.replace(files=inside or source.files)
+@contextmanager
+def _asking_the_hub(source: Source) -> Iterator[None]:
     try:
-        info = HfApi().dataset_info(repository, revision=source.revision)
-        listing = [sibling.rfilename for sibling in info.siblings or []]
-
-        def download(name: str) -> Path:
-            return Path(hf_hub_download(repository, name, repo_type="dataset", revision=info.sha))
-
-        def readme() -> str:
-            return download("README.md").read_text(encoding="utf-8") if "README.md" in listing else ""
-
-        names = select_files(repository, listing, readme, source, tally, held_out)
-        if not stream:
-            return [DataFile.local(download(name), f"{repository}/{name}") for name in names]
+        yield
     except InputError:
         raise
     except Exception as error:  # The client raises errors of its own, of its HTTP library and of the system.
@@ -78,9 +67,56 @@ def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> li
             f"{source.path}: is no file here, and could not be read as a Hub data set ({first_line(error)}). "
             "Check the name and the connection; a private data set needs HF_TOKEN."
         ) from None
-    remote, root = HfFileSystem(), f"datasets/{repository}@{info.sha}"
+
+
+def _commit_and_listing(repository: str, revision: str | None) -> tuple[str, list[str]]:
+    """A commit's files never change, so a run that names one needs no connection to list them again."""
+    from huggingface_hub import HfApi
+
+    @cache
+    def ask() -> Any:
+        return HfApi().dataset_info(repository, revision=revision)
+
+    commit = revision if revision and re.fullmatch("[0-9a-f]{40}", revision) else ask().sha
+    return commit, remembered("listings", [repository, commit], lambda: [each.rfilename for each in ask().siblings])
+
+
+def _with_commit(source: Source) -> Source:
+    name = HUB_NAME.fullmatch(source.path)
+    if not name or Path(source.path).exists() or _expand(source.path) or not _is_on_hub(source.path):
+        return source
+    with _asking_the_hub(source):
+        return source.replace(revision=_commit_and_listing(name[1], source.revision)[0])
+
+
+def with_hub_commits(recipe: Recipe) -> Recipe:
+    """Hub data is tied to its present commit, so that a later push cannot keep the run from resuming."""
+    return recipe.replace(
+        data=recipe.data.replace(sources=tuple(map(_with_commit, recipe.data.sources))),
+        eval=recipe.eval.replace(data=tuple(map(_with_commit, recipe.eval.data))),
+    )
+
+
+def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> list[DataFile]:
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    repository, inside = HUB_NAME.fullmatch(source.path).groups()  # type: ignore[union-attr]
+    source = source.replace(files=inside or source.files)
+    with _asking_the_hub(source):
+        commit, listing = _commit_and_listing(repository, source.revision)
+
+        def download(name: str) -> Path:
+            return Path(hf_hub_download(repository, name, repo_type="dataset", revision=commit))
+
+        def readme() -> str:
+            return download("README.md").read_text(encoding="utf-8") if "README.md" in listing else ""
+
+        names = select_files(repository, listing, readme, source, tally, held_out)
+        if not stream:
+            return [DataFile.local(download(name), f"{repository}/{name}") for name in names]
+    remote, root = HfFileSystem(), f"datasets/{repository}@{commit}"
     return [
-        DataFile(f"{repository}/{name}", partial(remote.open, f"{root}/{name}", "rb"), revision=info.sha)
+        DataFile(f"{repository}/{name}", partial(remote.open, f"{root}/{name}", "rb"), revision=commit)
         for name in names
     ]
 

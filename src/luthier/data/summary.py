@@ -38,8 +38,8 @@ def sample_steps(corpus: Corpus, batch_size: int, count: int = STEPS_SAMPLED) ->
     return [examples for examples, _ in islice(corpus.feed.steps(batch_size, Cursor()), count)]
 
 
-def summarize(corpus: Corpus, vocabulary: Vocabulary, batch_size: int, rows: int) -> dict[str, Any]:
-    tally, lengths, steps = corpus.tally, corpus.lengths, sample_steps(corpus, batch_size)
+def summarize(corpus: Corpus, vocabulary: Vocabulary, steps: list[list[Example]], rows: int) -> dict[str, Any]:
+    tally, lengths = corpus.tally, corpus.lengths
     own_tokens = sum(len(example.inputs) for step in steps for example in step)
     shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     return {

@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from luthier.display import quoted_path, short_path
 from luthier.errors import InputError, first_line
 from luthier.recipe.schema import BaseModelSpec, Quantization
+from luthier.runs.run import is_run
 from luthier.storage import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -22,7 +23,7 @@ def is_adapter(folder: str | Path) -> bool:
 def weights_folder(name: str) -> str:
     """A run stands for its output."""
     path = Path(name)
-    if not ((path / "recipe.yaml").is_file() and (path / "events.jsonl").is_file()):
+    if not is_run(path):
         return name
     if not (path / "output").is_dir():
         raise InputError(

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from luthier.data.example import Example
-from luthier.data.packs import Pack, padded_packs, split_among, tree_packs
+from luthier.data.packs import Pack, padded_packs, tree_packs
+from luthier.data.shares import split_among
 from luthier.kernels import tree_attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score
@@ -33,6 +34,15 @@ class FastPaths(NamedTuple):
     """The scale and soft cap after the output layer, if the head is chunked."""
 
 
+class Share(NamedTuple):
+    """One rank's part of a step."""
+
+    indices: list[int]
+    examples: list[Example]
+    empty_packs: int = 0
+    """Ranks of a sharded model gather weights together, so one with fewer packs runs empty ones."""
+
+
 class Model(nn.Module):
     def __init__(self, network: Any, blueprint: Blueprint, runtime: Runtime, world: World) -> None:
         super().__init__()
@@ -45,7 +55,8 @@ class Model(nn.Module):
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
-        self._most_packs = 0
+        table = blueprint.vocabulary.size * blueprint.width
+        self._target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
         self._fused: list[nn.Module] = []
         AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
 
@@ -100,27 +111,25 @@ class Model(nn.Module):
             self.recomputes = True
         return self.recomputes
 
-    def own_share(self, examples: Sequence[Example]) -> list[int]:
+    def own_share(self, examples: Sequence[Example]) -> Share:
         """Every rank derives the same shares, and so knows how many packs the busiest one will run."""
         if self.world.size == 1:
-            return list(range(len(examples)))
-        shares = split_among(examples, self.world.size)
-        if self.sharded:
-            self._most_packs = max(len(self.packs([examples[index] for index in share])) for share in shares)
-        return shares[self.world.rank]
+            return Share(list(range(len(examples))), list(examples))
+        shares = split_among(examples, self.world.size, self._target_cost)
+        groups, rank = [[examples[index] for index in share] for share in shares], self.world.rank
+        counts = [len(self.packs(group)) for group in groups] if self.sharded else [0] * len(groups)
+        return Share(shares[rank], groups[rank], max(counts) - counts[rank])
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
         cut = tree_packs if self.paths.tree else padded_packs
         return cut(examples, self.pack_tokens, self.alone_above) if examples else []
 
-    def keep_up(self, packs: int, *, backward: bool) -> None:
-        """Ranks of a sharded model gather weights together, so one with fewer packs runs empty ones."""
-        if self.sharded:
+    def keep_up(self, share: Share, *, backward: bool) -> None:
+        for _ in range(share.empty_packs):
             (filler,) = self.packs([Example(np.zeros(2, np.int32), np.array([0, 1], np.float32))])
-            for _ in range(self._most_packs - packs):
-                loss, _ = self(self.batch(filler), cross_entropy, 0.0 if backward else None)
-                if loss is not None:
-                    loss.backward()
+            loss, _ = self(self.batch(filler), cross_entropy, 0.0 if backward else None)
+            if loss is not None:
+                loss.backward()
 
     def batch(self, pack: Pack) -> Batch:
         return Batch(pack, self.device, self.chunk_rows)

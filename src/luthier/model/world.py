@@ -50,6 +50,10 @@ class World:
             distributed.all_gather_object(values, value)
         return values
 
+    def broadcast(self, value: Any) -> Any:
+        """The first rank's value."""
+        return self.gather(value if self.leads else None)[0]
+
     def wait(self) -> None:
         self.largest([0])
 

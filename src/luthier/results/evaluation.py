@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from luthier.data.corpus import prepare_corpus, read_held_out, with_sources
 from luthier.data.example import Example
 from luthier.data.store import Progress
 from luthier.data.stored import Selection
-from luthier.display import short_path
+from luthier.display import counting, short_path
 from luthier.errors import InputError
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
@@ -78,10 +78,6 @@ def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence
         return examples, [f"The data does not fit the run's columns, so it is read as: {columns}.", *warnings]
 
 
-def _counting(progress: Progress, what: str, total: int) -> Callable[[int], None]:
-    return lambda done: progress(f"{what}: {done:,} of {total:,}")
-
-
 def _judge(
     model: Model,
     target: Target,
@@ -90,7 +86,7 @@ def _judge(
     progress: Progress,
     name: str,
 ) -> tuple[dict[str, Any], Scores, list[str] | None, list[bool]]:
-    scores = score_examples(model, Supervised(), examples, _counting(progress, f"Scoring the {name}", len(examples)))
+    scores = score_examples(model, Supervised(), examples, counting(progress, f"Scoring the {name}", len(examples)))
     if generation is None:
         return scores.summary(), scores, None, []
     prompting, vocabulary = target.prompting, target.blueprint.vocabulary
@@ -98,7 +94,7 @@ def _judge(
         1024, max(len(split_at_answer(each)[1]) for each in examples) * 3 // 2 + 8
     )
     answers = mistakes.answer_examples(
-        model, prompting, examples, length, _counting(progress, f"Answering with the {name}", len(examples))
+        model, prompting, examples, length, counting(progress, f"Answering with the {name}", len(examples))
     )
     expected = (mistakes.expected_answer(example, prompting, vocabulary) for example in examples)
     right = [mistakes.is_right(*pair, generation.pattern) for pair in zip(answers, expected, strict=True)]
@@ -130,7 +126,7 @@ def evaluate_target(
     if {mistakes.expected_answer(each, prompting, vocabulary) for each in examples[:50]} & set(known):
         labels = sorted({*labels, *known})
     progress("Looking at the mistakes")
-    report |= mistakes.analyse(target.model, prompting, examples, scores, labels, answers)
+    report |= mistakes.analyse(target.model, prompting, examples, scores, labels, answers, progress)
     base_answers = None
     if with_base:
         with target.base() as base:

@@ -9,6 +9,7 @@ import numpy as np
 
 from luthier.data.example import Example
 from luthier.data.vocabulary import Vocabulary
+from luthier.display import counting
 from luthier.model.root import Model
 from luthier.results.generation import generate_in_batches, reply_text
 from luthier.results.prompting import Prompting
@@ -73,6 +74,7 @@ def analyse(
     scores: Scores,
     labels: Sequence[str],
     answers: Sequence[str] | None = None,
+    progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
     vocabulary, details = model.blueprint.vocabulary, {}
     if labels:
@@ -80,9 +82,8 @@ def analyse(
         if answers is None:  # Greedy decoding repeats an exact match, so only the misses are generated.
             misses, answers = np.flatnonzero(~scores.exact).tolist(), list(expected)
             length = max(len(vocabulary.encode(label)) for label in labels) + 2
-            for index, answer in zip(
-                misses, answer_examples(model, prompting, [examples[at] for at in misses], length), strict=True
-            ):
+            missed, count_up = [examples[at] for at in misses], counting(progress, "Answering the misses", len(misses))
+            for index, answer in zip(misses, answer_examples(model, prompting, missed, length, count_up), strict=True):
                 answers[index] = answer
         valid, (majority, count) = {*labels, *expected}, Counter(expected).most_common(1)[0]
         confused = Counter(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from luthier.data.chat_format import MARK
 from luthier.data.example import Example
 from luthier.data.samples import Turn
 from luthier.data.vocabulary import Vocabulary
@@ -35,10 +36,10 @@ def split_at_answer(example: Example) -> tuple[list[int], list[int]]:
 
 def last_message(tokens: Sequence[int], prompting: Prompting, vocabulary: Vocabulary) -> str:
     """A prompt as a person would quote it: the last message, without the template around it."""
-    text, mark = vocabulary.decode(tokens), "LuthierProbeText"
+    text = vocabulary.decode(tokens)
     if prompting.style not in ("chat", "template"):
         return text.removeprefix(vocabulary.start_text)
-    before, _, after = prompting.text([Turn("user", mark)], vocabulary).partition(mark)
+    before, _, after = prompting.text([Turn("user", MARK)], vocabulary).partition(MARK)
     if prompting.style == "chat":
         before = before.rpartition(vocabulary.chat.end_token)[2]
     opening = "".join(re.split(r"(?<=\n)(?=.)", before)[-1:]) if prompting.style == "template" else before

@@ -64,19 +64,18 @@ def score_examples(
     model.eval()
     for start in range(0, len(examples), EXAMPLES_PER_GROUP):
         group = examples[start : start + EXAMPLES_PER_GROUP]
-        share = np.array(model.own_share(group), int)
-        own = [group[index] for index in share]
-        packs = model.packs(own)
-        for pack in packs:
+        share = model.own_share(group)
+        places = start + np.array(share.indices, int)
+        for pack in model.packs(share.examples):
             batch, targets = model.batch(pack), pack.targets
-            _, terms = model(batch, objective.scorer(batch, own))
+            _, terms = model(batch, objective.scorer(batch, share.examples))
             columns = {
                 name: values.cpu().numpy() * (1 if values.dtype == torch.bool else targets.weights)
                 for name, values in terms.items()
             }
             for name, values in (columns | {"weight": targets.weights, "targets": np.ones(len(targets.slots))}).items():
-                np.add.at(sums[name], start + share[targets.examples], np.asarray(values))
-        model.keep_up(len(packs), backward=False)
+                np.add.at(sums[name], places[targets.examples], np.asarray(values))
+        model.keep_up(share, backward=False)
         if progress:
             progress(start + len(group))
     model.train(was_training)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from luthier.kernels.hardware import fastest_products, find_device
+from luthier.kernels.hardware import find_device
 from luthier.model.adapters import stored_config
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.loading import build_frozen
 from luthier.model.origin import trained_quantization
+from luthier.model.precision import with_precision
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
@@ -46,12 +47,8 @@ class Target:
 
     def _load(self, blueprint: Blueprint, quantization: Quantization | None) -> Model:
         device = find_device(self.runtime.device)
-        precision, matmul = fastest_products(device, blueprint.width)
-        runtime = self.runtime.replace(
-            precision=precision if self.runtime.precision == "auto" else self.runtime.precision,
-            matmul=matmul if self.runtime.matmul == "auto" else self.runtime.matmul,
-            pack_tokens=self.runtime.pack_tokens or PACK_TOKENS[device.type],
-        )
+        runtime = self.runtime.replace(pack_tokens=self.runtime.pack_tokens or PACK_TOKENS[device.type])
+        runtime = with_precision(runtime, blueprint, device, [])
         return build_frozen(blueprint, runtime, device, quantization)
 
     @cached_property

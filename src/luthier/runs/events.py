@@ -61,6 +61,4 @@ def last_events(path: Path) -> list[Event]:
 
 
 def drop_unfinished_line(path: Path) -> None:
-    reader = EventReader(path)
-    reader.read()
-    os.truncate(path, reader.offset)
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)

@@ -125,8 +125,7 @@ def estimate_lines(estimate: dict[str, Any]) -> list[tuple[str, str]]:
         f"{gigabytes(estimate['memory_measured_bytes'])} measured"
     )
     time = f"about {duration(estimate['seconds'])} for the whole run, at {estimate['seconds_per_step']:.3g} s a step"
-    assumption = f", if {estimate['ranks']} processes are each as fast as this one" if estimate["ranks"] > 1 else ""
-    return [("Memory", memory), ("Time", time + assumption)]
+    return [("Memory", memory + ", per process" * (estimate["ranks"] > 1)), ("Time", time)]
 
 
 def export_lines(report: dict[str, Any]) -> list[tuple[str, str]]:

@@ -1,12 +1,9 @@
-"""Settings that follow from the model, the data and the hardware. docs/training.md lists the rules."""
+"""Settings that follow from the model and the data. docs/training.md lists the rules."""
 
 import math
 
-import torch
-
-from luthier.kernels.hardware import NARROWEST_TIMED, fastest_products
 from luthier.model.blueprint import Blueprint
-from luthier.recipe.schema import Recipe, Runtime
+from luthier.recipe.schema import Recipe
 
 BATCH_SIZE, LARGE_BATCH_SIZE, MANY_EXAMPLES = 8, 16, 10_000
 """A short run learns more from more, smaller steps. A long one has steps enough, and shares more in larger ones."""
@@ -48,23 +45,3 @@ def with_schedule(
 def in_steps(interval: float, total: int) -> int:
     """An interval below 1 is a fraction of the run."""
     return int(interval) if interval >= 1 else math.ceil(round(interval * total, 6))
-
-
-def with_precision(runtime: Runtime, blueprint: Blueprint, device: torch.device, notices: list[str]) -> Runtime:
-    if (
-        runtime.precision in ("bf16", "fp16")
-        and device.type == "cpu"
-        and blueprint.width >= NARROWEST_TIMED
-        and fastest_products(device, blueprint.width)[0] != runtime.precision
-    ):
-        notices.append(
-            f"{runtime.precision} is not the fastest precision on this processor; --precision auto may be much faster."
-        )
-    if runtime.precision != "auto" and (runtime.matmul != "auto" or runtime.precision != "fp32"):
-        return runtime.replace(matmul="default" if runtime.matmul == "auto" or device.type != "cpu" else runtime.matmul)
-    precision, matmul = fastest_products(device, blueprint.width)
-    precision = precision if runtime.precision == "auto" else runtime.precision
-    matmul = matmul if runtime.matmul == "auto" else runtime.matmul
-    return runtime.replace(
-        precision=precision, matmul=matmul if precision == "fp32" and device.type == "cpu" else "default"
-    )

@@ -1,19 +1,15 @@
-"""`train --dry-run`: load the model, time a few real steps, and keep nothing."""
+"""`train --dry-run`: load the model, time a few real steps on every rank, and keep nothing."""
 
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from luthier.data.packs import tree_size
-from luthier.data.summary import sample_steps
-from luthier.errors import InputError
-from luthier.kernels.hardware import find_device, keep_freed_memory
+from luthier.kernels.hardware import keep_freed_memory
 from luthier.model.memory import memory_in_use
 from luthier.model.world import World
-from luthier.runs.run import Listener, Run
+from luthier.runs.run import Run
 from luthier.runs.stopping import Signals
 from luthier.training.defaults import in_steps
 from luthier.training.learner import Learner
@@ -27,25 +23,21 @@ FORWARD_SHARE = 0.45
 """What an evaluation costs beside a training step on the same tokens."""
 
 
-def _measure(plan: Plan, run: Run) -> dict[str, Any]:
-    recipe = plan.recipe
-    if plan.hardware["sharded"]:
-        raise InputError("A dry run times one process, which would hold the whole model. With --shard, try --steps 3.")
+def _measure(stage: Stage) -> dict[str, Any]:
+    plan, world, run, recipe = stage.plan, stage.world, stage.run, stage.plan.recipe
     if recipe.teacher and recipe.teacher.cache_top_k:
-        plan.notices.append("The dry run times the teacher in memory. Once its cache is filled, steps are faster.")
+        run.emit("notice", text="The dry run times the teacher in memory. Once its cache is filled, steps are faster.")
         plan = replace(plan, recipe=recipe.replace(teacher=recipe.teacher.replace(cache_top_k=None)))
-    world = World(find_device(recipe.runtime.device))
-    start = prepare_start(Stage(plan, 1, 0, world, run, Signals()), first_start(plan), run.path / "base")
-    learner = Learner(plan, start, world, run, lambda: None)
+    start = prepare_start(stage, first_start(plan), run.path / f"base-{stage.number}")
+    learner, steps = Learner(plan, start, world, run, lambda: None), plan.sampled_steps
     run.emit("phase", name="Timing a few steps")
-    steps = sample_steps(plan.corpus, recipe.training.batch_size or 1)
     timings: list[tuple[float, int]] = []
     while len(timings) < 2 or (len(timings) < MOST_STEPS and sum(seconds for seconds, _ in timings) < ENOUGH_SECONDS):
         examples, began = steps[len(timings) % len(steps)], time.perf_counter()
         learner.learn(examples, 0.0, [len(timings)])
-        timings.append((time.perf_counter() - began, tree_size(examples)))
+        timings.append((world.largest([time.perf_counter() - began])[0], tree_size(examples)))
     seconds, tokens = map(sum, zip(*timings[1:], strict=True))  # The first step pays for warming up.
-    per_token = seconds / tokens / plan.hardware["ranks"]
+    per_token = seconds / tokens
     per_step = per_token * sum(map(tree_size, steps)) / len(steps)
     evaluations = 2 + (plan.steps // in_steps(recipe.eval.every, plan.steps) if recipe.eval.every else 0)
     held_out = plan.corpus.held_out[:256]
@@ -53,18 +45,17 @@ def _measure(plan: Plan, run: Run) -> dict[str, Any]:
     return {
         "seconds_per_step": per_step,
         "seconds": per_step * plan.steps + FORWARD_SHARE * per_token * evaluated,
-        "memory_measured_bytes": memory_in_use(world.device),
+        "memory_measured_bytes": int(world.largest([memory_in_use(world.device)])[0]),
     }
 
 
-def time_steps(plans: Sequence[Plan], listener: Listener | None) -> dict[str, Any]:
+def time_steps(plans: Sequence[Plan], run: Run, world: World) -> dict[str, Any]:
+    """`run` is a folder that will be thrown away."""
     keep_freed_memory()
     stages = []
     for number, plan in enumerate(plans, 1):
-        if listener:
-            listener({"event": "plan", "stage": number, "stages": len(plans), **plan.describe()})
-        with tempfile.TemporaryDirectory() as folder:
-            stages.append(_measure(plan, Run(Path(folder), listener)) | plan.describe())
+        run.emit("plan", stage=number, stages=len(plans), **plan.describe())
+        stages.append(plan.describe() | _measure(Stage(plan, number, 0, world, run, Signals())))
     totals = {key: sum(stage[key] for stage in stages) for key in ("seconds", "steps")}
     peaks = {key: max(stage[key] for stage in stages) for key in ("memory_measured_bytes", "memory_estimate_bytes")}
     return stages[0] | totals | peaks | ({"stages": stages} if len(stages) > 1 else {})

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from luthier.data.store import Progress
-from luthier.errors import InputError
+from luthier.errors import InputError, RunError
 from luthier.kernels.hardware import find_device
 from luthier.model.world import World, joined_world
 from luthier.recipe.schema import Recipe
@@ -16,6 +18,7 @@ from luthier.results.export import check_planned_exports
 from luthier.runs import processes
 from luthier.runs.queue import join_queue, wait_for_turn
 from luthier.runs.run import Listener, Run
+from luthier.training.dry_run import time_steps
 from luthier.training.identity import identify, provenance, require_unchanged
 from luthier.training.plan import Plan, plan_training
 from luthier.training.session import carry_out
@@ -26,7 +29,7 @@ def _plan_together(recipe: Recipe, world: World, progress: Progress) -> tuple[li
     if world.size > 1 and recipe.runtime.devices > 1:
         raise InputError("torchrun has started the processes already. Leave out --devices, or resume with --devices 1.")
     plans = plan_training(recipe, progress) if world.leads else []
-    resolved = world.gather(plans and join_stages(recipe, [plan.recipe for plan in plans]))[0]
+    resolved = world.broadcast(plans and join_stages(recipe, [plan.recipe for plan in plans]))
     return plans or plan_training(resolved, progress), resolved
 
 
@@ -55,7 +58,7 @@ def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, deta
         if world.leads:
             record = {"identity": identify(plans), "provenance": provenance(plans)}
             run, lock = stack.enter_context(Run.create(resolved, record, listener))
-        path = world.gather(world.leads and run.path)[0]
+        path = world.broadcast(world.leads and run.path)
         run = run if world.leads else Run(path, writes=False)
         if detach and listener:
             listener({"event": "plan", "stage": 1, "stages": len(plans), **plans[0].describe()})
@@ -68,6 +71,28 @@ def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, deta
                     run.path.mkdir()
             raise
     return run
+
+
+def _rehearse_on_ranks(recipe: Recipe, listener: Listener | None) -> dict[str, Any]:
+    with Run.create(recipe, {"dry": True}, listener) as (run, lock):
+        try:
+            processes.supervise(run, lock, recipe.runtime.devices)
+        except RunError:  # Its advice is about a run, and this one is about to be removed.
+            printed = (run.path / "ranks.log").read_text(errors="replace").strip().rpartition("\n")[2]
+            raise RunError(f"The dry run failed. {printed or 'A rank was killed, perhaps for its memory.'}") from None
+        return dict(run.events("done")[0]["estimate"])
+
+
+def rehearse(recipe: Recipe, listener: Listener | None, progress: Progress) -> dict[str, Any]:
+    with joined_world(find_device(recipe.runtime.device)) as world:
+        plans, resolved = _plan_together(recipe, world, progress)
+        # Under torchrun, the working directory is what the machines are likeliest to share.
+        with tempfile.TemporaryDirectory(dir=Path.cwd() if world.size > 1 else None) as folder:
+            if resolved.runtime.devices > 1:
+                return _rehearse_on_ranks(resolved.replace(out=folder), listener)
+            estimate = time_steps(plans, Run(world.broadcast(folder), listener, writes=world.leads), world)
+            world.wait()
+            return estimate
 
 
 def go_on(run: Run, lock: int | None, recipe: Recipe, progress: Progress, *, detach: bool, queue: bool) -> None:

@@ -69,7 +69,7 @@ def _save(stage: Stage, learner: Learner) -> None:
     path = checkpoints.checkpoint_path(stage.run.path, stage.number, progress.step)
     if not learner.updater.weights_are_finite():
         raise _diverged(progress.step)
-    if stage.world.largest([stage.world.leads and path.exists()])[0]:
+    if stage.world.broadcast(path.exists()):
         return
     learner.save_checkpoint(path)
     stage.emit("checkpoint", progress.step, path=str(path.relative_to(stage.run.path)))

@@ -44,11 +44,13 @@ def build_optimizer(model: Model, settings: Optimizer) -> Any:
     if "galore" in name:
         import galore_torch
 
-        return (
+        optimizer = (
             galore_torch.GaLoreAdamW(groups, **adam, no_deprecation_warning=True)
             if name == "galore"
             else galore_torch.GaLoreAdamW8bit(groups, **adam)
         )
+        optimizer.register_step_post_hook(_lay_projections_out_as_stored)
+        return optimizer
     from bitsandbytes import optim
 
     return (optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit)(groups, **adam)
@@ -56,6 +58,12 @@ def build_optimizer(model: Model, settings: Optimizer) -> Any:
 
 def _is_projector(value: Any) -> bool:
     return hasattr(value, "ortho_matrix")
+
+
+def _lay_projections_out_as_stored(optimizer: Any, *_: Any) -> None:
+    """A new projection is a strided view, with which some processors round otherwise than with its restored copy."""
+    for projector in (value for state in optimizer.state.values() for value in state.values() if _is_projector(value)):
+        projector.ortho_matrix = projector.ortho_matrix.contiguous()
 
 
 def describe_state(optimizer: Any, parameters: dict[str, nn.Parameter]) -> dict[str, dict[str, Any]]:

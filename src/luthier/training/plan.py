@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import psutil
 import torch
 
 from luthier.data.corpus import prepare_corpus
+from luthier.data.example import Example
 from luthier.data.feed import Corpus
-from luthier.data.packs import shared_length, tree_size
+from luthier.data.packs import common_prefix, tree_size
+from luthier.data.sources import with_hub_commits
 from luthier.data.store import Progress
 from luthier.data.summary import sample_steps, summarize
 from luthier.display import gigabytes, short_path
@@ -19,6 +22,7 @@ from luthier.model import memory
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.lengths import with_lengths
 from luthier.model.loading import build_skeleton, training_skeleton
+from luthier.model.precision import with_precision
 from luthier.recipe.schema import Recipe, Teacher
 from luthier.recipe.stages import split_stages
 from luthier.training import compatibility, defaults
@@ -46,10 +50,14 @@ class Plan:
     teacher: Blueprint | None = None
     hardware: dict[str, Any] = field(default_factory=dict)
 
+    @cached_property
+    def sampled_steps(self) -> list[list[Example]]:
+        return sample_steps(self.corpus, self.recipe.training.batch_size or 1)
+
     def describe(self, rows: int = 1) -> dict[str, Any]:
         recipe, per_epoch, teacher = self.recipe, self.corpus.per_epoch, self.recipe.teacher
         batch_size = recipe.training.batch_size or 1
-        description = summarize(self.corpus, self.blueprint.vocabulary, batch_size, rows)
+        description = summarize(self.corpus, self.blueprint.vocabulary, self.sampled_steps, rows)
         description["warnings"] += self.notices
         return (
             description
@@ -73,6 +81,7 @@ def _plan_stage(recipe: Recipe, blueprint: Blueprint, progress: Progress) -> Pla
     recipe = compatibility.with_stored_quantization(recipe, blueprint, notices)
     model = blueprint.spec.replace(revision=blueprint.revision)
     recipe = recipe.replace(model=model, data=with_lengths(recipe.data, blueprint, notices))
+    recipe = with_hub_commits(recipe)
     corpus = prepare_corpus(recipe, blueprint.vocabulary, progress)
     recipe, steps = defaults.with_schedule(recipe, blueprint, corpus.per_epoch, notices)
     learning_rates(recipe.optimizer, steps)
@@ -98,13 +107,8 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[Plan]:
 
 def _memory_need(plan: Plan, skeleton: Any, device: torch.device, ranks: int) -> tuple[memory.MemoryNeed, int]:
     """Also returns the length of the prefix that a step's examples typically share."""
-    recipe = plan.recipe
-    steps = sample_steps(plan.corpus, recipe.training.batch_size or 1)
-    shared = int(
-        np.median(
-            [min(shared_length(step[0].inputs, each.inputs) for each in step) * (len(step) > 1) for step in steps]
-        )
-    )
+    recipe, steps = plan.recipe, plan.sampled_steps
+    shared = int(np.median([common_prefix(step) for step in steps]))
     lengths = int(np.median(plan.corpus.lengths)), plan.corpus.longest, max(map(tree_size, steps))
     need = memory.estimate(recipe, plan.blueprint, skeleton, device, ranks, lengths)
     if recipe.teacher and plan.teacher:
@@ -125,9 +129,7 @@ def _plan_hardware(plan: Plan, device: torch.device) -> None:
     compatibility.require_compatible(plan.recipe, plan.blueprint, device, ranks)
     if plan.recipe.runtime.shard and ranks == 1:
         plan.notices.append("--shard has no effect on one process. Add --devices N.")
-    plan.recipe = plan.recipe.replace(
-        runtime=defaults.with_precision(plan.recipe.runtime, plan.blueprint, device, plan.notices)
-    )
+    plan.recipe = plan.recipe.replace(runtime=with_precision(plan.recipe.runtime, plan.blueprint, device, plan.notices))
     skeleton = training_skeleton(plan.recipe, plan.blueprint)
     need, shared_prefix = _memory_need(plan, skeleton, device, ranks)
     limit = memory.memory_limit(plan.recipe.runtime, device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))

@@ -32,7 +32,7 @@ def first_start(plan: Plan) -> Start:
 
 
 def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signals) -> None:
-    resuming = world.gather(world.leads and bool(run.events("plan")))[0]
+    resuming = world.broadcast(world.leads and bool(run.events("plan")))
     start, steps_before = first_start(plans[0]), 0
     for number, plan in enumerate(plans, 1):
         stage, folder = Stage(plan, number, steps_before, world, run, signals), stage_folder(run.path, number)
@@ -40,15 +40,13 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
         # An adapter on weights that exist only inside the run would not load by itself, so it is merged at the end.
         if plan is plans[-1] and (start.weights is None or plan.recipe.method == "full"):
             folder = run.output
-        if not world.gather(folder.exists())[0]:
+        if not world.broadcast(folder.exists()):
             run.emit("plan", stage=number, stages=len(plans), **plan.describe())
             train_stage(stage, start, plans[-1], folder, resuming=resuming)
             resuming = False
             gc.collect()
-        start, steps_before = (
-            start_after(start, folder),
-            steps_before + world.gather(world.leads and run.record["stages"][number - 1]["steps"])[0],
-        )
+        start = start_after(start, folder)
+        steps_before += world.broadcast(world.leads and run.record["stages"][number - 1]["steps"])
     if world.leads and not run.output.exists():
         run.emit(
             "notice", text="The last adapter sits on weights from an earlier stage, so the output is a merged model."

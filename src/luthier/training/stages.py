@@ -66,7 +66,7 @@ def _sound_checkpoint(stage: Stage) -> Path | None:
                 aside = checkpoint.path.with_name(f"damaged-{checkpoint.path.name}")
                 checkpoints.discard(aside)
                 checkpoint.path.rename(aside)
-    name = stage.world.gather(found)[0]
+    name = stage.world.broadcast(found)
     return stage.run.path / "checkpoints" / name if name else None
 
 
@@ -121,7 +121,7 @@ def train_stage(stage: Stage, start: Start, last: Plan, destination: Path, *, re
         and not scores.summary()["loss"] <= progress.best_scores["loss"]
     ):
         best = checkpoints.checkpoint_path(run.path, stage.number, progress.best_step or 0)
-        if cause := stage.world.gather(stage.world.leads and checkpoints.damage(best))[0]:
+        if cause := stage.world.broadcast(stage.world.leads and checkpoints.damage(best)):
             learner.notify(f"The best checkpoint, {best.name}, is damaged ({cause}). The last step is kept instead.")
         else:
             del learner

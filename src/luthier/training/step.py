@@ -9,20 +9,20 @@ from torch import Tensor
 from luthier.data.example import Example
 from luthier.errors import RunError
 from luthier.model.memory import is_out_of_memory
-from luthier.model.root import Model
+from luthier.model.root import Model, Share
 from luthier.objectives.objective import Objective
 
 
-def _run_packs(model: Model, objective: Objective, examples: Sequence[Example], scale: float) -> tuple[Tensor, int]:
+def _run_packs(model: Model, objective: Objective, share: Share, scale: float) -> tuple[Tensor, int]:
     sums = torch.zeros(len(objective.terms), device=model.device)
-    packs = model.packs(examples)
+    packs = model.packs(share.examples)
     model.zero_grad()
     for pack in packs:
         batch = model.batch(pack)
-        loss, terms = model(batch, objective.scorer(batch, examples), scale)
+        loss, terms = model(batch, objective.scorer(batch, share.examples), scale)
         loss.backward()
         sums += (torch.stack([terms[name] for name in objective.terms]) * batch.weights).sum(1)
-    model.keep_up(len(packs), backward=True)
+    model.keep_up(share, backward=True)
     return sums, sum(pack.tokens.size for pack in packs)
 
 
@@ -50,7 +50,7 @@ def accumulate_gradients(
 ) -> dict[str, float]:
     """Leaves the gradient of the mean loss per trained token, times `loss_scale`, in the parameters of every rank."""
     total_weight = sum(float(example.weights.sum(dtype=float)) for example in examples)
-    own, world = [examples[index] for index in model.own_share(examples)], model.world
+    own, world = model.own_share(examples), model.world
     scale = loss_scale / total_weight * (world.size if model.sharded else 1)  # FSDP averages over ranks.
     while True:
         try:
@@ -62,7 +62,7 @@ def accumulate_gradients(
         # Only here, outside the handler, has the traceback let go of the activations.
         gc.collect()
         torch.cuda.empty_cache()
-        notify(_use_less_memory(model, own))
+        notify(_use_less_memory(model, own.examples))
     if world.size > 1 and not model.sharded:
         world.sum_gradients(list(model.trainable().values()))
     *means, computed = world.sum(torch.cat([sums / total_weight, sums.new_full([1], computed)])).tolist()

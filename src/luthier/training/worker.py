@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from contextlib import suppress
 
 from luthier.errors import Interrupted
 from luthier.model.quiet import quiet_libraries
@@ -19,15 +20,17 @@ def main(path: str) -> None:
     with quiet_libraries():
         from luthier.kernels.hardware import find_device
         from luthier.model.world import joined_world
+        from luthier.training.dry_run import time_steps
         from luthier.training.plan import plan_training
         from luthier.training.session import carry_out
 
         recipe = Run(path).recipe
-        with joined_world(find_device(recipe.runtime.device)) as world:
-            try:
-                carry_out(plan_training(recipe, lambda _: None), Run(path, writes=world.leads), world)
-            except Interrupted:
-                return
+        with joined_world(find_device(recipe.runtime.device)) as world, suppress(Interrupted):
+            plans, run = plan_training(recipe, lambda _: None), Run(path, writes=world.leads)
+            if run.record.get("dry"):
+                run.emit("done", estimate=time_steps(plans, run, world))
+            else:
+                carry_out(plans, run, world)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,11 @@ import json
 import re
 from typing import NamedTuple
 
+from luthier.data.chat_format import MARK
 from luthier.data.samples import Turn
 from luthier.data.vocabulary import Vocabulary
 from luthier.results.gguf.tokenizer import adds_start
 from luthier.results.prompting import Prompting
-
-MARK = "LuthierProbeText"
 
 
 class Frame(NamedTuple):
