@@ -1,9 +1,12 @@
 """What the tests share: data, references computed with plain Transformers, and comparisons."""
 
 import json
+import socket
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -84,3 +87,19 @@ def assert_same_weights(first, second, tolerance=0.0):
     ours, theirs = weights(first), weights(second)
     assert ours
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def workers_of(run):
+    return [each for each in psutil.process_iter(["cmdline"]) if str(run.path) in (each.info["cmdline"] or ())]

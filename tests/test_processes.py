@@ -1,31 +1,18 @@
 """Real processes: detaching, killing, and ranks on gloo."""
 
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import ExitStack
 
-import psutil
 import pytest
-from helpers import assert_same_weights, losses
+from helpers import assert_same_weights, free_port, losses, wait_for, workers_of
 
 import luthier
 from luthier import RunError
 from luthier.runs.lock import locked
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 180
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def workers_of(run):
-    return [each for each in psutil.process_iter(["cmdline"]) if str(run.path) in (each.info["cmdline"] or ())]
 
 
 def test_detach_kill_resume_and_stop(train, cli):
@@ -92,8 +79,7 @@ def test_a_dead_rank_ends_the_run_which_then_resumes(train):
 
 def test_two_torchrun_agents_match_one_process(train, tiny, data, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    port = free_port()
     torchrun = [
         sys.executable,
         "-m",

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import luthier
-from luthier.cli import chat, results, runs, training
+from luthier.cli import chat, results, runs, training, ui
 from luthier.display import quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError
 
@@ -51,6 +51,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": results.export,
     "generate": results.generate,
     "convert": training.convert,
+    "ui": ui.ui,
 }
 for name, command in COMMANDS.items():
     app.command(name)(_exiting_on_signal(command))

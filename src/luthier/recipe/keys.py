@@ -127,6 +127,7 @@ def explain(error: ValidationError, origins: Mapping[str, str], default_origin: 
         known = next((key for key in origins if f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.")), None)
         place = origins[known] if known and path else ": ".join(filter(None, [default_origin, path]))
         cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+        cause = cause.partition(", unable to parse")[0]
         if problem["type"] == "extra_forbidden":
             cause = f"no such setting.{nearest_key(path)}"
         elif problem["type"] == "model_type":

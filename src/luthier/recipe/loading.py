@@ -21,15 +21,15 @@ Overrides = Iterable[str] | Mapping[str, Any]
 PATH_KEYS = ("model.name", "model.tokenizer", "model.start_from", "teacher.name", "data.template")
 
 
-def _holds_text(annotation: Any) -> bool:
+def holds_text(annotation: Any) -> bool:
     if get_origin(annotation) is Annotated:
-        return _holds_text(get_args(annotation)[0])
+        return holds_text(get_args(annotation)[0])
     if get_origin(annotation) is Literal:
         return all(isinstance(choice, str) for choice in get_args(annotation))
     if get_origin(annotation) in (tuple, dict):
         return False
     choices = [choice for choice in get_args(annotation) if choice is not type(None)]
-    return annotation is str or (bool(choices) and all(map(_holds_text, choices)))
+    return annotation is str or (bool(choices) and all(map(holds_text, choices)))
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
@@ -40,7 +40,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     field = keys.fields().get(keys.generic(path))
     if "separators." in path:
         return path, text.replace("\\n", "\n").replace("\\t", "\t")
-    if field is not None and _holds_text(field.annotation) and text != "null":
+    if field is not None and holds_text(field.annotation) and text != "null":
         return path, text  # As YAML, "no" would become false and "a: b" a mapping.
     return path, parse_yaml(text, f"--set {path}")
 

@@ -47,7 +47,8 @@ def loss_plot(curves: Sequence[Curve]) -> str:
     for curve in curves:
         line = " ".join(f"{across(x)},{down(y)}" for x, y in curve.points)
         dashes = ' stroke-dasharray="5 5"' if curve.marked else ""
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.6"{dashes}/>')
+        if not curve.marked or len(curve.points) > 2:  # Before and after alone say nothing about the way between.
+            parts.append(f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.6"{dashes}/>')
         if curve.marked or len(curve.points) == 1:
             parts += [
                 f'<circle cx="{across(x)}" cy="{down(y)}" r="3.5" fill="{curve.colour}"/>' for x, y in curve.points

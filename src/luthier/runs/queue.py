@@ -23,7 +23,8 @@ def wait_for_turn(run: Run) -> bool:
     """False if the run was stopped while it waited."""
     if not _place(run)[0]:
         join_queue(run)
-    while any(is_locked(other.path) and _place(other) < _place(run) for other in find_runs(run.path.parent)):
+    folder = run.path.parent.parent if run.path.parent.name == "runs" else run.path.parent  # All that `runs` lists.
+    while any(is_locked(other.path) and _place(other) < _place(run) for other in find_runs(folder)):
         if run.stop_requested:
             run.emit("stopped", signal=None)
             return False

@@ -15,19 +15,14 @@ from luthier.storage import read_json, write_atomically
 
 
 @cache
-def _templates() -> Environment:
+def templates() -> Environment:
     def as_text(value: Any) -> Any:
         return visible(value) if type(value) is str else value
 
-    templates = Environment(loader=PackageLoader("luthier.runs"), autoescape=True, finalize=as_text, trim_blocks=True)
-    templates.globals |= {"wording": wording}
-    templates.filters["shorten"] = shorten
-    return templates
-
-
-def fragments() -> Any:
-    """The page's parts as functions, which the web page shows too. They escape all text."""
-    return _templates().get_template("parts.html").module
+    environment = Environment(loader=PackageLoader("luthier.runs"), autoescape=True, finalize=as_text, trim_blocks=True)
+    environment.globals |= {"wording": wording}
+    environment.filters["shorten"] = shorten
+    return environment
 
 
 def curves(history: History) -> list[Curve]:
@@ -40,7 +35,7 @@ def curves(history: History) -> list[Curve]:
 def write_report(run: Run) -> None:
     history = History(run.events())
     page = (
-        _templates()
+        templates()
         .get_template("report.html")
         .render(
             name=run.path.name,

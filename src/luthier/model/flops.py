@@ -1,0 +1,37 @@
+"""The multiplications that a training step cannot do without, for time estimates and benchmarks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from luthier.data.example import Example
+from luthier.data.packs import tree_packs
+from luthier.model.blueprint import Blueprint
+
+FORWARD, WITH_INPUT_GRADIENT, WITH_BOTH_GRADIENTS = 2, 4, 6
+"""Operations per weight and token."""
+
+
+def _share_of_experts(config: Any) -> float:
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    return float(getattr(config, "num_experts_per_tok", experts) / experts) if experts else 1.0
+
+
+def useful_flops(skeleton: Any, blueprint: Blueprint, examples: Sequence[Example], *, trains: bool = True) -> float:
+    """Each shared token counts once, the head only where it is scored, and attention only on ancestors."""
+
+    def cost(weight: Any) -> int:
+        passes = FORWARD if not trains else WITH_BOTH_GRADIENTS if weight.requires_grad else WITH_INPUT_GRADIENT
+        return int(passes * weight.numel())
+
+    config, head = blueprint.text_config, skeleton.get_output_embeddings().weight
+    per_token = sum(
+        cost(weight) * (_share_of_experts(config) if ".experts." in name else 1)
+        for name, weight in skeleton.named_parameters()
+        if weight.ndim > 1 and not any(word in name for word in ("embed", "lm_head", "wte", "wpe"))
+    )
+    heads = getattr(config, "num_attention_heads", 1)
+    query_width = heads * (getattr(config, "head_dim", None) or blueprint.width // heads)
+    per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * getattr(config, "num_hidden_layers", 1)
+    (pack,) = tree_packs(examples, sum(map(len, examples)))
+    scored, pairs = len(set(pack.targets.slots.tolist())), int((pack.positions + 1).sum())
+    return float(per_token * pack.tokens.size + cost(head) * scored + per_pair * pairs)

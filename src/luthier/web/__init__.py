@@ -1,0 +1,1 @@
+"""The web page: a client of recipes and run directories, built with Gradio."""

@@ -1,0 +1,33 @@
+"""The columns that a recipe's first file offers, and those that were detected."""
+
+import re
+from itertools import islice
+from typing import Any
+
+from luthier.data.corpus import with_sources
+from luthier.data.parsing import EVIDENCE_ROWS
+from luthier.data.readers.any_file import READERS, read_rows
+from luthier.data.readers.text import read_text
+from luthier.data.rows import Tally
+from luthier.data.sources import find_files
+from luthier.errors import InputError
+from luthier.recipe.schema import Data
+
+
+def column_names(data: Data) -> list[str]:
+    """None for plain text, or for a file that cannot be read, which the preview then explains."""
+    settings = with_sources(data, data.sources, data.split)
+    try:
+        files = [file for source in settings.sources[:1] for file in find_files(source, Tally(), stream=data.stream)]
+        if not files or READERS[files[0].suffix] is read_text:
+            return []
+        rows = islice(read_rows(files[0], settings, Tally()), EVIDENCE_ROWS)
+        return list(settings.sources[0].columns or dict.fromkeys(str(name) for row in rows for name in row.fields))
+    except InputError:
+        return []
+
+
+def detected(plan: dict[str, Any] | None) -> tuple[str, str] | None:
+    """The prompt's and the answer's columns, if the rows were read as such pairs."""
+    pair = plan and re.match(r"prompt: (.+), answer: ([^;]+)", plan["columns"][0])
+    return (pair[1], pair[2]) if pair else None

@@ -1,0 +1,107 @@
+"""One run as the page shows it. Only the new end of its log is read at each look."""
+
+import threading
+from collections import deque
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from luthier.display import amount, duration, gigabytes
+from luthier.runs.events import Event, EventReader
+from luthier.runs.history import History, thinned
+from luthier.runs.pace import Pace
+from luthier.runs.plot import Curve
+from luthier.runs.report import curves
+from luthier.runs.run import Run
+
+LOG_LINES, PRINTED_BYTES = 200, 3000
+
+
+def _log_line(event: Event) -> str | None:
+    loss = "not finite" if event.get("loss") is None else f"{event['loss']:.4f}"
+    match event["event"]:
+        case "step":
+            return f"step {event['step']:,}/{event['steps']:,}: loss {loss}, learning rate {event['lr']:.3g}"
+        case "eval":
+            return f"step {event['step']:,}: held-out loss {loss}"
+        case "checkpoint":
+            return f"Saved {event['path']}"
+        case "resume":
+            return f"Going on after step {event['step']:,}"
+        case "phase" | "notice" | "failed":
+            return str(event.get("name") or event.get("text") or event.get("error"))
+        case "queued" | "done" | "stopped":
+            return str(event["event"]).capitalize()
+    return None
+
+
+class LiveRun:
+    def __init__(self, path: Path) -> None:
+        self.run, self.history, self.pace = Run(path), History(), Pace(0)
+        self.plan: Event = {}
+        self.curves: list[Curve] = []
+        self._reader, self._lock = EventReader(self.run.events_path), threading.Lock()
+        self._recent: deque[Event] = deque(maxlen=LOG_LINES)
+
+    def catch_up(self) -> "LiveRun":
+        with self._lock:
+            events = self._reader.read()
+            self.history.add(events)
+            self._recent.extend(events)
+            for event in events:
+                if event["event"] == "plan" and event["stage"] != self.plan.get("stage"):
+                    self.plan, self.pace = event, Pace(event["steps"])
+                elif event["event"] == "step":
+                    self.pace.add(event)
+            if events:
+                self.curves = [curve._replace(points=thinned(curve.points)) for curve in curves(self.history)]
+        return self
+
+    def log(self) -> list[tuple[float, str]]:
+        """Newest first."""
+        with self._lock:
+            return [(event["time"], line) for event in reversed(self._recent) if (line := _log_line(event))]
+
+    def printed(self) -> str:
+        """The end of what the process printed, which is all that a crash leaves."""
+        logs = [self.run.path / name for name in ("log.txt", "ranks.log")]
+        return "".join(log.read_bytes()[-PRINTED_BYTES:].decode(errors="replace") for log in logs if log.is_file())
+
+    def _phase(self, status: str) -> str:
+        if status == "running":
+            return "Stopping at the next step" if self.run.stop_requested else self.history.phase or "Starting"
+        return {"queued": "Waiting for its turn", "crashed": "Its process ended without a word"}.get(status, "")
+
+    def state(self) -> dict[str, Any]:
+        with self._lock:
+            status, pace, plan, facts = self.run.status, self.pace, self.plan, []
+            finishes = None
+            if pace.recent:
+                last = pace.recent[-1]
+                if status == "running" and self.history.phase == "Training":
+                    finishes = last["time"] + pace.seconds_left
+                    in_stage = " in this stage" if plan["stage"] < plan["stages"] else ""
+                    facts.append((f"Time left{in_stage}", duration(pace.seconds_left)))
+                facts += [("Loss", f"{last['loss']:.3f}"), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
+                facts.append(("Memory", gigabytes(last["memory_bytes"])))
+            if plan:
+                facts.append(("Trainable", f"{amount(plan['trainable_parameters'])} of {amount(plan['parameters'])}"))
+            return {
+                "status": status,
+                "phase": self._phase(status),
+                "plan": plan,
+                "step": pace.step,
+                "facts": facts,
+                "finishes": finishes,
+                "notices": list(self.history.notices[-5:]),
+                "result": self.run.result if status in ("done", "failed") else {},
+            }
+
+
+@lru_cache(maxsize=12)
+def _followed(path: Path, identity: str | None) -> LiveRun:
+    return LiveRun(path)
+
+
+def follow(run: Run) -> LiveRun:
+    return _followed(run.path, run.record.get("id")).catch_up()

@@ -1,0 +1,98 @@
+"""The page's own use of tokenizers and models: previews, starting runs, and replies."""
+
+import gc
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from luthier.api import libraries
+from luthier.checks import require_inputs
+from luthier.data.samples import Turn
+from luthier.recipe.schema import BaseModelSpec, Recipe
+
+if TYPE_CHECKING:
+    from luthier.results.target import Target
+
+EXAMPLES_SHOWN, SECONDS_BETWEEN_PIECES = 3, 0.1
+_loading = threading.RLock()
+_replier = ThreadPoolExecutor(1)
+"""One thread, since a reply of the base model switches the adapter off for everyone."""
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """While Transformers builds a model, it changes settings of the whole process."""
+    with _loading, libraries():
+        yield
+
+
+def import_libraries() -> None:
+    """Ahead of the first preview, which would otherwise wait for them."""
+    with alone():
+        import_module("luthier.training.launch")
+
+
+def describe_plans(recipe: Recipe) -> list[dict[str, Any]]:
+    require_inputs(recipe)
+    with alone():
+        from luthier.training.plan import plan_training
+        from luthier.training.rough_time import rough_seconds
+
+        plans = plan_training(recipe, lambda _: None)
+        return [plan.describe(EXAMPLES_SHOWN) | {"rough_seconds": rough_seconds(plan)} for plan in plans]
+
+
+@lru_cache(maxsize=1)
+def _target(folder: str, modified: float) -> "Target":
+    with alone():
+        from luthier.results.target import Target
+
+        target = Target(BaseModelSpec(name=folder))
+        with target.base():
+            target.model.eval()
+        return target
+
+
+def release_memory() -> None:
+    """A run that is about to start needs it more than the last chat does."""
+    if _target.cache_info().currsize:
+        import torch
+
+        _target.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def stream_reply(
+    folder: str, modified: float, turns: Sequence[Turn], **options: Any
+) -> Generator[tuple[str, bool], None, None]:
+    """The reply so far, again and again, with whether it was cut off. Closing the iterator ends the generation."""
+    so_far, abandoned = [""], threading.Event()
+
+    def note(text: str) -> None:
+        if abandoned.is_set():
+            raise _Abandoned
+        so_far[0] = text
+
+    def work() -> Any:
+        target = _target(folder, modified)
+        from luthier.results.conversation import reply
+
+        return reply(target, turns, on_text=note, **options)
+
+    pending, done = _replier.submit(work), threading.Event()
+    pending.add_done_callback(lambda _: done.set())
+    try:
+        while not done.wait(SECONDS_BETWEEN_PIECES):
+            yield so_far[0], False
+        yield pending.result().text, not pending.result().finished
+    finally:
+        abandoned.set()

@@ -1,0 +1,196 @@
+"""What the New run tab does."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+import luthier
+from luthier.display import short_path
+from luthier.errors import InputError
+from luthier.recipe.command import train_arguments, train_command
+from luthier.recipe.loading import load_recipe
+from luthier.recipe.schema import Recipe
+from luthier.runs.checkpoints import list_checkpoints
+from luthier.web import form, models
+from luthier.web.columns import column_names, detected
+from luthier.web.commands import run_command
+from luthier.web.confinement import require_confined
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
+from luthier.web.new_run_layout import NewRunLayout
+from luthier.web.problems import Problem, locate
+from luthier.web.workspace import Workspace
+
+# The page reloads itself when the server comes back, which must not empty the form.
+KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"
+RECALL_DRAFT = "(text) => sessionStorage.getItem('luthier-recipe') ?? text"
+SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
+  document.querySelector('#form [role=alert]')?.scrollIntoView({block: 'center', behavior: 'smooth'});
+}, 300); }"""
+
+
+class NewRunTab(NewRunLayout):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(workspace)
+        self.workspace, self.data = workspace, self.controls[form.DATA.path]
+        self.inputs = {self.yaml, self.settled, *self.controls.values()}
+        self.notices = {*self.problems.values(), *(fold for folds in self.folds.values() for fold in folds)}
+
+    def connect(self, page: Any, show_run: Any) -> None:
+        """`show_run` is a component that takes the name of a run that has been started."""
+        edits = [self.yaml.blur]
+        for control in self.controls.values():
+            edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.change]
+        panels = {self.preview, self.estimate, self.columns, self.measure, self.measured}
+        latest = AS_TYPED | {"trigger_mode": "always_last"}
+        settling = self._settle, self.inputs, self.inputs | {self.previewed}
+        gr.on(edits, *settling, **latest)
+        page.load(lambda text: text, self.yaml, self.yaml, js=RECALL_DRAFT, **AS_TYPED).then(*settling, **AS_TYPED)
+        self.previewed.change(self._preview, self.inputs, self.notices | panels | self._pickers(), **latest)
+        self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
+        self.upload.upload(self._take_upload, self.upload, self.notices | {self.upload, self.data}, **QUIETLY)
+        self.use_pasted.click(self._take_pasted, self.pasted, self.notices | {self.data}, **QUIETLY)
+        self.measure.click(self._measure, self.inputs, {self.measure, self.measured}, **AS_TYPED)
+
+        def start(typed: Update) -> Iterator[Update]:
+            yield {self.start: gr.update(value="Starting…", interactive=False)}
+            ready = {self.start: gr.update(value="Start", interactive=True)}
+            try:
+                yield ready | {show_run: self._start(typed)} | self._show(None)
+            except Exception as error:
+                yield ready | self._blame(error, typed)
+
+        self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED).then(
+            None, js=SCROLL_TO_PROBLEM
+        )
+
+    def _pickers(self) -> set[Any]:
+        return {self.controls[field.path] for field in form.SECTIONS["columns"]}
+
+    @property
+    def listings(self) -> set[Any]:
+        return {self.data, self.controls["model.start_from"]}
+
+    def list_choices(self) -> Update:
+        starts = []
+        for name, run in self.workspace.runs().items():
+            starts += [name] * run.output.is_dir()
+            starts += [self.workspace.name_of(checkpoint.path) for checkpoint in list_checkpoints(run.path)]
+        return {
+            self.data: gr.update(choices=self.workspace.files()[0]),
+            self.controls["model.start_from"]: gr.update(choices=starts),
+        }
+
+    def _values(self, typed: Update) -> form.Values:
+        return {path: typed[control] or form.EMPTY[path] for path, control in self.controls.items()}
+
+    def _draft(self, typed: Update) -> form.Draft:
+        return form.reconcile(typed[self.yaml] or "", self._values(typed), json.loads(typed[self.settled]))
+
+    def _recipe(self, typed: Update) -> Recipe:
+        recipe = load_recipe(self._draft(typed).settings)
+        require_confined(recipe, self.workspace)
+        return recipe
+
+    def _show(self, problem: Problem | None) -> Update:
+        shown: Update = dict.fromkeys(self.problems.values(), "")
+        if problem:
+            shown[self.problems[problem.section]] = html().problem(problem.text)
+            shown |= {fold: gr.update(open=True) for fold in self.folds[problem.section]}
+        return shown
+
+    def _blame(self, error: Exception, typed: Update) -> Update:
+        return self._show(locate(explain(error), self._values(typed)))
+
+    def _settle(self, typed: Update) -> Update:
+        try:
+            draft, values = self._draft(typed), self._values(typed)
+        except InputError:
+            return {self.previewed: typed[self.yaml]}  # The preview says what is wrong with it.
+        changed = {self.controls[path]: value for path, value in draft.values.items() if value != values[path]}
+        for picker in self._pickers() & changed.keys():  # The preview then offers the other choices.
+            changed[picker] = gr.update(value=changed[picker], choices=[("Automatic", ""), changed[picker]])
+        changed |= {self.yaml: draft.text} if draft.text != typed[self.yaml] else {}
+        return changed | {self.settled: json.dumps(draft.values), self.previewed: draft.text}
+
+    def _take(self, add: Any, given: Any, section: str) -> Update:
+        try:
+            name = add(given)
+        except (InputError, OSError) as error:
+            return self._show(Problem(section, explain(error)))
+        data, templates = self.workspace.files()
+        if name in templates:
+            note = f"{name} is a prompt template. Choose your data, then pick it under Template."
+            return self._show(None) | {self.problems[section]: html().note(note)}
+        return self._show(None) | {self.data: gr.update(value=name, choices=data)}
+
+    def _take_upload(self, uploaded: str) -> Update:
+        taken = self._take(self.workspace.add_upload, Path(uploaded), "data")
+        Path(uploaded).unlink()
+        return taken | {self.upload: None}
+
+    def _take_pasted(self, text: str) -> Update:
+        return self._take(self.workspace.add_pasted, text or "", "paste")
+
+    def _offer_columns(self, recipe: Recipe, plan: dict[str, Any] | None) -> Update:
+        data, names = recipe.data, column_names(recipe.data)
+        offers: Update = {self.columns: gr.update(visible=True)}
+        for field, chosen, found in zip(
+            (form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected(plan) or (None, None), strict=True
+        ):
+            found = None if chosen else found
+            others = dict.fromkeys(name for name in (*names, chosen) if name and name != found)
+            offers[self.controls[field.path]] = gr.update(
+                choices=[(found or "Automatic", ""), *others],
+                label=field.label.replace("column", "(detected)") if found else field.label,
+                visible=bool(found or others),
+            )
+        template = data.template and short_path(data.template)
+        templates = [
+            ("Model's own", ""),
+            *dict.fromkeys(["alpaca", *self.workspace.files()[1], *filter(None, [template])]),
+        ]
+        return offers | {self.controls[form.TEMPLATE.path]: gr.update(choices=templates)}
+
+    def _preview(self, typed: Update) -> Iterator[Update]:
+        cleared = {self.estimate: "", self.measured: "", self.measure: gr.update(visible=False)}
+        recipe = None
+        try:
+            recipe = self._recipe(typed)
+            if not recipe.data.sources and not recipe.stages:
+                yield cleared | self._show(None) | {self.preview: html().welcome()}
+                return
+            yield self._show(None) | {self.estimate: html().busy("Reading the data…")}
+            plans = models.describe_plans(recipe)
+        except Exception as error:
+            problem = locate(explain(error), self._values(typed))
+            offers = self._offer_columns(recipe, None) if recipe else {}
+            yield cleared | offers | self._show(problem) | {self.preview: html().no_preview()}
+            return
+        yield self._offer_columns(recipe, plans[0]) | {
+            self.estimate: html().estimate(plans),
+            self.preview: html().preview(plans, train_command(recipe)),
+            self.measure: gr.update(visible=True),
+            self.measured: "",
+        }
+
+    def _measure(self, typed: Update) -> Iterator[Update]:
+        yield {self.measure: gr.update(interactive=False), self.measured: html().busy("Timing a few steps…")}
+        try:
+            if any(run.status == "running" for run in self.workspace.runs().values()):
+                raise InputError("A run is training, and measuring would take memory from it. Try when it has ended.")
+            models.release_memory()
+            shown = html().measured(run_command(*train_arguments(self._recipe(typed)), "--dry-run"))
+        except Exception as error:
+            shown = html().problem(explain(error))
+        yield {self.measure: gr.update(interactive=True), self.measured: shown}
+
+    def _start(self, typed: Update) -> str:
+        recipe = self._recipe(typed)
+        if not recipe.data.sources and not recipe.stages:
+            raise InputError("No data yet. Drop a file, choose one, or paste some text.")
+        models.release_memory()
+        with models.alone():
+            return self.workspace.name_of(luthier.train(config=self._draft(typed).settings, detach=True, queue=True))

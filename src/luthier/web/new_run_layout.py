@@ -1,0 +1,96 @@
+"""The controls of the New run tab."""
+
+import json
+from typing import Any
+
+import gradio as gr
+
+from luthier.recipe.schema import DEFAULT_MODEL
+from luthier.web import form
+from luthier.web.markup import html, panel
+from luthier.web.problems import RECIPE, START
+from luthier.web.workspace import Workspace
+
+MODELS = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"]
+
+
+class NewRunLayout:
+    def __init__(self, workspace: Workspace) -> None:
+        self.controls: dict[str, Any] = {}
+        self.problems: dict[str, Any] = {}
+        self.folds: dict[str, list[Any]] = {}
+        """What has to be open for a section to be seen."""
+        with gr.Row():
+            with gr.Column(scale=2, min_width=320, elem_id="form"):
+                self._data(workspace)
+                self._dropdown(form.MODEL, MODELS, info="A name on the Hub, or a folder in the workspace")
+                self._problem("model")
+                self.start = gr.Button("Start", variant="primary", size="lg", elem_id="start")
+                self._problem(START)
+                self._folded()
+            with gr.Column(scale=3, min_width=320):
+                self.estimate = panel(elem_id="estimate")
+                self.preview = panel(html().welcome(), elem_id="preview")
+                self.measure = gr.Button("Measure time and memory on a few real steps", size="md", visible=False)
+                self.measured = panel()
+        # Kept in the browser, so that each request is complete in itself, whatever came before it.
+        self.settled = gr.Textbox(json.dumps(form.EMPTY), visible="hidden")
+        self.previewed = gr.Textbox(visible="hidden")
+
+    def _problem(self, section: str, *folds: Any) -> None:
+        self.problems[section] = panel(elem_id=f"problem-{section.split()[0].lower()}")
+        self.folds[section] = list(folds)
+
+    def _dropdown(self, field: form.Field, choices: list[Any], *, typed: bool = True, **options: Any) -> None:
+        self.controls[field.path] = gr.Dropdown(
+            choices,
+            value=field.empty,
+            label=field.label,
+            allow_custom_value=typed,
+            filterable=typed,
+            interactive=True,
+            **{"min_width": 170} | options,
+        )
+
+    def _control(self, field: form.Field) -> None:
+        if field.choices or field.path == "model.start_from":
+            self._dropdown(field, list(field.choices), typed=not field.choices)
+        elif field.is_switch:
+            self.controls[field.path] = gr.Checkbox(field.empty, label=field.label, interactive=True, min_width=170)
+        else:
+            size = {"max_lines": 8 if field.path == "data.system" else 1, "min_width": 170}
+            self.controls[field.path] = gr.Textbox(
+                "", label=field.label, placeholder=field.hint, interactive=True, **size
+            )
+
+    def _data(self, workspace: Workspace) -> None:
+        label = f"CSV, JSON, Excel, Parquet or text, up to {workspace.upload_mb:,} MB"
+        self.upload = gr.File(label=label, height=132, elem_id="upload")
+        self._dropdown(form.DATA, [], info="A file in the workspace, or a Hub data set as owner/name")
+        self._problem("data")
+        with gr.Accordion("Paste text instead", open=False) as fold:
+            example = "JSON, JSON Lines, or plain pairs:\n\nTranslate: cat\n/\nchat\n####\nTranslate: dog\n/\nchien"
+            self.pasted = gr.Textbox(label="Rows", placeholder=example, lines=9, max_lines=14)
+            with gr.Row():
+                for field in form.SEPARATORS:
+                    self._control(field)
+            self.use_pasted = gr.Button("Use this text", size="md")
+            self._problem("paste", fold)
+        with gr.Row(visible=False) as self.columns:
+            for field in (form.PROMPT, form.ANSWER, form.TEMPLATE):
+                self._dropdown(field, [("Automatic", "")], typed=False, min_width=140)
+        self._problem("columns")
+
+    def _folded(self) -> None:
+        with gr.Accordion("More settings", open=False) as more:
+            for title, fields in form.FOLDED.items():
+                with gr.Accordion(title, open=False) as fold:
+                    with gr.Row():
+                        for field in fields:
+                            self._control(field)
+                    self._problem(title, more, fold)
+            with gr.Accordion(RECIPE, open=False) as fold:
+                self.yaml = gr.Code(
+                    form.FIRST_YAML, "yaml", label="Recipe", interactive=True, buttons=["copy"], elem_id="yaml"
+                )
+                self._problem(RECIPE, more, fold)

@@ -1,0 +1,64 @@
+"""Serving the page."""
+
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from starlette.middleware import Middleware
+
+from luthier.display import visible
+from luthier.errors import InputError
+from luthier.web.guard import Guard
+from luthier.web.models import import_libraries
+from luthier.web.page import build_page, look
+from luthier.web.workspace import EXPORTS, Workspace
+
+
+def _require_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        raise InputError(f"Cannot listen on {host}, port {port} ({cause}). Pick another --port or --host.") from None
+
+
+def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int) -> None:
+    """Until Ctrl-C or SIGTERM. Runs are processes of their own, and go on."""
+    _require_free(host, port)
+    os.chdir(root)  # A recipe's relative paths then mean what they would in a terminal there.
+    address = f"[{host}]" if ":" in host else host
+
+    def knows_password(_: str, given: str) -> bool:
+        return secrets.compare_digest(given.encode(), (password or "").encode())
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="luthier-ui-") as incoming, suppress(KeyboardInterrupt):
+        os.environ["GRADIO_TEMP_DIR"] = incoming
+        page = build_page(Workspace(root, upload_mb))
+        page.launch(
+            server_name=address,
+            server_port=port,
+            auth=knows_password if password else None,
+            auth_message="Any user name will do.",
+            allowed_paths=[str(root / EXPORTS)],
+            max_file_size=upload_mb * 1_000_000,
+            app_kwargs={"middleware": [Middleware(Guard, own_host=None if password else address)]},
+            # Said outright, since Gradio would otherwise take these from the environment.
+            **dict.fromkeys(("share", "ssr_mode", "pwa", "mcp_server", "run_history", "enable_monitoring"), False),
+            footer_links=[],
+            quiet=True,
+            prevent_thread_lock=True,
+            **look(),
+        )
+        print(visible(f"Luthier is at http://{address}:{port}, with the workspace {root}"))
+        print("Ctrl-C closes the page. Runs go on without it.", flush=True)
+        try:
+            import_libraries()
+            threading.Event().wait()
+        finally:
+            page.close(verbose=False)

@@ -1,0 +1,119 @@
+"""The one folder that the browser may reach: its data files, uploads and runs."""
+
+import filecmp
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+
+from luthier.data.prompt_template import load_template
+from luthier.data.readers.any_file import READERS, require_known_type
+from luthier.data.readers.data_file import data_suffix
+from luthier.errors import InputError
+from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.run import Run, find_runs, is_run
+from luthier.storage import CONFIGS, partial_path, publish
+
+UPLOADS, EXPORTS = "uploads", "exports"
+MOST_LISTED, MOST_FOLDERS, LARGEST_TEMPLATE = 500, 2000, 20_000
+NOT_DATA = (*CONFIGS, "events.jsonl", "pyvenv.cfg")
+"""A folder with one of these is a model, a run or an environment."""
+
+
+def _is_template(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        return path.suffix == ".json" and path.stat().st_size < LARGEST_TEMPLATE and bool(load_template(str(path)))
+    return False
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return text.startswith("{") or isinstance(json.loads(text), list)
+    return bool(re.match(r"\[\s*\{", text))  # Broken JSON should be reported, not trained as prose.
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    upload_mb: int
+
+    def holds(self, name: str | Path) -> bool:
+        """Links are followed. Hidden files, such as `.env`, do not count."""
+        path = Path(os.path.realpath(self.root / os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on ~unknown)
+        return path.is_relative_to(self.root) and not any(part[0] == "." for part in path.relative_to(self.root).parts)
+
+    def name_of(self, path: str | os.PathLike[str]) -> str:
+        return Path(path).relative_to(self.root).as_posix()
+
+    def _walk(self) -> Iterator[Path]:
+        for folder, folders, files in islice(os.walk(self.root), MOST_FOLDERS):
+            if Path(folder) != self.root and any(name in files for name in NOT_DATA):
+                folders.clear()
+                continue
+            folders[:] = sorted(name for name in folders if name[0] != "." and name not in (EXPORTS, "node_modules"))
+            paths = (Path(folder, name) for name in sorted(files) if data_suffix(name) in READERS)
+            yield from filter(self.holds, paths)
+
+    def files(self) -> tuple[list[str], list[str]]:
+        """The data files and the prompt templates. Any others can still be typed in."""
+        templates = {self.name_of(path): _is_template(path) for path in islice(self._walk(), MOST_LISTED)}
+        return [name for name in templates if not templates[name]], [name for name in templates if templates[name]]
+
+    def runs(self) -> dict[str, Run]:
+        """Newest first."""
+        return {self.name_of(run): run for run in reversed(find_runs(self.root)) if self.holds(run.path)}
+
+    def run(self, name: str | None) -> Run:
+        if not name or not self.holds(name) or not is_run(self.root / name):
+            raise InputError(f"{name}: is not a run in this workspace." if name else "Pick a run first.")
+        return Run.open(self.root / name)
+
+    def latest_weights(self, run: Run) -> Path | None:
+        """Its output, or else its newest checkpoint, unless it is running and may remove that."""
+        if run.output.is_dir():
+            return run.output
+        return None if run.status == "running" else next((each.path for each in list_checkpoints(run.path)), None)
+
+    def weights(self, name: str | None) -> Path:
+        if (folder := self.latest_weights(self.run(name))) is None:
+            raise InputError(f"{name}: has no weights to use yet. Let it finish, or stop it.")
+        return folder
+
+    def _keep(self, staging: Path, name: str) -> str:
+        """Under a new name if this one is taken, since a run may still depend on the earlier file."""
+        stem, dot, suffixes = name.partition(".")
+        for attempt in count(1):
+            path = staging.with_name(name if attempt == 1 else f"{stem}-{attempt}{dot}{suffixes}")
+            if not os.path.lexists(path):
+                publish(staging, path)
+            elif path.is_file() and filecmp.cmp(staging, path, shallow=False):
+                staging.unlink()
+            else:
+                continue
+            return self.name_of(path)
+        raise AssertionError("count() is endless")
+
+    def _staging(self) -> Path:
+        (self.root / UPLOADS).mkdir(exist_ok=True)
+        return partial_path(self.root / UPLOADS / "upload")
+
+    def add_upload(self, uploaded: Path) -> str:
+        require_known_type(uploaded.name, data_suffix(uploaded.name))
+        name = re.sub(r"[^\w.-]+", "-", uploaded.name)[-80:]
+        staging = Path(shutil.copyfile(uploaded, self._staging()))
+        return self._keep(staging, name if name[0].isalnum() and name not in CONFIGS else f"data-{name}")
+
+    def add_pasted(self, text: str) -> str:
+        content = text.encode(errors="backslashreplace")
+        if not text.strip():
+            raise InputError("The box is empty. Paste some rows into it first.")
+        if len(content) > self.upload_mb * 1_000_000:
+            raise InputError(f"The text is over {self.upload_mb:,} MB. Put it in the workspace as a file instead.")
+        staging = self._staging()
+        staging.write_bytes(content)
+        return self._keep(staging, "pasted.json" if _is_json(text.strip()) else "pasted.txt")

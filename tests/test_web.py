@@ -1,0 +1,171 @@
+"""The web page's parts that need no browser."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import example
+from torch.utils.flop_counter import FlopCounterMode
+
+import luthier
+from luthier import InputError
+from luthier.model.blueprint import read_blueprint
+from luthier.model.flops import useful_flops
+from luthier.model.loading import training_skeleton
+from luthier.recipe.command import train_command
+from luthier.recipe.loading import load_recipe
+from luthier.runs.plot import loss_plot
+from luthier.web import form
+from luthier.web.confinement import require_confined
+from luthier.web.live import follow
+from luthier.web.problems import locate
+from luthier.web.workspace import Workspace
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    root = tmp_path / "workspace"
+    (root / "linked").mkdir(parents=True)
+    for path in (tmp_path / "secret.txt", root / "rows.csv", root / ".hidden.csv"):
+        path.write_text("prompt,answer\na,b\n")
+    (root / "linked" / "secret.txt").symlink_to(tmp_path / "secret.txt")
+    monkeypatch.chdir(root)
+    return Workspace(root, 1)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"data={path!r}" for path in ("../secret.txt", "/etc", "~/x.txt", "linked", "*/*.txt", "*/../../*", ".h*")),
+        *(f"{key}=../secret.txt" for key in ("eval.data", "data.template", "model", "model.tokenizer", "teacher")),
+        *(f"{key}=../new" for key in ("model.start_from", "out", "markers.while_training")),
+        "stages=[{data: ../secret.txt}]",
+        "export={to: merged, out: '{run}/../../../x'}",
+    ],
+)
+def test_the_browser_cannot_leave_the_workspace(workspace, setting):
+    with pytest.raises(InputError, match="outside the workspace"):
+        require_confined(load_recipe({"data": "rows.csv"}, overrides=[setting]), workspace)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.trust_remote_code=true",
+        "model.attention=someone/kernel",
+        "model.config={_attn_implementation: someone/kernel}",
+        "lora.options={megatron_core: os}",
+        "stages=[{teacher: {name: a/b, trust_remote_code: true}}]",
+    ],
+)
+def test_the_browser_cannot_turn_on_remote_code(workspace, setting):
+    with pytest.raises(InputError, match="only from a terminal"):
+        require_confined(load_recipe({"data": "rows.csv"}, overrides=[setting]), workspace)
+
+
+def test_workspace_files_and_hub_names_are_offered_and_allowed(workspace):
+    Path("template.json").write_text('{"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction}"}')
+    assert workspace.files() == (["rows.csv"], ["template.json"])
+    require_confined(load_recipe({"data": ["r*.csv", "team/set", "hf://datasets/a/b"], "out": "runs/a"}), workspace)
+
+
+def test_an_upload_never_replaces_another(workspace, tmp_path):
+    incoming, names = tmp_path / ".a b.csv.gz", []
+    for content in ("one", "two", "one"):
+        incoming.write_text(content)
+        names.append(workspace.add_upload(incoming))
+    assert names[0] == names[2] != names[1]
+    assert [Path(name).read_text() for name in names] == ["one", "two", "one"]
+    assert all(map(workspace.holds, names))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "sky", "answer": "blue"}\n{"prompt": "sea", "answer": "green"}',
+        '[{"prompt": "sky", "answer": "blue"},\n {"prompt": "sea", "answer": "green"}]',
+        "[1] sky\n/\nblue\n####\nsea\n/\ngreen",
+    ],
+)
+def test_pasted_text(workspace, trained, text):
+    assert trained(workspace.add_pasted(text)) == ["blue<|im_end|>", "green<|im_end|>"]
+
+
+def test_edited_fields_win_and_the_rest_follow_the_yaml():
+    typed = {"lora.target_modules": "q_proj, v_proj", "optimizer.lr": "3e-4", "data.separators.answer": r"\n=\n"}
+    draft = form.reconcile("lora: {rank: 4, dora: true}\noptimizer: {lr: 1}", form.EMPTY | typed, form.EMPTY)
+    recipe = load_recipe(draft.settings)
+    assert (recipe.lora.target_modules, recipe.lora.dora, recipe.optimizer.lr) == (("q_proj", "v_proj"), True, 3e-4)
+    assert (recipe.data.separators.answer, draft.values["lora.rank"]) == ("\n=\n", "4")
+    emptied = form.reconcile(draft.text, draft.values | dict.fromkeys([*typed, "lora.rank"], ""), draft.values)
+    assert emptied.settings == {"lora": {"dora": True}}
+
+
+@pytest.mark.parametrize(
+    ("typed", "section"),
+    [
+        ({"lora.rank": "0"}, "Method"),
+        ({"teacher.alpha": "0.3"}, "Teacher"),
+        ({"teacher.name": "./nothing"}, "Teacher"),
+        ({"model.name": "./nothing"}, "model"),
+        ({"data.sources": "nothing.csv"}, "data"),
+        ({"data.answer": "nothing"}, "columns"),
+        ({"eval.rows": "500"}, "Evaluation and saving"),
+        ({"eval.data": "nothing.csv"}, "Evaluation and saving"),
+        ({"lora.target_modules": "nothing"}, "Method"),
+    ],
+)
+def test_an_error_is_placed_beside_its_cause(tiny, data, typed, section):
+    values = form.EMPTY | {"data.sources": Path(data).name, "model.name": tiny()} | typed
+    with pytest.raises(InputError) as error:
+        luthier.train(config=form.reconcile("", values, form.EMPTY).settings)
+    assert locate(str(error.value), values).section == section, error.value
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data": {"sources": ["a b.csv", "c.csv"], "system": "-it's $HOME\n`x`", "separators": {"answer": "\n=\n"}}},
+        {"data": {"sources": {"path": "a/b", "limit": 3}, "stream": True}, "eval": {"rows": 0.1, "data": "e.csv"}},
+        {"lora": {"target_modules": ["no"], "options": {"a": 1e-5}}, "trackers": {"wandb": {}}, "teacher": "a/b"},
+        {"optimizer": {"lr": 1e-5}, "stages": [{"optimizer": {"lr": 0.5}}], "out": "x", "training": {"epochs": 2}},
+    ],
+)
+def test_the_command_shown_means_the_same_recipe(cli, monkeypatch, settings):
+    def note(data, *, config, set, on_event, detach, queue, **options):
+        meant.append(load_recipe(config, {"data": data, **options}, set))
+        raise InputError("Not trained.")
+
+    meant, recipe = [], load_recipe(settings)
+    monkeypatch.setattr(luthier, "train", note)
+    cli(*shlex.split(train_command(recipe))[1:])
+    assert meant == [recipe]
+
+
+def test_a_long_run_is_read_once_and_drawn_small(train):
+    run = train(steps=1)
+    (first,) = run.events("step")
+    with run.events_path.open("a") as log:
+        log.writelines(json.dumps(first | {"step": step, "loss": 1e5 / step}) + "\n" for step in range(2, 100_001))
+    (training, _) = follow(run).curves
+    assert training.points[-1] == pytest.approx((1e5, 1), rel=2e-3)
+    assert len(loss_plot([training])) < 10_000
+    assert follow(run).curves[0] is training
+
+
+def test_another_address_needs_a_password(cli, monkeypatch):
+    monkeypatch.delenv("LUTHIER_PASSWORD", raising=False)
+    status, _, message = cli("ui", "--host", "0.0.0.0")
+    assert (status, "LUTHIER_PASSWORD" in message) == (2, True)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_time_estimate_counts_what_torch_counts(tiny, method):
+    recipe = load_recipe(None, {"model": tiny(num_hidden_layers=8), "method": method})
+    blueprint = read_blueprint(recipe.model.replace(attention="eager"))
+    skeleton = training_skeleton(recipe, blueprint).to_empty(device="cpu")
+    with FlopCounterMode(display=False) as counter:
+        skeleton(input_ids=torch.arange(4)[None]).logits.sum().backward()
+    assert useful_flops(skeleton, blueprint, [example(range(5))]) == pytest.approx(counter.get_total_flops(), rel=0.05)
