@@ -3,6 +3,7 @@
 Each returns the time at which training began and at which each step ended.
 """
 
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: i
 
     with tempfile.TemporaryDirectory() as folder:
         options |= {"model": model, "method": method, "batch_size": batch_size, "epochs": epochs, "lr": LEARNING_RATE}
-        run = luthier.train(data, out=Path(folder) / "run", eval_rows=0, max_length=MAX_LENGTH, **options)
+        run = luthier.train(data, out=Path(folder) / "run", eval_rows=0, **{"max_length": MAX_LENGTH} | options)
         began = next(event["time"] for event in run.events("phase") if event["name"] == "Training")
         steps = run.events("step")
         return {
@@ -29,23 +30,54 @@ def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: i
         }
 
 
+def arithmetic(data: str, model: str, method: str, batch_size: int, **_: Any) -> Figures:
+    """A step's useful operations, and the most a second that plain products reach at the model's width."""
+    from luthier.recipe.loading import load_recipe
+    from luthier.training.plan import plan_training
+    from luthier.training.rough_time import matmul_rate, step_flops
+
+    options = {"data": data, "model": model, "method": method, "batch_size": batch_size, "max_length": MAX_LENGTH}
+    (plan,) = plan_training(load_recipe(None, options | {"eval_rows": 0}), lambda _: None)
+    sizes = (512, 1024, 2048) if plan.hardware["device"] == "cpu" else (4096, 16384, 65536)
+    return {"flops": step_flops(plan), "rate": max(matmul_rate(plan, tokens) for tokens in sizes * 2)}
+
+
+def _plain_model(model: str, method: str, dtype: Any) -> tuple[Any, Any]:
+    """With the adapter for TRL to add."""
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    loading: dict[str, Any] = {}
+    if method == "qlora":
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)}
+    adapter = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading), None if method == "full" else adapter
+
+
+def _unsloth_model(model: str, method: str, dtype: Any) -> tuple[Any, None]:
+    from unsloth import FastLanguageModel
+
+    options = {"load_in_4bit": method == "qlora", "full_finetuning": method == "full", "dtype": dtype}
+    network, _ = FastLanguageModel.from_pretrained(model, MAX_LENGTH, use_gradient_checkpointing=False, **options)
+    if method != "full":
+        adapter = {"r": RANK, "lora_alpha": 2 * RANK, "use_gradient_checkpointing": False}
+        network = FastLanguageModel.get_peft_model(network, **adapter)
+    return network, None
+
+
 def trl_trainer(
     data: str, model: str, method: str, batch_size: int, epochs: int, precision: str, micro_batch: int, folder: str
 ) -> Any:
     """TRL at its fastest settings: no activation checkpointing, rows grouped by length, 16-bit weights if fast."""
     import datasets
     import torch
-    from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+    from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
     datasets.disable_caching()
     dtype = torch.bfloat16 if precision == "bf16" and method != "full" else torch.float32
-    loading: dict[str, Any] = {}
-    if method == "qlora":
-        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-        loading = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)}
-    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading)
+    network, adapter = (_unsloth_model if "unsloth" in sys.modules else _plain_model)(model, method, dtype)
     settings = SFTConfig(
         output_dir=folder,
         per_device_train_batch_size=micro_batch,
@@ -61,13 +93,12 @@ def trl_trainer(
         report_to="none",
         disable_tqdm=True,
     )
-    adapter = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     return lambda: SFTTrainer(
         network,
         settings,
         train_dataset=datasets.Dataset.from_json(data, cache_dir=folder),
         processing_class=AutoTokenizer.from_pretrained(model),
-        peft_config=None if method == "full" else adapter,
+        peft_config=adapter,
     )
 
 
@@ -90,3 +121,9 @@ def trl_steps(**job: Any) -> Figures:
         trainer.add_callback(Clock())
         trainer.train()
     return {"times": times, "micro_batch": job["micro_batch"]}
+
+
+def unsloth_steps(**job: Any) -> Figures:
+    import unsloth  # noqa: F401 (it patches TRL and Transformers, and must be imported before them)
+
+    return trl_steps(**job)

@@ -34,6 +34,45 @@ def short_rows(path: Path, *, list_labels: bool = False) -> list[Row]:
     return [_row(record["text"], record["category"], system) for record in records]
 
 
+def _tool(category: str) -> Row:
+    text = {"type": "string", "description": "The customer's message, word for word."}
+    parameters = {"type": "object", "properties": {"message": text}, "required": ["message"]}
+    return {
+        "name": category,
+        "description": f"Open a ticket about {category.replace('_', ' ')}.",
+        "parameters": parameters,
+    }
+
+
+def tool_rows(path: Path) -> list[Row]:
+    """Three calls and their results, under one of four lists of five tools. The last call is trained.
+
+    The list is in the system prompt, since the model's template would drop it for TRL.
+    """
+    by_category: dict[str, list[str]] = {}
+    for row in short_rows(path):
+        by_category.setdefault(row["completion"][0]["content"], []).append(row["prompt"][0]["content"])
+    choose, rows = random.Random(0), []
+    lists = [choose.sample(sorted(by_category), 5) for _ in range(4)]
+    for number in range(2000):
+        tools = choose.choice(lists)
+        turns = [("system", f"Answer by calling one of these tools:\n{json.dumps(list(map(_tool, tools)))}")]
+        for name in choose.sample(tools, 3):
+            message = choose.choice(by_category[name])
+            turns += [("user", message), ("assistant", json.dumps({"name": name, "arguments": {"message": message}}))]
+            turns += [("user", json.dumps({"ticket": number})), ("assistant", f"I have opened ticket {number}.")]
+        *prompt, call = ({"role": role, "content": content} for role, content in turns[:-2])
+        rows.append({"prompt": prompt, "completion": [call]})
+    return rows
+
+
+def long_rows(path: Path) -> list[Row]:
+    """Worked problems in a row, enough of them that every peer cuts the answer at the length limit."""
+    solved = [f"{row['prompt'][0]['content']}\n{row['completion'][0]['content']}" for row in maths_rows(path)]
+    sheets = ("\n\n".join(solved[start : start + 36]) for start in range(0, len(solved) - 35, 36))
+    return [_row(f"Write worksheet {number}.", sheet) for number, sheet in enumerate(sheets)]
+
+
 @dataclass(frozen=True)
 class Workload:
     file: str
@@ -60,6 +99,8 @@ WORKLOADS = {
     "maths-qlora": Workload("maths", maths_rows, method="qlora"),
     "maths-full": Workload("maths", maths_rows, method="full"),
     "maths-360m": Workload("maths", maths_rows, model=LARGER),
+    "tools": Workload("short", tool_rows, batch_size=8),
+    "long": Workload("maths", long_rows, batch_size=1, cpu_micro_batches=(1,)),
 }
 
 

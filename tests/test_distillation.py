@@ -14,7 +14,7 @@ from luthier.objectives.distill import Distillation
 from luthier.objectives.teacher_cache import TeacherCache
 from luthier.recipe.schema import Teacher
 from luthier.training import teacher as teaching
-from luthier.training.step import accumulate_gradients
+from luthier.training.step import accumulate_gradients, prepare
 
 KINDS = ["forward", "reverse", "js"]
 
@@ -41,7 +41,7 @@ def test_loss_and_gradients_equal_the_formula(tiny, kind, sizes):
     loss = 0.7 * 9 * kl + 0.3 * cross_entropy
     loss.backward()
     objective = Distillation(Teacher(name=folder, alpha=0.7, temperature=3, divergence=kind), teacher, 320)
-    stats = accumulate_gradients(student, objective, examples)
+    stats = accumulate_gradients(student, objective, prepare(student, examples))
     assert [stats[name] for name in objective.terms] == pytest.approx(
         [loss.item(), kl.item(), cross_entropy.item()], rel=1e-4
     )

@@ -8,7 +8,7 @@ import torch
 from helpers import example, losses, plain_loss
 from tiny import ARCHITECTURES, make_model
 
-from luthier.kernels import tree, tree_attention
+from luthier.kernels import attention, tree, tree_attention
 from luthier.kernels.lora_linear import fused_linear
 from luthier.model.blueprint import read_blueprint
 from luthier.model.loading import build_model
@@ -17,7 +17,7 @@ from luthier.model.world import World
 from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe
 from luthier.results.scoring import score_examples
-from luthier.training.step import accumulate_gradients
+from luthier.training.step import accumulate_gradients, prepare
 
 PADDED = {"lfm2", "bloom"}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -56,7 +56,7 @@ def assert_matches(model, reference, examples):
     reference.zero_grad()
     expected = plain_loss(reference, examples)
     expected.backward()
-    stats = accumulate_gradients(model.train(), Supervised(), examples)
+    stats = accumulate_gradients(model.train(), Supervised(), prepare(model, examples))
     assert stats["loss"] == pytest.approx(expected.item(), rel=2e-5)
     theirs = {name: each.grad for name, each in reference.named_parameters() if each.requires_grad}
     assert max(grad.abs().max() for grad in theirs.values()) > 1e-3
@@ -86,6 +86,14 @@ def test_small_blocks_and_chunks_change_nothing(tiny, monkeypatch, architecture,
     model, reference, _ = load(tiny(architecture, tie_word_embeddings=True), "full")
     model.chunk_rows = 5
     assert_matches(model, reference, awkward_examples())
+
+
+@pytest.mark.parametrize("architecture", ["granite", "gemma3_text"])
+def test_long_rows_change_nothing(tiny, monkeypatch, architecture):
+    monkeypatch.setattr(attention, "LONG_ROW", 10)
+    model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
+    for model.pack_tokens in (1, 45):
+        assert_matches(model, reference, awkward_examples())
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -159,7 +167,9 @@ def test_the_balancing_loss_of_experts_is_kept(tiny):
     balance = reference(input_ids=torch.arange(29)[None]).aux_loss
     expected = plain_loss(reference, [item]) + 0.5 * balance
     expected.backward()
-    assert accumulate_gradients(model, Supervised(), [item])["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert accumulate_gradients(model, Supervised(), prepare(model, [item]))["loss"] == pytest.approx(
+        expected.item(), rel=1e-5
+    )
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=2e-5)
 
@@ -169,7 +179,7 @@ def test_attention_dropout_has_the_right_gradient():
 
     def attend(query, key, value):
         torch.manual_seed(0)
-        return tree_attention.tree_attention(None, query, key, value, luthier_tree=layout, dropout=0.4, softcap=2.0)[0]
+        return attention.attend(None, query, key, value, luthier_tree=layout, dropout=0.4, softcap=2.0)[0]
 
     inputs = [torch.randn(1, heads, 5, 3, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
     assert torch.autograd.gradcheck(attend, inputs, atol=1e-5)

@@ -78,9 +78,9 @@ def _targets(examples: Sequence[Example], members: Sequence[int], paths: Sequenc
     return Targets(*(column[by_slot] for column in joined))
 
 
-def _tree(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
+def _tree(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int], share: bool) -> Pack:
     inputs = [all_inputs[member] for member in members]
-    shared = [0, *map(shared_length, inputs, inputs[1:])]
+    shared = [0, *map(shared_length, inputs, inputs[1:])] if share else [0] * len(inputs)
     size = sum(map(len, inputs)) - sum(shared)
     tokens, positions, ends, lengths = np.empty((4, size), np.int64)
     paths: list[Indices] = []
@@ -123,16 +123,20 @@ def groups_of_relatives(examples: Sequence[Example], count: int) -> list[list[in
     return _even_groups(order, lengths, shared, [False] * len(order), sum(lengths), count)
 
 
-def tree_packs(examples: Sequence[Example], pack_tokens: int, alone_above: int | None = None) -> list[Pack]:
+def tree_packs(
+    examples: Sequence[Example], pack_tokens: int, alone_above: int | None = None, *, share: bool = True
+) -> list[Pack]:
     """Packs of at most `pack_tokens` tokens and of similar size. A longer example is a pack by itself.
 
     `alone_above` keeps long examples apart, for models whose RoPE depends on the longest position in a pass.
     """
     inputs = _inputs(examples, alone_above)
     order, lengths, shared = _sorted(inputs)
+    shared = shared if share else [0] * len(shared)
     alone = [alone_above is not None and length > alone_above for length in lengths]
     count = len(_cut(lengths, shared, alone, pack_tokens))
-    return [_tree(examples, inputs, group) for group in _even_groups(order, lengths, shared, alone, pack_tokens, count)]
+    groups = _even_groups(order, lengths, shared, alone, pack_tokens, count)
+    return [_tree(examples, inputs, group, share) for group in groups]
 
 
 def _rows(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:

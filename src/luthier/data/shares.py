@@ -1,6 +1,7 @@
 """Sharing a step's examples out among ranks. The step lasts as long as its largest share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ Shares = list[list[int]]
 
 def _dealt_evenly(work: NDArray[np.float64], ranks: int) -> Shares:
     """Largest first to whoever has least, then swaps between the fullest and the emptiest while they help."""
-    owners, loads = np.zeros(len(work), int), np.zeros(ranks)
+    owners = np.zeros(len(work), int)
+    loads: NDArray[Any] = np.zeros(ranks)
     for index in np.argsort(-work, kind="stable"):
         owners[index] = loads.argmin()
         loads[owners[index]] += work[index]

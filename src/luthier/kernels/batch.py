@@ -1,13 +1,15 @@
 """A pack as tensors on the device, with its scored positions cut into chunks."""
 
+from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from luthier.data.packs import Pack
+from luthier.kernels.transfer import to_device
 from luthier.kernels.tree import Tree
 
 
@@ -25,12 +27,7 @@ class Chunk(NamedTuple):
 
 class Batch:
     def __init__(self, pack: Pack, device: torch.device, chunk_rows: int) -> None:
-        def move(array: Any) -> Tensor:
-            tensor = torch.from_numpy(np.ascontiguousarray(array))
-            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(
-                device, non_blocking=device.type == "cuda"
-            )
-
+        move = partial(to_device, device=device)
         self.pack = pack
         self.tokens, self.positions, self.lengths = move(pack.tokens), move(pack.positions), move(pack.lengths)
         self.tree = None if pack.subtree_ends is None else Tree(pack.subtree_ends, pack.positions[0], device)

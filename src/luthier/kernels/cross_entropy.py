@@ -14,4 +14,5 @@ def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Te
     if scale is None:
         return terms | {"correct": logits.argmax(-1)[chunk.target_rows] == chunk.tokens}, None
     grad = log_probabilities.exp_().mul_(chunk.row_weights[:, None] * scale)
-    return terms, grad.index_put_((chunk.target_rows, chunk.tokens), chunk.weights * -scale, accumulate=True)
+    grad.view(-1).index_add_(0, chunk.target_rows * grad.shape[1] + chunk.tokens, chunk.weights, alpha=-scale)
+    return terms, grad

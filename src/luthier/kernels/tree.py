@@ -1,13 +1,15 @@
 """A pack's prefix tree, cut into blocks of queries with the keys that each block may see."""
 
+from collections.abc import Callable, Hashable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from luthier.data.packs import Indices
+from luthier.kernels.transfer import to_device
 
 CPU_BLOCK, ACCELERATOR_BLOCK = 128, 1024
 
@@ -25,7 +27,15 @@ class Tree:
     def __init__(self, subtree_ends: Indices, positions: Indices, device: torch.device) -> None:
         self.subtree_ends, self.positions, self.device = subtree_ends, positions, device
         self.windows_seen: set[int | None] = set()
-        self._blocks: dict[tuple[int | None, torch.dtype, torch.device], list[Block]] = {}
+        self.is_flat = bool(((np.diff(positions) == 1) | (positions[1:] == 0)).all())
+        """Whether it is whole rows one after another, with no branch."""
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """What one layer has derived from the tree, the others reuse."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def _edges(self) -> list[int]:
         """Cut at branch starts, where a block has the fewest ancestors, and evenly within long branches."""
@@ -48,17 +58,13 @@ class Tree:
         if window is not None:
             visible &= self.positions[queries] - self.positions[keys] < window
         first_masked = min(int(np.argmin(np.append(visible.all(0), False))), len(keys) - 1)
-        bias = torch.from_numpy(np.where(visible[:, None, first_masked:], np.float32(0), -np.float32(np.inf)))
-        contiguous = end - keys[0] == len(keys)
-        where = slice(int(keys[0]), end) if contiguous else torch.from_numpy(keys).to(device, non_blocking=True)
-        return Block(start, end, where, bias.to(dtype).to(device, non_blocking=True))
+        bias = np.where(visible[:, None, first_masked:], np.float32(0), -np.float32(np.inf))
+        where = slice(int(keys[0]), end) if end - keys[0] == len(keys) else to_device(keys, device)
+        return Block(start, end, where, to_device(bias, device).to(dtype))
 
     def blocks(self, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
-        self.windows_seen.add(window)
-        window = None if window is not None and window > self.positions.max() else window
-        if (window, dtype, device) not in self._blocks:
-            edges = self._edges()
-            self._blocks[window, dtype, device] = [
-                self._block(start, end, window, dtype, device) for start, end in pairwise(edges)
-            ]
-        return self._blocks[window, dtype, device]
+        reach = None if window is not None and window > self.positions.max() else window
+        return self.once(
+            ("blocks", reach, dtype, device),
+            lambda: [self._block(start, end, reach, dtype, device) for start, end in pairwise(self._edges())],
+        )

@@ -7,14 +7,8 @@ from torch import Tensor
 
 from luthier.kernels.tree import Block, Tree
 
-NAME = "luthier_tree"
 MOST_KEYS_KEPT = 768
 """Blocks with more keys recompute their probabilities in the backward pass, so memory is linear in length."""
-HARMLESS_TENSORS = {"position_ids", "cache_position", "input_ids"}
-
-
-class Unsupported(Exception):
-    """The model asks for something that tree attention does not do."""
 
 
 class _Settings(NamedTuple):
@@ -104,28 +98,17 @@ class _TreeAttention(torch.autograd.Function):
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None
 
 
-def tree_attention(
-    module: Any,
-    query: Tensor,  # [1, heads, tokens, width]
+def blockwise_attention(
+    query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
-    *,
-    luthier_tree: Tree | None = None,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """The attention function that Transformers calls in place of its own."""
-    if luthier_tree is None:
-        raise Unsupported("its layers do not pass arguments on to their attention function")
-    unknown = [name for name, item in others.items() if isinstance(item, Tensor) and name not in HARMLESS_TENSORS]
-    if unknown or attention_mask is not None:
-        raise Unsupported(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
-    dtype, scale = value.dtype, query.shape[-1] ** -0.5 if scaling is None else scaling
-    settings = _Settings(luthier_tree.blocks(sliding_window, dtype, value.device), scale, softcap, dropout)
-    query, key, value = query.squeeze(0).transpose(0, 1).to(dtype), key.squeeze(0).to(dtype), value.squeeze(0)
-    with torch.autocast(value.device.type, enabled=False):
-        return _TreeAttention.apply(query, key, value, settings).unsqueeze(0), None
+    tree: Tree,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+    dropout: float,
+) -> Tensor:
+    """[1, heads, tokens, width] each, to [1, tokens, heads, width]."""
+    settings = _Settings(tree.blocks(window, value.dtype, value.device), scale, cap, dropout)
+    by_token = query.squeeze(0).transpose(0, 1)
+    return _TreeAttention.apply(by_token, key.squeeze(0), value.squeeze(0), settings).unsqueeze(0)

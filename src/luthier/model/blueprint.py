@@ -35,6 +35,14 @@ class Blueprint:
         return int(getattr(self.text_config, "hidden_size", None) or 1024)
 
     @property
+    def heads(self) -> int:
+        return int(getattr(self.text_config, "num_attention_heads", None) or 1)
+
+    @property
+    def head_width(self) -> int:
+        return int(getattr(self.text_config, "head_dim", None) or self.width // self.heads)
+
+    @property
     def ropes(self) -> list[dict[str, Any]]:
         """The RoPE settings: none, one, or one for each kind of layer."""
         parameters = getattr(self.text_config, "rope_parameters", None) or {}

@@ -29,8 +29,7 @@ def useful_flops(skeleton: Any, blueprint: Blueprint, examples: Sequence[Example
         for name, weight in skeleton.named_parameters()
         if weight.ndim > 1 and not any(word in name for word in ("embed", "lm_head", "wte", "wpe"))
     )
-    heads = getattr(config, "num_attention_heads", 1)
-    query_width = heads * (getattr(config, "head_dim", None) or blueprint.width // heads)
+    query_width = blueprint.heads * blueprint.head_width
     per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * getattr(config, "num_hidden_layers", 1)
     (pack,) = tree_packs(examples, sum(map(len, examples)))
     scored, pairs = len(set(pack.targets.slots.tolist())), int((pack.positions + 1).sum())

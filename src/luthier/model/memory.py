@@ -117,8 +117,7 @@ def estimate(
     logits = min(LOGITS_PER_CHUNK[device.type], longest * 16 * blueprint.vocabulary.size) * (
         28 if recipe.teacher else 12
     )
-    heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or width // heads
+    heads, head_width = blueprint.heads, blueprint.head_width
     attention = 2 * head_width * (heads + (getattr(config, "num_key_value_heads", None) or heads))
     wide = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
     wide = (max(wide) if isinstance(wide, list) else wide) * (getattr(config, "num_experts_per_tok", None) or 1)
@@ -145,8 +144,8 @@ def _advice(recipe: Recipe, need: MemoryNeed, limit: float) -> str:
 def fit(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float, shared_prefix: int) -> Runtime:
     """The largest useful pack that fits; activation checkpointing only if none does."""
     runtime = recipe.runtime
-    # A pack recomputes the prefix that its rows share, so it should hold at least as much again.
-    largest = max(PACK_TOKENS[device.type], 2 * shared_prefix)
+    # A pack recomputes the prefix that its rows share, so that should be a small part of it.
+    largest = max(PACK_TOKENS[device.type], 4 * shared_prefix)
     sizes = (
         [runtime.pack_tokens]
         if runtime.pack_tokens

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ import luthier
 from luthier.data.example import Example
 from luthier.data.packs import Pack, padded_packs, tree_packs
 from luthier.errors import first_line
+from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
 from luthier.kernels.cross_entropy import cross_entropy
+from luthier.kernels.flex import NARROWEST_HEAD, TILE
 from luthier.kernels.hardware import machine_key
-from luthier.kernels.tree_attention import Unsupported
 from luthier.model.head_transform import measure_head
 from luthier.model.root import FastPaths, Model
 from luthier.model.sharding import local_part
@@ -32,14 +34,18 @@ WITHOUT = {
     "tree": "Prefix sharing is off for this model, which trains on padded rows",
     "fused": "Fused layers are off for this model",
     "head": "The chunked head is off for this model, which computes full logits",
+    "flex": "FlexAttention is off, so attention runs block by block",
+    "varlen": "Variable-length attention is off",
+    "compiled": "torch.compile is off",
 }
 
 
-def _examples(model: Model) -> list[Example]:
-    """A shared start, a branch, and a row of its own."""
+def _examples(model: Model, stretch: int = 1) -> list[Example]:
+    """A shared start, a branch, and a row of its own. `stretch` makes every part that many times as long."""
     vocabulary = model.blueprint.vocabulary
-    words = np.resize(np.array([*vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size, 20)
-    rows = [words[:9], np.concatenate([words[:3], words[9:15]]), words[:10:-1]]
+    words = np.array([*vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size
+    parts = np.resize(words, (20, stretch))
+    rows = [part.flatten() for part in (parts[:9], np.concatenate([parts[:3], parts[9:15]]), parts[:10:-1])]
     return [Example(row, np.minimum(np.arange(len(row)), 1).astype(np.float32)) for row in rows]
 
 
@@ -71,10 +77,11 @@ def _logits(model: Model, pack: Pack, *, backward: bool) -> Tensor:
     return terms["logits"].cpu()[np.lexsort((pack.targets.offsets, pack.targets.examples))]
 
 
-def _outcome(model: Model, paths: FastPaths) -> tuple[Tensor, Tensor]:
+def _outcome(model: Model, paths: FastPaths, stretch: int = 1) -> tuple[Tensor, Tensor]:
     trainable = list(model.trainable().values())
     with model.using(paths):
-        (pack,) = (tree_packs if paths.tree else padded_packs)(_examples(model), 1000)
+        cut = partial(tree_packs, share=not paths.varlen) if paths.tree else padded_packs
+        (pack,) = cut(_examples(model, stretch), 1000 * stretch)
         try:
             logits = _logits(model, pack, backward=bool(trainable))
             grads = [
@@ -117,11 +124,11 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
         raise Unsupported("it has layers that carry state from one row to the next")
 
 
-def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
+def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor], stretch: int) -> str | None:
     try:
-        if paths.tree:
+        if paths.tree and stretch == 1:
             _require_rows_apart(model, paths)
-        outcome = _outcome(model, paths)
+        outcome = _outcome(model, paths, stretch)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # An unknown architecture may fail in any way; it is then run plainly.
@@ -132,8 +139,8 @@ def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tens
     return None
 
 
-def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor]) -> str | None:
-    own = _own_objection(model, paths, reference)
+def _objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor], stretch: int = 1) -> str | None:
+    own = _own_objection(model, paths, reference, stretch)
     return next(filter(None, model.world.gather(own)), None) if model.sharded else own
 
 
@@ -161,13 +168,40 @@ def _probe(model: Model) -> dict[str, Any]:
         paths = wanted
         if _objection(model, wanted, reference):
             paths = FastPaths()
-            for name in (name for name in WITHOUT if name not in objections):
+            for name in (name for name in ("tree", "fused", "head") if name not in objections):
                 candidate = paths._replace(**{name: getattr(wanted, name)})
                 if objection := _objection(model, candidate, reference):
                     objections[name] = objection
                 else:
                     paths = candidate
     return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
+
+
+def _compiled_paths(model: Model, paths: FastPaths) -> list[str]:
+    """Those that this device and these settings call for."""
+    on_cuda = paths.tree and model.device.type == "cuda"
+    has_flash = (
+        on_cuda and model.compute_dtype != torch.float32 and torch.cuda.get_device_capability(model.device)[0] >= 8
+    )
+    wanted = {"flex": on_cuda and model.blueprint.head_width >= NARROWEST_HEAD, "varlen": has_flash}
+    return [name for name, applies in (wanted | {"compiled": model.runtime.compile}).items() if applies]
+
+
+def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
+    """Never remembered: they depend on compilers and drivers, and have to be built in each process anyway."""
+    if not (names := _compiled_paths(model, paths)):
+        return paths
+    # Rows of over two tiles meet whole, partial and skipped ones.
+    stretch = max(2, min(TILE // 4, (model.blueprint.context or 2 * TILE) // 9, (model.alone_above or 9 * TILE) // 9))
+    with _adapters_switched_on(model):
+        reference = _outcome(model, paths, stretch)
+        for name in names:
+            candidate = paths._replace(**dict[str, Any]({name: True}))
+            if objection := _objection(model, candidate, reference, stretch):
+                objections[name] = objection
+            else:
+                paths = candidate
+    return paths
 
 
 def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> list[str]:
@@ -189,5 +223,5 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
     if verdict["window"] is not None and verdict["window"] < longest:
         paths = paths._replace(tree=False)
         objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"
-    model.use(paths)
+    model.use(_add_compiled_paths(model, paths, objections))
     return [f"{WITHOUT[name]}: {objection}." for name, objection in objections.items()]

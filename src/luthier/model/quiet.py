@@ -1,5 +1,6 @@
 """Keeping the libraries' warnings and progress bars out of Luthier's output."""
 
+import gc
 import logging
 import os
 import sys
@@ -8,6 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 LIBRARIES = ("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels")
+
+
+def _import_libraries() -> None:
+    """They make millions of lasting objects, which the garbage collector would go through again and again."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        import peft  # noqa: F401 (it brings torch and Transformers' models)
+    finally:
+        if collects:
+            gc.enable()
 
 
 @contextmanager
@@ -29,6 +41,7 @@ def quiet_libraries() -> Iterator[None]:
         if sys.stderr.isatty():
             enable_progress_bars()  # A download can take minutes, and must not look like a hang.
         try:
+            _import_libraries()
             yield
         finally:
             for name, level in levels.items():

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from luthier.data.example import Example
-from luthier.data.packs import Pack, padded_packs, tree_packs
+from luthier.data.packs import Pack, padded_packs, tree_packs, tree_size
 from luthier.data.shares import split_among
-from luthier.kernels import tree_attention
+from luthier.kernels import attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score
 from luthier.kernels.cross_entropy import cross_entropy
@@ -25,6 +24,13 @@ from luthier.model.world import World
 from luthier.recipe.schema import Runtime
 
 LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
+LEAST_SHARING = 0.03
+"""Rows that share less, such as only a first token, are laid out whole, for the variable-length kernel."""
+
+
+def decoder_blocks(network: Any) -> list[nn.Module]:
+    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))
 
 
 class FastPaths(NamedTuple):
@@ -32,6 +38,9 @@ class FastPaths(NamedTuple):
     fused: bool = False
     head: tuple[float, float | None] | None = None
     """The scale and soft cap after the output layer, if the head is chunked."""
+    flex: bool = False
+    varlen: bool = False
+    compiled: bool = False
 
 
 class Share(NamedTuple):
@@ -58,7 +67,7 @@ class Model(nn.Module):
         table = blueprint.vocabulary.size * blueprint.width
         self._target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
         self._fused: list[nn.Module] = []
-        AttentionInterface.register(tree_attention.NAME, tree_attention.tree_attention)
+        self._compiled: dict[nn.Module, Any] = {}
 
     @property
     def transformer(self) -> Any:
@@ -74,9 +83,18 @@ class Model(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
 
+    def _compile_blocks(self, wanted: bool) -> None:
+        """Block by block, so that one compilation serves every layer, and sharding's hooks stay outside it."""
+        for block in decoder_blocks(self.transformer):
+            if block not in self._compiled:
+                self._compiled[block] = block.forward, torch.compile(block.forward, dynamic=True)
+            block.forward = self._compiled[block][wanted]
+
     def use(self, paths: FastPaths) -> None:
-        attention = tree_attention.NAME if paths.tree else self._plain_attention
-        self.transformer.config.get_text_config()._attn_implementation_internal = attention
+        name = attention.registered(flex=paths.flex, varlen=paths.varlen) if paths.tree else self._plain_attention
+        self.transformer.config.get_text_config()._attn_implementation_internal = name
+        if paths.compiled != self.paths.compiled:
+            self._compile_blocks(paths.compiled)
         if paths.fused != self.paths.fused:
             while self._fused:
                 del self._fused.pop().forward
@@ -121,8 +139,10 @@ class Model(nn.Module):
         return Share(shares[rank], groups[rank], max(counts) - counts[rank])
 
     def packs(self, examples: Sequence[Example]) -> list[Pack]:
-        cut = tree_packs if self.paths.tree else padded_packs
-        return cut(examples, self.pack_tokens, self.alone_above) if examples else []
+        if not examples or not self.paths.tree:
+            return padded_packs(examples, self.pack_tokens, self.alone_above)
+        whole = self.paths.varlen and tree_size(examples) > (1 - LEAST_SHARING) * sum(len(e.inputs) for e in examples)
+        return tree_packs(examples, self.pack_tokens, self.alone_above, share=not whole)
 
     def keep_up(self, share: Share, *, backward: bool) -> None:
         for _ in range(share.empty_packs):

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from luthier.model.root import Model
+from luthier.model.root import Model, decoder_blocks
 
 PAGE_OUT = 21
 
@@ -38,11 +38,6 @@ def release_pages(tensors: Iterable[Tensor]) -> None:
             start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
             if tensor.device.type == "cpu":
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), PAGE_OUT)
-
-
-def decoder_blocks(network: Any) -> list[nn.Module]:
-    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))
 
 
 def shard(model: Model) -> None:

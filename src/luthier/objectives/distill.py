@@ -11,6 +11,7 @@ from luthier.kernels.batch import Batch, Chunk
 from luthier.kernels.chunked_head import Scorer, Terms
 from luthier.kernels.cross_entropy import cross_entropy
 from luthier.kernels.divergences import coarse_divergence, exact_divergence
+from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
 from luthier.objectives.teacher_cache import TeacherCache
 from luthier.recipe.schema import Teacher
@@ -41,7 +42,7 @@ class Distillation:
         targets = batch.pack.targets
         _, firsts = np.unique(targets.slots, return_index=True)
         found = cache.look_up(examples, targets.examples[firsts], targets.offsets[firsts])
-        tokens, log_probabilities = (torch.from_numpy(each).to(batch.tokens.device) for each in found)
+        tokens, log_probabilities = (to_device(each, batch.tokens.device) for each in found)
 
         def compare(logits: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
             top, settings = tokens[chunk.rows], self.settings

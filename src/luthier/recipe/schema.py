@@ -374,6 +374,8 @@ class Runtime(Section):
     """Most tokens in one forward pass. Changes speed and memory, and which noise dropout draws."""
     fast_path: bool = True
     """Set to false to run the plain model on padded rows."""
+    compile: bool = False
+    """Compile each decoder block with `torch.compile`. It needs a C++ compiler or Triton, and slows the start."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. Default: only if nothing else fits."""
     memory_gb: Positive | None = None

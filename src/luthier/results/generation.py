@@ -49,7 +49,7 @@ def generate(
     if model.sharded:
         model.unshard()  # type: ignore[operator]
     try:
-        with torch.no_grad(), model.autocast(), model.using(model.paths._replace(tree=False)):
+        with torch.no_grad(), model.autocast(), model.using(model.paths._replace(tree=False, compiled=False)):
             output = network.generate(
                 input_ids=tokens.to(model.device),
                 attention_mask=mask.to(model.device),

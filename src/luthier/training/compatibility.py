@@ -22,6 +22,8 @@ def idle_settings(recipe: Recipe) -> list[str]:
         and (optimizer.betas, optimizer.eps) != ((0.9, 0.999), 1e-8),
         "The constant schedule has no warm-up. For one, use constant_with_warmup.": optimizer.schedule == "constant"
         and optimizer.warmup,
+        "runtime.compile has no effect, since runtime.fast_path is off.": recipe.runtime.compile
+        and not recipe.runtime.fast_path,
         "eval.every has no effect, since nothing is held out.": recipe.eval.every and recipe.eval.rows == 0,
     }
     return [notice for notice, applies in cases.items() if applies]

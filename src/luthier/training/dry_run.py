@@ -17,6 +17,7 @@ from luthier.training.loop import Stage
 from luthier.training.plan import Plan
 from luthier.training.session import first_start
 from luthier.training.stages import prepare_start
+from luthier.training.step import prepare
 
 MOST_STEPS, ENOUGH_SECONDS = 6, 10
 FORWARD_SHARE = 0.45
@@ -34,7 +35,7 @@ def _measure(stage: Stage) -> dict[str, Any]:
     timings: list[tuple[float, int]] = []
     while len(timings) < 2 or (len(timings) < MOST_STEPS and sum(seconds for seconds, _ in timings) < ENOUGH_SECONDS):
         examples, began = steps[len(timings) % len(steps)], time.perf_counter()
-        learner.learn(examples, 0.0, [len(timings)])
+        learner.learn(prepare(learner.model, examples), 0.0, [len(timings)])
         timings.append((world.largest([time.perf_counter() - began])[0], tree_size(examples)))
     seconds, tokens = map(sum, zip(*timings[1:], strict=True))  # The first step pays for warming up.
     per_token = seconds / tokens

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from luthier.data.example import Example
 from luthier.data.feed import Cursor
 from luthier.model.loading import Start, build_model
 from luthier.model.probe import choose_fast_paths
@@ -26,7 +25,7 @@ from luthier.runs.run import Run
 from luthier.storage import atomic_folder
 from luthier.training.optimizers import describe_state, restore_state, state_tensors
 from luthier.training.plan import Plan
-from luthier.training.step import accumulate_gradients
+from luthier.training.step import Work, accumulate_gradients
 from luthier.training.teacher import distillation, share_packs
 from luthier.training.updates import Updater
 
@@ -70,13 +69,13 @@ class Learner:
     def notify(self, text: str) -> None:
         self.run.emit("notice", text=text)
 
-    def learn(self, examples: Sequence[Example], lr: float, randomness: Sequence[int]) -> dict[str, float] | None:
+    def learn(self, work: Work, lr: float, randomness: Sequence[int]) -> dict[str, float] | None:
         """One step. If its loss or gradient is not finite, the weights stay as they were and the result is `None`."""
         updater, first_scale = self.updater, self.updater.loss_scale
         seed = np.random.SeedSequence([self.plan.recipe.training.seed, self.world.rank, *randomness])
         while True:
             torch.manual_seed(int(seed.generate_state(1)[0]))
-            stats = accumulate_gradients(self.model, self.objective, examples, updater.loss_scale, self.notify)
+            stats = accumulate_gradients(self.model, self.objective, work, updater.loss_scale, self.notify)
             norm = updater.gradient_norm()
             if np.isfinite([stats["loss"], norm]).all():
                 updater.update(lr, norm)

@@ -1,11 +1,14 @@
 """The training loop of one stage."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from luthier.data.example import Example
+from luthier.data.feed import Cursor
 from luthier.errors import RunError
 from luthier.model.memory import memory_in_use
 from luthier.model.world import World
@@ -16,6 +19,8 @@ from luthier.runs.stopping import REQUESTED, Signals, Stopped
 from luthier.training.defaults import in_steps
 from luthier.training.learner import Learner
 from luthier.training.plan import Plan
+from luthier.training.prefetch import one_ahead
+from luthier.training.step import Work, prepare
 from luthier.training.updates import learning_rates
 
 MOST_SKIPPED_IN_A_ROW = 5
@@ -90,24 +95,32 @@ def _require_sound(stage: Stage, learner: Learner, last_learnt: Sequence[Example
 
 
 def run_steps(stage: Stage, learner: Learner) -> None:
+    plan, progress = stage.plan, learner.progress
+    steps = plan.corpus.feed.steps(plan.recipe.training.batch_size or 1, progress.cursor)
+    packed = ((prepare(learner.model, each), cursor) for each, cursor in islice(steps, plan.steps - progress.step))
+    with closing(one_ahead(packed, stage.world.device)) as ahead:
+        _take_steps(stage, learner, ahead)
+
+
+def _take_steps(stage: Stage, learner: Learner, steps: Iterator[tuple[Work, Cursor]]) -> None:
     plan, progress, recipe = stage.plan, learner.progress, stage.plan.recipe
     rate, patience = learning_rates(recipe.optimizer, plan.steps), recipe.eval.patience or float("inf")
     save_every = in_steps(recipe.checkpoints.every or plan.steps + 1, plan.steps)
     eval_every = in_steps(recipe.eval.every or plan.steps + 1, plan.steps)
-    steps = plan.corpus.feed.steps(recipe.training.batch_size or 1, progress.cursor)
-    last_saved, last_learnt = time.monotonic(), []
+    last_learnt: Sequence[Example] = ()
+    last_saved = time.monotonic()
     stage.run.emit("phase", name="Training")
     while progress.step < plan.steps and progress.evaluations_since_best < patience:
         began = time.monotonic()
-        examples, cursor = next(steps)
+        work, cursor = next(steps)
         step = progress.step + 1
-        stats = learner.learn(examples, rate(step), (stage.number, step))
+        stats = learner.learn(work, rate(step), (stage.number, step))
         progress.step, progress.cursor = step, cursor
         progress.skipped_in_a_row = 0 if stats else progress.skipped_in_a_row + 1
         own_state = [stage.stop_reason(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]
         stop, unsaved_seconds, memory = stage.world.largest(own_state)
         if stats:
-            last_learnt = examples
+            last_learnt = work.examples
             stage.emit(
                 "step", step, steps=plan.steps, **stats, memory_bytes=int(memory), seconds=time.monotonic() - began
             )

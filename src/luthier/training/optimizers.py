@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from luthier.model.root import Model
-from luthier.model.sharding import decoder_blocks, laid_out_like, whole
+from luthier.model.root import Model, decoder_blocks
+from luthier.model.sharding import laid_out_like, whole
 from luthier.model.tensor_files import TensorFiles
 from luthier.recipe.schema import Optimizer
 

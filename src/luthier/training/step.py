@@ -2,28 +2,43 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from luthier.data.example import Example
 from luthier.errors import RunError
+from luthier.kernels.batch import Batch
 from luthier.model.memory import is_out_of_memory
 from luthier.model.root import Model, Share
 from luthier.objectives.objective import Objective
 
 
-def _run_packs(model: Model, objective: Objective, share: Share, scale: float) -> tuple[Tensor, int]:
+class Work(NamedTuple):
+    """A step, with this rank's packs on the device."""
+
+    examples: Sequence[Example]
+    share: Share
+    batches: list[Batch]
+    pack_tokens: int
+
+
+def prepare(model: Model, examples: Sequence[Example]) -> Work:
+    pack_tokens, share = model.pack_tokens, model.own_share(examples)
+    return Work(examples, share, [model.batch(pack) for pack in model.packs(share.examples)], pack_tokens)
+
+
+def run_packs(model: Model, objective: Objective, work: Work, scale: float) -> Tensor:
+    """Nothing here reads a value back, so the host runs ahead of a GPU until the step's end."""
     sums = torch.zeros(len(objective.terms), device=model.device)
-    packs = model.packs(share.examples)
     model.zero_grad()
-    for pack in packs:
-        batch = model.batch(pack)
-        loss, terms = model(batch, objective.scorer(batch, share.examples), scale)
+    for batch in work.batches:
+        loss, terms = model(batch, objective.scorer(batch, work.share.examples), scale)
         loss.backward()
         sums += (torch.stack([terms[name] for name in objective.terms]) * batch.weights).sum(1)
-    model.keep_up(share, backward=True)
-    return sums, sum(pack.tokens.size for pack in packs)
+    model.keep_up(work.share, backward=True)
+    return sums
 
 
 def _use_less_memory(model: Model, examples: Sequence[Example]) -> str:
@@ -44,17 +59,18 @@ def _use_less_memory(model: Model, examples: Sequence[Example]) -> str:
 def accumulate_gradients(
     model: Model,
     objective: Objective,
-    examples: Sequence[Example],
+    work: Work,
     loss_scale: float = 1.0,
     notify: Callable[[str], None] = print,
 ) -> dict[str, float]:
     """Leaves the gradient of the mean loss per trained token, times `loss_scale`, in the parameters of every rank."""
+    examples, world = work.examples, model.world
     total_weight = sum(float(example.weights.sum(dtype=float)) for example in examples)
-    own, world = model.own_share(examples), model.world
     scale = loss_scale / total_weight * (world.size if model.sharded else 1)  # FSDP averages over ranks.
     while True:
         try:
-            sums, computed = _run_packs(model, objective, own, scale)
+            work = work if work.pack_tokens == model.pack_tokens else prepare(model, examples)
+            sums = run_packs(model, objective, work, scale)
             break
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -62,9 +78,10 @@ def accumulate_gradients(
         # Only here, outside the handler, has the traceback let go of the activations.
         gc.collect()
         torch.cuda.empty_cache()
-        notify(_use_less_memory(model, own.examples))
+        notify(_use_less_memory(model, work.share.examples))
     if world.size > 1 and not model.sharded:
         world.sum_gradients(list(model.trainable().values()))
+    computed = sum(batch.tokens.numel() for batch in work.batches)
     *means, computed = world.sum(torch.cat([sums / total_weight, sums.new_full([1], computed)])).tolist()
     return dict(zip(objective.terms, means, strict=True)) | {
         "examples": len(examples),
