@@ -136,7 +136,7 @@ def guards_hold(address, workspace):
             assert client.get(f"/gradio_api/file={path}").status_code == 403
         assert client.get("/config", headers={"Host": "elsewhere.test"}).status_code == 403
         assert client.post("/gradio_api/queue/join", headers={"Origin": "http://elsewhere.test"}).status_code == 403
-        assert client.post("/gradio_api/upload", files={"files": ("big.txt", b"a" * 1_000_001)}).status_code == 413
+        assert client.post("/gradio_api/upload", files={"files": ("big.txt", b"a" * (2**20 + 1))}).status_code == 413
         assert client.get("/config").json()["analytics_enabled"] is False
 
 

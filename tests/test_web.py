@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
+import gradio as gr
 import pytest
 import torch
 from helpers import example
@@ -11,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import luthier
 from luthier import InputError
+from luthier.errors import RunError
 from luthier.model.blueprint import read_blueprint
 from luthier.model.flops import useful_flops
 from luthier.model.loading import training_skeleton
@@ -18,9 +21,12 @@ from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.runs.plot import loss_plot
 from luthier.web import form
+from luthier.web.commands import call_apart
 from luthier.web.confinement import require_confined
 from luthier.web.live import follow
-from luthier.web.problems import locate
+from luthier.web.new_run import NewRunTab
+from luthier.web.problems import RECIPE, locate
+from luthier.web.runs_tab import RunsTab
 from luthier.web.workspace import Workspace
 
 
@@ -153,6 +159,64 @@ def test_a_long_run_is_read_once_and_drawn_small(train):
     assert training.points[-1] == pytest.approx((1e5, 1), rel=2e-3)
     assert len(loss_plot([training])) < 10_000
     assert follow(run).curves[0] is training
+
+
+@pytest.fixture
+def new_run(workspace):
+    with gr.Blocks(analytics_enabled=False):
+        return NewRunTab(workspace)
+
+
+def test_an_uploaded_template_is_offered_at_once(new_run, tmp_path):
+    (tmp_path / "t.json").write_text('{"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction}"}')
+    shown = new_run._take_upload(str(tmp_path / "t.json"))
+    assert "uploads/t.json" in shown[new_run.controls[form.TEMPLATE.path]]["choices"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "pasted", "section", "words"),
+    [
+        ("data: rows.csv", "sky\n/\nblue", "paste", "not the data yet"),
+        ("{data: rows.csv, out: linked}", "", "Evaluation and saving", "already holds"),
+    ],
+)
+def test_a_late_preview_keeps_what_start_refused(new_run, recipe, pasted, section, words):
+    values = form.reconcile(recipe, form.EMPTY, form.EMPTY).values
+    typed = {control: values[path] for path, control in new_run.controls.items()}
+    typed |= {new_run.yaml: recipe, new_run.settled: json.dumps(values), new_run.pasted: pasted}
+    with pytest.raises(InputError, match=words):
+        new_run._start(typed)
+    assert words in next(new_run._preview(typed))[new_run.problems[section]]
+    if pasted:
+        new_run._take_pasted(pasted)
+        assert next(new_run._preview(typed))[new_run.problems[section]] == ""
+
+
+def test_errors_speak_of_the_form():
+    advised = locate("a.txt, line 1: is bad.\nLeave such rows out with --bad-rows skip.", form.EMPTY)
+    assert advised.text.endswith('--bad-rows is "Unreadable rows", under More settings, Reading the data.')
+    assert locate("recipe: lora.rank: no such setting.", form.EMPTY).section == RECIPE
+
+
+def test_a_message_from_another_process_arrives_whole():
+    with pytest.raises(RunError, match=r"first: no such setting.*\n.*second: no such setting"):
+        call_apart("dry_run", config={"first": 1, "second": 2})
+
+
+def test_a_damaged_or_diverged_run_leaves_the_others_in_view(workspace, train):
+    run = train(steps=1, out=workspace.root / "diverged")
+    for name, content in (("result.json", "{"), ("run.json", '{"stages": 1}'), ("events.jsonl", '{"event": "step"}\n')):
+        shutil.copytree(run.path, workspace.root / f"bad-{name}").joinpath(name).write_text(content)
+    with run.events_path.open("a") as log:
+        log.write(json.dumps(run.events("step")[0] | {"step": 2, "loss": None}) + "\n")
+    with gr.Blocks(analytics_enabled=False):
+        tab = RunsTab(workspace)
+    shown = tab._views("diverged", ["bad-events.jsonl"])
+    assert shown[tab.list].count("data-run") == 4
+    assert ("not finite" in shown[tab.progress], "cannot be overlaid" in shown[tab.plot]) == (True, True)
+    for name in ("bad-result.json", "bad-events.jsonl"):
+        shown = tab._views(name, [])
+        assert ("damaged" in shown[tab.progress], shown[tab.resume]["visible"]) == (True, False)
 
 
 def test_another_address_needs_a_password(cli, monkeypatch):

@@ -27,7 +27,7 @@ def _assignment(path: str, value: Any) -> list[str]:
     return ["--set", f"{path}={value if as_it_is else json.dumps(value, ensure_ascii=False)}"]
 
 
-def train_arguments(recipe: Recipe) -> list[str]:
+def _train_arguments(recipe: Recipe) -> list[str]:
     settings = map_paths(recipe.model_dump(mode="json", exclude_defaults=True), short_path)
     if recipe.stages:  # A flag would hold in every stage, but a later --set of the stages stands.
         settings["stages"] = settings.pop("stages")
@@ -47,4 +47,4 @@ def train_arguments(recipe: Recipe) -> list[str]:
 
 
 def train_command(recipe: Recipe) -> str:
-    return shlex.join(["luthier", *train_arguments(recipe)])
+    return shlex.join(["luthier", *_train_arguments(recipe)])

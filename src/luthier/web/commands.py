@@ -1,17 +1,42 @@
-"""Luthier's commands in processes of their own, which give their memory back when they end."""
+"""Luthier's functions in processes of their own, which give their memory back when they end."""
 
 import json
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
+import luthier
 from luthier.errors import InputError, RunError
 
 
-def run_command(*arguments: str) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "luthier", *arguments, "--json"]
-    process = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+def call_apart(function: str, **arguments: Any) -> dict[str, Any]:
+    process = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, function],
+        input=json.dumps(arguments),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if process.returncode < 0:
+        raise RunError("It was killed, perhaps for its memory.")
+    last_line = (process.stderr if process.returncode else process.stdout).strip().rpartition("\n")[2]
     if process.returncode:
-        printed = process.stderr.strip().rpartition("\n")[2] if process.returncode > 0 else ""
-        raise (InputError if process.returncode == 2 else RunError)(printed or "It was killed, perhaps for its memory.")
-    return dict(json.loads(process.stdout))
+        raise RunError(f"Something unforeseen went wrong ({last_line}).")
+    answer = json.loads(last_line)
+    if "error" in answer:
+        raise RunError(answer["error"])
+    return dict(answer["result"])
+
+
+def _answer(function: str) -> dict[str, Any]:
+    """A message is passed on as data, since among printed progress nothing shows where its first line is."""
+    try:
+        with redirect_stdout(sys.stderr):
+            return {"result": getattr(luthier, function)(**json.load(sys.stdin))}
+    except (InputError, RunError) as error:
+        return {"error": str(error)}
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(_answer(sys.argv[1])))

@@ -13,7 +13,7 @@ import gradio as gr
 
 from luthier.errors import InputError
 from luthier.storage import partial_path, publish
-from luthier.web.commands import run_command
+from luthier.web.commands import call_apart
 from luthier.web.guard import DOWNLOADS
 from luthier.web.markup import AS_TYPED, Update, explain, html, panel
 from luthier.web.workspace import EXPORTS, Workspace
@@ -82,11 +82,11 @@ class ExportTab:
         if form not in FORMS or not str(quant).replace("_", "").isalnum():
             raise InputError("Pick one of the forms above.")
         if form == "hub":
-            return run_command("export", weights, "--to", "hub", f"--out={(repository or '').strip()}")
+            return call_apart("export", run=weights, to="hub", out=(repository or "").strip())
         out = self._free_name(f"{Path(name).name.lstrip('.') or 'run'}-{quant if form == 'gguf' else form}")
         if form == "gguf":
-            return run_command("export", weights, "--to", form, "--quant", quant, "--out", f"{out}.gguf")
-        report = run_command("export", weights, "--to", form, "--out", str(out))
+            return call_apart("export", run=weights, to=form, quant=quant, out=f"{out}.gguf")
+        report = call_apart("export", run=weights, to=form, out=str(out))
         _zip_up(out)
         return report | {"file": f"{out}.zip"}
 
@@ -95,5 +95,5 @@ class ExportTab:
         try:
             report = html().exported(self._write(name, form, quant, repository))
         except Exception as error:
-            report = html().problem(explain(error))
+            report = html().problem(explain(error).replace("Use --to merged", f'Pick "{FORMS["merged"]}"'))
         yield {self.export: gr.update(interactive=True), self.report: report, self.downloads: self.list_downloads()}

@@ -47,8 +47,8 @@ FOLDED = {
     "Method": (
         Field("method", "Method"),
         Field("runtime.precision", "Precision"),
-        Field("quantization.bits", "QLoRA bits"),
-        Field("quantization.type", "4-bit type"),
+        Field("quantization.bits", "Bits, with qlora"),
+        Field("quantization.type", "4-bit type, with qlora"),
         Field("lora.rank", "LoRA rank", "16"),
         Field("lora.alpha", "LoRA alpha", "twice the rank"),
         Field("lora.dropout", "LoRA dropout", "0"),

@@ -45,8 +45,12 @@ class LiveRun:
 
     def catch_up(self) -> "LiveRun":
         with self._lock:
-            events = self._reader.read()
-            self.history.add(events)
+            offset, events = self._reader.offset, self._reader.read()
+            try:
+                self.history.add(events)
+            except (KeyError, TypeError):
+                self._reader.offset = offset  # Or the next look would show the run without these events.
+                raise
             self._recent.extend(events)
             for event in events:
                 if event["event"] == "plan" and event["stage"] != self.plan.get("stage"):
@@ -82,7 +86,8 @@ class LiveRun:
                     finishes = last["time"] + pace.seconds_left
                     in_stage = " in this stage" if plan["stage"] < plan["stages"] else ""
                     facts.append((f"Time left{in_stage}", duration(pace.seconds_left)))
-                facts += [("Loss", f"{last['loss']:.3f}"), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
+                loss = "not finite" if last["loss"] is None else f"{last['loss']:.3f}"
+                facts += [("Loss", loss), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
                 facts.append(("Memory", gigabytes(last["memory_bytes"])))
             if plan:
                 facts.append(("Trainable", f"{amount(plan['trainable_parameters'])} of {amount(plan['parameters'])}"))

@@ -1,6 +1,7 @@
 """The page's HTML. It all comes from templates that escape whatever they are given."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -30,7 +31,7 @@ def panel(value: str = "", **options: Any) -> Any:
 
 def explain(error: Exception) -> str:
     if isinstance(error, InputError | RunError):
-        return str(error)
+        return str(error).replace(f"{Path.cwd()}/", "") if Path.cwd().name else str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{display.short_path(error.filename or 'The workspace')}: {error.strerror}."
     return f"Something unforeseen went wrong ({type(error).__name__}: {first_line(error)})."

@@ -10,17 +10,18 @@ import gradio as gr
 import luthier
 from luthier.display import short_path
 from luthier.errors import InputError
-from luthier.recipe.command import train_arguments, train_command
+from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.schema import Recipe
 from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.run import require_unused
 from luthier.web import form, models
 from luthier.web.columns import column_names, detected
-from luthier.web.commands import run_command
+from luthier.web.commands import call_apart
 from luthier.web.confinement import require_confined
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
 from luthier.web.new_run_layout import NewRunLayout
-from luthier.web.problems import Problem, locate
+from luthier.web.problems import UNUSED_PASTE, Problem, locate
 from luthier.web.workspace import Workspace
 
 # The page reloads itself when the server comes back, which must not empty the form.
@@ -48,10 +49,12 @@ class NewRunTab(NewRunLayout):
         settling = self._settle, self.inputs, self.inputs | {self.previewed}
         gr.on(edits, *settling, **latest)
         page.load(lambda text: text, self.yaml, self.yaml, js=RECALL_DRAFT, **AS_TYPED).then(*settling, **AS_TYPED)
-        self.previewed.change(self._preview, self.inputs, self.notices | panels | self._pickers(), **latest)
+        everything = self.inputs | {self.pasted}
+        self.previewed.change(self._preview, everything, self.notices | panels | self._pickers(), **latest)
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
-        self.upload.upload(self._take_upload, self.upload, self.notices | {self.upload, self.data}, **QUIETLY)
-        self.use_pasted.click(self._take_pasted, self.pasted, self.notices | {self.data}, **QUIETLY)
+        taken = self.notices | {self.data, self.controls[form.TEMPLATE.path]}
+        self.upload.upload(self._take_upload, self.upload, taken | {self.upload}, **QUIETLY)
+        self.use_pasted.click(self._take_pasted, self.pasted, taken, **QUIETLY)
         self.measure.click(self._measure, self.inputs, {self.measure, self.measured}, **AS_TYPED)
 
         def start(typed: Update) -> Iterator[Update]:
@@ -62,7 +65,7 @@ class NewRunTab(NewRunLayout):
             except Exception as error:
                 yield ready | self._blame(error, typed)
 
-        self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED).then(
+        self.start.click(start, everything, self.notices | {self.start, show_run}, **AS_TYPED).then(
             None, js=SCROLL_TO_PROBLEM
         )
 
@@ -123,7 +126,7 @@ class NewRunTab(NewRunLayout):
         data, templates = self.workspace.files()
         if name in templates:
             note = f"{name} is a prompt template. Choose your data, then pick it under Template."
-            return self._show(None) | {self.problems[section]: html().note(note)}
+            return self._show(None) | self._offer_templates() | {self.problems[section]: html().note(note)}
         return self._show(None) | {self.data: gr.update(value=name, choices=data)}
 
     def _take_upload(self, uploaded: str) -> Update:
@@ -147,12 +150,26 @@ class NewRunTab(NewRunLayout):
                 label=field.label.replace("column", "(detected)") if found else field.label,
                 visible=bool(found or others),
             )
-        template = data.template and short_path(data.template)
-        templates = [
-            ("Model's own", ""),
-            *dict.fromkeys(["alpaca", *self.workspace.files()[1], *filter(None, [template])]),
-        ]
-        return offers | {self.controls[form.TEMPLATE.path]: gr.update(choices=templates)}
+        return offers | self._offer_templates(data.template and short_path(data.template))
+
+    def _offer_templates(self, chosen: str | None = None) -> Update:
+        names = dict.fromkeys(filter(None, ["alpaca", *self.workspace.files()[1], chosen]))
+        return {self.controls[form.TEMPLATE.path]: gr.update(choices=[("Model's own", ""), *names])}
+
+    def _require_ready(self, recipe: Recipe, typed: Update) -> None:
+        if not self.workspace.has_pasted(typed[self.pasted] or ""):
+            raise InputError(UNUSED_PASTE)
+        if not recipe.data.sources and not recipe.stages:
+            raise InputError("No data yet. Drop a file, choose one, or paste some text.")
+        require_unused(recipe.out)
+
+    def _obstacle(self, recipe: Recipe, typed: Update) -> Update:
+        """What Start would say. The preview of an edit can arrive after Start's answer, and must not wipe it."""
+        try:
+            self._require_ready(recipe, typed)
+        except InputError as error:
+            return self._blame(error, typed)
+        return self._show(None)
 
     def _preview(self, typed: Update) -> Iterator[Update]:
         cleared = {self.estimate: "", self.measured: "", self.measure: gr.update(visible=False)}
@@ -162,7 +179,7 @@ class NewRunTab(NewRunLayout):
             if not recipe.data.sources and not recipe.stages:
                 yield cleared | self._show(None) | {self.preview: html().welcome()}
                 return
-            yield self._show(None) | {self.estimate: html().busy("Reading the data…")}
+            yield self._obstacle(recipe, typed) | {self.estimate: html().busy("Reading the data…")}
             plans = models.describe_plans(recipe)
         except Exception as error:
             problem = locate(explain(error), self._values(typed))
@@ -182,15 +199,14 @@ class NewRunTab(NewRunLayout):
             if any(run.status == "running" for run in self.workspace.runs().values()):
                 raise InputError("A run is training, and measuring would take memory from it. Try when it has ended.")
             models.release_memory()
-            shown = html().measured(run_command(*train_arguments(self._recipe(typed)), "--dry-run"))
+            self._recipe(typed)  # Refuses what the browser may not do.
+            shown = html().measured(call_apart("dry_run", config=self._draft(typed).settings))
         except Exception as error:
             shown = html().problem(explain(error))
         yield {self.measure: gr.update(interactive=True), self.measured: shown}
 
     def _start(self, typed: Update) -> str:
-        recipe = self._recipe(typed)
-        if not recipe.data.sources and not recipe.stages:
-            raise InputError("No data yet. Drop a file, choose one, or paste some text.")
+        self._require_ready(self._recipe(typed), typed)
         models.release_memory()
         with models.alone():
             return self.workspace.name_of(luthier.train(config=self._draft(typed).settings, detach=True, queue=True))

@@ -9,9 +9,10 @@ import gradio as gr
 from markupsafe import Markup
 
 import luthier
-from luthier.errors import InputError
+from luthier.errors import InputError, first_line
 from luthier.runs.overview import overview
 from luthier.runs.plot import COLOURS, Curve, loss_plot
+from luthier.runs.run import Run
 from luthier.storage import digest
 from luthier.web import models
 from luthier.web.confinement import require_no_remote_code
@@ -35,6 +36,13 @@ def overlay(runs: Sequence[LiveRun]) -> list[Curve]:
         for live, colour in zip(runs, cycle(COLOURS))
         for curve in live.curves
     ]
+
+
+def _listed(run: Run) -> dict[str, Any]:
+    try:
+        return overview(run)
+    except Exception:  # One damaged run must not hide the others.
+        return {"name": run.path.name, "status": "damaged"}
 
 
 class RunsTab:
@@ -90,23 +98,34 @@ class RunsTab:
     def _views(self, selected: str, others: list[str] | None) -> Update:
         runs, name = self.workspace.runs(), self.shown_run(selected)
         shown: Update = {
-            self.list: html().run_list({key: overview(run) for key, run in runs.items()}, name),
+            self.list: html().run_list({key: _listed(run) for key, run in runs.items()}, name),
             self.details: gr.update(visible=True if name else "hidden"),
         }
         if name is None:
             return shown
         shown[self.others] = gr.update(choices=list(runs), visible=len(runs) > 1)
         try:
-            live = follow(self.workspace.run(name))
-            compared = [follow(runs[other]) for other in others or () if other in runs and other != name]
-            state = live.state()
-        except InputError as error:
-            blank = dict.fromkeys((self.plot, self.outcome, self.log, self.plan), "")
-            return shown | blank | {self.progress: html().problem(str(error))}
+            compared = [runs[other] for other in others or () if other in runs and other != name]
+            return shown | self._details(follow(self.workspace.run(name)), compared)
+        except Exception as error:
+            cause = explain(error)
+            if not isinstance(error, InputError):
+                cause = f"{name}: cannot be shown, since its files are damaged ({first_line(error)})."
+            shown |= dict.fromkeys((self.plot, self.outcome, self.log, self.plan), "")
+            shown |= {button: gr.update(visible=False) for button in (self.stop, self.resume)}
+            return shown | {self.progress: html().problem(cause)}
+
+    def _details(self, live: LiveRun, others: Sequence[Run]) -> Update:
+        state, compared, problems = live.state(), [], ""
+        for other in others:
+            try:
+                compared.append(follow(other))
+            except Exception:
+                problems += str(html().problem(f"{other.path.name}: cannot be overlaid, since its files are damaged."))
         status = state["status"]
-        return shown | {
+        return {
             self.progress: html().progress(live.run.path.name, state),
-            self.plot: html().plot(Markup(loss_plot(overlay([live, *compared])))),
+            self.plot: str(html().plot(Markup(loss_plot(overlay([live, *compared]))))) + problems,
             self.outcome: html().outcome(state["result"]) if status == "done" else "",
             self.log: html().log(live.log(), live.printed() if status in ("crashed", "failed") else ""),
             self.plan: html().trained(state["plan"], (live.run.path / "recipe.yaml").read_text(errors="replace")),

@@ -16,14 +16,14 @@ from luthier.errors import InputError
 from luthier.web.guard import Guard
 from luthier.web.models import import_libraries
 from luthier.web.page import build_page, look
-from luthier.web.workspace import EXPORTS, Workspace
+from luthier.web.workspace import EXPORTS, MEGABYTE, Workspace
 
 
 def _require_free(host: str, port: int) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise InputError(f"Cannot listen on {host}, port {port} ({cause}). Pick another --port or --host.") from None
 
 
@@ -46,7 +46,7 @@ def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int
             auth=knows_password if password else None,
             auth_message="Any user name will do.",
             allowed_paths=[str(root / EXPORTS)],
-            max_file_size=upload_mb * 1_000_000,
+            max_file_size=upload_mb * MEGABYTE,
             app_kwargs={"middleware": [Middleware(Guard, own_host=None if password else address)]},
             # Said outright, since Gradio would otherwise take these from the environment.
             **dict.fromkeys(("share", "ssr_mode", "pwa", "mcp_server", "run_history", "enable_monitoring"), False),

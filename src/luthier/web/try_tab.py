@@ -44,7 +44,10 @@ class TryTab:
     def connect(self) -> None:
         inputs = {self.run, self.message, self.exchanges, self.system, self.temperature, self.length}
         views = [self.exchanges, self.conversation, self.problem]
-        replying = self.message.submit(self._reply, inputs, {*views, self.message}, **QUIETLY)
+        # A message sent during a reply waits for it. Gradio would otherwise ignore the press.
+        replying = self.message.submit(
+            self._reply, inputs, {*views, self.message}, trigger_mode="always_last", **QUIETLY
+        )
         fresh = [self.clear.click, self.run.change]
         gr.on(fresh, lambda: ([], html().conversation([]), ""), None, views, cancels=[replying], **AS_TYPED)
 

@@ -20,6 +20,8 @@ from luthier.runs.run import Run, find_runs, is_run
 from luthier.storage import CONFIGS, partial_path, publish
 
 UPLOADS, EXPORTS = "uploads", "exports"
+MEGABYTE = 2**20
+"""As Gradio counts, so that its refusal of an upload names the limit that the page states."""
 MOST_LISTED, MOST_FOLDERS, LARGEST_TEMPLATE = 500, 2000, 20_000
 NOT_DATA = (*CONFIGS, "events.jsonl", "pyvenv.cfg")
 """A folder with one of these is a model, a run or an environment."""
@@ -108,11 +110,17 @@ class Workspace:
         staging = Path(shutil.copyfile(uploaded, self._staging()))
         return self._keep(staging, name if name[0].isalnum() and name not in CONFIGS else f"data-{name}")
 
+    def has_pasted(self, text: str) -> bool:
+        """Whether it is blank, or has been saved as a file."""
+        content, files = text.encode(errors="backslashreplace"), (self.root / UPLOADS).glob("pasted*")
+        alike = (path for path in files if path.is_file() and path.stat().st_size == len(content))
+        return not text.strip() or any(path.read_bytes() == content for path in alike)
+
     def add_pasted(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
         if not text.strip():
             raise InputError("The box is empty. Paste some rows into it first.")
-        if len(content) > self.upload_mb * 1_000_000:
+        if len(content) > self.upload_mb * MEGABYTE:
             raise InputError(f"The text is over {self.upload_mb:,} MB. Put it in the workspace as a file instead.")
         staging = self._staging()
         staging.write_bytes(content)
