@@ -215,3 +215,9 @@ def test_remote_code_is_not_run_unasked(inspect, tmp_path):
     with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
         inspect(pairs(2), model=folder)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("rope", [{"factor": 2.0}, {"type": "Linear", "factor": 2}, {"type": "linear", "factor": "2"}])
+def test_rope_scaling_that_would_be_ignored_is_refused(inspect, data, rope):
+    with pytest.raises(InputError, match=r"model\.config\.rope_scaling: its (type|factor) is"):
+        inspect(data, set={"model.config": {"rope_scaling": rope}})

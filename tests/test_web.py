@@ -93,6 +93,7 @@ def test_an_upload_never_replaces_another(workspace, tmp_path):
         '{"prompt": "sky", "answer": "blue"}\n{"prompt": "sea", "answer": "green"}',
         '[{"prompt": "sky", "answer": "blue"},\n {"prompt": "sea", "answer": "green"}]',
         "[1] sky\n/\nblue\n####\nsea\n/\ngreen",
+        "sky\n/ \nblue\n####  \nsea\n/\t\ngreen\n  \n",
     ],
 )
 def test_pasted_text(workspace, trained, text):

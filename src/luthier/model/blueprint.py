@@ -92,6 +92,23 @@ def _cannot_load(name: str, what: str, error: Exception) -> InputError:
     )
 
 
+def _rope_scaling(value: Any) -> dict[str, Any]:
+    """Transformers would only warn of these mistakes, or run without scaling."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = dict(value) if isinstance(value, dict) else {"rope_type": value or "default"}
+    kind, kinds = rope.pop("type", None), ["default", *ROPE_INIT_FUNCTIONS]
+    rope = {"rope_type": kind} | rope
+    if rope["rope_type"] not in kinds:
+        raise InputError(
+            f"model.config.rope_scaling: its type is {rope['rope_type']!r}. Set one of: {', '.join(kinds)}."
+        )
+    needs_factor = rope["rope_type"] in ("linear", "dynamic", "llama3") or rope.get("factor") is not None
+    if needs_factor and type(rope.get("factor")) not in (int, float):
+        raise InputError(f"model.config.rope_scaling: its factor is {rope.get('factor')!r}. Set a number, such as 2.0.")
+    return rope
+
+
 def _changed(config: Any, changes: dict[str, Any]) -> Any:
     """Built anew, so that the config's own checks and derived values apply."""
     if not changes:
@@ -100,9 +117,7 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
     settings = text.to_dict()
     for key, value in changes.items():
         if key in ("rope_scaling", "rope_theta") and isinstance(settings.get("rope_parameters"), dict):
-            rope = {"rope_theta": value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
-            if "type" in rope:
-                rope["rope_type"] = rope.pop("type")
+            rope = {"rope_theta": value} if key == "rope_theta" else _rope_scaling(value or None)
             # Where layers differ, scaling is for those that see the whole context.
             settings["rope_parameters"].get("full_attention", settings["rope_parameters"]).update(rope)
         elif hasattr(text, key):

@@ -129,7 +129,9 @@ def explain(error: ValidationError, origins: Mapping[str, str], default_origin: 
         cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
         cause = cause.partition(", unable to parse")[0]
         if problem["type"] == "extra_forbidden":
-            cause = f"no such setting.{nearest_key(path)}"
+            outer, dot, inner = str(problem["loc"][-1]).partition(".")
+            nested = f" Write it nested, as {outer}: {{{inner}: ...}}"
+            cause = f"no such setting.{nested if dot else nearest_key(path)}"
         elif problem["type"] == "model_type":
             cause = f"should hold keys with values, not {problem['input']!r:.60}."
         else:

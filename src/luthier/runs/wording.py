@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from luthier.display import amount, counted, duration, gigabytes, quoted_path, short_path
+from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
 METRICS = (
@@ -141,7 +141,7 @@ def export_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
         lines.append(
             (
                 "Checked",
-                f"{report['quant']}, {report['bytes'] / 1e6:,.0f} MB: weights read back within "
+                f"{report['quant']}, {file_size(report['bytes'])}: weights read back within "
                 f"{report['weight_error']:.2%}",
             )
         )

@@ -1,5 +1,6 @@
 """Text and Markdown: one document, or pasted pairs."""
 
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -26,18 +27,25 @@ def _parts(text: IO[str], name: str) -> Iterator[Row]:
         line, pending, first = line + pending.count("\n", 0, cut), pending[cut:], False
 
 
+def _split(text: str, separator: str) -> list[str]:
+    """Spaces at the end of a separator's line cannot be seen, so they do not count."""
+    if separator.strip() and separator.endswith("\n"):
+        return re.split(re.escape(separator[:-1]) + r"[ \t]*\n", text)
+    return text.split(separator)
+
+
 def _pasted(text: IO[str], name: str, separators: Separators) -> Iterator[Row]:
     line, pending = 1, ""
     while True:
         more = text.read(PART_CHARACTERS)
-        *examples, pending = (pending + more).split(separators.examples)
+        *examples, pending = _split(pending + more, separators.examples)
         if len(pending) > MAX_ROW_CHARACTERS:
             raise InputError(f"{name}, line {line}: {TOO_LARGE}. Check data.separators.examples.")
         for example in examples if more else [*examples, pending.removesuffix(separators.examples.rstrip("\n"))]:
-            sides = example.split(separators.answer)
+            sides = _split(example, separators.answer)
             if len(sides) == 2:
-                variables = sides[0].lstrip("\n").split(separators.variables)
-                yield Row(f"{name}, line {line}", {"variables": variables, "output": sides[1].rstrip("\n")})
+                variables = _split(sides[0].lstrip("\n"), separators.variables)
+                yield Row(f"{name}, line {line}", {"variables": variables, "output": re.sub(r"\n\s*\Z", "", sides[1])})
             elif example.strip():
                 cause = f"has {len(sides) - 1} of the separator {separators.answer!r} between input and output, not one"
                 yield Row(f"{name}, line {line}", {}, cause)
@@ -51,8 +59,8 @@ def read_text(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     with file.open_text(settings.encoding, tally) as text:
         head = text.read(PART_CHARACTERS)
         text.seek(0)
-        blocks = head.split(separators.examples)
-        pairs = sum(separators.answer in block for block in blocks)
+        blocks = _split(head, separators.examples)
+        pairs = sum(len(_split(block, separators.answer)) > 1 for block in blocks)
         looks_pasted = 2 * pairs >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
         if settings.format == "pasted" or (settings.format == "auto" and (looks_pasted or settings.template)):
             yield from _pasted(text, file.name, separators)
