@@ -47,12 +47,13 @@ def _block_mask(tree: Tree, window: int | None, device: torch.device) -> Any:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key]) & (positions[query] < reach[key])
 
-    lists = [
+    lists: list[Any] = [
         to_device(part.astype(np.int32)[None, None], device)
         for chosen in tiles(*arrays)
         for part in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))
     ]
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(len(ends), len(ends)))  # type: ignore[misc]
+    options: dict[str, Any] = {"BLOCK_SIZE": TILE, "mask_mod": sees, "seq_lengths": (len(ends), len(ends))}
+    return BlockMask.from_kv_blocks(*lists, **options)
 
 
 @cache
@@ -63,7 +64,7 @@ def _kernel(compiled: bool) -> Callable[..., Any]:
         return flex_attention
     # With fullgraph, a failure to compile is an error, and not a silent fall to dense attention.
     kernel = torch.compile(flex_attention, dynamic=True, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)(kernel)  # type: ignore[no-any-return]
+    return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)(kernel)
 
 
 def flex_tree_attention(

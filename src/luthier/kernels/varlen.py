@@ -1,7 +1,8 @@
 """Packs in which nothing is shared, through FlashAttention's variable-length kernel. It exists only on CUDA."""
 
+from typing import Any
+
 import numpy as np
-import torch
 from torch import Tensor
 
 from luthier.kernels.transfer import to_device
@@ -19,8 +20,9 @@ def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: Tree, wind
     edges, longest = tree.once(("varlen", value.device), row_edges), int(tree.positions.max()) + 1
     # A window counts the query itself in Transformers, and only the keys before it here.
     reach = (window - 1 if window and window < longest else -1, 0)
-    grouped = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
-    rows = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
-    output = varlen.varlen_attn(*rows, edges, edges, longest, longest, scale=scale, window_size=reach, **grouped)  # type: ignore[call-arg,arg-type]
-    assert isinstance(output, torch.Tensor)
+    options: dict[str, Any] = {"scale": scale, "window_size": reach}
+    options |= {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}  # Older releases lack the argument.
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    output = varlen.varlen_attn(query, key, value, edges, edges, longest, longest, **options)
+    assert isinstance(output, Tensor)
     return output.unsqueeze(0)
