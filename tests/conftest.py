@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from itertools import count
@@ -19,6 +20,11 @@ settings.load_profile("quick")
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Luthier collects garbage between stages, and going through the libraries' objects takes longer than a tiny run.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -110,15 +110,15 @@ def bad_input_is_explained_in_place(page):
 
 
 def yaml_and_fields_follow_each_other(page):
-    type_in(page, "Steps", "400")
-    expect(page.locator("#yaml")).to_contain_text("steps: 400")
+    type_in(page, "Steps", "200")
+    expect(page.locator("#yaml")).to_contain_text("steps: 200")
     page.locator("#yaml .cm-content").click()
     page.keyboard.press("Control+End")
     page.keyboard.insert_text("\noptimizer: {lr: 0.004, weight_decay: 0.01}")
     page.get_by_label("Epochs").click()
     expect(page.get_by_label("Learning rate")).to_have_value("0.004")
     expect(page.locator("pre.command")).to_have_text(
-        "luthier train uploads/my-rows.csv --model tiny --answer team --steps 400 --lr 0.004 "
+        "luthier train uploads/my-rows.csv --model tiny --answer team --steps 200 --lr 0.004 "
         "--set optimizer.weight_decay=0.01"
     )
 
@@ -153,16 +153,16 @@ def test_from_a_file_to_a_download(page, workspace, train):
         (run,) = find_runs(workspace)
         (worker,) = workers_of(run)
         worker.suspend()  # The run then stays in its middle for as long as the test needs.
-        expect(progress).to_contain_text("of 400 · Training")
+        expect(progress).to_contain_text("of 200 · Training")
         shows_kathmandu_time(page)
         page.get_by_role("tab", name="New run").click()
         type_in(page, "Steps", "3")
         press(page, "Start")
         expect(progress).to_contain_text("Waiting for its turn")
         page.locator("button.run", has_text="running").click()
-        expect(progress).to_contain_text("of 400 · Training")
+        expect(progress).to_contain_text("of 200 · Training")
         page.reload()
-        expect(progress).to_contain_text("of 400 · Training")
+        expect(progress).to_contain_text("of 200 · Training")
         guards_hold(address, workspace)
 
     with served(workspace, port, LUTHIER_PASSWORD="open sesame"):
@@ -170,7 +170,7 @@ def test_from_a_file_to_a_download(page, workspace, train):
         page.goto(page.url)
         page.get_by_label("username").fill("me")
         type_in(page, "password", "open sesame")
-        expect(progress).to_contain_text("of 400 · Training")
+        expect(progress).to_contain_text("of 200 · Training")
         press(page, "Stop")
         expect(progress).to_contain_text("Stopping at the next step")
         worker.resume()

@@ -44,7 +44,8 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
             run.emit("plan", stage=number, stages=len(plans), **plan.describe())
             train_stage(stage, start, plans[-1], folder, resuming=resuming)
             resuming = False
-            gc.collect()
+            if folder != run.output:
+                gc.collect()  # The next stage, or the merge, needs this one's memory.
         start = start_after(start, folder)
         steps_before += world.broadcast(world.leads and run.record["stages"][number - 1]["steps"])
     if world.leads and not run.output.exists():
@@ -129,6 +130,8 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
     if world.leads:
         if recipe.markers.when_done:
             (run.path / recipe.markers.when_done).touch()
+        if recipe.export:
+            gc.collect()
         failures = export_as_planned(run, recipe.export, recipe.model.trust_remote_code)
         end_run(run, "done", **({"export_errors": failures} if failures else {}))
         if failures:
