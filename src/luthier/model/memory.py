@@ -122,7 +122,8 @@ def estimate(
     wide = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
     wide = (max(wide) if isinstance(wide, list) else wide) * (getattr(config, "num_experts_per_tok", None) or 1)
     fused = recipe.method != "full" and recipe.runtime.fast_path and not (recipe.lora.dropout or recipe.lora.dora)
-    keys = min(typical // 2 + 64, MOST_KEYS_KEPT)
+    keeping = min(typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their attention probabilities.
+    keys = (keeping / 2 + 64) * keeping / typical
     layer = size * (4 * width + attention + (2 if fused else 4) * wide + heads * keys) * (2 if recipe.lora.dora else 1)
     slack = HEAP_SLACK[device.type]
     per_token, recomputing = slack * layer * (layers + 1), slack * (3 * layer + layers * width * 4)
