@@ -28,7 +28,8 @@ def divergence(p, q, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sizes", [(320, 352), (352, 320)])
-def test_loss_and_gradients_equal_the_formula(tiny, kind, sizes):
+def test_loss_and_gradients_equal_the_formula(tiny, monkeypatch, kind, sizes):
+    monkeypatch.setattr("luthier.kernels.divergences.CACHED_LOGITS", 7 * 320)
     student, reference, _ = load(
         tiny(vocab_size=sizes[0], tie_word_embeddings=True), "full", **{"runtime.pack_tokens": 40}
     )

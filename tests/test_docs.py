@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,11 @@ def test_example_recipes_load(path):
 def test_recipe_reference_is_current():
     written = (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8")
     assert written == reference(), "Run: python -m luthier.recipe.reference > docs/recipe.md"
+
+
+def test_the_chart_shows_the_documented_figures():
+    drawn = subprocess.run([sys.executable, "-m", "benchmarks.chart"], cwd=ROOT, capture_output=True, text=True).stdout
+    assert drawn == (ROOT / "docs" / "images" / "speed.svg").read_text(), "Run: python -m benchmarks.chart"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

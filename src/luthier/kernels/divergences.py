@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 TINY = 1e-30
+CACHED_LOGITS = 400_000
+"""A CPU takes this many at a time, so that the dozen passes over them stay in its cache."""
 
 
 def _pointwise(teacher: Tensor, student: Tensor, kind: str) -> tuple[Tensor, Tensor]:
@@ -23,9 +25,13 @@ def _pointwise(teacher: Tensor, student: Tensor, kind: str) -> tuple[Tensor, Ten
 
 def exact_divergence(teacher_logits: Tensor, logits: Tensor, kind: str, temperature: float) -> tuple[Tensor, Tensor]:
     """The gradient is in `logits / temperature`."""
-    teacher, student = ((each.float() / temperature).log_softmax(-1) for each in (teacher_logits, logits))
-    values, slopes = _pointwise(teacher, student, kind)
-    return values, slopes.addcmul_(student.exp_(), slopes.sum(-1, keepdim=True), value=-1)
+    values, grads = (logits.new_empty(shape, dtype=torch.float32) for shape in (len(logits), logits.shape))
+    size = max(1, CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+    for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
+        teacher, student = ((each[rows].float() / temperature).log_softmax(-1) for each in (teacher_logits, logits))
+        values[rows], slopes = _pointwise(teacher, student, kind)
+        torch.addcmul(slopes, student.exp_(), slopes.sum(-1, keepdim=True), value=-1, out=grads[rows])
+    return values, grads
 
 
 def top_and_rest(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,8 @@ CGROUP = Path("/sys/fs/cgroup")
 LIBRARY_BYTES = {"cpu": 0.62e9, "mps": 0.62e9, "cuda": 0.1e9}
 HEAP_SLACK = {"cpu": 1.3, "mps": 1.3, "cuda": 1.1}
 """Freed blocks that the allocator keeps, as a factor on activations."""
+SHARDED_CPU_SLACK = 1.9
+"""Fitted to measurements. Gathered weights come and go between the activations."""
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
 STATE_BYTES = {
@@ -125,7 +127,9 @@ def estimate(
     keeping = min(typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their attention probabilities.
     keys = (keeping / 2 + 64) * keeping / typical
     layer = size * (4 * width + attention + (2 if fused else 4) * wide + heads * keys) * (2 if recipe.lora.dora else 1)
-    slack = HEAP_SLACK[device.type]
+    slack = (
+        SHARDED_CPU_SLACK if recipe.runtime.shard and ranks > 1 and device.type == "cpu" else HEAP_SLACK[device.type]
+    )
     per_token, recomputing = slack * layer * (layers + 1), slack * (3 * layer + layers * width * 4)
     return MemoryNeed(
         LIBRARY_BYTES[device.type] + fixed + logits, per_token, recomputing, longest, -(-step_tokens // ranks)

@@ -19,7 +19,7 @@ METRICS = (
 def plan_lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
     lengths, dropped = plan["lengths"], sum(plan["dropped"].values())
     lines = [
-        ("Data", ", ".join(map(short_path, plan["data"]))),
+        ("Data", ", ".join(map(short_path, dict.fromkeys(plan["data"])))),
         ("Read as", f"{plan['format']} ({' | '.join(plan['columns'][:3])})"),
         (
             "Rows",
