@@ -14,6 +14,8 @@ from transformers import BitsAndBytesConfig, get_scheduler
 
 import luthier
 from luthier import InputError
+from luthier.model.blueprint import read_blueprint
+from luthier.recipe.schema import BaseModelSpec
 
 HELD_OUT = {"eval_data": pairs(46)[40:], "eval_rows": None}
 
@@ -221,3 +223,9 @@ def test_remote_code_is_not_run_unasked(inspect, tmp_path):
 def test_rope_scaling_that_would_be_ignored_is_refused(inspect, data, rope):
     with pytest.raises(InputError, match=r"model\.config\.rope_scaling: its (type|factor) is"):
         inspect(data, set={"model.config": {"rope_scaling": rope}})
+
+
+def test_a_models_own_rope_scaling_can_be_given_another_factor(tmp_path):
+    folder = make_model(tmp_path / "m", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4})
+    (rope,) = read_blueprint(BaseModelSpec(name=folder, config={"rope_scaling": {"factor": 4.0}})).ropes
+    assert (rope["rope_type"], rope["factor"]) == ("linear", 4.0)

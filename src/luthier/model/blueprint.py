@@ -92,12 +92,14 @@ def _cannot_load(name: str, what: str, error: Exception) -> InputError:
     )
 
 
-def _rope_scaling(value: Any) -> dict[str, Any]:
+def _rope_scaling(value: Any, own: dict[str, Any]) -> dict[str, Any]:
     """Transformers would only warn of these mistakes, or run without scaling."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = dict(value) if isinstance(value, dict) else {"rope_type": value or "default"}
     kind, kinds = rope.pop("type", None), ["default", *ROPE_INIT_FUNCTIONS]
+    if kind is None and "rope_type" not in rope and own.get("rope_type", "default") != "default":
+        rope = own | rope  # A change to the scaling that the model has already.
     rope = {"rope_type": kind} | rope
     if rope["rope_type"] not in kinds:
         raise InputError(
@@ -117,9 +119,9 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
     settings = text.to_dict()
     for key, value in changes.items():
         if key in ("rope_scaling", "rope_theta") and isinstance(settings.get("rope_parameters"), dict):
-            rope = {"rope_theta": value} if key == "rope_theta" else _rope_scaling(value or None)
             # Where layers differ, scaling is for those that see the whole context.
-            settings["rope_parameters"].get("full_attention", settings["rope_parameters"]).update(rope)
+            rope = settings["rope_parameters"].get("full_attention", settings["rope_parameters"])
+            rope.update({"rope_theta": value} if key == "rope_theta" else _rope_scaling(value or None, rope))
         elif hasattr(text, key):
             settings[text.attribute_map.get(key, key)] = value
         else:
