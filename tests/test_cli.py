@@ -72,3 +72,11 @@ def test_help_and_early_errors_import_no_torch(arguments):
     assert process.returncode == (0 if "--help" in arguments else 2)
     assert "luthier.cli.main" in process.stderr
     assert not any(name in process.stderr for name in ("torch", "transformers"))
+
+
+@pytest.mark.parametrize(("found", "program"), [(None, ".venv/bin/luthier"), ("/usr/bin/luthier", "luthier")])
+def test_the_next_command_runs_as_printed(cli, train, monkeypatch, found, program):
+    train(steps=1, out="run")
+    monkeypatch.setattr("sys.argv", [".venv/bin/luthier"])
+    monkeypatch.setattr("shutil.which", lambda _: found)
+    assert f"Next     {program} chat run" in cli("watch", "run")[1]

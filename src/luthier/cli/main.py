@@ -11,6 +11,7 @@ import typer
 
 import luthier
 from luthier.cli import chat, results, runs, training, ui
+from luthier.cli.parameters import program
 from luthier.display import quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError
 
@@ -24,9 +25,8 @@ def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
             command(**arguments)
         except Interrupted as stop:
             with suppress(OSError):  # After SIGHUP there is no terminal to print to.
-                print(
-                    visible(f"Stopped and saved. Go on with: luthier resume {quoted_path(stop.run)}"), file=sys.stderr
-                )
+                resume = f"{program()} resume {quoted_path(stop.run)}"
+                print(visible(f"Stopped and saved. Go on with: {resume}"), file=sys.stderr)
             raise typer.Exit(128 + stop.signal_number) from None
 
     return run

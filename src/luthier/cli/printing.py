@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from luthier.cli.parameters import print_json
+from luthier.cli.parameters import print_json, program
 from luthier.display import counted, quoted_path, short_path, shorten, visible
 from luthier.runs import wording
 from luthier.runs.run import Run
@@ -110,7 +110,7 @@ def _print_result(console: Console, run: Run) -> None:
         _print_texts(console, *wording.sample_table(result["samples"]))
     say(console, wording.verdict(before, after), "bold")
     places = [("Output", short_path(run.output)), ("Report", short_path(run.path / "report.html"))]
-    print_labelled(console, [*places, ("Next", f"luthier chat {quoted_path(run.path)} --compare")])
+    print_labelled(console, [*places, ("Next", f"{program()} chat {quoted_path(run.path)} --compare")])
 
 
 def print_ending(console: Console, run: Run, *, as_json: bool) -> None:
@@ -118,11 +118,11 @@ def print_ending(console: Console, run: Run, *, as_json: bool) -> None:
     if status == "done":
         _print_result(console, run)
     elif status in ("running", "queued"):
-        commands = [("Follow", f"luthier watch {name}"), ("Stop", f"luthier stop {name}")]
+        commands = [("Follow", f"{program()} watch {name}"), ("Stop", f"{program()} stop {name}")]
         print_labelled(console, [("Run", f"{short_path(run.path)} is {status}"), *commands])
     else:
         say(console, run.result.get("error", "") if status == "failed" else f"The run has {status}.", "bold")
-        print_labelled(console, [("Go on", f"luthier resume {name}")])
+        print_labelled(console, [("Go on", f"{program()} resume {name}")])
     if as_json:
         print_json(
             {"run": str(run.path), **(run.result if status not in ("running", "queued") else {}), "status": status}

@@ -13,6 +13,7 @@ from luthier.cli.parameters import (
     TargetArgument,
     TemperatureOption,
     print_json,
+    program,
     with_options,
 )
 from luthier.display import counted, quoted_path, short_path
@@ -75,7 +76,7 @@ def generate(
     print_notes(console, report["warnings"])
     earlier = f", of which {report['resumed_at']:,} were there already" if report["resumed_at"] else ""
     written = f"{short_path(out)}: {counted(report['rows'], 'answer')}{earlier}"
-    print_labelled(console, [("Output", written), ("Next", f"luthier train {quoted_path(out)}")])
+    print_labelled(console, [("Output", written), ("Next", f"{program()} train {quoted_path(out)}")])
     if as_json:
         print_json(report)
 
