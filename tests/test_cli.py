@@ -80,3 +80,11 @@ def test_the_next_command_runs_as_printed(cli, train, monkeypatch, found, progra
     monkeypatch.setattr("sys.argv", [".venv/bin/luthier"])
     monkeypatch.setattr("shutil.which", lambda _: found)
     assert f"Next     {program} chat run" in cli("watch", "run")[1]
+
+
+def test_only_an_unfinished_run_is_offered_for_resuming(cli, train, crashed, data):
+    train(steps=1, out="run")
+    status, _, error = cli("train", data, "--out", "run")
+    assert (status, "--start-from run" in error, "resume" in error) == (2, True, False)
+    assert "done already" in cli("resume", "run")[1]
+    assert "luthier resume" in cli("train", data, "--out", crashed(at={"event": "step"}).path)[2]

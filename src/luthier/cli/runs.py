@@ -7,7 +7,7 @@ import typer
 
 import luthier
 from luthier.cli.parameters import DetachOption, JsonOption, QueueOption, SetOption, print_json
-from luthier.display import short_path
+from luthier.display import quoted_path, short_path
 from luthier.errors import InputError
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
@@ -21,16 +21,19 @@ def resume(
     queue: QueueOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Go on with a stopped or crashed run."""
+    """Go on with a stopped, failed or crashed run."""
     from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_ending
+    from luthier.cli.printing import open_console, print_ending, say
 
     console = open_console(stderr=as_json)
+    was_done = luthier.Run.open(run).status == "done"
     with Monitor(console) as monitor:
         resumed = luthier.resume(
             run, devices=devices, set=overrides or (), detach=detach, queue=queue, on_event=monitor
         )
     if resumed.writes:
+        if was_done:
+            say(console, f"The run is done already. To train further, use train with --start-from {quoted_path(run)}")
         print_ending(console, resumed, as_json=as_json)
 
 

@@ -35,6 +35,11 @@ def require_unused(out: str | None) -> None:
     path = Path(out).expanduser()
     try:
         if (path / "recipe.yaml").exists():
+            if Run(path).status == "done":
+                raise InputError(
+                    f"--out {out}: already holds a finished run, which is never overwritten. "
+                    f"Pick a new directory. To train that run further, also add: --start-from {quoted_path(out)}"
+                )
             raise InputError(
                 f"--out {out}: already holds a run, which is never overwritten. Pick a new directory, "
                 f"or go on with: luthier resume {quoted_path(out)}"
