@@ -59,6 +59,7 @@ def test_compare_shows_the_base_beside_the_tuned_model(train, tiny, cli, method)
     status, out, _ = cli("chat", saying("blue", model=base, method=method).path, "--message", "the sky", "--compare")
     assert status == 0
     assert [word for word in out.split() if word.isalpha()] == ["Tuned", "Base", "blue", "green"]
+    assert out.endswith("┘\n")
     status, _, error = cli("chat", tiny(), "--message", "the sky", "--compare")
     assert (status, "no base model" in error) == (2, True)
 

@@ -50,6 +50,8 @@ def _two_columns(console: "Console") -> Iterator[Show]:
             live.update(make_table(list(texts), [list(texts.values())], ruled=True))
 
         yield show
+    if not console.is_terminal:
+        console.line()  # Rich ends a live display's last line only on a terminal.
 
 
 class _Session:
