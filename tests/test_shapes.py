@@ -183,6 +183,11 @@ def test_overlong_rows_are_cut_dropped_or_refused(inspect):
         inspect(rows, max_length=30, overlong="error")
 
 
+def test_a_missing_text_column_names_the_flag_that_gave_it(inspect):
+    with pytest.raises(InputError, match="no column 'story' for --answer"):
+        inspect([{"body": "the sky"}], format="text", answer="story")
+
+
 def test_a_token_across_the_boundary_is_trained(inspect):
     Path("t.json").write_text(json.dumps({"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction} "}))
     (item,) = inspect([{"instruction": "Colour:", "output": "red"}], template="t.json")["preview"]

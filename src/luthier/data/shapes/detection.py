@@ -64,7 +64,7 @@ def _pasted(evidence: Evidence) -> Shape | None:
 def _text(evidence: Evidence) -> Shape | None:
     settings = evidence.settings
     if name := settings.answer or settings.prompt:
-        return text_shape(evidence, evidence.chosen(name, "--format text"))
+        return text_shape(evidence, evidence.chosen(name, "--answer" if settings.answer else "--prompt"))
     column = evidence.first(*columns.TEXTS)
     if settings.format == "text":
         column = column or (evidence.columns[0] if len(evidence.columns) == 1 else None)
