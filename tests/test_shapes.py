@@ -179,7 +179,7 @@ def test_overlong_rows_are_cut_dropped_or_refused(inspect):
     assert (cut["examples"], cut["truncated"], sum(cut["dropped"].values())) == (2, 1, 1)
     assert END not in cut["preview"][1]["trained"], "a cut answer must not teach the model to stop there"
     assert (dropped["examples"], dropped["truncated"]) == (1, 0)
-    with pytest.raises(InputError, match=r"line 2: has \d+ tokens"):
+    with pytest.raises(InputError, match=r"line 2: has \d+ tokens.*\nRaise --max-length"):
         inspect(rows, max_length=30, overlong="error")
 
 

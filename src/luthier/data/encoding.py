@@ -10,7 +10,7 @@ import numpy as np
 
 from luthier.data.example import Example
 from luthier.data.packs import shared_length
-from luthier.data.rows import BadRow, Drop, Tally
+from luthier.data.rows import BadRow, Drop, Tally, TooLong
 from luthier.data.samples import Conversation, Document, MarkedText, Sample, Span, TokenRow
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
@@ -43,6 +43,8 @@ def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
         tally.drop(str(error))
     elif settings.bad_rows == "skip":
         tally.drop("bad row", str(error))
+    elif isinstance(error, TooLong):
+        raise InputError(f"{tally.place}: {error}.\nRaise --max-length, or use --overlong cut or --overlong drop.")
     else:
         raise InputError(f"{tally.place}: {error}.\nFix the row, or leave such rows out with --bad-rows skip.")
 
@@ -157,7 +159,7 @@ class Encoder:
             raise Drop("nothing to train")
         if excess > 0:
             if self.settings.overlong == "error":
-                raise BadRow(f"has {len(tokens):,} tokens, more than --max-length {self.max_length:,}")
+                raise TooLong(f"has {len(tokens):,} tokens, more than --max-length {self.max_length:,}")
             if self.settings.overlong == "drop":
                 raise Drop(f"longer than --max-length {self.max_length:,}")
             start = max(0, min(excess, context - 1))

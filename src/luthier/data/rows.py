@@ -16,6 +16,10 @@ class BadRow(Exception):
     """One row cannot be read. Whoever knows its place turns this into a message, or counts it."""
 
 
+class TooLong(BadRow):
+    """One row is sound, but `--overlong error` refuses its length."""
+
+
 class Drop(Exception):
     """One row is well formed but has nothing to train. The argument is the reason to count it under."""
 
