@@ -48,7 +48,9 @@ def last_message(tokens: Sequence[int], prompting: Prompting, vocabulary: Vocabu
 
 
 def answer_samples(model: Model, prompting: Prompting, examples: Sequence[Example]) -> list[Sample]:
-    pairs = [pair for pair in map(split_at_answer, examples) if len(pair[0]) <= MOST_PROMPT_TOKENS]
+    # Duplicates are held out together, and would be shown once each.
+    distinct = {example.tokens.tobytes(): example for example in examples}.values()
+    pairs = [pair for pair in map(split_at_answer, distinct) if len(pair[0]) <= MOST_PROMPT_TOKENS]
     if not pairs:
         return []
     stops, vocabulary = prompting.stop_tokens if prompting.style != "tokens" else (), model.blueprint.vocabulary
