@@ -10,6 +10,8 @@ CLIPS, PAIRS, CONTEXT, CONTINUATION = 4, 100, 16, 16
 
 def main() -> None:
     folder, generator = Path("final_rvq_pairs"), torch.Generator().manual_seed(0)
+    if folder.exists():  # It may hold real pairs, which must not be overwritten or mixed with these.
+        raise SystemExit(f"{folder}/ exists already. Train on it, or remove it and run this again.")
     folder.mkdir()
     for clip in range(CLIPS):
         starts = torch.randint(CODES, (PAIRS, 1), generator=generator)

@@ -47,3 +47,10 @@ def test_relative_links_resolve(page):
         target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_audio_script_leaves_existing_pairs_alone():
+    Path("final_rvq_pairs").mkdir()
+    process = subprocess.run([sys.executable, ROOT / "examples/make_audio_pairs.py"], capture_output=True, text=True)
+    assert (process.returncode, "exists already" in process.stderr) == (1, True)
+    assert not any(Path("final_rvq_pairs").iterdir())
