@@ -88,3 +88,9 @@ def test_only_an_unfinished_run_is_offered_for_resuming(cli, train, crashed, dat
     assert (status, "--start-from run" in error, "resume" in error) == (2, True, False)
     assert "done already" in cli("resume", "run")[1]
     assert "luthier resume" in cli("train", data, "--out", crashed(at={"event": "step"}).path)[2]
+
+
+def test_help_offers_only_what_the_command_takes(cli):
+    assert "[[" not in cli("train", "--help")[1] + cli("runs", "--help")[1]
+    for command in ("eval", "chat", "export", "generate", "resume"):
+        assert "Any recipe field" not in cli(command, "--help")[1]

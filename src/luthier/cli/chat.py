@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from luthier.cli.parameters import MaxNewTokensOption, SetOption, TargetArgument, TemperatureOption, with_options
+from luthier.cli.parameters import MaxNewTokensOption, TargetArgument, TargetSetOption, TemperatureOption, with_options
 from luthier.display import visible
 from luthier.errors import InputError
 from luthier.recipe.options import PRECISION
@@ -106,7 +106,7 @@ def chat(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of training's system prompt.")] = None,
     max_new_tokens: MaxNewTokensOption = 512,
     temperature: TemperatureOption = 0.0,
-    overrides: SetOption = None,
+    overrides: TargetSetOption = None,
     **options: Any,
 ) -> None:
     """Talk to a model, prompted and stopped as in training."""

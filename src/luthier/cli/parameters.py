@@ -15,11 +15,15 @@ from luthier.recipe.options import Option
 
 DataArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[DATA]...", help="Files, folders, globs or Hub data sets.", show_default=False),
+    typer.Argument(metavar="DATA", help="Files, folders, globs or Hub data sets.", show_default=False),
 ]
 ConfigOption = Annotated[str | None, typer.Option("--config", metavar="FILE", help="A recipe, in YAML or JSON.")]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any recipe field, by dotted path. Repeatable.")
+]
+TargetSetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A recipe field under model, data or runtime. Repeatable."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 DetachOption = Annotated[bool, typer.Option("--detach", help="Leave it running in the background.")]

@@ -9,8 +9,8 @@ from luthier.cli.parameters import (
     DataArgument,
     JsonOption,
     MaxNewTokensOption,
-    SetOption,
     TargetArgument,
+    TargetSetOption,
     TemperatureOption,
     print_json,
     program,
@@ -33,7 +33,7 @@ def evaluate(
     save: Annotated[str | None, typer.Option(metavar="FILE", help="Write the answers as JSON Lines.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="Most tokens in an answer.")] = None,
     base: Annotated[bool, typer.Option(help="Score the base model too.")] = True,
-    overrides: SetOption = None,
+    overrides: TargetSetOption = None,
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
@@ -61,7 +61,7 @@ def generate(
     max_new_tokens: MaxNewTokensOption = 512,
     temperature: TemperatureOption = 0.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="The random seed.")] = 0,
-    overrides: SetOption = None,
+    overrides: TargetSetOption = None,
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
@@ -83,15 +83,15 @@ def generate(
 
 def export(
     run: TargetArgument,
-    to: Annotated[str, typer.Option(metavar="FORM", help="merged, gguf, hub or adapter.")],
-    out: Annotated[str, typer.Option(metavar="WHERE", help="A new folder, a .gguf file, or owner/name on the Hub.")],
+    to: Annotated[str, typer.Option(metavar="FORM", help="merged, gguf, hub, adapter, tokenizer or recipe.")],
+    out: Annotated[str, typer.Option(metavar="WHERE", help="A new folder or file, or owner/name on the Hub.")],
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="For merged: bf16, fp16 or fp32.")] = None,
     quant: Annotated[
         str | None, typer.Option(metavar="TYPE", help="For gguf: F16, Q8_0 (default), Q4_0, Q4_K_M, ...")
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="For hub: the merged model, not the adapter.")] = False,
     public: Annotated[bool, typer.Option("--public", help="For hub: make the repository public.")] = False,
-    overrides: SetOption = None,
+    overrides: TargetSetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Take the result elsewhere."""

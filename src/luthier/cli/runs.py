@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import luthier
-from luthier.cli.parameters import DetachOption, JsonOption, QueueOption, SetOption, print_json
+from luthier.cli.parameters import DetachOption, JsonOption, QueueOption, print_json
 from luthier.display import quoted_path, short_path
 from luthier.errors import InputError
 
@@ -16,7 +16,10 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory
 def resume(
     run: RunArgument,
     devices: Annotated[int | None, typer.Option(metavar="N", help="Another number of processes.")] = None,
-    overrides: SetOption = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A field under runtime, checkpoints or trackers. Repeatable."),
+    ] = None,
     detach: DetachOption = False,
     queue: QueueOption = False,
     as_json: JsonOption = False,
@@ -53,7 +56,7 @@ def stop(
 
 
 def runs(
-    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="Where to look. Default: here and in runs/.")] = ".",
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where to look. Default: here and in runs/.")] = ".",
     as_json: JsonOption = False,
 ) -> None:
     """List runs."""
