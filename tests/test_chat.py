@@ -44,7 +44,7 @@ def test_a_conversation_remembers_until_it_is_reset(train, tiny, cli, monkeypatc
     first, alone = (plain_reply(tuned, text, system="Colour:") for text in ("the sky", "what is 1"))
     second = plain_reply(tuned, "the sky", first, "what is 1", system="Colour:")
     assert second != alone != plain_reply(tuned, "what is 1")
-    monkeypatch.setattr("sys.stdin", io.StringIO("the sky\nwhat is 1\n/reset\nwhat is 1\n/exit\nunread\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("the sky\n/help\nwhat is 1\n/reset\nwhat is 1\n/exit\nunread\n"))
     status, out, error = cli("chat", run.path, "--max-new-tokens", 8)
     assert (status, out) == (0, "".join(visible(text) + "\n" for text in (first, second, alone)))
     assert "cut off" in error

@@ -90,6 +90,8 @@ class _Session:
                         self.histories = {side: [] for side in self.histories}
                     elif message.strip() == "/compare":
                         self.toggle_base()
+                    elif message.strip() == "/help":
+                        print(HELP, file=sys.stderr)
                     elif message.strip():
                         self.answer(message)
                 except InputError as error:
