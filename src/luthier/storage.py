@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,11 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
 
 
+def numbered(name: str) -> Iterator[str]:
+    """The name, then `name-2`, `name-3` and so on, for when it is taken."""
+    return chain([name], (f"{name}-{number}" for number in count(2)))
+
+
 def publish(staging: Path, path: Path) -> None:
     """Flush a finished file or folder to disk and give it its name."""
     for part in [*staging.rglob("*"), staging] if staging.is_dir() else [staging]:
@@ -36,13 +42,20 @@ def publish(staging: Path, path: Path) -> None:
     _sync(path.parent)
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. The file appears at `path` only if the block succeeds."""
     staging = partial_path(path)
     try:
-        staging.write_text(text, encoding="utf-8", errors="backslashreplace")
+        yield staging
         publish(staging, path)
     finally:
         staging.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_file(path) as staging:
+        staging.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -19,7 +19,7 @@ from luthier.storage import remembered
 HUB_NAME = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 
 
-def _is_on_hub(path: str) -> bool:
+def _names_hub_data(path: str) -> bool:
     match = HUB_NAME.fullmatch(path)
     if match is None or "://" in path:
         return match is not None
@@ -32,7 +32,7 @@ def require_present(source: Source) -> None:
     try:
         if path.is_file():
             require_known_type(shown(path), data_suffix(path.name))
-        if path.exists() or _is_on_hub(source.path) or _expand(source.path):
+        if path.exists() or _names_hub_data(source.path) or _expand(source.path):
             return
         hint = nearest_neighbour(path) or " Check the path. A Hub data set is written owner/name."
     except OSError as error:
@@ -81,9 +81,13 @@ def _commit_and_listing(repository: str, revision: str | None) -> tuple[str, lis
     return commit, remembered("listings", [repository, commit], lambda: [each.rfilename for each in ask().siblings])
 
 
+def _comes_from_hub(path: str) -> bool:
+    return _names_hub_data(path) and not Path(path).exists() and not _expand(path)
+
+
 def _with_commit(source: Source) -> Source:
     name = HUB_NAME.fullmatch(source.path)
-    if not name or Path(source.path).exists() or _expand(source.path) or not _is_on_hub(source.path):
+    if not name or not _comes_from_hub(source.path):
         return source
     with _asking_the_hub(source):
         return source.replace(revision=_commit_and_listing(name[1], source.revision)[0])
@@ -123,14 +127,14 @@ def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> li
 
 def find_files(source: Source, tally: Tally, *, stream: bool = False, held_out: bool = False) -> list[DataFile]:
     require_present(source)
+    if _comes_from_hub(source.path):
+        return _hub_files(source, stream, tally, held_out)
     path = Path(source.path)
     if path.is_dir():
         return _folder_files(path, source, tally, held_out)
     paths = [path] if path.is_file() else _expand(source.path)
     if not paths:
-        if not _is_on_hub(source.path):
-            raise InputError(f"{source.path}: is not a regular file, and data is read more than once. Save it first.")
-        return _hub_files(source, stream, tally, held_out)
+        raise InputError(f"{source.path}: is not a regular file, and data is read more than once. Save it first.")
     for each in paths:
         require_known_type(shown(each), data_suffix(each.name))
     idle = {"files": source.files, "revision": source.revision}

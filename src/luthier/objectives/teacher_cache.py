@@ -18,7 +18,7 @@ from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
 from luthier.kernels.divergences import top_and_rest
 from luthier.model.root import Model
-from luthier.storage import partial_path, publish
+from luthier.storage import atomic_file
 
 CACHE_VERSION = 1
 ENTRY = np.dtype([("key", "V16"), ("start", "<u4"), ("mass", "<f4")])
@@ -31,13 +31,8 @@ def _key(example: Example) -> bytes:
 
 
 def _save(path: Path, array: NDArray[Any]) -> None:
-    staging = partial_path(path)
-    try:
-        with staging.open("wb") as file:
-            np.save(file, array, allow_pickle=False)
-        publish(staging, path)
-    finally:
-        staging.unlink(missing_ok=True)
+    with atomic_file(path) as staging, staging.open("wb") as file:
+        np.save(file, array, allow_pickle=False)
 
 
 @lru_cache(maxsize=64)

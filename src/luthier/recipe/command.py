@@ -7,7 +7,7 @@ from typing import Any
 
 from luthier.display import short_path
 from luthier.recipe import keys
-from luthier.recipe.loading import holds_text, map_paths
+from luthier.recipe.loading import escape_separator, holds_text, map_paths
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import Recipe
 
@@ -22,7 +22,7 @@ def _leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _assignment(path: str, value: Any) -> list[str]:
     if "separators." in path:
-        value = value.replace("\n", "\\n").replace("\t", "\\t")
+        value = escape_separator(value)
     as_it_is = isinstance(value, str) and holds_text(keys.fields()[path].annotation)
     return ["--set", f"{path}={value if as_it_is else json.dumps(value, ensure_ascii=False)}"]
 

@@ -32,6 +32,15 @@ def holds_text(annotation: Any) -> bool:
     return annotation is str or (bool(choices) and all(map(holds_text, choices)))
 
 
+def escape_separator(separator: str) -> str:
+    """As it is typed on one line."""
+    return separator.replace("\n", "\\n").replace("\t", "\\t")
+
+
+def unescape_separator(typed: str) -> str:
+    return typed.replace("\\n", "\n").replace("\\t", "\t")
+
+
 def _parse_override(override: str) -> tuple[str, Any]:
     path, equals, text = override.partition("=")
     if not equals or not path.strip():
@@ -39,7 +48,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     path = path.strip()
     field = keys.fields().get(keys.generic(path))
     if "separators." in path:
-        return path, text.replace("\\n", "\n").replace("\\t", "\t")
+        return path, unescape_separator(text)
     if field is not None and holds_text(field.annotation) and text != "null":
         return path, text  # As YAML, "no" would become false and "a: b" a mapping.
     return path, parse_yaml(text, f"--set {path}")

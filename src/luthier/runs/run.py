@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.lock import is_locked, locked
-from luthier.storage import cache_folder, read_json, write_atomically, write_json
+from luthier.storage import cache_folder, numbered, read_json, write_atomically, write_json
 
 RUN_VERSION = 1
 ENDINGS = ("done", "stopped", "failed")
@@ -56,16 +55,14 @@ def require_unused(out: str | None) -> None:
 def new_run_path(recipe: Recipe, parent: Path = Path("runs")) -> Path:
     first = Path(recipe.data.sources[0].path).name.partition(".")[0] if recipe.data.sources else ""
     name = f"{re.sub(r'[^A-Za-z0-9_]+', '-', first).strip('-')[:40] or 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in count(1):
-        path = parent / (name if attempt == 1 else f"{name}-{attempt}")
+    for path in (parent / each for each in numbered(name)):
         try:
             path.mkdir(parents=True)
+            break
         except FileExistsError:
             if not parent.is_dir():
                 raise InputError(f"{parent}: is not a folder. Name the run directory with --out.") from None
-        else:
-            return path
-    raise AssertionError("count() is endless")
+    return path
 
 
 class Run:

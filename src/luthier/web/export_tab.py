@@ -4,7 +4,6 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,7 +11,7 @@ from urllib.parse import quote
 import gradio as gr
 
 from luthier.errors import InputError
-from luthier.storage import partial_path, publish
+from luthier.storage import atomic_file, numbered
 from luthier.web.commands import call_apart
 from luthier.web.guard import DOWNLOADS
 from luthier.web.markup import AS_TYPED, Update, explain, html, panel
@@ -28,15 +27,9 @@ FORMS = {
 
 def _zip_up(folder: Path) -> None:
     """Weights hardly compress, so they are only stored."""
-    archive = folder.with_name(f"{folder.name}.zip")
-    staging = partial_path(archive)
-    try:
-        with zipfile.ZipFile(staging, "w") as packed:
-            for path in sorted(folder.rglob("*")):
-                packed.write(path, path.relative_to(folder.parent))
-        publish(staging, archive)
-    finally:
-        staging.unlink(missing_ok=True)
+    with atomic_file(folder.with_name(f"{folder.name}.zip")) as staging, zipfile.ZipFile(staging, "w") as packed:
+        for path in sorted(folder.rglob("*")):
+            packed.write(path, path.relative_to(folder.parent))
     shutil.rmtree(folder)
 
 
@@ -71,10 +64,9 @@ class ExportTab:
         return str(html().downloads(links))
 
     def _free_name(self, stem: str) -> Path:
-        names = (stem if attempt == 1 else f"{stem}-{attempt}" for attempt in count(1))
         endings = ("", ".zip", ".gguf")
         return self.folder / next(
-            name for name in names if not any(os.path.lexists(self.folder / (name + end)) for end in endings)
+            name for name in numbered(stem) if not any(os.path.lexists(self.folder / (name + end)) for end in endings)
         )
 
     def _write(self, name: str, form: str, quant: str, repository: str) -> dict[str, Any]:

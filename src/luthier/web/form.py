@@ -8,7 +8,7 @@ import yaml
 from luthier.errors import InputError
 from luthier.recipe import keys
 from luthier.recipe.files import parse_yaml
-from luthier.recipe.loading import holds_text
+from luthier.recipe.loading import escape_separator, holds_text, unescape_separator
 from luthier.recipe.schema import DEFAULT_MODEL
 
 Values = dict[str, Any]
@@ -107,14 +107,14 @@ def _shown(field: Field, settings: Mapping[str, Any]) -> Any:
         return field.empty  # The list cannot show it. It stays in the YAML, where validation finds it.
     if isinstance(value, list):
         return ", ".join(str(each.get("path", "") if isinstance(each, dict) else each) for each in value)
-    return str(value).replace("\n", "\\n").replace("\t", "\\t") if field in SEPARATORS else str(value)
+    return escape_separator(str(value)) if field in SEPARATORS else str(value)
 
 
 def _meant(field: Field, shown: Any) -> Any:
     if field.is_switch or field.path == "data.system":
         return shown
     if field in SEPARATORS:
-        return shown.replace("\\n", "\n").replace("\\t", "\t")
+        return unescape_separator(shown)
     if field.path in NAME_LISTS:
         return shown.replace(",", " ").split()
     if field.path in SOURCES or holds_text(keys.fields()[field.path].annotation):

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
@@ -88,10 +88,9 @@ def stream_reply(
 
         return reply(target, turns, on_text=note, **options)
 
-    pending, done = _replier.submit(work), threading.Event()
-    pending.add_done_callback(lambda _: done.set())
+    pending = _replier.submit(work)
     try:
-        while not done.wait(SECONDS_BETWEEN_PIECES):
+        while wait([pending], SECONDS_BETWEEN_PIECES).not_done:
             yield so_far[0], False
         yield pending.result().text, not pending.result().finished
     finally:

@@ -1,7 +1,7 @@
 """What the New run tab does."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,8 @@ class NewRunTab(NewRunLayout):
     def _draft(self, typed: Update) -> form.Draft:
         return form.reconcile(typed[self.yaml] or "", self._values(typed), json.loads(typed[self.settled]))
 
-    def _recipe(self, typed: Update) -> Recipe:
-        recipe = load_recipe(self._draft(typed).settings)
+    def _allowed_recipe(self, settings: dict[str, Any]) -> Recipe:
+        recipe = load_recipe(settings)
         require_confined(recipe, self.workspace)
         return recipe
 
@@ -126,7 +126,7 @@ class NewRunTab(NewRunLayout):
         data, templates = self.workspace.files()
         if name in templates:
             note = f"{name} is a prompt template. Choose your data, then pick it under Template."
-            return self._show(None) | self._offer_templates() | {self.problems[section]: html().note(note)}
+            return self._show(None) | self._offer_templates(templates) | {self.problems[section]: html().note(note)}
         return self._show(None) | {self.data: gr.update(value=name, choices=data)}
 
     def _take_upload(self, uploaded: str) -> Update:
@@ -150,10 +150,10 @@ class NewRunTab(NewRunLayout):
                 label=field.label.replace("column", "(detected)") if found else field.label,
                 visible=bool(found or others),
             )
-        return offers | self._offer_templates(data.template and short_path(data.template))
+        return offers | self._offer_templates([*self.workspace.files()[1], data.template and short_path(data.template)])
 
-    def _offer_templates(self, chosen: str | None = None) -> Update:
-        names = dict.fromkeys(filter(None, ["alpaca", *self.workspace.files()[1], chosen]))
+    def _offer_templates(self, templates: Sequence[str | None]) -> Update:
+        names = dict.fromkeys(filter(None, ["alpaca", *templates]))
         return {self.controls[form.TEMPLATE.path]: gr.update(choices=[("Model's own", ""), *names])}
 
     def _require_ready(self, recipe: Recipe, typed: Update) -> None:
@@ -175,7 +175,7 @@ class NewRunTab(NewRunLayout):
         cleared = {self.estimate: "", self.measured: "", self.measure: gr.update(visible=False)}
         recipe = None
         try:
-            recipe = self._recipe(typed)
+            recipe = self._allowed_recipe(self._draft(typed).settings)
             if not recipe.data.sources and not recipe.stages:
                 yield cleared | self._show(None) | {self.preview: html().welcome()}
                 return
@@ -199,14 +199,15 @@ class NewRunTab(NewRunLayout):
             if any(run.status == "running" for run in self.workspace.runs().values()):
                 raise InputError("A run is training, and measuring would take memory from it. Try when it has ended.")
             models.release_memory()
-            self._recipe(typed)  # Refuses what the browser may not do.
-            shown = html().measured(call_apart("dry_run", config=self._draft(typed).settings))
+            self._allowed_recipe(settings := self._draft(typed).settings)
+            shown = html().measured(call_apart("dry_run", config=settings))
         except Exception as error:
             shown = html().problem(explain(error))
         yield {self.measure: gr.update(interactive=True), self.measured: shown}
 
     def _start(self, typed: Update) -> str:
-        self._require_ready(self._recipe(typed), typed)
+        settings = self._draft(typed).settings
+        self._require_ready(self._allowed_recipe(settings), typed)
         models.release_memory()
         with models.alone():
-            return self.workspace.name_of(luthier.train(config=self._draft(typed).settings, detach=True, queue=True))
+            return self.workspace.name_of(luthier.train(config=settings, detach=True, queue=True))

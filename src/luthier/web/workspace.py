@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 
 from luthier.data.prompt_template import load_template
@@ -17,7 +17,7 @@ from luthier.data.readers.data_file import data_suffix
 from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.run import Run, find_runs, is_run
-from luthier.storage import CONFIGS, partial_path, publish
+from luthier.storage import CONFIGS, numbered, partial_path, publish
 
 UPLOADS, EXPORTS = "uploads", "exports"
 MEGABYTE = 2**20
@@ -89,16 +89,14 @@ class Workspace:
     def _keep(self, staging: Path, name: str) -> str:
         """Under a new name if this one is taken, since a run may still depend on the earlier file."""
         stem, dot, suffixes = name.partition(".")
-        for attempt in count(1):
-            path = staging.with_name(name if attempt == 1 else f"{stem}-{attempt}{dot}{suffixes}")
+        for path in (staging.with_name(each + dot + suffixes) for each in numbered(stem)):
             if not os.path.lexists(path):
                 publish(staging, path)
-            elif path.is_file() and filecmp.cmp(staging, path, shallow=False):
+                break
+            if path.is_file() and filecmp.cmp(staging, path, shallow=False):
                 staging.unlink()
-            else:
-                continue
-            return self.name_of(path)
-        raise AssertionError("count() is endless")
+                break
+        return self.name_of(path)
 
     def _staging(self) -> Path:
         (self.root / UPLOADS).mkdir(exist_ok=True)
