@@ -1,6 +1,7 @@
 """The web page's parts that need no browser."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import luthier
 from luthier import InputError
+from luthier.api import libraries
 from luthier.errors import RunError
 from luthier.model.blueprint import read_blueprint
 from luthier.model.flops import useful_flops
@@ -221,9 +223,19 @@ def test_a_damaged_or_diverged_run_leaves_the_others_in_view(workspace, train):
 
 
 def test_another_address_needs_a_password(cli, monkeypatch):
-    monkeypatch.delenv("LUTHIER_PASSWORD", raising=False)
+    monkeypatch.setenv("LUTHIER_PASSWORD", "")
     status, _, message = cli("ui", "--host", "0.0.0.0")
     assert (status, "LUTHIER_PASSWORD" in message) == (2, True)
+
+
+def test_runs_do_not_inherit_a_password_from_the_env_file(cli, monkeypatch):
+    passwords = []
+    monkeypatch.setattr(os, "environ", {key: value for key, value in os.environ.items() if key != "LUTHIER_PASSWORD"})
+    monkeypatch.setattr("luthier.web.server.serve", lambda root, host, port, password, _: passwords.append(password))
+    Path(".env").write_text("LUTHIER_PASSWORD=sesame\n")
+    assert cli("ui")[0] == 0
+    with libraries():
+        assert (passwords, os.environ["LUTHIER_PASSWORD"]) == (["sesame"], "")
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -34,7 +34,8 @@ def ui(
     if not root.is_dir() or not os.access(root, os.W_OK):
         raise InputError(f"--workspace {workspace}: is not a folder that you can write to. Create it, or pick another.")
     load_dotenv(root / ".env")
-    password = os.environ.pop(PASSWORD, None) or None  # Runs inherit the environment, and have no use for it.
+    password = os.environ.get(PASSWORD) or None
+    os.environ[PASSWORD] = ""  # Runs have no use for it. Removed, it would come back when they read `.env`.
     if password is None and not _is_loopback(host):
         raise InputError(
             f"--host {host}: other machines could reach the page, so it needs a password. "
