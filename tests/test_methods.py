@@ -119,6 +119,7 @@ def test_schedules_are_those_of_transformers(train, name, options):
         ({"optimizer.name": "galore_8bit", "method": "full"}, "Use optimizer.name=galore"),
         ({"optimizer.name": "adamw_8bit", "runtime.shard": True, "runtime.devices": 2}, "Use optimizer.name=adamw"),
         ({"lora.loftq": True}, "Use --method qlora"),
+        ({"runtime.device_map": "auto", "runtime.max_memory": {0: "20GiB"}}, "names a GPU"),
         ({"lora.target_modules": ["q_proj", "k_prj"]}, "Did you mean k_proj"),
         ({"lora.options": {"r": 4}}, "Set lora.rank"),
         ({"model.config": {"hiden_act": "gelu"}}, "Did you mean hidden_act"),

@@ -4,7 +4,7 @@ import torch
 
 from luthier.errors import InputError, require
 from luthier.model.blueprint import Blueprint
-from luthier.recipe.schema import Galore, Lora, Quantization, Recipe
+from luthier.recipe.schema import Galore, Lora, Quantization, Recipe, Runtime
 
 
 def idle_settings(recipe: Recipe) -> list[str]:
@@ -49,6 +49,10 @@ def with_stored_quantization(recipe: Recipe, blueprint: Blueprint, notices: list
     return recipe.replace(method="qlora", quantization=own)
 
 
+def _named_places(runtime: Runtime) -> list[int | str]:
+    return [*(runtime.device_map.values() if isinstance(runtime.device_map, dict) else ()), *(runtime.max_memory or ())]
+
+
 def require_compatible(recipe: Recipe, blueprint: Blueprint, device: torch.device, ranks: int) -> None:
     name, method, lora = recipe.optimizer.name, recipe.method, recipe.lora
     four_bit = method == "qlora" and recipe.quantization.bits == 4
@@ -69,6 +73,8 @@ def require_compatible(recipe: Recipe, blueprint: Blueprint, device: torch.devic
         "LoftQ does not work with DoRA. Turn lora.loftq or lora.dora off.": loftq and lora.dora,
         "For LoftQ, set lora.loftq=true in place of init_lora_weights.": lora.options.get("init_lora_weights")
         == "loftq",
+        "runtime.device_map or max_memory names a GPU, but this run is on the CPU. Remove them.": device.type == "cpu"
+        and any(str(place) not in ("cpu", "disk") for place in _named_places(recipe.runtime)),
         "Several processes need CPUs or CUDA GPUs. Use --devices 1, or runtime.device=cpu.": ranks > 1
         and device.type == "mps",
         f"--devices {recipe.runtime.devices}: this machine has {torch.cuda.device_count()} GPUs. Lower it.": device.type
