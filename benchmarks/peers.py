@@ -16,7 +16,9 @@ LEARNING_RATE, RANK, MAX_LENGTH = 2e-4, 16, 4096
 
 def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: int, **options: Any) -> Figures:
     import luthier
+    from luthier.heap import restart_with_tuned_heap
 
+    restart_with_tuned_heap()  # As `luthier train` does.
     with tempfile.TemporaryDirectory() as folder:
         options |= {"model": model, "method": method, "batch_size": batch_size, "epochs": epochs, "lr": LEARNING_RATE}
         run = luthier.train(data, out=Path(folder) / "run", eval_rows=0, **{"max_length": MAX_LENGTH} | options)

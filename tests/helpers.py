@@ -50,7 +50,7 @@ def previewed(plan):
 
 def plain_model(name, adapter=None, **options):
     network = AutoModelForCausalLM.from_pretrained(
-        name, **{"dtype": torch.float32, "attn_implementation": "eager"} | options
+        name, **{"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False} | options
     )
     return (PeftModel.from_pretrained(network, adapter) if adapter else network).eval()
 

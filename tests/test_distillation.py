@@ -79,7 +79,7 @@ def test_the_cache_is_filled_once_and_resumes(train, crashed, tmp_path, monkeypa
     assert losses(run) == pytest.approx(losses(exact), rel=2e-3)
     assert len(list(Path(run.events("teacher_cache")[0]["path"]).glob("*.index"))) == 5
     assert 0.05 < train(**options, set={"teacher.cache_top_k": 16}).events("teacher_cache")[0]["covered_mass"] < 0.9
-    monkeypatch.setattr(teaching, "build_frozen", lambda *_: pytest.fail("the teacher was loaded again"))
+    monkeypatch.setattr(teaching, "build_frozen", lambda *_, **__: pytest.fail("the teacher was loaded again"))
     assert_same_weights(train(**options, **whole).output, run.output)
 
 

@@ -103,6 +103,23 @@ def test_onednn_products_change_nothing(tiny):
     assert_matches(model, reference, awkward_examples())
 
 
+def test_fused_layers_outlast_changes_of_mode(tiny):
+    model, _, _ = load(tiny())
+    model.train().eval().train()
+    inputs = torch.rand(3, 32, requires_grad=True)
+    assert "RmsNorm" in model.transformer.model.norm(inputs).grad_fn.name()
+    assert not getattr(model.transformer, "use_kernels", False)
+
+
+@pytest.mark.parametrize("gain", [0.0, 1e-9])
+def test_a_vanishing_norm_gain_keeps_its_gradients(tiny, gain):
+    model, reference, _ = load(tiny(), **{"runtime.fast_path": False})
+    for network in (model.network, reference):
+        network.get_base_model().model.layers[1].input_layernorm.weight[:5] = gain
+    model.use(model.paths._replace(fused=True))
+    assert_matches(model, reference, awkward_examples())
+
+
 def test_a_shared_prefix_is_computed_once(tiny):
     model, reference, _ = load(tiny())
     examples = [example([*range(100, 140), row, 7, 8], 41) for row in range(6)]

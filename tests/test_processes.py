@@ -1,5 +1,6 @@
 """Real processes: detaching, killing, and ranks on gloo."""
 
+import platform
 import signal
 import subprocess
 import sys
@@ -7,11 +8,12 @@ import threading
 import time
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from helpers import assert_same_weights, free_port, losses, wait_for, workers_of
 
 import luthier
-from luthier import RunError
+from luthier import RunError, heap
 from luthier.runs.lock import locked
 
 
@@ -25,6 +27,8 @@ def test_detach_kill_resume_and_stop(train, cli):
     command = [sys.executable, "-m", "luthier", "resume", run.path]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         wait_for(lambda: run.events("resume"))
+        if platform.libc_ver()[0] == "glibc":
+            assert "tcache_count=0" in psutil.Process(process.pid).environ()["GLIBC_TUNABLES"]
         process.terminate()
         assert "luthier resume" in process.communicate()[1]
     assert (process.returncode, run.status) == (128 + signal.SIGTERM, "stopped")
@@ -33,6 +37,17 @@ def test_detach_kill_resume_and_stop(train, cli):
     luthier.resume(run, set={"checkpoints.every": None})
     assert_same_weights(run.output, train(**options | {"save_every": None}).output)
     assert not workers_of(run)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
+def test_the_heap_is_tuned_once_and_the_users_tunables_win(monkeypatch):
+    monkeypatch.delenv(heap.TUNED, raising=False)
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    tuned = heap.tuned_environment()
+    assert tuned["GLIBC_TUNABLES"] == f"{heap.TUNABLES}:glibc.malloc.hugetlb=0"
+    monkeypatch.setenv(heap.TUNED, tuned[heap.TUNED])
+    monkeypatch.setattr("os.execve", lambda *_: pytest.fail("it would restart for ever"))
+    heap.restart_with_tuned_heap()
 
 
 @pytest.mark.parametrize("shard", [False, True])

@@ -1,3 +1,19 @@
-from luthier.cli.main import main
+"""The entry point of the `luthier` command and of `python -m luthier`."""
 
-main()
+import sys
+
+from luthier.heap import restart_with_tuned_heap
+
+COMMANDS_THAT_TRAIN = (["train"], ["resume"], ["ui"])
+
+
+def start() -> None:
+    if sys.argv[1:2] in COMMANDS_THAT_TRAIN:
+        restart_with_tuned_heap()
+    from luthier.cli.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    start()

@@ -12,7 +12,8 @@ from luthier.kernels.batch import Batch, Chunk
 Terms = dict[str, Tensor]
 Scorer = Callable[[Tensor, Chunk, float | None], tuple[Terms, Tensor | None]]
 """Takes a chunk's logits and a scale. Returns named values per target, with the objective under "loss", and the
-gradient of scale x the weighted sum of losses with respect to the logits. Without a scale there is no gradient."""
+gradient of scale x the weighted sum of losses with respect to the logits. It may overwrite the logits with that
+gradient. Without a scale there is none."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class _ChunkedHead(torch.autograd.Function):
             with torch.enable_grad():
                 inputs = hidden[chunk.rows].detach().requires_grad_()
                 logits = head(inputs)
-            chunk_terms, grad_logits = scorer(logits.detach(), chunk, scale)
+            # Unlike `detach()`, `data` hides from autograd that the scorer overwrites them.
+            chunk_terms, grad_logits = scorer(logits.data, chunk, scale)
             assert grad_logits is not None
             terms.append(chunk_terms)
             # `backward()` here would fire the hooks of a sharded model too early.

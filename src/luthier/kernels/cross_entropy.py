@@ -8,7 +8,10 @@ from luthier.kernels.chunked_head import Terms
 
 
 def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
-    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    if scale is not None and logits.dtype == torch.float32 and logits.is_cpu:
+        log_probabilities = torch._log_softmax(logits, -1, False, out=logits)
+    else:
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     losses = -log_probabilities[chunk.target_rows, chunk.tokens]
     terms = {"loss": losses, "cross_entropy": losses}
     if scale is None:

@@ -24,8 +24,9 @@ def _pointwise(teacher: Tensor, student: Tensor, kind: str) -> tuple[Tensor, Ten
 
 
 def exact_divergence(teacher_logits: Tensor, logits: Tensor, kind: str, temperature: float) -> tuple[Tensor, Tensor]:
-    """The gradient is in `logits / temperature`."""
-    values, grads = (logits.new_empty(shape, dtype=torch.float32) for shape in (len(logits), logits.shape))
+    """The gradient is in `logits / temperature`. It takes the place of the teacher's logits, if those are fp32."""
+    values = logits.new_empty(len(logits), dtype=torch.float32)
+    grads = teacher_logits if teacher_logits.dtype == values.dtype else values.new_empty(logits.shape)
     size = max(1, CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
     for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
         teacher, student = ((each[rows].float() / temperature).log_softmax(-1) for each in (teacher_logits, logits))

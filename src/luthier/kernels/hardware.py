@@ -1,6 +1,5 @@
 """The device, and the fastest safe way to multiply matrices on it."""
 
-import ctypes
 import os
 import platform
 import time
@@ -44,15 +43,6 @@ def machine_key(device: torch.device) -> list[Any]:
     capabilities = getattr(torch.cpu, "get_capabilities", torch.backends.cpu.get_cpu_capability)()
     limits = [os.environ.get(name) for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")]
     return [device.type, device_name(device), torch.__version__, str(capabilities), limits]
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning large blocks to the system, only to fault them in again for the next pack."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 1 << 30)
-        mallopt(trim_threshold, (1 << 31) - 1)
 
 
 def synchronize(device: torch.device) -> None:

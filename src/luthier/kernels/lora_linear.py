@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
-from luthier.kernels.products import add_product, dense_weight, product
+from luthier.kernels.products import add_product, dense_weight, narrow_weight, product, widened_product
 
 
 def _plain_adapters(module: Any) -> bool:
@@ -31,8 +32,10 @@ class Projection:
     def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
         """`None` unless the module is a frozen linear layer, with or without plain LoRA."""
         base = module.base_layer if _plain_adapters(module) else module
-        known = type(base) is nn.Linear or type(base).__name__ in ("Conv1D", "Linear4bit")
-        return cls(module, base, dtype, onednn) if known and not base.weight.requires_grad else None
+        kind = type(base) if narrow_weight(base) is None else type_before_parametrizations(base)
+        known = kind is nn.Linear or kind.__name__ in ("Conv1D", "Linear4bit")
+        frozen = known and (narrow_weight(base) is not None or not base.weight.requires_grad)
+        return cls(module, base, dtype, onednn) if frozen else None
 
     @property
     def adapted(self) -> bool:
@@ -59,6 +62,8 @@ class Projection:
     ) -> tuple[Tensor, Tensor | None]:
         """The outputs, and the adapter's narrow activations for `backward`."""
         if down is None or up is None:
+            if isinstance(self.base, nn.Linear) and (stored := narrow_weight(self.base)) is not None:
+                return widened_product(inputs, stored, self.onednn), None
             return product(inputs, self.weight(), self.onednn), None
         narrow = product(inputs if dropped is None else dropped, down.to(self.dtype), False)
         narrow *= self.module.scaling["default"]
@@ -110,7 +115,8 @@ class _LoraLinear(torch.autograd.Function):
 def fused_linear(module: Any, dtype: torch.dtype, onednn: bool) -> Callable[[Tensor], Tensor] | None:
     """A faster `forward` for a module, if there is one."""
     layer = Projection.of(module, dtype, onednn)
-    if layer is None or not (layer.adapted or onednn or type(module).__name__ == "Linear4bit"):
+    is_compact = type(module).__name__ == "Linear4bit" or narrow_weight(module) is not None
+    if layer is None or not (layer.adapted or onednn or is_compact):
         return None
 
     def forward(inputs: Tensor) -> Tensor:

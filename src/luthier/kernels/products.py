@@ -3,7 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+WIDENED_AT_ONCE = 2**22
+"""Weights in one tile, which then stays in the cache until its product reads it."""
+
+
+class Widened(nn.Module):
+    """A parametrization: the weight is kept in 16 bits, and whatever reads it gets fp32."""
+
+    def forward(self, narrow: Tensor) -> Tensor:
+        return narrow.float()
+
+
+def narrow_weight(layer: Any) -> Tensor | None:
+    steps = getattr(getattr(layer, "parametrizations", None), "weight", None)
+    return steps.original if steps and isinstance(steps[0], Widened) else None
 
 
 def product(inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
@@ -11,6 +26,18 @@ def product(inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
     if onednn and inputs.dtype == torch.float32 and len(inputs):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return inputs @ weight.T
+
+
+def widened_product(inputs: Tensor, narrow: Tensor, onednn: bool) -> Tensor:
+    """`inputs @ narrow.float().T`, without a wide copy of the whole weight."""
+    tiles = narrow.tensor_split(-(-narrow.numel() // WIDENED_AT_ONCE))
+    outputs = inputs.new_empty(len(inputs), len(narrow))
+    for tile, columns in zip(tiles, outputs.tensor_split(len(tiles), 1), strict=True):
+        if onednn:
+            columns.copy_(product(inputs, tile.float(), onednn))
+        else:
+            torch.mm(inputs, tile.float().T, out=columns)
+    return outputs
 
 
 def add_product(total: Tensor, inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:

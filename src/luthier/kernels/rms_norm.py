@@ -1,4 +1,4 @@
-"""RMSNorm that keeps only its input and one number per token for the backward pass."""
+"""RMSNorm that keeps one activation and one number per token for the backward pass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,23 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SMALLEST_DIVISOR = 1e-12
+
 
 class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, gain: Tensor, eps: float) -> Tensor:
-        wide = inputs.float()
-        inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
-        ctx.save_for_backward(inputs, gain, inverse_rms)
-        return (wide * inverse_rms).mul_(gain).to(inputs.dtype)
+    """With `keeps_output`, the normalized inputs are worked out from the output, which the next layer keeps anyway."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        inputs, gain, inverse_rms = ctx.saved_tensors
-        wide, scaled = inputs.float(), grad * inverse_rms
-        grad_gain = (scaled * wide).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        scaled *= gain
-        along_input = (scaled * wide).sum(-1, keepdim=True).mul_(inverse_rms.square())
-        return scaled.addcmul_(wide, along_input, value=-1 / len(gain)).to(inputs.dtype), grad_gain, None
+    def forward(ctx: Any, inputs: Tensor, gain: Tensor, eps: float, keeps_output: bool) -> Tensor:
+        wide = inputs.float()
+        inverse_rms = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+        outputs = (wide * inverse_rms).mul_(gain).to(inputs.dtype)
+        ctx.save_for_backward(outputs if keeps_output else inputs, gain, inverse_rms)
+        ctx.keeps_output = keeps_output
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        kept, gain, inverse_rms = ctx.saved_tensors
+        normed = kept / gain.float() if ctx.keeps_output else kept * inverse_rms
+        grad_gain = (grad * normed).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        scaled = grad * gain.float()
+        along_input = torch.linalg.vecdot(scaled, normed).unsqueeze(-1)
+        grad_inputs = scaled.addcmul_(normed, along_input, value=-1 / len(gain)).mul_(inverse_rms)
+        return grad_inputs.to(kept.dtype), grad_gain, None, None
+
+
+def _can_be_undone(weight: Tensor, offset: float) -> bool:
+    """A gain that is trained may come to zero, a sharded one cannot be seen whole, and fp16 loses small outputs."""
+    if weight.requires_grad or hasattr(weight, "device_mesh") or weight.dtype == torch.float16:
+        return False
+    return bool((weight.float() + offset).abs().min() > SMALLEST_DIVISOR)
 
 
 def _gain_offset(module: Any, eps: float) -> float | None:
@@ -46,6 +60,7 @@ def fused_norm(module: Any) -> Callable[..., Tensor] | None:
         return None
     if (offset := _gain_offset(module, eps)) is None:
         return None
+    keeps_output = _can_be_undone(module.weight, offset)
 
     def forward(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs:
@@ -53,6 +68,6 @@ def fused_norm(module: Any) -> Callable[..., Tensor] | None:
         gain = module.weight.float() + offset if offset else module.weight
         if inputs.is_cuda and gain.dtype == inputs.dtype:
             return torch.nn.functional.rms_norm(inputs, gain.shape, gain, eps)
-        return _RmsNorm.apply(inputs, gain, eps)
+        return _RmsNorm.apply(inputs, gain, eps, keeps_output)
 
     return forward

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from luthier.errors import InputError, first_line
 from luthier.kernels.hardware import DTYPES
-from luthier.model import adapters, stacking
+from luthier.model import adapters, narrow_weights, stacking
 from luthier.model.blueprint import Blueprint
 from luthier.model.new_tokens import grow_tables, untrained_rows
 from luthier.model.quantization import make_trainable_through, quantization_config, start_from_rounding_error
@@ -67,6 +68,7 @@ def load_network(
             attn_implementation=_attention(blueprint),
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
+            use_kernels=False,  # They are code from the Hub, and `train()` would swap them for the fused layers.
             **options,
         )
     except (torch.OutOfMemoryError, MemoryError):
@@ -81,6 +83,19 @@ def load_network(
     if not weights:
         grow_tables(network, blueprint.vocabulary.size, blueprint.new_rows)
     return network
+
+
+def _unround_buffers(network: Any, blueprint: Blueprint) -> None:
+    """A model loaded in 16 bits has rounded the constants that it computes, such as Gemma's embedding scale."""
+    rounded = [name for name, each in network.named_non_persistent_buffers() if each.dtype in narrow_weights.STORED_AS]
+    if rounded:
+        with init_empty_weights(include_buffers=False):
+            exact = AutoModelForCausalLM.from_config(
+                deepcopy(network.config), dtype=torch.float32, trust_remote_code=blueprint.spec.trust_remote_code
+            )
+        for name in rounded:
+            buffer = network.get_buffer(name)
+            buffer.data = exact.get_buffer(name).to(buffer.device)
 
 
 def build_skeleton(blueprint: Blueprint, configure: Callable[[Any], Any] | None = None) -> Any:
@@ -167,6 +182,8 @@ def build_model(
     dtype = torch.float32 if recipe.method == "full" else DTYPES[runtime.precision]
     placement = (None, torch.device("cpu")) if sharded and not quantization else (dtype, world.device)
     network = load_network(blueprint, *placement, weights=start.weights, quantization=quantization, runtime=runtime)
+    if sharded and dtype == torch.float32:
+        _unround_buffers(network, blueprint)
     notices = _frozen_untrained_rows(network, recipe, blueprint, used_tokens)
     torch.manual_seed(recipe.training.seed)
     if recipe.method != "full":
@@ -180,11 +197,31 @@ def build_model(
     return model, notices
 
 
+def _load_narrow(blueprint: Blueprint, device: torch.device) -> Any | None:
+    network = load_network(blueprint, None, device)
+    if not narrow_weights.was_loaded_unrounded(network, blueprint):
+        return None
+    _unround_buffers(network, blueprint)
+    return network
+
+
 def build_frozen(
-    blueprint: Blueprint, runtime: Runtime, device: torch.device, quantization: Quantization | None
+    blueprint: Blueprint,
+    runtime: Runtime,
+    device: torch.device,
+    quantization: Quantization | None,
+    *,
+    generates: bool = True,
 ) -> Model:
     """A model to evaluate, talk to or learn from, with its adapter if it has one."""
-    network = load_network(blueprint, DTYPES[runtime.precision], device, quantization=quantization, runtime=runtime)
+    tries_narrow = not generates and narrow_weights.can_stay_narrow(blueprint, runtime, quantization)
+    narrow = _load_narrow(blueprint, device) if tries_narrow else None
+    network = narrow or load_network(
+        blueprint, DTYPES[runtime.precision], device, quantization=quantization, runtime=runtime
+    )
     if blueprint.spec.start_from:
         network = adapters.attach_stored(network, blueprint.spec.start_from)
-    return Model(network.requires_grad_(False), blueprint, runtime, World(device)).eval()
+    network.requires_grad_(False)
+    if narrow:
+        narrow_weights.widen_on_use(network)
+    return Model(network, blueprint, runtime, World(device)).eval()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from luthier.display import gigabytes
+from luthier.display import file_size
 from luthier.errors import InputError
 from luthier.kernels.hardware import DTYPES
 from luthier.kernels.tree_attention import MOST_KEYS_KEPT
@@ -24,6 +24,8 @@ SHARDED_CPU_SLACK = 1.9
 """Fitted to measurements. Gathered weights come and go between the activations."""
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
+SHARE_BESIDE_A_TEACHER = 0.75
+"""Most of the work is then in the teacher's wider products, which do as well on smaller packs."""
 STATE_BYTES = {
     "adamw": 8.0,
     "adamw_8bit": 2.1,
@@ -136,21 +138,23 @@ def estimate(
     )
 
 
-def _advice(recipe: Recipe, need: MemoryNeed, limit: float) -> str:
+def _advice(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float) -> str:
     options = ["a lower --max-length"] if need.fixed < limit else []
     options += {"full": ["--method lora", "--set optimizer.name=adamw_8bit"], "lora": ["--method qlora"]}.get(
         recipe.method, []
     )
     options += ["--precision bf16"] if recipe.runtime.precision == "fp32" and recipe.method != "full" else []
     options += ["--set teacher.cache_top_k=64"] if recipe.teacher and not recipe.teacher.cache_top_k else []
-    return ", ".join([*options, "--devices N --shard on more GPUs"]) + " or a smaller --model"
+    options += ["--devices N --shard on more GPUs"] if device.type == "cuda" else []
+    return f"{', '.join(options)} or a smaller --model".removeprefix(" or ")
 
 
 def fit(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float, shared_prefix: int) -> Runtime:
     """The largest useful pack that fits; activation checkpointing only if none does."""
     runtime = recipe.runtime
     # A pack recomputes the prefix that its rows share, so that should be a small part of it.
-    largest = max(PACK_TOKENS[device.type], 4 * shared_prefix)
+    share = SHARE_BESIDE_A_TEACHER if recipe.teacher and not recipe.teacher.cache_top_k else 1
+    largest = max(int(share * PACK_TOKENS[device.type]), 4 * shared_prefix)
     sizes = (
         [runtime.pack_tokens]
         if runtime.pack_tokens
@@ -161,10 +165,10 @@ def fit(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float, sh
         for pack_tokens in sizes:
             if need.total(pack_tokens, recomputes) <= limit:
                 return runtime.replace(pack_tokens=pack_tokens, activation_checkpointing=recomputes)
-    advice = _advice(recipe, need, limit)
+    advice = _advice(recipe, need, device, limit)
     if len(modes) == 1 and not modes[0] and need.total(64, True) <= limit:
         advice = "--set runtime.activation_checkpointing=true --set runtime.pack_tokens=null"
     raise InputError(
-        f"This run needs about {gigabytes(need.total(sizes[-1], modes[-1]))} on {device.type}, and there are "
-        f"{gigabytes(limit)} to use. Try {advice}. If there is more memory than that, set runtime.memory_gb."
+        f"This run needs about {file_size(need.total(sizes[-1], modes[-1]))} on {device.type}, and there are "
+        f"{file_size(limit)} to use. Try {advice}. If there is more memory than that, set runtime.memory_gb."
     )

@@ -67,8 +67,9 @@ def _adapters_switched_on(model: Model) -> Iterator[None]:
 
 def _logits(model: Model, pack: Pack, *, backward: bool) -> Tensor:
     def scorer(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
+        first_logits = logits[chunk.target_rows, :2048].float()
         terms, grad = cross_entropy(logits, chunk, scale)
-        return terms | {"logits": logits[chunk.target_rows, :2048].float()}, grad
+        return terms | {"logits": first_logits}, grad
 
     with torch.set_grad_enabled(backward):
         loss, terms = model(model.batch(pack), scorer, 1.0 if backward else None)

@@ -16,8 +16,8 @@ from luthier.model.root import Model
 from luthier.objectives.teacher_cache import TeacherCache
 from luthier.recipe.schema import Teacher
 
-Comparison = Callable[[Tensor, Chunk], tuple[Tensor, Tensor, Callable[[], Tensor]]]
-"""From the student's logits: the divergences, their gradient, and a way to get the teacher's first choices."""
+Comparison = Callable[[Tensor, Chunk, bool], tuple[Tensor, Tensor, Tensor | None]]
+"""From the student's logits: the divergences, their gradient and, in an evaluation, the teacher's first choices."""
 
 
 class Distillation:
@@ -30,11 +30,11 @@ class Distillation:
         with torch.no_grad(), teacher.autocast():
             hidden, _ = teacher.head_inputs(batch)
 
-        def compare(logits: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
+        def compare(logits: Tensor, chunk: Chunk, evaluates: bool) -> tuple[Tensor, Tensor, Tensor | None]:
             with torch.no_grad(), teacher.autocast():
                 theirs = teacher.head(hidden[chunk.rows])[:, : self.shared_tokens]
-            values, grad = exact_divergence(theirs, logits, self.settings.divergence, self.settings.temperature)
-            return values, grad, lambda: theirs.argmax(-1)
+            first_choices = theirs.argmax(-1) if evaluates else None
+            return *exact_divergence(theirs, logits, self.settings.divergence, self.settings.temperature), first_choices
 
         return compare
 
@@ -44,12 +44,12 @@ class Distillation:
         found = cache.look_up(examples, targets.examples[firsts], targets.offsets[firsts])
         tokens, log_probabilities = (to_device(each, batch.tokens.device) for each in found)
 
-        def compare(logits: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor, Callable[[], Tensor]]:
+        def compare(logits: Tensor, chunk: Chunk, evaluates: bool) -> tuple[Tensor, Tensor, Tensor | None]:
             top, settings = tokens[chunk.rows], self.settings
             values, grad = coarse_divergence(
                 top, log_probabilities[chunk.rows], logits, settings.divergence, settings.temperature
             )
-            return values, grad, lambda: top[:, 0]
+            return values, grad, top[:, 0]
 
         return compare
 
@@ -63,12 +63,13 @@ class Distillation:
 
         def score(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
             shared = logits[:, : self.shared_tokens]
-            divergences, divergence_grad, first_choices = compare(shared, chunk)
+            divergences, divergence_grad, first_choices = compare(shared, chunk, scale is None)
             terms, grad = cross_entropy(logits, chunk, None if scale is None else scale * (1 - alpha))
             terms["kl"] = divergences[chunk.target_rows]
             terms["loss"] = alpha * temperature**2 * terms["kl"] + (1 - alpha) * terms["cross_entropy"]
             if grad is None or scale is None:
-                terms["agrees"] = (shared.argmax(-1) == first_choices())[chunk.target_rows]
+                assert first_choices is not None
+                terms["agrees"] = (shared.argmax(-1) == first_choices)[chunk.target_rows]
             else:
                 grad[:, : self.shared_tokens].addcmul_(
                     divergence_grad, chunk.row_weights[:, None], value=scale * alpha * temperature

@@ -13,6 +13,7 @@ import psutil
 
 from luthier.display import quoted_path, short_path
 from luthier.errors import InputError, Interrupted, RunError
+from luthier.heap import tuned_environment
 from luthier.runs.ending import end_run
 from luthier.runs.events import Event, EventReader
 from luthier.runs.lock import HANDED_OVER
@@ -53,7 +54,7 @@ def _rank_environment(rank: int, ranks: int, rendezvous: Path) -> dict[str, str]
         "LOCAL_WORLD_SIZE": ranks,
         "LUTHIER_RENDEZVOUS": rendezvous.as_uri(),
     }
-    return {name: str(value) for name, value in {**defaults, **os.environ, **fixed}.items()}
+    return {name: str(value) for name, value in {**defaults, **tuned_environment(), **fixed}.items()}
 
 
 def supervise(run: Run, lock: int, ranks: int) -> None:

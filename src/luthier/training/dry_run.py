@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from luthier.data.packs import tree_size
-from luthier.kernels.hardware import keep_freed_memory
+from luthier.heap import keep_freed_memory
 from luthier.model.memory import memory_in_use
 from luthier.model.world import World
 from luthier.runs.run import Run

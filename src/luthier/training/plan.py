@@ -17,16 +17,16 @@ from luthier.data.sources import with_hub_commits
 from luthier.data.store import Progress
 from luthier.data.summary import sample_steps, summarize
 from luthier.display import gigabytes, short_path
-from luthier.kernels.hardware import DTYPES, device_name, find_device
+from luthier.kernels.hardware import device_name, find_device
 from luthier.model import memory
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.lengths import with_lengths
-from luthier.model.loading import build_skeleton, training_skeleton
+from luthier.model.loading import training_skeleton
 from luthier.model.precision import with_precision
 from luthier.recipe.schema import Recipe, Teacher
 from luthier.recipe.stages import split_stages
 from luthier.training import compatibility, defaults
-from luthier.training.teacher import read_teacher, teacher_quantization
+from luthier.training.teacher import read_teacher, teacher_bytes
 from luthier.training.updates import learning_rates
 
 DIVERGENCES = {"forward": "forward KL", "reverse": "reverse KL", "js": "Jensen-Shannon"}
@@ -112,10 +112,7 @@ def _memory_need(plan: Plan, skeleton: Any, device: torch.device, ranks: int) ->
     lengths = int(np.median(plan.corpus.lengths)), plan.corpus.longest, max(map(tree_size, steps))
     need = memory.estimate(recipe, plan.blueprint, skeleton, device, ranks, lengths)
     if recipe.teacher and plan.teacher:
-        frozen = build_skeleton(plan.teacher).requires_grad_(False)
-        size = memory.frozen_bytes(
-            frozen, DTYPES[recipe.runtime.precision].itemsize, teacher_quantization(recipe.teacher, plan.teacher)
-        )
+        size = teacher_bytes(recipe.teacher, plan.teacher, recipe.runtime)
         need = (
             need._replace(floor=memory.LIBRARY_BYTES[device.type] + 1.2 * size)
             if recipe.teacher.cache_top_k

@@ -11,7 +11,7 @@ import torch
 
 from luthier.display import quoted_path
 from luthier.errors import InputError, Interrupted, RunError, first_line
-from luthier.kernels.hardware import keep_freed_memory
+from luthier.heap import keep_freed_memory
 from luthier.model.loading import Start
 from luthier.model.memory import is_out_of_memory
 from luthier.model.world import World

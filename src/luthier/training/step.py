@@ -29,14 +29,19 @@ def prepare(model: Model, examples: Sequence[Example]) -> Work:
     return Work(examples, share, [model.batch(pack) for pack in model.packs(share.examples)], pack_tokens)
 
 
+def _run_pack(model: Model, objective: Objective, batch: Batch, examples: Sequence[Example], scale: float) -> Tensor:
+    """The graph ends with this call. Its nodes lie all over the heap, and would cut up the next pack's room."""
+    loss, terms = model(batch, objective.scorer(batch, examples), scale)
+    loss.backward()
+    return (torch.stack([terms[name] for name in objective.terms]) * batch.weights).sum(1)
+
+
 def run_packs(model: Model, objective: Objective, work: Work, scale: float) -> Tensor:
     """Nothing here reads a value back, so the host runs ahead of a GPU until the step's end."""
     sums = torch.zeros(len(objective.terms), device=model.device)
     model.zero_grad()
     for batch in work.batches:
-        loss, terms = model(batch, objective.scorer(batch, work.share.examples), scale)
-        loss.backward()
-        sums += (torch.stack([terms[name] for name in objective.terms]) * batch.weights).sum(1)
+        sums += _run_pack(model, objective, batch, work.share.examples, scale)
     model.keep_up(work.share, backward=True)
     return sums
 

@@ -9,17 +9,20 @@ import torch
 
 from luthier.data.example import Example
 from luthier.data.feed import Cursor
-from luthier.display import gigabytes, quoted_path, short_path
+from luthier.display import file_size, quoted_path, short_path
 from luthier.errors import InputError
+from luthier.kernels.hardware import DTYPES
 from luthier.model.blueprint import Blueprint, read_blueprint
-from luthier.model.loading import build_frozen
+from luthier.model.loading import build_frozen, build_skeleton
+from luthier.model.memory import frozen_bytes
+from luthier.model.narrow_weights import can_stay_narrow, narrow_bytes
 from luthier.model.origin import trained_quantization
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.model.world import World
 from luthier.objectives.distill import Distillation
 from luthier.objectives.teacher_cache import CACHE_VERSION, TeacherCache
-from luthier.recipe.schema import BaseModelSpec, Quantization, Teacher
+from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime, Teacher
 from luthier.runs.run import Run
 from luthier.storage import cache_folder, digest
 
@@ -61,12 +64,18 @@ def teacher_quantization(settings: Teacher, teacher: Blueprint) -> Quantization 
     return settings.quantization or trained_quantization(teacher.spec.start_from)
 
 
+def teacher_bytes(settings: Teacher, teacher: Blueprint, runtime: Runtime) -> float:
+    skeleton, quantization = build_skeleton(teacher).requires_grad_(False), teacher_quantization(settings, teacher)
+    if can_stay_narrow(teacher, runtime, quantization):
+        return narrow_bytes(skeleton)
+    return frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
+
+
 def _load(plan: "Plan", world: World, run: Run) -> Model:
     assert plan.teacher and plan.recipe.teacher
     run.emit("phase", name="Loading the teacher")
-    model = build_frozen(
-        plan.teacher, plan.recipe.runtime, world.device, teacher_quantization(plan.recipe.teacher, plan.teacher)
-    )
+    quantization = teacher_quantization(plan.recipe.teacher, plan.teacher)
+    model = build_frozen(plan.teacher, plan.recipe.runtime, world.device, quantization, generates=False)
     for notice in choose_fast_paths(model, plan.corpus.longest):
         run.emit("notice", text=f"Teacher: {notice}")
     return model
@@ -119,7 +128,7 @@ def _filled_cache(
     run.emit(
         "notice",
         text=f"The teacher's top {cache.top_k} tokens hold {mass / tokens:.1%} of its probability at temperature "
-        f"{settings.temperature:g}; the others count as one. Its cache ({gigabytes(size)}) is in {folder}.",
+        f"{settings.temperature:g}; the others count as one. Its cache ({file_size(size)}) is in {folder}.",
     )
     return cache
 
