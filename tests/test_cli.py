@@ -80,6 +80,7 @@ def test_the_next_command_runs_as_printed(cli, train, monkeypatch, found, progra
     monkeypatch.setattr("sys.argv", [".venv/bin/luthier"])
     monkeypatch.setattr("shutil.which", lambda _: found)
     assert f"Next     {program} chat run" in cli("watch", "run")[1]
+    assert f"List the runs with: {program} runs" in cli("watch", ".")[2]
 
 
 def test_only_an_unfinished_run_is_offered_for_resuming(cli, train, crashed, data):

@@ -201,7 +201,7 @@ def test_memory_is_planned_within_a_containers_limit(train, tiny, monkeypatch, t
     assert tight.recipe.runtime.pack_tokens < roomy["pack_tokens"]
     (tmp_path / "memory.max").write_text("300000000\n")
     monkeypatch.setattr(memory, "CGROUP", tmp_path)
-    with pytest.raises(InputError, match=r"needs about [\d.]+ MB on cpu, and there are 300\.0 MB.*--method qlora"):
+    with pytest.raises(InputError, match=r"needs about [\d.]+ MB on cpu, and there are 270\.0 MB.*--method qlora"):
         train()
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from luthier.display import program
 from luthier.errors import InputError, nearest_neighbour
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
@@ -33,7 +34,7 @@ def require_sources(recipe: Recipe) -> None:
 def require_inputs(recipe: Recipe) -> None:
     for stage in split_stages(recipe):
         if not stage.data.sources:
-            raise InputError("No data to train on. Name a file, for example: luthier train data.jsonl")
+            raise InputError(f"No data to train on. Name a file, for example: {program()} train data.jsonl")
         require_sources(stage)
         if stage.teacher:
             require_model(stage.teacher.name, "--teacher")

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +27,12 @@ def quoted_path(path: str | Path) -> str:
     """For a command that the user may paste into a shell."""
     name = short_path(path)
     return shlex.quote(f"./{name}" if name.startswith("-") else name)
+
+
+def program() -> str:
+    """How to start Luthier again. `make demo` runs it from an environment that is not on the PATH."""
+    called = sys.argv[0]
+    return quoted_path(called) if Path(called).name == "luthier" and not shutil.which("luthier") else "luthier"
 
 
 def amount(count: float) -> str:

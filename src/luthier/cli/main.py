@@ -11,8 +11,7 @@ import typer
 
 import luthier
 from luthier.cli import chat, results, runs, training, ui
-from luthier.cli.parameters import program
-from luthier.display import quoted_path, visible
+from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError
 
 

@@ -2,15 +2,11 @@
 
 import inspect
 import json
-import shutil
-import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from luthier.display import quoted_path
 from luthier.recipe.options import Option
 
 DataArgument = Annotated[
@@ -56,12 +52,6 @@ def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
         return command
 
     return decorate
-
-
-def program() -> str:
-    """How to start Luthier again. `make demo` runs it from an environment that is not on the PATH."""
-    called = sys.argv[0]
-    return quoted_path(called) if Path(called).name == "luthier" and not shutil.which("luthier") else "luthier"
 
 
 def print_json(value: Any) -> None:

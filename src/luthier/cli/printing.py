@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from luthier.cli.parameters import print_json, program
-from luthier.display import counted, quoted_path, short_path, shorten, visible
+from luthier.cli.parameters import print_json
+from luthier.display import counted, program, quoted_path, short_path, shorten, visible
 from luthier.runs import wording
 from luthier.runs.run import Run
 

@@ -13,10 +13,9 @@ from luthier.cli.parameters import (
     TargetSetOption,
     TemperatureOption,
     print_json,
-    program,
     with_options,
 )
-from luthier.display import counted, quoted_path, short_path
+from luthier.display import counted, program, quoted_path, short_path
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
 
 PROMPT_OPTIONS = [

@@ -7,7 +7,7 @@ import typer
 
 import luthier
 from luthier.cli.parameters import DetachOption, JsonOption, QueueOption, print_json
-from luthier.display import quoted_path, short_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
@@ -75,7 +75,7 @@ def runs(
         console.width = console.width if console.is_terminal else 1000
         print_table(console, ["Run", "Status", "Step", "Loss", "Held-out loss", "Model"], rows)
     else:
-        say(open_console(), "No runs here. Start one with: luthier train data.csv")
+        say(open_console(), f"No runs here. Start one with: {program()} train data.csv")
 
 
 def watch(run: RunArgument, as_json: JsonOption = False) -> None:

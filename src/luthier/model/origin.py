@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from luthier.display import quoted_path, short_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, first_line
 from luthier.recipe.schema import BaseModelSpec, Quantization
 from luthier.runs.run import is_run
@@ -27,7 +27,7 @@ def weights_folder(name: str) -> str:
         return name
     if not (path / "output").is_dir():
         raise InputError(
-            f"{short_path(path)}: has no output yet. Finish it with `luthier resume {quoted_path(path)}`, "
+            f"{short_path(path)}: has no output yet. Finish it with `{program()} resume {quoted_path(path)}`, "
             "or name one of the folders in its checkpoints/."
         )
     return str(path / "output")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from luthier.display import quoted_path, short_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, RunError, first_line
 from luthier.model.blueprint import Blueprint
 from luthier.recipe.schema import BaseModelSpec, Export, Recipe
@@ -92,7 +92,7 @@ def export_as_planned(run: Run, exports: Sequence[Export], trust_remote_code: bo
             run.emit("export", **export_target(target, settings.replace(out=out)))
         except (InputError, RunError) as error:
             failures.append(
-                f"Training is done, but an export failed: {error}\nRepeat it with: luthier export "
+                f"Training is done, but an export failed: {error}\nRepeat it with: {program()} export "
                 f"{quoted_path(run.path)} --to {settings.to} --out {quoted_path(out)}"
             )
     return failures

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from luthier.display import quoted_path, short_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError
 
 HANDED_OVER = "LUTHIER_LOCK"
@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[int]:
         while not _try(descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 raise InputError(
-                    f"{short_path(folder)}: is running already. Follow it with: luthier watch {quoted_path(folder)}"
+                    f"{short_path(folder)}: is running already. Follow it with: {program()} watch {quoted_path(folder)}"
                 )
             time.sleep(0.02)
         if not inherited:

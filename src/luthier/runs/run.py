@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from luthier.display import quoted_path
+from luthier.display import program, quoted_path
 from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
@@ -41,7 +41,7 @@ def require_unused(out: str | None) -> None:
                 )
             raise InputError(
                 f"--out {out}: already holds a run, which is never overwritten. Pick a new directory, "
-                f"or go on with: luthier resume {quoted_path(out)}"
+                f"or go on with: {program()} resume {quoted_path(out)}"
             )
         if path.is_file() or (path.exists() and any(path.iterdir())):
             raise InputError(f"--out {out}: already holds something, which is never overwritten. Pick a new directory.")
@@ -81,7 +81,7 @@ class Run:
     def open(cls, path: str | os.PathLike[str], listener: Listener | None = None) -> "Run":
         run = cls(path, listener)
         if not is_run(run.path):
-            raise InputError(f"{os.fspath(path)}: is not a run directory. List the runs with: luthier runs")
+            raise InputError(f"{os.fspath(path)}: is not a run directory. List the runs with: {program()} runs")
         if run.record.get("version", RUN_VERSION) > RUN_VERSION:
             raise InputError(f"{os.fspath(path)}: was written by a newer Luthier. Upgrade Luthier.")
         return run

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from luthier.display import quoted_path
+from luthier.display import program, quoted_path
 from luthier.errors import InputError, Interrupted, RunError, first_line
 from luthier.heap import keep_freed_memory
 from luthier.model.loading import Start
@@ -73,7 +73,7 @@ def _marked(name: str | None) -> Iterator[None]:
 
 
 def _explained(error: Exception, run: Run) -> Exception:
-    resume = f"The last checkpoint is kept; then: luthier resume {quoted_path(run.path)}"
+    resume = f"The last checkpoint is kept; then: {program()} resume {quoted_path(run.path)}"
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         return RunError(f"{place}{error.strerror or first_line(error)}. Check the disk's free space. {resume}")

@@ -9,7 +9,7 @@ import torch
 
 from luthier.data.example import Example
 from luthier.data.feed import Cursor
-from luthier.display import file_size, quoted_path, short_path
+from luthier.display import file_size, program, quoted_path, short_path
 from luthier.errors import InputError
 from luthier.kernels.hardware import DTYPES
 from luthier.model.blueprint import Blueprint, read_blueprint
@@ -51,7 +51,7 @@ def read_teacher(settings: Teacher, student: Blueprint, used_tokens: Sequence[in
             f"{ours.get(first)!r} for the student and "
             f"{repr(theirs[first]) if first in theirs else 'unknown'} for the teacher.\n"
             "Pick a teacher with the student's tokenizer, or train on its answers instead: "
-            f"luthier generate {quoted_path(settings.name)} PROMPTS --out answers.jsonl"
+            f"{program()} generate {quoted_path(settings.name)} PROMPTS --out answers.jsonl"
         )
     if teacher.context and not teacher.ropes and longest > teacher.context:
         raise InputError(
