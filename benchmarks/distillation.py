@@ -5,13 +5,15 @@ import json
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.measuring import Figures, measure, print_table
-from benchmarks.training import seconds_per_step
+from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
+from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import LARGER, SMALL, WORKLOADS, add_data_arguments, write_rows
+from luthier.kernels.hardware import find_device
 
 ALPHA, TEMPERATURE, BATCH_SIZE = 0.5, 2.0, 16
 
@@ -70,14 +72,18 @@ def main() -> None:
         data = write_rows(WORKLOADS["maths"].rows(arguments, arguments.steps), Path(folder, "rows.jsonl"))
         job = {"data": str(data), "model": SMALL, "epochs": arguments.epochs}
         ours = {"method": "lora", "batch_size": BATCH_SIZE, **job}
-        results = {"Luthier": measure(peers.luthier_steps, **ours, teacher=LARGER)}
-        results["Luthier, cached"] = measure(
-            peers.luthier_steps, **ours, teacher=LARGER, set={"teacher.cache_top_k": 64}
-        )
-        results["Luthier, no teacher"] = measure(peers.luthier_steps, **ours)
-        for size in arguments.micro_batch:
-            plain = {"teacher": LARGER, "precision": results["Luthier"]["precision"], "micro_batch": size}
-            results[f"plain loop, micro-batch {size}"] = measure(plain_steps, **job, **plain)
+        precision = measure(peers.arithmetic, **ours, teacher=LARGER)["runtime"]["precision"]
+        sides = {
+            "Luthier": partial(peers.luthier_steps, **ours, teacher=LARGER),
+            "Luthier, cached": partial(peers.luthier_steps, **ours, teacher=LARGER, set={"teacher.cache_top_k": 64}),
+            "Luthier, no teacher": partial(peers.luthier_steps, **ours),
+        } | {
+            f"plain loop, micro-batch {size}": partial(
+                plain_steps, **job, teacher=LARGER, precision=precision, micro_batch=size
+            )
+            for size in arguments.micro_batch
+        }
+        results = measure_in_turns(sides, on_cpu=find_device("auto").type == "cpu")
     lines = (
         [name, f"{seconds_per_step(figures, arguments.epochs):.3g}", f"{figures['peak_bytes'] / 1e9:.2f}"]
         for name, figures in results.items()

@@ -2,30 +2,45 @@
 
 import importlib
 import json
+import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 Figures = dict[str, Any]
+RESULT, OUTPUT = "figures.json", "output.txt"
+
+
+def launch(function: Callable[..., Figures], arguments: Mapping[str, Any], folder: Path) -> subprocess.Popen[bytes]:
+    """Its figures, output and temporary files go into `folder`, so that killing it leaves nothing elsewhere."""
+    module = sys.modules[function.__module__].__spec__
+    assert module is not None, "run benchmarks with python -m"
+    command = [sys.executable, "-m", __name__, module.name, function.__name__, json.dumps(arguments), folder / RESULT]
+    with (folder / OUTPUT).open("wb") as output:
+        return subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "TMPDIR": str(folder)})
+
+
+def figures_of(process: subprocess.Popen[bytes], function: Callable[..., Figures], folder: Path) -> Figures:
+    if process.wait():
+        raise RuntimeError(f"{function.__name__} failed:\n{(folder / OUTPUT).read_text(errors='replace')[-3000:]}")
+    return dict(json.loads((folder / RESULT).read_text()))
 
 
 def measure(function: Callable[..., Figures], **arguments: Any) -> Figures:
-    module = sys.modules[function.__module__].__spec__
-    assert module is not None, "run benchmarks with python -m"
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder) / "figures.json"
-        command = [sys.executable, "-m", __name__, module.name, function.__name__, json.dumps(arguments), str(result)]
-        started = time.time()
-        process = subprocess.run(command, capture_output=True, text=True, check=False)
-        if process.returncode:
-            raise RuntimeError(f"{function.__name__} failed:\n{process.stderr[-3000:]}")
-        return {"started": started, **json.loads(result.read_text())}
+        return figures_of(launch(function, arguments, Path(folder)), function, Path(folder))
+
+
+def seconds_per_step(figures: Figures, epochs: int) -> float:
+    """The mean over the last epoch, in which every peer sees exactly the same rows."""
+    times = figures["times"]
+    steps = (len(times) - 1) // epochs
+    return float(times[-1] - times[-1 - steps]) / steps
 
 
 def peak_memory() -> int:

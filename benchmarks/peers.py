@@ -26,22 +26,27 @@ def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: i
         steps = run.events("step")
         return {
             "times": [began, *(step["time"] for step in steps)],
-            "precision": run.recipe.runtime.precision,
             "plan": run.events("plan")[0],
             "steps": steps,
         }
 
 
-def arithmetic(data: str, model: str, method: str, batch_size: int, **_: Any) -> Figures:
-    """A step's useful operations, and the most a second that plain products reach at the model's width."""
+def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int, **options: Any) -> Figures:
+    """A step's useful operations, the runtime that Luthier picks, and the size at which plain products are fastest."""
     from luthier.recipe.loading import load_recipe
     from luthier.training.plan import plan_training
     from luthier.training.rough_time import matmul_rate, step_flops
 
-    options = {"data": data, "model": model, "method": method, "batch_size": batch_size, "max_length": MAX_LENGTH}
-    (plan,) = plan_training(load_recipe(None, options | {"eval_rows": 0}), lambda _: None)
+    settings = options.pop("set", ())
+    options |= {"data": data, "model": model, "method": method, "batch_size": batch_size, "max_length": MAX_LENGTH}
+    (plan,) = plan_training(load_recipe(None, options | {"epochs": epochs, "eval_rows": 0}, settings), lambda _: None)
     sizes = (512, 1024, 2048) if plan.hardware["device"] == "cpu" else (4096, 16384, 65536)
-    return {"flops": step_flops(plan), "rate": max(matmul_rate(plan, tokens) for tokens in sizes * 2)}
+    return {
+        "flops": step_flops(plan),
+        "runtime": plan.recipe.runtime.model_dump(),
+        "width": plan.blueprint.width,
+        "tokens": max(sizes * 2, key=lambda tokens: matmul_rate(plan.recipe.runtime, plan.blueprint.width, tokens)),
+    }
 
 
 def _plain_model(model: str, method: str, dtype: Any) -> tuple[Any, Any]:

@@ -3,12 +3,14 @@
 import argparse
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.measuring import measure, print_table
-from benchmarks.training import seconds_per_step
+from benchmarks.measuring import print_table, seconds_per_step
+from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
+from luthier.kernels.hardware import find_device
 
 SETUPS = {"one process": {}, "two ranks": {"devices": 2}, "two ranks, sharded": {"devices": 2, "shard": True}}
 
@@ -30,13 +32,14 @@ def main() -> None:
             "method": arguments.method,
             "batch_size": workload.batch_size,
         }
-        for name, options in SETUPS.items():
-            figures = measure(peers.luthier_steps, **job, epochs=1, **options)
-            times.append(seconds_per_step(figures, 1))
-            memory = max(step["memory_bytes"] for step in figures["steps"]), figures["plan"]["memory_estimate_bytes"]
-            lines.append(
-                [name, f"{times[-1]:.3g}", f"{times[0] / times[-1]:.2f}x", *(f"{each / 1e9:.2f}" for each in memory)]
-            )
+        sides = {name: partial(peers.luthier_steps, **job, epochs=1, **options) for name, options in SETUPS.items()}
+        results = measure_in_turns(sides, on_cpu=find_device("auto").type == "cpu")
+    for name, figures in results.items():
+        times.append(seconds_per_step(figures, 1))
+        memory = max(step["memory_bytes"] for step in figures["steps"]), figures["plan"]["memory_estimate_bytes"]
+        lines.append(
+            [name, f"{times[-1]:.3g}", f"{times[0] / times[-1]:.2f}x", *(f"{each / 1e9:.2f}" for each in memory)]
+        )
     print_table([arguments.method, "s/step", "Speed", "GB per rank", "Estimated GB"], lines)
 
 

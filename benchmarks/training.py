@@ -2,24 +2,26 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from benchmarks import peers
-from benchmarks.measuring import Figures, measure, print_table
+from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
+from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.kernels.hardware import device_name, find_device
+from luthier.recipe.schema import Runtime
+from luthier.training.rough_time import matmul_rate
 
 
-def seconds_per_step(figures: Figures, epochs: int) -> float:
-    """The mean over the last epoch, in which every peer sees exactly the same rows."""
-    times = figures["times"]
-    steps = (len(times) - 1) // epochs
-    return float(times[-1] - times[-1 - steps]) / steps
+def _peers(on_cpu: bool) -> dict[str, Callable[..., Figures]]:
+    return {"TRL": peers.trl_steps} | ({"Unsloth": peers.unsloth_steps} if not on_cpu and find_spec("unsloth") else {})
 
 
 def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool) -> Iterator[list[str]]:
@@ -29,25 +31,33 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
     epochs = 1 if on_cpu else 2  # On a GPU, first calls cost more than steps, so one epoch warms up.
     job = {"data": str(data), "model": arguments.model or workload.model, "method": workload.method}
     job |= {"batch_size": workload.batch_size, "epochs": epochs}
-    arithmetic, ours = measure(peers.arithmetic, **job), measure(peers.luthier_steps, **job, set=arguments.set)
+    arithmetic = measure(peers.arithmetic, **job, set=arguments.set)
+    runtime = Runtime(**arithmetic["runtime"])
     sizes = arguments.micro_batch or (workload.cpu_micro_batches if on_cpu else [workload.batch_size])
-    others = {"TRL": peers.trl_steps} | (
-        {"Unsloth": peers.unsloth_steps} if not on_cpu and find_spec("unsloth") else {}
-    )
-    for peer, steps in others.items():
-        tries = [measure(steps, **job, precision=ours["precision"], micro_batch=size) for size in sizes]
-        theirs = min(tries, key=lambda figures: seconds_per_step(figures, epochs))
+    sides = {"Luthier": partial(peers.luthier_steps, **job, set=arguments.set)} | {
+        f"{peer} {size}": partial(steps, **job, precision=runtime.precision, micro_batch=size)
+        for peer, steps in _peers(on_cpu).items()
+        for size in sizes
+    }
+    rates: list[float] = []
+
+    def time_plain_products() -> None:
+        rates.append(matmul_rate(runtime, arithmetic["width"], arithmetic["tokens"]))
+
+    results = measure_in_turns(sides, on_cpu=on_cpu, between_rounds=time_plain_products)
+    ours, rate = results["Luthier"], fmean(rates)
+    for peer in _peers(on_cpu):
+        theirs = min((results[f"{peer} {size}"] for size in sizes), key=partial(seconds_per_step, epochs=epochs))
         our_time, their_time = seconds_per_step(ours, epochs), seconds_per_step(theirs, epochs)
-        our_start, their_start = (figures["times"][0] - figures["started"] for figures in (ours, theirs))
         yield [
             name,
-            f"{peer}, {ours['precision']}, micro-batch {theirs['micro_batch']}",
+            f"{peer}, {runtime.precision}, micro-batch {theirs['micro_batch']}",
             f"{their_time:.3g} / {our_time:.3g}",
             f"{their_time / our_time:.2f}x",
-            f"{arithmetic['flops'] / our_time / arithmetic['rate']:.0%} of {arithmetic['rate'] / 1e9:,.0f}",
+            f"{arithmetic['flops'] / our_time / rate:.0%} of {rate / 1e9:,.0f}",
             f"{theirs['peak_bytes'] / 1e9:.2f} / {ours['peak_bytes'] / 1e9:.2f}",
             f"{ours['plan']['memory_estimate_bytes'] / 1e9:.2f}",
-            f"{their_start:.1f} / {our_start:.1f}",
+            f"{theirs['times'][0]:.1f} / {ours['times'][0]:.1f}",
         ]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from luthier.display import quoted_path, short_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, Interrupted, RunError
 from luthier.heap import tuned_environment
 from luthier.runs.ending import end_run
@@ -107,8 +107,8 @@ def supervise(run: Run, lock: int, ranks: int) -> None:
         raise (InputError if ending["bad_input"] else RunError)(ending["error"])
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
     message = (
-        f"Rank {first_failure or 0} {how}; see {short_path(run.path / 'ranks.log')}. Go on with: luthier "
-        f"resume {quoted_path(run.path)}"
+        f"Rank {first_failure or 0} {how}; see {short_path(run.path / 'ranks.log')}. "
+        f"Go on with: {program()} resume {quoted_path(run.path)}"
     )
     end_run(run, "failed", error=message, bad_input=False)
     raise RunError(message)

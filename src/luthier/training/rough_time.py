@@ -3,6 +3,7 @@
 from luthier.kernels.hardware import DTYPES, find_device, product_rate
 from luthier.model.flops import useful_flops
 from luthier.model.loading import build_skeleton, training_skeleton
+from luthier.recipe.schema import Runtime
 from luthier.training.plan import Plan
 
 SHARE_OF_MATMUL_RATE = 0.6
@@ -18,12 +19,12 @@ def step_flops(plan: Plan) -> float:
     return total / len(steps)
 
 
-def matmul_rate(plan: Plan, tokens: int = 512) -> float:
-    runtime = plan.recipe.runtime
+def matmul_rate(runtime: Runtime, width: int, tokens: int = 512) -> float:
     device, dtype = find_device(runtime.device), DTYPES[runtime.precision]
-    return product_rate(device, min(plan.blueprint.width, 2048), dtype, runtime.matmul == "onednn", tokens)
+    return product_rate(device, min(width, 2048), dtype, runtime.matmul == "onednn", tokens)
 
 
 def rough_seconds(plan: Plan) -> float:
     gpus = plan.hardware["ranks"] if plan.hardware["device"] == "cuda" else 1  # Ranks on a CPU share its cores.
-    return plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * matmul_rate(plan))
+    rate = matmul_rate(plan.recipe.runtime, plan.blueprint.width)
+    return plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)

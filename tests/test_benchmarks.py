@@ -1,0 +1,57 @@
+import os
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import turns
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def quick_turns(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(HERE), str(HERE.parent)]))
+    monkeypatch.setattr(turns, "TURN_SECONDS", 0.05)
+
+
+def signs(book):
+    with Path(book).open("a") as file:
+        file.write("x")
+    return {"times": [time.time()]}
+
+
+def waits_for(book, signatures):
+    while not Path(book).exists() or len(Path(book).read_text()) < signatures:
+        time.sleep(0.01)
+    return {"times": [time.time()], "seen": len(Path(book).read_text())}
+
+
+def fails():
+    raise ValueError("no such peer")
+
+
+@pytest.mark.parametrize(("moment", "seconds"), [(9, 0), (10.5, 0.5), (12, 1), (14, 2), (99, 3)])
+def test_only_a_sides_own_turns_count(moment, seconds):
+    assert turns.own_seconds([(10, 11), (13, 15)], moment) == seconds
+
+
+def test_a_side_that_ends_early_runs_again_until_all_have_ended(tmp_path):
+    book, before = str(tmp_path / "book"), psutil.Process().children()
+    results = turns.measure_in_turns(
+        {"slow": partial(waits_for, book=book, signatures=2), "fast": partial(signs, book=book)}
+    )
+    assert results["slow"]["seen"] >= 2
+    assert results["fast"]["peak_bytes"] > 0
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_side_that_fails_is_reported_and_leaves_no_other_paused(tmp_path):
+    before = psutil.Process().children()
+    with pytest.raises(RuntimeError, match=r"(?s)fails failed.*no such peer"):
+        turns.measure_in_turns(
+            {"a": partial(waits_for, book=str(tmp_path / "none"), signatures=1), "b": partial(fails)}
+        )
+    assert set(psutil.Process().children()) <= set(before)
