@@ -18,9 +18,9 @@ from luthier.recipe.schema import Quantization, Recipe, Runtime
 
 CGROUP = Path("/sys/fs/cgroup")
 LIBRARY_BYTES = {"cpu": 0.62e9, "mps": 0.62e9, "cuda": 0.1e9}
-HEAP_SLACK = {"cpu": 1.3, "mps": 1.3, "cuda": 1.1}
+HEAP_SLACK = {"cpu": 1.2, "mps": 1.3, "cuda": 1.1}
 """Freed blocks that the allocator keeps, as a factor on activations."""
-SHARDED_CPU_SLACK = 1.9
+SHARDED_CPU_SLACK = 1.5
 """Fitted to measurements. Gathered weights come and go between the activations."""
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
@@ -128,7 +128,9 @@ def estimate(
     fused = recipe.method != "full" and recipe.runtime.fast_path and not (recipe.lora.dropout or recipe.lora.dora)
     keeping = min(typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their attention probabilities.
     keys = (keeping / 2 + 64) * keeping / typical
-    layer = size * (4 * width + attention + (2 if fused else 4) * wide + heads * keys) * (2 if recipe.lora.dora else 1)
+    # Elsewhere, a block's two norms keep their inputs as well as their outputs.
+    norms = (2 if fused and device.type == "cpu" else 4) * width
+    layer = size * (norms + attention + (2 if fused else 4) * wide + heads * keys) * (2 if recipe.lora.dora else 1)
     slack = (
         SHARDED_CPU_SLACK if recipe.runtime.shard and ranks > 1 and device.type == "cpu" else HEAP_SLACK[device.type]
     )
