@@ -10,6 +10,7 @@ from tiny import make_model, make_tokenizer
 import luthier
 from luthier import InputError
 from luthier.kernels.divergences import coarse_divergence, top_and_rest
+from luthier.objectives import distill
 from luthier.objectives.distill import Distillation
 from luthier.objectives.teacher_cache import TeacherCache
 from luthier.recipe.schema import Teacher
@@ -48,6 +49,26 @@ def test_loss_and_gradients_equal_the_formula(tiny, monkeypatch, kind, sizes):
     )
     for ours, theirs in zip(student.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=2e-5)
+
+
+DYNAMIC_ROPE = {
+    "max_position_embeddings": 24,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
+}
+
+
+@pytest.mark.parametrize(("config", "most_tokens"), [({}, 60), ({}, 3072), (DYNAMIC_ROPE, 3072)])
+def test_a_teacher_reads_packs_together_unless_that_would_change_them(tmp_path, monkeypatch, config, most_tokens):
+    monkeypatch.setattr(distill, "TOKENS_PER_PASS", most_tokens)
+    teacher = load(make_model(tmp_path / "teacher", **config), "full", **{"runtime.pack_tokens": 20})[0]
+    batches = prepare(teacher, awkward_examples()).batches
+    with torch.no_grad():
+        apart = [teacher.head_inputs(batch)[0] for batch in batches]
+    sizes = []
+    teacher.transformer.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    torch.testing.assert_close(list(distill._head_inputs(teacher, batches)), apart, rtol=1e-4, atol=1e-5)
+    assert (len(sizes) == len(batches)) == bool(config)
+    assert max(sizes) <= max(most_tokens, *(batch.tokens.numel() for batch in batches))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -139,6 +139,18 @@ def tree_packs(
     return [_tree(examples, inputs, group, share) for group in groups]
 
 
+def side_by_side(trees: Sequence[Pack]) -> Pack:
+    """Several trees as one pack, in which each token sees what it saw before."""
+    parts, start = [], 0
+    for tree in trees:
+        assert tree.subtree_ends is not None
+        targets = tree.targets._replace(slots=tree.targets.slots + start)
+        parts.append((tree.tokens, tree.positions, tree.lengths, tree.subtree_ends + start, *targets))
+        start += tree.tokens.size
+    tokens, positions, lengths, ends, *columns = (np.concatenate(each, -1) for each in zip(*parts, strict=True))
+    return Pack(tokens, positions, Targets(*columns), lengths, ends)
+
+
 def _rows(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
     inputs = [all_inputs[member] for member in members]
     width = max(map(len, inputs))

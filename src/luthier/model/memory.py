@@ -25,7 +25,7 @@ SHARDED_CPU_SLACK = 1.5
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
 SHARE_BESIDE_A_TEACHER = 0.75
-"""Most of the work is then in the teacher's wider products, which do as well on smaller packs."""
+"""Most of the work is then the teacher's, whose products are wider and, on a CPU, span several packs."""
 STATE_BYTES = {
     "adamw": 8.0,
     "adamw_8bit": 2.1,

@@ -1,12 +1,13 @@
 """Distillation: alpha x T^2 x divergence + (1 - alpha) x cross-entropy, both on the trained positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from luthier.data.example import Example
+from luthier.data.packs import side_by_side
 from luthier.kernels.batch import Batch, Chunk
 from luthier.kernels.chunked_head import Scorer, Terms
 from luthier.kernels.cross_entropy import cross_entropy
@@ -19,6 +20,30 @@ from luthier.recipe.schema import Teacher
 Comparison = Callable[[Tensor, Chunk, bool], tuple[Tensor, Tensor, Tensor | None]]
 """From the student's logits: the divergences, their gradient and, in an evaluation, the teacher's first choices."""
 
+PACKS_PER_PASS, TOKENS_PER_PASS = 6, 3072
+"""A teacher keeps no activations, so on a CPU it reads several packs each time that it fetches its weights."""
+
+
+def _passes(teacher: Model, batches: Sequence[Batch]) -> list[list[Batch]]:
+    paths = teacher.paths
+    joins = teacher.device.type == "cpu" and paths.tree and paths.head is not None and teacher.alone_above is None
+    passes: list[list[Batch]] = []
+    for batch in batches:
+        group = [*passes[-1], batch] if joins and passes else []
+        if 0 < len(group) <= PACKS_PER_PASS and sum(each.tokens.numel() for each in group) <= TOKENS_PER_PASS:
+            passes[-1] = group
+        else:
+            passes.append([batch])
+    return passes
+
+
+def _head_inputs(teacher: Model, batches: Sequence[Batch]) -> Iterator[Tensor]:
+    for group in _passes(teacher, batches):
+        joined = group[0] if len(group) == 1 else teacher.batch(side_by_side([batch.pack for batch in group]))
+        with torch.no_grad(), teacher.autocast():
+            hidden, _ = teacher.head_inputs(joined)
+        yield from hidden.split([len(batch.slots) for batch in group])
+
 
 class Distillation:
     terms: tuple[str, ...] = ("loss", "kl", "cross_entropy")
@@ -26,10 +51,7 @@ class Distillation:
     def __init__(self, settings: Teacher, teacher: Model | TeacherCache, shared_tokens: int) -> None:
         self.settings, self.teacher, self.shared_tokens = settings, teacher, shared_tokens
 
-    def _with_model(self, teacher: Model, batch: Batch) -> Comparison:
-        with torch.no_grad(), teacher.autocast():
-            hidden, _ = teacher.head_inputs(batch)
-
+    def _with_model(self, teacher: Model, hidden: Tensor) -> Comparison:
         def compare(logits: Tensor, chunk: Chunk, evaluates: bool) -> tuple[Tensor, Tensor, Tensor | None]:
             with torch.no_grad(), teacher.autocast():
                 theirs = teacher.head(hidden[chunk.rows])[:, : self.shared_tokens]
@@ -53,13 +75,14 @@ class Distillation:
 
         return compare
 
-    def scorer(self, batch: Batch, examples: Sequence[Example]) -> Scorer:
-        teacher, alpha, temperature = self.teacher, self.settings.alpha, self.settings.temperature
-        compare = (
-            self._with_model(teacher, batch)
-            if isinstance(teacher, Model)
-            else self._with_cache(teacher, batch, examples)
-        )
+    def scorers(self, batches: Sequence[Batch], examples: Sequence[Example]) -> Iterator[Scorer]:
+        teacher = self.teacher
+        if isinstance(teacher, Model):
+            return (self._scorer(self._with_model(teacher, hidden)) for hidden in _head_inputs(teacher, batches))
+        return (self._scorer(self._with_cache(teacher, batch, examples)) for batch in batches)
+
+    def _scorer(self, compare: Comparison) -> Scorer:
+        alpha, temperature = self.settings.alpha, self.settings.temperature
 
         def score(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
             shared = logits[:, : self.shared_tokens]

@@ -1,6 +1,6 @@
 """What the loop knows about an objective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from luthier.data.example import Example
@@ -12,5 +12,5 @@ class Objective(Protocol):
     terms: tuple[str, ...]
     """The values per target that a step reports, as weighted means. The first is "loss"."""
 
-    def scorer(self, batch: Batch, examples: Sequence[Example]) -> Scorer:
-        """How to score one pack of the step `examples`."""
+    def scorers(self, batches: Sequence[Batch], examples: Sequence[Example]) -> Iterator[Scorer]:
+        """How to score each pack of the step `examples`, in turn."""

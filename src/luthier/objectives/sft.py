@@ -1,6 +1,6 @@
 """Supervised fine-tuning: cross-entropy on the trained tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from luthier.data.example import Example
 from luthier.kernels.batch import Batch
@@ -11,5 +11,5 @@ from luthier.kernels.cross_entropy import cross_entropy
 class Supervised:
     terms: tuple[str, ...] = ("loss",)
 
-    def scorer(self, batch: Batch, examples: Sequence[Example]) -> Scorer:
-        return cross_entropy
+    def scorers(self, batches: Sequence[Batch], examples: Sequence[Example]) -> Iterator[Scorer]:
+        return (cross_entropy for _ in batches)

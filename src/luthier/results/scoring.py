@@ -68,7 +68,7 @@ def score_examples(
         places = start + np.array(share.indices, int)
         for pack in model.packs(share.examples):
             batch, targets = model.batch(pack), pack.targets
-            _, terms = model(batch, objective.scorer(batch, share.examples))
+            _, terms = model(batch, *objective.scorers([batch], share.examples))
             columns = {
                 name: values.cpu().numpy() * (1 if values.dtype == torch.bool else targets.weights)
                 for name, values in terms.items()

@@ -10,6 +10,7 @@ from torch import Tensor
 from luthier.data.example import Example
 from luthier.errors import RunError
 from luthier.kernels.batch import Batch
+from luthier.kernels.chunked_head import Scorer
 from luthier.model.memory import is_out_of_memory
 from luthier.model.root import Model, Share
 from luthier.objectives.objective import Objective
@@ -29,9 +30,9 @@ def prepare(model: Model, examples: Sequence[Example]) -> Work:
     return Work(examples, share, [model.batch(pack) for pack in model.packs(share.examples)], pack_tokens)
 
 
-def _run_pack(model: Model, objective: Objective, batch: Batch, examples: Sequence[Example], scale: float) -> Tensor:
+def _run_pack(model: Model, objective: Objective, batch: Batch, scorer: Scorer, scale: float) -> Tensor:
     """The graph ends with this call. Its nodes lie all over the heap, and would cut up the next pack's room."""
-    loss, terms = model(batch, objective.scorer(batch, examples), scale)
+    loss, terms = model(batch, scorer, scale)
     loss.backward()
     return (torch.stack([terms[name] for name in objective.terms]) * batch.weights).sum(1)
 
@@ -40,8 +41,8 @@ def run_packs(model: Model, objective: Objective, work: Work, scale: float) -> T
     """Nothing here reads a value back, so the host runs ahead of a GPU until the step's end."""
     sums = torch.zeros(len(objective.terms), device=model.device)
     model.zero_grad()
-    for batch in work.batches:
-        sums += _run_pack(model, objective, batch, work.share.examples, scale)
+    for batch, scorer in zip(work.batches, objective.scorers(work.batches, work.share.examples), strict=True):
+        sums += _run_pack(model, objective, batch, scorer, scale)
     model.keep_up(work.share, backward=True)
     return sums
 
