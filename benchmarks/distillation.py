@@ -65,7 +65,7 @@ def main() -> None:
     add_data_arguments(parser)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=1, help="the last one is timed")
-    parser.add_argument("--micro-batch", type=int, nargs="+", default=[2, 4], help="the plain loop's fastest counts")
+    parser.add_argument("--micro-batch", type=int, nargs="+", default=[1, 2, 4], help="the plain loop's fastest counts")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LUTHIER_CACHE"] = folder
