@@ -89,8 +89,29 @@ def first_screen_is_simple(page):
     assert 4 <= page.get_by_role("tabpanel").locator(":is(input, textarea, select, button):visible").count() <= 8
 
 
-def bad_input_is_explained_in_place(page):
+def hold_back_the_recalled_draft(page):
+    held = []
+
+    def hold_once(route):
+        data = route.request.post_data_json["data"]
+        if not held and len(data) == 1 and str(data[0]).startswith("# Any key"):
+            held.append(route)
+        else:
+            route.continue_()
+
+    page.route("**/queue/join*", hold_once)
+    return held
+
+
+def an_early_edit_outlasts_the_recalled_draft(page, held):
+    wait_for(lambda: page.wait_for_timeout(50) or held)
     type_in(page, "Model", "tiny")
+    page.wait_for_function("sessionStorage.getItem('luthier-recipe')?.includes('tiny')")
+    held[0].continue_()
+    page.unroute("**/queue/join*")
+
+
+def bad_input_is_explained_in_place(page):
     upload(page, "broken.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": oops}\n')
     expect(page.locator("#problem-data")).to_contain_text("uploads/broken.jsonl, line 2")
     type_in(page, "Data", "../pairs.jsonl")
@@ -144,8 +165,10 @@ def test_from_a_file_to_a_download(page, workspace, train):
     port, progress = free_port(), page.locator("#progress")
     address = f"http://127.0.0.1:{port}"
     with served(workspace, port):
+        held = hold_back_the_recalled_draft(page)
         page.goto(address)
         first_screen_is_simple(page)
+        an_early_edit_outlasts_the_recalled_draft(page, held)
         bad_input_is_explained_in_place(page)
         yaml_and_fields_follow_each_other(page)
         press(page, "Start")

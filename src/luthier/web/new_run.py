@@ -32,6 +32,11 @@ SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
 }, 300); }"""
 
 
+def _unsettled(text: str) -> tuple[str, str]:
+    """A field that was filled in while the draft was being recalled then counts as edited, and wins over it."""
+    return text, json.dumps(form.EMPTY)
+
+
 class NewRunTab(NewRunLayout):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
@@ -48,7 +53,8 @@ class NewRunTab(NewRunLayout):
         latest = AS_TYPED | {"trigger_mode": "always_last"}
         settling = self._settle, self.inputs, self.inputs | {self.previewed}
         gr.on(edits, *settling, **latest)
-        page.load(lambda text: text, self.yaml, self.yaml, js=RECALL_DRAFT, **AS_TYPED).then(*settling, **AS_TYPED)
+        recalled = page.load(_unsettled, self.yaml, [self.yaml, self.settled], js=RECALL_DRAFT, **AS_TYPED)
+        recalled.then(*settling, **AS_TYPED)
         everything = self.inputs | {self.pasted}
         self.previewed.change(self._preview, everything, self.notices | panels | self._pickers(), **latest)
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
