@@ -32,9 +32,10 @@ class Projection:
     def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
         """`None` unless the module is a frozen linear layer, with or without plain LoRA."""
         base = module.base_layer if _plain_adapters(module) else module
-        kind = type(base) if narrow_weight(base) is None else type_before_parametrizations(base)
+        is_narrow = narrow_weight(base) is not None
+        kind = type_before_parametrizations(base) if is_narrow else type(base)
         known = kind is nn.Linear or kind.__name__ in ("Conv1D", "Linear4bit")
-        frozen = known and (narrow_weight(base) is not None or not base.weight.requires_grad)
+        frozen = known and (is_narrow or not base.weight.requires_grad)
         return cls(module, base, dtype, onednn) if frozen else None
 
     @property

@@ -68,7 +68,7 @@ def load_network(
             attn_implementation=_attention(blueprint),
             trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
-            use_kernels=False,  # They are code from the Hub, and `train()` would swap them for the fused layers.
+            use_kernels=False,  # They are code from the Hub, and `train()` would put them over the fused layers.
             **options,
         )
     except (torch.OutOfMemoryError, MemoryError):

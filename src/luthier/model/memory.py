@@ -154,8 +154,8 @@ def _advice(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float
 def fit(recipe: Recipe, need: MemoryNeed, device: torch.device, limit: float, shared_prefix: int) -> Runtime:
     """The largest useful pack that fits; activation checkpointing only if none does."""
     runtime = recipe.runtime
-    # A pack recomputes the prefix that its rows share, so that should be a small part of it.
     share = SHARE_BESIDE_A_TEACHER if recipe.teacher and not recipe.teacher.cache_top_k else 1
+    # A pack recomputes the prefix that its rows share, so that should be a small part of it.
     largest = max(int(share * PACK_TOKENS[device.type]), 4 * shared_prefix)
     sizes = (
         [runtime.pack_tokens]

@@ -24,14 +24,17 @@ PACKS_PER_PASS, TOKENS_PER_PASS = 6, 3072
 """A teacher keeps no activations, so on a CPU it reads several packs each time that it fetches its weights."""
 
 
+def _fits_one_pass(batches: Sequence[Batch]) -> bool:
+    return len(batches) <= PACKS_PER_PASS and sum(batch.tokens.numel() for batch in batches) <= TOKENS_PER_PASS
+
+
 def _passes(teacher: Model, batches: Sequence[Batch]) -> list[list[Batch]]:
     paths = teacher.paths
     joins = teacher.device.type == "cpu" and paths.tree and paths.head is not None and teacher.alone_above is None
     passes: list[list[Batch]] = []
     for batch in batches:
-        group = [*passes[-1], batch] if joins and passes else []
-        if 0 < len(group) <= PACKS_PER_PASS and sum(each.tokens.numel() for each in group) <= TOKENS_PER_PASS:
-            passes[-1] = group
+        if joins and passes and _fits_one_pass([*passes[-1], batch]):
+            passes[-1].append(batch)
         else:
             passes.append([batch])
     return passes
