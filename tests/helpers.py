@@ -1,8 +1,12 @@
 """What the tests share: data, references computed with plain Transformers, and comparisons."""
 
 import json
+import os
 import socket
+import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +96,18 @@ def assert_same_weights(first, second, tolerance=0.0):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+@contextmanager
+def served(workspace, port, **environment):
+    command = [sys.executable, "-m", "luthier", "ui", f"--workspace={workspace}", f"--port={port}", "--upload-mb=1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as server:
+        try:
+            assert f"http://127.0.0.1:{port}" in server.stdout.readline()
+            yield
+        finally:
+            server.terminate()
+    assert server.returncode == 0
 
 
 def wait_for(condition):

@@ -1,18 +1,14 @@
 """The web page in real Chromium, served by the real command."""
 
 import io
-import os
 import shutil
-import subprocess
-import sys
 import zipfile
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
 import pytest
-from helpers import assert_same_weights, free_port, pairs, wait_for, workers_of
+from helpers import assert_same_weights, free_port, pairs, served, wait_for, workers_of
 from playwright.sync_api import expect, sync_playwright
 
 import luthier
@@ -24,18 +20,6 @@ HTML = "<img src=x onerror=window.ran=1><b>${window.ran=1}{{7*7}}</b>"
 PATIENCE_MS = 90_000
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
-
-
-@contextmanager
-def served(workspace, port, **environment):
-    command = [sys.executable, "-m", "luthier", "ui", f"--workspace={workspace}", f"--port={port}", "--upload-mb=1"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as server:
-        try:
-            assert f"http://127.0.0.1:{port}" in server.stdout.readline()
-            yield
-        finally:
-            server.terminate()
-    assert server.returncode == 0
 
 
 @pytest.fixture

@@ -1,0 +1,119 @@
+"""What release af594e7 stored opens, evaluates, exports, resumes and repeats. `freeze.py` made the files."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from freeze import FINISHED, ORIGIN, STOPPED
+from helpers import assert_same_weights, example, losses, plain_logits, plain_model, weights
+from transformers import AutoTokenizer
+
+import luthier
+from luthier.objectives.teacher_cache import TeacherCache
+
+RELEASE = Path(__file__).parent / "af594e7"
+ROUNDING = 2e-4
+"""Another processor rounds otherwise, and Adam magnifies that. A step moves a weight by about 0.01."""
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The files as they would be had the release written them in this test's folder."""
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+    for path in [*tmp_path.rglob("*.json*"), *tmp_path.rglob("*.yaml")]:
+        path.write_bytes(path.read_bytes().replace(bytes(ORIGIN), bytes(tmp_path)))
+    for path in tmp_path.rglob("checkpoint.json"):
+        manifest, config = json.loads(path.read_text()), path.with_name("adapter_config.json")
+        manifest["files"][config.name] = hashlib.sha256(config.read_bytes()).hexdigest()[:32]
+        path.write_text(json.dumps(manifest))
+    monkeypatch.setenv("LUTHIER_CACHE", str(tmp_path / "cache"))
+    return lambda name: luthier.Run.open(f"runs/{name}")
+
+
+def assert_scores_as_released(name):
+    then, now = json.loads((RELEASE / "scores.json").read_text())[name], luthier.evaluate(f"runs/{name}")
+    assert (now["examples"], now["loss"]) == (then["examples"], pytest.approx(then["loss"], rel=1e-3))
+    assert now["base"]["loss"] == pytest.approx(then["base"]["loss"], rel=1e-3)
+
+
+def test_the_files_stay_small():
+    assert sum(path.stat().st_size for path in RELEASE.rglob("*") if path.is_file()) < 5_000_000
+
+
+def test_runs_are_listed_and_shown(stored, cli):
+    listed = {line["name"]: line["status"] for line in json.loads(cli("runs", "--json")[1])}
+    assert listed == dict.fromkeys(FINISHED, "done") | dict.fromkeys(STOPPED, "stopped")
+    for name in listed:
+        status, out, _ = cli("watch", f"runs/{name}", "--json")
+        assert (status, json.loads(out)["steps"]) == (0, len(losses(stored(name))))
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_scores_what_it_did(stored, name):
+    assert_scores_as_released(name)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_exports_and_answers(stored, name):
+    report = luthier.export(stored(name), "merged", "merged", dtype="fp32")
+    assert report["logit_difference"] < 1e-3
+    tokenizer = AutoTokenizer.from_pretrained("merged")
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "what is 3"}], add_generation_prompt=True)
+    output = plain_model("merged").generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=4, do_sample=False)
+    expected = tokenizer.decode(output[0, len(prompt["input_ids"]) :]).removesuffix("<|im_end|>")
+    assert luthier.chat(stored(name), "what is 3", max_new_tokens=4) == expected
+
+
+def test_a_checkpoint_exports_as_plain_peft_loads_it(stored):
+    checkpoint, item = stored("stopped").path / "checkpoints/stage-1-step-6", example(list(range(5, 25)))
+    luthier.export(checkpoint, "merged", "merged", dtype="fp32")
+    expected = plain_logits(plain_model("base", checkpoint), item)
+    torch.testing.assert_close(plain_logits(plain_model("merged"), item), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_ends_at_the_weights_that_the_release_reached(stored, name):
+    run, unbroken = luthier.resume(stored(name)), stored(f"{name}-unbroken")
+    assert [event["step"] for event in run.events("resume")] == [6]
+    assert losses(run) == pytest.approx(losses(unbroken), rel=1e-3)
+    assert_same_weights(run.output, unbroken.output, ROUNDING)
+    before, after = weights(run.path / "checkpoints/stage-1-step-6"), weights(run.output)
+    assert max((before[key] - after[key]).abs().max() for key in after) > 50 * ROUNDING
+
+
+def test_the_staged_run_resumes_inside_its_second_stage(stored):
+    run = stored("staged")
+    finished = shutil.move(run.output, "finished")
+    for folder in ("stages/2", "checkpoints/stage-2-step-4"):
+        shutil.rmtree(run.path / folder)
+    lines = run.events_path.read_text().splitlines(keepends=True)
+    run.events_path.write_text("".join(lines[:-1]))
+    assert run.status == "crashed"
+    assert [(event["stage"], event["step"]) for event in luthier.resume(run).events("resume")] == [(2, 2)]
+    assert_same_weights(run.output, finished, ROUNDING)
+
+
+def assert_repeats(run):
+    again = luthier.train(config=run.path / "recipe.yaml", out="again")
+    assert losses(again) == pytest.approx(losses(run), rel=1e-3)
+    assert again.result["after"]["loss"] == pytest.approx(run.result["after"]["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_stored_recipe_repeats_its_run(stored, name):
+    assert_repeats(stored(name))
+
+
+def test_the_release_s_choice_of_columns_needs_no_cache(stored):
+    shutil.rmtree("cache")
+    assert_scores_as_released("stopped-unbroken")
+    assert_repeats(stored("stopped-unbroken"))
+    assert_same_weights(luthier.resume(stored("stopped")).output, stored("stopped-unbroken").output, ROUNDING)
+
+
+def test_the_teacher_cache_is_used(stored, monkeypatch):
+    monkeypatch.setattr(TeacherCache, "add", lambda *_: pytest.fail("the teacher was asked again"))
+    assert_repeats(stored("distilled"))

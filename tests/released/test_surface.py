@@ -1,0 +1,49 @@
+"""A program that was written against a release keeps working."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import surface
+
+RELEASE = Path(__file__).parent / "af594e7"
+RELEASED = json.loads((RELEASE / "surface.json").read_text())
+
+
+def differences(released, now, place=""):
+    """What has gone or changed. Additions do not count."""
+    if isinstance(released, dict) and isinstance(now, dict):
+        for key, value in released.items():
+            yield from differences(value, now[key], f"{place}/{key}") if key in now else [f"{place}/{key} is gone"]
+    elif isinstance(released, list) and isinstance(now, list) and len(released) == len(now):
+        for index, pair in enumerate(zip(released, now, strict=True)):
+            yield from differences(*pair, f"{place}/{index}")
+    elif now != (pytest.approx(released, rel=1e-3) if isinstance(released, float) else released):
+        yield f"{place} was {released!r}, and is {now!r}"
+
+
+def test_only_removals_and_changes_count():
+    released = {"kept": 1.0, "gone": 1, "changed": [{"type": "text"}]}
+    now = {"kept": 1.0001, "new": 1, "changed": [{"type": "number"}]}
+    assert list(differences(released, now)) == ["/gone is gone", "/changed/0/type was 'text', and is 'number'"]
+
+
+def test_verbs_flags_and_recipe_keys():
+    now = surface.declarations()
+    assert not list(differences(RELEASED["declarations"], now))
+    for name, parameters in RELEASED["declarations"]["commands"].items():
+        added = [facts for spelling, facts in now["commands"][name].items() if spelling not in parameters]
+        assert not any(facts["required"] for facts in added), name
+    for name, parameters in RELEASED["declarations"]["python"].items():
+        added = [facts for key, facts in now["python"][name].items() if key not in parameters and facts is not True]
+        assert not any(facts["default"] == "required" for facts in added), name
+
+
+def test_json_keys_events_statuses_and_figures():
+    assert not list(differences(RELEASED["behaviour"], surface.behaviour(RELEASE)))
+
+
+def test_routes(tmp_path):
+    shutil.copytree(RELEASE / "runs/lora", "run")
+    assert surface.routes(tmp_path) == RELEASED["routes"]
