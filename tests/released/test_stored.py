@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from transformers import AutoTokenizer
 
 import luthier
 from luthier.objectives.teacher_cache import TeacherCache
+from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS
+from luthier.recipe.schema import Lora, Optimizer, Recipe
 
 RELEASE = Path(__file__).parent / "af594e7"
 ROUNDING = 2e-4
@@ -97,7 +100,7 @@ def test_the_staged_run_resumes_inside_its_second_stage(stored):
 
 
 def assert_repeats(run):
-    again = luthier.train(config=run.path / "recipe.yaml", out="again")
+    again = luthier.train(config=run.path / "recipe.yaml")
     assert losses(again) == pytest.approx(losses(run), rel=1e-3)
     assert again.result["after"]["loss"] == pytest.approx(run.result["after"]["loss"], rel=1e-3)
 
@@ -105,6 +108,33 @@ def assert_repeats(run):
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_stored_recipe_repeats_its_run(stored, name):
     assert_repeats(stored(name))
+
+
+@pytest.fixture
+def change_defaults(monkeypatch):
+    """Act as a later release that has other defaults, in the schema and in the rules."""
+
+    def change():
+        rules = {"batch_size": 3, "most_epochs": 1, "lr_times_width": 0.001, "steps_per_warmup_step": 2}
+        monkeypatch.setitem(EDITIONS, 3, replace(EDITIONS[LATEST_DEFAULTS], **rules, held_out_rows=2))
+        later = {"defaults": 3, "optimizer": Optimizer(schedule="cosine", weight_decay=0.1), "lora": Lora(rank=4)}
+        for name, value in later.items():
+            monkeypatch.setattr(Recipe.model_fields[name], "default", value)
+        Recipe.model_rebuild(force=True)
+
+    yield change
+    monkeypatch.undo()
+    Recipe.model_rebuild(force=True)
+
+
+def test_stored_recipes_repeat_their_runs_after_the_defaults_change(stored, change_defaults):
+    today = luthier.train("rows.csv", model="base")
+    change_defaults()
+    later = luthier.train("rows.csv", model="base")
+    assert (later.recipe.lora.rank, later.result["after"]["examples"]) == (4, 2)
+    assert losses(later) != losses(today)
+    assert_repeats(stored("lora"))
+    assert_repeats(today)
 
 
 def test_the_release_s_choice_of_columns_needs_no_cache(stored):

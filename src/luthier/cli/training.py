@@ -89,11 +89,11 @@ def convert(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="Another tool's config.")], as_json: JsonOption = False
 ) -> None:
     """Print another tool's config as a recipe. Its notes list the keys that have no effect here."""
-    from luthier.recipe.files import to_yaml
+    from luthier.recipe.files import to_settings, to_yaml
     from luthier.recipe.loading import load_recipe
 
     recipe = load_recipe(config)
     if as_json:
-        print_json({"version": recipe.version, **recipe.model_dump(mode="json", exclude_defaults=True)})
+        print_json(to_settings(recipe, complete=False))
     else:
         print(to_yaml(recipe, complete=False), end="")

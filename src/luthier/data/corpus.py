@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from luthier.data.feed import Corpus
-from luthier.data.holdout import DEFAULT_ROWS, choose_held_out, default_rows
+from luthier.data.holdout import choose_held_out, default_rows
 from luthier.data.rows import Tally
 from luthier.data.store import Progress
 from luthier.data.stored import Selection, StoredFeed, Stores, require_examples
@@ -60,7 +60,7 @@ def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Pr
     held = np.zeros(len(index), bool)
     if held_out is None and recipe.eval.rows != 0:
         rows = int(index["starts_row"].sum())
-        wanted = _wanted_rows(recipe, rows) or default_rows(rows, int(index["length"].sum()))
+        wanted = _wanted_rows(recipe, rows) or default_rows(rows, int(index["length"].sum()), recipe.edition)
         if wanted >= rows:
             raise _too_many(wanted, rows)
         held = choose_held_out(index, wanted, recipe.training.seed)
@@ -94,16 +94,18 @@ def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Pr
 def _streamed(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Progress) -> Corpus:
     tally = Tally()
     feed = StreamFeed(settings, vocabulary, recipe.training.seed, tally)
-    top = feed.encode(list(islice(feed.rows(Tally()), 10 * DEFAULT_ROWS)), Tally())
+    top_rows = list(islice(feed.rows(Tally()), 10 * recipe.edition.held_out_rows))
+    top = feed.encode(top_rows, Tally())
     given = _given_held_out(recipe, vocabulary, progress, tally)
     first_rows = []
     if given is None and recipe.eval.rows != 0:
-        rows = len(list(islice(feed.rows(Tally()), 10 * DEFAULT_ROWS)))
-        wanted = _wanted_rows(recipe, settings.limit or rows) or default_rows(
-            rows, sum(len(item.example) for item in top)
-        )
+        wanted = _wanted_rows(recipe, settings.limit or len(top_rows))
+        wanted = wanted or default_rows(len(top_rows), sum(len(item.example) for item in top), recipe.edition)
         first_rows = feed.hold_out(wanted, tally)
-        if not first_rows:
+        if first_rows:  # What is shown and measured from here on is what is trained.
+            following = islice(feed.rows(Tally()), wanted, wanted + len(top_rows))
+            top = feed.without_held_out(feed.encode(list(following), Tally()))
+        else:
             tally.warn(NO_HOLD_OUT)
     # The schedule needs the number of steps, so without one the stream is read once to count it.
     feed.counted = recipe.training.steps is None

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-DEFAULT_ROWS = 100
-DEFAULT_TOKENS = 16_000
+from luthier.recipe.editions import Edition
+
 FEWEST_WITHIN_TOKENS = 8
 
 
-def default_rows(rows: int, tokens: int) -> int:
-    affordable = max(FEWEST_WITHIN_TOKENS, DEFAULT_TOKENS * rows // max(tokens, 1))
-    return min(DEFAULT_ROWS, rows // 10, affordable)
+def default_rows(rows: int, tokens: int, rules: Edition) -> int:
+    affordable = max(FEWEST_WITHIN_TOKENS, rules.held_out_tokens * rows // max(tokens, 1))
+    return min(rules.held_out_rows, rows // 10, affordable)
 
 
 def _draw(keys: NDArray[Any], wanted: int, seed: int) -> NDArray[np.bool_]:

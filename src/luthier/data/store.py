@@ -39,9 +39,13 @@ def _hash(*parts: Any) -> int:
     return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
 
 
+def content_hash(example: Example) -> int:
+    return _hash(example.tokens, example.weights)
+
+
 def index_entry(item: Encoded, offset: int = 0) -> tuple[int, int, int, int, bool, int, int]:
     example = item.example
-    content = _hash(example.tokens, example.weights)
+    content = content_hash(example)
     start = example.last_answer[0]
     prompt = _hash(example.tokens[:start]) if item.kind == Kind.ANSWERS and start > 1 else content
     return offset, len(example), int(np.count_nonzero(example.weights)), item.kind, item.starts_row, content, prompt

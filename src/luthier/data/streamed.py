@@ -13,7 +13,7 @@ from luthier.data.parsing import batches, parse
 from luthier.data.prompt_template import load_template
 from luthier.data.rows import Tally
 from luthier.data.sources import find_files
-from luthier.data.store import index_entry
+from luthier.data.store import content_hash
 from luthier.data.stored import for_source, limit_share, require_examples
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
@@ -35,7 +35,7 @@ class StreamFeed:
     def fingerprint(self) -> str:
         """Skipping bad rows changes nothing before the first one, so it may be switched on to get past it."""
         settings = self.settings
-        reading = settings.model_dump(exclude={"sources", "template", "bad_rows"}, exclude_defaults=True)
+        reading = settings.model_dump(exclude={"sources", "template", "bad_rows", "detection"}, exclude_defaults=True)
         sources = [
             source.model_dump(exclude={"path", "revision"}, exclude_defaults=True) for source in settings.sources
         ]
@@ -80,8 +80,11 @@ class StreamFeed:
 
     def hold_out(self, rows: int, tally: Tally) -> list[Example]:
         items = self.encode(list(islice(self.rows(Tally()), rows)), tally)
-        self.held_out_rows, self._held_out_contents = rows, {index_entry(item)[-2] for item in items}
+        self.held_out_rows, self._held_out_contents = rows, {content_hash(item.example) for item in items}
         return [item.example for item in items]
+
+    def without_held_out(self, items: list[Encoded]) -> list[Encoded]:
+        return [item for item in items if content_hash(item.example) not in self._held_out_contents]
 
     def as_blocks(self, items: list[Encoded]) -> list[Example]:
         starts = block_starts((len(item.example) for item in items), (item.kind for item in items), self.settings)
@@ -102,7 +105,7 @@ class StreamFeed:
                 list(encoder.encode(block[-1][-1:], Tally()))
             if number >= first:
                 items = [item for batch in block for item in encoder.encode(batch, tally)]
-                kept = [item for item in items if index_entry(item)[-2] not in self._held_out_contents]
+                kept = self.without_held_out(items)
                 for _ in range(len(items) - len(kept)):
                     tally.drop("repeats a held-out row")
                 yield self.as_blocks(kept)

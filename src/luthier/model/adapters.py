@@ -1,5 +1,6 @@
 """LoRA adapters, through PEFT."""
 
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,14 @@ def _require_modules(network: Any, names: tuple[str, ...], key: str) -> None:
             raise InputError(f"lora.{key}: the model has no module {name!r}.{hint}")
 
 
+def _matching_layers(network: Any, pattern: str) -> list[str]:
+    names = [name for name, _ in network.named_modules()]
+    if matching := [name for name in names if re.fullmatch(pattern, name)]:
+        return matching
+    example = next(name for name in names if f".{name}".endswith(f".{linear_layers(network)[0]}"))
+    raise InputError(f"lora.target_pattern: matches no module's whole name, such as {example}. Correct it.")
+
+
 def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
     known = [field.name for field in fields(LoraConfig)]
     for key in settings.options:
@@ -69,6 +78,8 @@ def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
             raise InputError(f"lora.options.{key}: is not passed on to PEFT.{hint}")
     targets = () if settings.target_modules == ("all-linear",) else settings.target_modules
     _require_modules(network, targets, "target_modules")
+    if settings.target_pattern:
+        targets = tuple(_matching_layers(network, settings.target_pattern))
     _require_modules(network, settings.modules_to_save, "modules_to_save")
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     tied = head is not None and head.weight is embedding.weight

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from luthier.errors import InputError, first_line
+from luthier.recipe import keys
 from luthier.recipe.schema import Recipe
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -84,11 +85,19 @@ def read_config(path: Path) -> dict[str, Any]:
     return settings
 
 
-def to_yaml(recipe: Recipe, *, complete: bool = True) -> str:
-    """The recipe as YAML: every setting, or only those that differ from the defaults."""
+def to_settings(recipe: Recipe, *, complete: bool = True) -> dict[str, Any]:
+    """The recipe as a file holds it: every setting, or only those that differ from the defaults."""
     settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete, warnings=False)
-    text = yaml.safe_dump({"version": recipe.version, **settings}, sort_keys=False, allow_unicode=True)
-    if parse_yaml(text, "recipe") == {"version": recipe.version, **settings}:
+    everything = recipe.model_dump(mode="json", warnings=False)
+    for path in recipe.edition.settings:  # Left out, these would be read back as the edition's defaults.
+        settings = keys.assign(settings, path, keys.lookup(everything, path.split(".")))
+    return {"version": recipe.version, "defaults": recipe.defaults, **settings}
+
+
+def to_yaml(recipe: Recipe, *, complete: bool = True) -> str:
+    settings = to_settings(recipe, complete=complete)
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    if parse_yaml(text, "recipe") == settings:
         return text
     # Text such as "1e3" is written bare by PyYAML and would be read back as a number.
-    return yaml.safe_dump({"version": recipe.version, **settings}, sort_keys=False, default_style='"')
+    return yaml.safe_dump(settings, sort_keys=False, default_style='"')

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe import keys
-from luthier.recipe.files import parse_yaml, read_config
+from luthier.recipe.editions import EDITIONS
+from luthier.recipe.files import parse_yaml, read_config, to_settings
 from luthier.recipe.foreign.recognition import translate
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import RECIPE_VERSION, Recipe
@@ -78,17 +79,29 @@ def anchored(name: str, folder: Path) -> str:
 
 
 def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
-    if config is None or isinstance(config, Mapping):
-        return dict(config or {}), "recipe"
     if isinstance(config, Recipe):
-        return config.model_dump(mode="json", exclude_defaults=True), "recipe"
-    path = Path(config)
-    settings = read_config(path)
-    settings = translate(settings, path, devices)
-    version = settings.get("version")
-    if isinstance(version, int) and version > RECIPE_VERSION:
-        raise InputError(f"{path}: has recipe format {version}, newer than this Luthier reads. Upgrade Luthier.")
-    return map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
+        return to_settings(config, complete=False), "recipe"
+    if config is None or isinstance(config, Mapping):
+        settings, origin = dict(config or {}), "recipe"
+    else:
+        path = Path(config)
+        settings = translate(read_config(path), path, devices)
+        settings, origin = map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
+    for key, latest, what in (("version", RECIPE_VERSION, "recipe format"), ("defaults", max(EDITIONS), "defaults")):
+        if isinstance(settings.get(key), int) and settings[key] > latest:
+            raise InputError(f"{origin}: has {what} {settings[key]}, newer than this Luthier reads. Upgrade Luthier.")
+    if "version" in settings:
+        settings.setdefault("defaults", 1)  # Every later release writes the edition beside the version.
+    return settings, origin
+
+
+def _with_edition(settings: dict[str, Any]) -> dict[str, Any]:
+    """Put an earlier edition's defaults under the settings."""
+    defaults: dict[str, Any] = {}
+    edition = EDITIONS.get(settings["defaults"]) if isinstance(settings.get("defaults"), int) else None
+    for path, value in edition.settings.items() if edition else ():
+        defaults = keys.assign(defaults, path, value)
+    return keys.merge(defaults, settings)
 
 
 def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:
@@ -124,7 +137,7 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
         settings = _yield_to(keys.assign(settings, path, value), [path])
         origins[path] = f"--set {path}"
     try:
-        recipe = Recipe.model_validate(map_paths(settings, lambda name: anchored(name, Path.cwd())))
+        recipe = Recipe.model_validate(map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd())))
     except ValidationError as error:
         raise InputError(keys.explain(error, origins, origin)) from None
     split_stages(recipe, origin)

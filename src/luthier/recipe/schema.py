@@ -1,11 +1,16 @@
 """The recipe: every setting of a run. `None` means "choose from the model, the data and the hardware"."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
+
 RECIPE_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
+JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -30,6 +35,26 @@ def _valid_order(value: str) -> str:
     return value
 
 
+def _valid_split(value: str) -> str:
+    if "[" in value and not SLICED_SPLIT.fullmatch(value):
+        raise ValueError("should be one split's name, alone or with a slice such as train[:20%] or train[100:200]")
+    return value
+
+
+def _known_edition(value: int) -> int:
+    if value not in EDITIONS:
+        raise ValueError(f"should be one of {', '.join(map(str, EDITIONS))}")
+    return value
+
+
+def _valid_pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    return value
+
+
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**53)]
@@ -38,6 +63,7 @@ Share = Annotated[Number, Field(ge=0, lt=1)]
 Steps = Annotated[Number, Field(ge=0), AfterValidator(_whole_or_fraction)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+Split = Annotated[Name, AfterValidator(_valid_split)]
 Interval = Annotated[Steps, Field(gt=0)]
 Schedule = Literal[
     "linear",
@@ -65,8 +91,8 @@ class Source(Section):
     """A file, folder, glob or Hub data set. A plain string in place of a source means this."""
     subset: Name | None = None
     """The data set's subset, or the workbook's sheet."""
-    split: Name | None = None
-    """The data set's split. Default: `train`."""
+    split: Split | None = None
+    """The data set's split, or a slice of it such as `train[:20%]`. Default: `train`."""
     files: Name | None = None
     """A glob that picks files inside the folder or Hub repository."""
     revision: Name | None = None
@@ -84,6 +110,16 @@ class Source(Section):
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def split_name(self) -> str | None:
+        return self.split and self.split.partition("[")[0]
+
+    @property
+    def split_bounds(self) -> tuple[str | None, str | None] | None:
+        """The two ends of the split's slice as they are written, if it has one."""
+        sliced = SLICED_SPLIT.fullmatch(self.split or "")
+        return (sliced[2], sliced[3]) if sliced else None
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_list)]
@@ -105,18 +141,22 @@ class Data(Section):
     """What to train on. `data: FILE` is short for one source."""
     subset: Name | None = None
     """The subset of every source that names none."""
-    split: Name | None = None
+    split: Split | None = None
     """The split of every training source that names none."""
     format: Format = "auto"
     """The row shape."""
     prompt: Name | None = None
-    """The prompt column. Several, separated by commas, are joined."""
+    """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
     answer: Name | None = None
     """The answer column."""
+    detection: Literal["values", "names"] = "values"
+    """`values` checks each guess about a file against its values. `names` guesses as with `defaults: 1`."""
+    header: bool | None = None
+    """Whether a table's first row names its columns. Default: judged from the rows."""
     system: str | None = None
     """A system prompt for every row."""
     template: Name | None = None
-    """A JSON prompt template, or `alpaca`, used in place of the chat template."""
+    """A Jinja chat template, a JSON prompt template or `alpaca`, in place of the model's chat template."""
     train_on: Literal["answers", "last", "all"] = "answers"
     """Train every answer, only the last one, or prompts too."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
@@ -161,6 +201,18 @@ class Data(Section):
     @property
     def sort_field(self) -> str | None:
         return self.order[3:] if self.order.startswith("by:") else None
+
+    @property
+    def checks_values(self) -> bool:
+        return self.detection == "values"
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.template if self.template and self.template.lower().endswith(JINJA_SUFFIXES) else None
+
+    @property
+    def prompt_template(self) -> str | None:
+        return None if self.chat_template else self.template
 
 
 class BaseModelSpec(Section):
@@ -207,6 +259,8 @@ class Lora(Section):
     """Dropout on the adapter's input."""
     target_modules: Names = ()
     """The layers to adapt. Default: every linear layer but the head."""
+    target_pattern: Annotated[Name, AfterValidator(_valid_pattern)] | None = None
+    """In place of `target_modules`: a regular expression that a layer's whole name must match."""
     modules_to_save: Names = ()
     """Modules that are trained in full and saved with the adapter."""
     train_tokens: tuple[Annotated[Whole, Field(ge=0)] | Name, ...] = ()
@@ -221,6 +275,12 @@ class Lora(Section):
     """Start the adapter so that it cancels part of the 4-bit rounding error."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Any other keys of PEFT's `LoraConfig`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_pick_layers(self) -> Self:
+        if self.target_pattern and self.target_modules:
+            raise ValueError("target_pattern replaces target_modules; keep one")
+        return self
 
 
 class Teacher(Section):
@@ -401,6 +461,8 @@ class Runtime(Section):
 class Recipe(Section):
     version: Annotated[Literal[1], BeforeValidator(_not_a_switch)] = 1
     """The recipe format."""
+    defaults: Annotated[Count, AfterValidator(_known_edition)] = LATEST_DEFAULTS
+    """The edition of the defaults for all that is left unset. A recipe with `version` and without this has 1."""
     model: BaseModelSpec = BaseModelSpec()
     data: Data = Data()
     method: Literal["lora", "qlora", "full"] = "lora"
@@ -423,3 +485,7 @@ class Recipe(Section):
     """Shown in the plan. A converted config lists here the keys that have no effect."""
     out: Name | None = None
     """The run directory. Default: a new one under `runs/`."""
+
+    @property
+    def edition(self) -> Edition:
+        return EDITIONS[self.defaults]

@@ -8,7 +8,7 @@ from luthier.errors import InputError
 from luthier.recipe import keys
 from luthier.recipe.schema import Recipe
 
-WHOLE_RUN = ("version", "model", "trackers", "markers", "stages", "export", "notes", "out")
+WHOLE_RUN = ("version", "defaults", "model", "trackers", "markers", "stages", "export", "notes", "out")
 WHOLE_RUN_RUNTIME = ("device", "devices", "shard")
 
 

@@ -3,37 +3,34 @@
 import math
 
 from luthier.model.blueprint import Blueprint
+from luthier.recipe.editions import Edition
 from luthier.recipe.schema import Recipe
 
-BATCH_SIZE, LARGE_BATCH_SIZE, MANY_EXAMPLES = 8, 16, 10_000
-"""A short run learns more from more, smaller steps. A long one has steps enough, and shares more in larger ones."""
-FEWEST_STEPS_PER_EPOCH = 16
-WANTED_STEPS, MOST_EPOCHS = 150, 5
 
-
-def _batch_size(per_epoch: int | None) -> int:
-    if per_epoch is None or per_epoch >= MANY_EXAMPLES:
-        return LARGE_BATCH_SIZE
-    return min(BATCH_SIZE, max(2, per_epoch // FEWEST_STEPS_PER_EPOCH))
+def _batch_size(per_epoch: int | None, rules: Edition) -> int:
+    if per_epoch is None or per_epoch >= rules.many_examples:
+        return rules.large_batch_size
+    return min(rules.batch_size, max(2, per_epoch // rules.fewest_steps_per_epoch))
 
 
 def with_schedule(
     recipe: Recipe, blueprint: Blueprint, per_epoch: int | None, notices: list[str]
 ) -> tuple[Recipe, int]:
     """The recipe with batch size, length of training and learning rate filled in, and its number of steps."""
-    training, optimizer = recipe.training, recipe.optimizer
-    batch_size = training.batch_size or _batch_size(per_epoch)
+    training, optimizer, rules = recipe.training, recipe.optimizer, recipe.edition
+    batch_size = training.batch_size or _batch_size(per_epoch, rules)
     steps, epochs = training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
         steps_per_epoch = math.ceil(per_epoch / batch_size)
-        epochs = training.epochs or min(MOST_EPOCHS, math.ceil(WANTED_STEPS / steps_per_epoch))
+        epochs = training.epochs or min(rules.most_epochs, math.ceil(rules.wanted_steps / steps_per_epoch))
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
     elif training.epochs is not None:
         notices.append(f"Both steps and epochs are set. The run takes {steps:,} steps.")
     lr = optimizer.lr
     if lr is None:
-        lr = float(f"{min(1e-3, max(1e-4, 0.6 / blueprint.width)) / (10 if recipe.method == 'full' else 1):.2g}")
+        for_adapter = min(1e-3, max(1e-4, rules.lr_times_width / blueprint.width))
+        lr = float(f"{for_adapter / 10 if recipe.method == 'full' else for_adapter:.2g}")
     resolved = recipe.replace(
         training=training.replace(batch_size=batch_size, epochs=epochs),
         optimizer=optimizer.replace(lr=lr),

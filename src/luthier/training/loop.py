@@ -104,7 +104,7 @@ def run_steps(stage: Stage, learner: Learner) -> None:
 
 def _take_steps(stage: Stage, learner: Learner, steps: Iterator[tuple[Work, Cursor]]) -> None:
     plan, progress, recipe = stage.plan, learner.progress, stage.plan.recipe
-    rate, patience = learning_rates(recipe.optimizer, plan.steps), recipe.eval.patience or float("inf")
+    rate, patience = learning_rates(recipe, plan.steps), recipe.eval.patience or float("inf")
     save_every = in_steps(recipe.checkpoints.every or plan.steps + 1, plan.steps)
     eval_every = in_steps(recipe.eval.every or plan.steps + 1, plan.steps)
     last_learnt: Sequence[Example] = ()

@@ -84,7 +84,7 @@ def _plan_stage(recipe: Recipe, blueprint: Blueprint, progress: Progress) -> Pla
     recipe = with_hub_commits(recipe)
     corpus = prepare_corpus(recipe, blueprint.vocabulary, progress)
     recipe, steps = defaults.with_schedule(recipe, blueprint, corpus.per_epoch, notices)
-    learning_rates(recipe.optimizer, steps)
+    learning_rates(recipe, steps)
     if model.config and recipe.method != "full":
         notices.append(
             "An adapter cannot carry model.config. Outside Luthier, repeat those changes or export it merged."

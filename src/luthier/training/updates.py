@@ -9,7 +9,7 @@ from transformers import get_scheduler
 from luthier.errors import InputError, first_line
 from luthier.model.root import Model
 from luthier.model.sharding import local_part
-from luthier.recipe.schema import Optimizer
+from luthier.recipe.schema import Optimizer, Recipe
 from luthier.training.defaults import in_steps
 from luthier.training.optimizers import build_optimizer
 
@@ -17,9 +17,10 @@ FIRST_LOSS_SCALE, LOWEST_LOSS_SCALE, STEPS_BEFORE_GROWTH = 2.0**14, 2.0**-8, 500
 WITHOUT_OPTIONS = ("constant", "constant_with_warmup", "linear")
 
 
-def learning_rates(settings: Optimizer, steps: int) -> Callable[[int], float]:
+def learning_rates(recipe: Recipe, steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1, as the Transformers schedule of that name gives it."""
-    warmup = steps // 20 if settings.warmup is None else in_steps(settings.warmup, steps)
+    settings, usual_warmup = recipe.optimizer, steps // recipe.edition.steps_per_warmup_step
+    warmup = usual_warmup if settings.warmup is None else in_steps(settings.warmup, steps)
     peak, options = settings.lr or 0.0, dict(settings.schedule_options)
     if not peak:
         return lambda step: 0.0
