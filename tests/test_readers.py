@@ -150,7 +150,7 @@ def test_a_pickle_is_never_run():
         ("a.csv", 'q,a\n1,"2\n3,4\n5,6\n', "line 2: has a quotation mark that is not closed"),
         ("a.csv", "q,a,q\n1,2,3\n", "two columns are called 'q'"),
         ("a.csv", "text\nHello, world\nand, more\n", "line 2: has 2 cells"),
-        ("a.csv", "q,a\nПривет,мир\n".encode("cp1251"), "line 2: is not UTF-8 text"),
+        ("a.csv", "q,a\nПривет,мир\n".encode() + b"\xff,x\n", "line 3: q is not valid UTF-8"),
         ("a.csv", bytes(range(256)) * 4 + bytes(99), "is binary"),
         ("a.jsonl", '{"q": "1", "a": "2"}\n{"q": "1", "a": \n', "line 2: is not valid JSON"),
         ("a.jsonl", '{"q": "1", "a": "2", "a": "3"}\n', "line 1: has the field a twice"),

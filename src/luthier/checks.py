@@ -22,13 +22,15 @@ def require_model(name: str, flag: str) -> None:
 
 
 def require_sources(recipe: Recipe) -> None:
-    from luthier.data.prompt_template import load_template
+    from luthier.data.prompt_template import load_chat_template, load_template
     from luthier.data.sources import require_present
 
     for source in (*recipe.data.sources, *recipe.eval.data):
         require_present(source)
-    if recipe.data.template:
-        load_template(recipe.data.template)
+    if recipe.data.prompt_template:
+        load_template(recipe.data.prompt_template)
+    if recipe.data.chat_template:
+        load_chat_template(recipe.data.chat_template)
 
 
 def require_inputs(recipe: Recipe) -> None:

@@ -1,15 +1,19 @@
 """Writing files so that a crash leaves the old content or the new, and the per-machine cache."""
 
+import glob
 import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
+
+from luthier.errors import RunError
 
 PARTIAL = ".partial-"
 CONFIGS = ("config.json", "adapter_config.json")
@@ -87,25 +91,63 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def weights_digest(folder: Path) -> str:
-    """Of a model folder's weights and config. Large files are read again only after they have been touched."""
-    files = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
+def files_digest(files: Sequence[Path]) -> str:
+    """Of the files' names and content. They are read again only after they have been touched."""
     stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
     return str(remembered("weights", stamps, lambda: digest([(path.name, file_digest(path)) for path in files])))
 
 
-def cache_folder(name: str) -> Path:
+def weights_digest(folder: Path) -> str:
+    """Of a model folder's weights and config."""
+    files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
+    return files_digest(sorted(files))
+
+
+@cache
+def code_digest(*packages: str) -> str:
+    """Of Luthier's own source in those packages, so that a cache follows the code without a version to remember."""
+    root = Path(__file__).parent
+    return digest([file_digest(path) for package in packages for path in sorted((root / package).rglob("*.py"))])
+
+
+def glob_matches(pattern: str) -> Iterator[str]:
+    """What a glob matches. Folders that exist are taken by their names, which may hold brackets."""
+    folder = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())  # noqa: PTH112
+    rest = os.path.relpath(pattern, folder) if folder.parts else pattern
+    if glob.has_magic(rest):
+        yield from (str(folder / name) for name in glob.iglob(rest, root_dir=folder, recursive=True))  # noqa: PTH207
+
+
+def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "luthier"
-    folder = Path(os.environ.get("LUTHIER_CACHE") or default).absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    return Path(os.environ.get("LUTHIER_CACHE") or default).absolute()
+
+
+@contextmanager
+def writing_to_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"{cache_root()}: Luthier's cache cannot be written there ({error.strerror or error}). "
+            "Set LUTHIER_CACHE to a folder that you can write to and that has free space."
+        ) from error
+
+
+def cache_folder(name: str) -> Path:
+    folder = cache_root() / name
+    with writing_to_cache():
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def remembered(name: str, key: Any, compute: Callable[[], Any]) -> Any:
     """A JSON value that is computed once per machine, so that every later run makes the same choice."""
-    path = cache_folder(name) / f"{digest(key)}.json"
+    path = cache_root() / name / f"{digest(key)}.json"
     with suppress(OSError, ValueError):
         return read_json(path)
     value = compute()
-    write_json(path, value)
+    with suppress(OSError):  # Without a cache it is computed again, which only takes longer.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, value)
     return value

@@ -52,7 +52,8 @@ def print_notes(console: Console, notes: Iterable[str]) -> None:
 
 
 def print_example(console: Console, example: dict[str, Any], title: str, limit: int) -> None:
-    say(console, f"\n{title}, with the trained part in ⟦ ⟧:", "bold")
+    marked = "held out, with the scored part" if example.get("held_out") else "with the trained part"
+    say(console, f"\n{title}, {marked} in ⟦ ⟧:", "bold")
     text, spans = Text(), example["spans"]
     for span in spans if len(spans) <= 9 else [*spans[:4], {"text": " … ", "trained": False}, *spans[-4:]]:
         content = visible(shorten(str(span["text"]), limit))

@@ -5,10 +5,11 @@ from itertools import islice
 
 import numpy as np
 
+from luthier.data.contradictions import report_contradictions
 from luthier.data.feed import Corpus
 from luthier.data.holdout import choose_held_out, default_rows
 from luthier.data.rows import Tally
-from luthier.data.store import Progress
+from luthier.data.store import INDEX, Progress, index_entry
 from luthier.data.stored import Selection, StoredFeed, Stores, require_examples
 from luthier.data.streamed import StreamFeed
 from luthier.data.vocabulary import Vocabulary
@@ -74,12 +75,14 @@ def _stored(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: Pr
     if overlap:
         tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
     feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
+    report_contradictions(stores.index, stores.example, vocabulary, tally)
     whole = Selection(stores, np.arange(len(index)), as_blocks=True)
     return Corpus(
         feed=feed,
         per_epoch=sum(feed.counts),
         held_out=held_out,
         in_file_order=whole,
+        held_in_file_order=np.logical_and.reduceat(held, whole.starts),
         lengths=whole.lengths,
         longest=int(max(part.lengths.max(initial=0) for part in (*feed.parts, held_out))),
         trained_tokens=whole.trained_tokens,
@@ -121,20 +124,26 @@ def _streamed(recipe: Recipe, settings: Data, vocabulary: Vocabulary, progress: 
     require_examples(per_epoch, settings, tally)
     if not feed.counted:
         tally.warn(f"The counts cover only the first {tally.rows:,} rows of the stream.")
+    index = np.array([index_entry(item) for item in top], INDEX)
+    report_contradictions(index, lambda position: top[position].example, vocabulary, tally)
     all_lengths = np.concatenate(lengths)
     is_text = all(name == "text" for name, _ in tally.shapes)
+    shown = feed.as_blocks(top)
     bound = 0 if feed.counted else (settings.text_length if is_text else settings.max_length) or 0
     return Corpus(
         feed=feed,
         per_epoch=per_epoch if feed.counted else None,
         held_out=given or first_rows,
-        in_file_order=feed.as_blocks(top),
+        in_file_order=shown,
+        held_in_file_order=np.zeros(len(shown), bool),
         lengths=all_lengths,
         longest=int(max(bound, all_lengths.max(), given.lengths.max() if given else 0)),
         trained_tokens=trained,
         duplicates=len(top) - len({item.example.tokens.tobytes() for item in top}),
         overlap=len({example.tokens.tobytes() for example in given or ()} & {i.example.tokens.tobytes() for i in top}),
-        used_tokens=np.unique(np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in top)])),
+        used_tokens=np.unique(
+            np.concatenate([np.empty(0, np.int32), *(each.tokens for each in (*shown, *first_rows))])
+        ),
         tally=tally,
         fingerprint=digest([feed.fingerprint(), given and given.stores.fingerprint()]),
     )

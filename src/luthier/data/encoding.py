@@ -1,16 +1,18 @@
 """Samples to examples: tokenize whole texts in batches, weigh by character span, and fit to the length limit."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from luthier.data.chat.marking import mark
 from luthier.data.example import Example
 from luthier.data.packs import shared_length
-from luthier.data.rows import BadRow, Drop, Tally, TooLong
+from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
 from luthier.data.samples import Conversation, Document, MarkedText, Sample, Span, TokenRow
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
@@ -49,13 +51,21 @@ def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
         raise InputError(f"{tally.place}: {error}.\nFix the row, or leave such rows out with --bad-rows skip.")
 
 
+def _texts_of(conversation: Conversation) -> Iterator[str]:
+    for turn in conversation.turns:
+        yield from (turn.content, turn.reasoning, *turn.extras.values())
+        yield from map(json_text, turn.tool_calls)
+    if conversation.tools:
+        yield json.dumps(conversation.tools, ensure_ascii=False, default=str)
+
+
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, settings: Data) -> None:
         assert settings.max_length and settings.text_length, "lengths are resolved before encoding"
         self.vocabulary, self.settings = vocabulary, settings
         self.max_length, self.text_length = settings.max_length, settings.text_length
         controls = [token.content for token in vocabulary.tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_token = re.compile("|".join(map(re.escape, controls[:300])) or "(?!)")
+        self._control_token = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._previous_token: list[int] = []
 
     def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
@@ -80,21 +90,28 @@ class Encoder:
             for index, (example, kind) in enumerate(examples):
                 yield Encoded(example, kind, index == 0 or kind != Kind.ANSWERS, row.sort_key)
 
+    def _fits(self, text: str) -> bool:
+        return len(self.vocabulary.encode(text)) < self.max_length
+
+    def _note_control_tokens(self, texts: Iterable[str], tally: Tally) -> None:
+        if found := next(filter(None, map(self._control_token.search, texts)), None):
+            tally.note(f"The text holds {found[0]}, which the model reads as a control token")
+
     def _render(self, sample: Sample, tally: Tally) -> Sequence[MarkedText | Document | TokenRow]:
         vocabulary, everything = self.vocabulary, self.settings.train_on == "all"
         if isinstance(sample, Conversation):
             if not vocabulary.has_own_template:
                 tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
-            if found := next(filter(None, (self._control_token.search(turn.content) for turn in sample.turns)), None):
-                tally.note(f"The text holds {found[0]}, which the model reads as a control token")
+            self._note_control_tokens(_texts_of(sample), tally)
             system = sample.turns[0].content if sample.turns[0].role == "system" else None
             tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
-            return vocabulary.chat.mark(sample, self.settings.train_on, tally)
+            return mark(vocabulary.chat, sample, self.settings.train_on, self._fits, tally)
         if isinstance(sample, TokenRow):
             if everything and not sample.context and not sample.weights[1:].all():
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
             whole_pair = everything and sample.context
             return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
+        self._note_control_tokens([sample.text.rstrip().removesuffix(vocabulary.end_text)], tally)
         end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
         if isinstance(sample, Document):
             return [Document(sample.text + end * sample.last_part, sample.first_part, sample.last_part)]

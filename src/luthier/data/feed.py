@@ -34,7 +34,9 @@ class Corpus:
     """Training examples in an epoch; unknown for a stream that was not counted."""
     held_out: Sequence[Example]
     in_file_order: Sequence[Example]
-    """Examples before any hold-out. Of a stream, only the first."""
+    """Examples before any hold-out. Of a stream, only the first that are trained."""
+    held_in_file_order: NDArray[np.bool_]
+    """Which of those are held out."""
     lengths: NDArray[np.int32]
     """Of every example that was counted, before any hold-out."""
     longest: int

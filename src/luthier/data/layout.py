@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
+from fsspec.utils import glob_translate
+
 from luthier.data.readers.any_file import READERS
 from luthier.data.readers.data_file import data_suffix
 from luthier.data.rows import Tally
@@ -26,12 +28,17 @@ def natural_order(name: str) -> list[Any]:
 
 
 def _matching(files: list[str], pattern: str) -> list[str]:
-    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    parts = re.split(r"(\*\*/|\*\*|\*|\?|\[[^\]]+\])", pattern.removeprefix("./").rstrip("/"))
-    expression = "".join(
-        wildcards.get(part, part if part.startswith("[") and part.endswith("]") else re.escape(part)) for part in parts
-    )
-    return [file for file in files if re.fullmatch(f"{expression}(/.*)?", file)]
+    """The files that a glob matches, or that lie in a folder that it matches."""
+    pattern = pattern.removeprefix("./").rstrip("/")
+    if named := [file for file in files if f"{file}/".startswith(f"{pattern}/")]:
+        return named  # A name may hold brackets.
+    try:
+        expression = re.compile(glob_translate(re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", pattern)))
+    except ValueError as error:
+        raise InputError(f"{pattern}: is not a glob ({error}). Write it as in data/**/*.jsonl") from None
+    return [
+        file for file in files if any(expression.match(str(path)) for path in (file, *PurePosixPath(file).parents[:-1]))
+    ]
 
 
 def _choose(name: str, what: str, wanted: str | None, options: list[str], default: str | None) -> str:
@@ -49,17 +56,36 @@ def _declared(readme: str, name: str) -> list[dict[str, Any]]:
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []
 
 
-def _by_split(files: list[str], wanted: str | None) -> dict[str, list[str]]:
+def _splits_named_in(name: str, words: dict[str, tuple[str, ...]]) -> list[str]:
+    return [
+        split
+        for split, names in words.items()
+        if any(re.search(rf"(^|[-._ \d]){re.escape(word.lower())}([-._ \d]|$)", name.lower()) for word in names)
+    ]
+
+
+def _split_of(file: str, wanted: str | None) -> str:
+    """The split that a file's path names, in the order of `datasets`: a shard in data/, a folder, the file's name."""
+    *folders, name = file.split("/")
+    shard = re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", name)
+    in_shard = shard[1] if shard and shard[1] != "data" else None
+    if in_shard and folders == ["data"]:
+        return in_shard
+    is_standard = wanted in SPLIT_WORDS
+    words = ({wanted: (wanted,)} if wanted and not is_standard else {}) | SPLIT_WORDS
+    for folder in reversed(folders):
+        found = _splits_named_in(folder, words)
+        if len(found) == 1 or (wanted in found and not is_standard):  # A folder such as train_test holds both.
+            return found[0]
+    return in_shard or next(iter(_splits_named_in(name, words)), "")
+
+
+def _by_split(files: list[str], wanted: str | None, inside: str = "") -> dict[str, list[str]]:
+    """Files by split. The folder that they were picked `inside` says nothing about that."""
     splits: dict[str, list[str]] = {}
-    words = ({wanted: (wanted,)} if wanted else {}) | SPLIT_WORDS
     for file in files:
-        shard = re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", PurePosixPath(file).name)
-        found = (
-            split
-            for split, names in words.items()
-            if any(re.search(rf"(^|[-._ /\d]){re.escape(word)}([-._ /\d]|$)", file.lower()) for word in names)
-        )
-        splits.setdefault(shard[1] if shard and shard[1] != "data" else next(found, ""), []).append(file)
+        own_path = f"/{file}".partition(f"/{inside}/")[2] if f"/{inside}/" in f"/{file}" else file
+        splits.setdefault(_split_of(own_path, wanted) or _split_of(file, wanted), []).append(file)
     return {"train": splits[""]} if list(splits) == [""] else splits
 
 
@@ -67,7 +93,7 @@ def _declared_splits(config: dict[str, Any], files: list[str], wanted: str | Non
     folder = f"{config['data_dir']}/" if config.get("data_dir") else ""
     entries = config.get("data_files")
     if entries is None:
-        return _by_split(_matching(files, folder or "**"), wanted)
+        return _by_split(_matching(files, folder or "**"), wanted, folder.rstrip("/"))
     if isinstance(entries, dict):
         entries = [{"split": split, "path": path} for split, path in entries.items()]
     splits: dict[str, list[str]] = {}
@@ -84,7 +110,7 @@ def _undeclared_splits(files: list[str], source: Source, name: str, tally: Tally
         stems = [PurePosixPath(file).name.partition(".")[0] for file in files]
         subset = _choose(name, "subset", source.subset, folders if source.subset not in stems else stems, None)
         files = [file for file, stem in zip(files, stems, strict=True) if subset in (stem, *file.split("/")[:-1])]
-    splits = _by_split(files, source.split)
+    splits = _by_split(files, source.split, source.subset or source.files or "")
     unnamed = splits.pop("", [])
     if unnamed and "train" not in splits:
         splits["train"] = unnamed
@@ -96,6 +122,7 @@ def _undeclared_splits(files: list[str], source: Source, name: str, tally: Tally
 def select_files(
     name: str, listing: list[str], readme: Callable[[], str], source: Source, tally: Tally, held_out: bool
 ) -> list[str]:
+    source = source.replace(split=source.split_name)
     listing = sorted((file for file in listing if not re.search(r"(^|/)(\.|~\$|__)", file)), key=natural_order)
     if source.files:
         listing = _matching(listing, source.files)

@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Any
 
 from luthier.errors import InputError
-from luthier.recipe.files import read_config
+from luthier.recipe.files import read_config, read_small_text
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,19 @@ def parse_template(content: Mapping[str, Any], place: str) -> PromptTemplate:
     return PromptTemplate(tuple(variables), prompts)
 
 
+def load_chat_template(path: str) -> str:
+    """A Jinja template's text. Transformers runs it in Jinja's sandbox."""
+    template = read_small_text(Path(path))
+    if "messages" not in template:
+        raise InputError(f"{path}: is not a chat template, since it never reads `messages`. Check the file.")
+    return template
+
+
 def load_template(path: str) -> PromptTemplate:
     if path == "alpaca":
         return ALPACA
     if path.endswith(".py"):
         raise InputError(f"{path}: Python templates are not run. Write the template as JSON.")
+    if not path.lower().endswith(".json") and "{%" in read_small_text(Path(path)):
+        raise InputError(f"{path}: looks like a chat template. Give it a name that ends in .jinja.")
     return parse_template(read_config(Path(path)), path)

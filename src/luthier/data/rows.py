@@ -3,13 +3,17 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+MOST_NAMED = 200
+"""Columns or keys that one message lists."""
 TOO_LARGE = f"is longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 class BadRow(Exception):
@@ -42,6 +46,21 @@ class TypedNumber(float):
         return number
 
 
+class ShownCell(str):
+    """A spreadsheet's number or date as it is shown, with the value to sort it by."""
+
+    value: float | str
+
+    def __new__(cls, shown: str, value: float | str) -> "ShownCell":
+        cell = super().__new__(cls, shown)
+        cell.value = value
+        return cell
+
+
+class ErrorCell(str):
+    """A spreadsheet's error, such as #N/A. It makes a bad row wherever its column is used."""
+
+
 @dataclass
 class Tally:
     rows: int = 0
@@ -51,6 +70,8 @@ class Tally:
     """Things done to rows that the user should know, with how often."""
     first_places: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unused_keys: dict[str, str] = field(default_factory=dict)
+    """Keys inside turns that nothing reads, each with the place where it was first seen."""
     shapes: list[tuple[str, str]] = field(default_factory=list)
     """The name and description of each shape met."""
     system_prompts: list[str | None] = field(default_factory=list)
@@ -70,12 +91,18 @@ class Tally:
         if message not in self.warnings:
             self.warnings.append(message)
 
+    def leave_out(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if len(self.unused_keys) < MOST_NAMED:
+                self.unused_keys.setdefault(key, self.place)
+
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
         self.truncated += other.truncated
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places
+        self.unused_keys = other.unused_keys | self.unused_keys
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
         self.system_prompts = list(dict.fromkeys(self.system_prompts + other.system_prompts))[:2]
         self.shapes = list(dict.fromkeys([*self.shapes, *((name, text) for name, text in other.shapes)]))
@@ -83,7 +110,11 @@ class Tally:
     def messages(self) -> list[str]:
         counted = [(f"Dropped, {reason}", reason, count) for reason, count in self.dropped.items()]
         counted += [(what, what, count) for what, count in self.notes.items()]
-        return self.warnings + [
+        unused = []
+        if self.unused_keys:
+            first = next(iter(self.unused_keys.values()))
+            unused = [f"These keys inside turns are not used: {', '.join(self.unused_keys)} (first: {first})."]
+        return [*self.warnings, *unused] + [
             f"{text} ({count:,} {'row' if count == 1 else 'rows'}; first: {self.first_places[key]})."
             for text, key, count in counted
         ]
@@ -99,8 +130,23 @@ def nests_too_deeply(value: Any) -> bool:
     return True
 
 
+def json_text(value: Any) -> str:
+    """The value as JSON, with every number as it was written."""
+    if isinstance(value, TypedNumber):
+        return value.spelling
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_text(str(key))}: {json_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(json_text, value)) + "]"
+    return _ENCODER.encode(value)
+
+
 def as_text(value: Any, name: str, tally: Tally) -> str:
     """A field's value as the text that was typed. Null is empty."""
+    if type(value) is str:
+        return require_valid_text(value, name)
+    if isinstance(value, ErrorCell):
+        raise BadRow(f"{name} holds the spreadsheet error {value}")
     if isinstance(value, TypedNumber):
         return value.spelling
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -113,7 +159,7 @@ def as_text(value: Any, name: str, tally: Tally) -> str:
         if not value:
             return ""
         tally.note(f"{name} holds a list or object, which is written out as JSON")
-        value = json.dumps(value, ensure_ascii=False, default=str)
+        value = json_text(value)
     return require_valid_text(str(value), name)
 
 

@@ -7,6 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class Span(NamedTuple):
+    start: int
+    end: int
+    weight: float = 1.0
+
+
 @dataclass
 class Turn:
     role: str
@@ -16,6 +22,8 @@ class Turn:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     extras: dict[str, str] = field(default_factory=dict)
     """`name` and `tool_call_id`, which some chat templates read."""
+    parts: list[Span] = field(default_factory=list, repr=False)
+    """All of the content in order, if its parts differ in weight. `generate` keys its rows by the repr."""
 
     @property
     def is_empty(self) -> bool:
@@ -30,12 +38,6 @@ class Turn:
 class Conversation:
     turns: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-    weight: float = 1.0
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """From what the user named to the files that hold its rows."""
 
-import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +11,9 @@ from luthier.data.layout import natural_order, select_files
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.rows import Tally
-from luthier.errors import InputError, first_line, nearest_neighbour
+from luthier.errors import InputError, first_line, hub_refusal, nearest_neighbour
 from luthier.recipe.schema import Recipe, Source
-from luthier.storage import remembered
+from luthier.storage import glob_matches, remembered
 
 HUB_NAME = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
 
@@ -41,8 +40,7 @@ def require_present(source: Source) -> None:
 
 
 def _expand(pattern: str) -> list[Path]:
-    names = glob.glob(pattern, recursive=True) if glob.has_magic(pattern) else []  # noqa: PTH207
-    return [Path(name) for name in sorted(names, key=natural_order) if Path(name).is_file()]
+    return [Path(name) for name in sorted(glob_matches(pattern), key=natural_order) if Path(name).is_file()]
 
 
 def _folder_files(folder: Path, source: Source, tally: Tally, held_out: bool) -> list[DataFile]:
@@ -63,6 +61,8 @@ def _asking_the_hub(source: Source) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The client raises errors of its own, of its HTTP library and of the system.
+        if refusal := hub_refusal(error, "data set"):
+            raise InputError(f"{source.path}: {refusal}") from None
         raise InputError(
             f"{source.path}: is no file here, and could not be read as a Hub data set ({first_line(error)}). "
             "Check the name and the connection; a private data set needs HF_TOKEN."
@@ -139,7 +139,8 @@ def find_files(source: Source, tally: Tally, *, stream: bool = False, held_out: 
         require_known_type(shown(each), data_suffix(each.name))
     idle = {"files": source.files, "revision": source.revision}
     idle |= {} if data_suffix(paths[0].name) in (".xlsx", ".xlsm") else {"subset": source.subset}
-    idle |= {} if data_suffix(paths[0].name) in (".json", ".pt") else {"split": source.split}
+    if data_suffix(paths[0].name) not in (".json", ".pt") and source.split_name != "train":
+        idle["split"] = source.split_name  # To other tools, all of a file is its train split.
     for setting in (setting for setting, value in idle.items() if value):
         tally.warn(f"{setting} has no effect on {shown(path)}, which is not a data set folder.")
     return [DataFile.local(each, sheet=source.subset) for each in paths]

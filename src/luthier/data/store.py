@@ -5,7 +5,6 @@ import shutil
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,28 @@ import numpy as np
 
 from luthier.data.encoding import Encoded, Encoder, Kind
 from luthier.data.example import Example
-from luthier.data.parsing import batches, parse
+from luthier.data.parsing import Reading, batches, parse
 from luthier.data.prompt_template import load_template
 from luthier.data.readers.data_file import DataFile
 from luthier.data.rows import Tally
 from luthier.data.vocabulary import Vocabulary
+from luthier.errors import RunError
 from luthier.recipe.schema import Data
-from luthier.storage import atomic_folder, cache_folder, digest, file_digest, read_json, write_json
+from luthier.storage import (
+    atomic_folder,
+    cache_folder,
+    code_digest,
+    digest,
+    file_digest,
+    files_digest,
+    read_json,
+    write_json,
+    writing_to_cache,
+)
 
 Progress = Callable[[str], None]
+FILES, CHECKSUM = ("about.json", "index", "tokens", "used", "weights"), "checksum"
+FIRST_RELEASE_CODE = "710fa30f65c5dbe64fc0f3dc280cae1d"
 INDEX = np.dtype(
     [
         ("offset", "<i8"),
@@ -33,6 +45,10 @@ INDEX = np.dtype(
         ("prompt", "<u8"),
     ]
 )
+
+
+class DamagedStore(RunError):
+    """An example is no longer what was written."""
 
 
 def _hash(*parts: Any) -> int:
@@ -53,7 +69,7 @@ def index_entry(item: Encoded, offset: int = 0) -> tuple[int, int, int, int, boo
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        about = read_json(folder / "about.json")
+        self.folder, about = folder, read_json(folder / "about.json")
         self.tally = Tally(**about["tally"])
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
         self.sort_keys: list[Any] = about["sort_keys"]
@@ -67,7 +83,15 @@ class Store:
 
     def __getitem__(self, position: int) -> Example:
         start, length = int(self.index["offset"][position]), int(self.index["length"][position])
-        return Example(np.array(self._tokens[start : start + length]), np.array(self._weights[start : start + length]))
+        example = Example(
+            np.array(self._tokens[start : start + length]), np.array(self._weights[start : start + length])
+        )
+        if content_hash(example) != self.index["content"][position]:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise DamagedStore(
+                f"{self.folder}: this cache was damaged while in use, and is removed. Resume to rebuild it."
+            )
+        return example
 
 
 def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Vocabulary, progress: Progress) -> None:
@@ -78,7 +102,7 @@ def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Voca
         (folder / "weights").open("wb") as weights,
         (folder / "index").open("wb") as index,
     ):
-        for batch in batches(parse(files, settings, vocabulary, tally)):
+        for batch in batches(parse(files, Reading(settings, vocabulary), tally)):
             entries = []
             for item in encoder.encode(batch, tally):
                 entries.append(index_entry(item, offset))
@@ -95,26 +119,57 @@ def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Voca
     write_json(folder / "about.json", {"examples": count, "tally": vars(tally), "sort_keys": sort_keys})
 
 
-@cache
-def _code_fingerprint() -> str:
-    """Any change to how rows are read makes old caches miss, without a version number to remember."""
-    return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
+def _checksum(folder: Path) -> str:
+    return files_digest([folder / name for name in FILES])
+
+
+def _key(contents: list[Any], settings: Data, vocabulary: Vocabulary, *, as_released: bool = False) -> str:
+    template = settings.prompt_template and repr(load_template(settings.prompt_template))
+    later = {"detection", "header"} if as_released else set()
+    relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template", *later})
+    relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
+    if bounds := settings.sources[0].split_bounds:
+        relevant["slice"] = bounds
+    code = FIRST_RELEASE_CODE if as_released else code_digest("data")
+    return digest([contents, template, relevant, settings.sort_field, vocabulary.fingerprint, code])
+
+
+def _released_store(folder: Path) -> Store | None:
+    """What the first release tokenized, with which its runs go on exactly, even where it misread the data."""
+    with suppress(OSError, ValueError, KeyError, TypeError, DamagedStore):
+        store = Store(folder)
+        for position in range(len(store.index)):  # It has no checksum, but each example is checked as it is read.
+            store[position]
+        return store
+    return None
 
 
 def open_store(files: list[DataFile], settings: Data, vocabulary: Vocabulary, progress: Progress) -> Store:
+    """The files' examples: from the cache if they are there and undamaged, and otherwise tokenized into it."""
     contents = [(file.name, file.sheet, file.fingerprint()) for file in files]
-    template = settings.template and repr(load_template(settings.template))
-    relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template"})
-    relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
-    key = [contents, template, relevant, settings.sort_field, vocabulary.fingerprint, _code_fingerprint()]
-    folder = cache_folder("examples") / digest(key)
-    with suppress(OSError, ValueError, KeyError):
-        return Store(folder)
+    examples = cache_folder("examples")
+    reads_as_released = not settings.checks_values and settings.header is None
+    if reads_as_released and (
+        store := _released_store(examples / _key(contents, settings, vocabulary, as_released=True))
+    ):
+        return store
+    folder = examples / _key(contents, settings, vocabulary)
+    with suppress(OSError, ValueError):
+        if (folder / CHECKSUM).read_text() == _checksum(folder):
+            return Store(folder)
+    was_damaged = folder.exists()
     shutil.rmtree(folder, ignore_errors=True)
-    try:
-        with atomic_folder(folder) as staging:
-            _build(staging, files, settings, vocabulary, progress)
-    except OSError:
-        if not folder.exists():  # Otherwise another process has just built the same store.
-            raise
-    return Store(folder)
+    with writing_to_cache():
+        try:
+            with atomic_folder(folder) as staging:
+                _build(staging, files, settings, vocabulary, progress)
+                for file, (_, _, fingerprint) in zip(files, contents, strict=True):
+                    file.require_unchanged(fingerprint)
+                (staging / CHECKSUM).write_text(digest([(name, file_digest(staging / name)) for name in FILES]))
+        except OSError:
+            if not folder.exists():  # Otherwise another process has just built the same store.
+                raise
+    store = Store(folder)
+    if was_damaged:
+        store.tally.warn("The cached tokens were damaged, and have been made again.")
+    return store

@@ -30,7 +30,7 @@ def limit_share(settings: Data, source: int) -> int | None:
 
 def for_source(settings: Data, source: Source, limit: int | None) -> Data:
     limit = min(filter(None, (limit, source.limit)), default=None)
-    return settings.replace(sources=(source,), limit=limit, split=source.split)
+    return settings.replace(sources=(source,), limit=limit, split=source.split_name)
 
 
 class Stores:

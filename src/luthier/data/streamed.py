@@ -9,7 +9,7 @@ from luthier.data.blocks import block_starts, join
 from luthier.data.encoding import Encoded, Encoder, Parsed
 from luthier.data.example import Example
 from luthier.data.feed import Cursor
-from luthier.data.parsing import batches, parse
+from luthier.data.parsing import Reading, batches, parse
 from luthier.data.prompt_template import load_template
 from luthier.data.rows import Tally
 from luthier.data.sources import find_files
@@ -40,12 +40,12 @@ class StreamFeed:
             source.model_dump(exclude={"path", "revision"}, exclude_defaults=True) for source in settings.sources
         ]
         contents = [file.fingerprint() for files in self.files for file in files]
-        template = settings.template and load_template(settings.template).as_json()
+        template = settings.prompt_template and load_template(settings.prompt_template).as_json()
         return digest([contents, reading, sources, template, self.vocabulary.fingerprint])
 
     def _source_rows(self, source: int, limit: int | None, tally: Tally) -> Iterator[Parsed]:
         settings = for_source(self.settings, self.settings.sources[source], limit)
-        return parse(self.files[source], settings, self.vocabulary, tally)
+        return parse(self.files[source], Reading(settings, self.vocabulary), tally)
 
     def _joined(self, tally: Tally) -> Iterator[Parsed]:
         for source in range(len(self.files)):

@@ -57,5 +57,8 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, steps: list[list[Example]]
         "eval_overlap": corpus.overlap,
         "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
         "warnings": tally.messages(),
-        "preview": [preview(example, vocabulary) for example in corpus.in_file_order[:rows]],
+        "preview": [
+            preview(example, vocabulary) | {"held_out": bool(is_held)}
+            for example, is_held in zip(corpus.in_file_order[:rows], corpus.held_in_file_order, strict=False)
+        ],
     }

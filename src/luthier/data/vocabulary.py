@@ -1,5 +1,6 @@
 """A model's tokenizer, with the limits that its examples must respect."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -7,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from luthier.data.chat_format import ChatFormat
+from luthier.data.chat.format import ChatFormat
+from luthier.data.chat.splitting import Splitter
+from luthier.data.rows import BadRow
+from luthier.data.samples import Turn
 from luthier.errors import InputError
 from luthier.storage import digest
 
@@ -26,7 +30,7 @@ class Vocabulary:
             self.backend.no_truncation()
         if not self.tokenizer.chat_template:
             self.has_own_template = False
-            template = files("luthier.data").joinpath("default_chat_template.jinja").read_text(encoding="utf-8")
+            template = files("luthier.data.chat").joinpath("default_template.jinja").read_text(encoding="utf-8")
             self.tokenizer.chat_template = ("{{- bos_token -}}\n" if self.start_text else "") + template
 
     @property
@@ -50,6 +54,22 @@ class Vocabulary:
         if not self.has_own_template:
             _ = self.end_text
         return ChatFormat(self.tokenizer)
+
+    @cached_property
+    def _splitter(self) -> Splitter | None:
+        try:
+            return Splitter(self.chat)
+        except (InputError, BadRow, ValueError):  # Plain text needs no working template.
+            return None
+
+    def split_chat(self, text: str) -> list[Turn] | None:
+        """The turns of a text that is a conversation in this model's own template."""
+        return self._splitter.split(text) if self._splitter else None
+
+    def with_chat_template(self, template: str) -> "Vocabulary":
+        tokenizer = copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return Vocabulary(tokenizer, self.size)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,12 +1,13 @@
 """What can be known about a model without loading its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
+from luthier.data.prompt_template import load_chat_template
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError, did_you_mean, first_line
 from luthier.model.new_tokens import grow_tokenizer
@@ -70,6 +71,10 @@ class Blueprint:
     @property
     def is_quantized(self) -> bool:
         return getattr(self.config, "quantization_config", None) is not None
+
+    def with_chat_template(self, path: str | None) -> "Blueprint":
+        """The same model with a Jinja file as its chat template, which is then saved with the output."""
+        return replace(self, vocabulary=self.vocabulary.with_chat_template(load_chat_template(path))) if path else self
 
     def fingerprint(self) -> str:
         """Changes when the weights that a run starts from do."""

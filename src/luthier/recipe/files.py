@@ -62,17 +62,21 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_small_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path}: is over 1 MB, too large for settings. Is this the data file?")
-        text = content.decode(json.detect_encoding(content))
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    text = read_small_text(path)
     if path.suffix.lower() == ".json":
         try:
             settings = json.loads(text, object_pairs_hook=_unique_keys)

@@ -1,7 +1,7 @@
 """Building a recipe from its layers: defaults, then a config, then options, then `--set`."""
 
-import glob
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -16,6 +16,7 @@ from luthier.recipe.foreign.recognition import translate
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import RECIPE_VERSION, Recipe
 from luthier.recipe.stages import split_stages
+from luthier.storage import glob_matches
 
 Config = Recipe | Mapping[str, Any] | str | os.PathLike[str] | None
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -69,13 +70,24 @@ def map_paths(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict
     return settings
 
 
+def require_spellable(path: str) -> None:
+    """Refuse a path that the locale cannot turn into text and back."""
+    encoding = sys.getfilesystemencoding()
+    try:
+        path.encode(encoding)
+    except UnicodeEncodeError:
+        fix = "Rename it." if encoding == "utf-8" else "Run Luthier with LC_ALL=C.UTF-8 or PYTHONUTF8=1."
+        shown = path.encode(errors="surrogateescape").decode(errors="replace")
+        raise InputError(f"{shown}: has characters that this locale's encoding, {encoding}, lacks. {fix}") from None
+
+
 def anchored(name: str, folder: Path) -> str:
     """`name` as an absolute path if it exists in `folder`; otherwise it may be a Hub name and stays as it is."""
     if not name or "\0" in name:
         return name
     path = os.path.abspath(folder / os.path.expanduser(name))  # noqa: PTH100, PTH111 (pathlib would follow links)
-    found = os.path.lexists(path) or (glob.has_magic(name) and any(glob.iglob(path, recursive=True)))  # noqa: PTH207
-    return path if found else name
+    require_spellable(path)
+    return path if os.path.lexists(path) or any(glob_matches(path)) else name
 
 
 def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
@@ -136,6 +148,8 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
     for path, value in assignments:
         settings = _yield_to(keys.assign(settings, path, value), [path])
         origins[path] = f"--set {path}"
+    if isinstance(settings.get("out"), str):
+        require_spellable(settings["out"])
     try:
         recipe = Recipe.model_validate(map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd())))
     except ValidationError as error:

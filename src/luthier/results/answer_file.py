@@ -66,7 +66,7 @@ def write_answers(
     seed: int,
 ) -> dict[str, Any]:
     tally, prompting, vocabulary = Tally(), target.prompting, target.blueprint.vocabulary
-    prompts = read_prompts(data, tally)
+    prompts = read_prompts(data, vocabulary, tally)
     settings = [target.blueprint.fingerprint(), max_new_tokens, temperature, seed]
     keys = [digest([settings, index, repr(prompt)])[:16] for index, prompt in enumerate(prompts)]
     out.parent.mkdir(parents=True, exist_ok=True)

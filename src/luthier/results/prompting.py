@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from luthier.data.chat_format import Tools
+from luthier.data.chat.format import Tools
 from luthier.data.prompt_template import PromptTemplate, load_template
 from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Conversation, Turn
@@ -38,7 +38,8 @@ class Prompting:
         style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
         common_system = tally.system_prompts[0] if len(tally.system_prompts) == 1 else None
         system = recipe.data.system if common_system is None else common_system
-        template = load_template(recipe.data.template) if recipe.data.template and style == "template" else None
+        name = recipe.data.prompt_template
+        template = load_template(name) if name and style == "template" else None
         return cls(style, _stop_tokens(style, vocabulary), system if style in ("chat", "template") else None, template)
 
     @classmethod

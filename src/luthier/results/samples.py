@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from luthier.data.chat_format import MARK
+from luthier.data.chat.format import MARK
 from luthier.data.example import Example
 from luthier.data.samples import Turn
 from luthier.data.vocabulary import Vocabulary

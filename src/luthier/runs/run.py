@@ -17,7 +17,7 @@ from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.lock import is_locked, locked
-from luthier.storage import cache_folder, numbered, read_json, write_atomically, write_json
+from luthier.storage import cache_root, numbered, read_json, write_atomically, write_json
 
 RUN_VERSION = 1
 ENDINGS = ("done", "stopped", "failed")
@@ -109,7 +109,7 @@ class Run:
 
         def keep(name: str) -> str:
             path = Path(name)
-            if path.parent == cache_folder("rows"):
+            if path.parent == cache_root() / "rows":
                 (self.path / "data").mkdir(exist_ok=True)
                 path = Path(shutil.copy(path, self.path / "data"))
             return str(path.relative_to(self.path)) if path.is_relative_to(self.path) else name

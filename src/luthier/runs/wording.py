@@ -20,7 +20,7 @@ def plan_lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
     lengths, dropped = plan["lengths"], sum(plan["dropped"].values())
     lines = [
         ("Data", ", ".join(map(short_path, dict.fromkeys(plan["data"])))),
-        ("Read as", f"{plan['format']} ({' | '.join(plan['columns'][:3])})"),
+        ("Read as", f"{plan['format']} ({' | '.join(plan['columns'])})"),
         (
             "Rows",
             f"{plan['rows']:,} read, {dropped:,} dropped, {plan['truncated']:,} cut; "

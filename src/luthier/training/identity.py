@@ -16,7 +16,18 @@ from luthier.training.plan import Plan
 LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "numpy")
 FIXED_SECTIONS = ("lora", "quantization", "training", "optimizer")
 FIXED_KEYS = {
-    "data": ("order", "pack_text", "stream", "limit", "max_length", "text_length", "train_on", "system", "overlong"),
+    "data": (
+        "order",
+        "pack_text",
+        "stream",
+        "limit",
+        "max_length",
+        "text_length",
+        "train_on",
+        "system",
+        "overlong",
+        "detection",
+    ),
     "eval": ("rows",),
     "model": ("config", "add_tokens", "vocab_size"),
     "teacher": ("alpha", "temperature", "divergence", "cache_top_k", "quantization"),

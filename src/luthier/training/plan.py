@@ -77,7 +77,7 @@ class Plan:
 
 
 def _plan_stage(recipe: Recipe, blueprint: Blueprint, progress: Progress) -> Plan:
-    notices = compatibility.idle_settings(recipe)
+    notices, blueprint = compatibility.idle_settings(recipe), blueprint.with_chat_template(recipe.data.chat_template)
     recipe = compatibility.with_stored_quantization(recipe, blueprint, notices)
     model = blueprint.spec.replace(revision=blueprint.revision)
     recipe = recipe.replace(model=model, data=with_lengths(recipe.data, blueprint, notices))

@@ -6,9 +6,10 @@ from typing import Any
 
 from luthier.data.corpus import with_sources
 from luthier.data.parsing import EVIDENCE_ROWS
-from luthier.data.readers.any_file import READERS, read_rows
+from luthier.data.readers.any_file import read_rows, reader_of
 from luthier.data.readers.text import read_text
 from luthier.data.rows import Tally
+from luthier.data.shapes.paths import with_objects_opened
 from luthier.data.sources import find_files
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
@@ -19,10 +20,11 @@ def column_names(data: Data) -> list[str]:
     settings = with_sources(data, data.sources, data.split)
     try:
         files = [file for source in settings.sources[:1] for file in find_files(source, Tally(), stream=data.stream)]
-        if not files or READERS[files[0].suffix] is read_text:
+        if not files or reader_of(files[0], settings, Tally()) is read_text:
             return []
         rows = islice(read_rows(files[0], settings, Tally()), EVIDENCE_ROWS)
-        return list(settings.sources[0].columns or dict.fromkeys(str(name) for row in rows for name in row.fields))
+        names = (str(name) for row in rows for name in (*row.fields, *with_objects_opened(row.fields)))
+        return list(settings.sources[0].columns or dict.fromkeys(names))
     except InputError:
         return []
 

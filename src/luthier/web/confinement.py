@@ -1,6 +1,5 @@
 """What a recipe from the browser may not do: reach outside the workspace, or run code."""
 
-import glob
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from luthier.errors import InputError
 from luthier.recipe.loading import map_paths
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
+from luthier.storage import glob_matches
 from luthier.web.workspace import Workspace
 
 NAMES_CODE = re.compile(r"^_|implementation|auto_map|quantization_config|megatron|kernel|custom")
@@ -34,8 +34,7 @@ def require_no_remote_code(recipe: Recipe) -> None:
 
 def require_confined(recipe: Recipe, workspace: Workspace) -> None:
     def inside(name: str) -> str:
-        matches = glob.iglob(name, recursive=True) if glob.has_magic(name) else ()  # noqa: PTH207
-        if not workspace.holds(name) or ".." in Path(name).parts or not all(map(workspace.holds, matches)):
+        if not workspace.holds(name) or ".." in Path(name).parts or not all(map(workspace.holds, glob_matches(name))):
             raise InputError(f"{name}: is hidden or outside the workspace. Copy it into the workspace, or upload it.")
         return name
 

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from luthier.data.readers.arrow import read_arrow
-from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.data_file import DamagedFile, DataFile
 from luthier.data.readers.delimited import read_delimited
+from luthier.data.readers.dialects import is_table
 from luthier.data.readers.json_rows import read_json_rows
 from luthier.data.readers.tensors import read_tensors
-from luthier.data.readers.text import read_text
+from luthier.data.readers.text import MARKUP, looks_pasted, read_text
 from luthier.data.readers.workbook import read_workbook
 from luthier.data.rows import Row, Tally
 from luthier.errors import InputError, first_line
@@ -21,19 +22,30 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv"), read_delimited),
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), read_arrow),
-    **dict.fromkeys((".txt", ".md", ".markdown", ".text", ".rst"), read_text),
+    **dict.fromkeys((".txt", ".text", *MARKUP), read_text),
     **dict.fromkeys((".pt", ".pth"), read_tensors),
 }
+CONVERSIONS = {
+    ".pdf": "Extract its text first, for example with pdftotext, and train on the .txt file.",
+    **dict.fromkeys(
+        (".doc", ".docx", ".odt", ".rtf", ".html", ".htm", ".epub", ".pptx"),
+        "Save its text as a .txt file first, or convert it with pandoc.",
+    ),
+    **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Open it, and save it as .xlsx or .csv."),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name the folder."),
+    **dict.fromkeys((".db", ".sqlite", ".sqlite3"), "Export the table as .csv."),
+    **dict.fromkeys((".pkl", ".pickle"), "Loading a pickle could run code. Save the rows as .jsonl or .parquet."),
+}
+ROWS_BETWEEN_CHECKS = 256
 
 
 def require_known_type(name: str, suffix: str) -> None:
     if suffix not in READERS:
-        raise InputError(f"{name}: cannot read this type of file. Save or rename it as one of: {', '.join(READERS)}.")
+        advice = CONVERSIONS.get(suffix, f"Save it as one of: {', '.join(READERS)}; or rename it, if it is one.")
+        raise InputError(f"{name}: cannot read this type of file. {advice}")
 
 
-def _holds_json(file: DataFile, settings: Data, tally: Tally) -> bool:
-    with file.open_text(settings.encoding, tally) as text:
-        head = text.read(1 << 20).strip()
+def _holds_json(head: str) -> bool:
     for candidate in (head.partition("\n")[0], head):
         with suppress(ValueError, RecursionError):
             value = json.loads(candidate)
@@ -41,17 +53,54 @@ def _holds_json(file: DataFile, settings: Data, tally: Tally) -> bool:
     return False
 
 
-def read_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
-    reader = READERS[file.suffix]
+@contextmanager
+def _naming_damage(file: DataFile) -> Iterator[None]:
     try:
-        if reader in (read_text, read_delimited) and settings.format != "text" and _holds_json(file, settings, tally):
-            tally.warn(f"{file.name} holds JSON, and is read as JSON.")
-            reader = read_json_rows
-        yield from reader(file, settings, tally)
+        yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
-        raise InputError(
+        raise DamagedFile(
             f"{file.name}: cannot be read as {file.suffix} ({first_line(error)}). "
             "Check that the file is whole and that its extension is right."
         ) from error
+
+
+def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
+    """The reader for what a file holds, which for text may not be what its name says."""
+    reader = READERS[file.suffix]
+    if reader not in (read_text, read_delimited):
+        return reader
+    with _naming_damage(file), file.open_text(settings.encoding, tally) as text:
+        head = text.read(1 << 20)
+    if head.startswith("%PDF-"):
+        require_known_type(file.name, ".pdf")
+    columns_are_named = bool(settings.prompt or settings.answer)
+    if settings.format == "text" and not (columns_are_named and settings.checks_values):
+        return reader
+    if _holds_json(head.strip()):
+        tally.warn(f"{file.name} holds JSON, and is read as JSON.")
+        return read_json_rows
+    may_be_table = reader is read_text and file.suffix not in MARKUP and settings.checks_values
+    is_pasted = settings.format == "pasted" or looks_pasted(head, settings)
+    if may_be_table and not is_pasted and is_table(head, columns_are_named):
+        tally.warn(f"{file.name} holds a table, and is read as one. For plain text, use --format text.")
+        return read_delimited
+    return reader
+
+
+def read_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    """A file's rows. If it changes meanwhile, that is an error, whatever else the change has caused."""
+    try:
+        with _naming_damage(file):
+            for number, row in enumerate(reader_of(file, settings, tally)(file, settings, tally)):
+                if row.problem or number % ROWS_BETWEEN_CHECKS == 0:
+                    file.require_unchanged()
+                yield row
+    except InputError as error:
+        file.require_unchanged()
+        if not isinstance(error, DamagedFile) or settings.bad_rows != "skip":
+            raise
+        tally.warn(f"{error} All that is left of it is skipped, and counted as one bad row.")
+        yield Row(file.name, {}, "the file cannot be read")
+    file.require_unchanged()

@@ -1,29 +1,41 @@
 """A file to read, wherever it is, and its text however it was saved."""
 
-import codecs
+import bz2
 import gzip
 import io
+import lzma
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from luthier.data.readers.encodings import detect_encoding, marked_encoding
 from luthier.data.rows import Tally
 from luthier.display import short_path
 from luthier.errors import InputError
-from luthier.storage import cache_folder, file_digest
+from luthier.storage import cache_root, file_digest
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 SNIFF_BYTES = 1 << 20
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-WESTERN = set("àâäãåáçéèêëîïíôöõóùûüúÿñßæœø¿¡‘’“”„–—…€£°«»©®™·•´§½×\xa0")
+COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+"""By the bytes that such a file begins with."""
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|zstd?|xz|bz2)$")
+
+
+class DamagedFile(InputError):
+    """A file cannot be read any further. `--bad-rows skip` goes on with the next one."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +48,26 @@ class DataFile:
     sheet: str | None = None
     revision: str | None = None
     """The commit of a file that is streamed from the Hub."""
+    stamp: tuple[int, ...] | None = None
+    """A local file's identity, size and time of change when it was found."""
 
     @classmethod
     def local(cls, path: Path, name: str | None = None, sheet: str | None = None) -> "DataFile":
-        return cls(name or shown(path), lambda: path.open("rb"), path, sheet)
+        return cls(name or shown(path), lambda: path.open("rb"), path, sheet, stamp=_stamp(path))
 
     def fingerprint(self) -> str:
         try:
             return file_digest(self.path) if self.path else f"{self.revision}/{self.name}"
         except OSError as error:
             raise InputError(f"{self.name}: cannot be read ({error.strerror}). Check its permissions.") from None
+
+    def require_unchanged(self, fingerprint: str | None = None) -> None:
+        """Refuse a file that was edited after it was found. Given a fingerprint, also compare its content."""
+        if (self.path and _stamp(self.path) != self.stamp) or (fingerprint and self.fingerprint() != fingerprint):
+            raise InputError(
+                f"{self.name}: has changed while it was being read. Start again when nothing is writing to it, "
+                "or restore it to resume a run that streams it."
+            )
 
     @property
     def suffix(self) -> str:
@@ -54,9 +76,10 @@ class DataFile:
     @contextmanager
     def open_bytes(self) -> Iterator[Any]:
         with self.open_raw() as raw:
-            compressed = raw.read(2) == b"\x1f\x8b"
+            head = raw.read(10)
             raw.seek(0)
-            yield gzip.GzipFile(fileobj=raw) if compressed else raw
+            decompress = next((each for start, each in COMPRESSIONS.items() if head.startswith(start)), None)
+            yield decompress(raw) if decompress else raw
 
     @contextmanager
     def open_text(self, encoding: str | None, tally: Tally) -> Iterator[io.TextIOWrapper]:
@@ -64,8 +87,8 @@ class DataFile:
         with self.open_bytes() as stream:
             head = stream.read(SNIFF_BYTES)
             stream.seek(0)
-            marked = next((name for mark, name in BYTE_ORDER_MARKS if head.startswith(mark)), None)
-            encoding = marked or encoding or _guess_encoding(head, self.name, tally)
+            whole_lines = head.rpartition(b"\n")[0] if len(head) == SNIFF_BYTES and b"\0" not in head else head
+            encoding = marked_encoding(head) or encoding or detect_encoding(whole_lines or head, self.name, tally)
             try:
                 text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
             except LookupError:
@@ -73,36 +96,17 @@ class DataFile:
             yield text
 
 
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
 def data_suffix(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    return PurePosixPath(COMPRESSED_SUFFIX.sub("", name.lower())).suffix
 
 
 def shown(path: Path) -> str:
-    return path.name if path.parent == cache_folder("rows") else short_path(path)
-
-
-def _guess_encoding(head: bytes, name: str, tally: Tally) -> str:
-    even, odd = head[0:2000:2].count(0), head[1:2000:2].count(0)
-    if max(even, odd) > max(len(head[:2000]) / 8, 8 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if head.count(0) > max(2, len(head) / 100):
-        raise InputError(f"{name}: is binary, not text. Check the file and its extension.")
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(head)
-    undecoded = re.search("[\udc80-\udcff]", text)
-    if undecoded is None or len(re.findall("[\x80-\ud7ff\ue000-\U0010ffff]", text)) >= len(
-        re.findall("[\udc80-\udcff]", text)
-    ):
-        return "utf-8"
-    western = head.decode("cp1252", "replace")
-    runs = re.findall(r"[^\x00-\x7f]+", western)
-    if max(map(len, runs)) <= 3 and set("".join(runs).lower()) <= WESTERN:
-        at = western.index(runs[0])
-        tally.warn(
-            f"{name} is not UTF-8 and is read as Windows-1252, which gives {western[max(0, at - 12) : at + 12]!r}. "
-            "If that is wrong, set data.encoding."
-        )
-        return "cp1252"
-    raise InputError(
-        f"{name}, line {text.count(chr(10), 0, undecoded.start()) + 1}: is not UTF-8 text. Save the file as UTF-8, "
-        "or name its encoding, for example --set data.encoding=cp1251"
-    )
+    return path.name if path.parent == cache_root() / "rows" else short_path(path)

@@ -1,90 +1,83 @@
 """CSV and TSV. Cells stay text: 007 is not 7, and NA is not missing."""
 
 import csv
-import io
 import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.dialects import find_delimiter, spaces_follow, tabs_are_unquoted
 from luthier.data.readers.tables import Line, table_rows
 from luthier.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, Tally
-from luthier.data.shapes.columns import TEXTS
-from luthier.data.shapes.shape import plain_name
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
 SAMPLE_CHARACTERS = 200_000
+LINES_READ_AHEAD = 20_000
+OPEN_QUOTE = 'has a quotation mark that is not closed where its cell ends. Inside quotes, write " as ""'
 
 
-def _regularity(sample: str, delimiter: str) -> tuple[bool, int]:
-    """Whether the delimiter splits a header as it splits most lines, and how many lines agree."""
-    widths: list[int] = []
-    with suppress(csv.Error):
-        widths += (len(cells) for cells in islice(csv.reader(io.StringIO(sample), delimiter=delimiter), 100) if cells)
-    split = Counter(width for width in widths if width > 1)
-    if not split:
-        return False, 0
-    width, agreeing = split.most_common(1)[0]
-    return widths[0] == width and (agreeing > 1 or len(widths) == 1), agreeing
+def _physical_lines(text: IO[str], name: str, skipped: int) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), skipped + 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name}, line {number}: {TOO_LARGE}. Split it.")
+        yield line
 
 
-def _delimiter(sample: str, suffix: str) -> str:
-    candidates = "\t,;|" if suffix == ".tsv" else ",;\t|"
-    first_line = sample.lstrip().partition("\n")[0]
-    if plain_name(first_line) in TEXTS:
-        return candidates[0]
-    return max(candidates, key=lambda delimiter: _regularity(sample, delimiter))
+def _swallows_rows(lines: list[str], cells: list[str], delimiter: str) -> bool:
+    """Whether each line of a record would be a whole row, were two stray quotation marks not read as a pair."""
+    filled = [line for line in lines if line.strip()]
+    enough = len(filled) > (1 if delimiter == "\t" else 2)
+    return enough and len(cells) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in filled)
 
 
-def _quotes_are_literal(sample: str) -> bool:
-    """Many TSV files are written without any quoting, so a cell may begin with a quotation mark."""
-    lines = [line for line in sample.split("\n")[:-1] if line.strip()]
-    cells = [cell for line in lines for cell in line.split("\t") if '"' in cell]
-    every_line_is_a_row = len({line.count("\t") for line in lines}) == 1
-    return every_line_is_a_row and any(not re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells)
+def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tally: Tally) -> Iterator[Line]:
+    record: list[str] = []
 
-
-def _spaces_follow(sample: str, delimiter: str) -> bool:
-    """Every separator has a space after it, so the spaces are layout and not part of the cells."""
-    return delimiter != "\t" and 1 < sample.count(delimiter) == sample.count(f"{delimiter} ")
-
-
-def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int) -> Iterator[Line]:
-    def bounded() -> Iterator[str]:
-        while line := text.readline(MAX_ROW_CHARACTERS + 1):
-            if len(line) > MAX_ROW_CHARACTERS:
-                raise InputError(f"{name}, line {reader.line_num + skipped + 1}: {TOO_LARGE}. Split it.")
+    def recorded() -> Iterator[str]:
+        for line in _physical_lines(text, name, skipped):
+            record.append(line)
             yield line
 
-    reader = csv.reader(bounded(), **dialect, strict=True)
+    reader, doubted = csv.reader(recorded(), **dialect, strict=True), False
     while True:
-        first = reader.line_num + 1
-        place = f"{name}, line {first + skipped}"
+        record.clear()
+        place = f"{name}, line {reader.line_num + 1 + skipped}"
         try:
-            yield Line(place, next(reader))
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            cause = 'has a quotation mark that is not closed where its cell ends. Inside quotes, write " as ""'
-            cause = TOO_LARGE if "field limit" in str(error) else cause
-            if reader.line_num > first:  # Skipping would take every swallowed line with it.
+            cause = TOO_LARGE if "field limit" in str(error) else OPEN_QUOTE
+            if len(record) > 1:  # Skipping would take every swallowed line with it.
                 raise InputError(f"{place}: {cause}.") from None
             yield Line(place, [], cause)
+            continue
+        if len(record) > 1 and not doubted and _swallows_rows(record, cells, dialect["delimiter"]):
+            doubted = True
+            tally.warn(
+                f"{place}: quotation marks join {len(record):,} lines into one row, though each looks like a row. "
+                'If they are rows, put quotes around the cells that hold a ", and write it there as "".'
+            )
+        yield Line(place, cells)
 
 
 def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with file.open_text(settings.encoding, tally) as text:
         sample = text.read(SAMPLE_CHARACTERS)
+        declared = re.match(r"sep=(.)\n", sample)
+        delimiter = declared[1] if declared else find_delimiter(sample, file.suffix)
         text.seek(0)
-        if declared := re.match(r"sep=(.)\n", sample):
+        # Of a file that may never be read to its end, later quotation marks are reported instead.
+        lines = islice(
+            _physical_lines(text, file.name, 0), LINES_READ_AHEAD if settings.stream or settings.limit else None
+        )
+        unquoted = delimiter == "\t" and tabs_are_unquoted(line for line in lines if not line.startswith("sep="))
+        text.seek(0)
+        if declared:
             text.readline()
-        delimiter = declared[1] if declared else _delimiter(sample, file.suffix)
-        literal = delimiter == "\t" and _quotes_are_literal(sample)
-        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL}
-        dialect["skipinitialspace"] = _spaces_follow(sample, delimiter)
-        yield from table_rows(_lines(text, file.name, dialect, int(bool(declared))), file.name, tally)
+        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL}
+        dialect["skipinitialspace"] = spaces_follow(sample, delimiter)
+        yield from table_rows(_lines(text, file.name, dialect, int(bool(declared)), tally), file.name, settings, tally)

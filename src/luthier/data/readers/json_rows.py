@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.data_file import DamagedFile, DataFile
 from luthier.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, Tally, TypedNumber
 from luthier.data.rows import nests_too_deeply as too_deep
 from luthier.data.shapes.turns import holds_turns
@@ -14,6 +14,7 @@ from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
 MAX_OBJECT_CHARACTERS = 500_000_000
+MOST_SKIPPED_CHARACTERS = 4 * MAX_ROW_CHARACTERS
 CHUNK = 1 << 20
 ROW_FIELDS = {"messages", "conversations", "conversation", "contents", "instances", "tools", "history", "functions"}
 SPACE = re.compile(r"[ \t\n\r\ufeff]*")
@@ -53,8 +54,8 @@ def _lines(text: IO[str], name: str) -> Iterator[Row]:
         place = f"{name}, line {number}"
         if len(line) > MAX_ROW_CHARACTERS:
             yield Row(place, {}, TOO_LARGE)
-            while line and not line.endswith("\n"):
-                line = text.readline(CHUNK)
+            if not line.endswith("\n") and len(text.readline(MOST_SKIPPED_CHARACTERS)) == MOST_SKIPPED_CHARACTERS:
+                raise DamagedFile(f"{place}: has no end within {MOST_SKIPPED_CHARACTERS:,} characters. Split it.")
         elif line := line.lstrip("\ufeff").strip():
             try:
                 value = DECODER.decode(line)
@@ -92,7 +93,7 @@ class _Scanner:
         return found
 
     def fail(self, cause: str, lines_on: int = 0) -> InputError:
-        return InputError(f"{self.name}, line {self.line + lines_on}: {cause}. Correct the JSON there.")
+        return DamagedFile(f"{self.name}, line {self.line + lines_on}: {cause}. Correct the JSON there.")
 
     def value(self, limit: int) -> tuple[str, Any]:
         self.peek()

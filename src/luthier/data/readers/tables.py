@@ -1,15 +1,20 @@
 """Lines of cells to rows: find the header, and refuse lines that do not fit it."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
+from statistics import median
 from typing import NamedTuple
 
 from luthier.data.rows import Row, Tally
-from luthier.data.shapes.columns import TEXTS
-from luthier.data.shapes.shape import plain_name
+from luthier.data.shapes.names import TEXTS, is_known_name, named_columns, plain_name
+from luthier.data.shapes.values import word_count
 from luthier.errors import InputError
+from luthier.recipe.schema import Data
 
 LINES_SEARCHED_FOR_HEADER = 20
+LINES_COMPARED_WITH_HEADER = 200
+NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
 class Line(NamedTuple):
@@ -22,7 +27,7 @@ class Line(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def _header_index(top: list[Line]) -> int:
+def _first_line_of_table(top: list[Line]) -> int:
     """Titles above a table fill one cell. So does the header of a table with one column."""
     if plain_name("".join(top[0].cells)) in TEXTS:
         return 0
@@ -35,29 +40,81 @@ def _header_index(top: list[Line]) -> int:
     return wide[0]
 
 
-def table_rows(lines: Iterator[Line], name: str, tally: Tally, *, ragged: bool = False) -> Iterator[Row]:
-    lines = (line for line in lines if line.filled or line.problem)
-    top = list(islice(lines, LINES_SEARCHED_FOR_HEADER))
-    if not top:
-        return
-    start = _header_index(top)
-    if broken := next((line for line in top[: start + 1] if line.problem), None):
-        raise InputError(f"{broken.place}: {broken.problem}.")
-    if start:
-        tally.warn(f"{top[start].place} is the header; the title above it, {''.join(top[0].cells)!r:.60}, is skipped.")
-    titles = [cell.strip().lstrip("\ufeff") for cell in top[start].cells]
+def _is_like_its_column(cell: str, below: list[str]) -> bool:
+    if not cell or not below:
+        return False
+    both_numbers = all(NUMBER.fullmatch(each) for each in (cell, *below))
+    return cell in below or both_numbers or min(word_count(cell), median(map(word_count, below))) >= 4
+
+
+def _is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
+    """Whether a table's first line names its columns."""
+    if settings.header is not None:
+        return settings.header
+    first = [cell.strip() for cell in first]
+    named = {plain_name(name) for name in named_columns(settings)}
+    by_number = bool(named) and all(name.isdecimal() for name in named)
+    counts_from_zero = len(first) > 1 and first == [str(number) for number in range(len(first))]  # As pandas writes.
+    if not settings.checks_values or counts_from_zero or (not by_number and named & set(map(plain_name, first))):
+        return True
+    rest = [cells for cells in rest if [cell.strip() for cell in cells] != first]
+    columns = [
+        [cells[at].strip() for cells in rest if at < len(cells) and cells[at].strip()] for at in range(len(first))
+    ]
+    alike = [_is_like_its_column(cell, below) for cell, below in zip(first, columns, strict=True)]
+    if any(is_known_name(cell) and not same for cell, same in zip(first, alike, strict=True)):
+        return True
+    if any(alike):
+        return False
+    # Whoever numbers the columns has no names for them, unless the line is plainly not a row.
+    short_over_long = (
+        word_count(cell) == 1 and below and min(map(word_count, below)) > 2
+        for cell, below in zip(first, columns, strict=True)
+    )
+    return not by_number or any(short_over_long)
+
+
+def _column_names(line: Line) -> list[str]:
+    titles = [cell.strip().lstrip("\ufeff") for cell in line.cells]
     while not titles[-1]:
         titles.pop()
-    header = [title or f"column {index}" for index, title in enumerate(titles, 1)]
-    if len(set(header)) < len(header):
-        twice = next(title for title in header if header.count(title) > 1)
-        raise InputError(f"{top[start].place}: two columns are called {twice!r}. Rename one of them.")
-    for place, cells, problem in chain(top[start + 1 :], lines):
+    names = [title or f"column {index}" for index, title in enumerate(titles, 1)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"{line.place}: two columns are called {twice!r}. Rename one of them.")
+    return names
+
+
+def table_rows(
+    lines: Iterator[Line], name: str, settings: Data, tally: Tally, *, ragged: bool = False
+) -> Iterator[Row]:
+    """Rows by column name. The columns of a table without a header are called 1, 2 and so on."""
+    lines = (line for line in lines if line.filled or line.problem)
+    top = list(islice(lines, LINES_COMPARED_WITH_HEADER))
+    if not top:
+        return
+    start = _first_line_of_table(top[:LINES_SEARCHED_FOR_HEADER])
+    if broken := next((line for line in top[: start + 1] if line.problem), None):
+        raise InputError(f"{broken.place}: {broken.problem}.")
+    first, rest = top[start], top[start + 1 :]
+    has_header = _is_header(first.cells, [line.cells for line in rest], settings)
+    if start:
+        role = "is the header" if has_header else "begins the table"
+        tally.warn(f"{first.place} {role}; the title above it, {''.join(top[0].cells)!r:.60}, is skipped.")
+    if has_header:
+        header = _column_names(first)
+    else:
+        width = max(len(line.cells) for line in top) if ragged else len(first.cells)
+        header, rest = [str(number) for number in range(1, width + 1)], top[start:]
+        if settings.header is None:
+            tally.warn(f"{name} has no header, so its first line is a row. If it is one: --set data.header=true")
+    for place, cells, problem in chain(rest, lines):
         cells = cells + [""] * (len(header) - len(cells)) if ragged else cells
         if not problem and (len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :])):
-            problem = f"has {len(cells)} cells, but the header has {len(header)}: {', '.join(header[:12])}"
+            expected = f"the header has {len(header)}: {', '.join(header[:12])}"
+            problem = f"has {len(cells)} cells, but {expected if has_header else f'the first row has {len(header)}'}"
             problem += "" if ragged else ". Put quotes around a cell that holds the separator or a line break"
-        if cells[: len(header)] == top[start].cells[: len(header)] and len(header) > 1:
+        if has_header and cells[: len(header)] == first.cells[: len(header)] and len(header) > 1:
             tally.warn(f"{name} repeats its header further down; those lines are skipped.")
         else:
             yield Row(place, dict(zip(header, cells, strict=False)), problem)

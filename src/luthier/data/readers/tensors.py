@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.data_file import DamagedFile, DataFile
 from luthier.data.readers.json_rows import as_row, unwrap
 from luthier.data.rows import MAX_NESTING, TOO_DEEP, Row, Tally
 from luthier.errors import InputError
@@ -34,8 +34,8 @@ def read_tensors(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         try:
             content = torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            raise InputError(
-                f"{file.name}: holds Python objects, which could run code, so it is not loaded. "
+            raise DamagedFile(
+                f"{file.name}: is damaged, or holds Python objects, which could run code, so it is not loaded. "
                 "Save only tensors, lists, dicts, numbers and text."
             ) from None
     if isinstance(content, dict):
@@ -44,4 +44,4 @@ def read_tensors(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         for index, item in enumerate(content):
             yield as_row(f"{file.name}, item {index}", _named(_plain(item, file.name)), check_depth=False)
     else:
-        raise InputError(f"{file.name}: should hold a list of rows with input_ids, but holds {content!r:.60}.")
+        raise DamagedFile(f"{file.name}: should hold a list of rows with input_ids, but holds {content!r:.60}.")

@@ -11,6 +11,7 @@ from luthier.errors import InputError
 from luthier.recipe.schema import Data, Separators
 
 PART_CHARACTERS = 500_000
+MARKUP = (".md", ".markdown", ".rst")
 
 
 def _parts(text: IO[str], name: str) -> Iterator[Row]:
@@ -54,15 +55,24 @@ def _pasted(text: IO[str], name: str, separators: Separators) -> Iterator[Row]:
             return
 
 
+def looks_pasted(head: str, settings: Data) -> bool:
+    """Whether most of a text is pairs between the separators, which a document may also hold by chance."""
+    blocks = _split(head, settings.separators.examples)
+    prompts = [sides[0] for block in blocks if len(sides := _split(block, settings.separators.answer)) > 1]
+    if settings.checks_values:
+        prompts = [prompt for prompt in prompts if prompt.count("```") % 2 == 0]  # The others end inside code.
+        if len(blocks) == 1 and re.search(r"^#{1,6} \S", "".join(prompts), re.MULTILINE):
+            return False
+    return 2 * len(prompts) >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
+
+
 def read_text(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
-    separators = settings.separators
     with file.open_text(settings.encoding, tally) as text:
-        head = text.read(PART_CHARACTERS)
-        text.seek(0)
-        blocks = _split(head, separators.examples)
-        pairs = sum(len(_split(block, separators.answer)) > 1 for block in blocks)
-        looks_pasted = 2 * pairs >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
-        if settings.format == "pasted" or (settings.format == "auto" and (looks_pasted or settings.template)):
-            yield from _pasted(text, file.name, separators)
-        else:
-            yield from _parts(text, file.name)
+        is_pasted = settings.format == "pasted"
+        if settings.format == "auto":
+            is_pasted = looks_pasted(text.read(PART_CHARACTERS), settings) or bool(settings.prompt_template)
+            text.seek(0)
+            if is_pasted and file.suffix in MARKUP and settings.checks_values:
+                tally.warn(f"{file.name} is read as a document. If it holds pasted pairs, use --format pasted.")
+                is_pasted = False
+        yield from _pasted(text, file.name, settings.separators) if is_pasted else _parts(text, file.name)

@@ -1,57 +1,23 @@
 """Which columns are the prompt and the answer."""
 
-import shlex
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
-from luthier.data.shapes.shape import Evidence, plain_name
+from luthier.data.shapes import names, options
+from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.leftovers import with_needed_prose
+from luthier.data.shapes.names import plain_name
+from luthier.data.shapes.shape import Evidence
 from luthier.errors import InputError
-
-PROMPTS = (
-    *("instruction", "prompt", "question", "query", "problem", "request", "user", "human", "q", "ques", "qn"),
-    *("questions", "prompts", "instructions", "instruct", "inst", "instr", "usermessage", "userinput", "userprompt"),
-    *("questiontext", "prompttext"),
-)
-INPUTS = ("input", "inputs", "inputtext", "textinput", "in", "inp")
-CONTEXTS = ("context", "passage")
-SOURCES = ("source", "src", "sourcetext")
-ANSWERS = (
-    *("output", "completion", "answer", "response", "reply", "solution", "target", "assistant", "bot", "gpt"),
-    *("a", "ans", "resp", "out", "tgt", "outputs", "completions", "answers", "responses", "targets", "outputtext"),
-    *("targettext", "answertext", "responsetext", "bestanswer", "correctanswer", "assistantresponse"),
-)
-TEXTS = ("text", "content", "document", "sentence", "article", "story", "body", "review", "utterance", "tweet")
-LABELS = ("label", "labeltext", "labelname", "labels", "category", "class", "intent", "sentiment", "emotion", "summary")
-CHOICES = ("choices", "options", "optiona", "option1", "choice1", "answerchoices", "endings")
-SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
-ABOUT_THE_ROW = {
-    *("id", "idx", "index", "uuid", "url", "source", "meta", "metadata", "title", "date", "timestamp", "language"),
-    *("lang", "author", "license", "file", "filename", "path", "split", "subset", "dump", "filepath", "score"),
-    *("promptturns", "promptnumber", "tokencount", "length", "languagescore", "intscore", "weight", "column1"),
-}
 
 
 class Pair(NamedTuple):
     prompts: list[str]
     answer: str
-
-
-def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause: str = "") -> InputError:
-    texts = sorted(evidence.columns, key=lambda column: -len(str(evidence.typical(column) or "")))
-    prompt = ",".join(prompts) or next((column for column in texts if column not in answers[:1]), "COLUMN")
-    others = [column for column in evidence.columns if column != prompt and not describes_the_row(column)]
-    answer = next(iter(answers or others), "COLUMN")
-    message = (
-        f"{evidence.file}: cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}.\n"
-        f"Name them, for example: --prompt {shlex.quote(prompt)} --answer {shlex.quote(answer)}"
-    )
-    if len(evidence.columns) == 1 or evidence.named(TEXTS):
-        column = next(iter(evidence.named(TEXTS)), prompt)
-        message += f"\nOr train on plain text: --format text --answer {shlex.quote(column)}"
-    return InputError(message)
-
-
-def describes_the_row(column: str) -> bool:
-    return plain_name(column) in ABOUT_THE_ROW or column.lower().endswith("_id")
+    labels: Mapping[str, str] = MappingProxyType({})
+    """By column, what the prompt calls each option of a multiple-choice question."""
+    remarks: tuple[str, ...] = ()
 
 
 def named_prompts(evidence: Evidence) -> list[str]:
@@ -62,57 +28,110 @@ def named_prompts(evidence: Evidence) -> list[str]:
     return [evidence.chosen(part.strip(), "--prompt") for part in parts]
 
 
-def guess_prompts(evidence: Evidence, answers: list[str]) -> list[str]:
+def guess_prompts(evidence: Evidence, taken: list[str]) -> list[str]:
+    """The prompt's columns by their names. `taken` are those of the answer, then any others that are spoken for."""
     if prompts := named_prompts(evidence):
         return prompts
 
-    def found(names: tuple[str, ...]) -> list[str]:
-        return [column for column in evidence.named(names) if column not in answers]
+    def found(known: tuple[str, ...]) -> list[str]:
+        return [column for column in evidence.named(known) if column not in taken]
 
-    prompts, inputs, contexts = found(PROMPTS), found(INPUTS), found(CONTEXTS)
+    prompts, inputs, contexts = found(names.PROMPTS), found(names.INPUTS), found(names.CONTEXTS)
     if len(prompts) > 1 and plain_name(prompts[0]) == "instruction":
         # Some Alpaca files also carry the filled-in template, which repeats the instruction.
         prompts = prompts[:1] + [column for column in prompts[1:] if not _repeats(evidence, column, prompts[0])]
     if len(prompts) > 1 or len(inputs) > 1:
-        raise ambiguous(evidence, (prompts or inputs)[:1], answers)
+        raise ambiguous(evidence, [*prompts[:1], *inputs[:1], *contexts], taken)
     if prompts or inputs:
-        if choices := found(CHOICES):
-            raise ambiguous(evidence, [*prompts, *inputs, *choices], answers, f", since {choices[0]} may be needed")
+        if choices := found(names.CHOICES):
+            series = [column for each in options.find_options(evidence) for column in each.labels]
+            needed = [*prompts, *inputs, *contexts, *(series if choices[0] in series else choices)]
+            raise ambiguous(evidence, needed, taken, f", since {choices[0]} may be needed")
         return [*prompts, *inputs, *contexts]
-    targets = [plain_name(answer) in ("target", "tgt", "targettext") for answer in answers]
-    return (found(TEXTS) or contexts or (found(SOURCES) if any(targets) else []))[:2]
+    targets = [plain_name(answer) in ("target", "tgt", "targettext") for answer in taken]
+    return (found(names.TEXTS) or contexts or (found(names.SOURCES) if any(targets) else []))[:2]
 
 
 def _repeats(evidence: Evidence, column: str, original: str) -> bool:
     return all(str(row.get(original) or "").strip() in str(row.get(column) or "") for row in evidence.rows)
 
 
-def guess_pair(evidence: Evidence) -> Pair | None:
-    """`None` if nothing suggests an answer column."""
-    settings = evidence.settings
-    prompts = named_prompts(evidence)
-    if settings.answer:
-        answers = [evidence.chosen(settings.answer, "--answer")]
-    else:
-        answers = [column for column in evidence.named(ANSWERS) if column not in prompts]
-        if not answers:
-            answers = [column for column in evidence.named(LABELS) if column not in prompts]
-            spelled_out = evidence.named(("labeltext", "labelname"))
-            answers = spelled_out if spelled_out and len(answers) == 2 and evidence.first("label") else answers
-        if not answers and prompts:
-            answers = [column for column in evidence.columns if column not in prompts]
+def _others(evidence: Evidence, taken: list[str]) -> list[str]:
+    """The columns that are left, without ids and the like unless there is nothing else."""
+    others = [column for column in evidence.columns if column not in taken]
+    return [column for column in others if not evidence.is_bookkeeping(column)] or others
+
+
+def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
+    if evidence.settings.answer:
+        return [evidence.chosen(evidence.settings.answer, "--answer")]
+    answers = [column for column in evidence.named(names.ANSWERS) if column not in prompts]
+    if not answers:
+        answers = [column for column in evidence.named(names.LABELS) if column not in prompts]
+        spelled_out = evidence.named(("labeltext", "labelname"))
+        answers = spelled_out if spelled_out and len(answers) == 2 and evidence.first("label") else answers
+    return answers or (_others(evidence, prompts) if prompts else [])
+
+
+def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[str, str]] | None:
+    """The answer's column and the options' labels, if one column picks among others."""
+    is_named = evidence.settings.answer is not None
+    for found in options.find_options(evidence):
+        picking = [column for column in answers if column in (*found.keys, *found.indices)]
+        if len(picking) == 1 and (picking[0] in found.keys or len(found.labels) > 2):
+            return picking[0], found.labels
+        sure = [each for each in answers if each not in found.labels and plain_name(each) in names.ANSWERS]
+        if is_named or (sure and not set(answers) & set(found.labels)):
+            continue
+        # Which of two responses won is a preference, and may not be what the model should learn to say.
+        are_answers = any(names.has_word(column, names.ANSWER_WORDS) for column in found.labels)
+        if len(found.keys) == 1 and not sure and not are_answers:
+            return found.keys[0], found.labels
+        if set(answers) & set(found.labels) or (len(found.labels) > 2 and (found.keys or found.indices)):
+            keys = sure or found.keys or found.indices
+            prompts = guess_prompts(evidence, [*keys, *found.labels])
+            cause = f", since {', '.join(found.labels)} look like options"
+            raise ambiguous(evidence, [*prompts, *found.labels] if keys else prompts, keys or answers, cause)
+    return None
+
+
+def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
+    settings, labels = evidence.settings, dict[str, str]()
+    if settings.checks_values and (choice := _multiple_choice(evidence, answers)):
+        answers, labels = [choice[0]], choice[1]
     if not answers:
         return None
+    prompts = guess_prompts(evidence, [*answers, *labels])
+    if settings.answer and not prompts and len(others := _others(evidence, [*answers, *labels])) == 1:
+        prompts = others
+    if not prompts or (len(prompts) > 1 and plain_name(prompts[0]) in names.TEXTS):
+        raise ambiguous(evidence, [], answers)
+    prompts, remarks = [*prompts, *labels], tuple[str, ...]()
+    if settings.checks_values:
+        prompts, remarks = with_needed_prose(evidence, prompts, answers[0], asks=len(answers) == 1)
+        unused = [column for column in evidence.columns if column not in (*prompts, *answers)]
+        if listed := options.listed_options(evidence, answers[0], unused):
+            raise ambiguous(evidence, [*prompts, listed], answers, f", since {listed} may be needed")
+    if len(answers) > 1:
+        raise ambiguous(evidence, prompts, answers)
+    return Pair(prompts, answers[0], labels, remarks)
+
+
+def guess_pair(evidence: Evidence) -> Pair | None:
+    """`None` if nothing suggests an answer column."""
+    prompts = named_prompts(evidence)
+    answers = _guess_answers(evidence, prompts)
     if not prompts:
-        prompts = guess_prompts(evidence, answers)
-        if settings.answer and not prompts and len(evidence.columns) == 2:
-            prompts = [column for column in evidence.columns if column not in answers]
-        if not prompts or (len(prompts) > 1 and plain_name(prompts[0]) in TEXTS):
-            raise ambiguous(evidence, prompts[:1], answers)
+        return _guessed_pair(evidence, answers)
+    checks_values = evidence.settings.checks_values
+    if checks_values and not evidence.settings.answer and (choice := _multiple_choice(evidence, answers)):
+        answers = [choice[0]]
+    if not answers:
+        return None
     if len(answers) > 1:
         raise ambiguous(evidence, prompts, answers)
     if answers[0] in prompts:
         raise InputError(
             f"{evidence.file}: {answers[0]} is both the prompt and the answer. Name two different columns."
         )
-    return Pair(prompts, answers[0])
+    return Pair(prompts, answers[0], options.labels_among(prompts) if checks_values else {})

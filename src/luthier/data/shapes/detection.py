@@ -1,15 +1,20 @@
-"""Recognising a file's shape from its first rows. When two readings are plausible, the user is asked."""
+"""Recognising a file's shape from its rows. When two readings are plausible, the user is asked."""
 
 from dataclasses import replace
 
 from luthier.data.prompt_template import load_template
-from luthier.data.rows import Drop, Tally
+from luthier.data.rows import MOST_NAMED, Drop, Tally
 from luthier.data.samples import Sample
-from luthier.data.shapes import columns, dialogue, token_ids
+from luthier.data.shapes import columns, dialogue, names, token_ids
+from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.plain_text import text_shape
-from luthier.data.shapes.shape import Evidence, Fields, Shape, plain_name
+from luthier.data.shapes.shape import Evidence, Fields, Shape
 from luthier.data.shapes.templated import pasted_shape, template_shape
-from luthier.data.shapes.turns import holds_turns, is_false
+from luthier.data.shapes.threads import tree_shape
+from luthier.data.shapes.turns import holds_turns, speaker_role
+from luthier.data.shapes.values import is_prose
+from luthier.data.shapes.weights import is_false, is_true
 from luthier.errors import InputError
 
 VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
@@ -20,36 +25,34 @@ YES_OR_NO = {"true", "false", "0", "1", "0.0", "1.0", "yes", "no", "-1"}
 def _tokens(evidence: Evidence) -> Shape | None:
     if inputs := evidence.first("inputids"):
         return token_ids.ids_shape(evidence, inputs)
-    for column in evidence.named(dialogue.CHATS):
+    for column in evidence.named(names.CHATS):
         if token_ids.holds_token_turns(evidence.typical(column)):
             return token_ids.token_turns_shape(evidence, column)
     return None
 
 
 def _preference(evidence: Evidence) -> Shape | None:
-    chosen = evidence.first(*dialogue.CHOSEN)
+    chosen = evidence.first(*names.CHOSEN)
     if chosen is None or isinstance(evidence.typical(chosen), bool | int):
         return None
     return dialogue.preference_shape(evidence, chosen)
 
 
 def _chat(evidence: Evidence) -> Shape | None:
-    found = columns.named_prompts(evidence) or dialogue.chat_columns(evidence)
-    if not found and (named := evidence.named(dialogue.CHATS[:4])):
+    prompts = columns.named_prompts(evidence)
+    found = [column for column in prompts if holds_turns(evidence.typical(column))] or prompts[:1]
+    found = found or dialogue.chat_columns(evidence)
+    if not found and (named := evidence.named(names.CHATS[:4])):
         # Reading such a column as turns gives the most exact message about what is wrong with it.
-        found = named if evidence.settings.format == "chat" or not evidence.named(columns.ANSWERS) else []
+        found = named if evidence.settings.format == "chat" or not evidence.named(names.ANSWERS) else []
     if len(found) > 1:
         raise InputError(f"{evidence.file}: {' and '.join(found)} hold conversations. Pick one: --prompt {found[0]}")
     if not found:
         return None
-    turns = evidence.typical(found[0])
-    last_speaker = (
-        str(turns[-1].get("role") or turns[-1].get("from")) if holds_turns(turns[-1:] if turns else 0) else ""
-    )
-    answers = evidence.named(columns.ANSWERS)
-    if len(answers) == 1 and last_speaker.lower() in ("user", "human", "tool"):
-        return dialogue.pair_shape(evidence, columns.Pair(found, answers[0]))
-    return dialogue.chat_shape(evidence, found[0])
+    turns, answers = evidence.typical(found[0]), evidence.named(names.ANSWERS)
+    if len(answers) == 1 and holds_turns(turns) and speaker_role(turns[-1]) in ("user", "tool"):
+        return dialogue.pair_shape(evidence, columns.Pair(prompts or found, answers[0]))
+    return dialogue.chat_shape(evidence, found[0], prompts or found)
 
 
 def _pair(evidence: Evidence) -> Shape | None:
@@ -65,7 +68,7 @@ def _text(evidence: Evidence) -> Shape | None:
     settings = evidence.settings
     if name := settings.answer or settings.prompt:
         return text_shape(evidence, evidence.chosen(name, "--answer" if settings.answer else "--prompt"))
-    column = evidence.first(*columns.TEXTS)
+    column = evidence.first(*names.TEXTS)
     if settings.format == "text":
         column = column or (evidence.columns[0] if len(evidence.columns) == 1 else None)
         return text_shape(evidence, column) if column else None
@@ -73,39 +76,43 @@ def _text(evidence: Evidence) -> Shape | None:
         return None
     shape = text_shape(evidence, column)
     others = [other for other in evidence.columns if other not in [*shape.columns, settings.sort_field]]
-    return shape if all(map(columns.describes_the_row, others)) else None
+    return shape if all(map(evidence.is_bookkeeping, others)) else None
 
 
-FORCED = {"chat": _chat, "alpaca": _pair, "prompt-answer": _pair, "preference": _preference, "text": _text}
+def _tree_or_chat(evidence: Evidence) -> Shape | None:
+    return tree_shape(evidence) or _chat(evidence)
+
+
+FORCED = {"chat": _tree_or_chat, "alpaca": _pair, "prompt-answer": _pair, "preference": _preference, "text": _text}
 FORCED |= {"pasted": _pasted, "pairs": _tokens, "tokens": _tokens}
 
 
-def _recognise(evidence: Evidence) -> Shape:
+def _shape_of(evidence: Evidence) -> Shape:
     settings = evidence.settings
     if (column := evidence.first("instances")) and (flat := dialogue.with_instances(evidence, column)).rows:
-        return dialogue.instances_shape(_recognise(flat), column)
-    if settings.template and settings.format not in ("text", "pairs", "tokens"):
-        return template_shape(evidence, load_template(settings.template))
+        return dialogue.instances_shape(_shape_of(flat), column)
+    if settings.prompt_template and settings.format not in ("text", "pairs", "tokens"):
+        return template_shape(evidence, load_template(settings.prompt_template))
     prompts = columns.named_prompts(evidence)
     if settings.format != "auto":
         readings = [FORCED[settings.format]]
     elif settings.answer:
         readings = [_pair]
     elif prompts:
-        readings = [_preference, _chat if holds_turns(evidence.typical(prompts[0])) else _pair]
+        readings = [_preference, _chat if any(holds_turns(evidence.typical(each)) for each in prompts) else _pair]
     else:
-        readings = [_tokens, _preference, _chat, _pasted, _pair, _text]
+        readings = [_tokens, _preference, _tree_or_chat, _pasted, _pair, _text]
     for reading in readings:
         if shape := reading(evidence):
             return shape
-    raise columns.ambiguous(evidence, prompts, [], "" if settings.format == "auto" else f" as {settings.format}")
+    raise ambiguous(evidence, prompts, [], "" if settings.format == "auto" else f" as {settings.format}")
 
 
 def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
-    def switches(names: tuple[str, ...]) -> list[str]:
+    def switches(known: tuple[str, ...]) -> list[str]:
         return [
             column
-            for column in evidence.named(names)
+            for column in evidence.named(known)
             if column not in shape.columns
             and {str(value).strip().lower() for value in evidence.values(column)} <= YES_OR_NO
         ]
@@ -123,7 +130,7 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
             if column in fields and is_false(fields[column]):
                 raise Drop(f"marked as bad by {column}")
         for column in rejections:
-            if str(fields.get(column)).strip().lower() in ("true", "1", "1.0", "yes"):
+            if is_true(fields.get(column)):
                 raise Drop(f"marked as bad by {column}")
         for column in weights:
             if str(fields.get(column)) not in ("1", "1.0", "None", ""):
@@ -133,11 +140,25 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
     return replace(shape, convert=convert, columns=[*shape.columns, *verdicts, *rejections, *weights])
 
 
-def detect(evidence: Evidence, tally: Tally) -> Shape:
-    settings = evidence.settings
-    shape = _skipping_rows_marked_bad(_recognise(evidence), evidence)
-    unused = [column for column in evidence.columns if column not in [*shape.columns, settings.sort_field]]
-    description = shape.description + (f"; not used: {', '.join(unused[:12])}" if unused else "")
+def recognise(evidence: Evidence) -> Shape:
+    return _skipping_rows_marked_bad(_shape_of(evidence), evidence)
+
+
+def _unused_columns(shape: Shape, evidence: Evidence) -> list[str]:
+    rows = evidence.rows
+    if instances := evidence.first("instances"):
+        rows = [*rows, *dialogue.with_instances(evidence, instances).rows]
+    used = {*shape.columns, evidence.settings.sort_field}
+    return list(dict.fromkeys(column for row in rows for column in row if column not in used))
+
+
+def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
+    """Record how a file is read, with every column and setting that this leaves out."""
+    settings, unused = evidence.settings, _unused_columns(shape, evidence)
+    more = f" and {len(unused) - MOST_NAMED:,} more" if len(unused) > MOST_NAMED else ""
+    description = shape.description + (f"; not used: {', '.join(unused[:MOST_NAMED])}{more}" if unused else "")
+    for remark in shape.remarks:
+        tally.warn(remark)
     if (shape.name, description) not in tally.shapes:
         tally.shapes.append((shape.name, description))
     if shape.name == "preference":
@@ -147,6 +168,8 @@ def detect(evidence: Evidence, tally: Tally) -> Shape:
         idle |= {} if shape.name == "text" else {"--prompt": settings.prompt, "--answer": settings.answer}
         for flag in (flag for flag, value in idle.items() if value is not None):
             tally.warn(f"{flag} has no effect on rows of the shape '{shape.name}'.")
-    if shape.name == "template" and (lost := [c for c in unused if plain_name(c) in (*columns.SYSTEMS, "history")]):
-        tally.warn(f"The template has no place for {', '.join(lost)}, so that is left out.")
-    return shape
+    if shape.name == "template":
+        others = [column for column in unused if not names.has_word(column, names.ANSWER_WORDS)]
+        needed = (*names.SYSTEMS, "history")
+        if lost := [each for each in others if plain_name(each) in needed or is_prose(evidence.values(each))]:
+            tally.warn(f"The template has no place for {', '.join(lost)}, so that is left out.")

@@ -1,45 +1,54 @@
 """Shapes that become a conversation: chats, prompts with answers, Alpaca and preferences."""
 
 import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from luthier.data.rows import BadRow, Drop, Tally, as_text
+from luthier.data.rows import BadRow, Drop, Tally, as_text, json_text
 from luthier.data.samples import Conversation, Sample, Turn
-from luthier.data.shapes import columns
-from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, optional_text, plain_name
-from luthier.data.shapes.turns import (
-    has_speaker,
-    holds_exchanges,
-    holds_turns,
-    parse_tools,
-    parse_turn,
-    parse_turns,
-    parts_text,
-)
+from luthier.data.shapes import columns, names
+from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.calls import parse_tools, with_calls_joined, with_tags_read
+from luthier.data.shapes.leftovers import with_needed_prose
+from luthier.data.shapes.names import plain_name
+from luthier.data.shapes.parts import parts_text
+from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, optional_text
+from luthier.data.shapes.turns import has_speaker, holds_exchanges, holds_turns, parse_turn, parse_turns, speaker_role
 
-CHATS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue", "turns")
-CHOSEN = ("chosen", "preferred", "chosenresponse", "responsechosen", "preferredoutput", "chosenanswer")
-REASONING = ("reasoning", "reasoningcontent", "thinking", "cot", "complexcot")
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+PLURALS = ("answers", "outputs", "responses", "completions", "targets")
+"""Such a column lists alternatives, as in SQuAD."""
+ReadTurns = Callable[[Fields, Tally], list[Turn]]
 
 
-class _Surroundings:
+class Surroundings:
     """The columns beside the turns: system prompt, earlier exchanges, tools and reasoning."""
 
     def __init__(self, evidence: Evidence, taken: list[str]) -> None:
-        def first(*names: str) -> str | None:
-            return next((column for column in evidence.named(names) if column not in taken), None)
+        def first(*known: str) -> str | None:
+            return next((column for column in evidence.named(known) if column not in taken), None)
 
-        self.system, self.history = first(*columns.SYSTEMS), first("history")
-        self.tools, self.reasoning = first("tools", "functions"), first(*REASONING)
+        self.system, self.history = first(*names.SYSTEMS), first("history")
+        self.tools, self.reasoning = first(*names.TOOLS), first(*names.REASONING)
         self.columns = [*taken, self.system, self.history, self.tools, self.reasoning]
-        self.system_text = evidence.settings.system
+        self.system_text, self.reads_tags = evidence.settings.system, evidence.settings.checks_values
 
     def conversation(self, turns: list[Turn], fields: Fields, tally: Tally) -> Conversation:
+        """A conversation to train on."""
         if not any(turn.is_trained for turn in turns):
             marked = any(turn.role == "assistant" and not turn.weight for turn in turns)
             raise Drop("every answer is marked as not to be trained" if marked else "no answer")
-        turns[-1].reasoning = turns[-1].reasoning or optional_text(fields, self.reasoning, tally)
+        if reasoning := optional_text(fields, self.reasoning, tally):
+            last = next(turn for turn in reversed(turns) if turn.role == "assistant")
+            if last.reasoning not in ("", reasoning):
+                tally.note(f"The answer's own reasoning is used in place of the row's {self.reasoning} field")
+            last.reasoning = last.reasoning or reasoning
+        return self.around(turns, fields, tally)
+
+    def around(self, turns: list[Turn], fields: Fields, tally: Tally) -> Conversation:
+        """The turns, after the row's system prompt and earlier exchanges, with its tools."""
         systems = turns[:1] if turns[0].role == "system" else []
         column_text = parts_text(fields.get(self.system), self.system, tally) if self.system else ""
         if column_text.strip() and not systems:
@@ -52,7 +61,8 @@ class _Surroundings:
             tally.note("The row has its own system prompt, which is used in place of --system")
         history = self._history(fields.get(self.history), tally) if self.history else []
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []
-        return Conversation([*systems, *history, *turns[turns[0].role == "system" :]], tools)
+        turns = [*systems, *history, *(turns[1:] if turns[0].role == "system" else turns)]
+        return Conversation(with_calls_joined(with_tags_read(turns) if self.reads_tags else turns), tools)
 
     def _history(self, value: Any, tally: Tally) -> list[Turn]:
         value, name = embedded_json(value) or [], str(self.history)
@@ -69,38 +79,89 @@ class _Surroundings:
 def chat_columns(evidence: Evidence) -> list[str]:
     def is_chat(column: str) -> bool:
         value = evidence.typical(column)
-        return holds_turns(value) or (plain_name(column) in CHATS and holds_exchanges(value))
+        return holds_turns(value) or (plain_name(column) in names.CHATS and holds_exchanges(value))
 
-    others = {*CHOSEN, "rejected", "history", "nonpreferredoutput", *columns.ANSWERS}
+    others = {*names.CHOSEN, "rejected", "history", "nonpreferredoutput", *names.ANSWERS}
     found = [column for column in evidence.columns if plain_name(column) not in others and is_chat(column)]
-    return [column for column in found if plain_name(column) in CHATS] or found
+    return [column for column in found if plain_name(column) in names.CHATS] or found
 
 
-def chat_shape(evidence: Evidence, column: str) -> Shape:
-    surroundings = _Surroundings(evidence, [column])
+def _with_texts(turns: list[Turn], before: list[str], after: list[str]) -> list[Turn]:
+    """The turns, with other columns' text around the first question."""
+    first = next((at for at, turn in enumerate(turns) if turn.role == "user"), None)
+    if first is None:
+        raise BadRow("has no user's turn for its other prompt columns to join")
+    content = "\n\n".join([*before, turns[first].content, *after])
+    return [*turns[:first], replace(turns[first], content=content, parts=[]), *turns[first + 1 :]]
+
+
+def _turns_in(value: Any) -> Any:
+    """The value's turns if it plainly holds some, also as text; and otherwise the value."""
+    with suppress(BadRow):
+        inner = embedded_json(value)
+        inner = inner.get("messages", []) if isinstance(inner, dict) else inner
+        if holds_turns(inner) and (not isinstance(value, str) or speaker_role(inner[0]) or "parts" in inner[0]):
+            return inner
+    return value
+
+
+def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, str]) -> ReadTurns:
+    """A function from a row to the turns in its prompt columns. One may hold turns, and the others join them."""
+    with_turns = [column for column in prompts if holds_turns(_turns_in(evidence.typical(column)))]
+    main = next(iter(with_turns), None)
+    # The other columns may be missing from a row, as a context often is.
+    required = main or max(prompts, key=lambda each: (plain_name(each) in names.PROMPTS, len(evidence.values(each))))
+
+    def joined_texts(fields: Fields, columns: list[str], tally: Tally) -> list[str]:
+        texts: list[str] = []
+        for previous, column in zip([None, *columns], columns, strict=False):
+            if not (text := optional_text(fields, column, tally)).strip():
+                continue
+            if column in labels and previous in labels and texts:
+                texts[-1] += f"\n{labels[column]}. {text}"
+            else:
+                texts.append(f"{labels[column]}. {text}" if column in labels else text)
+        return texts
+
+    def read(fields: Fields, tally: Tally) -> list[Turn]:
+        value = _turns_in(field(fields, required))
+        if not holds_turns(value):
+            if main and isinstance(value, str) and value.lstrip().startswith("[{"):
+                raise BadRow(f"{main} should be a list of turns, but is {value!r:.40}")
+            return [Turn("user", "\n\n".join(joined_texts(fields, prompts, tally)))]
+        turns, at = parse_turns(value, required, tally), prompts.index(required)
+        before, after = joined_texts(fields, prompts[:at], tally), joined_texts(fields, prompts[at + 1 :], tally)
+        return _with_texts(turns, before, after) if before or after else turns
+
+    return read
+
+
+def as_context(turns: list[Turn]) -> list[Turn]:
+    """Answers that are part of a prompt are not trained."""
+    return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
+
+
+def chat_shape(evidence: Evidence, column: str, prompts: list[str]) -> Shape:
+    """`prompts` is the conversation's column, alone or with others that join its first question."""
+    remarks: tuple[str, ...] = ()
+    if evidence.settings.checks_values and not evidence.settings.prompt:
+        prompts, remarks = with_needed_prose(evidence, prompts, None, asks=False, by_name_only=True)
+    surroundings, read_turns = Surroundings(evidence, prompts), prompt_reader(evidence, prompts, {})
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        return [surroundings.conversation(parse_turns(field(fields, column), column, tally), fields, tally)]
+        value = field(fields, column)
+        joins = len(prompts) > 1 and holds_turns(_turns_in(value))
+        turns = read_turns(fields, tally) if joins else parse_turns(value, column, tally)
+        return [surroundings.conversation(turns, fields, tally)]
 
-    return Shape("chat", f"conversations in {column}", surroundings.columns, convert)
-
-
-def _prompt_turns(fields: Fields, prompts: list[str], tally: Tally, *, as_json: bool) -> list[Turn]:
-    value = embedded_json(field(fields, prompts[0])) if as_json else field(fields, prompts[0])
-    value = value["messages"] if isinstance(value, dict) and "messages" in value else value
-    if holds_turns(value):
-        turns = parse_turns(value, prompts[0], tally)
-        for turn in turns:
-            turn.weight = 0.0 if turn.role == "assistant" else turn.weight  # They are part of the prompt.
-        return turns
-    texts = [optional_text(fields, column, tally) for column in prompts]
-    return [Turn("user", "\n\n".join(text for text in texts if text.strip()))]
+    return Shape("chat", f"conversations in {' + '.join(prompts)}", surroundings.columns, convert, remarks)
 
 
 def answer_text(value: Any, column: str, tally: Tally) -> str:
-    if plain_name(column) in ("answers", "outputs", "responses", "completions", "targets"):
-        # A plural column lists alternatives, as in SQuAD.
+    if not isinstance(value, str) and plain_name(column) in PLURALS:
         value = value["text"] if isinstance(value, dict) and "text" in value else value
+        if isinstance(value, list) and all(isinstance(item, dict) and "answer_start" in item for item in value):
+            value = [item.get("text") for item in value]
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             if len(set(value)) > 1:
                 tally.note(f"{column} lists several answers, and only the first is trained")
@@ -111,29 +172,51 @@ def answer_text(value: Any, column: str, tally: Tally) -> str:
 def _exchange(prompt: list[Turn], answer: Any, column: str, tally: Tally) -> list[Turn]:
     if holds_turns(answer):
         turns = parse_turns(answer, column, tally)
-        if turns[0].role != "assistant":
-            return turns  # The answer column repeats the whole conversation.
+        if turns[0].role != "assistant":  # The answer column repeats the whole conversation.
+            said = {turn.content.strip() for turn in turns}
+            if any(turn.content.strip() not in said and not turn.is_empty for turn in prompt):
+                tally.note(f"{column} holds a whole conversation, which is used in place of the row's different prompt")
+            return turns
     elif has_speaker(answer) and ("content" in answer or "value" in answer):
         turns = parse_turn(answer, column, tally)
     else:
         turns = [Turn("assistant", answer_text(answer, column, tally))]
     if all(turn.is_empty for turn in prompt) and not turns[0].is_empty:
         raise Drop("no prompt")
-    return prompt + turns
+    return as_context(prompt) + turns
+
+
+def _answer_value(value: Any, prompt_has_turns: bool) -> Any:
+    """Text that holds turns is read as turns, unless a conversation could be what the model is to write."""
+    if not isinstance(value, str) or value.lstrip()[:1] != "[" or not holds_turns(turns := _turns_in(value)):
+        return value
+    return turns if prompt_has_turns or all(speaker_role(turn) == "assistant" for turn in turns) else value
 
 
 def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
-    surroundings = _Surroundings(evidence, [*pair.prompts, pair.answer])
-    turns_as_json = holds_turns(evidence.typical(pair.prompts[0]))
+    surroundings = Surroundings(evidence, [*pair.prompts, pair.answer])
+    read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
+    prompt_has_turns = any(holds_turns(evidence.typical(column)) for column in pair.prompts)
+    split_chat = evidence.vocabulary.split_chat if evidence.settings.checks_values else lambda _: None
+    answers_are_data = (
+        not any(map(holds_turns, evidence.values(pair.answer))) and plain_name(pair.answer) not in PLURALS
+    )
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        prompt = _prompt_turns(fields, pair.prompts, tally, as_json=turns_as_json)
-        answer = embedded_json(field(fields, pair.answer)) if turns_as_json else field(fields, pair.answer)
-        answer = answer if holds_turns(answer) else fields[pair.answer]
-        return [surroundings.conversation(_exchange(prompt, answer, pair.answer, tally), fields, tally)]
+        prompt = read_prompt(fields, tally)
+        answer = _answer_value(field(fields, pair.answer), prompt_has_turns)
+        if answer in ({}, []) and answers_are_data and evidence.settings.checks_values:
+            answer = json_text(answer)  # That there is nothing to extract is an answer too.
+        if isinstance(answer, str) and len(prompt) == 1 and (turns := split_chat(prompt[0].content + answer)):
+            tally.note("The prompt is in the model's chat template already, and is split back into turns")
+            turns = [*as_context(turns[:-1]), turns[-1]]
+        else:
+            turns = _exchange(prompt, answer, pair.answer, tally)
+        return [surroundings.conversation(turns, fields, tally)]
 
-    name = "alpaca" if plain_name(pair.prompts[0]) == "instruction" else "prompt-answer"
-    return Shape(name, f"prompt: {' + '.join(pair.prompts)}, answer: {pair.answer}", surroundings.columns, convert)
+    name = "alpaca" if "instruction" in map(plain_name, pair.prompts) else "prompt-answer"
+    description = f"prompt: {' + '.join(pair.prompts)}, answer: {pair.answer}"
+    return Shape(name, description, surroundings.columns, convert, pair.remarks)
 
 
 def with_instances(evidence: Evidence, column: str) -> Evidence:
@@ -144,7 +227,7 @@ def with_instances(evidence: Evidence, column: str) -> Evidence:
         if isinstance(row.get(column), list)
         for flat in _flatten(row, column, check=False)
     ]
-    return Evidence(evidence.file, rows, evidence.settings, evidence.tokenize)
+    return replace(evidence, rows=rows)
 
 
 def _flatten(fields: Fields, column: str, *, check: bool) -> list[Fields]:
@@ -172,7 +255,8 @@ def instances_shape(inner: Shape, column: str) -> Shape:
             tally.note(f"One of the {column} is left out: {reason}")
         return samples
 
-    return Shape(inner.name, f"{inner.description}; each of the {column}", [*inner.columns, column], convert)
+    description = f"{inner.description}; each of the {column}"
+    return replace(inner, description=description, columns=[*inner.columns, column], convert=convert)
 
 
 def _transcript(text: str) -> list[Turn]:
@@ -185,22 +269,23 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     prompts = columns.named_prompts(evidence) or chat_columns(evidence)[:1] or columns.guess_prompts(evidence, [chosen])
     example = evidence.typical(chosen)
     if not (prompts or holds_turns(example) or TRANSCRIPT_TURN.match(str(example))):
-        raise columns.ambiguous(evidence, [], [chosen])
-    surroundings = _Surroundings(evidence, [*prompts, chosen])
-    turns_as_json = bool(prompts) and holds_turns(evidence.typical(prompts[0]))
+        raise ambiguous(evidence, [], [chosen])
+    remarks: tuple[str, ...] = ()
+    if prompts and evidence.settings.checks_values and not evidence.settings.prompt and not holds_turns(example):
+        prompts, remarks = with_needed_prose(evidence, prompts, chosen)
+    surroundings = Surroundings(evidence, [*prompts, chosen])
+    read_prompt = prompt_reader(evidence, prompts, {}) if prompts else None
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         answer = embedded_json(field(fields, chosen)) if holds_turns(example) else field(fields, chosen)
         if isinstance(answer, str) and TRANSCRIPT_TURN.match(answer):
             turns = _transcript(as_text(answer, chosen, tally))
         else:
-            prompt = _prompt_turns(fields, prompts, tally, as_json=turns_as_json) if prompts else []
+            prompt = read_prompt(fields, tally) if read_prompt else []
             turns = _exchange(prompt, answer, chosen, tally)
         # The preference is about the last answer; the rejected conversation has the earlier ones too.
         last_prompt = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-        for turn in turns[:last_prompt]:
-            turn.weight = 0.0 if turn.role == "assistant" else turn.weight
-        return [surroundings.conversation(turns, fields, tally)]
+        return [surroundings.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]
 
     description = (f"prompt: {' + '.join(prompts)}, " if prompts else "") + f"answer: {chosen}"
-    return Shape("preference", description, surroundings.columns, convert)
+    return Shape("preference", description, surroundings.columns, convert, remarks)

@@ -3,7 +3,8 @@
 import re
 
 from luthier.data.rows import BadRow, Drop, Tally
-from luthier.data.samples import Document, MarkedText, Sample, Span
+from luthier.data.samples import Document, MarkedText, Sample, Span, Turn
+from luthier.data.shapes.dialogue import Surroundings
 from luthier.data.shapes.shape import Evidence, Fields, Shape, text_field
 
 PART = "\0part"
@@ -23,6 +24,12 @@ def _after_prompt_turns(text: str, turns: object, separator: str) -> Sample:
 
 def text_shape(evidence: Evidence, column: str) -> Shape:
     turns_column, settings = evidence.first("promptturns"), evidence.settings
+    splits_chats = settings.format == "auto" and settings.checks_values
+    surroundings = Surroundings(evidence, [column])
+
+    def turns_in(fields: Fields) -> list[Turn] | None:
+        text, is_whole = fields.get(column), all(fields.get(PART, ()))
+        return evidence.vocabulary.split_chat(text) if splits_chats and is_whole and isinstance(text, str) else None
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         text = text_field(fields, column, tally)
@@ -31,9 +38,16 @@ def text_shape(evidence: Evidence, column: str) -> Shape:
         turns = fields.get(turns_column or "prompt_turns")
         if turns not in (None, ""):
             return [_after_prompt_turns(text, turns, settings.separators.turns)]
+        if conversation := turns_in(fields):
+            tally.note("The text is in the model's chat template, and is split back into turns")
+            return [surroundings.conversation(conversation, fields, tally)]
         if FORMATTED_CHAT.search(text, 0, 4000):
             tally.note("The text looks like a formatted chat, and its prompts are trained too")
         return [Document(text, *fields.get(PART, ()))]
 
+    if any(map(turns_in, evidence.rows)):
+        return Shape(
+            "chat", f"conversations written out in {column}", [*surroundings.columns, turns_column, PART], convert
+        )
     description = f"plain text in {column}" + (f", after the first {turns_column}" if turns_column else "")
     return Shape("text", description, [column, turns_column, PART], convert)

@@ -1,7 +1,9 @@
 """A shape, and the evidence from which one is recognised."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,10 +11,15 @@ from typing import Any
 
 from luthier.data.rows import TOO_DEEP, BadRow, Tally, TypedNumber, as_text, nests_too_deeply
 from luthier.data.samples import Sample
+from luthier.data.shapes.names import describes_the_row, plain_name
+from luthier.data.shapes.values import counts_rows
+from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.schema import Data
 
 Fields = dict[str, Any]
+PRINTED_BY_PYTHON = re.compile(r"[\[{(\s]+'")
+MOST_PRINTED_CHARACTERS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -21,20 +28,33 @@ class Shape:
     description: str
     columns: Iterable[str | None]
     convert: Callable[[Fields, Tally], list[Sample]]
+    remarks: tuple[str, ...] = ()
+    """Choices that the user should hear of."""
 
 
-def plain_name(column: str) -> str:
-    """`Best Answer`, `best_answer` and `bestAnswer` are one name."""
-    return re.sub(r"[\W_]", "", column.lower())
+class UnknownColumns(InputError):
+    """The columns do not say what to train, or lack one that was named."""
+
+
+def _from_python(text: str) -> Any:
+    """A value as Python prints it, which is how pandas saves one in a CSV file. Nothing is executed."""
+    text = re.sub(r"\}\n +\{", "}, {", text)  # NumPy prints an array's items without commas.
+    with warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
 
 
 def embedded_json(value: Any) -> Any:
-    """Tables can hold a list or object only as JSON text."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value, parse_float=TypedNumber)
-            if nests_too_deeply(value):
-                raise BadRow(TOO_DEEP)
+    """The list or object that a text holds, since a table can hold one only as text. Any other value as it is."""
+    if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
+        return value
+    try:
+        value = json.loads(value, parse_float=TypedNumber, strict=False)
+    except (ValueError, RecursionError):
+        if PRINTED_BY_PYTHON.match(value) and len(value) <= MOST_PRINTED_CHARACTERS:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = _from_python(value)
+    if nests_too_deeply(value):
+        raise BadRow(TOO_DEEP)
     return value
 
 
@@ -52,40 +72,55 @@ def optional_text(fields: Fields, column: str | None, tally: Tally) -> str:
     return as_text(fields.get(column), column, tally) if column else ""
 
 
+def has_content(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, str | list) else value is not None
+
+
 @dataclass
 class Evidence:
-    """The first rows of one file, and what the user said about them."""
+    """Some rows of one file, and what the user said about them."""
 
     file: str
     rows: list[Fields]
     settings: Data
-    tokenize: Callable[[str], list[int]]
+    vocabulary: Vocabulary
 
     def __post_init__(self) -> None:
         self.columns = list(dict.fromkeys(column for row in self.rows for column in row))
+        self._by_plain_name: dict[str, list[str]] = {}
+        for column in self.columns:
+            self._by_plain_name.setdefault(plain_name(column), []).append(column)
 
     def named(self, names: Iterable[str]) -> list[str]:
-        return [column for name in names for column in self.columns if plain_name(column) == name]
+        return [column for name in names for column in self._by_plain_name.get(name, ())]
 
     def first(self, *names: str) -> str | None:
         return next(iter(self.named(names)), None)
 
     def values(self, column: str) -> list[Any]:
-        return [value for row in self.rows if (value := row.get(column)) is not None and _has_content(value)]
+        return [row[column] for row in self.rows if has_content(row.get(column))]
 
     def typical(self, column: str) -> Any:
         with suppress(BadRow):
             return embedded_json(next(iter(self.values(column)), None))
 
-    def chosen(self, name: str, flag: str) -> str:
+    def is_bookkeeping(self, column: str) -> bool:
+        """Whether a column is about its row, as an id is, and so is neither prompt nor answer."""
+        return describes_the_row(column) or (
+            len(self.columns) > 2 and column == self.columns[0] and counts_rows(self.values(column))
+        )
+
+    def find(self, name: str) -> list[str]:
+        """The columns that a user may mean: by name, however it is spelt, or by number."""
         matches = [name] if name in self.columns else self.named([plain_name(name)])
-        if len(matches) != 1:
-            raise InputError(
+        if not matches and re.fullmatch("[1-9][0-9]{0,5}", name):
+            return self.columns[int(name) - 1 : int(name)]
+        return matches
+
+    def chosen(self, name: str, flag: str) -> str:
+        if len(matches := self.find(name)) != 1:
+            raise UnknownColumns(
                 f"{self.file}: has no column {name!r} for {flag}.{did_you_mean(name, self.columns)} "
                 f"Found: {', '.join(self.columns[:30])}. Correct {flag}."
             )
         return matches[0]
-
-
-def _has_content(value: Any) -> bool:
-    return not isinstance(value, str | list) or len(value) > 0

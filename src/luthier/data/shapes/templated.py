@@ -5,30 +5,32 @@ from typing import Any
 from luthier.data.prompt_template import PromptTemplate
 from luthier.data.rows import BadRow, Drop, Tally, as_text
 from luthier.data.samples import Conversation, MarkedText, Sample, Span, Turn
-from luthier.data.shapes import columns
-from luthier.data.shapes.dialogue import CHOSEN, answer_text
-from luthier.data.shapes.shape import Evidence, Fields, Shape, field, optional_text, plain_name, text_field
+from luthier.data.shapes import columns, names
+from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.dialogue import answer_text
+from luthier.data.shapes.names import plain_name
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, optional_text, text_field
 from luthier.errors import InputError
 
 
 def _answer_column(evidence: Evidence, variables: tuple[str, ...]) -> str:
     if evidence.settings.answer:
         return evidence.chosen(evidence.settings.answer, "--answer")
-    for names in (CHOSEN, ("output",), ("completion",), columns.ANSWERS, columns.LABELS):
-        found = [column for column in evidence.named(names) if column not in variables]
+    for known in (names.CHOSEN, ("output",), ("completion",), names.ANSWERS, names.LABELS):
+        found = [column for column in evidence.named(known) if column not in variables]
         if len(found) == 1:
             return found[0]
-    raise InputError(
+    raise UnknownColumns(
         f"{evidence.file}: cannot tell which column answers the template. Found: {', '.join(evidence.columns)}.\n"
         "Name it with --answer. Conversations need the chat template: leave out --template."
     )
 
 
-def _listed_variables(value: Any, names: tuple[str, ...], tally: Tally) -> dict[str, str]:
-    if isinstance(value, list) and len(value) <= len(names):
-        value = dict(zip(names, value, strict=False))
-    if not isinstance(value, dict) or not set(value) <= set(names):
-        raise BadRow(f"variables does not fit the template's variables ({', '.join(names)}): {value!r:.60}")
+def _listed_variables(value: Any, variables: tuple[str, ...], tally: Tally) -> dict[str, str]:
+    if isinstance(value, list) and len(value) <= len(variables):
+        value = dict(zip(variables, value, strict=False))
+    if not isinstance(value, dict) or not set(value) <= set(variables):
+        raise BadRow(f"variables does not fit the template's variables ({', '.join(variables)}): {value!r:.60}")
     return {name: as_text(text, f"variables.{name}", tally) for name, text in value.items()}
 
 
@@ -42,7 +44,11 @@ def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
         if evidence.settings.prompt or not sources or set(sources.values()) <= set(guessed):
             sources = dict(zip(template.variables, guessed, strict=False))
         if not sources:
-            raise columns.ambiguous(evidence, [], [answer], f" for the variables {', '.join(template.variables)}")
+            raise ambiguous(evidence, [], [answer], f" for the variables {', '.join(template.variables)}")
+    context = evidence.first(*names.CONTEXTS)
+    is_free = "input" in template.variables and "input" not in sources and not evidence.settings.prompt
+    if evidence.settings.checks_values and is_free and context and context not in sources.values():
+        sources["input"] = context
     system = evidence.settings.system
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:

@@ -130,7 +130,9 @@ def token_turns_shape(evidence: Evidence, column: str) -> Shape:
         if not isinstance(turns, list):
             raise BadRow(f"{column} should be a list, but is {turns!r:.40}")
         turns = [turns] if all(isinstance(turn, int) for turn in turns) else turns
-        parts = [_turn_ids(turn, f"{column}[{index}]", evidence.tokenize, tally) for index, turn in enumerate(turns)]
+        parts = [
+            _turn_ids(turn, f"{column}[{index}]", evidence.vocabulary.encode, tally) for index, turn in enumerate(turns)
+        ]
         ids = np.concatenate(parts)
         return [TokenRow(ids, np.ones(len(ids), np.float32))]
 

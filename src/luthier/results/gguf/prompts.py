@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from luthier.data.chat_format import MARK
+from luthier.data.chat.format import MARK
 from luthier.data.samples import Turn
 from luthier.data.vocabulary import Vocabulary
 from luthier.results.gguf.tokenizer import adds_start

@@ -1,0 +1,137 @@
+"""A tokenizer's chat template, and what it can render, which is found by trying it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from luthier.data.chat.fallbacks import Abilities, fit_to_template
+from luthier.data.rows import BadRow, Tally, TypedNumber, json_text
+from luthier.data.samples import Conversation, Turn
+from luthier.errors import InputError, first_line
+
+MARK = "LuthierProbeText"
+HIDDEN_THINK_END = "\ue000think\ue000"
+FIRST_STAND_IN = 739_184_652_000_000
+QUESTION, ANSWER = Turn("user", "Question"), Turn("assistant", "Answer")
+Tools = Sequence[dict[str, Any]]
+
+
+def _with_stand_ins(value: Any, spellings: dict[str, str]) -> Any:
+    """A template would print 4.50 as 4.5. So it is given a whole number, which `spellings` maps back."""
+    if isinstance(value, dict):
+        return {key: _with_stand_ins(item, spellings) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_stand_ins(item, spellings) for item in value]
+    if isinstance(value, TypedNumber) and value.spelling != repr(float(value)):
+        stand_in = FIRST_STAND_IN + len(spellings)
+        spellings[str(stand_in)] = value.spelling
+        return stand_in
+    return value
+
+
+def probe_calls(*arguments: str, identity: str | None = "probe1234") -> Turn:
+    """A turn with one call for each argument."""
+    calls: list[dict[str, Any]] = [
+        {"type": "function", "function": {"name": "probe", "arguments": {"key": each}}} for each in arguments
+    ]
+    return Turn("assistant", "", tool_calls=[{"id": identity, **call} if identity else call for call in calls])
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._strips_thinking = self.takes_arguments_as_text = False
+        try:
+            _, found, ending = self.render([QUESTION, Turn("assistant", MARK)]).partition(MARK)
+        except BadRow as error:
+            raise InputError(
+                f"{tokenizer.name_or_path}: for one question and answer, {error}. Use another, with --template."
+            ) from None
+        if not found:
+            raise InputError(f"{tokenizer.name_or_path}: its chat template leaves out answers. Use --template.")
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        end_token = min(
+            (token for token in added if token in ending), key=lambda t: (ending.index(t), -len(t)), default=None
+        )
+        self.lacks_end_token = end_token is None
+        self.end_token: str = end_token or tokenizer.eos_token or ""
+        self._after_end_token = ending.partition(end_token)[2] if end_token else ""
+        self.takes_arguments_as_text = not self._writes_calls()
+        self.abilities = self._find_abilities()
+        self._strips_thinking = not self._shows([QUESTION, Turn("assistant", f"<think>\n{MARK}\n</think>\n\nAnswer")])
+
+    def _tried(self, turns: list[Turn], tools: Tools = ()) -> str:
+        try:
+            return self.render(turns, tools)
+        except BadRow:
+            return ""
+
+    def _shows(self, turns: list[Turn], tools: Tools = ()) -> bool:
+        return MARK in self._tried(turns, tools)
+
+    def _writes_calls(self) -> bool:
+        """Whether a call's arguments come out, and neither as Python prints a dict nor as JSON inside JSON."""
+        text = self._tried([QUESTION, probe_calls(MARK)])
+        return MARK in text and "{'key':" not in text and '\\"key\\"' not in text
+
+    def _find_abilities(self) -> Abilities:
+        parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+        tool = {"type": "function", "function": {"name": MARK, "description": "A tool", "parameters": parameters}}
+
+        def tool_use(identity: str | None, name: str | None) -> str:
+            links = {key: value for key, value in {"name": name, "tool_call_id": identity}.items() if value}
+            return self._tried(
+                [QUESTION, probe_calls("value", identity=identity), Turn("tool", MARK, extras=links), ANSWER]
+            )
+
+        tool_calls, linked = self._writes_calls(), tool_use("probe1234", "probe")
+        return Abilities(
+            system=self._shows([Turn("system", MARK), QUESTION, ANSWER]),
+            tools=self._shows([QUESTION, ANSWER], [tool]),
+            tool_calls=tool_calls,
+            several_calls=self._tried([QUESTION, probe_calls(MARK, MARK)]).count(MARK) >= 2,
+            tool_results=tool_calls and MARK in linked,
+            calls_without_ids=tool_use(None, None) == linked
+            and self._shows([QUESTION, probe_calls(MARK, identity=None)]),
+            any_call_id=self._shows([QUESTION, probe_calls(MARK, identity="call_0")]),
+            reasoning=self._shows([QUESTION, replace(ANSWER, reasoning=MARK)]),
+        )
+
+    def _message(self, turn: Turn, spellings: dict[str, str]) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": turn.role, "content": turn.content, **turn.extras}
+        for call in turn.tool_calls:
+            arguments = call["function"]["arguments"]
+            arguments = json_text(arguments) if self.takes_arguments_as_text else _with_stand_ins(arguments, spellings)
+            message.setdefault("tool_calls", []).append(
+                call | {"function": call["function"] | {"arguments": arguments}}
+            )
+        if turn.reasoning:
+            message["reasoning_content"] = message["thinking"] = turn.reasoning
+        return message
+
+    def render(self, turns: Sequence[Turn], tools: Tools = (), *, for_reply: bool = False) -> str:
+        hidden: dict[str, str] = {}
+        messages = [self._message(turn, hidden) for turn in turns]
+        if self._strips_thinking:
+            messages[-1]["content"] = messages[-1]["content"].replace("</think>", HIDDEN_THINK_END)
+            hidden[HIDDEN_THINK_END] = "</think>"
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, add_generation_prompt=for_reply, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise BadRow(f"the model's chat template refuses the conversation: {first_line(error)}") from None
+        for stand_in, original in hidden.items():
+            text = text.replace(stand_in, original)
+        return text
+
+    def prompt(self, conversation: Conversation) -> str:
+        """The text after which the model replies, exactly as in training."""
+        fitted = fit_to_template(conversation, self.abilities, Tally())
+        return self.render(fitted.turns, fitted.tools, for_reply=True)
+
+    def through_end_token(self, text: str) -> str:
+        """A rendered conversation up to the token that ends its last answer."""
+        if self.lacks_end_token:
+            return text.rstrip() + self.end_token
+        return text.removesuffix(self._after_end_token) if self._after_end_token else text

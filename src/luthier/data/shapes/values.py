@@ -1,0 +1,47 @@
+"""What a column's values look like, whatever it is called."""
+
+import re
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+WORD = re.compile(r"(?<!\S)[^\w\s]*+[^\W\d_]")
+UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+"""Of scripts that put no space between words."""
+PHRASE_WORDS, SENTENCE_WORDS, CHARACTERS_COUNTED = 4, 8, 400
+
+
+def text_in(value: Any) -> str:
+    """All the text inside a value."""
+    if isinstance(value, dict | list):
+        return " ".join(map(text_in, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, str) else ""
+
+
+def word_count(text: str) -> int:
+    """Words in the text's beginning. Numbers and signs do not count."""
+    text = text[:CHARACTERS_COUNTED]
+    return len(WORD.findall(text)) + len(UNSPACED_LETTER.findall(text)) // 2
+
+
+def typical_words(values: Sequence[Any]) -> float:
+    """The median over the different values, so that a frequent "n/a" does not hide the rest."""
+    texts = set(map(text_in, values))
+    return median(map(word_count, texts)) if texts else 0
+
+
+def is_prose(values: Sequence[Any]) -> bool:
+    """Whether the values are sentences, or phrases that mostly differ. Phrases that recur are categories."""
+    words = typical_words(values)
+    return words >= SENTENCE_WORDS or (words >= PHRASE_WORDS and 2 * len(set(map(text_in, values))) > len(values))
+
+
+def is_constant(values: Sequence[Any]) -> bool:
+    return len(values) > 1 and all(value == values[0] for value in values)
+
+
+def counts_rows(values: Sequence[Any]) -> bool:
+    """Whether the values number the rows, as 7, 8, 9 or q1, q2, q3 do."""
+    matches = [re.fullmatch(r"\S*?(\d{1,18})", str(value)[:100]) for value in values]
+    numbers = [int(match[1]) for match in matches if match]
+    return len(numbers) == len(values) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))

@@ -1,0 +1,59 @@
+"""The ways in which data says how much of a turn to train."""
+
+from itertools import pairwise
+from typing import Any
+
+from luthier.data.rows import BadRow
+from luthier.data.samples import Span
+
+SWITCHES = ("train", "training", "trainable", "loss", "label", "loss_mask", "step_loss_mask")
+FACTORS = ("weight", "loss_weight", "loss_scale")
+MASKS = ("masked",)
+RANGES = ("train_detail", "training_detail")
+WEIGHT_KEYS = frozenset((*SWITCHES, *FACTORS, *MASKS))
+
+
+def is_false(value: Any) -> bool:
+    return str(value).strip().lower() in ("false", "0", "0.0", "no", "-1")
+
+
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "1", "1.0", "yes")
+
+
+def _factor(value: Any, where: str) -> float:
+    try:
+        if 0 <= float(value) <= 1e6:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRow(f"{where} should be 0, 1 or another positive number, but is {value!r:.40}")
+
+
+def weight_of(item: dict[str, Any], where: str) -> float:
+    """The weight of a turn, or of a part of one."""
+    if WEIGHT_KEYS.isdisjoint(item):
+        return 1.0
+    if any(is_false(item.get(key)) for key in SWITCHES) or any(is_true(item.get(key)) for key in MASKS):
+        return 0.0
+    weight = 1.0
+    for key in FACTORS:
+        weight *= 1.0 if item.get(key) is None else _factor(item[key], f"{where}.{key}")
+    return weight
+
+
+def weighted_ranges(ranges: Any, content: str, where: str) -> list[Span]:
+    """The content cut into parts by Axolotl's ranges, whose ends are inclusive. What no range covers is not trained."""
+    spans = []
+    for index, item in enumerate(ranges if isinstance(ranges, list) else [ranges]):
+        first, last = (item.get(key) for key in ("begin_offset", "end_offset")) if isinstance(item, dict) else (0, -1)
+        if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last and first < len(content)):
+            raise BadRow(
+                f"{where}[{index}] should have a begin_offset and an end_offset within {len(content)} characters"
+            )
+        spans.append(Span(first, min(last + 1, len(content)), weight_of(item, f"{where}[{index}]")))
+    edges = sorted({0, len(content), *(edge for span in spans for edge in span[:2])})
+    return [
+        Span(start, end, next((span.weight for span in reversed(spans) if span.start <= start < span.end), 0.0))
+        for start, end in pairwise(edges)
+    ]
