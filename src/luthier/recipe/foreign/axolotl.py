@@ -1,51 +1,79 @@
-"""Axolotl's configs for supervised fine-tuning."""
+"""Axolotl's configs for supervised fine-tuning and continued pre-training."""
 
 from typing import Any
 
-from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign import axolotl_data, axolotl_keys, axolotl_model, report, trainer_arguments
+from luthier.recipe.foreign.axolotl_data import Dataset
 from luthier.recipe.foreign.translation import Translation
 
-FORMATS = {"alpaca": "alpaca", "chat_template": "chat", "sharegpt": "chat", "completion": "text", None: "auto"}
+OTHER_JOBS = {
+    "rl": "preference tuning or reinforcement learning",
+    "reward_model": "reward modelling",
+    "process_reward_model": "reward modelling",
+}
+OVERLONG = {"drop": "drop", "truncate": "cut", "raise": "error"}
+WEIGHT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def _source(dataset: Translation) -> tuple[dict[str, Any], str]:
-    source = {"path": dataset.required("path"), "subset": dataset.take("name"), "revision": dataset.take("revision")}
-    source["split"], _, cut = str(dataset.take("split", dataset.take("train_on_split", ""))).partition("[")
-    if cut:
-        raise dataset.refuse("split", "slices are not read. Name the split alone, and use --limit.")
-    files = dataset.names("data_files")
-    if len(files) > 1:
-        raise dataset.refuse("data_files", "should be one file or glob. List the data set once for each.")
-    if files and source["path"] in ("json", "csv", "parquet", "text"):
-        source["path"], files = files[0], []
-    if dataset.names("roles_to_train", "assistant") not in (
-        ["assistant"],
-        ["gpt"],
-        ["gpt", "assistant"],
-        ["assistant", "gpt"],
-    ):
-        raise dataset.refuse(
-            "roles_to_train", "only the assistant can be picked out. For all turns, use train_on_inputs."
-        )
-    kind = dataset.choice("type", FORMATS, None)
-    names = {str(old): new for new, old in dataset.part("message_property_mappings").take_all().items()}
-    names |= {str(old): new for new in ("role", "content") if (old := dataset.take(f"message_field_{new}"))}
-    names |= {
-        str(old): new
-        for new, olds in dataset.part("roles").take_all().items()
-        for old in (olds if isinstance(olds, list) else [olds])
+def _require_supervised(config: Translation) -> None:
+    for key, feature in OTHER_JOBS.items():
+        if config.is_on(key):
+            config.lacks(key, f"{feature}, only supervised fine-tuning", "Run this config in Axolotl.")
+    if config.refusals:
+        report.require_supported(config)  # The data sets of such a job would only add noise to the message.
+    for key in ("model_type", "type_of_model"):
+        if str(config.peek(key)).endswith("Classification"):
+            config.lacks(key, "classification heads")
+    if config.peek("processor_type") and config.peek("skip_prepare_dataset"):
+        config.lacks("processor_type", "training on images or audio", "Remove it if the data is only text.")
+    plugins = [name.rpartition(".")[2] for name in config.names("plugins")]
+    for plugin in plugins:
+        if plugin not in axolotl_keys.IDLE_PLUGINS:
+            config.lacks("plugins", f"counterpart of {plugin:.60}")
+    if plugins:
+        config.remark("plugins", "has no effect: these only change speed, memory or logging.")
+
+
+def _data(config: Translation, datasets: list[Dataset], held_out: list[Dataset]) -> dict[str, Any]:
+    formats = {dataset.format for dataset in datasets + held_out}
+    sources = axolotl_data.sources(datasets)
+    is_merged = len(datasets) > 1 and config.peek("shuffle_merged_datasets") is not False
+    return {
+        "sources": sources,
+        "format": formats.pop() if len(formats) == 1 else "auto",
+        "template": axolotl_data.template(config, datasets + held_out),
+        "max_length": config.number("sequence_len"),
+        "overlong": config.choice("excess_length_strategy", OVERLONG, "drop", "strategy"),
+        "train_on": "all" if config.switch("train_on_inputs") else "answers",
+        "order": "file" if config.switch("curriculum_sampling") and not is_merged else "shuffle",
+        "stream": config.switch("streaming") or config.is_on("pretraining_dataset"),
     }
-    columns = {}
-    if column := dataset.take("field_messages"):
-        columns = {"messages": column, "tools": dataset.take("field_tools", "tools")}
-    elif kind == "text":
-        columns = {"text": dataset.take("field", "text")}
-    return source | {
-        "split": source["split"] or None,
-        "files": files[0] if files else None,
-        "turn_names": names,
-        "columns": columns,
-    }, kind
+
+
+def _training(config: Translation, devices: int) -> dict[str, Any]:
+    for key in ("context_parallel_size", "sequence_parallel_degree", "tensor_parallel_size"):
+        if isinstance(sharing := config.peek(key), int) and sharing > 1:  # These devices share their examples.
+            devices = max(1, devices // sharing)
+    training = trainer_arguments.training(
+        config, devices, "micro_batch_size", "num_epochs", micro_batch_size=1, num_epochs=1
+    )
+    if per_device := config.number("batch_size"):
+        if config.take("gradient_accumulation_steps") and per_device * devices != training["batch_size"]:
+            raise config.refuse("batch_size", "is not micro_batch_size x gradient_accumulation_steps. Remove it.")
+        training["batch_size"] = per_device * devices
+    return training
+
+
+def _optimizer(config: Translation) -> dict[str, Any]:
+    usual_warmup = 0.03 if config.take("warmup_steps") is None else 0
+    optimizer = trainer_arguments.optimizer(
+        config, "optimizer", "lr_scheduler", lr_scheduler="cosine", warmup_ratio=usual_warmup
+    )
+    if optimizer["schedule"] != "cosine":
+        config.ignore("cosine_min_lr_ratio")
+    elif floor := config.number("cosine_min_lr_ratio"):
+        optimizer |= {"schedule": "cosine_with_min_lr", "schedule_options": {"min_lr_rate": floor}}
+    return optimizer
 
 
 def _per_epoch(config: Translation, key: str, training: dict[str, Any]) -> float | None:
@@ -53,85 +81,49 @@ def _per_epoch(config: Translation, key: str, training: dict[str, Any]) -> float
     return 1 / times if times > 1 else None
 
 
-def translate(config: Translation, devices: int) -> dict[str, Any]:
-    config.forbid(
-        "rl",
-        "reward_model",
-        "pretraining_dataset",
-        "relora_steps",
-        "gptq",
-        cause="only supervised fine-tuning is supported.",
-    )
-    config.required("datasets")
-    sources, kinds = zip(*map(_source, config.items("datasets")), strict=True)
-    if "alpaca" in kinds and len(set(kinds)) > 1:
-        config.remark(
-            "datasets", "mixes types, so its Alpaca rows go through the chat template, not the Alpaca prompt."
-        )
-    training = trainer_arguments.training(
-        config, devices, "micro_batch_size", "num_epochs", micro_batch_size=1, num_epochs=1
-    )
+def _chores(config: Translation, training: dict[str, Any], held_out: list[Dataset]) -> dict[str, Any]:
     chores = trainer_arguments.schedule_of_chores(config, training)
-    chores["eval"]["data"] = [_source(dataset)[0] for dataset in config.items("test_datasets")]
-    chores["eval"] |= {
-        "rows": None if chores["eval"]["data"] else config.number("val_set_size"),
-        "patience": config.number("early_stopping_patience"),
-    }
     for section, key in (("eval", "evals_per_epoch"), ("checkpoints", "saves_per_epoch")):
-        chores[section]["every"] = chores[section]["every"] or _per_epoch(config, key, training)
-    if project := config.take("wandb_project"):
+        per_epoch = _per_epoch(config, key, training)
+        chores[section]["every"] = chores[section]["every"] or per_epoch
+    rows = config.number("val_set_size", chores["eval"]["rows"])
+    chores["eval"] |= {
+        "data": axolotl_data.sources(held_out),
+        "rows": None if held_out else rows,
+        "patience": trainer_arguments.patience(config, "early_stopping_patience", chores["eval"]),
+    }
+    if project := config.text("wandb_project"):
         chores["trackers"]["wandb"] = {"project": project}
     chores["trackers"]["tensorboard"] |= config.switch("use_tensorboard")
-    if config.take("sample_packing"):
-        config.remark(
-            "sample_packing", "has no effect: packs never have padding here, and a step is batch_size examples."
-        )
-    if config.take("chat_template", "tokenizer_default") != "tokenizer_default":
-        config.remark("chat_template", "has no effect: the tokenizer's own chat template is used.")
-    config.remark("trust_remote_code", "has no effect from a converted config. Use --set model.trust_remote_code=true.")
-    adapter = config.choice("adapter", {"lora": "lora", "qlora": "qlora", None: "full"}, None)
-    four_bit, eight_bit = config.switch("load_in_4bit"), config.switch("load_in_8bit")
-    if adapter == "full" and (four_bit or eight_bit):
-        raise config.refuse(
-            "adapter", "is missing, and quantized weights cannot be trained themselves. Set it to qlora."
-        )
-    targets = config.names("lora_target_modules")
+    return chores
+
+
+def _precision(config: Translation) -> str:
+    types = [name for key, name in WEIGHT_TYPES.items() if config.switch(key)]
+    precision = trainer_arguments.precision(config)
+    return types[0] if types and precision in ("auto", "fp32") else precision
+
+
+def translate(config: Translation, devices: int) -> dict[str, Any]:
+    config.rules = axolotl_keys.RULES
+    _require_supervised(config)
+    key = "pretraining_dataset" if config.is_on("pretraining_dataset") else "datasets"
+    config.required(key)
+    config.ignore("datasets")  # Axolotl reads only the pre-training data if both are given.
+    datasets, held_out = axolotl_data.read(config, key), axolotl_data.read(config, "test_datasets")
+    if not datasets:
+        raise config.refuse(key, "is empty. List a data set in it.")
+    data, training = _data(config, datasets, held_out), _training(config, devices)
     return {
-        "model": {
-            "name": config.required("base_model"),
-            "revision": config.take("revision_of_model"),
-            "tokenizer": config.take("tokenizer_config"),
-            "start_from": config.take("lora_model_dir"),
-            "add_tokens": config.names("tokens"),
-            "config": config.take("overrides_of_model_config"),
-        },
-        "data": {
-            "sources": list(sources),
-            "format": kinds[0] if len(set(kinds)) == 1 else "auto",
-            "template": "alpaca" if set(kinds) == {"alpaca"} else None,
-            "max_length": config.number("sequence_len"),
-            "overlong": "cut" if config.take("excess_length_strategy") == "truncate" else "drop",
-            "train_on": "all" if config.switch("train_on_inputs") else "answers",
-        },
-        "method": "qlora" if adapter == "lora" and (four_bit or eight_bit) else adapter,
-        "quantization": {"bits": 8 if eight_bit else 4},
-        "lora": {
-            "rank": config.number("lora_r"),
-            "alpha": config.number("lora_alpha"),
-            "dropout": config.number("lora_dropout"),
-            "target_modules": [] if config.switch("lora_target_linear") else targets,
-            "modules_to_save": config.names("lora_modules_to_save"),
-            "rslora": config.switch("peft_use_rslora"),
-            "dora": config.switch("peft_use_dora"),
-        },
+        "model": axolotl_model.model(config, is_chat=data["format"] == "chat"),
+        "data": data,
+        **axolotl_model.method(config),
         "training": training,
-        "optimizer": trainer_arguments.optimizer(
-            config, "optimizer", "lr_scheduler", lr_scheduler="cosine", warmup_ratio=0.03
-        ),
-        **chores,
+        "optimizer": _optimizer(config),
+        **_chores(config, training, held_out),
         "runtime": {
-            "precision": trainer_arguments.precision(config),
-            "activation_checkpointing": bool(config.take("gradient_checkpointing")) or None,
+            "precision": _precision(config),
+            "activation_checkpointing": config.is_on("gradient_checkpointing") or None,
         },
-        "out": config.take("output_dir"),
+        "out": config.text("output_dir"),
     }

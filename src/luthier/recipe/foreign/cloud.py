@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign import lora_targets, trainer_arguments, trainer_keys
 from luthier.recipe.foreign.translation import Translation
 
 DEFAULTS: dict[str, Any] = {
@@ -24,6 +24,10 @@ DEFAULTS: dict[str, Any] = {
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     sections = ("model", "training", "hardware", "quantization", "lora", "dataset")
     model, arguments, hardware, quantization, lora, dataset = (config.part(f"{name}_config") for name in sections)
+    arguments.rules = trainer_keys.RULES
+    model.ignore("use_cache")
+    quantization.ignore("bnb_4bit_compute_dtype")
+    lora.ignore("task_type")
     training = trainer_arguments.training(arguments, devices, **DEFAULTS)
     rope, four_bit, eight_bit = (
         model.take("rope_scaling"),
@@ -49,7 +53,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
             "alpha": lora.number("lora_alpha", 32),
             "dropout": lora.number("lora_dropout", 0.05),
             "bias": lora.take("bias"),
-            "target_modules": lora.names("target_modules", "q_proj,k_proj,v_proj,o_proj"),
+            **lora_targets.targets(lora, "target_modules", "q_proj,k_proj,v_proj,o_proj"),
         },
         "training": training,
         "optimizer": trainer_arguments.optimizer(arguments, **DEFAULTS),

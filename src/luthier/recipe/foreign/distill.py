@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign import trainer_arguments, trainer_keys
 from luthier.recipe.foreign.translation import Translation
 
 
@@ -14,6 +14,10 @@ def _share_of_run(config: Translation, key: str) -> Any:
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     names = ("models", "dataset", "distillation", "training", "training_aux")
     models, dataset, loss, arguments, auxiliary = map(config.part, names)
+    arguments.rules = trainer_keys.RULES
+    auxiliary.ignore("logging_steps_fraction")
+    config.ignore("project_name")
+    config.part("model_config").ignore("use_flash_attention")
     training = trainer_arguments.training(arguments, devices, num_train_epochs=auxiliary.number("num_train_epochs", 3))
     chores, corpus = trainer_arguments.schedule_of_chores(arguments, training), dataset.required("name")
     chores["eval"]["rows"] = dataset.number("eval_samples")

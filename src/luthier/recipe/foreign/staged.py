@@ -2,12 +2,22 @@
 
 from typing import Any
 
-from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign import lora_targets, trainer_arguments
 from luthier.recipe.foreign.translation import Translation
 
 PRECISIONS = {None: "auto", "auto": "auto", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
-INHERITED = {"optim": "adamw_8bit", "scheduler": "constant_with_warmup", "neftune_noise_alpha": 5, "save_steps": 30}
 IMPLIED = {"weight_decay": 0.1, "warmup_ratio": 0.05, "seed": 3407, "epochs": 1}
+
+
+def _inherited(config: Translation) -> dict[str, Any]:
+    """What the top of the config sets for every stage that does not set it."""
+    optimizers = {name: name for name in trainer_arguments.OPTIMIZERS}
+    return {
+        "optim": config.choice("optim", optimizers, "adamw_8bit", "optimizer"),
+        "scheduler": config.choice("scheduler", trainer_arguments.SCHEDULES, "constant_with_warmup", "schedule"),
+        "neftune_noise_alpha": config.number("neftune_noise_alpha", 5),
+        "save_steps": config.number("save_steps", 30),
+    }
 
 
 def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -15,7 +25,7 @@ def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[s
         stage.required(key)
     rank = stage.number("lora_rank", 16)
     return {
-        "lora": {"rank": rank, "alpha": rank, "rslora": True, "target_modules": stage.names("target_layers")},
+        "lora": {"rank": rank, "alpha": rank, "rslora": True, **lora_targets.targets(stage, "target_layers")},
         "training": trainer_arguments.training(stage, devices, "batch_size", "epochs", **defaults),
         "optimizer": trainer_arguments.optimizer(stage, "optim", "scheduler", **defaults),
         "checkpoints": {"every": stage.number("save_steps", defaults["save_steps"])},
@@ -24,9 +34,11 @@ def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[s
 
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     dataset, name, base = config.part("dataset"), config.required("model_name"), config.required("base_model")
-    defaults = IMPLIED | {key: config.take(key, value) for key, value in INHERITED.items()}
+    defaults = IMPLIED | _inherited(config)
     tokenizer, project = config.take("tokenizer_model", base), config.take("wandb_project")
-    precision = config.choice("dtype", PRECISIONS, None)
+    precision = config.choice("dtype", PRECISIONS, None, "precision")
+    config.ignore("architecture")
+    dataset.ignore("name")
     return {
         "model": {"name": base, "tokenizer": None if tokenizer == base else tokenizer},
         "data": {

@@ -1,26 +1,57 @@
-"""Reading a foreign config key by key, so that each is mapped, reported as having no effect, or refused."""
+"""Reading a foreign config key by key, with a record of what was read, remarked on and found lacking."""
 
-import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from luthier.errors import InputError
+from luthier.recipe.foreign.key_rules import NO_RULES, KeyRules, is_off
 
-SECRET = re.compile(r"(_key|hub_token|auth_token|hf_token|password|secret)$")
+REMOVE = "Remove it to train without."
+TYPO_SIMILARITY = 0.92
+
+
+def _kind(value: Any) -> str:
+    """What a wrong value is, without showing it: it might be a secret."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    kinds = ((Mapping, "a mapping"), (list, "a list"), (int | float, "a number"))
+    return next((name for kind, name in kinds if isinstance(value, kind)), "text")
 
 
 class Translation:
-    def __init__(self, source: Any, place: str, prefix: str = "") -> None:
+    def __init__(self, source: Any, place: str, prefix: str = "", rules: KeyRules = NO_RULES) -> None:
         if not isinstance(source, Mapping | None):
-            raise InputError(f"{place}: {prefix.rstrip('.')} should hold keys with values, but is {source!r:.40}.")
-        self.source, self.place, self.prefix = {str(key): value for key, value in (source or {}).items()}, place, prefix
+            raise InputError(f"{place}: {prefix.rstrip('.')}: should hold keys with values, but is {_kind(source)}.")
+        self.source = {str(key): value for key, value in (source or {}).items()}
+        self.place, self.prefix, self.rules = place, prefix, rules
         self.asked: set[str] = set()
         self.parts: list[Translation] = []
         self.remarks: list[str] = []
+        self.refusals: list[str] = []
 
     def refuse(self, key: str, cause: str) -> InputError:
         return InputError(f"{self.place}: {self.prefix}{key}: {cause}")
+
+    def lacks(self, key: str, feature: str, fix: str = REMOVE) -> None:
+        """Refuse a key once the whole config is read, so that one message names every such key."""
+        self.asked.add(key)
+        self.refusals.append(f"{self.prefix}{key}: Luthier has no {feature}. {fix}")
+
+    def remark(self, key: str, text: str) -> None:
+        if self.take(key) is not None:
+            self.remarks.append(f"{self.prefix}{key} {text}")
+
+    def ignore(self, keys: str) -> None:
+        """Declare that these keys, separated by spaces, have no effect in this config."""
+        self.rules += KeyRules(idle=keys)
+
+    def peek(self, key: str) -> Any:
+        """A value that decides something else. The key itself is still left to the rules."""
+        return self.source.get(key)
+
+    def is_on(self, key: str) -> bool:
+        return not is_off(self.take(key))
 
     def take(self, key: str, default: Any = None) -> Any:
         self.asked.add(key)
@@ -31,6 +62,15 @@ class Translation:
         self.asked |= self.source.keys()
         return self.source
 
+    def text(self, key: str, default: str | None = None) -> Any:
+        """Empty text counts as unset. A number is text too: YAML reads a subset named 2024 as one."""
+        value = self.take(key)
+        if value is None or value == "" or value is False:
+            return default
+        if isinstance(value, Mapping | list | bool):
+            raise self.refuse(key, f"should be one text, but is {_kind(value)}.")
+        return str(value)
+
     def number(self, key: str, default: float | None = None) -> Any:
         value = self.take(key, default)
         try:
@@ -38,80 +78,74 @@ class Translation:
                 return value if value is None or isinstance(value, int) else float(value)
         except (TypeError, ValueError):
             pass
-        raise self.refuse(key, f"should be a number, but is {value!r:.40}.")
+        raise self.refuse(key, f"should be a number such as 8 or 0.5, but is {_kind(value)}.")
 
     def switch(self, key: str, default: bool | None = False) -> Any:
         value = self.take(key, default)
-        if not isinstance(value, bool | None):
-            raise self.refuse(key, f"should be true or false, but is {value!r:.40}.")
-        return value
+        if value is None:
+            return None
+        word = str(value).strip().lower()
+        if word not in ("true", "false", "1", "0"):
+            raise self.refuse(key, f"should be true or false, but is {_kind(value)}.")
+        return word in ("true", "1")
+
+    def texts(self, key: str, default: Any = ()) -> list[str]:
+        """A list of texts, or one text, exactly as written."""
+        value = self.take(key, default)
+        items = value if isinstance(value, list | tuple) else [value] if value else []
+        if nested := [item for item in items if isinstance(item, Mapping | list)]:
+            raise self.refuse(key, f"should be a list of names, but holds {_kind(nested[0])}.")
+        return [str(item) for item in items if item is not None and item != ""]
 
     def names(self, key: str, default: Any = ()) -> list[str]:
-        value = self.take(key, default)
-        items = value if isinstance(value, list | tuple) else str(value).split(",")
-        return [str(item).strip() for item in items if str(item).strip()]
+        """A list of names, or one text with commas between them."""
+        items = self.texts(key, default)
+        if items and not isinstance(self.take(key, default), list | tuple):
+            items = items[0].split(",")
+        return [item.strip() for item in items if item.strip()]
 
-    def choice(self, key: str, meanings: Mapping[Any, Any], default: Any) -> Any:
-        value = self.take(key, default)
-        if isinstance(value, dict | list) or value not in meanings:
-            raise self.refuse(key, f"{value!r:.40} is not supported. Use one of: {', '.join(map(str, meanings))}.")
+    def choice(self, key: str, meanings: Mapping[Any, Any], default: str | None, feature: str) -> Any:
+        """The meaning of the key's value. Another value is refused, and the default's meaning stands in till then."""
+        value = self.text(key, default)
+        if value not in meanings:
+            known = ", ".join(name for name in meanings if name)
+            self.lacks(key, f"{feature} {value!r:.60}", f"Use one of: {known}.")
+            value = default
         return meanings[value]
 
     def required(self, key: str) -> Any:
-        if (value := self.take(key)) is None:
+        value = self.take(key)
+        if value is False or value in (None, "", []):
             self.require_no_typos()
             raise self.refuse(key, "is missing. Add it.")
         return value
 
-    def part(self, key: str, source: Any = None) -> "Translation":
-        self.parts.append(Translation(self.take(key) if source is None else source, self.place, f"{self.prefix}{key}."))
+    def part(self, key: str, source: Any = None, rules: KeyRules = NO_RULES) -> "Translation":
+        source = (self.take(key) or None) if source is None else source
+        self.parts.append(Translation(source, self.place, f"{self.prefix}{key}.", rules))
         return self.parts[-1]
 
-    def items(self, key: str) -> list["Translation"]:
-        value = self.take(key, [])
+    def items(self, key: str, rules: KeyRules = NO_RULES) -> list["Translation"]:
+        value = self.take(key) or []
         if not isinstance(value, list | dict):
-            raise self.refuse(key, f"should be a list, but is {value!r:.40}.")
-        return [
-            self.part(f"{key}.{name}", item or {})
-            for name, item in (value.items() if isinstance(value, dict) else enumerate(value))
-        ]
+            raise self.refuse(key, f"should be a list, but is {_kind(value)}.")
+        named = value.items() if isinstance(value, dict) else enumerate(value)
+        return [self.part(f"{key}.{name}", item or {}, rules) for name, item in named]
 
-    def forbid(self, *keys: str, cause: str) -> None:
-        for key in keys:
-            if self.take(key):
-                raise self.refuse(key, cause)
-
-    def remark(self, key: str, text: str) -> None:
-        if self.take(key) is not None:
-            self.remarks.append(f"{self.prefix}{key} {text}")
-
-    def _all(self) -> Iterator["Translation"]:
+    def with_parts(self) -> Iterator["Translation"]:
         yield self
         for part in self.parts:
-            yield from part._all()
+            yield from part.with_parts()
+
+    def unread(self) -> list[str]:
+        """The keys that are set and were not translated."""
+        return [key for key, value in self.source.items() if key not in self.asked and value is not None]
 
     def require_no_typos(self) -> None:
-        for key in self.source.keys() - self.asked:
-            if nearest := get_close_matches(key, self.asked - self.source.keys(), n=1, cutoff=0.92):
+        absent = {key for key in (*self.asked, *self.rules.lacking_names()) if key not in self.source}
+        for key in self.unread():
+            if self.rules.knows(key):
+                continue
+            spelling = key.strip().lower().replace("-", "_").replace(" ", "_")
+            if nearest := get_close_matches(spelling, sorted(absent), n=1, cutoff=TYPO_SIMILARITY):
                 raise self.refuse(key, f"no such setting. Did you mean {nearest[0]}?")
-
-    def notes(self) -> list[str]:
-        """Never with a value, which might be a secret."""
-        idle, notes = [], []
-        for part in self._all():
-            part.require_no_typos()
-            idle += [part.prefix + key for key in part.source if key not in part.asked]
-            notes += part.remarks
-        notes += [
-            f"{key} is not read or stored. Put secrets in the environment or in .env."
-            for key in idle
-            if SECRET.search(key)
-        ]
-        idle = [key for key in idle if not SECRET.search(key)]
-        return notes + ([f"These keys have no effect here: {', '.join(idle)}."] if idle else [])
-
-
-def without_nulls(settings: Any) -> Any:
-    if isinstance(settings, dict):
-        return {key: without_nulls(value) for key, value in settings.items() if value is not None}
-    return [without_nulls(item) for item in settings] if isinstance(settings, list) else settings

@@ -1,0 +1,184 @@
+"""Axolotl's data sets and templates, as a recipe's sources and data settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from luthier.recipe.foreign import axolotl_prompts, places, templates
+from luthier.recipe.foreign.axolotl_keys import DATASET_RULES
+from luthier.recipe.foreign.templates import Prompt
+from luthier.recipe.foreign.translation import Translation
+from luthier.recipe.schema import JINJA_SUFFIXES
+
+LOADERS = ("json", "csv", "parquet", "arrow", "text")
+ASSISTANT = {"assistant", "gpt"}
+CHAT_KEYS = "field_* message_* roles roles_to_train train_on_eos train_on_eot chat_template chat_template_jinja"
+TURN_KEYS = {
+    "message_field_role": "role",
+    "message_field_content": "content",
+    "message_field_training": "train",
+    "message_field_training_detail": "train_detail",
+    "field_thinking": "reasoning_content",
+    "field_human": "user",
+    "field_model": "assistant",
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    config: Translation
+    sources: list[dict[str, Any]]
+    format: str
+    prompt: Prompt | None
+
+
+def _data_files(dataset: Translation, split: str) -> list[str]:
+    by_split = dataset.take("data_files")
+    if not isinstance(by_split, Mapping):
+        return dataset.texts("data_files")
+    if not (files := dataset.part("data_files", {split: by_split.get(split)}).texts(split)):
+        raise dataset.refuse("data_files", f"lists no files for the split {split}. Add them, or set split.")
+    return files
+
+
+def _locations(dataset: Translation, default_split: str) -> list[dict[str, Any]]:
+    dataset.required("path")
+    path = dataset.text("path")
+    if "://" in path and not path.startswith(("hf://datasets/", "https://huggingface.co/datasets/")):
+        dataset.lacks("path", "reader for URLs or cloud storage", "Download the data, and give its path.")
+    common = {"path": path, "subset": dataset.text("name"), "revision": dataset.text("revision")}
+    split = dataset.text("split", dataset.text("train_on_split", ""))
+    name, bracket, bounds = split.partition("[")
+    files = _data_files(dataset, name or default_split)
+    if not files:
+        if not split and default_split != "train" and places.is_hub_name(dataset, path):
+            split = default_split
+        return [common | {"split": each.strip() or None} for each in split.split("+")]
+    if bracket and len(files) > 1:
+        dataset.lacks("split", "slice across several data_files", "List the data set once for each file.")
+    # Files that are named are read whatever their names: `datasets` calls them all `train`.
+    common["split"] = f"train[{bounds}" if bracket else None
+    if path in LOADERS:
+        return [common | {"path": file} for file in files]
+    is_local = places.root_of(dataset, path) is not None
+    return [
+        common | {"path": file} if is_local and places.root_of(dataset, file) else common | {"files": file}
+        for file in files
+    ]
+
+
+def _turn_names(dataset: Translation) -> dict[str, str]:
+    names = {str(old): new for new, old in dataset.part("message_property_mappings").take_all().items()}
+    names |= {old: new for key, new in TURN_KEYS.items() if (old := dataset.text(key))}
+    roles = dataset.part("roles")
+    for role in roles.source:
+        names |= dict.fromkeys(roles.texts(role), role)
+    return names
+
+
+def _require_answers_trained(dataset: Translation, turn_names: dict[str, str], trains_all: bool) -> None:
+    roles = {turn_names.get(role, role) for role in dataset.names("roles_to_train", "assistant")}
+    if not trains_all and not (roles and roles <= ASSISTANT):
+        fix = "Set it to [assistant], or use train_on_inputs for all turns."
+        dataset.lacks("roles_to_train", "choice of speakers to train", fix)
+    for key in ("train_on_eos", "train_on_eot"):
+        if dataset.text(key, "turn") not in (("turn", "all") if trains_all else ("turn",)):
+            dataset.lacks(key, "choice of end tokens: each trained turn's is trained", "Set it to turn.")
+
+
+def _chat_fields(dataset: Translation, trains_all: bool) -> dict[str, Any]:
+    turn_names = _turn_names(dataset)
+    _require_answers_trained(dataset, turn_names, trains_all)
+    if dataset.text("template_thinking_key", "thinking") not in ("thinking", "reasoning_content"):
+        fix = "Have the template read reasoning_content."
+        dataset.lacks("template_thinking_key", "other name under which a template gets the reasoning", fix)
+    columns = {name: dataset.text(f"field_{name}") for name in ("messages", "tools", "system")}
+    if not any(columns.values()):
+        return {"turn_names": turn_names}
+    return {"turn_names": turn_names, "columns": {name: column or name for name, column in columns.items()}}
+
+
+def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Prompt | None, dict[str, Any]]:
+    """The row format, the prompt and the source's own settings for a data set's `type`."""
+    if kind in ("chat_template", "sharegpt", None):
+        return "chat" if kind else "auto", None, _chat_fields(dataset, trains_all)
+    dataset.ignore(CHAT_KEYS)
+    if kind in ("completion", "pretrain"):
+        return "text", None, {"columns": {"text": dataset.text("field", dataset.text("text_column", "text"))}}
+    if isinstance(kind, Mapping):
+        prompt, columns = axolotl_prompts.custom(dataset.part("type"))
+        return "alpaca", prompt, {"columns": columns}
+    if built_in := axolotl_prompts.built_in(dataset, dataset.text("type")):
+        return "alpaca", built_in[0], {"columns": built_in[1]}
+    fix = "Use alpaca, chat_template or completion, or describe the rows with field_instruction and format."
+    dataset.lacks("type", f"prompt strategy {kind!r:.60}", fix)
+    return "auto", None, {}
+
+
+def _dataset(dataset: Translation, key: str, trains_all: bool) -> Dataset:
+    kind = dataset.take("type") or ("pretrain" if key == "pretraining_dataset" else None)
+    row_format, prompt, fields = _reading(dataset, kind, trains_all)
+    locations = _locations(dataset, "test" if key == "test_datasets" else "train")
+    return Dataset(dataset, [location | fields for location in locations], row_format, prompt)
+
+
+def read(config: Translation, key: str) -> list[Dataset]:
+    """The data sets under `datasets`, `test_datasets` or `pretraining_dataset`."""
+    given = config.take(key)
+    if given and isinstance(given, str) and key == "pretraining_dataset":
+        given = {"path": given}
+    is_single = isinstance(given, Mapping) and "path" in given
+    entries = [config.part(key, given, DATASET_RULES)] if is_single else config.items(key, DATASET_RULES)
+    return [_dataset(entry, key, config.switch("train_on_inputs")) for entry in entries]
+
+
+def sources(datasets: list[Dataset]) -> list[dict[str, Any]]:
+    return [source for dataset in datasets for source in dataset.sources]
+
+
+def _jinja(holder: Translation) -> str:
+    """`chat_template_jinja` is a template or the path of one."""
+    holder.required("chat_template_jinja")
+    text: str = holder.text("chat_template_jinja")
+    if "{" in text:
+        return templates.stored(holder, text, ".jinja")
+    root = places.root_of(holder, text)
+    path = root / text if root else Path(text)
+    if not text.lower().endswith(JINJA_SUFFIXES) or not path.is_file():
+        raise holder.refuse("chat_template_jinja", "is neither a template nor a .jinja file. Check the path.")
+    return str(path)
+
+
+def _chat_template(config: Translation, dataset: Translation) -> str | None:
+    keys = ("chat_template", "chat_template_jinja")
+    own = [dataset.take(key) for key in keys]
+    holder = dataset if any(own) else config
+    if dataset.text("conversation"):
+        return templates.named(dataset, "conversation")
+    name = holder.text("chat_template", "jinja" if holder.take("chat_template_jinja") else "tokenizer_default")
+    if name == "jinja":
+        return _jinja(holder)
+    holder.ignore("chat_template_jinja")
+    return None if name == "tokenizer_default" else templates.named(holder, "chat_template")
+
+
+def _prompt_template(config: Translation, prompt: Prompt) -> str:
+    return "alpaca" if prompt == axolotl_prompts.ALPACA else templates.stored(config, prompt.as_json(), ".json")
+
+
+def template(config: Translation, datasets: list[Dataset]) -> str | None:
+    """The one template that all data sets are written with."""
+    prompts = {dataset.prompt for dataset in datasets if dataset.prompt}
+    chats = {_chat_template(config, each.config) for each in datasets if each.format in ("chat", "auto")}
+    for key in ("chat_template", "chat_template_jinja"):
+        if key in config.unread() and config.peek(key) != "tokenizer_default":
+            config.remark(key, "is not applied: no data set is written with it, and it is not saved with the model.")
+    config.take("chat_template")
+    if all(dataset.prompt for dataset in datasets) and len(prompts) == 1:
+        return _prompt_template(config, prompts.pop())
+    if len(chats) > 1 or prompts - {axolotl_prompts.ALPACA}:
+        config.lacks("datasets", "template for each data set", "Give them all the same type and template.")
+    elif prompts:
+        config.remarks.append("The data sets mix types, so Alpaca rows go through the chat template, not their prompt.")
+    return chats.pop() if chats else None

@@ -1,0 +1,50 @@
+"""What the user is told about a translated config: one refusal for all that Luthier lacks, or else the notes."""
+
+import re
+
+from luthier.errors import InputError
+from luthier.recipe.foreign.key_rules import is_off
+from luthier.recipe.foreign.translation import REMOVE, Translation
+
+SECRET = re.compile(r"(_key|hub_token|auth_token|access_token|hf_token|password|secret|webhook_url)$")
+
+
+def require_supported(config: Translation) -> None:
+    lines = []
+    for part in config.with_parts():
+        for key in part.unread():
+            if (feature := part.rules.feature(key)) and not is_off(part.source[key]):
+                lines.append(f"{part.prefix}{key}: Luthier has no {feature}. {REMOVE}")
+        lines += part.refusals
+    if lines:
+        raise InputError("\n".join(f"{config.place}: {line}" for line in dict.fromkeys(lines))) from None
+
+
+def notes(config: Translation) -> list[str]:
+    """Keys are named without their values, which might be secrets."""
+    remarks, idle, unknown = [], [], []
+    for part in config.with_parts():
+        remarks += part.remarks
+        for key in part.unread():
+            name, value = part.prefix + key, part.source[key]
+            if SECRET.search(key):
+                if not is_off(value) and value is not True:
+                    remarks.append(f"{name} is not read or stored. Put secrets in the environment or in .env.")
+            elif part.rules.feature(key):
+                continue  # It is off, or the config would have been refused.
+            elif difference := part.rules.difference(key):
+                if not is_off(value):
+                    remarks.append(f"{name} is not applied: {difference}.")
+            elif part.rules.is_idle(key):
+                idle.append(name)
+            else:
+                unknown.append(name)
+    if unknown:
+        remarks.insert(
+            0,
+            f"Luthier does not know these keys, and trains without them: {', '.join(unknown)}. "
+            "If they change the job in their own tool, this run differs from it.",
+        )
+    if idle:
+        remarks.append(f"These keys have no effect here: {', '.join(idle)}.")
+    return list(dict.fromkeys(remarks))
