@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt
 
-.PHONY: demo test lint benchmark llama-cpp
+.PHONY: demo test lint benchmark llama-cpp ollama
 
 demo: .venv/base
 	$(BIN)/luthier train examples/tickets.csv --epochs 3 --eval-rows 20
@@ -16,12 +16,13 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The GGUF tests compare with real llama.cpp, and are skipped without it.
-llama-cpp: .tools/llama.cpp/bin/llama-server
+# The GGUF tests compare with real llama.cpp and Ollama, and are skipped without them.
+llama-cpp: .tools/llama.cpp
+ollama: .tools/ollama
 
-.tools/llama.cpp/bin/llama-server:
-	@command -v micromamba >/dev/null || { echo "make llama-cpp needs micromamba on the PATH: see https://mamba.readthedocs.io" >&2; exit 1; }
-	micromamba create -y -q -p .tools/llama.cpp -c conda-forge 'llama.cpp=*=cpu*'
+.tools/%:
+	@command -v micromamba >/dev/null || { echo "Installing $* needs micromamba on the PATH: see https://mamba.readthedocs.io" >&2; exit 1; }
+	micromamba create -y -q -p $@ -c conda-forge '$*=*=cpu*' || { rm -rf $@; exit 1; }
 
 # make benchmark MATHS=gsm8k.jsonl SHORT=banking77.csv
 benchmark: .venv/dev

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -21,6 +23,8 @@ from luthier.data.example import Example
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+INPUTS = ROOT / "tests" / "inputs"
+END = "<|im_end|>"
 COLOURS = ("red", "blue", "green")
 
 
@@ -42,6 +46,12 @@ def pairs(count):
 def chat(*contents, system=None):
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
     return {"messages": [{"role": "system", "content": system}] * (system is not None) + turns}
+
+
+def offered_flags(question):
+    """The first --prompt and --answer that a question offers, as options."""
+    words = shlex.split(re.search(r"--prompt \S.* --answer .*", str(question))[0])
+    return {"prompt": words[1], "answer": words[3]}
 
 
 def example(tokens, prompt=1):

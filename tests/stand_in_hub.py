@@ -39,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
         if found[2] != "resolve":
             siblings, private = [{"rfilename": name} for name in files], found[1] in self.server.private
             return self.reply({"id": found[1], "sha": commit, "siblings": siblings, "private": private})
+        if self.server.gated:
+            return self.reply({"error": "Access is restricted"}, 401, X_Error_Code="GatedRepo")
         if found[3] not in files:
             return self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         body = files[found[3]]
@@ -87,7 +89,7 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def stand_in_hub(monkeypatch, cache):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.repositories, server.requests = {}, []
+    server.repositories, server.requests, server.gated = {}, [], False
     server.private, server.large_files, server.refuses = set(), {}, None
     endpoint = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import example, losses, plain_loss
 from tiny import ARCHITECTURES, make_model
+from transformers import AutoModelForCausalLM
 
 from luthier.kernels import attention, tree, tree_attention
 from luthier.kernels.lora_linear import fused_linear
@@ -108,7 +109,17 @@ def test_fused_layers_outlast_changes_of_mode(tiny):
     model.train().eval().train()
     inputs = torch.rand(3, 32, requires_grad=True)
     assert "RmsNorm" in model.transformer.model.norm(inputs).grad_fn.name()
-    assert not getattr(model.transformer, "use_kernels", False)
+
+
+def test_the_hub_s_kernels_are_never_asked_for(tiny, monkeypatch):
+    asked, from_pretrained = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM,
+        "from_pretrained",
+        lambda *name, **options: asked.append(options.get("use_kernels")) or from_pretrained(*name, **options),
+    )
+    load(tiny())
+    assert asked[0] is False
 
 
 @pytest.mark.parametrize("gain", [0.0, 1e-9])

@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import torch
 from helpers import ROOT, chat, plain_model
+from test_chat_templates import BRACKETS
 from tiny import CHATML, WORDS, make_model, make_tokenizer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
@@ -210,3 +211,17 @@ def test_a_file_that_fails_its_check_is_not_kept(tiny, monkeypatch, out):
     with pytest.raises(RunError, match="not kept"):
         luthier.export(tiny(), "gguf", out, quant="Q4_0")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("template", [CHATML, BRACKETS])
+def test_llama_cpp_writes_tools_as_training_did_for_a_template_without_them(llama_cpp, train, inspect, tiny, template):
+    Path("chat.jinja").write_text(template)
+    options = {"template": "chat.jinja", "system": "Be brief.", "model": tiny(max_position_embeddings=4096)}
+    file = luthier.export(train(steps=1, **options), "gguf", "model.gguf", quant="F32")["file"]
+    calls = [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "sky"}'}}] * 2
+    turns = [TURNS[2], {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "blue"}] * 2]
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Sky", "parameters": {}}}]
+    row = {"messages": [*turns, {"role": "assistant", "content": "yes"}], "tools": tools}
+    (item,) = inspect([row], train_on="last", **options)["preview"]
+    with serving(file) as ask:
+        assert ask("apply-template", messages=turns, tools=tools)["prompt"] == item["spans"][0]["text"]

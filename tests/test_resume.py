@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from luthier.model.root import Model
 from luthier.runs.history import History
 from luthier.runs.lock import locked
 from luthier.training import learner
+from luthier.training.updates import Updater
 
 
 def step(number, stage=1):
@@ -134,15 +136,26 @@ def test_the_best_step_is_kept_and_patience_ends_the_run(train, inspect, tiny):
     assert measured == pytest.approx(curve[best], rel=1e-4) == run.result["after"]["loss"]
 
 
-def test_a_diverging_run_stops_and_keeps_no_ruined_weights(cli, tiny, data):
-    status, _, err = cli(
-        "train", data, "--model", tiny(), "--lr", 1e30, "--steps", 12, "--out", "run", "--save-every", 1
-    )
+def test_a_diverging_run_stops_and_keeps_no_ruined_weights(cli, tiny, data, monkeypatch):
+    update, numbers = Updater.update, count(1)
+
+    def ruin_at_step_3(updater, lr, norm):
+        update(updater, lr, norm)
+        if next(numbers) == 3:
+            next(iter(updater.parameters.values())).data.fill_(float("nan"))
+
+    monkeypatch.setattr(Updater, "update", ruin_at_step_3)
+    status, _, err = cli("train", data, "--model", tiny(), "--steps", 12, "--out", "run", "--save-every", 1)
     run = luthier.Run("run")
-    assert (status, run.status, run.output.exists()) == (1, "failed", False)
-    assert "diverged" in err
-    assert all(loss > 0 for loss in losses(run))
-    assert all(each.isfinite().all() for folder in run.path.glob("checkpoints/*") for each in weights(folder).values())
+    assert (status, run.status, run.output.exists(), "diverged" in err) == (1, "failed", False, True)
+    assert sorted(path.name for path in run.path.glob("checkpoints/*")) == ["stage-1-step-1", "stage-1-step-2"]
+    tensors = [each for folder in run.path.glob("checkpoints/*") for each in weights(folder).values()]
+    assert tensors and all(each.isfinite().all() for each in tensors)
+
+
+def test_too_high_a_learning_rate_ends_the_run_after_five_skipped_steps(cli, tiny, data):
+    status, _, err = cli("train", data, "--model", tiny(), "--lr", 1e30, "--steps", 12, "--out", "run")
+    assert (status, "diverged" in err, len(luthier.Run("run").events("skipped"))) == (1, True, 5)
 
 
 def failing_forward(monkeypatch, fails):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import datasets
+import fsspec
 import pytest
 import torch
 from helpers import assert_same_weights
@@ -114,3 +115,55 @@ def test_sources_are_joined_in_order_up_to_the_limit(answers, stream):
     write_folder(".", {"b.jsonl": rows("a", "b"), "a.csv": b"q,a\np,c\np,d\n"})
     assert answers(["b.jsonl", "a.csv"], stream=stream) == "abcd"
     assert answers(["b.jsonl", "a.csv"], limit=3, stream=stream) == "abc"
+
+
+@pytest.mark.parametrize("pattern", ["[!t]*", "[^t]*", "[a-c]?.jsonl", "**/t*", "*"])
+def test_a_glob_means_what_it_does_to_fsspec(answers, pattern):
+    names = ["a1.jsonl", "^.jsonl", "t.jsonl", "sub/t2.jsonl"]
+    write_folder("set", {name: rows(str(number)) for number, name in enumerate(names)})
+    matched = [
+        Path(path).relative_to(Path("set").absolute()).as_posix()
+        for path in fsspec.filesystem("file").glob(f"set/{pattern}")
+    ]
+    expected = [str(number) for number, name in enumerate(names) if {name, name.split("/")[0]} & set(matched)]
+    assert sorted(answers(None, set={"data.sources": {"path": "set", "files": pattern}})) == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/a.jsonl", "test/train_like.jsonl"],
+        ["my_train/test_set.jsonl", "dev/training.jsonl", "testing/b.jsonl"],
+        ["a_train.jsonl", "contest.train.jsonl", "x-test-1.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"],
+        ["train/b.jsonl", "test/train-00000-of-00001.jsonl"],
+    ],
+)
+def test_splits_are_those_of_datasets(answers, names):
+    write_folder("set", {name: rows(str(number)) for number, name in enumerate(names)})
+    for split, theirs in datasets.load_dataset("set", cache_dir="cache").items():
+        assert answers("set", split=split) == "".join(theirs["answer"])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("split", ["train[:20%]", "train[25%:]", "train[2:5]", "train[-2:]", "train[:-45%]"])
+def test_slices_are_those_of_datasets(answers, split, stream):
+    write_folder("set", {"train-1.jsonl": rows(*"abc"), "train-2.jsonl": rows(*"defghij"), "test.jsonl": rows("t")})
+    expected = "".join(datasets.load_dataset("set", split=split, cache_dir="cache")["answer"])
+    assert answers("set", split=split, stream=stream) == expected
+    assert answers("set/train*", split=split, stream=stream) == expected
+
+
+def test_brackets_in_a_folder_s_name_are_part_of_it(answers, monkeypatch):
+    write_folder("set [1]", {"a.jsonl": rows("a"), "b.jsonl": rows("b")})
+    assert answers("set [1]") == answers("set [1]/*.jsonl") == "ab"
+    monkeypatch.chdir("set [1]")
+    Path("recipe.yaml").write_text("data: '*.jsonl'")
+    assert answers("*.jsonl") == answers(None, config="recipe.yaml") == "ab"
+
+
+def test_a_gated_data_set_says_so(inspect, hub):
+    hub.repositories["team/gated"], hub.gated = {"train.jsonl": rows("a")}, True
+    for stream in (False, True):
+        with pytest.raises(InputError, match=r"is a gated data set\. Ask for access"):
+            inspect("team/gated", stream=stream)

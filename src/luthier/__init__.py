@@ -29,6 +29,10 @@ __all__ = [
 _HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run"}
 
 
+def __dir__() -> list[str]:
+    return sorted({*__all__, "__version__"})
+
+
 def __getattr__(name: str) -> Any:
     # Importing on first use keeps `luthier --help` instant.
     if name not in __all__:

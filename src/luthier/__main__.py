@@ -1,5 +1,6 @@
 """The entry point of the `luthier` command and of `python -m luthier`."""
 
+import signal
 import sys
 
 from luthier.heap import restart_with_tuned_heap
@@ -12,6 +13,8 @@ def start() -> None:
         restart_with_tuned_heap()
     from luthier.cli.main import main
 
+    # As an exception, it lets an export or a cache remove what it has half written.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     main()
 
 

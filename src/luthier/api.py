@@ -2,26 +2,30 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from luthier.checks import require_inputs, require_model, require_sources
-from luthier.errors import InputError, did_you_mean
+from luthier.checks import require_at_least, require_inputs, require_model, require_sources
+from luthier.errors import InputError, did_you_mean, explaining_os_errors
 from luthier.recipe import keys
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
 from luthier.recipe.schema import Export, Recipe, Source
-from luthier.runs.events import drop_unfinished_line
+from luthier.runs.ending import restore_result
+from luthier.runs.events import drop_unfinished_line, finite
 from luthier.runs.lock import locked
+from luthier.runs.moves import with_moved_inputs, with_moved_model
 from luthier.runs.queue import wait_for_turn
-from luthier.runs.run import Listener, Run, require_unused
+from luthier.runs.run import Listener, Run, is_run, require_unused
 
 PathLike = str | os.PathLike[str]
 TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
+_RANDOM_STATE = threading.RLock()
 
 
 def _as_sources(data: Any) -> Any:
@@ -38,9 +42,16 @@ def _as_sources(data: Any) -> Any:
 
 def build_recipe(data: Any, config: Config, overrides: Overrides, options: Mapping[str, Any]) -> Recipe:
     if isinstance(data, Recipe):
+        if config is not None:
+            raise InputError("data: is a whole recipe, and config is another. Give one, and changes to it with `set`.")
         data, config = None, data
     sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
-    return load_recipe(config, {**options, **sources}, overrides)
+    recipe = load_recipe(config, {**options, **sources}, overrides)
+    if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
+        start = Path(recipe.model.start_from or recipe.model.name)
+        if start.is_absolute() and not start.exists():
+            return with_moved_model(Run(folder), recipe)
+    return recipe
 
 
 @contextmanager
@@ -55,10 +66,26 @@ def libraries() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator[None]:
+    """Torch has one random state for a whole process, so threads that seed it go one after another."""
+    if not needed:
+        yield
+        return
+    if not _RANDOM_STATE.acquire(blocking=False):
+        _progress(listener)("Waiting for the run in another thread")
+        _RANDOM_STATE.acquire()
+    try:
+        yield
+    finally:
+        _RANDOM_STATE.release()
+
+
 def _progress(listener: Listener | None) -> Callable[[str], None]:
     return lambda text: listener({"event": "phase", "name": text}) if listener else None
 
 
+@explaining_os_errors()
 def inspect(
     data: Any = None,
     *,
@@ -69,6 +96,7 @@ def inspect(
     **options: Any,
 ) -> dict[str, Any]:
     """What `train` would learn from, as `luthier inspect --json` prints it. No weights are loaded."""
+    require_at_least(0, rows=rows)
     recipe = build_recipe(data, config, set, options)
     require_inputs(recipe)
     with libraries():
@@ -78,18 +106,20 @@ def inspect(
     return stages[0] | ({"stages": stages} if len(stages) > 1 else {})
 
 
+@explaining_os_errors()
 def dry_run(
     data: Any = None, *, config: Config = None, set: Overrides = (), on_event: Listener | None = None, **options: Any
 ) -> dict[str, Any]:
     """The plan, with the memory and time measured on a few real steps. Nothing is kept."""
     recipe = build_recipe(data, config, set, options)
     require_inputs(recipe)
-    with libraries():
+    with _taking_turns(on_event), libraries():
         from luthier.training.launch import rehearse
 
-        return rehearse(recipe, on_event, _progress(on_event))
+        return dict(finite(rehearse(recipe, on_event, _progress(on_event))))
 
 
+@explaining_os_errors()
 def train(
     data: Any = None,
     *,
@@ -110,12 +140,13 @@ def train(
     require_inputs(recipe)
     if os.environ.get("RANK", "0") == "0":
         require_unused(recipe.out)
-    with libraries():
+    with _taking_turns(on_event, needed=not detach), libraries():
         from luthier.training.launch import begin
 
         return begin(recipe, on_event, _progress(on_event), detach=detach, queue=queue)
 
 
+@explaining_os_errors()
 def resume(
     run: PathLike,
     *,
@@ -129,13 +160,16 @@ def resume(
     opened = Run.open(run, on_event)
     opened.writes = os.environ.get("RANK", "0") == "0"
     if opened.status == "done":
+        restore_result(opened)
         return opened
-    with ExitStack() as stack:
-        lock = None
+    with _taking_turns(on_event, needed=not detach), ExitStack() as stack:
+        lock, has_log = None, opened.events_path.exists()
         if opened.writes:
             lock = stack.enter_context(locked(opened.path))
             drop_unfinished_line(opened.events_path)
-        recipe = load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set)
+        recipe = with_moved_inputs(opened, load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set))
+        if not has_log:
+            opened.emit("notice", text="events.jsonl was missing, so the run's curves begin where it goes on.")
         require_inputs(recipe)
         if queue and not detach and not wait_for_turn(opened):
             return opened
@@ -165,6 +199,7 @@ def _pattern(extract: str | None) -> re.Pattern[str] | None:
         raise InputError(f"--extract {extract}: is not a regular expression ({error}). Try '#### (.+)'") from None
 
 
+@explaining_os_errors()
 def evaluate(
     target: PathLike,
     data: Any = None,
@@ -179,6 +214,7 @@ def evaluate(
     **options: Any,
 ) -> dict[str, Any]:
     """Score a run, checkpoint, adapter or model, as `luthier eval --json` prints it."""
+    require_at_least(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
     recipe, pattern = target_recipe(target, data, set, options), _pattern(extract)
     if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
         raise InputError(f"--save {save}: exists already, or its folder does not. Name a new file.")
@@ -188,9 +224,11 @@ def evaluate(
 
         wanted = generate or pattern or save or max_new_tokens
         generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
-        return evaluate_target(Target(recipe.model, recipe.runtime), recipe.data, generation, base, _progress(on_event))
+        opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        return evaluate_target(opened, recipe.data, generation, base, _progress(on_event))
 
 
+@explaining_os_errors()
 def generate(
     model: PathLike,
     prompts: Any,
@@ -205,14 +243,17 @@ def generate(
     **options: Any,
 ) -> dict[str, Any]:
     """Write a model's answers to `out` as training data. Called again, it goes on where it stopped."""
+    require_at_least(1, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    require_at_least(0, seed=seed)
+    require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(model, prompts, set, options)
     if Path(out).suffix != ".jsonl" or Path(out).is_dir():
         raise InputError(f"--out {out}: should be a file whose name ends in .jsonl.")
-    with libraries():
+    with _taking_turns(on_event), libraries():
         from luthier.results.answer_file import write_answers
         from luthier.results.target import Target
 
-        target = Target(recipe.model, recipe.runtime)
+        target = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
         return write_answers(
             target,
             recipe.data,
@@ -225,26 +266,29 @@ def generate(
         )
 
 
+@explaining_os_errors()
 def chat(
     target: PathLike,
-    message: str,
+    message: str | Sequence[Mapping[str, Any]],
     *,
     system: str | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0.0,
     set: Overrides = (),
 ) -> str:
-    """One reply, prompted and stopped as in training."""
+    """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far."""
+    require_at_least(1, max_new_tokens=max_new_tokens)
+    require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(target, None, set, {})
     with libraries():
-        from luthier.data.samples import Turn
-        from luthier.results.conversation import reply
+        from luthier.results.conversation import reply, turns_of
         from luthier.results.target import Target
 
-        opened, turns = Target(recipe.model, recipe.runtime), [Turn("user", message)]
+        turns, opened = turns_of(message), Target(recipe.model, recipe.runtime, recipe.data.chat_template)
         return reply(opened, turns, system=system, max_new_tokens=max_new_tokens, temperature=temperature).text
 
 
+@explaining_os_errors()
 def export(run: PathLike, to: str, out: PathLike, *, set: Overrides = (), **options: Any) -> dict[str, Any]:
     """`options` are the keys of a recipe's `export`: dtype, quant, merge and public."""
     given = {"to": to, "out": os.fspath(out)} | {name: value for name, value in options.items() if value is not None}

@@ -1,11 +1,21 @@
 """Refusals that need no slow import."""
 
+import math
+from numbers import Integral, Real
 from pathlib import Path
 
 from luthier.display import program
 from luthier.errors import InputError, nearest_neighbour
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
+
+
+def require_at_least(least: float, **arguments: object) -> None:
+    """Refuse the numbers that the command line would. They must be whole if `least` is."""
+    kind, name_of_kind = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
+    for name, value in arguments.items():
+        if not isinstance(value, kind) or isinstance(value, bool) or not least <= float(value) < math.inf:
+            raise InputError(f"{name}: should be {name_of_kind} of at least {least:g}, but is {value!r:.40}.")
 
 
 def require_model(name: str, flag: str) -> None:

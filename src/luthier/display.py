@@ -36,9 +36,10 @@ def program() -> str:
 
 
 def amount(count: float) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e4, "")):
-        if count >= size and suffix:
-            return f"{count / size:.3g}{suffix}"
+    rounded = float(f"{count:.3g}")  # First, so that 999.6M becomes 1B.
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if rounded >= size:
+            return f"{rounded / size:g}{suffix}"
     return f"{count:,.0f}"
 
 
@@ -55,7 +56,10 @@ def gigabytes(size: float) -> str:
 
 
 def file_size(size: float) -> str:
-    return gigabytes(size) if size >= 1e9 else f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+    for unit, name in ((1e3, "kB"), (1e6, "MB")):
+        if round(size / unit, 1) < 1000:
+            return f"{size / unit:.1f} {name}"
+    return gigabytes(size)
 
 
 def duration(seconds: float) -> str:

@@ -1,11 +1,15 @@
 """The endings that users see as a message instead of a traceback."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS)
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
@@ -39,24 +43,41 @@ def first_line(error: BaseException) -> str:
 
 
 def hub_refusal(error: BaseException, what: str) -> str | None:
-    """Why the Hub will not give out a repository that exists, if that is what the error or its cause says."""
+    """Why a download failed, if the error or its cause shows that neither the name nor the connection is to blame."""
+    from huggingface_hub import constants
     from huggingface_hub.errors import GatedRepoError
 
-    if not any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
-        return None
-    return (
-        f"is a gated {what}. Ask for access on its page on the Hub, then put a token of that account "
-        "in HF_TOKEN, in the environment or in .env."
-    )
+    for each in (error, error.__cause__):
+        if isinstance(each, GatedRepoError):
+            return (
+                f"is a gated {what}. Ask for access on its page on the Hub, then put a token of that account "
+                "in HF_TOKEN, in the environment or in .env."
+            )
+        if isinstance(each, OSError) and each.errno in (*REFUSED, *DISK_FULL, errno.ENOTDIR):
+            return (
+                f"cannot be downloaded to {constants.HF_HUB_CACHE} ({each.strerror}). "
+                "Set HF_HOME to a folder that you can write to and that has free space."
+            )
+    return None
 
 
 def explain_os_error(error: OSError) -> str:
     """A failure to read or write, with its place and what to do."""
     place = f"{error.filename}: " if error.filename else ""
-    is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)
-    fix = "Check the permissions." if is_refused else "Check the disk's free space." if is_full else "Check that path."
+    fixes = dict.fromkeys(REFUSED, "Check the permissions.")
+    fixes |= dict.fromkeys(DISK_FULL, "Check the disk's free space.")
+    fix = fixes.get(error.errno or errno.ENOSPC, "Check that path.")  # Some libraries give a full disk no number.
     return f"{place}{error.strerror or first_line(error)}. {fix}"
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(explain_os_error(error)) from error
 
 
 def require(module: str, purpose: str, extra: str) -> Any:

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, and the per-machine cache."""
 
+import fcntl
 import glob
 import hashlib
 import json
@@ -7,13 +8,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from luthier.errors import RunError
+from luthier.display import short_path
+from luthier.errors import InputError, RunError
 
 PARTIAL = ".partial-"
 CONFIGS = ("config.json", "adapter_config.json")
@@ -70,16 +72,61 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def read_stored(path: Path, fix: str) -> dict[str, Any]:
+    """A JSON object that Luthier wrote. If it is damaged, the error ends with `fix`."""
+    try:
+        if isinstance(content := read_json(path), dict):
+            return content
+        cause = "is damaged"
+    except FileNotFoundError:
+        cause = "is missing"
+    except ValueError:
+        cause = "is damaged" if path.stat().st_size else "is empty"
+    raise InputError(f"{short_path(path)}: {cause}. {fix}")
+
+
+def _lock_folder(path: Path, stack: ExitStack, *, wait: bool) -> bool:
+    """Hold a lock on the folder until the stack closes. False if another process has it, or if none can be taken."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError:
+        return False
+    return True
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the staging folders of processes that were killed. A living process holds the lock on its own."""
+    for path in folder.glob(f"{PARTIAL}????????-*"):
+        with ExitStack() as stack:
+            if _lock_folder(path, stack, wait=False):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """Yield a new hidden folder beside `path`, which is removed afterwards."""
+    staging = partial_path(path)
+    staging.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as own:
+        with ExitStack() as parent:  # So that nobody takes the new folder for abandoned before it is locked.
+            if _lock_folder(staging.parent.resolve(), parent, wait=True):
+                _remove_abandoned(staging.parent)
+            staging.mkdir()
+            _lock_folder(staging, own, wait=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill. It appears at `path` only if the block succeeds."""
-    staging = partial_path(path)
-    staging.mkdir(parents=True)
-    try:
+    with staging_folder(path) as staging:
         yield staging
         publish(staging, path)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def digest(value: Any) -> str:
@@ -101,6 +148,11 @@ def weights_digest(folder: Path) -> str:
     """Of a model folder's weights and config."""
     files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
     return files_digest(sorted(files))
+
+
+def model_fingerprint(names: Sequence[str | None], revision: str | None) -> str:
+    """Of a base model and any adapter on it. A model on the Hub is known by its `revision`."""
+    return digest([weights_digest(Path(name)) if Path(name).is_dir() else revision for name in names if name])
 
 
 @cache

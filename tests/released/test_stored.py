@@ -147,3 +147,22 @@ def test_the_release_s_choice_of_columns_needs_no_cache(stored):
 def test_the_teacher_cache_is_used(stored, monkeypatch):
     monkeypatch.setattr(TeacherCache, "add", lambda *_: pytest.fail("the teacher was asked again"))
     assert_repeats(stored("distilled"))
+
+
+def test_the_whole_folder_can_have_been_moved(tmp_path):
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("cache"))
+    for name in ("lora", "continued", "staged"):
+        assert_scores_as_released(name)
+    assert luthier.evaluate("runs/staged/checkpoints/stage-2-step-4")["loss"] == pytest.approx(
+        luthier.evaluate("runs/staged")["loss"], rel=1e-4
+    )
+    assert_same_weights(luthier.resume("runs/stopped").output, "runs/stopped-unbroken/output", ROUNDING)
+
+
+def test_what_has_changed_since_is_refused(stored):
+    shutil.rmtree("cache")
+    with pytest.raises(luthier.InputError, match="or the Luthier that began it misread that data"):
+        luthier.resume(stored("misread"))
+    shutil.copy("teacher/model.safetensors", "base")
+    with pytest.raises(luthier.InputError, match="its base model, base, has changed"):
+        luthier.evaluate(stored("lora"))

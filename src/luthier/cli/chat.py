@@ -120,7 +120,9 @@ def chat(
         from luthier.results.target import Target
 
         settings = {"system": system, "max_new_tokens": max_new_tokens, "temperature": temperature}
-        session = _Session(Target(recipe.model, recipe.runtime), open_console(), compare, settings)
+        session = _Session(
+            Target(recipe.model, recipe.runtime, recipe.data.chat_template), open_console(), compare, settings
+        )
         if message is None:
             session.converse()
         else:

@@ -12,7 +12,7 @@ import typer
 import luthier
 from luthier.cli import chat, results, runs, training, ui
 from luthier.display import program, quoted_path, visible
-from luthier.errors import InputError, Interrupted, RunError
+from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
 
 def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
@@ -78,7 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character must not end a run.
     try:
-        app(arguments, prog_name="luthier")
+        with explaining_os_errors():
+            app(arguments, prog_name="luthier")
     except (InputError, RunError) as error:
         print(visible(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from luthier.recipe.options import Option
+from luthier.runs.events import finite
 
 DataArgument = Annotated[
     list[str] | None,
@@ -55,4 +56,4 @@ def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value))
+    print(json.dumps(finite(value)))

@@ -1,5 +1,6 @@
 """Plans, examples and results in the terminal. Users' text is never read as markup or control codes."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,8 +14,15 @@ from luthier.runs import wording
 from luthier.runs.run import Run
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. A reader that has seen enough, such as `head`, must not end a run."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def open_console(*, stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
     return console
@@ -116,6 +124,8 @@ def _print_result(console: Console, run: Run) -> None:
 
 def print_ending(console: Console, run: Run, *, as_json: bool) -> None:
     status, name = run.status, quoted_path(run.path)
+    if not run.events_path.exists():
+        print_notes(console, [f"{short_path(run.events_path)} is missing, and with it the run's curves."])
     if status == "done":
         _print_result(console, run)
     elif status in ("running", "queued"):

@@ -75,7 +75,8 @@ def generate(
     print_notes(console, report["warnings"])
     earlier = f", of which {report['resumed_at']:,} were there already" if report["resumed_at"] else ""
     written = f"{short_path(out)}: {counted(report['rows'], 'answer')}{earlier}"
-    print_labelled(console, [("Output", written), ("Next", f"{program()} train {quoted_path(out)}")])
+    # Without --model, the default one would be trained, which may be the very model that gave these answers.
+    print_labelled(console, [("Output", written), ("Next", f"{program()} train {quoted_path(out)} --model STUDENT")])
     if as_json:
         print_json(report)
 

@@ -88,7 +88,7 @@ def inspect(
 def convert(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="Another tool's config.")], as_json: JsonOption = False
 ) -> None:
-    """Print another tool's config as a recipe. Its notes list the keys that have no effect here."""
+    """Print another tool's config as a recipe. Its notes list the keys that are not applied."""
     from luthier.recipe.files import to_settings, to_yaml
     from luthier.recipe.loading import load_recipe
 

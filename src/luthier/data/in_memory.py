@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from luthier.errors import InputError, first_line
-from luthier.storage import cache_folder, file_digest
+from luthier.storage import cache_folder, file_digest, writing_to_cache
 
 
 def _plain(value: Any) -> Any:
@@ -34,7 +34,7 @@ def _rows(data: Any) -> Iterable[Any]:
 def store_rows(data: Any) -> Path:
     staging = cache_folder("rows") / f".{uuid.uuid4().hex}"
     try:
-        with staging.open("w", encoding="utf-8") as file:
+        with writing_to_cache(), staging.open("w", encoding="utf-8") as file:
             for index, row in enumerate(_rows(data)):
                 try:
                     file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row, default=_plain) + "\n")

@@ -113,7 +113,8 @@ def _one_example_a_row(
 
 def _with_columns_found_later(evidence: Evidence, file: DataFile, reading: Reading) -> Evidence:
     """The evidence, with a row for each column that the user named and the first rows lack."""
-    wanted = [] if evidence.settings.prompt in evidence.columns else named_columns(evidence.settings)
+    settings = evidence.settings
+    wanted = named_columns(settings.replace(prompt=None) if settings.prompt in evidence.columns else settings)
     missing = [name for name in wanted if not evidence.find(name)]
     seen = set(evidence.columns)
     for row in islice(reading.rows(file, Tally()), ROWS_SEARCHED_FOR_A_COLUMN) if missing else ():

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,12 @@ class Vocabulary:
     def fingerprint(self) -> str:
         rules = self.backend.to_str() if self.backend is not None else self.tokenizer.get_vocab()
         return digest([rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.size])
+
+    def save(self, folder: Path) -> None:
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
+            raise error if isinstance(error, OSError) else OSError(str(error)) from None
 
     def with_start(self, tokens: Any) -> Any:
         """Added as an id: as text, it would change how some tokenizers write the first word."""

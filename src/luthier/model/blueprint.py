@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
 from luthier.data.prompt_template import load_chat_template
 from luthier.data.vocabulary import Vocabulary
-from luthier.errors import InputError, did_you_mean, first_line
+from luthier.errors import InputError, did_you_mean, first_line, hub_refusal
 from luthier.model.new_tokens import grow_tokenizer
+from luthier.model.offline import cached_folder, must_use_cache
 from luthier.model.origin import hub_adapter, resolve_origin
 from luthier.recipe.schema import BaseModelSpec
-from luthier.storage import digest, weights_digest
+from luthier.storage import model_fingerprint
 
 
 @dataclass
@@ -26,6 +26,8 @@ class Blueprint:
     """The Hub commit."""
     new_rows: tuple[int, ...] = ()
     """Embedding rows for tokens that the base model has never seen."""
+    is_offline: bool = False
+    """The Hub does not answer, so its cache is used as it is."""
 
     @property
     def text_config(self) -> Any:
@@ -78,8 +80,7 @@ class Blueprint:
 
     def fingerprint(self) -> str:
         """Changes when the weights that a run starts from do."""
-        parts = [self.spec.name, self.spec.start_from]
-        return digest([weights_digest(Path(name)) if Path(name).is_dir() else self.revision for name in parts if name])
+        return model_fingerprint([self.spec.name, self.spec.start_from], self.revision)
 
 
 def _cannot_load(name: str, what: str, error: Exception) -> InputError:
@@ -91,6 +92,8 @@ def _cannot_load(name: str, what: str, error: Exception) -> InputError:
         return InputError(
             f"{name}: its {what} cannot be loaded ({first_line(error)}). Name a Transformers model's folder."
         )
+    if refusal := hub_refusal(error, "model"):
+        return InputError(f"{name}: {refusal}")
     return InputError(
         f"{name}: is no folder here, and its {what} could not be fetched from the Hub ({first_line(error)}). "
         "Check the name and the connection; a gated or private model needs HF_TOKEN."
@@ -145,8 +148,8 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
 def _commit(spec: BaseModelSpec) -> str | None:
     if Path(spec.name).is_dir():
         return None
-    cached = try_to_load_from_cache(spec.name, "config.json", revision=spec.revision)
-    return Path(cached).parent.name if isinstance(cached, str) else spec.revision
+    cached = cached_folder(spec.name, spec.revision)
+    return cached.name if cached else spec.revision
 
 
 def _is_causal(config: Any) -> bool:
@@ -158,8 +161,10 @@ def _is_causal(config: Any) -> bool:
 
 def read_blueprint(spec: BaseModelSpec) -> Blueprint:
     spec = resolve_origin(spec)
+    is_offline = must_use_cache(spec.name, spec.revision)
+    options = {"trust_remote_code": spec.trust_remote_code, "local_files_only": is_offline}
     try:
-        config = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+        config = AutoConfig.from_pretrained(spec.name, revision=spec.revision, **options)
     except Exception as error:  # The Hub client, the JSON parser and each config class raise their own.
         if not Path(spec.name).exists() and not spec.start_from and (adapter := hub_adapter(spec.name, spec.revision)):
             return read_blueprint(spec.replace(name=adapter))
@@ -168,12 +173,10 @@ def read_blueprint(spec: BaseModelSpec) -> Blueprint:
         raise InputError(f"{spec.name}: is a {config.model_type} model, not a causal language model. Pick another.")
     config, revision, source = _changed(config, spec.config), _commit(spec), spec.tokenizer or spec.name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=revision if source == spec.name else None, trust_remote_code=spec.trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision if source == spec.name else None, **options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise OSError("it has no tokenizer files")
     except Exception as error:
         raise _cannot_load(source, "tokenizer", error) from None
     size, new_rows = grow_tokenizer(tokenizer, spec, config.get_text_config().vocab_size)
-    return Blueprint(spec, config, Vocabulary(tokenizer, size), revision, new_rows)
+    return Blueprint(spec, config, Vocabulary(tokenizer, size), revision, new_rows, is_offline)

@@ -9,16 +9,18 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from luthier.errors import InputError, first_line
+from luthier.errors import InputError, first_line, hub_refusal
 from luthier.kernels.hardware import DTYPES
 from luthier.model import adapters, narrow_weights, stacking
 from luthier.model.blueprint import Blueprint
 from luthier.model.new_tokens import grow_tables, untrained_rows
+from luthier.model.offline import has_cached_weights
 from luthier.model.quantization import make_trainable_through, quantization_config, start_from_rounding_error
 from luthier.model.root import Model
 from luthier.model.sharding import shard
 from luthier.model.world import World
 from luthier.recipe.schema import Quantization, Recipe, Runtime
+from luthier.storage import weights_digest
 
 
 class Start(NamedTuple):
@@ -64,6 +66,7 @@ def load_network(
             name,
             config=deepcopy(config),
             revision=None if weights else blueprint.revision,
+            local_files_only=blueprint.is_offline and has_cached_weights(name, blueprint.revision),
             dtype=dtype or "auto",
             attn_implementation=_attention(blueprint),
             trust_remote_code=spec.trust_remote_code,
@@ -74,7 +77,9 @@ def load_network(
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # The Hub client and each file format raise their own.
-        raise InputError(f"{name}: its weights cannot be loaded ({first_line(error)}). Check the files.") from None
+        cause = None if Path(name).is_dir() else hub_refusal(error, "model")
+        cause = cause or f"its weights cannot be loaded ({first_line(error)}). Check the files."
+        raise InputError(f"{name}: {cause}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name}: has no weights for {missing[0]} and {len(missing) - 1} others. Check the files.")
     if any(parameter.is_meta for parameter in network.parameters()):
@@ -189,6 +194,8 @@ def build_model(
     if recipe.method != "full":
         network = _adapt(network, recipe, blueprint, start)
     model = Model(network, blueprint, runtime, world)
+    base = start.weights or Path(blueprint.spec.name)
+    model.base_digest = weights_digest(base) if recipe.method != "full" and base.is_dir() else None
     model.neftune_alpha = recipe.training.neftune_alpha
     if runtime.activation_checkpointing and not model.recompute_activations():
         notices.append("This model does not support activation checkpointing.")

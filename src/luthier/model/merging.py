@@ -122,7 +122,7 @@ def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.
     for name in COMPANIONS:
         if (source := Path(blueprint.spec.start_from or blueprint.spec.name, name)).is_file():
             shutil.copyfile(source, folder / name)
-    blueprint.vocabulary.tokenizer.save_pretrained(folder)
+    blueprint.vocabulary.save(folder)
 
 
 @torch.no_grad()

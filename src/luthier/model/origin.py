@@ -6,14 +6,16 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from luthier.display import program, quoted_path, short_path
-from luthier.errors import InputError, first_line
+from luthier.errors import InputError
 from luthier.recipe.schema import BaseModelSpec, Quantization
+from luthier.runs import moves
 from luthier.runs.run import is_run
-from luthier.storage import read_json
+from luthier.storage import read_stored, weights_digest
 
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_FILE, BASE_VERSION = "luthier_base.json", 1
-"""Beside an adapter: the changes to its base model's config, and how the base was quantized in training."""
+"""Beside an adapter: the changes to its base model's config, how the base was quantized in training, and the
+digest of a base that is a local folder."""
 
 
 def is_adapter(folder: str | Path) -> bool:
@@ -44,10 +46,7 @@ def hub_adapter(name: str, revision: str | None) -> str | None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(read_json(path)) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{short_path(path)}: is damaged ({first_line(error)}). Restore it from a copy.") from None
+    return read_stored(path, "Restore it from a copy.") if path.is_file() else {}
 
 
 def base_notes(adapter: str | None) -> dict[str, Any]:
@@ -60,6 +59,43 @@ def base_notes(adapter: str | None) -> dict[str, Any]:
 def trained_quantization(adapter: str | None) -> Quantization | None:
     stored = base_notes(adapter).get("quantization")
     return stored and Quantization.model_validate(stored)
+
+
+def changed_base(user: str | Path, base: str) -> InputError:
+    """The refusal for weights whose base model is not the one that they were trained from."""
+    what = "has changed since" if Path(base).exists() else "is not there any more, and was not found near it, after"
+    return InputError(f"{short_path(user)}: its base model, {short_path(base)}, {what} it was trained. Put it back.")
+
+
+def _base_by_run(adapter: Path, base: str) -> str | None:
+    """For an adapter without a digest of its base, which its run may know better."""
+    run, inside = moves.run_holding(adapter), moves.path_in_run(Path(base))
+    began_with = run and run.record.get("provenance", {}).get("base", {}).get("name")
+    if run is None or began_with is None:
+        return base if Path(base).is_dir() else None
+    spec = run.recipe.model
+    if base not in (began_with, spec.name) and inside and (run.path / inside).is_dir():
+        return str(run.path / inside)  # The weights of an earlier stage move with the run.
+    if found := moves.starting_weights(run, spec):
+        return found.name
+    # One fingerprint covers the base and an earlier adapter, so without that adapter nothing can be checked.
+    return base if spec.start_from and not Path(spec.start_from).exists() and Path(base).is_dir() else None
+
+
+def _own_base(adapter: str, base: str) -> str:
+    """Where the adapter's base model is now. One that has been replaced would give wrong results in silence."""
+    if not Path(base).is_absolute():
+        return base
+    if expected := base_notes(adapter).get("base_digest"):
+        run = moves.run_holding(Path(adapter))
+        places = moves.places_of_weights(base, run.path if run else Path(adapter).absolute())
+        found = next((place for place in places if weights_digest(Path(place)) == expected), None)
+    else:
+        found = _base_by_run(Path(adapter), base)
+    if found is None:
+        other = f"To use another base, give that as the model and add: --set model.start_from={quoted_path(adapter)}"
+        raise InputError(f"{changed_base(adapter, base)}\n{other}")
+    return found
 
 
 def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
@@ -87,7 +123,7 @@ def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
     base = adapter.get("base_model_name_or_path")
     if not (named_base or base):
         raise InputError(f"{start}: does not name its base model. Give it as --start-from, and the base as --model.")
-    name = name if named_base else str(base)
+    name = name if named_base else _own_base(start, str(base))
     return spec.replace(
         name=name,
         start_from=start,

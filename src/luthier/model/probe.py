@@ -11,10 +11,9 @@ import torch
 import transformers
 from torch import Tensor
 
-import luthier
 from luthier.data.example import Example
 from luthier.data.packs import Pack, padded_packs, tree_packs
-from luthier.errors import first_line
+from luthier.errors import RunError, first_line
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
@@ -22,9 +21,10 @@ from luthier.kernels.cross_entropy import cross_entropy
 from luthier.kernels.flex import NARROWEST_HEAD, TILE
 from luthier.kernels.hardware import machine_key
 from luthier.model.head_transform import measure_head
+from luthier.model.memory import is_out_of_memory
 from luthier.model.root import FastPaths, Model
 from luthier.model.sharding import local_part
-from luthier.storage import remembered
+from luthier.storage import code_digest, remembered
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
@@ -78,17 +78,32 @@ def _logits(model: Model, pack: Pack, *, backward: bool) -> Tensor:
     return terms["logits"].cpu()[np.lexsort((pack.targets.offsets, pack.targets.examples))]
 
 
+def _take_gradients(model: Model) -> Tensor:
+    grads = (each.grad for each in model.trainable().values() if each.grad is not None)
+    return torch.cat([torch.zeros(1), *(local_part(grad).flatten()[:50_000].float().cpu() for grad in grads)])
+
+
 def _outcome(model: Model, paths: FastPaths, stretch: int = 1) -> tuple[Tensor, Tensor]:
-    trainable = list(model.trainable().values())
+    """The logits and gradients of Luthier's way to a loss."""
     with model.using(paths):
         cut = partial(tree_packs, share=not paths.varlen) if paths.tree else padded_packs
         (pack,) = cut(_examples(model, stretch), 1000 * stretch)
         try:
-            logits = _logits(model, pack, backward=bool(trainable))
-            grads = [
-                local_part(each.grad).flatten()[:50_000].float().cpu() for each in trainable if each.grad is not None
-            ]
-            return logits, torch.cat([torch.zeros(1), *grads])
+            return _logits(model, pack, backward=bool(model.trainable())), _take_gradients(model)
+        finally:
+            model.zero_grad()
+
+
+def _plain_outcome(model: Model) -> tuple[Tensor, Tensor]:
+    """The same with none of Luthier's loss code, in which a mistake would otherwise be on both sides."""
+    (pack,) = padded_packs(_examples(model), 1000)
+    with model.using(FastPaths()), torch.set_grad_enabled(bool(model.trainable())):
+        try:
+            loss, logits = model.plain_loss(pack)
+            if loss.requires_grad:
+                loss.backward()
+            in_example_order = np.lexsort((pack.targets.offsets, pack.targets.examples))
+            return logits.detach()[:, :2048].cpu()[in_example_order], _take_gradients(model)
         finally:
             model.zero_grad()
 
@@ -130,9 +145,9 @@ def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tens
         if paths.tree and stretch == 1:
             _require_rows_apart(model, paths)
         outcome = _outcome(model, paths, stretch)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # An unknown architecture may fail in any way; it is then run plainly.
+        if is_out_of_memory(error):
+            raise  # That says nothing about the path, and must not be remembered.
         return first_line(error)
     for what, ours, plain, most in zip(("logits", "gradients"), outcome, reference, _tolerances(model), strict=True):
         if not (difference := _difference(ours, plain)) <= most:
@@ -163,12 +178,16 @@ def _unseen_window(model: Model) -> int | None:
 
 def _probe(model: Model) -> dict[str, Any]:
     with _adapters_switched_on(model):
-        reference = _outcome(model, FastPaths())
+        reference = _plain_outcome(model)
         wanted = FastPaths(tree=True, fused=True, head=measure_head(model, _examples(model)[0]))
         objections = {} if wanted.head else {"head": "what it does to its logits is not a scale or a soft cap"}
         paths = wanted
         if _objection(model, wanted, reference):
             paths = FastPaths()
+            if objection := _objection(model, paths, reference):
+                raise RunError(
+                    f"Luthier's loss is wrong for this model even without fast paths: {objection}. Report this."
+                )
             for name in (name for name in ("tree", "fused", "head") if name not in objections):
                 candidate = paths._replace(**{name: getattr(wanted, name)})
                 if objection := _objection(model, candidate, reference):
@@ -212,7 +231,7 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
     model.eval()
     key = [
         machine_key(model.device),
-        [luthier.__version__, transformers.__version__, peft.__version__],
+        [code_digest("kernels", "model", "data"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
         [model.runtime.precision, model.runtime.matmul],
         [(name, type(module).__name__) for name, module in model.named_modules()],

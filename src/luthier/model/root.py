@@ -63,6 +63,7 @@ class Model(nn.Module):
         self.pack_tokens = runtime.pack_tokens or 1024
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
+        self.base_digest: str | None = None
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
         table = blueprint.vocabulary.size * blueprint.width
         self._target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
@@ -182,6 +183,19 @@ class Model(nn.Module):
         factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
         hidden = captured[0].to(self.device).flatten(0, 1).index_select(0, batch.slots)
         return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
+
+    def plain_loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """The summed loss of padded rows and the targets' logits, from the model and torch alone."""
+        tokens, lengths = (torch.from_numpy(each).to(self.device) for each in (pack.tokens, pack.lengths))
+        slots, targets, weights = (torch.from_numpy(each).to(self.device) for each in pack.targets[:3])
+        with self.autocast():
+            outputs = self.transformer(input_ids=tokens, attention_mask=(lengths > 0).long(), use_cache=False)
+        logits = outputs.logits.to(self.device).flatten(0, 1)[slots].float()
+        loss = nn.functional.cross_entropy(logits, targets, reduction="none") @ weights
+        if isinstance(balance := getattr(outputs, "aux_loss", None), Tensor):
+            factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
+            loss = loss + balance.to(self.device) * factor * weights.sum()
+        return loss, logits
 
     def forward(self, batch: Batch, scorer: Scorer, scale: float | None = None) -> tuple[Tensor | None, Terms]:
         """`scale` multiplies the weighted sum of losses. Without it, no gradient is prepared."""

@@ -42,7 +42,7 @@ def _save_weights(model: Model, folder: Path, quantization: Quantization | None)
             network.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is a form with nothing filled in.
             notes = {"config": model.blueprint.spec.config, "quantization": quantization and quantization.model_dump()}
-            write_json(folder / BASE_FILE, {"version": BASE_VERSION, **notes})
+            write_json(folder / BASE_FILE, {"version": BASE_VERSION, **notes, "base_digest": model.base_digest})
     elif model.sharded:
         write_tensors(folder, "model", _gathered_state(model), write=leads)
         if leads:
@@ -59,10 +59,7 @@ def save_model(model: Model, folder: Path, stop_tokens: Sequence[int], quantizat
     except SafetensorError as error:
         raise OSError(str(error)) from None
     if model.world.leads:
-        try:
-            model.blueprint.vocabulary.tokenizer.save_pretrained(folder)
-        except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
-            raise OSError(str(error)) from None
+        model.blueprint.vocabulary.save(folder)
         generation = deepcopy(model.transformer.generation_config)
         own_stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         generation.eos_token_id = [

@@ -42,7 +42,7 @@ def release_pages(tensors: Iterable[Tensor]) -> None:
 
 def shard(model: Model) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(model.device.type, (model.world.size,))
     quantized = {each for each in model.parameters() if not each.is_floating_point()}
@@ -53,4 +53,5 @@ def shard(model: Model) -> None:
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.compute_dtype)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized)
         release_pages(mapped)
+    register_fsdp_forward_method(model, "plain_loss")
     model.sharded = True

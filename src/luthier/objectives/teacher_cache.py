@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
 from luthier.kernels.divergences import top_and_rest
 from luthier.model.root import Model
-from luthier.storage import atomic_file
+from luthier.storage import atomic_file, files_digest, write_atomically
 
 CACHE_VERSION = 1
 ENTRY = np.dtype([("key", "V16"), ("start", "<u4"), ("mass", "<f4")])
@@ -53,17 +54,49 @@ class TeacherCache:
             [("low", "<u2", (self.top_k,)), ("log_p", "<f2", (self.top_k + 1,)), ("high", "u1", (high_bytes,))]
         )
         folder.mkdir(parents=True, exist_ok=True)
+        self.damaged = 0
         self.refresh()
 
+    def _is_plausible(self, records: NDArray[Any], entries: NDArray[Any]) -> bool:
+        """Whether a segment without a checksum, as the first release wrote them, agrees with itself."""
+        probabilities = np.exp(records["log_p"].astype(np.float32))
+        masses = np.add.reduceat(1 - probabilities[:, -1], entries["start"].astype(np.int64))
+        tokens = np.sort(self._tokens(records), axis=1)
+        return bool(
+            np.allclose(probabilities.sum(1), 1, atol=0.01)
+            and np.allclose(masses, entries["mass"], rtol=0.01, atol=0.01)
+            and (tokens[:, -1] < self.shared_tokens).all()
+            and np.diff(tokens).all()
+        )
+
+    def _sound_entries(self, path: Path) -> NDArray[Any] | None:
+        index, checksum = path.with_suffix(".index"), path.with_suffix(".checksum")
+        with suppress(OSError, ValueError, EOFError, IndexError, SyntaxError, TokenError), np.errstate(all="ignore"):
+            if checksum.exists() and checksum.read_text() != files_digest([path, index]):
+                return None
+            entries: NDArray[Any] = np.load(index, allow_pickle=False)
+            if _records(path).dtype != self.record or entries.dtype != ENTRY:
+                return None
+            if not checksum.exists():
+                if not self._is_plausible(_records(path), entries):
+                    return None
+                with suppress(OSError):
+                    write_atomically(checksum, files_digest([path, index]))
+            return entries
+        return None
+
     def refresh(self) -> None:
+        """Read which examples the folder holds. Damaged segments are removed, counted, and so computed again."""
         _records.cache_clear()
         self.entries: dict[bytes, tuple[Path, int, float]] = {}
-        for index in sorted(self.folder.glob("[!.]*.index")):
-            with suppress(OSError, ValueError, EOFError):  # A damaged segment is computed again.
-                path = index.with_suffix(".npy")
-                if _records(path).dtype == self.record:
-                    for key, start, mass in np.load(index, allow_pickle=False).tolist():
-                        self.entries.setdefault(key, (path, start, mass))
+        for path in (index.with_suffix(".npy") for index in sorted(self.folder.glob("[!.]*.index"))):
+            if (entries := self._sound_entries(path)) is None:
+                self.damaged += 1
+                for suffix in (".index", ".npy", ".checksum"):
+                    path.with_suffix(suffix).unlink(missing_ok=True)
+                continue
+            for key, start, mass in entries.tolist():
+                self.entries.setdefault(key, (path, start, mass))
 
     def lacking(self, examples: Sequence[Example]) -> list[Example]:
         return list({key: each for each in examples if (key := _key(each)) not in self.entries}.values())
@@ -100,6 +133,7 @@ class TeacherCache:
         path = self.folder / f"{len(self.entries):012}-{uuid.uuid4().hex[:8]}.npy"
         _save(path, records[np.lexsort((offsets, owners))])
         _save(path.with_suffix(".index"), np.array(entries, ENTRY))
+        write_atomically(path.with_suffix(".checksum"), files_digest([path, path.with_suffix(".index")]))
         self.entries |= {key: (path, start, mass) for key, start, mass in entries}
 
     def look_up(
@@ -111,6 +145,9 @@ class TeacherCache:
             path, start, _ = self.entries[_key(examples[owner])]
             own = owners == owner
             records[own] = _records(path)[start + np.searchsorted(examples[owner].trained, offsets[own])]
+        return self._tokens(records), records["log_p"].astype(np.float32)
+
+    def _tokens(self, records: NDArray[Any]) -> NDArray[np.int64]:
         bits = np.unpackbits(records["high"], axis=1, count=self.top_k * self.high_bits).astype(np.int64)
         high = bits.reshape(len(records), self.top_k, self.high_bits) << (16 + np.arange(self.high_bits))
-        return records["low"].astype(np.int64) + high.sum(-1), records["log_p"].astype(np.float32)
+        return records["low"].astype(np.int64) + high.sum(-1)

@@ -75,11 +75,16 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
     return expanded
 
 
-def _merged(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+def _clears(path: str, value: dict[str, Any]) -> bool:
+    """An empty section changes nothing, but an empty mapping of options is a value."""
+    return not value and path in fields() and not section_of(fields()[path].annotation)
+
+
+def _merged(base: Mapping[str, Any], layer: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     merged = dict(base)
     for key, value in layer.items():
-        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if both else value
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict) and not _clears(f"{prefix}{key}", value)
+        merged[key] = _merged(merged[key], value, f"{prefix}{key}.") if both else value
     return merged
 
 

@@ -14,7 +14,7 @@ from luthier.recipe.editions import EDITIONS
 from luthier.recipe.files import parse_yaml, read_config, to_settings
 from luthier.recipe.foreign.recognition import translate
 from luthier.recipe.options import TRAIN_OPTIONS
-from luthier.recipe.schema import RECIPE_VERSION, Recipe
+from luthier.recipe.schema import RECIPE_VERSION, Recipe, Section
 from luthier.recipe.stages import split_stages
 from luthier.storage import glob_matches
 
@@ -90,11 +90,23 @@ def anchored(name: str, folder: Path) -> str:
     return path if os.path.lexists(path) or any(glob_matches(path)) else name
 
 
+def _as_in_a_file(value: Any) -> Any:
+    """Settings from Python with only the types that YAML would give."""
+    if isinstance(value, Section):
+        return value.model_dump(mode="json", exclude_unset=True)
+    if isinstance(value, Mapping):
+        return {key: _as_in_a_file(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_in_a_file(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
     if isinstance(config, Recipe):
         return to_settings(config, complete=False), "recipe"
     if config is None or isinstance(config, Mapping):
-        settings, origin = dict(config or {}), "recipe"
+        settings = translate(_as_in_a_file(config or {}), Path("recipe"), devices)
+        settings, origin = map_paths(settings, str), "recipe"
     else:
         path = Path(config)
         settings = translate(read_config(path), path, devices)
@@ -146,7 +158,7 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
             holder[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else value
     settings = _yield_to(keys.merge(settings, flags), list(origins))
     for path, value in assignments:
-        settings = _yield_to(keys.assign(settings, path, value), [path])
+        settings = _yield_to(keys.assign(settings, path, _as_in_a_file(value)), [path])
         origins[path] = f"--set {path}"
     if isinstance(settings.get("out"), str):
         require_spellable(settings["out"])

@@ -29,6 +29,10 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _null_as_empty(value: Any) -> Any:
+    return {} if value is None else value
+
+
 def _valid_order(value: str) -> str:
     if value not in ("shuffle", "file") and not (value.startswith("by:") and value[3:]):
         raise ValueError("should be shuffle, file or by:FIELD")
@@ -338,8 +342,8 @@ class Optimizer(Section):
     """The peak learning rate."""
     schedule: Schedule = "linear"
     """A Transformers learning-rate schedule."""
-    schedule_options: dict[str, JsonValue] = Field(default_factory=dict)
-    """The schedule's own arguments, such as `min_lr_rate`."""
+    schedule_options: Annotated[dict[str, JsonValue], BeforeValidator(_null_as_empty)] = Field(default_factory=dict)
+    """The schedule's own arguments, such as `min_lr_rate`. In a stage, `{}` clears them all, and `null` one."""
     warmup: Steps | None = None
     """Warm-up steps, or a fraction of the run. Default: 5%, rounded down."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
@@ -482,7 +486,7 @@ class Recipe(Section):
     export: Annotated[tuple[Export, ...], BeforeValidator(_as_list)] = ()
     """Exports to make when training is done."""
     notes: tuple[str, ...] = ()
-    """Shown in the plan. A converted config lists here the keys that have no effect."""
+    """Shown in the plan. A converted config lists here the keys that are not applied."""
     out: Name | None = None
     """The run directory. Default: a new one under `runs/`."""
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Turn
+from luthier.data.shapes.turns import parse_turns
 from luthier.errors import InputError
 from luthier.results.generation import generate, reply_text
 from luthier.results.target import Target
@@ -32,6 +34,20 @@ class _Streamer:
         pass
 
 
+def turns_of(message: object) -> list[Turn]:
+    """A user's text, or a list of turns in any form that data may have, which ends where a reply is due."""
+    if isinstance(message, str):
+        return [Turn("user", message)]
+    advice = "Give a text, or turns such as [{'role': 'user', 'content': 'Hi'}]."
+    try:
+        turns = parse_turns(list(message) if isinstance(message, tuple) else message, "message", Tally())
+    except BadRow as error:
+        raise InputError(f"{error}. {advice}") from None
+    if not turns or turns[-1].role not in ("user", "tool"):
+        raise InputError(f"message: should end with a turn to reply to. {advice}")
+    return turns
+
+
 def reply(
     target: Target,
     turns: Sequence[Turn],
@@ -48,6 +64,8 @@ def reply(
         target.blueprint.vocabulary,
         target.blueprint.context,
     )
+    if system is not None and turns[0].role == "system":
+        raise InputError("system: is given twice, since the turns begin with one too. Leave out either.")
     prompt = prompting.tokens(turns, vocabulary)
     if not prompt:
         raise InputError("The message is empty. Write something for the model to go on from.")

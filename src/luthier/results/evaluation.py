@@ -7,18 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from luthier.data.corpus import prepare_corpus, read_held_out, with_sources
+from luthier.data.corpus import read_held_out, with_sources
 from luthier.data.example import Example
 from luthier.data.store import Progress
 from luthier.data.stored import Selection
 from luthier.display import counting, short_path
-from luthier.errors import InputError
+from luthier.errors import InputError, explain_os_error
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
 from luthier.objectives.sft import Supervised
 from luthier.recipe.schema import Data
 from luthier.recipe.stages import split_stages
 from luthier.results import mistakes
+from luthier.results.held_out import held_out_of
 from luthier.results.samples import last_message, split_at_answer
 from luthier.results.scoring import Scores, score_examples, wilson_interval
 from luthier.results.target import Target
@@ -26,7 +27,7 @@ from luthier.runs.events import finite
 from luthier.runs.report import write_report
 from luthier.storage import cache_folder, digest, write_atomically, write_json
 
-FROM_THE_RUN = ("system", "max_length", "text_length", "separators")
+FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
 COLUMNS = ("prompt", "answer", "format")
 
 
@@ -54,12 +55,13 @@ def _as_in_training(target: Target, given: Data) -> list[Data]:
 def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence[Example], list[str]]:
     vocabulary = target.blueprint.vocabulary
     if not given.sources:
-        held_out = (
-            prepare_corpus(split_stages(target.run.recipe)[-1], vocabulary, progress).held_out if target.run else ()
-        )
+        held_out = held_out_of(target.run, vocabulary, progress) if target.run else ()
         if not held_out:
             raise InputError(f"{short_path(target.name)}: has no held-out rows of its own. Name a data file after it.")
-        return held_out, []
+        idle = sorted(given.model_fields_set - {"sources"})
+        return held_out, [
+            f"data.{key} has no effect on the run's held-out rows, which are kept as tokens." for key in idle
+        ]
 
     def read(settings: Data) -> tuple[Selection, list[str]]:
         notices: list[str] = []
@@ -156,5 +158,6 @@ def _add_to_report(target: Target, data: Data, report: dict[str, Any]) -> None:
         (target.run.path / "evaluations").mkdir(exist_ok=True)
         write_json(target.run.path / "evaluations" / f"{digest(data.model_dump())[:12]}.json", {"version": 1, **report})
         write_report(target.run)
-    except OSError as error:
-        report["warnings"].append(f"The run's report could not be updated: {error.strerror}.")
+    except (OSError, InputError) as error:
+        cause = explain_os_error(error) if isinstance(error, OSError) else error
+        report["warnings"].append(f"The run's report could not be updated. {cause}")

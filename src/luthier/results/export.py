@@ -1,12 +1,11 @@
 """`luthier export`. Nothing is overwritten, and a result appears whole or not at all."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from luthier.display import program, quoted_path, short_path
-from luthier.errors import InputError, RunError, first_line
+from luthier.errors import InputError, RunError, explain_os_error
 from luthier.model.blueprint import Blueprint
 from luthier.recipe.schema import BaseModelSpec, Export, Recipe
 from luthier.results.gguf.writing import export_gguf, require_convertible
@@ -56,14 +55,14 @@ def export_target(target: Target, settings: Export) -> dict[str, Any]:
                 if settings.to == "merged":
                     details = export_merged(target, folder, settings.dtype)
                 elif settings.to == "tokenizer":
-                    target.blueprint.vocabulary.tokenizer.save_pretrained(folder)
+                    target.blueprint.vocabulary.save(folder)
                 elif target.is_adapter:
                     copy_weights(target.folder, folder)
                 else:
                     raise InputError(f"{short_path(target.name)}: is a whole model, not an adapter. Use --to merged.")
-    except (OSError, shutil.Error) as error:
+    except OSError as error:
         raise RunError(
-            f"{short_path(out)}: cannot be written ({first_line(error)}). Nothing was left there."
+            f"{short_path(out)}: cannot be written. {explain_os_error(error)} Nothing was left there."
         ) from error
     return {"to": settings.to, "out": str(out), **details}
 

@@ -61,7 +61,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
         "| Data | Rows | Method | Steps | Batch size | Learning rate |",
         "|---|---|---|---|---|---|",
     ]
-    record = run.record
+    record = run.required_record
     for stage, data, outcome in zip(
         split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False
     ):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from luthier.data.chat.format import Tools
 from luthier.data.prompt_template import PromptTemplate, load_template
@@ -12,7 +12,7 @@ from luthier.data.samples import Conversation, Turn
 from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError
 from luthier.recipe.schema import Recipe
-from luthier.storage import read_json, write_json
+from luthier.storage import read_stored, write_json
 
 FILE_NAME, VERSION = "luthier.json", 1
 Style = Literal["chat", "template", "text", "tokens"]
@@ -48,7 +48,7 @@ class Prompting:
         if not (folder / FILE_NAME).is_file():
             style: Style = "chat" if vocabulary.has_own_template else "text"
             return cls(style, _stop_tokens(style, vocabulary))
-        stored: dict[str, Any] = read_json(folder / FILE_NAME)
+        stored = read_stored(folder / FILE_NAME, "Restore it from a copy, or from one of the run's checkpoints.")
         if stored["version"] > VERSION:
             raise InputError(f"{folder}: was written by a newer Luthier. Upgrade Luthier.")
         template = stored["template"] and PromptTemplate(

@@ -6,17 +6,18 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from luthier.errors import InputError
 from luthier.kernels.hardware import find_device
 from luthier.model.adapters import stored_config
 from luthier.model.blueprint import Blueprint, read_blueprint
 from luthier.model.loading import build_frozen
-from luthier.model.origin import trained_quantization
+from luthier.model.origin import changed_base, trained_quantization
 from luthier.model.precision import with_precision
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.results.prompting import Prompting
-from luthier.runs.run import Run, is_run
+from luthier.runs.moves import run_holding, starting_weights
 
 PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 
@@ -24,16 +25,10 @@ PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 class Target:
     """Weights load on first use, so that bad input is refused before."""
 
-    def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None) -> None:
+    def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None, chat_template: str | None = None) -> None:
         self.name, self.runtime = spec.name, runtime or Runtime()
-        path = Path(spec.name).absolute()
-        inside = [path] + [
-            parent
-            for parent in path.parents[:2]
-            if path.name == "output" or path.parent.name in ("checkpoints", "stages")
-        ]
-        self.run = next((Run.open(folder) for folder in inside if is_run(folder)), None)
-        self.blueprint = read_blueprint(spec)
+        self.run = run_holding(Path(spec.name))
+        self.blueprint = read_blueprint(spec).with_chat_template(chat_template)
         self.folder = Path(self.blueprint.spec.start_from or self.blueprint.spec.name)
         self.prompting = Prompting.load(self.folder, self.blueprint.vocabulary)
 
@@ -65,10 +60,18 @@ class Target:
         if self.is_adapter:
             bare = replace(self.blueprint, spec=self.blueprint.spec.replace(start_from=None))
             return self._load(bare, trained_quantization(self.blueprint.spec.start_from))
-        assert self.run is not None
-        trusted = self.blueprint.spec.trust_remote_code  # A run from elsewhere must not switch this on by itself.
-        first = read_blueprint(self.run.recipe.model.replace(trust_remote_code=trusted))
+        first = read_blueprint(self._first_model)
         return self._load(first, trained_quantization(first.spec.start_from))
+
+    @cached_property
+    def _first_model(self) -> BaseModelSpec:
+        assert self.run is not None
+        spec = self.run.recipe.model
+        if (found := starting_weights(self.run, spec)) is None:
+            refusal = changed_base(self.name, spec.start_from or spec.name)
+            raise InputError(f"{refusal} Without it, the tuned model can still be scored alone, with --no-base.")
+        # A run from elsewhere must not switch remote code on by itself.
+        return found.replace(trust_remote_code=self.blueprint.spec.trust_remote_code)
 
     @contextmanager
     def base(self) -> Iterator[Model]:

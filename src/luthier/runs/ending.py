@@ -1,9 +1,9 @@
 """How a run's end is written down: the result, the report and a last event."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
+from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.history import History
 from luthier.runs.report import write_report
@@ -11,7 +11,7 @@ from luthier.runs.run import Run
 
 
 def _result(run: Run, status: str) -> dict[str, Any]:
-    record = run.record
+    record = run.required_record
     stages = record.get("stages", [])
     last = stages[-1] if status == "done" else {}
     answers = zip(last.get("samples", []), record.get("answers_before", []), strict=False)
@@ -33,6 +33,15 @@ def _result(run: Run, status: str) -> dict[str, Any]:
     }
 
 
+def restore_result(run: Run) -> None:
+    """Write a finished run's result and report again, if the result is missing or damaged."""
+    try:
+        _ = run.result
+    except InputError:
+        run.save_result(_result(run, "done"))
+        write_report(run)
+
+
 def end_run(run: Run, status: str, **details: Any) -> None:
     if not run.writes:
         return
@@ -42,7 +51,7 @@ def end_run(run: Run, status: str, **details: Any) -> None:
         run.emit(status, **details)
         return
     # On a full disk these may fail too, and must not hide the first error.
-    with suppress(OSError, json.JSONDecodeError):
+    with suppress(OSError, InputError):
         run.save_result(_result(run, status) | details)
         write_report(run)
     with suppress(OSError):

@@ -14,6 +14,8 @@ def finite(value: Any) -> Any:
     """JSON has no NaN or infinity; they are written as null."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -61,4 +63,5 @@ def last_events(path: Path) -> list[Event]:
 
 
 def drop_unfinished_line(path: Path) -> None:
+    path.touch()
     os.truncate(path, path.read_bytes().rfind(b"\n") + 1)

@@ -1,5 +1,7 @@
 """`report.html`: one self-contained page about a run."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -7,11 +9,12 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from luthier.display import shorten, visible
+from luthier.errors import InputError
 from luthier.runs import wording
 from luthier.runs.history import History
 from luthier.runs.plot import COLOURS, Curve, loss_plot
 from luthier.runs.run import Run
-from luthier.storage import read_json, write_atomically
+from luthier.storage import read_stored, write_atomically
 
 
 @cache
@@ -32,6 +35,12 @@ def curves(history: History) -> list[Curve]:
     ]
 
 
+def _evaluations(run: Run) -> Iterator[dict[str, Any]]:
+    for path in sorted(run.path.glob("evaluations/[!.]*.json")):
+        with suppress(InputError):  # A damaged one must not keep a run from ending.
+            yield read_stored(path, "")
+
+
 def write_report(run: Run) -> None:
     history = History(run.events())
     page = (
@@ -42,7 +51,7 @@ def write_report(run: Run) -> None:
             result=run.result,
             history=history,
             plot=Markup(loss_plot(curves(history))),
-            evaluations=[read_json(path) for path in sorted(run.path.glob("evaluations/*.json"))],
+            evaluations=list(_evaluations(run)),
             recipe=(run.path / "recipe.yaml").read_text(encoding="utf-8"),
         )
     )

@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.lock import is_locked, locked
-from luthier.storage import cache_root, numbered, read_json, write_atomically, write_json
+from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
 
 RUN_VERSION = 1
 ENDINGS = ("done", "stopped", "failed")
@@ -25,7 +25,7 @@ Listener = Callable[[Event], None]
 
 
 def is_run(path: Path) -> bool:
-    return (path / "recipe.yaml").is_file() and (path / "events.jsonl").is_file()
+    return (path / "recipe.yaml").is_file() and any((path / name).is_file() for name in ("events.jsonl", "run.json"))
 
 
 def require_unused(out: str | None) -> None:
@@ -93,23 +93,35 @@ class Run:
     ) -> Iterator[tuple["Run", int]]:
         """A new run, and the descriptor of its lock, which is held until the block ends."""
         require_unused(recipe.out)
+        existed = recipe.out is not None and Path(recipe.out).expanduser().exists()
         run = cls(recipe.out or new_run_path(recipe), listener)
         run.path.mkdir(parents=True, exist_ok=True)
         try:
             run.events_path.touch(exist_ok=False)  # Of two commands that race for one directory, one wins.
         except FileExistsError:
             raise InputError(f"--out {recipe.out}: another run has just taken it. Pick a new directory.") from None
-        with locked(run.path) as descriptor:
-            run.update_record(version=RUN_VERSION, id=uuid.uuid4().hex[:12], created=time.time(), **record)
-            run.save_recipe(recipe)
+        with ExitStack() as stack:
+            try:
+                descriptor = stack.enter_context(locked(run.path))
+                run.update_record(version=RUN_VERSION, id=uuid.uuid4().hex[:12], created=time.time(), **record)
+                run.save_recipe(recipe)
+            except OSError:
+                run.discard(keep_folder=existed)
+                raise
             yield run, descriptor
 
+    def discard(self, *, keep_folder: bool) -> None:
+        """Remove a run that has learnt nothing, so that the same `--out` can be tried again."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        if keep_folder:
+            self.path.mkdir(exist_ok=True)
+
     def save_recipe(self, recipe: Recipe) -> None:
-        """Data that came from memory is kept in the run, under a relative path so that the run can be moved."""
+        """Rows and templates from the cache are kept in the run, under relative paths so that it can be moved."""
 
         def keep(name: str) -> str:
             path = Path(name)
-            if path.parent == cache_root() / "rows":
+            if path.parent in (cache_root() / "rows", cache_root() / "templates"):
                 (self.path / "data").mkdir(exist_ok=True)
                 path = Path(shutil.copy(path, self.path / "data"))
             return str(path.relative_to(self.path)) if path.is_relative_to(self.path) else name
@@ -131,21 +143,26 @@ class Run:
         return self.path / "events.jsonl"
 
     @property
+    def held_out_path(self) -> Path:
+        return self.path / "held_out.npz"
+
+    @property
     def result(self) -> dict[str, Any]:
         """The content of `result.json`; empty before the run has first ended."""
         path = self.path / "result.json"
-        return read_json(path) if path.exists() else {}
+        if not path.exists() and self.status != "done":
+            return {}
+        return read_stored(path, f"Write it again with: {program()} resume {quoted_path(self.path)}")
 
     @property
     def record(self) -> dict[str, Any]:
         """What resuming needs besides a checkpoint: fingerprints, and the scores of what is finished."""
-        path = self.path / "run.json"
-        try:
-            return dict(read_json(path)) if path.exists() else {}
-        except (ValueError, TypeError):
-            raise InputError(
-                f"{path}: is damaged. Go on from one of the run's checkpoints with --start-from."
-            ) from None
+        return self.required_record if (self.path / "run.json").exists() else {}
+
+    @property
+    def required_record(self) -> dict[str, Any]:
+        fix = "Restore it, or begin a new run from this one's output or one of its checkpoints with --start-from."
+        return read_stored(self.path / "run.json", fix)
 
     def update_record(self, **changes: Any) -> None:
         if self.writes:
@@ -158,6 +175,9 @@ class Run:
         last = next(reversed(last_events(self.events_path)), {}).get("event")
         if running:
             return "queued" if last == "queued" else "running"
+        if last is None:  # The log is lost, but the result tells how the run last ended.
+            with suppress(InputError):
+                last = read_stored(self.path / "result.json", "").get("status")
         return str(last) if last in ENDINGS else "crashed"
 
     @property

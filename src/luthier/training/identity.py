@@ -10,6 +10,7 @@ from typing import Any
 import luthier
 from luthier.errors import InputError
 from luthier.recipe.schema import Recipe
+from luthier.results.held_out import changed_data
 from luthier.runs.run import Run, is_run
 from luthier.training.plan import Plan
 
@@ -54,7 +55,7 @@ def identify(plans: Sequence[Plan]) -> list[dict[str, Any]]:
 
 
 def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
-    stored, fix = run.record["identity"], "or begin a new run from one of its checkpoints with --start-from."
+    stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
     if len(stored) != len(plans):
         raise InputError(f"{run.path.name}: its recipe had {len(stored)} stages. Change it back, {fix}")
     for then, now, plan in zip(stored, identify(plans), plans, strict=True):
@@ -64,16 +65,14 @@ def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
                     f"{run.path.name}: {key} was {value!r}, and cannot change within a run. Change it back, {fix}"
                 )
         recipe = plan.recipe
-        places = {
-            "base model": recipe.model.start_from or recipe.model.name,
-            "teacher": recipe.teacher and recipe.teacher.name,
-            "data": ", ".join(source.path for source in (*recipe.data.sources, *recipe.eval.data)),
-        }
-        for part, place in places.items():
+        teacher = recipe.teacher and recipe.teacher.name
+        for part, place in {"base model": recipe.model.start_from or recipe.model.name, "teacher": teacher}.items():
             if then[part] != now[part]:
                 raise InputError(
                     f"{run.path.name}: its {part} ({place}) has changed since the run began. Restore it, {fix}"
                 )
+        if then["data"] != now["data"]:
+            raise InputError(f"{changed_data(run, recipe)} Restore it, {fix}")
 
 
 def _parent_run(recipe: Recipe) -> str | None:

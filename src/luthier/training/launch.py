@@ -1,13 +1,13 @@
 """Beginning or resuming a run: here, detached, on several local ranks, or as one rank under torchrun."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from luthier.data.saved_examples import save_examples
 from luthier.data.store import Progress
 from luthier.errors import InputError, RunError
 from luthier.kernels.hardware import find_device
@@ -34,6 +34,8 @@ def _plan_together(recipe: Recipe, world: World, progress: Progress) -> tuple[li
 
 
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, detach: bool, queue: bool) -> None:
+    if world.leads and not run.held_out_path.exists():
+        save_examples(run.held_out_path, plans[-1].corpus.held_out)
     if lock is not None and detach:
         if queue:
             join_queue(run)
@@ -64,11 +66,9 @@ def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, deta
             listener({"event": "plan", "stage": 1, "stages": len(plans), **plans[0].describe()})
         try:
             _proceed(plans, run, lock, world, detach, queue)
-        except InputError:
-            if world.leads and not run.events("step"):  # Nothing was learnt, so the same --out can be tried again.
-                shutil.rmtree(run.path)
-                if existed:
-                    run.path.mkdir()
+        except (InputError, OSError):
+            if world.leads and not run.events("step"):
+                run.discard(keep_folder=existed)
             raise
     return run
 

@@ -110,6 +110,7 @@ class Learner:
         state = {
             "progress": asdict(self.progress),
             "loss_scale": [updater.loss_scale, updater.steps_at_scale],
+            "scales_loss": updater.scales_loss,
             "after_out_of_memory": self.world.gather([self.model.pack_tokens, self.model.recomputes]),
             "pack_tokens": self.plan.recipe.runtime.pack_tokens,
             "optimizer": describe_state(updater.optimizer, updater.parameters),
@@ -139,7 +140,8 @@ class Learner:
             recipe.optimizer,
         )
         self.progress = Progress(**state["progress"] | {"cursor": Cursor(*state["progress"]["cursor"])})
-        if updater.scales_loss:
+        # A checkpoint of another precision has no scale to go on with. In the first release's, it is 1 throughout.
+        if updater.scales_loss and state.get("scales_loss", state["loss_scale"][0] != 1):
             updater.loss_scale, updater.steps_at_scale = state["loss_scale"]
         if (state["pack_tokens"], len(state["after_out_of_memory"])) == (recipe.runtime.pack_tokens, self.world.size):
             self.model.pack_tokens, recomputes = state["after_out_of_memory"][self.world.rank]

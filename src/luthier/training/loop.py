@@ -9,7 +9,7 @@ from typing import Any
 
 from luthier.data.example import Example
 from luthier.data.feed import Cursor
-from luthier.errors import RunError
+from luthier.errors import InputError, RunError
 from luthier.model.memory import memory_in_use
 from luthier.model.world import World
 from luthier.results.scoring import Scores, score_examples
@@ -112,7 +112,12 @@ def _take_steps(stage: Stage, learner: Learner, steps: Iterator[tuple[Work, Curs
     stage.run.emit("phase", name="Training")
     while progress.step < plan.steps and progress.evaluations_since_best < patience:
         began = time.monotonic()
-        work, cursor = next(steps)
+        try:
+            work, cursor = next(steps)
+        except (InputError, RunError):  # The data has failed, and the weights are as sound as they were.
+            if progress.step and stage.world.size == 1:
+                _save(stage, learner)
+            raise
         step = progress.step + 1
         stats = learner.learn(work, rate(step), (stage.number, step))
         progress.step, progress.cursor = step, cursor

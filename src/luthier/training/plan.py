@@ -102,6 +102,10 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[Plan]:
     blueprint = read_blueprint(recipe.model)
     plans = [_plan_stage(stage, blueprint, progress) for stage in split_stages(recipe)]
     plans[0].notices += recipe.notes
+    if blueprint.is_offline:
+        plans[0].notices.append(
+            f"The Hub cannot be reached, so the copy of {blueprint.spec.name} in its cache is used."
+        )
     return plans
 
 

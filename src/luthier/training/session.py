@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from luthier.display import program, quoted_path
-from luthier.errors import InputError, Interrupted, RunError, first_line
+from luthier.errors import InputError, Interrupted, RunError, explain_os_error, first_line
 from luthier.heap import keep_freed_memory
 from luthier.model.loading import Start
 from luthier.model.memory import is_out_of_memory
@@ -75,8 +75,7 @@ def _marked(name: str | None) -> Iterator[None]:
 def _explained(error: Exception, run: Run) -> Exception:
     resume = f"The last checkpoint is kept; then: {program()} resume {quoted_path(run.path)}"
     if isinstance(error, OSError):
-        place = f"{error.filename}: " if error.filename else ""
-        return RunError(f"{place}{error.strerror or first_line(error)}. Check the disk's free space. {resume}")
+        return RunError(f"{explain_os_error(error)} {resume}")
     if is_out_of_memory(error):
         return RunError(f"Out of memory ({first_line(error)}). Free some, or set runtime.memory_gb to less. {resume}")
     return error

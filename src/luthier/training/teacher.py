@@ -108,6 +108,8 @@ def _filled_cache(
         / f"v{CACHE_VERSION}-{digest([*key, settings.temperature, settings.cache_top_k, shared_tokens])}"
     )
     cache, model = TeacherCache(folder, settings.cache_top_k, shared_tokens, settings.temperature), None
+    if cache.damaged:
+        run.emit("notice", text="Part of the teacher's cache was damaged, and is computed again.")
     local_rank, local_size = world.local  # Each machine has a cache of its own.
     for number, group in enumerate(_groups(plan)):
         if number % local_size == local_rank and (lacking := cache.lacking(group)):

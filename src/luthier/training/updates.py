@@ -21,7 +21,10 @@ def learning_rates(recipe: Recipe, steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1, as the Transformers schedule of that name gives it."""
     settings, usual_warmup = recipe.optimizer, steps // recipe.edition.steps_per_warmup_step
     warmup = usual_warmup if settings.warmup is None else in_steps(settings.warmup, steps)
-    peak, options = settings.lr or 0.0, dict(settings.schedule_options)
+    peak, options = (
+        settings.lr or 0.0,
+        {key: value for key, value in settings.schedule_options.items() if value is not None},
+    )
     if not peak:
         return lambda step: 0.0
     try:

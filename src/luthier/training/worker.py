@@ -21,6 +21,7 @@ def main(path: str) -> None:
         from luthier.kernels.hardware import find_device
         from luthier.model.world import joined_world
         from luthier.training.dry_run import time_steps
+        from luthier.training.identity import require_unchanged
         from luthier.training.plan import plan_training
         from luthier.training.session import carry_out
 
@@ -30,6 +31,7 @@ def main(path: str) -> None:
             if run.record.get("dry"):
                 run.emit("done", estimate=time_steps(plans, run, world))
             else:
+                require_unchanged(run, plans)  # The data may have been edited since the run was planned.
                 carry_out(plans, run, world)
 
 

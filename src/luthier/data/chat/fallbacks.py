@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import takewhile
 from typing import Any
 
 from luthier.data.rows import Tally, json_text
 from luthier.data.samples import Conversation, Turn
+
+STRICTEST_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
 @dataclass(frozen=True)
@@ -54,45 +56,70 @@ def _results_as_user_turns(turns: list[Turn]) -> list[Turn]:
     return rewritten
 
 
-def _with_call_ids(turns: list[Turn], *, renumber: bool) -> list[Turn]:
-    """Give each call an id, and each result the id and name of its call: the one that it names, or else the next."""
-    linked, numbers = [], count(1)
-    unanswered: list[tuple[Any, dict[str, Any]]] = []
+def _call_answered_by(result: Turn, calls: list[dict[str, Any]]) -> int:
+    """The index of the call that a result names, by id or by function; or else of the first."""
+    identity, name = result.extras.get("tool_call_id"), result.extras.get("name")
+    by_id = [at for at, call in enumerate(calls) if identity and str(call.get("id")) == identity]
+    by_name = [at for at, call in enumerate(calls) if call["function"]["name"] == name]
+    return next(iter(by_id + by_name), 0)
+
+
+def _with_call_ids(turns: list[Turn], takes_any_id: bool, tally: Tally) -> list[Turn]:
+    """Give each call an id that the template takes, and each result the id and name of its call."""
+    linked, supplied = [], 0
+    unanswered: list[dict[str, Any]] = []
+    ids: list[Any] = []
     for turn in turns:
         if turn.tool_calls:
-            # Nine letters and digits are what the strictest templates accept.
-            calls = [
-                call | {"id": call["id"] if "id" in call and not renumber else f"call{next(numbers):05}"}
-                for call in turn.tool_calls
-            ]
-            unanswered = [(given.get("id"), call) for given, call in zip(turn.tool_calls, calls, strict=True)]
-            turn = replace(turn, tool_calls=calls)
+            unanswered, ids = list(turn.tool_calls), [call.get("id") for call in turn.tool_calls]
+            for at, identity in enumerate(ids):
+                if not identity or not (takes_any_id or STRICTEST_ID.fullmatch(str(identity))):
+                    supplied += 1
+                    ids[at] = f"call{supplied:05}"
+            turn = replace(turn, tool_calls=[call | {"id": each} for call, each in zip(unanswered, ids, strict=True)])
         elif turn.role == "tool" and unanswered:
-            identity, name = turn.extras.get("tool_call_id"), turn.extras.get("name")
-            by_id = [at for at, (given, _) in enumerate(unanswered) if identity and str(given) == identity]
-            by_name = [at for at, (_, call) in enumerate(unanswered) if call["function"]["name"] == name]
-            _, call = unanswered.pop(next(iter(by_id + by_name), 0))
-            turn = replace(turn, extras={"name": name or call["function"]["name"], "tool_call_id": call["id"]})
+            at = _call_answered_by(turn, unanswered)
+            name = unanswered.pop(at)["function"]["name"]
+            turn = replace(turn, extras={"name": turn.extras.get("name") or name, "tool_call_id": ids.pop(at)})
         linked.append(turn)
+    if supplied:
+        tally.note("The chat template needs ids for tool calls, so they are numbered")
     return linked
 
 
+def _one_call_a_turn(turns: list[Turn], tally: Tally) -> list[Turn]:
+    """Several calls become a turn each, followed by its result. Without a result for each, they are written out."""
+    rewritten, index = [], 0
+    while index < len(turns):
+        turn, index = turns[index], index + 1
+        if len(turn.tool_calls) < 2:
+            rewritten.append(turn)
+            continue
+        results = list(takewhile(lambda each: each.role == "tool", turns[index:]))
+        index += len(results)
+        if len(results) != len(turn.tool_calls):
+            tally.note("The chat template has no place for several calls in a turn, so they are in <tool_call> tags")
+            rewritten += [_calls_as_text(turn), *_results_as_user_turns(results)]
+            continue
+        tally.note("The chat template has no place for several calls in a turn, so each gets a turn of its own")
+        unanswered = list(turn.tool_calls)
+        for number, result in enumerate(results):
+            call = unanswered.pop(_call_answered_by(result, unanswered))
+            said = Turn("assistant", "", turn.weight) if number else turn
+            rewritten += [replace(said, tool_calls=[call]), result]
+    return rewritten
+
+
 def _fit_tool_use(turns: list[Turn], abilities: Abilities, tally: Tally) -> list[Turn]:
-    most_calls = max(len(turn.tool_calls) for turn in turns)
-    as_text = most_calls > 0 and not (abilities.tool_calls and (abilities.several_calls or most_calls == 1))
-    if as_text:
-        what = "several calls in one turn" if abilities.tool_calls else "tool calls"
-        tally.note(f"The chat template has no place for {what}, so they are written in <tool_call> tags")
+    has_calls = any(turn.tool_calls for turn in turns)
+    if has_calls and not abilities.tool_calls:
+        tally.note("The chat template has no place for tool calls, so they are written in <tool_call> tags")
         turns = [_calls_as_text(turn) for turn in turns]
-    elif most_calls and not abilities.calls_without_ids:
-        ids = [call.get("id") for turn in turns for call in turn.tool_calls]
-        renumber = not abilities.any_call_id and any(
-            each and not re.fullmatch("[a-zA-Z0-9]{9}", str(each)) for each in ids
-        )
-        if renumber or None in ids:
-            tally.note("The chat template needs ids for tool calls, so they are numbered")
-        turns = _with_call_ids(turns, renumber=renumber)
-    if (as_text or not abilities.tool_results) and any(turn.role == "tool" for turn in turns):
+    elif has_calls:
+        turns = turns if abilities.several_calls else _one_call_a_turn(turns, tally)
+        if not abilities.calls_without_ids:
+            turns = _with_call_ids(turns, abilities.any_call_id, tally)
+    if not abilities.tool_results and any(turn.role == "tool" for turn in turns):
         tally.note("The chat template has no place for tool results, so they are user turns in <tool_response> tags")
         turns = _results_as_user_turns(turns)
     return turns

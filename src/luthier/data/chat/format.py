@@ -40,7 +40,10 @@ def probe_calls(*arguments: str, identity: str | None = "probe1234") -> Turn:
 class ChatFormat:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._strips_thinking = self.takes_arguments_as_text = False
+        self._strips_thinking = self.takes_arguments_as_text = self._takes_parts = False
+        if not self._shows([QUESTION, Turn("assistant", MARK)]):
+            self._takes_parts = True  # Templates for pictures and text read content only as a list of parts.
+            self._takes_parts = self._shows([QUESTION, Turn("assistant", MARK)])
         try:
             _, found, ending = self.render([QUESTION, Turn("assistant", MARK)]).partition(MARK)
         except BadRow as error:
@@ -115,6 +118,8 @@ class ChatFormat:
         if self._strips_thinking:
             messages[-1]["content"] = messages[-1]["content"].replace("</think>", HIDDEN_THINK_END)
             hidden[HIDDEN_THINK_END] = "</think>"
+        for message in messages if self._takes_parts else ():
+            message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, tools=list(tools) or None, add_generation_prompt=for_reply, tokenize=False

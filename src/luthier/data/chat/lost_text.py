@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation
 
+MOST_COUNTED = 200
 THINK_TAGS = re.compile("</?think>")
 
 
@@ -32,7 +32,7 @@ def _supplied(conversation: Conversation) -> Iterator[tuple[str, str]]:
 def _times_in(texts: list[str], piece: str) -> int:
     """A template may write a piece as it is, as JSON, or as Python does."""
     spellings = {piece, json.dumps(piece)[1:-1], json.dumps(piece, ensure_ascii=False)[1:-1], repr(piece)[1:-1]}
-    return max(sum(text.count(spelling) for text in texts) for spelling in spellings)
+    return sum(text.count(spelling) for text in texts for spelling in spellings)
 
 
 def report_lost_text(conversation: Conversation, texts: list[str], tally: Tally) -> None:
@@ -45,8 +45,10 @@ def report_lost_text(conversation: Conversation, texts: list[str], tally: Tally)
             place = found + len(piece)
         else:
             out_of_order[piece] = source
-    times = Counter(piece for piece, _ in supplied) if out_of_order else {}
-    lost = {source for piece, source in out_of_order.items() if _times_in(texts, piece) < times[piece]}
+    # A lost piece may also stand inside another, as an argument does in the question, so occurrences are counted.
+    doubted = dict(supplied) if out_of_order and len(supplied) <= MOST_COUNTED else out_of_order
+    all_supplied = "\0".join(piece for piece, _ in supplied) if doubted else ""
+    lost = {source for piece, source in doubted.items() if _times_in(texts, piece) < all_supplied.count(piece)}
     for tool in conversation.tools:
         function = tool["function"] if isinstance(tool["function"], dict) else {}
         pieces = _strings([function.get("name"), function.get("description")])

@@ -5,6 +5,7 @@ token.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -33,7 +34,10 @@ class Answer(NamedTuple):
 def _as_template_writes_it(chat: ChatFormat, conversation: Conversation, before: list[Turn], turn: Turn) -> Answer:
     text = chat.through_end_token(chat.render([*before, turn], conversation.tools))
     opening = chat.render([*before, Turn("assistant", MARK)], conversation.tools).rpartition(MARK)[0]
-    return Answer(text, len(os.path.commonprefix([opening, text])), len(text))  # noqa: RUF071
+    common = os.path.commonprefix([opening, text])  # noqa: RUF071
+    if common != opening:  # Tags such as <think> and </think> begin alike.
+        common = re.sub(r"<[^<>\s]*$", "", common)
+    return Answer(text, len(common), len(text))
 
 
 def _fitted_to_prompt(prompt: str, answer: str) -> str:

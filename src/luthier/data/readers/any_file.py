@@ -13,7 +13,7 @@ from luthier.data.readers.tensors import read_tensors
 from luthier.data.readers.text import MARKUP, looks_pasted, read_text
 from luthier.data.readers.workbook import read_workbook
 from luthier.data.rows import Row, Tally
-from luthier.errors import InputError, first_line
+from luthier.errors import InputError, first_line, hub_refusal
 from luthier.recipe.schema import Data
 
 Reader = Callable[[DataFile, Data, Tally], Iterator[Row]]
@@ -60,6 +60,9 @@ def _naming_damage(file: DataFile) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
+        if type(error).__module__.startswith(("httpx", "huggingface_hub")):  # Skipping would lose sound rows.
+            cause = hub_refusal(error, "data set") or f"cannot be fetched ({first_line(error)}). Check the connection."
+            raise InputError(f"{file.name}: {cause}") from error
         raise DamagedFile(
             f"{file.name}: cannot be read as {file.suffix} ({first_line(error)}). "
             "Check that the file is whole and that its extension is right."

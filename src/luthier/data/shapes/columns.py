@@ -91,7 +91,7 @@ def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[
             keys = sure or found.keys or found.indices
             prompts = guess_prompts(evidence, [*keys, *found.labels])
             cause = f", since {', '.join(found.labels)} look like options"
-            raise ambiguous(evidence, [*prompts, *found.labels] if keys else prompts, keys or answers, cause)
+            raise ambiguous(evidence, [*prompts, *found.labels], keys, cause)
     return None
 
 

@@ -7,6 +7,7 @@ from luthier.data.rows import MOST_NAMED, Drop, Tally
 from luthier.data.samples import Sample
 from luthier.data.shapes import columns, dialogue, names, token_ids
 from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.plain_text import text_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
@@ -51,7 +52,10 @@ def _chat(evidence: Evidence) -> Shape | None:
         return None
     turns, answers = evidence.typical(found[0]), evidence.named(names.ANSWERS)
     if len(answers) == 1 and holds_turns(turns) and speaker_role(turns[-1]) in ("user", "tool"):
-        return dialogue.pair_shape(evidence, columns.Pair(prompts or found, answers[0]))
+        remarks: tuple[str, ...] = ()
+        if not prompts and evidence.settings.checks_values:
+            prompts, remarks = with_needed_prose(evidence, found, answers[0], asks=False, by_name_only=True)
+        return dialogue.pair_shape(evidence, columns.Pair(prompts or found, answers[0], remarks=remarks))
     return dialogue.chat_shape(evidence, found[0], prompts or found)
 
 

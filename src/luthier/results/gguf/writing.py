@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,9 +15,12 @@ from numpy.typing import NDArray
 from luthier.errors import InputError, RunError, require
 from luthier.model.blueprint import Blueprint
 from luthier.model.merging import load_mapped, merge
-from luthier.results.gguf import architecture, prompts, tokenizer
+from luthier.results.gguf import architecture, tokenizer
+from luthier.results.gguf.chat_template import chat_template
+from luthier.results.gguf.frames import tool_frame_of
+from luthier.results.gguf.modelfile import modelfile
 from luthier.results.target import Target
-from luthier.storage import PARTIAL, atomic_folder, publish
+from luthier.storage import atomic_folder, publish, staging_folder
 
 OWN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 K_QUANTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
@@ -72,7 +74,7 @@ def _write(target: Target, path: Path, quant: str) -> Rows:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.describe(writer, config, gguf)
         tokenizer.describe(writer, vocabulary, target.prompting, gguf)
-        writer.add_chat_template(prompts.chat_template(target.prompting, vocabulary))
+        writer.add_chat_template(chat_template(target.prompting, vocabulary))
         kinds = {name: gguf.GGMLQuantizationType[_type_of(name, shape, quant)] for name, shape in layout.items()}
         for name, shape in layout.items():
             block, size = gguf.GGML_QUANT_SIZES[kinds[name]]
@@ -122,6 +124,15 @@ def _convert(target: Target, path: Path, quant: str) -> float:
     return error
 
 
+def _warnings(target: Target) -> list[str]:
+    warnings = []
+    if window := architecture.sliding_window(target.blueprint.config):
+        warnings.append(f"llama.cpp has no sliding window for this family, so the context is set to {window:,} tokens.")
+    if target.prompting.style == "chat" and not tool_frame_of(target.prompting, target.blueprint.vocabulary):
+        warnings.append("The Modelfile cannot write tools as this chat template does, so it has none. llama.cpp can.")
+    return warnings
+
+
 def export_gguf(target: Target, out: Path, quant: str) -> dict[str, Any]:
     """`out` is a file if it ends in .gguf, and otherwise a folder."""
     quant, is_file = quant.upper(), out.suffix == ".gguf"
@@ -131,24 +142,18 @@ def export_gguf(target: Target, out: Path, quant: str) -> dict[str, Any]:
     )
     if recipe is None or re.search(r'[\n\r"]', model.name):
         raise InputError(f"--out {out}: no Modelfile can be written for that name. Pick another.")
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=out.parent) if is_file else atomic_folder(out) as staging:
+    with staging_folder(out) if is_file else atomic_folder(out) as staging:
         error = _convert(target, Path(staging, model.name), quant)
         Path(staging, recipe.name).write_text(
-            prompts.modelfile(model.name, target.prompting, target.blueprint.vocabulary), encoding="utf-8"
+            modelfile(model.name, target.prompting, target.blueprint.vocabulary), encoding="utf-8"
         )
         for path in (recipe, model) if is_file else ():
             publish(Path(staging, path.name), path)
-    window = architecture.sliding_window(target.blueprint.config)
-    warnings = (
-        [f"llama.cpp has no sliding window for this family, so the context is set to {window:,} tokens."]
-        if window
-        else []
-    )
     return {
         "file": str(model),
         "modelfile": str(recipe),
         "quant": quant,
         "bytes": model.stat().st_size,
         "weight_error": error,
-        "warnings": warnings,
+        "warnings": _warnings(target),
     }

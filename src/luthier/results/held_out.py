@@ -1,0 +1,36 @@
+"""The rows that a run held out, whatever has happened to its data since."""
+
+from collections.abc import Sequence
+
+from luthier.data.corpus import prepare_corpus
+from luthier.data.example import Example
+from luthier.data.saved_examples import load_examples
+from luthier.data.store import Progress
+from luthier.data.vocabulary import Vocabulary
+from luthier.display import short_path
+from luthier.errors import InputError
+from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
+from luthier.runs.moves import with_moved_inputs
+from luthier.runs.run import Run
+
+
+def changed_data(run: Run, stage: Recipe) -> str:
+    """The sentence for data whose fingerprint is not the run's."""
+    names = ", ".join(short_path(source.path) for source in (*stage.data.sources, *stage.eval.data))
+    misread = "" if stage.data.checks_values else ", or the Luthier that began it misread that data"
+    return f"{run.path.name}: its data ({names}) has changed since the run began{misread}."
+
+
+def held_out_of(run: Run, vocabulary: Vocabulary, progress: Progress) -> Sequence[Example]:
+    if run.held_out_path.exists():
+        return load_examples(run.held_out_path)
+    # The first release kept none. They can be drawn again only from the very same data.
+    stage = split_stages(with_moved_inputs(run, run.recipe))[-1]
+    corpus = prepare_corpus(stage, vocabulary, progress)
+    if corpus.fingerprint != run.required_record["identity"][-1]["data"]:
+        raise InputError(
+            f"{changed_data(run, stage)} A new hold-out would have trained rows in it. "
+            "Restore the data, or name a file of other rows to score on."
+        )
+    return corpus.held_out
