@@ -170,6 +170,11 @@ def test_bedrock_s_tools_are_read(inspect):
     assert inspect([chat("a", "b") | {"toolConfig": {"tools": [spec]}}])["preview"] == inspect([ours])["preview"]
 
 
+def test_a_first_turn_without_a_role_does_not_make_the_file_token_ids(inspect):
+    with pytest.raises(InputError, match=r"messages\[0\] has no role"):
+        inspect([{"messages": [{"content": "a"}, {"role": "assistant", "content": "b"}]}])
+
+
 def test_text_parts_under_value(inspect):
     assert inspect(INPUTS / "value-parts.jsonl")["preview"] == inspect([chat("Name a wood.", "Spruce.")])["preview"]
     with pytest.raises(InputError, match="is not text but image_url"):

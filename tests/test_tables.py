@@ -31,6 +31,12 @@ def test_quotation_marks_that_swallow_rows_of_a_csv_are_reported(inspect):
     assert "line 2: quotation marks join 3 lines" in inspect("a.csv")["warnings"][0]
 
 
+def test_a_row_of_totals_and_an_empty_question_are_reported(inspect):
+    Path("a.csv").write_text("context,question,answer\nThe shop,How many?,7\nTotal,,7\n")
+    totals, empty = inspect("a.csv")["warnings"]
+    assert "line 3 looks like a row of totals" in totals and "question is empty" in empty
+
+
 def test_a_table_in_a_text_file_is_a_table(trained, inspect, tmp_path):
     assert trained(INPUTS / "unicode-text.txt") == [f"Épicéa{END}", f"La chanterelle{END}"]
     assert inspect(INPUTS / "unicode-text.txt", format="text")["format"] == "text"

@@ -1,6 +1,5 @@
 """Samples to examples: tokenize whole texts in batches, weigh by character span, and fit to the length limit."""
 
-import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +55,7 @@ def _texts_of(conversation: Conversation) -> Iterator[str]:
         yield from (turn.content, turn.reasoning, *turn.extras.values())
         yield from map(json_text, turn.tool_calls)
     if conversation.tools:
-        yield json.dumps(conversation.tools, ensure_ascii=False, default=str)
+        yield conversation.tools_text
 
 
 class Encoder:
@@ -149,7 +148,8 @@ class Encoder:
         return self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids
 
     def _checked(self, tokens: Any) -> Any:
-        if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.vocabulary.size:
+        # As unsigned numbers, negative ids are too large as well, which saves a pass.
+        if len(tokens) and tokens.view(np.uint64).max() >= self.vocabulary.size:
             wrong = tokens.min() if tokens.min() < 0 else tokens.max()
             raise BadRow(
                 f"token id {wrong} is outside the model's {self.vocabulary.size:,} embedding rows. "

@@ -1,6 +1,8 @@
 """What a row means, before tokenizing."""
 
+import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +40,11 @@ class Turn:
 class Conversation:
     turns: list[Turn]
     tools: list[dict[str, Any]] = field(default_factory=list)
+
+    @cached_property
+    def tools_text(self) -> str:
+        """The tools as JSON, one a line."""
+        return "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in self.tools)
 
 
 @dataclass

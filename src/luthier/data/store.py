@@ -103,15 +103,16 @@ def _build(folder: Path, files: list[DataFile], settings: Data, vocabulary: Voca
         (folder / "index").open("wb") as index,
     ):
         for batch in batches(parse(files, Reading(settings, vocabulary), tally)):
-            entries = []
+            entries, batch_tokens = [], [np.empty(0, np.int32)]
             for item in encoder.encode(batch, tally):
                 entries.append(index_entry(item, offset))
                 tokens.write(item.example.tokens.data)
                 weights.write(item.example.weights.data)
-                used[item.example.tokens] = True
+                batch_tokens.append(item.example.tokens)
                 offset += len(item.example)
                 if settings.sort_field:
                     sort_keys.append(item.sort_key)
+            used[np.concatenate(batch_tokens)] = True
             index.write(np.array(entries, INDEX).tobytes())
             count += len(entries)
             progress(f"Preparing data: {tally.rows:,} rows, {offset:,} tokens")

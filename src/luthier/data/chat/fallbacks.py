@@ -32,8 +32,8 @@ def _joined(*texts: str, separator: str = "\n\n") -> str:
     return separator.join(filter(None, texts))
 
 
-def _with_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-    listing = _tagged("tools", "\n".join(map(json_text, tools)))
+def _with_tools(turns: list[Turn], tools_text: str) -> list[Turn]:
+    listing = _tagged("tools", tools_text)
     if turns[0].role == "system":
         return [replace(turns[0], content=_joined(turns[0].content, listing)), *turns[1:]]
     return [Turn("system", listing), *turns]
@@ -139,7 +139,7 @@ def fit_to_template(conversation: Conversation, abilities: Abilities, tally: Tal
     turns, tools = conversation.turns, conversation.tools
     if tools and not abilities.tools:
         tally.note("The chat template has no place for tools, so they are listed in the system turn")
-        turns, tools = _with_tools(turns, tools), []
+        turns, tools = _with_tools(turns, conversation.tools_text), []
     turns = _fit_tool_use(turns, abilities, tally)
     if not abilities.reasoning and any(turn.reasoning for turn in turns):
         tally.note("The chat template has no place for reasoning, so it is written in <think> tags")

@@ -1,7 +1,8 @@
 """A tokenizer's chat template, and what it can render, which is found by trying it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from luthier.data.chat.fallbacks import Abilities, fit_to_template
@@ -37,9 +38,29 @@ def probe_calls(*arguments: str, identity: str | None = "probe1234") -> Turn:
     return Turn("assistant", "", tool_calls=[{"id": identity, **call} if identity else call for call in calls])
 
 
+def _direct_renderer(tokenizer: Any) -> Callable[..., str] | None:
+    """The compiled template, to call without Transformers' checks and copies, which take as long as rendering does.
+
+    `None` unless it gives what `apply_chat_template` gives.
+    """
+    messages = [{"role": role, "content": f"{MARK} {role}"} for role in ("user", "assistant", "user")]
+    try:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        template = _compile_jinja_template(tokenizer.get_chat_template())
+        render = partial(template.render, **tokenizer.special_tokens_map, tools=None, documents=None)
+        for reply in (False, True):
+            expected = tokenizer.apply_chat_template(messages, add_generation_prompt=reply, tokenize=False)
+            if render(messages=messages, add_generation_prompt=reply) != expected:
+                return None
+    except Exception:  # The function is not public, and a template may raise anything.
+        return None
+    return render
+
+
 class ChatFormat:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._render_directly = tokenizer, _direct_renderer(tokenizer)
         self._strips_thinking = self.takes_arguments_as_text = self._takes_parts = False
         if not self._shows([QUESTION, Turn("assistant", MARK)]):
             self._takes_parts = True  # Templates for pictures and text read content only as a list of parts.
@@ -121,9 +142,17 @@ class ChatFormat:
         for message in messages if self._takes_parts else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, add_generation_prompt=for_reply, tokenize=False
-            )
+            if (
+                self._render_directly
+                and not tools
+                and not self._takes_parts
+                and all(len(each) == 2 for each in messages)
+            ):
+                text = self._render_directly(messages=messages, add_generation_prompt=for_reply)
+            else:
+                text = self.tokenizer.apply_chat_template(
+                    messages, tools=list(tools) or None, add_generation_prompt=for_reply, tokenize=False
+                )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"the model's chat template refuses the conversation: {first_line(error)}") from None
         for stand_in, original in hidden.items():

@@ -17,6 +17,7 @@ class Splitter:
 
         opening, *_, before_answer, after_answer, _, ending = between("user", "assistant", "user", "assistant")
         self.before_answer = os.path.commonprefix([before_answer, between("user", for_reply=True)[-1]])  # noqa: RUF071
+        self._sign = self.before_answer.strip()
         self.after_answer, self.ending = after_answer, ending.strip()
         # The template may open with a system prompt of its own, which the text need not have.
         self.user_openings = [self._bare(opening), self._bare(after_answer.rpartition(self.end_token)[2])]
@@ -37,7 +38,7 @@ class Splitter:
 
     def split(self, text: str) -> list[Turn] | None:
         """The turns, or `None` if the text is not one conversation of questions and answers in this template."""
-        if not (self.before_answer.strip() and self.before_answer.rstrip() in text):
+        if not self._sign or self._sign not in text:
             return None
         opened = self._opening(self._bare(text)) or self._opening(self._bare(self._bare(text)))
         if opened is None:

@@ -14,6 +14,7 @@ from luthier.recipe.schema import Data
 
 LINES_SEARCHED_FOR_HEADER = 20
 LINES_COMPARED_WITH_HEADER = 200
+TOTALS = ("total", "totals", "total:", "grand total", "sum")
 NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
@@ -116,5 +117,7 @@ def table_rows(
             problem += "" if ragged else ". Put quotes around a cell that holds the separator or a line break"
         if has_header and cells[: len(header)] == first.cells[: len(header)] and len(header) > 1:
             tally.warn(f"{name} repeats its header further down; those lines are skipped.")
-        else:
-            yield Row(place, dict(zip(header, cells, strict=False)), problem)
+            continue
+        if cells and cells[0].strip().lower() in TOTALS and all(NUMBER.fullmatch(cell) for cell in cells[1:] if cell):
+            tally.warn(f"{place} looks like a row of totals, and is read like any other. If it is one, remove it.")
+        yield Row(place, dict(zip(header, cells, strict=False)), problem)

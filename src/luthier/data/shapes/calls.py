@@ -17,10 +17,6 @@ def first_key(item: dict[str, Any], keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if item.get(key) is not None), None)
 
 
-def _require_valid(value: Any, where: str) -> None:
-    require_valid_text(json.dumps(value, ensure_ascii=False, default=str), where)
-
-
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -31,7 +27,7 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
         raise BadRow(f"{where} has arguments that are not a JSON object: {arguments!r:.60}")
     if key is None and (unread := [name for name, value in function.items() if value and isinstance(value, dict)]):
         raise BadRow(f"{where} has {unread[0]}, but no arguments; rename it if that is what it holds")
-    _require_valid(call, where)
+    require_valid_text(json.dumps(call, ensure_ascii=False, default=str), where)
     id_key = first_key(call, ("call_id", "toolUseId", "id"))
     identity = {"id": call[id_key]} if id_key and call[id_key] else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -60,7 +56,6 @@ def parse_tools(value: Any, column: str) -> list[dict[str, Any]]:
         key = first_key(item, lists) if isinstance(item, dict) else None
         listed = item[key] if key and isinstance(item[key], list) else [embedded_json(item)]
         tools += [_definition(tool, column) for tool in listed]
-    _require_valid(tools, column)
     return tools
 
 

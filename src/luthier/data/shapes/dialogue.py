@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from luthier.data.rows import BadRow, Drop, Tally, as_text, json_text
+from luthier.data.rows import BadRow, Drop, Tally, as_text, json_text, require_valid_text
 from luthier.data.samples import Conversation, Sample, Turn
 from luthier.data.shapes import columns, names
 from luthier.data.shapes.advice import ambiguous
@@ -14,7 +14,7 @@ from luthier.data.shapes.calls import parse_tools, with_calls_joined, with_tags_
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.parts import parts_text
-from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, optional_text
+from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, has_content, optional_text
 from luthier.data.shapes.turns import has_speaker, holds_exchanges, holds_turns, parse_turn, parse_turns, speaker_role
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
@@ -40,6 +40,8 @@ class Surroundings:
         if not any(turn.is_trained for turn in turns):
             marked = any(turn.role == "assistant" and not turn.weight for turn in turns)
             raise Drop("every answer is marked as not to be trained" if marked else "no answer")
+        if any(turn.role == "user" and turn.is_empty for turn in turns):
+            tally.note("A user's turn is empty")
         if reasoning := optional_text(fields, self.reasoning, tally):
             last = next(turn for turn in reversed(turns) if turn.role == "assistant")
             if last.reasoning not in ("", reasoning):
@@ -62,7 +64,10 @@ class Surroundings:
         history = self._history(fields.get(self.history), tally) if self.history else []
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []
         turns = [*systems, *history, *(turns[1:] if turns[0].role == "system" else turns)]
-        return Conversation(with_calls_joined(with_tags_read(turns) if self.reads_tags else turns), tools)
+        conversation = Conversation(with_calls_joined(with_tags_read(turns) if self.reads_tags else turns), tools)
+        if tools:
+            require_valid_text(conversation.tools_text, str(self.tools))
+        return conversation
 
     def _history(self, value: Any, tally: Tally) -> list[Turn]:
         value, name = embedded_json(value) or [], str(self.history)
@@ -128,7 +133,10 @@ def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, s
         if not holds_turns(value):
             if main and isinstance(value, str) and value.lstrip().startswith("[{"):
                 raise BadRow(f"{main} should be a list of turns, but is {value!r:.40}")
-            return [Turn("user", "\n\n".join(joined_texts(fields, prompts, tally)))]
+            texts = joined_texts(fields, prompts, tally)
+            if texts and not has_content(value):
+                tally.note(f"The row's {required} is empty, so its prompt is only the other columns")
+            return [Turn("user", "\n\n".join(texts))]
         turns, at = parse_turns(value, required, tally), prompts.index(required)
         before, after = joined_texts(fields, prompts[:at], tally), joined_texts(fields, prompts[at + 1 :], tally)
         return _with_texts(turns, before, after) if before or after else turns

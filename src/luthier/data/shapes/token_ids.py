@@ -111,7 +111,7 @@ def holds_token_turns(value: Any) -> bool:
         return isinstance(first[0] if isinstance(first, list) and first else first, int)
     content = first.get("content")
     has_ids = "input_ids" in first or (isinstance(content, list) and all(isinstance(item, int) for item in content))
-    return has_ids or (isinstance(content, str) and not has_speaker(first))
+    return has_ids or (isinstance(content, str) and not any(map(has_speaker, value)))
 
 
 def _turn_ids(turn: Any, where: str, tokenize: Callable[[str], list[int]], tally: Tally) -> Ids:

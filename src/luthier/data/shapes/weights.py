@@ -1,5 +1,6 @@
 """The ways in which data says how much of a turn to train."""
 
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -42,12 +43,18 @@ def weight_of(item: dict[str, Any], where: str) -> float:
     return weight
 
 
+def _offset(item: Any, key: str) -> int:
+    """-1 if there is none."""
+    whole = re.fullmatch(r"(\d{1,9})(\.0)?", str(item.get(key))) if isinstance(item, dict) else None
+    return int(whole[1]) if whole else -1
+
+
 def weighted_ranges(ranges: Any, content: str, where: str) -> list[Span]:
     """The content cut into parts by Axolotl's ranges, whose ends are inclusive. What no range covers is not trained."""
     spans = []
     for index, item in enumerate(ranges if isinstance(ranges, list) else [ranges]):
-        first, last = (item.get(key) for key in ("begin_offset", "end_offset")) if isinstance(item, dict) else (0, -1)
-        if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last and first < len(content)):
+        first, last = (_offset(item, key) for key in ("begin_offset", "end_offset"))
+        if not (0 <= first <= last and first < len(content)):
             raise BadRow(
                 f"{where}[{index}] should have a begin_offset and an end_offset within {len(content)} characters"
             )
