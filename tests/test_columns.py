@@ -193,3 +193,64 @@ def test_generate_reads_prompts_as_training_does(tiny):
     first = json.loads(Path("out.jsonl").read_text().splitlines()[0])
     assert first["messages"][0]["content"] == f"{STORIES[0]}\n\nHow many?"
     assert "not used: ID" in " ".join(report["warnings"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: {"text": f"Q: Define {n} A: {STORIES[n]}", "instruction": f"Define {n}", "output": STORIES[n]},
+        lambda n: {"example": STORIES[n], "input": f"Define {n}", "output": STORIES[n]},
+        lambda n: {"draft": f"Well. {STORIES[n]}", "input": f"Define {n}", "output": STORIES[n]},
+        lambda n: {"analysis": STORIES[n], "question": f"Define {n}", "answer": n},
+    ],
+)
+def test_a_column_that_gives_the_answer_away_does_not_join(inspect, row):
+    assert prompts(inspect(write_jsonl("rows.jsonl", map(row, range(12)))))[0] == "Define 0"
+
+
+@pytest.mark.parametrize(
+    ("row", "wanted"),
+    [
+        (lambda n: {"instruction": "Mend it.", "incorrect_text": STORIES[n], "output": f"It is {n}."}, STORIES[0]),
+        (lambda n: {"article": STORIES[n], "answer": "AB"[n % 2], "question": "Which?", "options": WOODS}, STORIES[0]),
+        (lambda n: {"question": f"Which {n}?", "choices": {"text": WOODS}, "answerKey": "ABC"[n % 3]}, "ebony"),
+        (lambda n: {"question": f"Which {n}?", "answers": WOODS, "label": n % 3}, "ebony"),
+        (lambda n: {"question": f"Which {n}?", "answer_options": WOODS, "answer": "ABC"[n % 3]}, "ebony"),
+        (lambda n: {"sentence": STORIES[n], "option1": "spruce", "option2": "ebony", "answer": 1 + n % 2}, "ebony"),
+    ],
+)
+def test_the_offered_flags_show_the_model_what_it_needs(inspect, row, wanted):
+    source = write_jsonl("rows.jsonl", map(row, range(12)))
+    plan = inspect(source, **offered_flags(question(inspect, source)))
+    assert wanted in prompts(plan)[0]
+    assert plan["preview"][0]["trained"].split(END)[0] == str([*row(0).values()][1 if "article" in row(0) else -1])
+
+
+def test_no_answer_is_offered_among_equals(inspect):
+    Path("quiz.csv").write_text("".join(f"{story},oak {n},ash {n},{'AB'[n % 2]}\n" for n, story in enumerate(STORIES)))
+    asked = str(question(inspect, "quiz.csv"))
+    assert "for example" not in asked
+    assert "4: 'A'" in asked
+
+
+def test_options_are_counted_as_the_answer_counts_them(inspect):
+    options = dict(zip(("answerA", "answerB", "answerC"), WOODS, strict=True))
+    rows = [{"question": f"Which {n}?", **options, "label": 1 + n % 3} for n in range(12)]
+    assert "1. spruce" in prompts(inspect(write_jsonl("rows.jsonl", rows)))[0]
+
+
+def test_a_form_may_have_sentences_for_a_header(inspect):
+    rows = "".join(f"2024/03/{n + 1},{story},Reply {n}\n" for n, story in enumerate(STORIES))
+    Path("form.csv").write_text(f"Timestamp,What is your question for us?,Staff reply\n{rows}")
+    assert inspect("form.csv", **offered_flags(question(inspect, "form.csv")))["rows"] == len(STORIES)
+
+
+@pytest.mark.parametrize("margin", ["{}.", "3:{}", "ANNA:"])
+def test_text_with_a_margin_is_no_table(inspect, margin):
+    Path("lines.txt").write_text("".join(f"{margin.format(n)}\t{story}\n" for n, story in enumerate(STORIES)))
+    assert inspect("lines.txt")["format"] == "text"
+
+
+def test_answers_that_pandas_printed_are_read_as_a_list(inspect):
+    Path("squad.csv").write_text("question,answers\nWhich?,\"{'text': ['spruce'], 'answer_start': [20]}\"\n")
+    assert inspect("squad.csv")["preview"][0]["trained"].split(END)[0] == "spruce"

@@ -10,7 +10,7 @@ from luthier.data.readers.delimited import read_delimited
 from luthier.data.readers.dialects import is_table
 from luthier.data.readers.json_rows import read_json_rows
 from luthier.data.readers.tensors import read_tensors
-from luthier.data.readers.text import MARKUP, looks_pasted, read_text
+from luthier.data.readers.text import MARKUP, has_margin, looks_pasted, read_text
 from luthier.data.readers.workbook import read_workbook
 from luthier.data.rows import Row, Tally
 from luthier.errors import InputError, first_line, hub_refusal
@@ -85,6 +85,7 @@ def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
         tally.warn(f"{file.name} holds JSON, and is read as JSON.")
         return read_json_rows
     may_be_table = reader is read_text and file.suffix not in MARKUP and settings.checks_values
+    may_be_table = may_be_table and (columns_are_named or not has_margin(head))
     is_pasted = settings.format == "pasted" or looks_pasted(head, settings)
     if may_be_table and not is_pasted and is_table(head, columns_are_named):
         tally.warn(f"{file.name} holds a table, and is read as one. For plain text, use --format text.")

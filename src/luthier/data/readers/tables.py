@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from luthier.data.rows import Row, Tally
 from luthier.data.shapes.names import TEXTS, is_known_name, named_columns, plain_name
-from luthier.data.shapes.values import word_count
+from luthier.data.shapes.values import SENTENCE_WORDS, word_count
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
 LINES_SEARCHED_FOR_HEADER = 20
 LINES_COMPARED_WITH_HEADER = 200
+ROWS_TO_COMPARE = 8
 TOTALS = ("total", "totals", "total:", "grand total", "sum")
 NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
@@ -48,6 +49,14 @@ def _is_like_its_column(cell: str, below: list[str]) -> bool:
     return cell in below or both_numbers or min(word_count(cell), median(map(word_count, below))) >= 4
 
 
+def _is_unlike_its_column(cell: str, below: list[str]) -> bool:
+    """Whether the cell stands out as a name does: over dates or ids, or short over sentences."""
+    if not cell or len(below) < ROWS_TO_COMPARE:
+        return False
+    lacks_digits = not re.search(r"\d", cell) and all(re.search(r"\d", each) and word_count(each) < 2 for each in below)
+    return lacks_digits or (word_count(cell) == 1 and min(map(word_count, below)) >= SENTENCE_WORDS)
+
+
 def _is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     """Whether a table's first line names its columns."""
     if settings.header is not None:
@@ -64,6 +73,8 @@ def _is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     ]
     alike = [_is_like_its_column(cell, below) for cell, below in zip(first, columns, strict=True)]
     if any(is_known_name(cell) and not same for cell, same in zip(first, alike, strict=True)):
+        return True
+    if not by_number and any(map(_is_unlike_its_column, first, columns)):
         return True
     if any(alike):
         return False

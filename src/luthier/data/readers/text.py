@@ -11,6 +11,7 @@ from luthier.errors import InputError
 from luthier.recipe.schema import Data, Separators
 
 PART_CHARACTERS = 500_000
+MARGIN = re.compile(r"(\d+[.)]|\d+:\d+|[^\t]{1,30}:)\t[^\t]*")
 MARKUP = (".md", ".markdown", ".rst")
 
 
@@ -64,6 +65,12 @@ def looks_pasted(head: str, settings: Data) -> bool:
         if len(blocks) == 1 and re.search(r"^#{1,6} \S", "".join(prompts), re.MULTILINE):
             return False
     return 2 * len(prompts) >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
+
+
+def has_margin(head: str) -> bool:
+    """Whether the lines' only tab follows a number such as 1. or 3:16, or a speaker, so that they are no table."""
+    lines = [line for line in head.splitlines()[:200] if line.strip()]
+    return all(MARGIN.fullmatch(line) for line in lines[:-1] or lines)
 
 
 def read_text(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The question that is asked when a file's columns are in doubt, with flags that would train something sensible."""
 
+import re
 import shlex
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from luthier.data.shapes import names
 from luthier.data.shapes.paths import with_objects_opened
 from luthier.data.shapes.shape import Evidence, UnknownColumns
 from luthier.data.shapes.turns import holds_turns, is_speaker
-from luthier.data.shapes.values import is_constant, is_prose, text_in
+from luthier.data.shapes.values import SENTENCE_WORDS, is_constant, is_prose, text_in, word_count
 
 
 def flags(prompts: list[str], answer: str | None) -> str:
@@ -23,11 +24,40 @@ def _could_be_trained(evidence: Evidence, column: str) -> bool:
 
 
 def _by_last_name(columns: list[str], known: tuple[str, ...]) -> list[str]:
-    return [column for column in columns if names.plain_name(column.rpartition(".")[2]) in known]
+    return [each for name in known for each in columns if names.plain_name(each.rpartition(".")[2]) == name]
+
+
+def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
+    """`None` if several are equally unlikely: a wrong guess would be copied, and trained."""
+    worded = [column for column in candidates if names.has_word(column, ("answer", "correct", "reply", "response"))]
+    named = (
+        _by_last_name(candidates, (*names.ANSWERS, *names.KEYS)) or worded or _by_last_name(candidates, names.LABELS)
+    )
+    if named or len(candidates) == 1:
+        return (named or candidates)[0]
+    texts = [column for column in candidates if text_in(evidence.values(column))]
+    return next(iter(_by_last_name(texts, names.TEXTS)), None)
+
+
+def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
+    """The prompt's columns, after any prose that stands before them or is named as context."""
+    question = min((evidence.columns.index(each) for each in prompts if each in evidence.columns), default=0)
+    passages = [
+        column
+        for place, column in enumerate(evidence.columns)
+        if {column, column.partition(".")[0]}.isdisjoint((*prompts, answer))
+        and (place < question or names.has_word(column, names.CONTEXT_WORDS))
+        and not names.has_word(column, (*names.ANSWER_WORDS, *names.REMARK_WORDS))
+        and names.plain_name(column) not in (*names.SYSTEMS, *names.PROMPTS, "text")
+        and _could_be_trained(evidence, column)
+        and is_prose(evidence.values(column))
+    ]
+    return [*passages, *prompts]
 
 
 def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
     usable = [column for column in evidence.columns if _could_be_trained(evidence, column)]
+    usable = [column for column in usable if names.plain_name(column) not in names.SYSTEMS]
     answers = answers or _by_last_name(
         [each for each in usable if each not in prompts], (*names.ANSWERS, *names.LABELS)
     )
@@ -38,22 +68,39 @@ def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -
     prompts = prompts or (_by_last_name(texts, (*names.PROMPTS, *names.INPUTS)) or prose or texts)[:1]
     if not prompts:
         return None
-    others = [column for column in usable if column not in prompts]
-    after = evidence.columns[evidence.columns.index(prompts[-1]) :] if prompts[-1] in evidence.columns else []
-    answer = next(iter(answers or [column for column in others if column in after] or others), None)
-    return (prompts, answer) if answer else None
+    others = answers or [column for column in usable if column not in prompts]
+    options = [
+        column for column in others if len(others) > 1 and names.plain_name(column.partition(".")[0]) in names.CHOICES
+    ]
+    answer = _likeliest_answer(evidence, [column for column in others if column not in options])
+    return ([*_with_passages(evidence, prompts, answer), *options], answer) if answer else None
+
+
+def _header_advice(evidence: Evidence, has_header: bool) -> list[str]:
+    if not has_header:
+        return ["If its first line does name the columns, set data.header to true."]
+    is_table = re.search(r"\.(csv|tsv|txt|xlsx)\b", evidence.file, re.IGNORECASE)
+    has_sentence = any(word_count(column) >= SENTENCE_WORDS for column in evidence.columns)
+    if is_table and (has_sentence or not any(map(names.is_known_name, evidence.columns))):
+        return ["If those are a row and no names, name the columns by number, and set data.header to false."]
+    return []
 
 
 def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause: str = "") -> UnknownColumns:
     """`prompts` and `answers` are the likeliest columns, as far as any are known."""
     evidence = replace(evidence, rows=[with_objects_opened(row) for row in evidence.rows])
-    if evidence.columns == [str(number) for number in range(1, len(evidence.columns) + 1)]:
+    has_header = evidence.columns != [str(number) for number in range(1, len(evidence.columns) + 1)]
+    if not has_header:
         cause = ", since it has no header. Columns go by number"
     lines = [
         f"{evidence.file}: cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}."
     ]
+    lines += _header_advice(evidence, has_header)
     if pair := _sensible_pair(evidence, prompts, answers):
         lines.append(f"Name them, for example: {flags(*pair)}")
+    elif len(usable := [column for column in evidence.columns if _could_be_trained(evidence, column)]) > 2:
+        lines += [f"  {column}: {evidence.values(column)[0]!r:.60}" for column in usable[:12]]
+        lines.append("Name the prompt's columns with --prompt, and the answer's with --answer.")
     else:
         lines.append(
             "No two of them look like a prompt and its answer. If two are, name them with --prompt and --answer."

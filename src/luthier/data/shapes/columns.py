@@ -62,10 +62,19 @@ def _others(evidence: Evidence, taken: list[str]) -> list[str]:
     return [column for column in others if not evidence.is_bookkeeping(column)] or others
 
 
+def _holds_keys(evidence: Evidence, column: str) -> bool:
+    return plain_name(column) != "correct" or all(
+        options.LETTER_FIRST.match(str(each)) for each in evidence.values(column)
+    )
+
+
 def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
     if evidence.settings.answer:
         return [evidence.chosen(evidence.settings.answer, "--answer")]
     answers = [column for column in evidence.named(names.ANSWERS) if column not in prompts]
+    if not answers and evidence.settings.checks_values:
+        # A column called "correct" may also mark rows as good or bad.
+        answers = [key for key in evidence.named(names.KEYS) if key not in prompts and _holds_keys(evidence, key)]
     if not answers:
         answers = [column for column in evidence.named(names.LABELS) if column not in prompts]
         spelled_out = evidence.named(("labeltext", "labelname"))
@@ -98,7 +107,7 @@ def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[
 def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
     settings, labels = evidence.settings, dict[str, str]()
     if settings.checks_values and (choice := _multiple_choice(evidence, answers)):
-        answers, labels = [choice[0]], choice[1]
+        answers, labels = [choice[0]], options.numbered_as_answered(evidence, choice[1], choice[0])
     if not answers:
         return None
     prompts = guess_prompts(evidence, [*answers, *labels])
@@ -110,8 +119,10 @@ def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
     if settings.checks_values:
         prompts, remarks = with_needed_prose(evidence, prompts, answers[0], asks=len(answers) == 1)
         unused = [column for column in evidence.columns if column not in (*prompts, *answers)]
-        if listed := options.listed_options(evidence, answers[0], unused):
-            raise ambiguous(evidence, [*prompts, listed], answers, f", since {listed} may be needed")
+        if listed := options.unused_options(evidence, answers[0], unused):
+            raise ambiguous(evidence, [*prompts, *listed], answers, f", since {', '.join(listed)} may be needed")
+        if not settings.answer and (key := options.column_picking_from(evidence, answers[0], unused)):
+            raise ambiguous(evidence, [*prompts, answers[0]], [key], f", since {key} seems to pick from {answers[0]}")
     if len(answers) > 1:
         raise ambiguous(evidence, prompts, answers)
     return Pair(prompts, answers[0], labels, remarks)
@@ -134,4 +145,5 @@ def guess_pair(evidence: Evidence) -> Pair | None:
         raise InputError(
             f"{evidence.file}: {answers[0]} is both the prompt and the answer. Name two different columns."
         )
-    return Pair(prompts, answers[0], options.labels_among(prompts) if checks_values else {})
+    labels = options.labels_among(prompts) if checks_values else {}
+    return Pair(prompts, answers[0], options.numbered_as_answered(evidence, labels, answers[0]))

@@ -14,7 +14,16 @@ from luthier.data.shapes.calls import parse_tools, with_calls_joined, with_tags_
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.parts import parts_text
-from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, has_content, optional_text
+from luthier.data.shapes.shape import (
+    PRINTED_BY_PYTHON,
+    Evidence,
+    Fields,
+    Shape,
+    embedded_json,
+    field,
+    has_content,
+    optional_text,
+)
 from luthier.data.shapes.turns import has_speaker, holds_exchanges, holds_turns, parse_turn, parse_turns, speaker_role
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
@@ -201,6 +210,16 @@ def _answer_value(value: Any, prompt_has_turns: bool) -> Any:
     return turns if prompt_has_turns or all(speaker_role(turn) == "assistant" for turn in turns) else value
 
 
+def _unprinted(answer: str, column: str, tally: Tally) -> Any:
+    """A list of answers that pandas has saved as text. Under another name it may be what the model should say."""
+    value = embedded_json(answer)
+    if plain_name(column) in PLURALS:
+        return value
+    if value is not answer:
+        tally.note(f"{column} holds a list or object as Python prints it, and is trained as it is written")
+    return answer
+
+
 def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
     surroundings = Surroundings(evidence, [*pair.prompts, pair.answer])
     read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
@@ -213,6 +232,8 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         prompt = read_prompt(fields, tally)
         answer = _answer_value(field(fields, pair.answer), prompt_has_turns)
+        if isinstance(answer, str) and PRINTED_BY_PYTHON.match(answer) and evidence.settings.checks_values:
+            answer = _unprinted(answer, pair.answer, tally)
         if answer in ({}, []) and answers_are_data and evidence.settings.checks_values:
             answer = json_text(answer)  # That there is nothing to extract is an answer too.
         if isinstance(answer, str) and len(prompt) == 1 and (turns := split_chat(prompt[0].content + answer)):
@@ -279,7 +300,9 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     if not (prompts or holds_turns(example) or TRANSCRIPT_TURN.match(str(example))):
         raise ambiguous(evidence, [], [chosen])
     remarks: tuple[str, ...] = ()
-    if prompts and evidence.settings.checks_values and not evidence.settings.prompt and not holds_turns(example):
+    repeats_prompt = holds_turns(example) and speaker_role(example[0]) != "assistant"
+    has_plain_prompt = bool(prompts) and not (holds_turns(example) and holds_turns(evidence.typical(prompts[0])))
+    if has_plain_prompt and evidence.settings.checks_values and not evidence.settings.prompt and not repeats_prompt:
         prompts, remarks = with_needed_prose(evidence, prompts, chosen)
     surroundings = Surroundings(evidence, [*prompts, chosen])
     read_prompt = prompt_reader(evidence, prompts, {}) if prompts else None

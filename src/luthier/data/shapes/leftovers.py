@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -40,6 +41,28 @@ def _repeats_the_prompt(evidence: Evidence, column: str, prompts: list[str]) -> 
     return repeating >= (1 if len(rows) == 1 else 0.6 * len(rows))
 
 
+def _share_of_rows(evidence: Evidence, columns: list[str], holds: Callable[..., bool]) -> float:
+    """Among the rows with text in all the columns, the share for whose texts `holds` is true."""
+    texts = ([text_in(row.get(column)).strip() for column in columns] for row in evidence.rows)
+    found = [holds(*each) for each in texts if all(each)]
+    return sum(found) / max(1, len(found))
+
+
+def _is_the_example_again(own: str, prompt: str, answer: str) -> bool:
+    return own == answer or (prompt in own and answer in own)
+
+
+def _is_much_of_the_answer(own: str, answer: str) -> bool:
+    """A passage may hold a short answer, and is needed all the same."""
+    shorter, longer = sorted((own, answer), key=len)
+    return shorter in longer and 2 * len(shorter) > len(longer)
+
+
+def _prompts_are_few(evidence: Evidence, prompts: list[str]) -> bool:
+    different = {repr([row.get(each) for each in prompts]) for row in evidence.rows}
+    return len(different) <= max(1, (1 - MOST) * len(evidence.rows))
+
+
 def _tells_rows_apart(evidence: Evidence, column: str, prompts: list[str], answer: str) -> bool:
     """Whether many rows would give one prompt several answers without the column, and few with it."""
 
@@ -59,15 +82,38 @@ def _comes_first(evidence: Evidence, column: str, prompts: list[str], answer: st
     return prompts[0] in order and places == sorted(places) and not is_alphabetical
 
 
+def _use_of_another_answer(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
+    """It never joins unasked. Yet the task may be to correct or to grade it."""
+    if answer is None or names.plain_name(column) in names.ANSWERS or names.has_word(column, ("reject",)):
+        return Use.NONE
+    if names.has_word(column, names.WORKING_WORDS):
+        return Use.REMARK if _comes_first(evidence, column, prompts, answer) else Use.NONE
+    if not is_prose(evidence.values(column)) or not _comes_first(evidence, column, [answer], None):
+        return Use.NONE
+    is_needed = _prompts_are_few(evidence, prompts) and _tells_rows_apart(evidence, column, prompts, answer)
+    return Use.DOUBT if is_needed else Use.REMARK
+
+
 def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
     values, name = evidence.values(column), names.plain_name(column)
-    if name in READ_ELSEWHERE or names.has_word(column, names.ANSWER_WORDS) or typical_words(values) < 2:
+    if name in READ_ELSEWHERE:
         return Use.NONE
+    if typical_words(values) < 2:
+        is_structure = names.has_word(column, names.STRUCTURE_WORDS) and not evidence.is_bookkeeping(column)
+        return Use.REMARK if is_structure and values else Use.NONE
     if holds_turns(evidence.typical(column)) or _repeats_the_prompt(evidence, column, prompts):
         return Use.NONE
+    if answer and _share_of_rows(evidence, [column, prompts[0], answer], _is_the_example_again) >= MOST:
+        return Use.NONE
+    if names.has_word(column, names.ANSWER_WORDS) or (
+        answer and _share_of_rows(evidence, [column, answer], _is_much_of_the_answer) >= MOST
+    ):
+        return _use_of_another_answer(evidence, column, prompts, answer)
     is_about_the_row = evidence.is_bookkeeping(column) and name not in ("title", "source")
     if answer and not is_about_the_row and _tells_rows_apart(evidence, column, prompts, answer):
-        return Use.PROMPT
+        # Several answers to one prompt may each be followed by a text about that answer.
+        is_sure = _prompts_are_few(evidence, prompts) or _comes_first(evidence, column, [answer], None)
+        return Use.PROMPT if is_sure or names.has_word(column, names.CONTEXT_WORDS) else Use.DOUBT
     if not is_prose(values):
         return Use.NONE
     if is_about_the_row or names.has_word(column, names.REMARK_WORDS):

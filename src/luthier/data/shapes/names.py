@@ -19,6 +19,7 @@ ANSWERS = (
 )
 TEXTS = ("text", "content", "document", "sentence", "article", "story", "body", "review", "utterance", "tweet")
 LABELS = ("label", "labeltext", "labelname", "labels", "category", "class", "intent", "sentiment", "emotion", "summary")
+KEYS = ("answerkey", "correctoption", "correctchoice", "correct")
 CHOICES = ("choices", "options", "optiona", "option1", "choice1", "answerchoices", "endings")
 SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
 ABOUT_THE_ROW = {
@@ -33,14 +34,17 @@ TOOLS = ("tools", "functions", "toolconfig")
 KNOWN = {*PROMPTS, *INPUTS, *CONTEXTS, *SOURCES, *ANSWERS, *TEXTS, *LABELS, *CHATS, *CHOSEN, *SYSTEMS, "id"}
 
 # These are looked for at the start of any word of a name.
+WORKING_WORDS = ("expla", "rationale", "reason", "justif", "thought", "think", "analys", "steps", "critique", "evaluat")
 ANSWER_WORDS = (
     *("answer", "response", "output", "completion", "solution", "reply", "target", "label", "generat", "predict"),
-    *("chosen", "reject", "correct", "incorrect", "wrong", "distractor", "truth", "summar"),
-    *("expla", "rationale", "reason", "justif", "thought", "think", "feedback", "critique", "judg"),
+    *("chosen", "reject", "correct", "incorrect", "wrong", "distractor", "truth", "summar", "attempt"),
+    *("feedback", "judg", *WORKING_WORDS),
 )
 """Another answer, or the way to one. In the prompt it would give the answer away."""
 CONTEXT_WORDS = ("context", "passage", "document", "background", "paragraph", "article", "story", "body")
-REMARK_WORDS = ("note", "comment", "remark", "meta", "citation")
+REMARK_WORDS = ("note", "comment", "remark", "meta", "citation", "seed")
+OPTION_WORDS = ("option", "choice")
+STRUCTURE_WORDS = ("schema", "table")
 ID_WORDS = {"id", "ids", "idx", "index", "uuid", "guid", "uid", "hash", "unnamed"}
 
 

@@ -9,6 +9,7 @@ from luthier.data.shapes.shape import Evidence, Fields, embedded_json
 from luthier.data.shapes.values import typical_words
 
 NUMBERED_NAME = re.compile(r"(.*?)([a-j]|\d{1,2})", re.IGNORECASE)
+LETTER_FIRST = re.compile(r"\(?[a-j]([).,:]|$)", re.IGNORECASE)
 ROWS_TO_VARY = 8
 
 
@@ -97,19 +98,44 @@ def find_options(evidence: Evidence) -> list[Options]:
     return [_options(evidence, labels) for labels in groups]
 
 
-def listed_options(evidence: Evidence, answer: str, unused: list[str]) -> str | None:
-    """A column that holds a list from which the answer picks: by letter, by number or by repeating an item."""
+def numbered_as_answered(evidence: Evidence, labels: dict[str, str], answer: str) -> dict[str, str]:
+    """If the answers count the options, the prompt has to count them alike."""
+    said = {str(value).strip() for value in evidence.values(answer)}
+    repeats_an_option = any(str(row.get(answer)) == str(row.get(each)) for row in evidence.rows for each in labels)
+    if repeats_an_option or not _counts(list(said), len(labels)) or not said & {"0", str(len(labels))}:
+        return labels
+    return {column: str(number) for number, column in enumerate(labels, 0 if "0" in said else 1)}
+
+
+def _is_picked_from(evidence: Evidence, column: str, answer: str) -> bool:
+    """Whether a column holds a list from which the answer picks: by letter, by number or by repeating an item."""
+    first = evidence.typical(column)
+    if not isinstance(first, list | dict) or len(first) < 2:
+        return False
+    rows = [(embedded_json(row.get(column)), str(row.get(answer)).strip()) for row in evidence.rows]
+    if not all(isinstance(items, type(first)) and len(items) > 1 for items, _ in rows):
+        return False
+    size = max(len(items) for items, _ in rows) + 1
+    by_letter = all(said.lower() in list(string.ascii_lowercase[:size]) for _, said in rows)
+    by_item = all(said in map(str, items) for items, said in rows)
+    by_number = isinstance(first, list) and isinstance(first[0], str) and _counts([said for _, said in rows], size)
+    return by_letter or by_item or by_number
+
+
+def unused_options(evidence: Evidence, answer: str, unused: list[str]) -> list[str]:
+    """The columns that hold the options from which the answer seems to pick, though the prompt lacks them."""
     for column in unused:
-        first = evidence.typical(column)
-        if not isinstance(first, list | dict) or len(first) < 2 or names.has_word(column, names.ANSWER_WORDS):
-            continue
-        rows = [(embedded_json(row.get(column)), str(row.get(answer)).strip()) for row in evidence.rows]
-        if not all(isinstance(items, type(first)) and abs(len(items) - len(first)) <= 1 for items, _ in rows):
-            continue
-        size = len(first) + 1
-        by_letter = all(said.lower() in list(string.ascii_lowercase[:size]) for _, said in rows)
-        by_item = all(said in map(str, items) for items, said in rows)
-        by_number = isinstance(first, list) and isinstance(first[0], str) and _counts([said for _, said in rows], size)
-        if by_letter or by_item or by_number:
-            return column
-    return None
+        may_be_options = names.has_word(column, names.OPTION_WORDS) or not names.has_word(column, names.ANSWER_WORDS)
+        if may_be_options and _is_picked_from(evidence, column, answer):
+            return [column]
+    begin_with_letters = all(LETTER_FIRST.match(str(value)) for value in evidence.values(answer))
+    for series in _series(unused):
+        if names.has_word(next(iter(series)), names.OPTION_WORDS) or (len(series) > 2 and begin_with_letters):
+            return list(series)
+    return []
+
+
+def column_picking_from(evidence: Evidence, answers: str, unused: list[str]) -> str | None:
+    """The column that says which of several `answers` is right, so that they are options."""
+    keys = evidence.named((*names.KEYS, "label"))
+    return next((key for key in keys if key in unused and _is_picked_from(evidence, answers, key)), None)
