@@ -207,3 +207,34 @@ def test_resuming_fp32_as_fp16_scales_the_loss(crashed):
 
 def test_dir_lists_the_verbs():
     assert {"train", "inspect", "resume", "evaluate", "chat", "export", "generate", "dry_run"} <= set(dir(luthier))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("recipe.yaml", None, "recipe.yaml: is missing"),
+        ("output/adapter_model.safetensors", None, "adapter_model.safetensors is missing"),
+        ("output/adapter_config.json", "{}", "adapter_config.json is damaged"),
+        ("output/chat_template.jinja", "", "chat_template.jinja is empty"),
+    ],
+)
+def test_a_damaged_output_is_named(train, name, content, cause):
+    path = train().path
+    (path / name).unlink() if content is None else (path / name).write_text(content)
+    with pytest.raises(InputError, match=cause):
+        luthier.evaluate(path)
+
+
+def test_a_finished_run_without_its_output_does_not_advise_resuming(train):
+    run = train()
+    shutil.rmtree(run.output)
+    for verb in (luthier.evaluate, luthier.resume):
+        with pytest.raises(InputError, match="its output/ is gone"):
+            verb(run.path)
+
+
+def test_an_emptied_record_is_called_damaged(crashed):
+    run = crashed(at=STEP_3, save_every=2)
+    (run.path / "run.json").write_text("{}")
+    with pytest.raises(InputError, match=r"run\.json: is damaged"):
+        luthier.resume(run.path)

@@ -1,5 +1,6 @@
 """No result goes stale in silence when files change under a run or a cache."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -199,6 +200,18 @@ def test_runs_that_continue_from_a_moved_run_go_on(train, crashed, method):
     assert luthier.evaluate(finished)["loss"] == pytest.approx(finished.result["after"]["loss"], rel=1e-5)
     assert_same_weights(luthier.resume(unfinished).output, finished.output)
     assert losses(luthier.train(config=finished.path / "recipe.yaml")) == losses(finished)
+
+
+def test_exports_of_a_moved_project_name_its_new_place(train):
+    Path("project").mkdir()
+    data = write_jsonl("project/rows.jsonl", [{"prompt": f"Say {n}", "answer": str(n)} for n in range(12)])
+    expected = losses(train(data, model=make_model("project/base"), out="project/run"))
+    shutil.move("project", "moved")
+    luthier.export("moved/run", "adapter", "adapter")
+    luthier.export("moved/run", "recipe", "recipe.json")
+    stored = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert stored["base_model_name_or_path"] == str(Path("moved/base").absolute())
+    assert losses(luthier.train(config="recipe.json")) == expected
 
 
 def test_a_base_that_is_gone_is_named(train):

@@ -160,6 +160,7 @@ def resume(
     opened = Run.open(run, on_event)
     opened.writes = os.environ.get("RANK", "0") == "0"
     if opened.status == "done":
+        opened.require_output()
         restore_result(opened)
         return opened
     with _taking_turns(on_event, needed=not detach), ExitStack() as stack:

@@ -5,11 +5,11 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from luthier.display import program, quoted_path, short_path
+from luthier.display import quoted_path, short_path
 from luthier.errors import InputError
 from luthier.recipe.schema import BaseModelSpec, Quantization
 from luthier.runs import moves
-from luthier.runs.run import is_run
+from luthier.runs.run import Run, is_run
 from luthier.storage import read_stored, weights_digest
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -25,14 +25,26 @@ def is_adapter(folder: str | Path) -> bool:
 def weights_folder(name: str) -> str:
     """A run stands for its output."""
     path = Path(name)
-    if not is_run(path):
-        return name
-    if not (path / "output").is_dir():
+    if is_run(path):
+        return str(path / Run(path).require_output().name)
+    if (path / "run.json").is_file() and (path / "events.jsonl").is_file():
         raise InputError(
-            f"{short_path(path)}: has no output yet. Finish it with `{program()} resume {quoted_path(path)}`, "
-            "or name one of the folders in its checkpoints/."
+            f"{short_path(path / 'recipe.yaml')}: is missing. Restore it, or name the run's output folder."
         )
-    return str(path / "output")
+    return name
+
+
+def _require_whole(adapter: Path, config: dict[str, Any]) -> None:
+    template = adapter / "chat_template.jinja"
+    if "peft_type" not in config:
+        cause = f"{ADAPTER_CONFIG} is damaged"
+    elif not any(adapter.glob("adapter_model.*")):
+        cause = "adapter_model.safetensors is missing"
+    elif template.is_file() and not template.stat().st_size:
+        cause = f"{template.name} is empty"
+    else:
+        return
+    raise InputError(f"{short_path(adapter)}: its {cause}. Restore it from a copy.")
 
 
 def hub_adapter(name: str, revision: str | None) -> str | None:
@@ -63,8 +75,10 @@ def trained_quantization(adapter: str | None) -> Quantization | None:
 
 def changed_base(user: str | Path, base: str) -> InputError:
     """The refusal for weights whose base model is not the one that they were trained from."""
-    what = "has changed since" if Path(base).exists() else "is not there any more, and was not found near it, after"
-    return InputError(f"{short_path(user)}: its base model, {short_path(base)}, {what} it was trained. Put it back.")
+    cause = "is not there any more, and was not found near it"
+    if Path(base).exists():
+        cause = "has changed since it was trained: its config or a .safetensors or .bin file is new or edited"
+    return InputError(f"{short_path(user)}: its base model, {short_path(base)}, {cause}. Put it back.")
 
 
 def _base_by_run(adapter: Path, base: str) -> str | None:
@@ -116,6 +130,7 @@ def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
             )
         return spec.replace(name=start, start_from=None)
     adapter = _read(Path(start, ADAPTER_CONFIG))
+    _require_whole(Path(start), adapter)
     if adapter.get("peft_type") != "LORA":
         raise InputError(
             f"{start}: is a {adapter.get('peft_type')} adapter, and only LoRA is read. Merge it with PEFT first."

@@ -7,13 +7,15 @@ from typing import Any
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, RunError, explain_os_error
 from luthier.model.blueprint import Blueprint
+from luthier.model.origin import ADAPTER_CONFIG
 from luthier.recipe.schema import BaseModelSpec, Export, Recipe
 from luthier.results.gguf.writing import export_gguf, require_convertible
 from luthier.results.hub import export_to_hub, require_repository_name
 from luthier.results.merged import copy_weights, export_merged
 from luthier.results.target import Target
+from luthier.runs.moves import with_moved_inputs
 from luthier.runs.run import Run
-from luthier.storage import atomic_folder, write_json
+from luthier.storage import atomic_folder, read_json, write_json
 
 RUN = "{run}"
 
@@ -37,6 +39,14 @@ def _check(settings: Export, blueprint: Blueprint) -> None:
         require_convertible(blueprint, settings.quant)
 
 
+def _copy_adapter(target: Target, folder: Path) -> None:
+    """The copy names its base where that is now, which differs once the project has been moved."""
+    copy_weights(target.folder, folder)
+    config, base = read_json(folder / ADAPTER_CONFIG), target.blueprint.spec.name
+    if config.get("base_model_name_or_path") != base:
+        write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": base})
+
+
 def export_target(target: Target, settings: Export) -> dict[str, Any]:
     _check(settings, target.blueprint)
     out, details = Path(settings.out).expanduser().absolute(), dict[str, Any]()
@@ -49,7 +59,7 @@ def export_target(target: Target, settings: Export) -> dict[str, Any]:
         elif settings.to == "recipe":
             if target.run is None:
                 raise InputError(f"{short_path(target.name)}: is not a run, so it has no recipe.")
-            write_json(out, target.run.recipe.model_dump(mode="json", warnings=False))
+            write_json(out, with_moved_inputs(target.run, target.run.recipe).model_dump(mode="json", warnings=False))
         else:
             with atomic_folder(out) as folder:
                 if settings.to == "merged":
@@ -57,7 +67,7 @@ def export_target(target: Target, settings: Export) -> dict[str, Any]:
                 elif settings.to == "tokenizer":
                     target.blueprint.vocabulary.save(folder)
                 elif target.is_adapter:
-                    copy_weights(target.folder, folder)
+                    _copy_adapter(target, folder)
                 else:
                     raise InputError(f"{short_path(target.name)}: is a whole model, not an adapter. Use --to merged.")
     except OSError as error:

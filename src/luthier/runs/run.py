@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from luthier.display import program, quoted_path
+from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
@@ -21,6 +21,7 @@ from luthier.storage import cache_root, numbered, read_stored, write_atomically,
 
 RUN_VERSION = 1
 ENDINGS = ("done", "stopped", "failed")
+RECORD_FIX = "Restore it, or begin a new run from this one's output or one of its checkpoints with --start-from."
 Listener = Callable[[Event], None]
 
 
@@ -157,12 +158,25 @@ class Run:
     @property
     def record(self) -> dict[str, Any]:
         """What resuming needs besides a checkpoint: fingerprints, and the scores of what is finished."""
-        return self.required_record if (self.path / "run.json").exists() else {}
+        path = self.path / "run.json"
+        return read_stored(path, RECORD_FIX) if path.exists() else {}
 
     @property
     def required_record(self) -> dict[str, Any]:
-        fix = "Restore it, or begin a new run from this one's output or one of its checkpoints with --start-from."
-        return read_stored(self.path / "run.json", fix)
+        record = read_stored(self.path / "run.json", RECORD_FIX)
+        if not {"identity", "provenance"} <= record.keys():
+            raise InputError(f"{short_path(self.path / 'run.json')}: is damaged. {RECORD_FIX}")
+        return record
+
+    def require_output(self) -> Path:
+        if self.output.is_dir():
+            return self.output
+        name, other = short_path(self.path), "name one of the folders in its checkpoints/"
+        if self.status == "done":
+            raise InputError(f"{name}: is finished, but its output/ is gone. Restore it from a copy, or {other}.")
+        raise InputError(
+            f"{name}: has no output yet. Finish it with `{program()} resume {quoted_path(self.path)}`, or {other}."
+        )
 
     def update_record(self, **changes: Any) -> None:
         if self.writes:
