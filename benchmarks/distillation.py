@@ -13,7 +13,7 @@ from benchmarks import peers
 from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import LARGER, SMALL, WORKLOADS, add_data_arguments, write_rows
-from luthier.kernels.hardware import find_device
+from luthier.hardware.devices import find_device
 
 ALPHA, TEMPERATURE, BATCH_SIZE = 0.5, 2.0, 16
 

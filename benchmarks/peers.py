@@ -16,7 +16,7 @@ LEARNING_RATE, RANK, MAX_LENGTH = 2e-4, 16, 4096
 
 def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: int, **options: Any) -> Figures:
     import luthier
-    from luthier.heap import restart_with_tuned_heap
+    from luthier.hardware.heap import restart_with_tuned_heap
 
     restart_with_tuned_heap()  # As `luthier train` does.
     with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ from benchmarks import peers
 from benchmarks.measuring import print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
-from luthier.kernels.hardware import find_device
+from luthier.hardware.devices import find_device
 
 SETUPS = {"one process": {}, "two ranks": {"devices": 2}, "two ranks, sharded": {"devices": 2, "shard": True}}
 

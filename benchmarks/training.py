@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
-from luthier.kernels.hardware import device_name, find_device
+from luthier.hardware.devices import device_name, find_device
 from luthier.recipe.schema import Runtime
 from luthier.training.rough_time import matmul_rate
 

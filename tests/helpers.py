@@ -11,15 +11,12 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
-
-from luthier.data.example import Example
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -52,14 +49,6 @@ def offered_flags(question):
     """The first --prompt and --answer that a question offers, as options."""
     words = shlex.split(re.search(r"--prompt \S.* --answer .*", str(question))[0])
     return {"prompt": words[1], "answer": words[3]}
-
-
-def example(tokens, prompt=1):
-    return Example(np.array(tokens, np.int32), (np.arange(len(tokens)) >= prompt).astype(np.float32))
-
-
-def previewed(plan):
-    return [Example(np.array(e["tokens"], np.int32), np.array(e["weights"], np.float32)) for e in plan["preview"]]
 
 
 def plain_model(name, adapter=None, **options):

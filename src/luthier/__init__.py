@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from luthier.errors import InputError, RunError
+from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from luthier.api import chat, dry_run, evaluate, export, generate, inspect, resume, train
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
-__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Recipe",

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from luthier.heap import restart_with_tuned_heap
+from luthier.hardware.heap import restart_with_tuned_heap
 
 COMMANDS_THAT_TRAIN = (["train"], ["resume"], ["ui"])
 

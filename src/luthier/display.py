@@ -8,10 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+Progress = Callable[[str], None]
+"""Takes a line about what is going on."""
 
 
 def visible(text: str) -> str:
-    """Control characters are written out, so that no row can move the cursor or retitle the window."""
+    """The text with control characters written out, so that no row can move the cursor or retitle the window."""
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -24,7 +26,7 @@ def short_path(path: str | Path) -> str:
 
 
 def quoted_path(path: str | Path) -> str:
-    """For a command that the user may paste into a shell."""
+    """A path as it is written in a command that the user may paste into a shell."""
     name = short_path(path)
     return shlex.quote(f"./{name}" if name.startswith("-") else name)
 
@@ -47,7 +49,7 @@ def counted(count: float, noun: str) -> str:
     return f"{count:,g} {noun}{'' if count == 1 else 's'}" if count < 1e6 else f"{count:,.0f} {noun}s"
 
 
-def counting(progress: Callable[[str], None], what: str, total: int) -> Callable[[int], None]:
+def counting(progress: Progress, what: str, total: int) -> Callable[[int], None]:
     return lambda done: progress(f"{what}: {done:,} of {total:,}")
 
 

@@ -1,19 +1,44 @@
 """The endings that users see as a message instead of a traceback."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class InputError(ValueError):
-    """The user's input cannot be used. The message names the place, the cause and the fix."""
+    """The user's input cannot be used. As text it reads "place: cause fix"; a lone argument is all of that text.
+
+    `place` is the file, row, flag or name, and `key` the recipe key that led there, if one did; the recipe as a
+    whole has the empty key. `others` are further errors that were found at the same time.
+    """
+
+    def __init__(
+        self, place: object = "", cause: str = "", fix: str = "", *, key: str | None = None, others: Sequence[Self] = ()
+    ) -> None:
+        place, cause = (str(place), cause) if cause else ("", str(place))
+        self.key, self.place, self.cause, self.fix, self.others = key, place, cause, fix.strip(), others
+        text = cause + (f" {fix}" if fix and not fix[0].isspace() else fix)
+        super().__init__("\n".join([f"{place}: {text}" if place else text, *map(str, others)]))
+
+    def with_others(self, others: Sequence[Self]) -> Self:
+        return type(self)(self.place, self.cause, self.fix, key=self.key, others=others)
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Give `key` to the block's input errors that name none. A reader does not know which setting named its file."""
+    try:
+        yield
+    except InputError as error:
+        error.key = key if error.key is None else error.key
+        raise
 
 
 class RunError(RuntimeError):
@@ -42,22 +67,18 @@ def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
 
 
-def hub_refusal(error: BaseException, what: str) -> str | None:
+def hub_refusal(error: BaseException, place: str, what: str) -> InputError | None:
     """Why a download failed, if the error or its cause shows that neither the name nor the connection is to blame."""
     from huggingface_hub import constants
     from huggingface_hub.errors import GatedRepoError
 
     for each in (error, error.__cause__):
         if isinstance(each, GatedRepoError):
-            return (
-                f"is a gated {what}. Ask for access on its page on the Hub, then put a token of that account "
-                "in HF_TOKEN, in the environment or in .env."
-            )
+            fix = "Ask for access on its page on the Hub, then put a token of that account in HF_TOKEN"
+            return InputError(place, f"is a gated {what}.", f"{fix}, in the environment or in .env.")
         if isinstance(each, OSError) and each.errno in (*REFUSED, *DISK_FULL, errno.ENOTDIR):
-            return (
-                f"cannot be downloaded to {constants.HF_HUB_CACHE} ({each.strerror}). "
-                "Set HF_HOME to a folder that you can write to and that has free space."
-            )
+            cause = f"cannot be downloaded to {constants.HF_HUB_CACHE} ({each.strerror})."
+            return InputError(place, cause, "Set HF_HOME to a folder that you can write to and that has free space.")
     return None
 
 
@@ -85,7 +106,5 @@ def require(module: str, purpose: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"{purpose} needs {error.name}, which is not installed. "
-            f"Install Luthier's '{extra}' extra; in a clone: pip install '.[{extra}]'"
-        ) from None
+        fix = f"Install Luthier's '{extra}' extra; in a clone: pip install '.[{extra}]'"
+        raise InputError(cause=f"{purpose} needs {error.name}, which is not installed.", fix=fix) from None

@@ -72,7 +72,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def read_stored(path: Path, fix: str) -> dict[str, Any]:
+def read_stored(path: Path, fix: str) -> Any:
     """A JSON object that Luthier wrote. If it is damaged, the error ends with `fix`."""
     try:
         if isinstance(content := read_json(path), dict):
@@ -82,7 +82,7 @@ def read_stored(path: Path, fix: str) -> dict[str, Any]:
         cause = "is missing"
     except ValueError:
         cause = "is damaged" if path.stat().st_size else "is empty"
-    raise InputError(f"{short_path(path)}: {cause}. {fix}")
+    raise InputError(short_path(path), f"{cause}.", fix)
 
 
 def _lock_folder(path: Path, stack: ExitStack, *, wait: bool) -> bool:
@@ -139,25 +139,25 @@ def file_digest(path: Path) -> str:
 
 
 def files_digest(files: Sequence[Path]) -> str:
-    """Of the files' names and content. They are read again only after they have been touched."""
+    """A digest of the files' names and content. They are read again only after they have been touched."""
     stamps = [(str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
     return str(remembered("weights", stamps, lambda: digest([(path.name, file_digest(path)) for path in files])))
 
 
 def weights_digest(folder: Path) -> str:
-    """Of a model folder's weights and config."""
+    """A digest of a model folder's weights and config."""
     files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
     return files_digest(sorted(files))
 
 
 def model_fingerprint(names: Sequence[str | None], revision: str | None) -> str:
-    """Of a base model and any adapter on it. A model on the Hub is known by its `revision`."""
+    """A digest of a base model and any adapter on it. A model on the Hub is known by its `revision`."""
     return digest([weights_digest(Path(name)) if Path(name).is_dir() else revision for name in names if name])
 
 
 @cache
 def code_digest(*packages: str) -> str:
-    """Of Luthier's own source in those packages, so that a cache follows the code without a version to remember."""
+    """A digest of Luthier's source in those packages, so that a cache follows the code without a version."""
     root = Path(__file__).parent
     return digest([file_digest(path) for package in packages for path in sorted((root / package).rglob("*.py"))])
 

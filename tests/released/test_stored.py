@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from freeze import FINISHED, ORIGIN, STOPPED
-from helpers import assert_same_weights, example, losses, plain_logits, plain_model, weights
+from helpers import assert_same_weights, losses, plain_logits, plain_model, weights
+from steps import example
 from transformers import AutoTokenizer
 
 import luthier
-from luthier.objectives.teacher_cache import TeacherCache
+from luthier.objectives.distillation.cache import TeacherCache
 from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS
 from luthier.recipe.schema import Lora, Optimizer, Recipe
 

@@ -16,7 +16,7 @@ from luthier.recipe.options import PRECISION
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from luthier.results.target import Target
+    from luthier.generation.target import Target
 
 HELP = "/reset starts again, /compare shows or hides the base model, /exit or Ctrl-D ends."
 Show = Callable[[str, str], None]
@@ -63,13 +63,13 @@ class _Session:
 
     def toggle_base(self) -> None:
         if not self.target.has_base:
-            raise InputError(f"{self.target.name}: is neither a run nor an adapter, so it has no base model to show.")
+            raise InputError(self.target.name, "is neither a run nor an adapter, so it has no base model to show.")
         self.compare = not self.compare
         self.histories["Base"] = list(self.histories["Tuned"])
 
     def answer(self, message: str) -> None:
         from luthier.data.samples import Turn
-        from luthier.results.conversation import reply
+        from luthier.generation.conversation import reply
 
         finished = True
         with _two_columns(self.console) if self.compare else _one_column() as show:
@@ -117,7 +117,7 @@ def chat(
 
     recipe = target_recipe(target, None, overrides or (), options)
     with libraries():
-        from luthier.results.target import Target
+        from luthier.generation.target import Target
 
         settings = {"system": system, "max_new_tokens": max_new_tokens, "temperature": temperature}
         session = _Session(

@@ -16,7 +16,7 @@ from luthier.errors import InputError, Interrupted, RunError, explaining_os_erro
 
 
 def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer would turn every kind of interruption into the status of Ctrl-C."""
+    """Make a command exit with its signal's own status. Typer would give that of Ctrl-C for all."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from luthier.cli.printing import print_export, print_notes, print_plan, say
 from luthier.display import visible
-from luthier.runs.events import Event
+from luthier.runs.events import Event, StepEvent
 from luthier.runs.pace import Pace
 
 SECONDS_BETWEEN_LINES = 10
@@ -40,7 +40,7 @@ class Monitor:
             say(self.console, text)
             self._last_line = time.monotonic()
 
-    def _step(self, event: Event) -> None:
+    def _step(self, event: StepEvent) -> None:
         self.pace.add(event)
         total = self.pace.total_steps
         count, is_last = f"step {event['step']:,}/{total:,}", event["step"] == total
@@ -59,7 +59,7 @@ class Monitor:
         match event["event"]:
             case "plan":
                 self.pace = Pace(event["steps"])
-                print_plan(self.console, event)
+                print_plan(self.console, event, event["stage"], event["stages"])
             case "phase" if self._live:
                 self._live.update(Spinner("dots", Text(visible(event["name"]))))
             case "phase":

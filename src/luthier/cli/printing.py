@@ -11,12 +11,14 @@ from rich.text import Text
 from luthier.cli.parameters import print_json
 from luthier.display import counted, program, quoted_path, short_path, shorten, visible
 from luthier.runs import wording
+from luthier.runs.plans import Estimate, PlanSummary, Preview, PreviewSpan
+from luthier.runs.results import EvaluationReport, ExportReport, LabelSummary
 from luthier.runs.run import Run
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit. A reader that has seen enough, such as `head`, must not end a run."""
+        """Go quiet where Rich would exit: a reader that has seen enough must not end a run."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -59,20 +61,20 @@ def print_notes(console: Console, notes: Iterable[str]) -> None:
         say(console, f"Note: {note}", "yellow")
 
 
-def print_example(console: Console, example: dict[str, Any], title: str, limit: int) -> None:
+def print_example(console: Console, example: Preview, title: str, limit: int) -> None:
     marked = "held out, with the scored part" if example.get("held_out") else "with the trained part"
     say(console, f"\n{title}, {marked} in ⟦ ⟧:", "bold")
     text, spans = Text(), example["spans"]
-    for span in spans if len(spans) <= 9 else [*spans[:4], {"text": " … ", "trained": False}, *spans[-4:]]:
+    for span in spans if len(spans) <= 9 else [*spans[:4], PreviewSpan(text=" … ", trained=False), *spans[-4:]]:
         content = visible(shorten(str(span["text"]), limit))
         text.append(f"⟦{content}⟧" if span["trained"] else content, "bold green" if span["trained"] else "dim")
     text.rstrip()
     console.print(text, soft_wrap=True)
 
 
-def print_plan(console: Console, plan: dict[str, Any], limit: int = 400) -> None:
-    if plan["stages"] > 1:
-        say(console, f"\nStage {plan['stage']} of {plan['stages']}", "bold underline")
+def print_plan(console: Console, plan: PlanSummary, stage: int, stages: int, limit: int = 400) -> None:
+    if stages > 1:
+        say(console, f"\nStage {stage} of {stages}", "bold underline")
     print_labelled(console, wording.plan_lines(plan))
     for number, example in enumerate(plan["preview"], 1):
         print_example(console, example, f"Example {number}", limit)
@@ -80,21 +82,19 @@ def print_plan(console: Console, plan: dict[str, Any], limit: int = 400) -> None
     print_notes(console, plan["warnings"])
 
 
-def print_estimate(console: Console, estimate: dict[str, Any]) -> None:
+def print_estimate(console: Console, estimate: Estimate) -> None:
     print_labelled(console, wording.estimate_lines(estimate))
 
 
-def _print_labels(console: Console, labels: dict[str, Any] | None) -> None:
+def _print_labels(console: Console, labels: LabelSummary | None) -> None:
     if labels:
         console.print()
         print_labelled(console, wording.label_lines(labels))
-        print_labelled(
-            console,
-            [("Confused", f"{wanted} taken for {given} ({times})") for wanted, given, times in labels["confused"]],
-        )
+        for wanted, given, times in labels["confused"]:
+            print_labelled(console, [("Confused", f"{wanted} taken for {given} ({times})")])
 
 
-def print_evaluation(console: Console, report: dict[str, Any]) -> None:
+def print_evaluation(console: Console, report: EvaluationReport) -> None:
     print_notes(console, report["warnings"])
     print_table(console, *wording.evaluation_table(report))
     _print_labels(console, report.get("labels"))
@@ -102,7 +102,7 @@ def print_evaluation(console: Console, report: dict[str, Any]) -> None:
     _print_texts(console, *wording.worst_table(report["worst"]))
 
 
-def print_export(console: Console, report: dict[str, Any]) -> None:
+def print_export(console: Console, report: ExportReport) -> None:
     print_notes(console, report.get("warnings", []))
     print_labelled(console, wording.export_lines(report))
 

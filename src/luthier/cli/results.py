@@ -1,6 +1,6 @@
 """The commands about a trained model: `eval`, `generate` and `export`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -17,6 +17,7 @@ from luthier.cli.parameters import (
 )
 from luthier.display import counted, program, quoted_path, short_path
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
+from luthier.runs.results import EvaluationReport, ExportReport
 
 PROMPT_OPTIONS = [
     option for option in DATA_OPTIONS if option.name in ("prompt", "system", "subset", "split", "limit", "bad_rows")
@@ -46,7 +47,7 @@ def evaluate(
     if as_json:
         print_json(report)
     else:
-        print_evaluation(open_console(), report)
+        print_evaluation(open_console(), cast(EvaluationReport, report))
 
 
 @with_options([*PROMPT_OPTIONS, PRECISION])
@@ -102,6 +103,6 @@ def export(
     with Monitor(console) as monitor:
         monitor({"event": "phase", "name": "Exporting"})
         report = luthier.export(run, to, out, set=overrides or (), dtype=dtype, quant=quant, merge=merge, public=public)
-    print_export(console, report)
+    print_export(console, cast(ExportReport, report))
     if as_json:
         print_json(report)

@@ -65,7 +65,7 @@ def runs(
     from luthier.runs.run import find_runs
 
     if not Path(folder).is_dir():
-        raise InputError(f"{folder}: no such folder. Name the one that holds the runs.")
+        raise InputError(folder, "no such folder.", "Name the one that holds the runs.")
     lines = [overview(run) for run in find_runs(folder)]
     if as_json:
         print_json(lines)

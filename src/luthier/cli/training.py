@@ -1,7 +1,7 @@
 """The commands that start from data or a config: `train`, `inspect` and `convert`."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -17,6 +17,7 @@ from luthier.cli.parameters import (
     with_options,
 )
 from luthier.recipe.options import TRAIN_OPTIONS
+from luthier.runs.plans import Estimate
 
 DatasetOption = Annotated[list[str] | None, typer.Option("--dataset", metavar="DATA", help="Another way to give DATA.")]
 
@@ -54,7 +55,7 @@ def train(
     if dry_run and as_json:
         print_json(estimate)
     elif dry_run:
-        print_estimate(console, estimate)
+        print_estimate(console, cast(Estimate, estimate))
     else:
         print_ending(console, run, as_json=as_json)
 
@@ -82,7 +83,7 @@ def inspect(
         return
     stages = plan.get("stages", [plan])
     for number, stage in enumerate(stages, 1):
-        print_plan(open_console(), stage | {"stage": number, "stages": len(stages)}, limit=2000)
+        print_plan(open_console(), stage, number, len(stages), limit=2000)
 
 
 def convert(

@@ -32,15 +32,14 @@ def ui(
 
     root = Path(workspace).expanduser().resolve()
     if not root.is_dir() or not os.access(root, os.W_OK):
-        raise InputError(f"--workspace {workspace}: is not a folder that you can write to. Create it, or pick another.")
+        cause = "is not a folder that you can write to."
+        raise InputError(f"--workspace {workspace}", cause, "Create it, or pick another.")
     load_dotenv(root / ".env")
     password = os.environ.get(PASSWORD) or None
     os.environ[PASSWORD] = ""  # Runs have no use for it. Removed, it would come back when they read `.env`.
     if password is None and not _is_loopback(host):
-        raise InputError(
-            f"--host {host}: other machines could reach the page, so it needs a password. "
-            f"Set {PASSWORD} in the environment or in the workspace's .env file."
-        )
+        cause = "other machines could reach the page, so it needs a password."
+        raise InputError(f"--host {host}", cause, f"Set {PASSWORD} in the environment or in the workspace's .env file.")
     os.environ |= {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1"}
     require("gradio", "The web page", "ui")
     from luthier.web.server import serve

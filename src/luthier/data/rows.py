@@ -74,6 +74,9 @@ class Tally:
     """Keys inside turns that nothing reads, each with the place where it was first seen."""
     shapes: list[tuple[str, str]] = field(default_factory=list)
     """The name and description of each shape met."""
+    has_unused_columns: bool = False
+    pair: list[str] = field(default_factory=list)
+    """The prompt's columns and then the answer's, in the first file that has such."""
     system_prompts: list[str | None] = field(default_factory=list)
     """The first two different ones. If there is just one, every conversation has it."""
     place: str = ""
@@ -102,6 +105,7 @@ class Tally:
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places
+        self.pair = self.pair or other.pair
         self.unused_keys = other.unused_keys | self.unused_keys
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
         self.system_prompts = list(dict.fromkeys(self.system_prompts + other.system_prompts))[:2]

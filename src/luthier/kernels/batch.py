@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from luthier.data.packs import Pack
 from luthier.kernels.transfer import to_device
 from luthier.kernels.tree import Tree
+from luthier.sequences.packs import Pack
 
 
 class Chunk(NamedTuple):
@@ -49,3 +49,8 @@ class Batch:
                     row_weights[start:end],
                 )
             )
+
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """Each example's weighted sum of its targets' values, in the order of their groups."""
+        examples, owners = np.unique(self.pack.targets.examples, return_inverse=True)
+        return values.new_zeros(len(examples)).index_add(0, to_device(owners, values.device), values * self.weights)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from luthier.kernels.batch import Batch, Chunk
 
@@ -68,8 +69,17 @@ class _ChunkedHead(torch.autograd.Function):
         )
 
 
+def token_log_probs(head: Head, hidden: Tensor, batch: Batch) -> Tensor:
+    """Each target's log-probability, for any loss to be built on. The backward pass computes the logits again."""
+
+    def of_chunk(rows: Tensor, chunk: Chunk) -> Tensor:
+        return head(rows).log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]
+
+    return torch.cat([checkpoint(of_chunk, hidden[chunk.rows], chunk, use_reentrant=False) for chunk in batch.chunks])
+
+
 def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float | None) -> tuple[Tensor | None, Terms]:
-    """Returns the scaled loss to call `backward` on, if there is a scale, and the terms of every target."""
+    """Score every target. Returns the scaled loss to call `backward` on, if there is a scale, and the terms."""
     loss = None
     terms: list[Terms] = []
     if scale is None:

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from luthier.data.packs import Indices
 from luthier.kernels.transfer import to_device
 from luthier.kernels.tree import Tree
+from luthier.sequences.packs import Indices
 
 TILE, NARROWEST_HEAD, MOST_VARIANTS = 128, 16, 64
 
@@ -38,7 +38,7 @@ def tiles(ends: Indices, positions: Indices, reach: Indices) -> tuple[NDArray[np
 
 
 def _block_mask(tree: Tree, window: int | None, device: torch.device) -> Any:
-    """Built on the host from the tree, since `create_block_mask` would try every pair of tokens on the device."""
+    """The tree's mask, built on the host: `create_block_mask` would try every pair of tokens on the device."""
     from torch.nn.attention.flex_attention import BlockMask
 
     arrays = padded_tree(tree, window)
@@ -70,7 +70,7 @@ def _kernel(compiled: bool) -> Callable[..., Any]:
 def flex_tree_attention(
     query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float, cap: float | None
 ) -> Tensor:
-    """[1, heads, tokens, width] each, to [1, tokens, heads, width]."""
+    """Tree attention through FlexAttention: [1, heads, tokens, width] each, to [1, tokens, heads, width]."""
     device, size = value.device, query.shape[2]
     mask = tree.once(("flex", window, device), lambda: _block_mask(tree, window, device))
     padded = [torch.nn.functional.pad(each, (0, 0, 0, mask.seq_lengths[0] - size)) for each in (query, key, value)]

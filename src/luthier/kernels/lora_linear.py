@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from luthier.kernels.products import add_product, dense_weight, narrow_weight, product, widened_product
+from luthier.hardware.timing import product
+from luthier.kernels.products import add_product, dense_weight, narrow_weight, widened_product
 
 
 def _plain_adapters(module: Any) -> bool:
@@ -30,7 +31,7 @@ class Projection:
 
     @classmethod
     def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
-        """`None` unless the module is a frozen linear layer, with or without plain LoRA."""
+        """A module's projection, or `None` unless it is a frozen linear layer with or without plain LoRA."""
         base = module.base_layer if _plain_adapters(module) else module
         is_narrow = narrow_weight(base) is not None
         kind = type_before_parametrizations(base) if is_narrow else type(base)
@@ -54,7 +55,7 @@ class Projection:
         return self.module.lora_A["default"].weight, self.module.lora_B["default"].weight
 
     def weight(self) -> Tensor:
-        """Fetched again in the backward pass: a sharded or dequantized weight is not kept in between."""
+        """The base weight. It is fetched for each pass, since a sharded or dequantized one is not kept."""
         weight = dense_weight(self.base).to(self.dtype)
         return weight if isinstance(self.base, nn.Linear) else weight.T
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from luthier.hardware.timing import product
+
 WIDENED_AT_ONCE = 2**22
 """Weights in one tile, which then stays in the cache until its product reads it."""
 
@@ -19,13 +21,6 @@ class Widened(nn.Module):
 def narrow_weight(layer: Any) -> Tensor | None:
     steps = getattr(getattr(layer, "parametrizations", None), "weight", None)
     return steps.original if steps and isinstance(steps[0], Widened) else None
-
-
-def product(inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
-    """`inputs @ weight.T`. Torch sends fp32 to MKL, which runs at half speed on some processors."""
-    if onednn and inputs.dtype == torch.float32 and len(inputs):
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
-    return inputs @ weight.T
 
 
 def widened_product(inputs: Tensor, narrow: Tensor, onednn: bool) -> Tensor:

@@ -10,7 +10,7 @@ SMALLEST_DIVISOR = 1e-12
 
 
 class _RmsNorm(torch.autograd.Function):
-    """With `keeps_output`, the normalized inputs are worked out from the output, which the next layer keeps anyway."""
+    """RMSNorm. With `keeps_output` it saves only its output, which the next layer keeps anyway."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, eps: float, keeps_output: bool) -> Tensor:
@@ -33,14 +33,14 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _can_be_undone(weight: Tensor, offset: float) -> bool:
-    """A gain that is trained may come to zero, a sharded one cannot be seen whole, and fp16 loses small outputs."""
+    """Whether the output gives the input back. Not with a trained or sharded gain, nor in fp16."""
     if weight.requires_grad or hasattr(weight, "device_mesh") or weight.dtype == torch.float16:
         return False
     return bool((weight.float() + offset).abs().min() > SMALLEST_DIVISOR)
 
 
 def _gain_offset(module: Any, eps: float) -> float | None:
-    """Llama multiplies by `weight` and Gemma by `1 + weight`. Trying the module tells which, or neither."""
+    """What a norm adds to its `weight`, found by trying it: 0 for Llama, 1 for Gemma, `None` for others."""
     generator = torch.Generator().manual_seed(0)
     inputs, weight = torch.rand(2, 3, module.weight.shape[0], generator=generator) + 0.5
     try:

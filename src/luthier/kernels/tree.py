@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from luthier.data.packs import Indices
 from luthier.kernels.transfer import to_device
+from luthier.sequences.packs import Indices
 
 CPU_BLOCK, ACCELERATOR_BLOCK = 128, 1024
 
@@ -32,13 +32,13 @@ class Tree:
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """What one layer has derived from the tree, the others reuse."""
+        """Compute something from the tree for one layer, and keep it for the others."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
     def _edges(self) -> list[int]:
-        """Cut at branch starts, where a block has the fewest ancestors, and evenly within long branches."""
+        """Where to cut the tree into blocks: at branch starts, and evenly within long branches."""
         size = CPU_BLOCK if self.device.type == "cpu" else ACCELERATOR_BLOCK
         branches = [*(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
         edges = [0]

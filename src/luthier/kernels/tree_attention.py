@@ -30,7 +30,7 @@ def _add_product(total: Tensor, block: Block, left: Tensor, right: Tensor) -> No
 
 
 def _probabilities(queries: Tensor, keys: Tensor, block: Block, cap: float | None) -> tuple[Tensor, Tensor | None]:
-    """Also returns the slope of the soft cap, if there is one."""
+    """A block's attention probabilities, and the slope of the soft cap if there is one."""
     scores, slope = queries @ keys.mT, None
     if cap is not None:
         squashed = scores.div_(cap).tanh_()
@@ -108,7 +108,7 @@ def blockwise_attention(
     cap: float | None,
     dropout: float,
 ) -> Tensor:
-    """[1, heads, tokens, width] each, to [1, tokens, heads, width]."""
+    """Tree attention by plain products: [1, heads, tokens, width] each, to [1, tokens, heads, width]."""
     settings = _Settings(tree.blocks(window, value.dtype, value.device), scale, cap, dropout)
     by_token = query.squeeze(0).transpose(0, 1)
     return _TreeAttention.apply(by_token, key.squeeze(0), value.squeeze(0), settings).unsqueeze(0)

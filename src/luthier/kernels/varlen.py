@@ -10,7 +10,7 @@ from luthier.kernels.tree import Tree
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float) -> Tensor:
-    """[1, heads, tokens, width] each, to [1, tokens, heads, width]."""
+    """FlashAttention on whole rows: [1, heads, tokens, width] each, to [1, tokens, heads, width]."""
     from torch.nn.attention import varlen
 
     def row_edges() -> Tensor:

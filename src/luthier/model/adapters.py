@@ -2,15 +2,15 @@
 
 import re
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft import LoraConfig
 from torch import nn
 
-from luthier.errors import InputError, did_you_mean, first_line
-from luthier.model.blueprint import Blueprint
+from luthier.errors import InputError, did_you_mean
+from luthier.recipe.resolved import ResolvedLora
 from luthier.recipe.schema import Lora
+from luthier.weights.blueprint import Blueprint
 
 OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_rslora": "rslora", "use_dora": "dora"}
 OWN_KEYS |= {key: key for key in ("bias", "target_modules", "modules_to_save")} | {
@@ -47,19 +47,20 @@ def trained_rows(settings: Lora, blueprint: Blueprint) -> list[int]:
     for token in settings.train_tokens:
         row = token if isinstance(token, int) else known.get(token)
         if row is None or row >= blueprint.vocabulary.size:
-            raise InputError(f"lora.train_tokens: the vocabulary has no token {token!r}. Add it with model.add_tokens.")
+            cause = f"the vocabulary has no token {token!r}."
+            raise InputError("lora.train_tokens", cause, "Add it with model.add_tokens.", key="lora.train_tokens")
         rows.add(row)
     return sorted(rows)
 
 
 def _require_modules(network: Any, names: tuple[str, ...], key: str) -> None:
-    """PEFT is content if any one name matches, and would pass over a misspelt one."""
+    """Refuse a name that matches no module. PEFT is content if any one matches."""
     present = [name for name, _ in network.named_modules()]
     for name in names:
         if not any(f".{each}".endswith(f".{name}") for each in present):
             leaves = {each.rpartition(".")[2] for each in present}
             hint = did_you_mean(name, leaves) or f" Its linear layers are: {', '.join(linear_layers(network)[:12])}."
-            raise InputError(f"lora.{key}: the model has no module {name!r}.{hint}")
+            raise InputError(f"lora.{key}", f"the model has no module {name!r}.", hint, key=f"lora.{key}")
 
 
 def _matching_layers(network: Any, pattern: str) -> list[str]:
@@ -67,15 +68,16 @@ def _matching_layers(network: Any, pattern: str) -> list[str]:
     if matching := [name for name in names if re.fullmatch(pattern, name)]:
         return matching
     example = next(name for name in names if f".{name}".endswith(f".{linear_layers(network)[0]}"))
-    raise InputError(f"lora.target_pattern: matches no module's whole name, such as {example}. Correct it.")
+    cause = f"matches no module's whole name, such as {example}."
+    raise InputError("lora.target_pattern", cause, "Correct it.", key="lora.target_pattern")
 
 
-def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
+def lora_config(network: Any, settings: ResolvedLora, blueprint: Blueprint) -> Any:
     known = [field.name for field in fields(LoraConfig)]
     for key in settings.options:
         if key in OWN_KEYS or key not in known:
             hint = f" Set lora.{OWN_KEYS[key]} instead." if key in OWN_KEYS else did_you_mean(key, known)
-            raise InputError(f"lora.options.{key}: is not passed on to PEFT.{hint}")
+            raise InputError(f"lora.options.{key}", "is not passed on to PEFT.", hint, key="lora.options")
     targets = () if settings.target_modules == ("all-linear",) else settings.target_modules
     _require_modules(network, targets, "target_modules")
     if settings.target_pattern:
@@ -92,7 +94,7 @@ def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
             "task_type": "CAUSAL_LM",
             "revision": blueprint.revision,
             "r": settings.rank,
-            "lora_alpha": settings.alpha or 2 * settings.rank,
+            "lora_alpha": settings.alpha,
             "lora_dropout": settings.dropout,
             "target_modules": list(targets) or linear_layers(network),
             "modules_to_save": list(settings.modules_to_save) or None,
@@ -104,47 +106,3 @@ def lora_config(network: Any, settings: Lora, blueprint: Blueprint) -> Any:
             **settings.options,
         }
     )
-
-
-def attach(network: Any, config: Any) -> Any:
-    """Trainable weights are fp32, whatever the base is."""
-    try:
-        adapted = get_peft_model(network, config)
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise InputError(f"lora: PEFT refuses these settings ({first_line(error)}). Change them.") from None
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return adapted
-
-
-def stored_config(folder: str | Path) -> Any:
-    config = LoraConfig.from_pretrained(str(folder))
-    config.inference_mode = False
-    return config
-
-
-def load_adapter_weights(network: Any, weights: dict[str, Any], folder: str | Path, *, partial: bool = False) -> None:
-    try:
-        report = set_peft_model_state_dict(network, weights)
-    except (RuntimeError, KeyError) as error:
-        cause = " ".join(str(error).split())[:250]
-        raise InputError(f"{folder}: does not fit the base model ({cause}). Name its base with --model.") from None
-    missing = [] if partial else [key for key in report.missing_keys if ".lora_" in key]
-    if wrong := [*report.unexpected_keys, *missing]:
-        raise InputError(f"{folder}: does not fit the base model at {wrong[0]}. Name its base with --model.")
-
-
-def read_adapter_weights(folder: str | Path) -> dict[str, Any]:
-    try:
-        return dict(load_peft_weights(str(folder), device="cpu"))
-    except Exception as error:  # Each file format raises its own.
-        raise InputError(
-            f"{folder}: its adapter weights cannot be read ({first_line(error)}). Check the files."
-        ) from None
-
-
-def attach_stored(network: Any, folder: str | Path) -> Any:
-    adapted = attach(network, stored_config(folder))
-    load_adapter_weights(adapted, read_adapter_weights(folder), folder)
-    return adapted

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from luthier.data.example import Example
-from luthier.data.packs import tree_packs
-from luthier.model.blueprint import Blueprint
+from luthier.sequences.example import Example
+from luthier.sequences.packs import tree_packs
+from luthier.weights.blueprint import Blueprint
 
 FORWARD, WITH_INPUT_GRADIENT, WITH_BOTH_GRADIENTS = 2, 4, 6
 """Operations per weight and token."""
@@ -16,8 +16,10 @@ def _share_of_experts(config: Any) -> float:
     return float(getattr(config, "num_experts_per_tok", experts) / experts) if experts else 1.0
 
 
-def useful_flops(skeleton: Any, blueprint: Blueprint, examples: Sequence[Example], *, trains: bool = True) -> float:
-    """Each shared token counts once, the head only where it is scored, and attention only on ancestors."""
+def useful_flops(
+    skeleton: Any, blueprint: Blueprint, steps: Sequence[Sequence[Example]], *, trains: bool = True
+) -> float:
+    """A step's mean FLOPs. A shared token counts once, the head where it is scored, and attention on ancestors."""
 
     def cost(weight: Any) -> int:
         passes = FORWARD if not trains else WITH_BOTH_GRADIENTS if weight.requires_grad else WITH_INPUT_GRADIENT
@@ -31,6 +33,9 @@ def useful_flops(skeleton: Any, blueprint: Blueprint, examples: Sequence[Example
     )
     query_width = blueprint.heads * blueprint.head_width
     per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * getattr(config, "num_hidden_layers", 1)
-    (pack,) = tree_packs(examples, sum(map(len, examples)))
-    scored, pairs = len(set(pack.targets.slots.tolist())), int((pack.positions + 1).sum())
-    return float(per_token * pack.tokens.size + cost(head) * scored + per_pair * pairs)
+    total = 0.0
+    for examples in steps:
+        (pack,) = tree_packs(examples, sum(map(len, examples)))
+        scored, pairs = len(set(pack.targets.slots.tolist())), int((pack.positions + 1).sum())
+        total += per_token * pack.tokens.size + cost(head) * scored + per_pair * pairs
+    return total / len(steps)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from luthier.data.example import Example
-from luthier.data.packs import padded_packs
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Head, Terms
-from luthier.model.root import FastPaths, Model
+from luthier.kernels.table import FastPaths
+from luthier.model.root import Model
+from luthier.sequences.example import Example
+from luthier.sequences.packs import padded_packs
 
 
 def measure_head(model: Model, example: Example) -> tuple[float, float | None] | None:

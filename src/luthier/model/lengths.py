@@ -1,20 +1,17 @@
 """The length limits of examples, from the model's context."""
 
 from luthier.errors import InputError
-from luthier.model.blueprint import Blueprint
+from luthier.recipe.resolved import ResolvedData, resolve_data
 from luthier.recipe.schema import Data
+from luthier.weights.blueprint import Blueprint
 
-MAX_LENGTH, TEXT_LENGTH = 4096, 1024
 
-
-def with_lengths(data: Data, blueprint: Blueprint, notices: list[str]) -> Data:
+def with_lengths(data: Data, blueprint: Blueprint, notices: list[str]) -> ResolvedData:
     context = blueprint.context
     if context and data.max_length and data.max_length > context:
         if not blueprint.ropes:
-            raise InputError(f"--max-length {data.max_length}: the model has only {context:,} positions. Lower it.")
+            cause = f"the model has only {context:,} positions."
+            raise InputError(f"--max-length {data.max_length}", cause, "Lower it.", key="data.max_length")
         if not any(rope.get("factor") for rope in blueprint.ropes):
             notices.append(f"--max-length is beyond the {context:,} positions that the model was trained for.")
-    max_length = data.max_length or min(context or MAX_LENGTH, MAX_LENGTH)
-    return data.replace(
-        max_length=max_length, text_length=min(data.text_length or data.max_length or TEXT_LENGTH, max_length)
-    )
+    return resolve_data(data, context)

@@ -11,33 +11,26 @@ import torch
 import transformers
 from torch import Tensor
 
-from luthier.data.example import Example
-from luthier.data.packs import Pack, padded_packs, tree_packs
 from luthier.errors import RunError, first_line
+from luthier.hardware.devices import machine_key
+from luthier.hardware.memory import is_out_of_memory
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
 from luthier.kernels.cross_entropy import cross_entropy
-from luthier.kernels.flex import NARROWEST_HEAD, TILE
-from luthier.kernels.hardware import machine_key
+from luthier.kernels.flex import TILE
+from luthier.kernels.table import TABLE, Check, FastPaths, Site
 from luthier.model.head_transform import measure_head
-from luthier.model.memory import is_out_of_memory
-from luthier.model.root import FastPaths, Model
+from luthier.model.root import Model
 from luthier.model.sharding import local_part
+from luthier.sequences.example import Example
+from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.storage import code_digest, remembered
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
 """Largest relative differences in logits and in gradients that rounding can explain."""
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
-WITHOUT = {
-    "tree": "Prefix sharing is off for this model, which trains on padded rows",
-    "fused": "Fused layers are off for this model",
-    "head": "The chunked head is off for this model, which computes full logits",
-    "flex": "FlexAttention is off, so attention runs block by block",
-    "varlen": "Variable-length attention is off",
-    "compiled": "torch.compile is off",
-}
 
 
 def _examples(model: Model, stretch: int = 1) -> list[Example]:
@@ -51,7 +44,7 @@ def _examples(model: Model, stretch: int = 1) -> list[Example]:
 
 @contextmanager
 def _adapters_switched_on(model: Model) -> Iterator[None]:
-    """A new adapter adds zero, which would hide any mistake in its path."""
+    """Give adapters random weights for a while. A new one adds zero, which would hide any mistake."""
     with torch.no_grad():
         ups = [local_part(parameter) for name, parameter in model.trainable().items() if ".lora_B." in name]
         saved, generator = [up.clone() for up in ups], torch.Generator().manual_seed(0)
@@ -95,7 +88,7 @@ def _outcome(model: Model, paths: FastPaths, stretch: int = 1) -> tuple[Tensor, 
 
 
 def _plain_outcome(model: Model) -> tuple[Tensor, Tensor]:
-    """The same with none of Luthier's loss code, in which a mistake would otherwise be on both sides."""
+    """The plain model's logits and gradients, with none of Luthier's loss code."""
     (pack,) = padded_packs(_examples(model), 1000)
     with model.using(FastPaths()), torch.set_grad_enabled(bool(model.trainable())):
         try:
@@ -109,7 +102,7 @@ def _plain_outcome(model: Model) -> tuple[Tensor, Tensor]:
 
 
 def _rounds_activations(model: Model) -> bool:
-    """LLM.int8() rounds each layer's input to 8 bits, and treats outliers pack by pack."""
+    """Whether it uses LLM.int8(), which rounds each layer's input and treats outliers pack by pack."""
     return bool(getattr(model.transformer, "is_loaded_in_8bit", False))
 
 
@@ -124,7 +117,7 @@ def _difference(values: Tensor, reference: Tensor) -> float:
 
 
 def _require_rows_apart(model: Model, paths: FastPaths) -> None:
-    """A leak between rows can be smaller than 16-bit rounding, but it shows when only one row changes."""
+    """Raise if changing one row moves another. Such a leak can be smaller than 16-bit rounding."""
     (pack,) = tree_packs(_examples(model), 1000)
     with model.using(paths):
         before = _logits(model, pack, backward=False)
@@ -179,7 +172,8 @@ def _unseen_window(model: Model) -> int | None:
 def _probe(model: Model) -> dict[str, Any]:
     with _adapters_switched_on(model):
         reference = _plain_outcome(model)
-        wanted = FastPaths(tree=True, fused=True, head=measure_head(model, _examples(model)[0]))
+        switches: dict[str, Any] = dict.fromkeys(_to_try(model, FastPaths(), Check.ONCE), True)
+        wanted = FastPaths(**switches)._replace(head=measure_head(model, _examples(model)[0]))
         objections = {} if wanted.head else {"head": "what it does to its logits is not a scale or a soft cap"}
         paths = wanted
         if _objection(model, wanted, reference):
@@ -188,7 +182,7 @@ def _probe(model: Model) -> dict[str, Any]:
                 raise RunError(
                     f"Luthier's loss is wrong for this model even without fast paths: {objection}. Report this."
                 )
-            for name in (name for name in ("tree", "fused", "head") if name not in objections):
+            for name in (name for name in _to_try(model, paths, Check.ONCE) if name not in objections):
                 candidate = paths._replace(**{name: getattr(wanted, name)})
                 if objection := _objection(model, candidate, reference):
                     objections[name] = objection
@@ -197,22 +191,22 @@ def _probe(model: Model) -> dict[str, Any]:
     return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
 
 
-def _compiled_paths(model: Model, paths: FastPaths) -> list[str]:
-    """Those that this device and these settings call for."""
-    on_cuda = paths.tree and model.device.type == "cuda"
-    has_flash = (
-        on_cuda and model.compute_dtype != torch.float32 and torch.cuda.get_device_capability(model.device)[0] >= 8
-    )
-    wanted = {"flex": on_cuda and model.blueprint.head_width >= NARROWEST_HEAD, "varlen": has_flash}
-    return [name for name, applies in (wanted | {"compiled": model.runtime.compile}).items() if applies]
+def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
+    """The paths with that check which this device and these settings call for."""
+    site = Site(model.device, model.compute_dtype, model.blueprint.head_width, paths.tree, model.runtime.compile)
+    return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
 
 def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
-    """Never remembered: they depend on compilers and drivers, and have to be built in each process anyway."""
-    if not (names := _compiled_paths(model, paths)):
+    if not (names := _to_try(model, paths, Check.EVERY_START)):
         return paths
     # Rows of over two tiles meet whole, partial and skipped ones.
-    stretch = max(2, min(TILE // 4, (model.blueprint.context or 2 * TILE) // 9, (model.alone_above or 9 * TILE) // 9))
+    stretch = max(
+        2,
+        min(
+            TILE // 4, (model.blueprint.context or 2 * TILE) // 9, (model.blueprint.rope_changes_above or 9 * TILE) // 9
+        ),
+    )
     with _adapters_switched_on(model):
         reference = _outcome(model, paths, stretch)
         for name in names:
@@ -231,7 +225,7 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
     model.eval()
     key = [
         machine_key(model.device),
-        [code_digest("kernels", "model", "data"), transformers.__version__, peft.__version__],
+        [code_digest("kernels", "model", "weights", "sequences"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
         [model.runtime.precision, model.runtime.matmul],
         [(name, type(module).__name__) for name, module in model.named_modules()],
@@ -244,4 +238,4 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
         paths = paths._replace(tree=False)
         objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"
     model.use(_add_compiled_paths(model, paths, objections))
-    return [f"{WITHOUT[name]}: {objection}." for name, objection in objections.items()]
+    return [f"{TABLE[name].when_off}: {objection}." for name, objection in objections.items()]

@@ -1,72 +1,44 @@
 """The root module. The loss is computed inside its `forward`, so wrappers need no special cases."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from luthier.data.example import Example
-from luthier.data.packs import Pack, padded_packs, tree_packs, tree_size
-from luthier.data.shares import split_among
+from luthier.hardware.devices import DTYPES
+from luthier.hardware.world import World
 from luthier.kernels import attention
 from luthier.kernels.batch import Batch
-from luthier.kernels.chunked_head import Head, Scorer, Terms, score
-from luthier.kernels.cross_entropy import cross_entropy
+from luthier.kernels.chunked_head import Head, Scorer, Terms, score, token_log_probs
 from luthier.kernels.gated_mlp import fused_mlp
-from luthier.kernels.hardware import DTYPES
 from luthier.kernels.lora_linear import fused_linear
 from luthier.kernels.rms_norm import fused_norm
-from luthier.model.blueprint import Blueprint
-from luthier.model.world import World
-from luthier.recipe.schema import Runtime
+from luthier.kernels.table import FastPaths
+from luthier.recipe.resolved import ResolvedRuntime
+from luthier.sequences.packs import Pack
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.loading import decoder_blocks
 
 LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
-LEAST_SHARING = 0.03
-"""Rows that share less, such as only a first token, are laid out whole, for the variable-length kernel."""
-
-
-def decoder_blocks(network: Any) -> list[nn.Module]:
-    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))
-
-
-class FastPaths(NamedTuple):
-    tree: bool = False
-    fused: bool = False
-    head: tuple[float, float | None] | None = None
-    """The scale and soft cap after the output layer, if the head is chunked."""
-    flex: bool = False
-    varlen: bool = False
-    compiled: bool = False
-
-
-class Share(NamedTuple):
-    """One rank's part of a step."""
-
-    indices: list[int]
-    examples: list[Example]
-    empty_packs: int = 0
-    """Ranks of a sharded model gather weights together, so one with fewer packs runs empty ones."""
 
 
 class Model(nn.Module):
-    def __init__(self, network: Any, blueprint: Blueprint, runtime: Runtime, world: World) -> None:
+    def __init__(self, network: Any, blueprint: Blueprint, runtime: ResolvedRuntime, world: World) -> None:
         super().__init__()
         self.network, self.blueprint, self.runtime, self.world = network, blueprint, runtime, world
         self.device = device = world.device
         self.sharded = self.recomputes = False
-        self.neftune_alpha, self.alone_above = 0.0, blueprint.rope_changes_above
+        self.neftune_alpha = 0.0
         self.compute_dtype = DTYPES[runtime.precision]
-        self.pack_tokens = runtime.pack_tokens or 1024
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
         self.base_digest: str | None = None
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
         table = blueprint.vocabulary.size * blueprint.width
-        self._target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
+        self.target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
+        """What scoring a target costs, in tokens."""
         self._fused: list[nn.Module] = []
         self._compiled: dict[nn.Module, Any] = {}
 
@@ -85,7 +57,7 @@ class Model(nn.Module):
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
 
     def _compile_blocks(self, wanted: bool) -> None:
-        """Block by block, so that one compilation serves every layer, and sharding's hooks stay outside it."""
+        """Compile each block, so that one compilation serves every layer and sharding's hooks stay outside."""
         for block in decoder_blocks(self.transformer):
             if block not in self._compiled:
                 self._compiled[block] = block.forward, torch.compile(block.forward, dynamic=True)
@@ -130,27 +102,15 @@ class Model(nn.Module):
             self.recomputes = True
         return self.recomputes
 
-    def own_share(self, examples: Sequence[Example]) -> Share:
-        """Every rank derives the same shares, and so knows how many packs the busiest one will run."""
-        if self.world.size == 1:
-            return Share(list(range(len(examples))), list(examples))
-        shares = split_among(examples, self.world.size, self._target_cost)
-        groups, rank = [[examples[index] for index in share] for share in shares], self.world.rank
-        counts = [len(self.packs(group)) for group in groups] if self.sharded else [0] * len(groups)
-        return Share(shares[rank], groups[rank], max(counts) - counts[rank])
-
-    def packs(self, examples: Sequence[Example]) -> list[Pack]:
-        if not examples or not self.paths.tree:
-            return padded_packs(examples, self.pack_tokens, self.alone_above)
-        whole = self.paths.varlen and tree_size(examples) > (1 - LEAST_SHARING) * sum(len(e.inputs) for e in examples)
-        return tree_packs(examples, self.pack_tokens, self.alone_above, share=not whole)
-
-    def keep_up(self, share: Share, *, backward: bool) -> None:
-        for _ in range(share.empty_packs):
-            (filler,) = self.packs([Example(np.zeros(2, np.int32), np.array([0, 1], np.float32))])
-            loss, _ = self(self.batch(filler), cross_entropy, 0.0 if backward else None)
-            if loss is not None:
-                loss.backward()
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.train(was_training)
 
     def batch(self, pack: Pack) -> Batch:
         return Batch(pack, self.device, self.chunk_rows)
@@ -184,6 +144,11 @@ class Model(nn.Module):
         hidden = captured[0].to(self.device).flatten(0, 1).index_select(0, batch.slots)
         return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
 
+    def token_log_probs(self, batch: Batch) -> Tensor:
+        """Each target's log-probability, with its gradient. A mixture of experts' balancing loss is not in it."""
+        with self.autocast():
+            return token_log_probs(self.head, self.head_inputs(batch)[0], batch)
+
     def plain_loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The summed loss of padded rows and the targets' logits, from the model and torch alone."""
         tokens, lengths = (torch.from_numpy(each).to(self.device) for each in (pack.tokens, pack.lengths))
@@ -198,7 +163,7 @@ class Model(nn.Module):
         return loss, logits
 
     def forward(self, batch: Batch, scorer: Scorer, scale: float | None = None) -> tuple[Tensor | None, Terms]:
-        """`scale` multiplies the weighted sum of losses. Without it, no gradient is prepared."""
+        """Score a batch. `scale` multiplies the weighted sum of losses; without it, no gradient is prepared."""
         with self.autocast():
             hidden, balance = self.head_inputs(batch)
             loss, terms = score(self.head, hidden, batch, scorer, scale)

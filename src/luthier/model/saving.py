@@ -8,13 +8,13 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from luthier.model.origin import BASE_FILE, BASE_VERSION
 from luthier.model.root import Model
 from luthier.model.sharding import whole
-from luthier.model.stacking import StackedFactor
-from luthier.model.tensor_files import write_tensors
 from luthier.recipe.schema import Quantization
 from luthier.storage import write_json
+from luthier.weights.origin import BASE_FILE, BASE_VERSION
+from luthier.weights.stacking import StackedFactor
+from luthier.weights.tensor_files import write_tensors
 
 
 def _adapter_state(model: Model) -> dict[str, Tensor]:

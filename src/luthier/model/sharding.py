@@ -1,17 +1,13 @@
 """FSDP2. Weights start as a memory map of their file, and are converted and sharded one block at a time."""
 
-import ctypes
-import mmap
-import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from luthier.model.root import Model, decoder_blocks
-
-PAGE_OUT = 21
+from luthier.model.root import Model
+from luthier.weights.loading import decoder_blocks
+from luthier.weights.tensor_files import release_pages
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -19,7 +15,7 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """On the CPU. Every rank has to ask for a sharded tensor at the same time."""
+    """The whole tensor, on the CPU. Every rank has to ask for a sharded one at the same time."""
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
 
 
@@ -29,15 +25,6 @@ def laid_out_like(parameter: Any, values: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(values.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-
-def release_pages(tensors: Iterable[Tensor]) -> None:
-    """Tell Linux that mapped weights will not be read again. Their content stays valid."""
-    if sys.platform == "linux":
-        for tensor in tensors:
-            start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-            if tensor.device.type == "cpu":
-                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), PAGE_OUT)
 
 
 def shard(model: Model) -> None:
@@ -53,5 +40,6 @@ def shard(model: Model) -> None:
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.compute_dtype)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized)
         release_pages(mapped)
-    register_fsdp_forward_method(model, "plain_loss")
+    for method in ("plain_loss", "token_log_probs"):
+        register_fsdp_forward_method(model, method)
     model.sharded = True

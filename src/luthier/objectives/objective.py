@@ -1,16 +1,115 @@
-"""What the loop knows about an objective."""
+"""What the plan and the loop know about an objective. A new one needs only `pack_loss`."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple, Self
 
-from luthier.data.example import Example
+import torch
+from torch import Tensor
+
+from luthier.data.corpus.feed import Corpus
+from luthier.hardware.world import World
 from luthier.kernels.batch import Batch
-from luthier.kernels.chunked_head import Scorer
+from luthier.model.memory import ExtraMemory
+from luthier.model.root import Model
+from luthier.model.work import Work, lay_out, packer_for, run_filler_packs
+from luthier.objectives.scoring import GROUPS_AT_ONCE, Scores, score_tokens
+from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
+from luthier.recipe.schema import Recipe
+from luthier.runs.run import Run
+from luthier.sequences.example import Example
+from luthier.sequences.group import Group
+from luthier.sequences.packer import Packer
+from luthier.weights.blueprint import Blueprint
 
 
-class Objective(Protocol):
-    terms: tuple[str, ...]
-    """The values per target that a step reports, as weighted means. The first is "loss"."""
+class StageContext(NamedTuple):
+    """The stage that an objective is loaded for."""
 
-    def scorers(self, batches: Sequence[Batch], examples: Sequence[Example]) -> Iterator[Scorer]:
-        """How to score each pack of the step `examples`, in turn."""
+    recipe: ResolvedRecipe
+    runtime: ResolvedRuntime
+    corpus: Corpus
+    world: World
+    run: Run
+    check_stop: Callable[[], None]
+    """Raises if the run has been asked to stop. All ranks must call it together."""
+    is_dry_run: bool = False
+
+
+class PackLoss(NamedTuple):
+    scaled: Tensor
+    """What to call `backward` on."""
+    sums: Tensor
+    """Each of the objective's `terms`, summed over the pack."""
+
+
+class Objective:
+    terms: tuple[str, ...] = ("loss",)
+    """What a step reports, each summed and divided by `denominator`. The first is what is minimised."""
+    group_size = 1
+    """The examples that a row must give. With 1, every example is a group by itself."""
+
+    @classmethod
+    def plan(cls, recipe: ResolvedRecipe, student: Blueprint, corpus: Corpus) -> Self:
+        """Make the objective, and refuse what it cannot do. No weights are loaded yet."""
+        return cls()
+
+    def pinned(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
+        """The recipe with whatever else must be stored for the run to repeat."""
+        return recipe
+
+    def fingerprints(self) -> dict[str, str]:
+        """The fingerprint of each model that it reads, by recipe key. Resuming refuses a change."""
+        return {}
+
+    def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
+        return ExtraMemory()
+
+    def flops(self, steps: Sequence[Sequence[Example]]) -> float:
+        """Its mean arithmetic for a step, beside the student's."""
+        return 0.0
+
+    def load(self, stage: StageContext) -> Self:
+        """The objective ready to run, before the student loads. A copy, if it holds weights: the plan outlives them."""
+        return self
+
+    def packer(self, student: Model) -> Packer:
+        return packer_for(student)
+
+    def prepare(self, model: Model, packer: Packer, groups: Sequence[Group]) -> Sequence[Group]:
+        """The groups to train in place of a step's, such as samples from the present weights."""
+        return groups
+
+    def denominator(self, groups: Sequence[Group]) -> float:
+        """What a step's summed loss is divided by. It must not depend on how the step is cut."""
+        return len(groups)
+
+    def pack_loss(self, model: Model, batch: Batch, groups: Sequence[Group]) -> dict[str, Tensor]:
+        """Each of `terms`, summed over the groups in the batch. It runs the model once: `model.token_log_probs`."""
+        raise NotImplementedError
+
+    def _scaled(self, terms: dict[str, Tensor], scale: float) -> PackLoss:
+        return PackLoss(terms["loss"] * scale, torch.stack([terms[name].detach().float() for name in self.terms]))
+
+    def pack_losses(self, model: Model, work: Work, scale: float) -> Iterator[PackLoss]:
+        """The loss of each batch, computed only when it is asked for, so that one graph exists at a time."""
+        return (self._scaled(self.pack_loss(model, batch, work.groups_in(batch)), scale) for batch in work.batches)
+
+    def evaluate(self, model: Model, packer: Packer, groups: Sequence[Group]) -> Scores:
+        """The tokens' scores, with the objective's own terms. Its `loss` picks the best step."""
+        scores, sums, denominator = score_tokens(model, packer, groups), torch.zeros(len(self.terms)), 0.0
+        with model.evaluating():
+            for start in range(0, len(groups), GROUPS_AT_ONCE):
+                work = lay_out(model, packer, self.prepare(model, packer, groups[start : start + GROUPS_AT_ONCE]))
+                sums += sum(loss.sums.cpu() for loss in self.pack_losses(model, work, 1.0))
+                run_filler_packs(model, work, backward=False)
+                denominator += self.denominator(work.groups)
+        means = model.world.sum(sums.to(model.device)) / denominator
+        return replace(scores, own=dict(zip(self.terms, means.tolist(), strict=True)))
+
+
+def objective_of(recipe: Recipe) -> type[Objective]:
+    """The `OBJECTIVE` of the module that the recipe names."""
+    kind: type[Objective] = import_module(f"luthier.objectives.{recipe.objective_name}").OBJECTIVE
+    return kind

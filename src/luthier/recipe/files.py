@@ -33,14 +33,14 @@ _StrictLoader.add_implicit_resolver(
 
 
 def _refuse_expansion(value: Any, place: str) -> None:
-    """YAML aliases let a few lines stand for endless or enormous content."""
+    """Refuse YAML whose aliases let a few lines stand for endless or enormous content."""
     pending = [value]
     for _ in range(MAX_CONFIG_VALUES):
         if not pending:
             return
         item = pending.pop()
         pending.extend(item.values() if isinstance(item, dict) else item if isinstance(item, list) else ())
-    raise InputError(f"{place}: holds more than {MAX_CONFIG_VALUES:,} values. Remove the aliases that repeat.")
+    raise InputError(place, f"holds more than {MAX_CONFIG_VALUES:,} values.", "Remove the aliases that repeat.")
 
 
 def parse_yaml(text: str, place: str) -> Any:
@@ -48,9 +48,9 @@ def parse_yaml(text: str, place: str) -> Any:
         value = yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line}: {error.problem}. Correct the YAML there.") from None
+        raise InputError(f"{place}{line}", f"{error.problem}.", "Correct the YAML there.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{place}: is not valid YAML ({first_line(error)}).") from None
+        raise InputError(place, f"is not valid YAML ({first_line(error)}).") from None
     _refuse_expansion(value, place)
     return value
 
@@ -67,12 +67,12 @@ def read_small_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
-            raise InputError(f"{path}: is over 1 MB, too large for settings. Is this the data file?")
+            raise InputError(path, "is over 1 MB, too large for settings.", "Is this the data file?")
         return content.decode(json.detect_encoding(content))
     except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+        raise InputError(path, f"cannot be read ({error.strerror}).", "Check the path.") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(path, "is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -81,11 +81,11 @@ def read_config(path: Path) -> dict[str, Any]:
         try:
             settings = json.loads(text, object_pairs_hook=_unique_keys)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: is not valid JSON ({first_line(error)}). Correct it there.") from None
+            raise InputError(path, f"is not valid JSON ({first_line(error)}).", "Correct it there.") from None
     else:
         settings = parse_yaml(text, str(path))
     if not isinstance(settings, dict) or not settings:
-        raise InputError(f"{path}: holds no settings. Expected keys with values, such as 'data: train.jsonl'.")
+        raise InputError(path, "holds no settings.", "Expected keys with values, such as 'data: train.jsonl'.")
     return settings
 
 

@@ -7,12 +7,13 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from luthier.errors import InputError, did_you_mean
+from luthier.recipe.facts import Fact
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import Recipe, Section
 
-SHORT_FORMS = {"model": "name", "data": "sources", "teacher": "name"}
 NAMES_IN_OTHER_TOOLS = {
     "learning_rate": "optimizer.lr",
     "num_train_epochs": "training.epochs",
@@ -20,6 +21,10 @@ NAMES_IN_OTHER_TOOLS = {
     "max_seq_length": "data.max_length",
     "r": "lora.rank",
 }
+
+
+class InvalidSetting(InputError):
+    """The schema refuses a key or its value."""
 
 
 def section_of(annotation: Any) -> type[Section] | None:
@@ -38,6 +43,28 @@ def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]
 @cache
 def fields() -> dict[str, FieldInfo]:
     return dict(_walk(Recipe, ""))
+
+
+@cache
+def with_fact(fact: Fact) -> tuple[str, ...]:
+    return tuple(key for key, field in fields().items() if fact in field.metadata)
+
+
+SHORT_FORMS = dict(key.split(".") for key in with_fact(Fact.SHORT_FORM))
+"""By section."""
+
+
+def slots(settings: Any, key: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each mapping that holds a dotted key, with its last part. A list on the way may give several."""
+    name, _, rest = key.partition(".")
+    for holder in settings if isinstance(settings, list | tuple) else [settings]:
+        if isinstance(holder, dict) and name in holder:
+            yield from slots(holder[name], rest) if rest else [(holder, name)]
+
+
+def values(recipe: Recipe, key: str) -> list[Any]:
+    """All that a recipe has under a dotted key."""
+    return [holder[name] for holder, name in slots(recipe.model_dump(mode="json"), key)]
 
 
 def generic(path: str) -> str:
@@ -76,7 +103,7 @@ def expand(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _clears(path: str, value: dict[str, Any]) -> bool:
-    """An empty section changes nothing, but an empty mapping of options is a value."""
+    """Whether a value replaces what is below it. An empty section does not, but empty options do."""
     return not value and path in fields() and not section_of(fields()[path].annotation)
 
 
@@ -110,7 +137,7 @@ def assign(settings: dict[str, Any], path: str, value: Any) -> dict[str, Any]:
     if position is not None and isinstance(items := lookup(expand(settings), parts[:position]), list):
         index, rest = int(parts[position]), ".".join(parts[position + 1 :])
         if index >= len(items):
-            raise InputError(f"--set {path}: that list has {len(items)} items, counted from 0.")
+            raise InputError(f"--set {path}", f"that list has {len(items)} items, counted from 0.")
         items[index] = assign(items[index], rest, value) if rest and isinstance(items[index], dict) else value
         parts, value = parts[:position], items
     for part in reversed(parts):
@@ -124,22 +151,26 @@ def lookup(settings: Any, parts: list[str]) -> Any:
     return settings
 
 
-def explain(error: ValidationError, origins: Mapping[str, str], default_origin: str) -> str:
-    """One line per wrong setting, led by the flag or file that it came from."""
-    lines: dict[str, str] = {}
+def _input_error(problem: ErrorDetails, path: str, place: str) -> InputError:
+    given = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        outer, dot, inner = str(problem["loc"][-1]).partition(".")
+        fix = f"Write it nested, as {outer}: {{{inner}: ...}}" if dot else nearest_key(path)
+        return InvalidSetting(place, "no such setting.", fix, key=generic(path))
+    if problem["type"] == "model_type":
+        return InvalidSetting(place, f"should hold keys with values, not {given!r:.60}.", key=generic(path))
+    cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+    cause = cause.partition(", unable to parse")[0] + ("." if isinstance(given, dict) else f", but is {given!r:.60}.")
+    return InvalidSetting(place, cause, key=generic(path))
+
+
+def explain(error: ValidationError, origins: Mapping[str, str], default_origin: str) -> InputError:
+    """An error for the first wrong setting, with the next few. Each is placed at the flag or file that it came from."""
+    errors: dict[str, InputError] = {}
     for problem in error.errors():
         path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
         known = next((key for key in origins if f"{path}.".startswith(f"{key}.") or key.startswith(f"{path}.")), None)
         place = origins[known] if known and path else ": ".join(filter(None, [default_origin, path]))
-        cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
-        cause = cause.partition(", unable to parse")[0]
-        if problem["type"] == "extra_forbidden":
-            outer, dot, inner = str(problem["loc"][-1]).partition(".")
-            nested = f" Write it nested, as {outer}: {{{inner}: ...}}"
-            cause = f"no such setting.{nested if dot else nearest_key(path)}"
-        elif problem["type"] == "model_type":
-            cause = f"should hold keys with values, not {problem['input']!r:.60}."
-        else:
-            cause += "." if isinstance(problem["input"], dict) else f", but is {problem['input']!r:.60}."
-        lines.setdefault(place, f"{place}: {cause}")
-    return "\n".join(list(lines.values())[:5])
+        errors.setdefault(place, _input_error(problem, path, place))
+    first, *others = list(errors.values())[:5]
+    return first.with_others(others)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe import keys
 from luthier.recipe.editions import EDITIONS
+from luthier.recipe.facts import Fact
 from luthier.recipe.files import parse_yaml, read_config, to_settings
 from luthier.recipe.foreign.recognition import translate
 from luthier.recipe.options import TRAIN_OPTIONS
@@ -20,7 +21,6 @@ from luthier.storage import glob_matches
 
 Config = Recipe | Mapping[str, Any] | str | os.PathLike[str] | None
 Overrides = Iterable[str] | Mapping[str, Any]
-PATH_KEYS = ("model.name", "model.tokenizer", "model.start_from", "teacher.name", "data.template")
 
 
 def holds_text(annotation: Any) -> bool:
@@ -35,7 +35,7 @@ def holds_text(annotation: Any) -> bool:
 
 
 def escape_separator(separator: str) -> str:
-    """As it is typed on one line."""
+    """A separator as it is typed on one line."""
     return separator.replace("\n", "\\n").replace("\t", "\\t")
 
 
@@ -46,7 +46,7 @@ def unescape_separator(typed: str) -> str:
 def _parse_override(override: str) -> tuple[str, Any]:
     path, equals, text = override.partition("=")
     if not equals or not path.strip():
-        raise InputError(f"--set {override}: expected KEY=VALUE, for example --set optimizer.lr=1e-4")
+        raise InputError(f"--set {override}", "expected KEY=VALUE, for example --set optimizer.lr=1e-4")
     path = path.strip()
     field = keys.fields().get(keys.generic(path))
     if "separators." in path:
@@ -59,12 +59,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
 def map_paths(settings: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
     """Apply `change` to every setting that may name a file or folder."""
     settings = keys.expand(settings)
-    slots = [(keys.lookup(settings, key.split(".")[:1]), key.split(".")[1]) for key in PATH_KEYS]
-    for key in (["data", "sources"], ["eval", "data"]):
-        slots += [(source, "path") for source in keys.lookup(settings, key) or ()]
-    for holder, name in slots:
-        if isinstance(holder, dict) and isinstance(holder.get(name), str):
-            holder[name] = change(holder[name])
+    for key in keys.with_fact(Fact.INPUT):
+        for holder, name in keys.slots(settings, key):
+            holder[name] = change(holder[name]) if isinstance(holder[name], str) else holder[name]
     if isinstance(stages := settings.get("stages"), list):
         settings["stages"] = [map_paths(stage, change) if isinstance(stage, dict) else stage for stage in stages]
     return settings
@@ -78,7 +75,7 @@ def require_spellable(path: str) -> None:
     except UnicodeEncodeError:
         fix = "Rename it." if encoding == "utf-8" else "Run Luthier with LC_ALL=C.UTF-8 or PYTHONUTF8=1."
         shown = path.encode(errors="surrogateescape").decode(errors="replace")
-        raise InputError(f"{shown}: has characters that this locale's encoding, {encoding}, lacks. {fix}") from None
+        raise InputError(shown, f"has characters that this locale's encoding, {encoding}, lacks.", fix) from None
 
 
 def anchored(name: str, folder: Path) -> str:
@@ -113,7 +110,7 @@ def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
         settings, origin = map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
     for key, latest, what in (("version", RECIPE_VERSION, "recipe format"), ("defaults", max(EDITIONS), "defaults")):
         if isinstance(settings.get(key), int) and settings[key] > latest:
-            raise InputError(f"{origin}: has {what} {settings[key]}, newer than this Luthier reads. Upgrade Luthier.")
+            raise InputError(origin, f"has {what} {settings[key]}, newer than this Luthier reads.", "Upgrade Luthier.")
     if "version" in settings:
         settings.setdefault("defaults", 1)  # Every later release writes the edition beside the version.
     return settings, origin
@@ -129,7 +126,7 @@ def _with_edition(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:
-    """What the command line sets holds in every stage, whatever the config's stages say."""
+    """Take these keys out of the stages, so that what the command line sets holds in all of them."""
     for stage in settings["stages"] if isinstance(settings.get("stages"), list) else ():
         for path in paths:
             *sections, leaf = path.split(".")
@@ -140,7 +137,7 @@ def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:
 
 
 def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None, overrides: Overrides = ()) -> Recipe:
-    """`options` holds `data` and the names in `TRAIN_OPTIONS`; a value of `None` leaves the setting alone."""
+    """Merge and validate the layers. `options` holds `data` and `TRAIN_OPTIONS`, where `None` sets nothing."""
     options = options or {}
     assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     devices = os.environ.get("WORLD_SIZE") or dict(assignments).get("runtime.devices") or options.get("devices")
@@ -150,7 +147,7 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
     flags: dict[str, Any] = {}
     for name, value in options.items():
         if name not in known:
-            raise InputError(f"{name}: no such option.{did_you_mean(name, known)}")
+            raise InputError(name, "no such option.", did_you_mean(name, known))
         if value is not None:
             path, origins[known[name][0]] = known[name]
             section, _, leaf = path.rpartition(".")
@@ -165,6 +162,6 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
     try:
         recipe = Recipe.model_validate(map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd())))
     except ValidationError as error:
-        raise InputError(keys.explain(error, origins, origin)) from None
+        raise keys.explain(error, origins, origin) from None
     split_stages(recipe, origin)
     return recipe

@@ -58,3 +58,5 @@ TRAIN_OPTIONS = (
     Option("devices", "runtime.devices", int, "N", "Data-parallel processes."),
     Option("shard", "runtime.shard", bool, "", "Shard the model over the processes (FSDP2)."),
 )
+FLAGS = {option.path: option.flag for option in TRAIN_OPTIONS}
+"""By recipe key."""

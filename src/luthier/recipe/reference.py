@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from luthier.recipe.keys import fields, section_of
-from luthier.recipe.options import TRAIN_OPTIONS
+from luthier.recipe.options import FLAGS
 
 INTRODUCTION = """\
 # Recipe reference
@@ -22,7 +22,6 @@ defaults, the config, flags, then `--set KEY=VALUE`. In a key, a number is a pos
 """
 TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "boolean", dict: "mapping", tuple: "list"}
 SAME_KEYS_AS = {"eval.data": "data.sources", "teacher.quantization": "quantization"}
-FLAGS = {option.path: f"`{option.flag}`" for option in TRAIN_OPTIONS}
 
 
 def _type(annotation: Any) -> str:
@@ -49,7 +48,8 @@ def _row(key: str, field: FieldInfo) -> str:
     meaning = " ".join((field.description or "").split()).replace("|", "\\|")
     if key in SAME_KEYS_AS:
         meaning += f" It has the keys of `{SAME_KEYS_AS[key]}`."
-    return f"| `{key}` | {_type(field.annotation)} | {_default(field)} | {FLAGS.get(key, '')} | {meaning} |"
+    flag = f"`{FLAGS[key]}`" if key in FLAGS else ""
+    return f"| `{key}` | {_type(field.annotation)} | {_default(field)} | {flag} | {meaning} |"
 
 
 def _heading(key: str) -> str:

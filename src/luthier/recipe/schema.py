@@ -5,11 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from luthier.display import short_path
 from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
+from luthier.recipe.facts import PASSED_ON, Fact, RunsCode
 
 RECIPE_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
+HELPER_MODELS = ("teacher",)
+"""The sections that name a model which an objective reads."""
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
@@ -62,6 +66,7 @@ def _valid_pattern(value: str) -> str:
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[Whole, Field(ge=1, lt=2**53)]
+Length = Annotated[Count, Field(ge=2)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Steps = Annotated[Number, Field(ge=0), AfterValidator(_whole_or_fraction)]
@@ -69,7 +74,7 @@ Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Split = Annotated[Name, AfterValidator(_valid_split)]
 Interval = Annotated[Steps, Field(gt=0)]
-Schedule = Literal[
+ScheduleName = Literal[
     "linear",
     "cosine",
     "constant",
@@ -91,7 +96,7 @@ class Section(BaseModel):
 
 
 class Source(Section):
-    path: Name
+    path: Annotated[Name, Fact.INPUT]
     """A file, folder, glob or Hub data set. A plain string in place of a source means this."""
     subset: Name | None = None
     """The data set's subset, or the workbook's sheet."""
@@ -101,7 +106,7 @@ class Source(Section):
     """A glob that picks files inside the folder or Hub repository."""
     revision: Name | None = None
     """A branch, tag or commit of a Hub data set."""
-    weight: Positive | None = None
+    weight: Annotated[Positive | None, Fact.FIXED] = None
     """This source's share of the mix. Without weights, sources are joined in order."""
     limit: Count | None = None
     """Read only this source's first this many rows."""
@@ -141,7 +146,7 @@ class Separators(Section):
 
 
 class Data(Section):
-    sources: Sources = ()
+    sources: Annotated[Sources, Fact.SHORT_FORM] = ()
     """What to train on. `data: FILE` is short for one source."""
     subset: Name | None = None
     """The subset of every source that names none."""
@@ -153,29 +158,29 @@ class Data(Section):
     """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
     answer: Name | None = None
     """The answer column."""
-    detection: Literal["values", "names"] = "values"
+    detection: Annotated[Literal["values", "names"], Fact.FIXED] = "values"
     """`values` checks each guess about a file against its values. `names` guesses as with `defaults: 1`."""
     header: bool | None = None
     """Whether a table's first row names its columns. Default: judged from the rows."""
-    system: str | None = None
+    system: Annotated[str | None, Fact.FIXED] = None
     """A system prompt for every row."""
-    template: Name | None = None
+    template: Annotated[Name | None, Fact.INPUT] = None
     """A Jinja chat template, a JSON prompt template or `alpaca`, in place of the model's chat template."""
-    train_on: Literal["answers", "last", "all"] = "answers"
+    train_on: Annotated[Literal["answers", "last", "all"], Fact.FIXED] = "answers"
     """Train every answer, only the last one, or prompts too."""
-    max_length: Annotated[Count, Field(ge=2)] | None = None
+    max_length: Annotated[Length | None, Fact.FIXED] = None
     """Most tokens in an example."""
-    text_length: Annotated[Count, Field(ge=2)] | None = None
+    text_length: Annotated[Length | None, Fact.FIXED] = None
     """Tokens in a block of plain text. Default: `max_length` if you set that, else 1,024."""
-    overlong: Literal["cut", "drop", "error"] = "cut"
+    overlong: Annotated[Literal["cut", "drop", "error"], Fact.FIXED] = "cut"
     """What happens to a longer example. Plain text is always split instead."""
-    pack_text: bool = True
+    pack_text: Annotated[bool, Fact.FIXED] = True
     """Join short plain-text documents into blocks of up to `text_length` tokens."""
-    order: Annotated[str, AfterValidator(_valid_order)] = "shuffle"
+    order: Annotated[str, AfterValidator(_valid_order), Fact.FIXED] = "shuffle"
     """`shuffle`, `file` or `by:FIELD`."""
-    limit: Count | None = None
+    limit: Annotated[Count | None, Fact.FIXED] = None
     """Read only the first this many rows."""
-    stream: bool = False
+    stream: Annotated[bool, Fact.FIXED] = False
     """Read the data while training instead of tokenizing it to disk first."""
     bad_rows: Literal["error", "skip"] = "error"
     """Stop at a row that cannot be read, or skip and count it."""
@@ -203,6 +208,10 @@ class Data(Section):
         return len(self.sources) > 1 and self.sources[0].weight is not None
 
     @property
+    def weights(self) -> list[float]:
+        return [source.weight or 1.0 for source in self.sources]
+
+    @property
     def sort_field(self) -> str | None:
         return self.order[3:] if self.order.startswith("by:") else None
 
@@ -220,23 +229,23 @@ class Data(Section):
 
 
 class BaseModelSpec(Section):
-    name: Name = DEFAULT_MODEL
+    name: Annotated[Name, Fact.INPUT, Fact.MODEL, Fact.SHORT_FORM] = DEFAULT_MODEL
     """A Hub name or a folder. `model: NAME` is short for this."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
-    start_from: Name | None = None
+    start_from: Annotated[Name | None, Fact.INPUT, Fact.MODEL] = None
     """A run, checkpoint or PEFT adapter to go on from. It brings its own base model unless `name` is set."""
-    tokenizer: Name | None = None
+    tokenizer: Annotated[Name | None, Fact.INPUT] = None
     """A tokenizer other than the model's own."""
-    attention: Name | None = None
+    attention: Annotated[Name | None, RunsCode(lambda name: name not in (None, "eager", "sdpa"))] = None
     """The Transformers attention implementation. It serves wherever prefix-tree attention does not."""
-    config: dict[str, JsonValue] = Field(default_factory=dict)
+    config: Annotated[dict[str, JsonValue], Fact.FIXED, PASSED_ON] = Field(default_factory=dict)
     """Changes to the model's config, such as `rope_scaling`, applied before loading."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, RunsCode()] = False
     """Run the code that the model's repository brings."""
-    add_tokens: tuple[Name, ...] = ()
+    add_tokens: Annotated[tuple[Name, ...], Fact.FIXED] = ()
     """Tokens to add to the vocabulary."""
-    vocab_size: Count | None = None
+    vocab_size: Annotated[Count | None, Fact.FIXED] = None
     """Grow the vocabulary to this size, for ids such as audio codes."""
 
     @model_validator(mode="before")
@@ -277,7 +286,7 @@ class Lora(Section):
     """Train each output's magnitude apart from its direction."""
     loftq: bool = False
     """Start the adapter so that it cancels part of the 4-bit rounding error."""
-    options: dict[str, JsonValue] = Field(default_factory=dict)
+    options: Annotated[dict[str, JsonValue], PASSED_ON] = Field(default_factory=dict)
     """Any other keys of PEFT's `LoraConfig`."""
 
     @model_validator(mode="after")
@@ -288,21 +297,21 @@ class Lora(Section):
 
 
 class Teacher(Section):
-    name: Name
+    name: Annotated[Name, Fact.INPUT, Fact.MODEL, Fact.SHORT_FORM]
     """A Hub name, folder, adapter or finished run. `teacher: NAME` is short for this."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, RunsCode()] = False
     """Run the code that the teacher's repository brings."""
-    quantization: Quantization | None = None
+    quantization: Annotated[Quantization | None, Fact.FIXED] = None
     """Load the teacher in 4 or 8 bits."""
-    alpha: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    alpha: Annotated[Number, Field(ge=0, le=1), Fact.FIXED] = 0.5
     """The divergence's share of the loss. Cross-entropy has the rest."""
-    temperature: Positive = 2.0
+    temperature: Annotated[Positive, Fact.FIXED] = 2.0
     """Softens both distributions."""
-    divergence: Literal["forward", "reverse", "js"] = "forward"
+    divergence: Annotated[Literal["forward", "reverse", "js"], Fact.FIXED] = "forward"
     """KL(teacher || student), KL(student || teacher) or Jensen-Shannon."""
-    cache_top_k: Count | None = None
+    cache_top_k: Annotated[Count | None, Fact.FIXED] = None
     """Cache this many of the teacher's likeliest tokens on disk, and train without the teacher in memory."""
 
     @model_validator(mode="before")
@@ -311,6 +320,11 @@ class Teacher(Section):
         if isinstance(value, dict) and "name" not in value and set(value) <= set(cls.model_fields):
             raise ValueError("only applies to distillation; name a teacher with --teacher")
         return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def summary(self) -> str:
+        divergence = {"forward": "forward KL", "reverse": "reverse KL", "js": "Jensen-Shannon"}[self.divergence]
+        return f"{short_path(self.name)}, {divergence}, alpha {self.alpha:g}, temperature {self.temperature:g}"
 
 
 class Training(Section):
@@ -340,7 +354,7 @@ class Optimizer(Section):
     """The optimizer."""
     lr: Annotated[Number, Field(ge=0)] | None = None
     """The peak learning rate."""
-    schedule: Schedule = "linear"
+    schedule: ScheduleName = "linear"
     """A Transformers learning-rate schedule."""
     schedule_options: Annotated[dict[str, JsonValue], BeforeValidator(_null_as_empty)] = Field(default_factory=dict)
     """The schedule's own arguments, such as `min_lr_rate`. In a stage, `{}` clears them all, and `null` one."""
@@ -360,7 +374,7 @@ class Optimizer(Section):
 class Evaluation(Section):
     data: Sources = ()
     """Held-out data, read with the settings of `data`."""
-    rows: Steps | None = None
+    rows: Annotated[Steps | None, Fact.FIXED] = None
     """Rows to hold out of the training data (below 1: their share), or to read from `eval.data`. 0 turns
     evaluation off.
     """
@@ -406,7 +420,7 @@ class Trackers(Section):
 
 
 class Markers(Section):
-    while_training: Name | None = None
+    while_training: Annotated[Name | None, Fact.OUTPUT] = None
     """A file that exists in the working directory while training runs, for a scheduler to watch."""
     when_done: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     """The name of a file that is written into the run when it is done."""
@@ -415,7 +429,7 @@ class Markers(Section):
 class Export(Section):
     to: Literal["merged", "gguf", "hub", "adapter", "tokenizer", "recipe"]
     """What to write."""
-    out: Name
+    out: Annotated[Name, Fact.OUTPUT]
     """A new folder or file, where `{run}` stands for the run directory; for `hub`, owner/name."""
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """The merged weights' type. `auto` is the base model's 16-bit type, or else fp32."""
@@ -428,7 +442,7 @@ class Export(Section):
 
 
 class Runtime(Section):
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Fact.WHOLE_RUN] = "auto"
     """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The precision of matrix products. Trained weights are always fp32."""
@@ -444,9 +458,9 @@ class Runtime(Section):
     """Recompute activations to save memory. Default: only if nothing else fits."""
     memory_gb: Positive | None = None
     """The memory to plan for, per process. Default: the device's or the container's."""
-    devices: Count = 1
+    devices: Annotated[Count, Fact.WHOLE_RUN] = 1
     """Data-parallel processes."""
-    shard: bool = False
+    shard: Annotated[bool, Fact.WHOLE_RUN] = False
     """Shard weights, gradients and optimizer state over the processes, with FSDP2."""
     device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
     """Spread the layers of one process over several GPUs."""
@@ -463,33 +477,48 @@ class Runtime(Section):
 
 
 class Recipe(Section):
-    version: Annotated[Literal[1], BeforeValidator(_not_a_switch)] = 1
+    version: Annotated[Literal[1], BeforeValidator(_not_a_switch), Fact.WHOLE_RUN] = 1
     """The recipe format."""
-    defaults: Annotated[Count, AfterValidator(_known_edition)] = LATEST_DEFAULTS
+    defaults: Annotated[Count, AfterValidator(_known_edition), Fact.WHOLE_RUN] = LATEST_DEFAULTS
     """The edition of the defaults for all that is left unset. A recipe with `version` and without this has 1."""
-    model: BaseModelSpec = BaseModelSpec()
+    model: Annotated[BaseModelSpec, Fact.WHOLE_RUN] = BaseModelSpec()
     data: Data = Data()
-    method: Literal["lora", "qlora", "full"] = "lora"
+    objective: Annotated[Literal["sft"], Fact.FIXED] = "sft"
+    """What is minimised. With a `teacher`, `sft` is distillation."""
+    method: Annotated[Literal["lora", "qlora", "full"], Fact.FIXED] = "lora"
     """Train an adapter, an adapter on quantized weights, or every weight."""
-    lora: Lora = Lora()
-    quantization: Quantization = Quantization()
+    lora: Annotated[Lora, Fact.FIXED] = Lora()
+    quantization: Annotated[Quantization, Fact.FIXED] = Quantization()
     teacher: Teacher | None = None
-    training: Training = Training()
-    optimizer: Optimizer = Optimizer()
+    training: Annotated[Training, Fact.FIXED] = Training()
+    optimizer: Annotated[Optimizer, Fact.FIXED] = Optimizer()
     eval: Evaluation = Evaluation()
     checkpoints: Checkpoints = Checkpoints()
     runtime: Runtime = Runtime()
-    trackers: Trackers = Trackers()
-    markers: Markers = Markers()
-    stages: tuple[dict[str, JsonValue], ...] = ()
+    trackers: Annotated[Trackers, Fact.WHOLE_RUN] = Trackers()
+    markers: Annotated[Markers, Fact.WHOLE_RUN] = Markers()
+    stages: Annotated[tuple[dict[str, JsonValue], ...], Fact.WHOLE_RUN] = ()
     """Stages that run in order. Each holds the sections in which it differs from the top."""
-    export: Annotated[tuple[Export, ...], BeforeValidator(_as_list)] = ()
+    export: Annotated[tuple[Export, ...], BeforeValidator(_as_list), Fact.WHOLE_RUN] = ()
     """Exports to make when training is done."""
-    notes: tuple[str, ...] = ()
+    notes: Annotated[tuple[str, ...], Fact.WHOLE_RUN] = ()
     """Shown in the plan. A converted config lists here the keys that are not applied."""
-    out: Name | None = None
+    out: Annotated[Name | None, Fact.WHOLE_RUN, Fact.OUTPUT] = None
     """The run directory. Default: a new one under `runs/`."""
 
     @property
     def edition(self) -> Edition:
         return EDITIONS[self.defaults]
+
+    @property
+    def applied_quantization(self) -> Quantization | None:
+        return self.quantization if self.method == "qlora" else None
+
+    @property
+    def objective_name(self) -> str:
+        """The module in `luthier.objectives` that trains this recipe."""
+        return "distillation" if self.teacher else self.objective
+
+    @property
+    def helper_models(self) -> dict[str, Teacher | None]:
+        return {key: getattr(self, key) for key in HELPER_MODELS}

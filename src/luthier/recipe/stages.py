@@ -6,10 +6,8 @@ from pydantic import ValidationError
 
 from luthier.errors import InputError
 from luthier.recipe import keys
+from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
-
-WHOLE_RUN = ("version", "defaults", "model", "trackers", "markers", "stages", "export", "notes", "out")
-WHOLE_RUN_RUNTIME = ("device", "devices", "shard")
 
 
 def split_stages(recipe: Recipe, origin: str = "recipe") -> list[Recipe]:
@@ -17,27 +15,26 @@ def split_stages(recipe: Recipe, origin: str = "recipe") -> list[Recipe]:
     stages = []
     for index, changes in enumerate(recipe.stages):
         place = f"{origin}: stages.{index}"
-        fixed = [key for key in WHOLE_RUN if key in changes]
-        fixed += [f"runtime.{key}" for key in WHOLE_RUN_RUNTIME if keys.lookup(changes, ["runtime", key]) is not None]
+        fixed = [key for key in keys.with_fact(Fact.WHOLE_RUN) if any(keys.slots(changes, key))]
         if fixed:
-            raise InputError(f"{place}: {fixed[0]} is the same for the whole run. Move it to the top.")
+            raise InputError(place, f"{fixed[0]} is the same for the whole run.", "Move it to the top.")
         try:
             stages.append(Recipe.model_validate(keys.merge(top, changes)))
         except ValidationError as error:
-            raise InputError(keys.explain(error, {}, place)) from None
+            raise keys.explain(error, {}, place) from None
     return stages or [recipe]
 
 
 def join_stages(recipe: Recipe, stages: Sequence[Recipe]) -> Recipe:
     """The inverse of `split_stages`, for stages whose defaults have been filled in."""
     if not recipe.stages:
-        return stages[0]
+        return Recipe.model_validate(stages[0].model_dump(mode="json"))
     recipe = recipe.replace(model=stages[0].model)
     top = recipe.model_dump(mode="json")
     differences = []
     for stage in stages:
         changes = {}
-        for section, value in stage.model_dump(mode="json", exclude=set(WHOLE_RUN)).items():
+        for section, value in stage.model_dump(mode="json", exclude=set(keys.with_fact(Fact.WHOLE_RUN))).items():
             if isinstance(value, dict) and isinstance(top[section], dict):
                 if changed := {key: item for key, item in value.items() if item != top[section][key]}:
                     changes[section] = changed

@@ -26,7 +26,7 @@ def checkpoint_path(run: Path, stage: int, step: int) -> Path:
 
 
 def list_checkpoints(run: Path) -> list[Checkpoint]:
-    """Newest first."""
+    """A run's checkpoints, newest first."""
     names = ((re.fullmatch(r"stage-(\d+)-step-(\d+)", path.name), path) for path in run.glob("checkpoints/*"))
     return sorted((Checkpoint(int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
 
@@ -45,12 +45,14 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def damage(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
     try:
         manifest = read_json(folder / MANIFEST)
         if manifest["version"] > CHECKPOINT_VERSION:
-            raise InputError(f"{folder}: was written by a newer Luthier. Upgrade Luthier.")
+            raise InputError(folder, "was written by a newer Luthier.", "Upgrade Luthier.")
         changed = [name for name, expected in manifest["files"].items() if file_digest(folder / name) != expected]
-        changed += [MANIFEST] * (digest(manifest["state"]) != manifest["digest"])
+        if digest(manifest["state"]) != manifest["digest"]:
+            changed.append(MANIFEST)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -59,7 +61,7 @@ def damage(folder: Path) -> str | None:
 
 
 def discard(path: Path) -> None:
-    """Renamed first, so that a crash leaves no half of a folder under its name."""
+    """Remove a folder. It is renamed first, so that a crash leaves no half of a folder under its name."""
     if path.exists():
         shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
 

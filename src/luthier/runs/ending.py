@@ -1,21 +1,22 @@
 """How a run's end is written down: the result, the report and a last event."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Literal, Unpack, cast
 
 from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.history import History
 from luthier.runs.report import write_report
+from luthier.runs.results import Ending, Result, StageOutcome
 from luthier.runs.run import Run
 
 
-def _result(run: Run, status: str) -> dict[str, Any]:
+def _result(run: Run, status: str) -> Result:
     record = run.required_record
     stages = record.get("stages", [])
-    last = stages[-1] if status == "done" else {}
+    last = stages[-1] if status == "done" else cast(StageOutcome, {})
     answers = zip(last.get("samples", []), record.get("answers_before", []), strict=False)
-    steps = sum(stage["steps"] for stage in stages) if last else sum(dict(History(run.events()).steps.keys()).values())
+    steps = sum(stage["steps"] for stage in stages) if last else sum(History(run.events()).stage_lengths.values())
     return {
         "status": status,
         "steps": steps,
@@ -27,7 +28,7 @@ def _result(run: Run, status: str) -> dict[str, Any]:
         ],
         "labels": last.get("labels"),
         "worst": last.get("worst", []),
-        "stages": [{key: stage[key] for key in ("steps", "kept_step", "after")} for stage in stages],
+        "stages": [{"steps": each["steps"], "kept_step": each["kept_step"], "after": each["after"]} for each in stages],
         "checkpoints": [checkpoint.path.name for checkpoint in list_checkpoints(run.path)],
         "provenance": record.get("provenance"),
     }
@@ -42,17 +43,13 @@ def restore_result(run: Run) -> None:
         write_report(run)
 
 
-def end_run(run: Run, status: str, **details: Any) -> None:
+def end_run(run: Run, status: Literal["done", "stopped", "failed"], **details: Unpack[Ending]) -> None:
     if not run.writes:
         return
-    if status == "done":
-        run.save_result(_result(run, status) | details)
+    # After a failure the disk may be full, and a second error must not hide the first.
+    ignored = () if status == "done" else (OSError, InputError)
+    with suppress(*ignored):
+        run.save_result({**_result(run, status), **details})
         write_report(run)
-        run.emit(status, **details)
-        return
-    # On a full disk these may fail too, and must not hide the first error.
-    with suppress(OSError, InputError):
-        run.save_result(_result(run, status) | details)
-        write_report(run)
-    with suppress(OSError):
-        run.emit(status, **details)
+    with suppress(*ignored):
+        run.log({"event": status, **details})

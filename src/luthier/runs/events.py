@@ -1,67 +1,84 @@
-"""The append-only event log."""
+"""The events of a run, as `events.jsonl` holds them and listeners receive them. A number that is not finite is null."""
 
-import json
-import math
-import os
-import time
-from pathlib import Path
-from typing import Any
+from typing import Literal, NotRequired, TypedDict
 
-Event = dict[str, Any]
+from luthier.runs.plans import Estimate, PlanSummary
+from luthier.runs.results import Ending, ExportReport, ScoreSummary
 
 
-def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they are written as null."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+class Timed(TypedDict):
+    time: NotRequired[float]
+    """Added by the log. The phases before a run exists have none."""
 
 
-def append_event(path: Path, name: str, fields: dict[str, Any]) -> Event:
-    event: Event = finite({"event": name, "time": round(time.time(), 4), **fields})
-    line = (json.dumps(event) + "\n").encode()
-    with path.open("ab", buffering=0) as log:
-        size = log.tell()
-        try:
-            if log.write(line) != len(line):
-                raise OSError(28, os.strerror(28), str(path))
-        except OSError:
-            log.truncate(size)
-            raise
-    return event
+class Position(Timed):
+    stage: int
+    step: int
+    overall_step: int
 
 
-class EventReader:
-    """Keeps a byte offset, and leaves an unfinished last line for the next call."""
-
-    def __init__(self, path: Path, offset: int = 0) -> None:
-        self.path, self.offset = path, offset
-
-    def read(self) -> list[Event]:
-        try:
-            with self.path.open("rb") as log:
-                log.seek(self.offset)
-                content = log.read()
-        except FileNotFoundError:
-            return []
-        complete = content[: content.rfind(b"\n") + 1]
-        self.offset += len(complete)
-        events = []
-        for line in complete.splitlines():
-            try:
-                events.append(json.loads(line))
-            except ValueError:
-                continue  # A power cut can leave a block of zeros in the middle of the log.
-        return [event for event in events if isinstance(event, dict) and "event" in event]
+class StepCounts(TypedDict):
+    examples: int
+    tokens: int
+    trained_tokens: int
+    computed_tokens: int
 
 
-def last_events(path: Path) -> list[Event]:
-    """Those in the end of the log, which is enough to tell a run's state however long it is."""
-    return EventReader(path, max(0, path.stat().st_size - 100_000)).read() if path.exists() else []
+class StepStats(StepCounts):
+    """What a step measured. An objective adds its other terms."""
+
+    loss: float
+    lr: float
+    grad_norm: float
 
 
-def drop_unfinished_line(path: Path) -> None:
-    path.touch()
-    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+class StepEvent(Position, StepStats):
+    event: Literal["step"]
+    steps: int
+    memory_bytes: int
+    seconds: float
+
+
+class EvalEvent(Position, ScoreSummary):
+    event: Literal["eval"]
+
+
+class PositionEvent(Position):
+    event: Literal["resume", "skipped", "checkpoint"]
+    path: NotRequired[str]
+
+
+class PlanEvent(Timed, PlanSummary):
+    event: Literal["plan"]
+    stage: int
+    stages: int
+
+
+class PhaseEvent(Timed):
+    event: Literal["phase"]
+    name: str
+
+
+class NoticeEvent(Timed):
+    event: Literal["notice"]
+    text: str
+
+
+class StartEvent(Timed):
+    event: Literal["queued", "start"]
+    pid: NotRequired[int]
+
+
+class ExportEvent(Timed, ExportReport):
+    event: Literal["exporting", "export"]
+
+
+class EndEvent(Timed, Ending):
+    event: Literal["done", "stopped", "failed"]
+    estimate: NotRequired[Estimate]
+    """Of a dry run on several ranks."""
+
+
+Event = (
+    StartEvent | PlanEvent | PhaseEvent | NoticeEvent | StepEvent | EvalEvent | PositionEvent | ExportEvent | EndEvent
+)

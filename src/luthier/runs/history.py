@@ -1,17 +1,17 @@
 """A run's curves on one step axis, built up from its events."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from luthier.runs.events import Event
+from luthier.runs.events import EvalEvent, Event, PlanEvent, StepEvent
 
 Point = tuple[float, float]
 
 
 class History:
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.plans: dict[int, Event] = {}
-        self.steps: dict[tuple[int, int], Event] = {}
-        self.evaluations: dict[tuple[int, int], Event] = {}
+        self.plans: dict[int, PlanEvent] = {}
+        self.steps: dict[tuple[int, int], StepEvent] = {}
+        self.evaluations: dict[tuple[int, int], EvalEvent] = {}
         self.notices: list[str] = []
         self.phase = ""
         self.add(events)
@@ -35,14 +35,19 @@ class History:
                     self.steps = {key: each for key, each in self.steps.items() if key <= last}
                     self.evaluations = {key: each for key, each in self.evaluations.items() if key <= last}
 
+    @property
+    def stage_lengths(self) -> dict[int, int]:
+        """The last step of each stage."""
+        return dict(self.steps.keys())
+
     def stage_starts(self) -> dict[int, int]:
-        lengths = dict(self.steps.keys())
+        lengths = self.stage_lengths
         return {
             stage: sum(length for other, length in lengths.items() if other < stage)
             for stage in {*self.plans, *lengths}
         }
 
-    def _curve(self, events: dict[tuple[int, int], Event]) -> list[Point]:
+    def _curve(self, events: Mapping[tuple[int, int], StepEvent | EvalEvent]) -> list[Point]:
         starts = self.stage_starts()
         return [
             (starts.get(stage, 0) + step, each["loss"])

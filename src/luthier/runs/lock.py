@@ -38,9 +38,8 @@ def locked(folder: Path) -> Iterator[int]:
         deadline = time.monotonic() + 1  # Readers hold the lock for an instant to see whether it is free.
         while not _try(descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                raise InputError(
-                    f"{short_path(folder)}: is running already. Follow it with: {program()} watch {quoted_path(folder)}"
-                )
+                cause = "is running already."
+                raise InputError(short_path(folder), cause, f"Follow it with: {program()} watch {quoted_path(folder)}")
             time.sleep(0.02)
         if not inherited:
             (folder / "stop").unlink(missing_ok=True)

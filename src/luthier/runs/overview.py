@@ -1,20 +1,35 @@
 """One line's worth about a run, read from the end of its log."""
 
-from typing import Any
+from typing import TypedDict, cast
 
 from luthier.errors import InputError
-from luthier.runs.events import last_events
+from luthier.runs.event_log import last_events
+from luthier.runs.events import StepEvent
 from luthier.runs.run import Run
 
 
-def overview(run: Run) -> dict[str, Any]:
-    step = next((event for event in reversed(last_events(run.events_path)) if event["event"] == "step"), {})
+class Overview(TypedDict):
+    name: str
+    path: str
+    status: str
+    stage: int
+    step: int
+    steps: int | None
+    loss: float | None
+    held_out_loss: float | None
+    model: str | None
+    created: float | None
+
+
+def overview(run: Run) -> Overview:
+    steps = (event for event in reversed(last_events(run.events_path)) if event["event"] == "step")
+    step = next(steps, cast(StepEvent, {}))
     try:
         record = run.record
     except InputError:
         record = {}
-    status, stages = run.status, record.get("stages") or [{}]
-    after = stages[-1].get("after") if status == "done" else None
+    status, stages = run.status, record.get("stages")
+    after = stages[-1].get("after") if stages and status == "done" else None
     return {
         "name": run.path.name,
         "path": str(run.path),
@@ -23,13 +38,13 @@ def overview(run: Run) -> dict[str, Any]:
         "step": step.get("step", 0),
         "steps": step.get("steps"),
         "loss": step.get("loss"),
-        "held_out_loss": after and after["loss"],
-        "model": record.get("provenance", {}).get("base", {}).get("name"),
+        "held_out_loss": after["loss"] if after else None,
+        "model": record["provenance"]["base"]["name"] if "provenance" in record else None,
         "created": record.get("created"),
     }
 
 
-def overview_cells(line: dict[str, Any]) -> list[str]:
+def overview_cells(line: Overview) -> list[str]:
     step = f"{line['step']:,}/{line['steps']:,}" if line["steps"] else "-"
-    losses = ["-" if line[key] is None else f"{line[key]:.3f}" for key in ("loss", "held_out_loss")]
+    losses = ["-" if loss is None else f"{loss:.3f}" for loss in (line["loss"], line["held_out_loss"])]
     return [line["status"], step + (f" of stage {line['stage']}" if line["stage"] > 1 else ""), *losses]

@@ -3,30 +3,28 @@
 from collections import deque
 
 from luthier.display import duration, gigabytes
-from luthier.runs.events import Event
+from luthier.runs.events import StepEvent
 
 
 class Pace:
     def __init__(self, total_steps: int) -> None:
         self.total_steps = total_steps
-        self.recent: deque[Event] = deque(maxlen=20)
+        self.recent: deque[StepEvent] = deque(maxlen=20)
 
-    def add(self, step: Event) -> None:
+    def add(self, step: StepEvent) -> None:
         self.recent.append(step)
 
     @property
     def step(self) -> int:
-        return int(self.recent[-1]["step"]) if self.recent else 0
+        return self.recent[-1]["step"] if self.recent else 0
 
     @property
     def tokens_per_second(self) -> float:
-        return float(
-            sum(step["tokens"] for step in self.recent) / max(1e-9, sum(step["seconds"] for step in self.recent))
-        )
+        return sum(step["tokens"] for step in self.recent) / max(1e-9, sum(step["seconds"] for step in self.recent))
 
     @property
     def seconds_left(self) -> float:
-        return float(sum(step["seconds"] for step in self.recent) / len(self.recent) * (self.total_steps - self.step))
+        return sum(step["seconds"] for step in self.recent) / len(self.recent) * (self.total_steps - self.step)
 
     def line(self) -> str:
         last = self.recent[-1]

@@ -8,14 +8,16 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 import psutil
 
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, Interrupted, RunError
-from luthier.heap import tuned_environment
+from luthier.hardware.heap import tuned_environment
 from luthier.runs.ending import end_run
-from luthier.runs.events import Event, EventReader
+from luthier.runs.event_log import EventReader
+from luthier.runs.events import EndEvent, Event
 from luthier.runs.lock import HANDED_OVER
 from luthier.runs.run import ENDINGS, Run
 from luthier.runs.stopping import catching_signals
@@ -25,7 +27,7 @@ SECONDS_TO_FINISH_ALONE = 3
 
 
 def detach(run: Run, lock: int, *, queue: bool) -> None:
-    """The child inherits the lock, so the run counts as running from this moment."""
+    """Go on in a process of its own. That inherits the lock, so the run counts as running from now."""
     command = [sys.executable, "-P", "-m", "luthier", "resume", str(run.path), *(["--queue"] if queue else [])]
     with (run.path / "log.txt").open("ab") as log:
         subprocess.Popen(
@@ -95,16 +97,17 @@ def supervise(run: Run, lock: int, ranks: int) -> None:
             relay()
             time.sleep(0.05)
     relay()
-    ending = events[0] if events and events[0]["event"] in ENDINGS else {"event": "crashed"}
-    if ending["event"] == "stopped" and (number := signals.received or ending["signal"]):
-        raise Interrupted(int(number), run.path)
-    if ending.get("export_errors"):
-        raise RunError("\n".join(ending["export_errors"]))
-    if ending["event"] in ("done", "stopped"):
-        return
     code = workers[first_failure or 0].returncode
-    if ending["event"] == "failed" and code >= 0:
-        raise (InputError if ending["bad_input"] else RunError)(ending["error"])
+    if events and events[0]["event"] in ENDINGS:
+        ending = cast(EndEvent, events[0])
+        if ending["event"] == "stopped" and (number := signals.received or ending["signal"]):
+            raise Interrupted(number, run.path)
+        if ending.get("export_errors"):
+            raise RunError("\n".join(ending["export_errors"]))
+        if ending["event"] != "failed":
+            return
+        if code >= 0:
+            raise (InputError if ending["bad_input"] else RunError)(ending["error"])
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
     message = (
         f"Rank {first_failure or 0} {how}; see {short_path(run.path / 'ranks.log')}. "

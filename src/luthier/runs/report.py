@@ -13,6 +13,7 @@ from luthier.errors import InputError
 from luthier.runs import wording
 from luthier.runs.history import History
 from luthier.runs.plot import COLOURS, Curve, loss_plot
+from luthier.runs.results import EvaluationReport
 from luthier.runs.run import Run
 from luthier.storage import read_stored, write_atomically
 
@@ -35,7 +36,7 @@ def curves(history: History) -> list[Curve]:
     ]
 
 
-def _evaluations(run: Run) -> Iterator[dict[str, Any]]:
+def _evaluations(run: Run) -> Iterator[EvaluationReport]:
     for path in sorted(run.path.glob("evaluations/[!.]*.json")):
         with suppress(InputError):  # A damaged one must not keep a run from ending.
             yield read_stored(path, "")

@@ -8,15 +8,17 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
-from luthier.runs.events import Event, EventReader, append_event, finite, last_events
+from luthier.runs.event_log import EventReader, append_event, finite, last_events
+from luthier.runs.events import Event
 from luthier.runs.lock import is_locked, locked
+from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
 
 RUN_VERSION = 1
@@ -36,21 +38,20 @@ def require_unused(out: str | None) -> None:
     try:
         if (path / "recipe.yaml").exists():
             if Run(path).status == "done":
-                raise InputError(
-                    f"--out {out}: already holds a finished run, which is never overwritten. "
-                    f"Pick a new directory. To train that run further, also add: --start-from {quoted_path(out)}"
-                )
-            raise InputError(
-                f"--out {out}: already holds a run, which is never overwritten. Pick a new directory, "
-                f"or go on with: {program()} resume {quoted_path(out)}"
-            )
+                cause = "already holds a finished run, which is never overwritten."
+                fix = f"Pick a new directory. To train that run further, also add: --start-from {quoted_path(out)}"
+                raise InputError(f"--out {out}", cause, fix, key="out")
+            fix = f"Pick a new directory, or go on with: {program()} resume {quoted_path(out)}"
+            raise InputError(f"--out {out}", "already holds a run, which is never overwritten.", fix, key="out")
         if path.is_file() or (path.exists() and any(path.iterdir())):
-            raise InputError(f"--out {out}: already holds something, which is never overwritten. Pick a new directory.")
+            cause = "already holds something, which is never overwritten."
+            raise InputError(f"--out {out}", cause, "Pick a new directory.", key="out")
         parent = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     except OSError as error:
-        raise InputError(f"--out {out:.200}: {error.strerror}. Pick another directory.") from None
+        raise InputError(f"--out {out:.200}", f"{error.strerror}.", "Pick another directory.", key="out") from None
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"--out {out}: {parent} is not a folder that you can write to. Pick another directory.")
+        cause = f"{parent} is not a folder that you can write to."
+        raise InputError(f"--out {out}", cause, "Pick another directory.", key="out")
 
 
 def new_run_path(recipe: Recipe, parent: Path = Path("runs")) -> Path:
@@ -62,7 +63,7 @@ def new_run_path(recipe: Recipe, parent: Path = Path("runs")) -> Path:
             break
         except FileExistsError:
             if not parent.is_dir():
-                raise InputError(f"{parent}: is not a folder. Name the run directory with --out.") from None
+                raise InputError(parent, "is not a folder.", "Name the run directory with --out.") from None
     return path
 
 
@@ -82,16 +83,14 @@ class Run:
     def open(cls, path: str | os.PathLike[str], listener: Listener | None = None) -> "Run":
         run = cls(path, listener)
         if not is_run(run.path):
-            raise InputError(f"{os.fspath(path)}: is not a run directory. List the runs with: {program()} runs")
+            raise InputError(os.fspath(path), "is not a run directory.", f"List the runs with: {program()} runs")
         if run.record.get("version", RUN_VERSION) > RUN_VERSION:
-            raise InputError(f"{os.fspath(path)}: was written by a newer Luthier. Upgrade Luthier.")
+            raise InputError(os.fspath(path), "was written by a newer Luthier.", "Upgrade Luthier.")
         return run
 
     @classmethod
     @contextmanager
-    def create(
-        cls, recipe: Recipe, record: dict[str, Any], listener: Listener | None = None
-    ) -> Iterator[tuple["Run", int]]:
+    def create(cls, recipe: Recipe, record: Record, listener: Listener | None = None) -> Iterator[tuple["Run", int]]:
         """A new run, and the descriptor of its lock, which is held until the block ends."""
         require_unused(recipe.out)
         existed = recipe.out is not None and Path(recipe.out).expanduser().exists()
@@ -100,11 +99,13 @@ class Run:
         try:
             run.events_path.touch(exist_ok=False)  # Of two commands that race for one directory, one wins.
         except FileExistsError:
-            raise InputError(f"--out {recipe.out}: another run has just taken it. Pick a new directory.") from None
+            cause = "another run has just taken it."
+            raise InputError(f"--out {recipe.out}", cause, "Pick a new directory.", key="out") from None
         with ExitStack() as stack:
             try:
                 descriptor = stack.enter_context(locked(run.path))
-                run.update_record(version=RUN_VERSION, id=uuid.uuid4().hex[:12], created=time.time(), **record)
+                stamp: Record = {"version": RUN_VERSION, "id": uuid.uuid4().hex[:12], "created": time.time()}
+                run.update_record(**stamp | record)
                 run.save_recipe(recipe)
             except OSError:
                 run.discard(keep_folder=existed)
@@ -118,7 +119,7 @@ class Run:
             self.path.mkdir(exist_ok=True)
 
     def save_recipe(self, recipe: Recipe) -> None:
-        """Rows and templates from the cache are kept in the run, under relative paths so that it can be moved."""
+        """Store the recipe. Rows and templates from the cache are copied into the run, so that it can move."""
 
         def keep(name: str) -> str:
             path = Path(name)
@@ -148,24 +149,24 @@ class Run:
         return self.path / "held_out.npz"
 
     @property
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Result:
         """The content of `result.json`; empty before the run has first ended."""
         path = self.path / "result.json"
         if not path.exists() and self.status != "done":
-            return {}
+            return cast(Result, {})
         return read_stored(path, f"Write it again with: {program()} resume {quoted_path(self.path)}")
 
     @property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         """What resuming needs besides a checkpoint: fingerprints, and the scores of what is finished."""
         path = self.path / "run.json"
         return read_stored(path, RECORD_FIX) if path.exists() else {}
 
     @property
-    def required_record(self) -> dict[str, Any]:
-        record = read_stored(self.path / "run.json", RECORD_FIX)
+    def required_record(self) -> Record:
+        record: Record = read_stored(self.path / "run.json", RECORD_FIX)
         if not {"identity", "provenance"} <= record.keys():
-            raise InputError(f"{short_path(self.path / 'run.json')}: is damaged. {RECORD_FIX}")
+            raise InputError(short_path(self.path / "run.json"), "is damaged.", RECORD_FIX)
         return record
 
     def require_output(self) -> Path:
@@ -173,12 +174,11 @@ class Run:
             return self.output
         name, other = short_path(self.path), "name one of the folders in its checkpoints/"
         if self.status == "done":
-            raise InputError(f"{name}: is finished, but its output/ is gone. Restore it from a copy, or {other}.")
-        raise InputError(
-            f"{name}: has no output yet. Finish it with `{program()} resume {quoted_path(self.path)}`, or {other}."
-        )
+            raise InputError(name, "is finished, but its output/ is gone.", f"Restore it from a copy, or {other}.")
+        cause = "has no output yet."
+        raise InputError(name, cause, f"Finish it with `{program()} resume {quoted_path(self.path)}`, or {other}.")
 
-    def update_record(self, **changes: Any) -> None:
+    def update_record(self, **changes: Unpack[Record]) -> None:
         if self.writes:
             write_json(self.path / "run.json", finite(self.record | changes))
 
@@ -186,7 +186,7 @@ class Run:
     def status(self) -> str:
         """running, queued, done, stopped, failed or crashed. Derived, so that it is true after any crash."""
         running = is_locked(self.path)
-        last = next(reversed(last_events(self.events_path)), {}).get("event")
+        last: str | None = next((event["event"] for event in reversed(last_events(self.events_path))), None)
         if running:
             return "queued" if last == "queued" else "running"
         if last is None:  # The log is lost, but the result tells how the run last ended.
@@ -220,17 +220,28 @@ class Run:
                 return
             time.sleep(0.2)
 
-    def events(self, name: str | None = None) -> list[Event]:
+    def events(self, name: str | None = None) -> list[Any]:
+        """The events so far, or those with that name."""
         return [event for event in EventReader(self.events_path).read() if name in (None, event["event"])]
 
-    def emit(self, name: str, /, **fields: Any) -> None:
-        if not self.writes:
-            return
-        event = append_event(self.events_path, name, fields)
-        if self.listener:
-            self.listener(event)
+    def log(self, event: Event) -> None:
+        """Append an event to the log, and pass it on to the listener."""
+        if self.writes:
+            logged = append_event(self.events_path, event)
+            if self.listener:
+                self.listener(logged)
 
-    def save_result(self, result: dict[str, Any]) -> None:
+    def emit(self, name: str, /, **fields: Any) -> None:
+        """Log an event of a kind that only its sender knows, such as an objective's own."""
+        self.log(cast(Event, {"event": name, **fields}))
+
+    def notify(self, text: str) -> None:
+        self.log({"event": "notice", "text": text})
+
+    def begin_phase(self, name: str) -> None:
+        self.log({"event": "phase", "name": name})
+
+    def save_result(self, result: Result) -> None:
         write_json(self.path / "result.json", finite({"version": RUN_VERSION, **result}))
 
 

@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-REQUESTED = 0.5
-"""Stands where a signal's number would, for a stop that `luthier stop` asked for."""
-
 
 class Stopped(Exception):
-    def __init__(self, reason: float) -> None:
-        self.signal_number = int(reason)
+    def __init__(self, signal_number: int | None) -> None:
+        """Without a signal, `luthier stop` asked for it."""
+        self.signal_number = signal_number
 
 
 @dataclass
@@ -35,11 +33,11 @@ def catching_signals() -> Iterator[Signals]:
             os.write(2, b"\nSaving at the next step. Press Ctrl-C again to exit at once.\n")
         signals.received = signals.received or number
 
-    numbers = (
-        [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] if threading.current_thread() is threading.main_thread() else []
-    )
-    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        numbers.pop()  # Under nohup.
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield signals

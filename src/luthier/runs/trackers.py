@@ -39,7 +39,7 @@ def _wandb(run: Run, recipe: Recipe) -> Tracker:
     assert settings is not None
     mode = os.environ.get("WANDB_MODE") or ("online" if _has_wandb_login() else "offline")
     if mode == "offline" and "WANDB_MODE" not in os.environ:
-        run.emit("notice", text="WANDB_API_KEY is not set, so Weights & Biases logs offline, into the run.")
+        run.notify("WANDB_API_KEY is not set, so Weights & Biases logs offline, into the run.")
     session = wandb.init(
         project=settings.project,
         group=settings.group,
@@ -66,12 +66,13 @@ def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
             return action(*arguments)
         except Exception as error:
             trackers.pop(name, None)
-            run.emit("notice", text=f"{name} failed and is left out; training goes on. {first_line(error)}")
+            run.notify(f"{name} failed and is left out; training goes on. {first_line(error)}")
 
     def forward(event: Event) -> None:
         if listener:
             listener(event)
-        if prefix := {"step": "train", "eval": "eval"}.get(event["event"]):
+        if event["event"] == "step" or event["event"] == "eval":
+            prefix = "train" if event["event"] == "step" else "eval"
             metrics = {
                 f"{prefix}/{key}": value
                 for key, value in event.items()

@@ -1,64 +1,63 @@
 """A plan and a result as labelled lines, for the terminal, the report and the web page alike."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path
-
-METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
-METRICS = (
-    ("loss", "Loss", "{:.3f}"),
-    ("perplexity", "Perplexity", "{:,.2f}"),
-    ("token_accuracy", "Token accuracy", "{:.1%}"),
-    ("exact_match", "Exact match", "{:.1%}"),
-    ("answer_match", "Generated answers right", "{:.1%}"),
-    ("kl", "KL from the teacher", "{:.3f}"),
-    ("teacher_agreement", "Agreement with the teacher", "{:.1%}"),
+from luthier.recipe.schema import HELPER_MODELS
+from luthier.runs.plans import Estimate, PlanSummary
+from luthier.runs.results import (
+    METRICS,
+    SHARES,
+    EvaluationReport,
+    ExportReport,
+    LabelSummary,
+    ScoreSummary,
+    WorstExample,
 )
 
+METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
+Lines = list[tuple[str, str]]
+Table = tuple[list[str], list[Any]]
 
-def plan_lines(plan: dict[str, Any]) -> list[tuple[str, str]]:
-    lengths, dropped = plan["lengths"], sum(plan["dropped"].values())
-    lines = [
+
+def _data_lines(plan: PlanSummary) -> Lines:
+    rows = f"{plan['rows']:,} read, {sum(plan['dropped'].values()):,} dropped, {plan['truncated']:,} cut"
+    tokens = f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained"
+    lengths = "per example {min:,} to {max:,}, median {median:,}".format(**plan["lengths"])
+    return [
         ("Data", ", ".join(map(short_path, dict.fromkeys(plan["data"])))),
         ("Read as", f"{plan['format']} ({' | '.join(plan['columns'])})"),
-        (
-            "Rows",
-            f"{plan['rows']:,} read, {dropped:,} dropped, {plan['truncated']:,} cut; "
-            f"{counted(plan['examples'], 'example')}, {plan['held_out']:,} held out",
-        ),
-        (
-            "Tokens",
-            f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained; "
-            f"per example {lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,}",
-        ),
+        ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {plan['held_out']:,} held out"),
+        ("Tokens", f"{tokens}; {lengths}"),
         ("Repeats", f"{counted(plan['duplicates'], 'duplicate')}; sharing prefixes saves {plan['prefix_saving']:.0%}"),
     ]
+
+
+def _hardware_lines(plan: PlanSummary) -> Lines:
+    ranks = f"{plan['ranks']} x " if plan["ranks"] > 1 else ""
+    sharded = ", sharded" if plan["sharded"] else ""
+    memory = f"about {gigabytes(plan['memory_estimate_bytes'])} of {gigabytes(plan['memory_limit_bytes'])}"
+    recomputing = ", activation checkpointing" if plan["activation_checkpointing"] else ""
+    return [
+        ("Device", f"{ranks}{plan['device']} ({plan['device_name']}), {plan['precision']}{sharded}"),
+        ("Memory", f"{memory}; packs of up to {plan['pack_tokens']:,} tokens{recomputing}"),
+    ]
+
+
+def plan_lines(plan: PlanSummary) -> Lines:
     model = f"{short_path(plan['model'])}, {METHODS[plan['method']]}"
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
-    lines.append(("Model", model))
-    if plan.get("teacher"):
-        lines.append(("Teacher", plan["teacher"]))
-    if "device" in plan:
-        ranks = f"{plan['ranks']} x " if plan["ranks"] > 1 else ""
-        lines.append(
-            (
-                "Device",
-                f"{ranks}{plan['device']} ({plan['device_name']}), {plan['precision']}{', sharded' * plan['sharded']}",
-            )
-        )
-        memory = f"about {gigabytes(plan['memory_estimate_bytes'])} of {gigabytes(plan['memory_limit_bytes'])}"
-        recomputing = ", activation checkpointing" if plan["activation_checkpointing"] else ""
-        lines.append(("Memory", f"{memory}; packs of up to {plan['pack_tokens']:,} tokens{recomputing}"))
+    helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
+    hardware = _hardware_lines(plan) if "device" in plan else []
     epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
     order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
-    steps = (
-        f"{plan['steps']:,} of {counted(plan['batch_size'], 'example')}{epochs}, learning rate {plan['lr']:g}{order}"
-    )
-    return [*lines, ("Steps", steps)]
+    steps = f"{plan['steps']:,} of {counted(plan['batch_size'], 'example')}{epochs}, learning rate {plan['lr']:g}"
+    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, ("Steps", steps + order)]
 
 
-def _metric(scores: dict[str, Any] | None, key: str, form: str) -> str:
+def _metric(scores: Mapping[str, Any] | None, key: str, form: str) -> str:
     value = (scores or {}).get(key)
     if scores is None or value is None:
         return "-"
@@ -67,13 +66,22 @@ def _metric(scores: dict[str, Any] | None, key: str, form: str) -> str:
     return text + (f" ({interval[0]:.0%} to {interval[1]:.0%})" if interval else "")
 
 
-def score_lines(*columns: dict[str, Any] | None) -> list[tuple[str, ...]]:
+def _own_metrics(scores: ScoreSummary) -> Iterator[tuple[str, str, str]]:
+    for key, value in scores.items():
+        if key not in ScoreSummary.__annotations__ and isinstance(value, float):
+            label = key.upper() if len(key) <= 3 else key.replace("_", " ").capitalize()
+            yield key, label, "{:.1%}" if key.endswith(SHARES) else "{:.3f}"
+
+
+def score_lines(*columns: ScoreSummary | None) -> list[tuple[str, ...]]:
     """One line per metric, with a cell per set of scores. Ranges are 95% intervals."""
-    present = [metric for metric in METRICS if any(metric[0] in (scores or {}) for scores in columns)]
-    return [(label, *(_metric(scores, key, form) for scores in columns)) for key, label, form in present]
+    given = [scores for scores in columns if scores]
+    metrics = [metric for metric in METRICS if any(metric[0] in scores for scores in given)]
+    metrics += dict.fromkeys(metric for scores in given for metric in _own_metrics(scores))
+    return [(label, *(_metric(scores, key, form) for scores in columns)) for key, label, form in metrics]
 
 
-def verdict(before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
+def verdict(before: ScoreSummary | None, after: ScoreSummary | None) -> str:
     if not before or not after or before["loss"] is None or after["loss"] is None:
         return "Nothing was held out, so there is no before and after."
     change = f"from {before['loss']:.3f} to {after['loss']:.3f}"
@@ -84,66 +92,49 @@ def verdict(before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
     return f"The model hardly changed: held-out loss went {change}. Try more --epochs or a higher --lr."
 
 
-Table = tuple[list[str], list[Any]]
-
-
 def sample_table(samples: list[dict[str, str]]) -> Table:
     keys = ("prompt", "expected", "before", "after")
     return [key.capitalize() for key in keys], [[sample[key].strip() for key in keys] for sample in samples]
 
 
-def evaluation_table(evaluation: dict[str, Any]) -> Table:
-    title, base = f"On {counted(evaluation['examples'], 'example')}", evaluation.get("base")
-    return (
-        ([title, "Base", "Tuned"], score_lines(base, evaluation))
-        if base
-        else ([title, "Model"], score_lines(evaluation))
-    )
+def evaluation_table(evaluation: EvaluationReport) -> Table:
+    title = f"On {counted(evaluation['examples'], 'example')}"
+    if base := evaluation.get("base"):
+        return [title, "Base", "Tuned"], score_lines(base, evaluation)
+    return [title, "Model"], score_lines(evaluation)
 
 
-def label_lines(labels: dict[str, Any]) -> list[tuple[str, str]]:
-    lines = [
-        (
-            "Labels",
-            f"{labels['count']:,}; always answering {labels['majority']} would score {labels['majority_baseline']:.1%}",
-        )
-    ]
-    return lines + (
-        [("Invalid", f"{labels['invalid']:.1%} of the answers are not a label")] if "invalid" in labels else []
-    )
+def label_lines(labels: LabelSummary) -> Lines:
+    baseline = f"always answering {labels['majority']} would score {labels['majority_baseline']:.1%}"
+    lines = [("Labels", f"{labels['count']:,}; {baseline}")]
+    if "invalid" in labels:
+        lines.append(("Invalid", f"{labels['invalid']:.1%} of the answers are not a label"))
+    return lines
 
 
-def worst_table(worst: list[dict[str, Any]]) -> Table:
+def worst_table(worst: list[WorstExample]) -> Table:
     keys = [key for key in ("prompt", "expected", "answer") if key in worst[0]]
-    rows = [[*(each[key].strip() for key in keys), _metric(each, "loss", "{:.2f}")] for each in worst]
+    rows = [[*(str(each.get(key)).strip() for key in keys), _metric(each, "loss", "{:.2f}")] for each in worst]
     return [*(key.capitalize() for key in keys), "Loss"], rows
 
 
-def estimate_lines(estimate: dict[str, Any]) -> list[tuple[str, str]]:
-    memory = (
-        f"{gigabytes(estimate['memory_estimate_bytes'])} estimated, "
-        f"{gigabytes(estimate['memory_measured_bytes'])} measured"
-    )
+def estimate_lines(estimate: Estimate) -> Lines:
+    estimated, measured = gigabytes(estimate["memory_estimate_bytes"]), gigabytes(estimate["memory_measured_bytes"])
+    scope = ", per process" if estimate["ranks"] > 1 else ""
     time = f"about {duration(estimate['seconds'])} for the whole run, at {estimate['seconds_per_step']:.3g} s a step"
-    return [("Memory", memory + ", per process" * (estimate["ranks"] > 1)), ("Time", time)]
+    return [("Memory", f"{estimated} estimated, {measured} measured{scope}"), ("Time", time)]
 
 
-def export_lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+def export_lines(report: ExportReport) -> Lines:
     lines = [("Exported", short_path(report.get("file", report["out"])))]
     if "logit_difference" in report:
-        difference, agreement = report["logit_difference"], report["top_token_agreement"]
-        check = (
-            f"largest logit difference from the trained model {difference:.2g}; same top token at "
-            f"{agreement:.0%} of positions"
-        )
-        lines.append(("Checked", f"{report['dtype']}: {check}"))
+        difference = f"largest logit difference from the trained model {report['logit_difference']:.2g}"
+        agreement = f"same top token at {report['top_token_agreement']:.0%} of positions"
+        lines.append(("Checked", f"{report['dtype']}: {difference}; {agreement}"))
     if "modelfile" in report:
-        lines.append(
-            (
-                "Checked",
-                f"{report['quant']}, {file_size(report['bytes'])}: weights read back within "
-                f"{report['weight_error']:.2%}",
-            )
-        )
+        error = f"weights read back within {report['weight_error']:.2%}"
+        lines.append(("Checked", f"{report['quant']}, {file_size(report['bytes'])}: {error}"))
         lines.append(("Next", f"ollama create my-model -f {quoted_path(report['modelfile'])}"))
-    return lines + ([("Access", "private" if report["private"] else "public")] if "private" in report else [])
+    if "private" in report:
+        lines.append(("Access", "private" if report["private"] else "public"))
+    return lines

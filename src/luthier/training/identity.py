@@ -5,74 +5,60 @@ import socket
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import luthier
 from luthier.errors import InputError
+from luthier.evaluation.held_out import changed_data
+from luthier.recipe import keys
+from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
-from luthier.results.held_out import changed_data
+from luthier.runs.results import Identity, Provenance
 from luthier.runs.run import Run, is_run
 from luthier.training.plan import Plan
+from luthier.version import __version__
 
 LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "numpy")
-FIXED_SECTIONS = ("lora", "quantization", "training", "optimizer")
-FIXED_KEYS = {
-    "data": (
-        "order",
-        "pack_text",
-        "stream",
-        "limit",
-        "max_length",
-        "text_length",
-        "train_on",
-        "system",
-        "overlong",
-        "detection",
-    ),
-    "eval": ("rows",),
-    "model": ("config", "add_tokens", "vocab_size"),
-    "teacher": ("alpha", "temperature", "divergence", "cache_top_k", "quantization"),
-}
+OLD_KEYS = {"the sources' weights": "data.sources.weight"}
+"""What the first release called a key."""
+
+
+def _setting(recipe: Recipe, key: str) -> Any:
+    found = keys.values(recipe, key)
+    return found if ".sources." in key else next(iter(found), None)
 
 
 def _fixed_settings(recipe: Recipe) -> dict[str, Any]:
-    settings = recipe.model_dump(mode="json")
-    keys = {section: tuple(settings[section]) for section in FIXED_SECTIONS} | FIXED_KEYS
-    fixed = {f"{section}.{key}": (settings[section] or {}).get(key) for section, names in keys.items() for key in names}
-    return fixed | {"method": recipe.method, "the sources' weights": [source.weight for source in recipe.data.sources]}
+    fixed = keys.with_fact(Fact.FIXED)
+    leaves = (key for key, field in keys.fields().items() if not keys.section_of(field.annotation))
+    return {key: _setting(recipe, key) for key in leaves if f"{key}.".startswith(tuple(f"{each}." for each in fixed))}
 
 
-def identify(plans: Sequence[Plan]) -> list[dict[str, Any]]:
-    return [
-        {
-            "settings": _fixed_settings(plan.recipe),
-            "base model": plan.blueprint.fingerprint(),
-            "teacher": plan.teacher and plan.teacher.fingerprint(),
-            "data": plan.corpus.fingerprint,
-        }
-        for plan in plans
-    ]
+def _fingerprints(plan: Plan) -> dict[str, str]:
+    return {"base model": plan.blueprint.fingerprint(), **plan.objective.fingerprints()}
+
+
+def identify(plan: Plan) -> Identity:
+    settings = _fixed_settings(plan.recipe)
+    return cast(Identity, {"settings": settings, "data": plan.corpus.fingerprint, **_fingerprints(plan)})
 
 
 def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
     stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
     if len(stored) != len(plans):
-        raise InputError(f"{run.path.name}: its recipe had {len(stored)} stages. Change it back, {fix}")
-    for then, now, plan in zip(stored, identify(plans), plans, strict=True):
-        for key, value in then["settings"].items():
-            if now["settings"].get(key) != value:
-                raise InputError(
-                    f"{run.path.name}: {key} was {value!r}, and cannot change within a run. Change it back, {fix}"
-                )
+        raise InputError(run.path.name, f"its recipe had {len(stored)} stages.", f"Change it back, {fix}")
+    for then, plan in zip(stored, plans, strict=True):
         recipe = plan.recipe
-        teacher = recipe.teacher and recipe.teacher.name
-        for part, place in {"base model": recipe.model.start_from or recipe.model.name, "teacher": teacher}.items():
-            if then[part] != now[part]:
-                raise InputError(
-                    f"{run.path.name}: its {part} ({place}) has changed since the run began. Restore it, {fix}"
-                )
-        if then["data"] != now["data"]:
-            raise InputError(f"{changed_data(run, recipe)} Restore it, {fix}")
+        for key, value in then["settings"].items():
+            if _setting(recipe, OLD_KEYS.get(key, key)) != value:
+                cause = f"{key} was {value!r}, and cannot change within a run."
+                raise InputError(run.path.name, cause, f"Change it back, {fix}", key=OLD_KEYS.get(key, key))
+        for part, fingerprint in _fingerprints(plan).items():
+            if then.get(part) != fingerprint:
+                name = _setting(recipe, f"{part}.name") or recipe.model.start_from or recipe.model.name
+                cause = f"its {part} ({name}) has changed since the run began."
+                raise InputError(run.path.name, cause, f"Restore it, {fix}")
+        if then["data"] != plan.corpus.fingerprint:
+            raise InputError(run.path.name, changed_data(recipe), f"Restore it, {fix}", key="data.sources")
 
 
 def _parent_run(recipe: Recipe) -> str | None:
@@ -80,7 +66,7 @@ def _parent_run(recipe: Recipe) -> str | None:
     return next((str(folder) for folder in start.parents[:2] if start.is_dir() and is_run(folder)), None)
 
 
-def provenance(plans: Sequence[Plan]) -> dict[str, Any]:
+def provenance(plans: Sequence[Plan]) -> Provenance:
     first = plans[0]
     installed = {name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
     return {
@@ -97,7 +83,7 @@ def provenance(plans: Sequence[Plan]) -> dict[str, Any]:
             }
             for plan in plans
         ],
-        "versions": {"luthier": luthier.__version__, "python": platform.python_version(), **installed},
+        "versions": {"luthier": __version__, "python": platform.python_version(), **installed},
         "host": {"name": socket.gethostname(), "system": platform.platform(), "device": first.hardware["device_name"]},
         "parent_run": _parent_run(first.recipe),
     }

@@ -5,19 +5,22 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from luthier.data.saved_examples import save_examples
-from luthier.data.store import Progress
+from luthier.data.corpus.saved_examples import save_examples
+from luthier.display import Progress
 from luthier.errors import InputError, RunError
-from luthier.kernels.hardware import find_device
-from luthier.model.world import World, joined_world
+from luthier.exports.exporting import check_planned_exports
+from luthier.hardware.devices import find_device
+from luthier.hardware.world import World, joined_world
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import join_stages
-from luthier.results.export import check_planned_exports
 from luthier.runs import processes
+from luthier.runs.plans import Estimate
 from luthier.runs.queue import join_queue, wait_for_turn
+from luthier.runs.results import Record
 from luthier.runs.run import Listener, Run
+from luthier.sequences.group import examples_of
 from luthier.training.dry_run import time_steps
 from luthier.training.identity import identify, provenance, require_unchanged
 from luthier.training.plan import Plan, plan_training
@@ -25,47 +28,55 @@ from luthier.training.session import carry_out
 
 
 def _plan_together(recipe: Recipe, world: World, progress: Progress) -> tuple[list[Plan], Recipe]:
-    """The first rank makes the choices, and fills the caches, for all."""
+    """Each stage's plan, and the recipe to store. The first rank makes the choices, and fills the caches, for all."""
     if world.size > 1 and recipe.runtime.devices > 1:
-        raise InputError("torchrun has started the processes already. Leave out --devices, or resume with --devices 1.")
+        cause = "torchrun has started the processes already."
+        raise InputError(cause=cause, fix="Leave out --devices, or resume with --devices 1.", key="runtime.devices")
     plans = plan_training(recipe, progress) if world.leads else []
     resolved = world.broadcast(plans and join_stages(recipe, [plan.recipe for plan in plans]))
     return plans or plan_training(resolved, progress), resolved
 
 
-def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, detach: bool, queue: bool) -> None:
+class Launch(NamedTuple):
+    progress: Progress
+    detach: bool
+    queue: bool
+
+
+def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
     if world.leads and not run.held_out_path.exists():
-        save_examples(run.held_out_path, plans[-1].corpus.held_out)
-    if lock is not None and detach:
-        if queue:
+        save_examples(run.held_out_path, examples_of(plans[-1].corpus.held_out))
+    if lock is not None and how.detach:
+        if how.queue:
             join_queue(run)
-        processes.detach(run, lock, queue=queue)
+        processes.detach(run, lock, queue=how.queue)
         return
-    if queue and world.size == 1 and not wait_for_turn(run):
+    if how.queue and world.size == 1 and not wait_for_turn(run):
         return
-    run.emit("start", pid=os.getpid())
+    run.log({"event": "start", "pid": os.getpid()})
     if lock is not None and (devices := plans[0].recipe.runtime.devices) > 1:
         processes.supervise(run, lock, devices)
     else:
         carry_out(plans, run, world)
 
 
-def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, detach: bool, queue: bool) -> Run:
+def begin(recipe: Recipe, listener: Listener | None, how: Launch) -> Run:
     with joined_world(find_device(recipe.runtime.device)) as world, ExitStack() as stack:
-        if detach and world.size > 1:
-            raise InputError("--detach does not work under torchrun, which has to see its processes end. Leave it out.")
-        plans, resolved = _plan_together(recipe, world, progress)
+        if how.detach and world.size > 1:
+            cause = "--detach does not work under torchrun, which has to see its processes end."
+            raise InputError(cause=cause, fix="Leave it out.")
+        plans, resolved = _plan_together(recipe, world, how.progress)
         resolved = resolved.replace(export=check_planned_exports(resolved, plans[-1].blueprint))
         existed, lock = recipe.out is not None and Path(recipe.out).exists(), None
         if world.leads:
-            record = {"identity": identify(plans), "provenance": provenance(plans)}
+            record: Record = {"identity": list(map(identify, plans)), "provenance": provenance(plans)}
             run, lock = stack.enter_context(Run.create(resolved, record, listener))
         path = world.broadcast(world.leads and run.path)
         run = run if world.leads else Run(path, writes=False)
-        if detach and listener:
+        if how.detach and listener:
             listener({"event": "plan", "stage": 1, "stages": len(plans), **plans[0].describe()})
         try:
-            _proceed(plans, run, lock, world, detach, queue)
+            _proceed(plans, run, lock, world, how)
         except (InputError, OSError):
             if world.leads and not run.events("step"):
                 run.discard(keep_folder=existed)
@@ -73,32 +84,32 @@ def begin(recipe: Recipe, listener: Listener | None, progress: Progress, *, deta
     return run
 
 
-def _rehearse_on_ranks(recipe: Recipe, listener: Listener | None) -> dict[str, Any]:
+def _dry_run_on_ranks(recipe: Recipe, listener: Listener | None) -> Estimate:
     with Run.create(recipe, {"dry": True}, listener) as (run, lock):
         try:
             processes.supervise(run, lock, recipe.runtime.devices)
         except RunError:  # Its advice is about a run, and this one is about to be removed.
             printed = (run.path / "ranks.log").read_text(errors="replace").strip().rpartition("\n")[2]
             raise RunError(f"The dry run failed. {printed or 'A rank was killed, perhaps for its memory.'}") from None
-        return dict(run.events("done")[0]["estimate"])
+        return run.events("done")[0]["estimate"]
 
 
-def rehearse(recipe: Recipe, listener: Listener | None, progress: Progress) -> dict[str, Any]:
+def dry_run(recipe: Recipe, listener: Listener | None, progress: Progress) -> Estimate:
     with joined_world(find_device(recipe.runtime.device)) as world:
         plans, resolved = _plan_together(recipe, world, progress)
         # Under torchrun, the working directory is what the machines are likeliest to share.
         with tempfile.TemporaryDirectory(dir=Path.cwd() if world.size > 1 else None) as folder:
             if resolved.runtime.devices > 1:
-                return _rehearse_on_ranks(resolved.replace(out=folder), listener)
+                return _dry_run_on_ranks(resolved.replace(out=folder), listener)
             estimate = time_steps(plans, Run(world.broadcast(folder), listener, writes=world.leads), world)
             world.wait()
             return estimate
 
 
-def go_on(run: Run, lock: int | None, recipe: Recipe, progress: Progress, *, detach: bool, queue: bool) -> None:
+def resume(run: Run, lock: int | None, recipe: Recipe, how: Launch) -> None:
     with joined_world(find_device(recipe.runtime.device)) as world:
-        plans, resolved = _plan_together(recipe, world, progress)
+        plans, resolved = _plan_together(recipe, world, how.progress)
         require_unchanged(run, plans)
         if world.leads and resolved != run.recipe:
             run.save_recipe(resolved)
-        _proceed(plans, run, lock, world, detach, queue and detach)
+        _proceed(plans, run, lock, world, how)

@@ -1,86 +1,82 @@
 """A stage's model, objective and optimizer, and their trip to disk and back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 
-from luthier.data.feed import Cursor
-from luthier.model.loading import Start, build_model
+from luthier.data.corpus.feed import Cursor
+from luthier.generation.prompting import Prompting
+from luthier.model.building import build_model
 from luthier.model.probe import choose_fast_paths
-from luthier.model.root import Model
 from luthier.model.saving import save_model
 from luthier.model.sharding import laid_out_like, whole
-from luthier.model.tensor_files import TensorFiles, write_tensors
-from luthier.model.world import World
-from luthier.objectives.objective import Objective
-from luthier.objectives.sft import Supervised
-from luthier.results.prompting import Prompting
+from luthier.model.work import Work
+from luthier.objectives.scoring import Scores
 from luthier.runs import checkpoints
-from luthier.runs.run import Run
+from luthier.runs.events import StepStats
+from luthier.runs.results import ScoreSummary
+from luthier.sequences.group import Group
 from luthier.storage import atomic_folder
 from luthier.training.optimizers import describe_state, restore_state, state_tensors
-from luthier.training.plan import Plan
-from luthier.training.step import Work, accumulate_gradients
-from luthier.training.teacher import distillation, share_packs
+from luthier.training.stage import Stage
+from luthier.training.step import Accumulator
 from luthier.training.updates import Updater
+from luthier.weights.loading import Start
+from luthier.weights.tensor_files import TensorFiles, write_tensors
 
 
 @dataclass
-class Progress:
+class LoopState:
+    """Where the loop stands. A checkpoint stores it."""
+
     step: int = 0
     cursor: Cursor = Cursor()  # noqa: RUF009 (it is immutable)
     skipped_in_a_row: int = 0
     best_step: int | None = None
-    best_scores: dict[str, Any] | None = None
+    best_scores: ScoreSummary | None = None
     evaluations_since_best: int = 0
 
 
 class Learner:
-    def __init__(
-        self,
-        plan: Plan,
-        start: Start,
-        world: World,
-        run: Run,
-        check_stop: Callable[[], None],
-        checkpoint: Path | None = None,
-    ) -> None:
-        self.plan, self.world, self.run, self.progress = plan, world, run, Progress()
+    def __init__(self, stage: Stage, start: Start, checkpoint: Path | None = None) -> None:
+        plan, run = stage.plan, stage.run
+        self.plan, self.world, self.state = plan, stage.world, LoopState()
         recipe = plan.recipe
         self.prompting = Prompting.of(recipe, plan.blueprint.vocabulary, plan.corpus.tally)
-        # First, so that a teacher that only fills its cache has left memory before the student comes.
-        self.objective: Objective = distillation(plan, world, run, check_stop) if recipe.teacher else Supervised()
-        run.emit("phase", name="Loading the model")
+        # First, so that a model that the objective needs only beforehand has left memory when this one comes.
+        objective = plan.objective.load(stage.context())
+        run.begin_phase("Loading the model")
         start = Start(checkpoint) if checkpoint and recipe.method == "full" else start
-        self.model, notices = build_model(recipe, plan.blueprint, world, start, plan.corpus.used_tokens.tolist())
+        self.model, notices = build_model(recipe, plan.blueprint, self.world, start, plan.corpus.used_tokens.tolist())
         for notice in notices + choose_fast_paths(self.model, plan.corpus.longest):
-            self.notify(notice)
-        if isinstance(teacher := getattr(self.objective, "teacher", None), Model):
-            share_packs(self.model, teacher)
+            run.notify(notice)
+        self.accumulator = Accumulator(self.model, objective, objective.packer(self.model), run.notify)
         self.updater = Updater(self.model.train(), recipe.optimizer)
         if checkpoint:
             self._restore(checkpoint)
 
-    def notify(self, text: str) -> None:
-        self.run.emit("notice", text=text)
+    def evaluate(self, groups: Sequence[Group]) -> Scores:
+        return self.accumulator.objective.evaluate(self.model, self.accumulator.packer, groups)
 
-    def learn(self, work: Work, lr: float, randomness: Sequence[int]) -> dict[str, float] | None:
-        """One step. If its loss or gradient is not finite, the weights stay as they were and the result is `None`."""
-        updater, first_scale = self.updater, self.updater.loss_scale
-        seed = np.random.SeedSequence([self.plan.recipe.training.seed, self.world.rank, *randomness])
+    def learn(self, work: Work, lr: float, randomness: Sequence[int]) -> StepStats | None:
+        """Take one step. One whose loss or gradient is not finite changes no weight, and gives `None`."""
+        accumulator, updater, first_scale = self.accumulator, self.updater, self.updater.loss_scale
+        seeds = np.random.SeedSequence([self.plan.recipe.training.seed, self.world.rank, *randomness]).generate_state(2)
+        torch.manual_seed(int(seeds[1]))
+        work = accumulator.prepared(work)
         while True:
-            torch.manual_seed(int(seed.generate_state(1)[0]))
-            stats = accumulate_gradients(self.model, self.objective, work, updater.loss_scale, self.notify)
+            torch.manual_seed(int(seeds[0]))
+            terms, counts = accumulator.accumulate(work, updater.loss_scale)
             norm = updater.gradient_norm()
-            if np.isfinite([stats["loss"], norm]).all():
+            if np.isfinite([terms["loss"], norm]).all():
                 updater.update(lr, norm)
-                return stats | {"lr": lr, "grad_norm": norm}
-            if not (np.isfinite(stats["loss"]) and updater.lower_loss_scale()):
+                return cast(StepStats, {**terms, **counts, "lr": lr, "grad_norm": norm})
+            if not (np.isfinite(terms["loss"]) and updater.lower_loss_scale()):
                 updater.loss_scale = first_scale
                 return None
 
@@ -94,10 +90,7 @@ class Learner:
         self.world.wait()
 
     def _write_model(self, folder: Path) -> None:
-        recipe = self.plan.recipe
-        save_model(
-            self.model, folder, self.prompting.stop_tokens, recipe.quantization if recipe.method == "qlora" else None
-        )
+        save_model(self.model, folder, self.prompting.stop_tokens, self.plan.recipe.applied_quantization)
         if self.world.leads:
             self.prompting.save(folder)
 
@@ -108,19 +101,18 @@ class Learner:
     def save_checkpoint(self, path: Path) -> None:
         updater, leads = self.updater, self.world.leads
         state = {
-            "progress": asdict(self.progress),
+            "progress": asdict(self.state),
             "loss_scale": [updater.loss_scale, updater.steps_at_scale],
             "scales_loss": updater.scales_loss,
-            "after_out_of_memory": self.world.gather([self.model.pack_tokens, self.model.recomputes]),
+            "after_out_of_memory": self.world.gather([self.accumulator.packer.tokens, self.model.recomputes]),
             "pack_tokens": self.plan.recipe.runtime.pack_tokens,
             "optimizer": describe_state(updater.optimizer, updater.parameters),
         }
         with self._new_folder(path) as folder:
             self._write_model(folder)
             if self.plan.recipe.method != "full":
-                write_tensors(
-                    folder, "trainable", ((name, whole(each)) for name, each in updater.parameters.items()), write=leads
-                )
+                weights = ((name, whole(each)) for name, each in updater.parameters.items())
+                write_tensors(folder, "trainable", weights, write=leads)
             write_tensors(folder, "optimizer", state_tensors(updater.optimizer, updater.parameters), write=leads)
             if leads:
                 checkpoints.seal(folder, state)
@@ -139,11 +131,12 @@ class Learner:
             TensorFiles(folder, "optimizer"),
             recipe.optimizer,
         )
-        self.progress = Progress(**state["progress"] | {"cursor": Cursor(*state["progress"]["cursor"])})
+        self.state = LoopState(**state["progress"] | {"cursor": Cursor(*state["progress"]["cursor"])})
         # A checkpoint of another precision has no scale to go on with. In the first release's, it is 1 throughout.
         if updater.scales_loss and state.get("scales_loss", state["loss_scale"][0] != 1):
             updater.loss_scale, updater.steps_at_scale = state["loss_scale"]
         if (state["pack_tokens"], len(state["after_out_of_memory"])) == (recipe.runtime.pack_tokens, self.world.size):
-            self.model.pack_tokens, recomputes = state["after_out_of_memory"][self.world.rank]
+            tokens, recomputes = state["after_out_of_memory"][self.world.rank]
+            self.accumulator.packer = replace(self.accumulator.packer, tokens=tokens)
             if recomputes:
                 self.model.recompute_activations()

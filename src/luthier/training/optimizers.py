@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from luthier.model.root import Model, decoder_blocks
+from luthier.model.root import Model
 from luthier.model.sharding import laid_out_like, whole
-from luthier.model.tensor_files import TensorFiles
 from luthier.recipe.schema import Optimizer
+from luthier.weights.loading import decoder_blocks
+from luthier.weights.tensor_files import TensorFiles
 
 
 def build_optimizer(model: Model, settings: Optimizer) -> Any:
@@ -61,13 +62,13 @@ def _is_projector(value: Any) -> bool:
 
 
 def _lay_projections_out_as_stored(optimizer: Any, *_: Any) -> None:
-    """A new projection is a strided view, with which some processors round otherwise than with its restored copy."""
+    """Make GaLore's projections contiguous. As views they may round otherwise than a restored copy."""
     for projector in (value for state in optimizer.state.values() for value in state.values() if _is_projector(value)):
         projector.ortho_matrix = projector.ortho_matrix.contiguous()
 
 
 def describe_state(optimizer: Any, parameters: dict[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
-    """Numbers as they are, and a marker for each tensor."""
+    """The optimizer's state as JSON: numbers as they are, and a marker for each tensor."""
     return {
         name: {
             key: {"stored": "projector" if _is_projector(value) else "tensor"}

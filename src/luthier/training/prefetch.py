@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 
 def one_ahead(items: Iterator[Item], device: torch.device) -> Generator[Item, None, None]:
-    """An error in making an item is raised when that item is due."""
+    """The items, each made in a thread while the last is used. An error is raised when its item is due."""
     if device.type not in AHEAD_ON:
         yield from items
         return

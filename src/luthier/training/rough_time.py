@@ -1,22 +1,20 @@
 """How long a stage will take, from its arithmetic alone. A dry run measures it instead."""
 
-from luthier.kernels.hardware import DTYPES, find_device, product_rate
+from luthier.hardware.devices import DTYPES, find_device
+from luthier.hardware.timing import product_rate
+from luthier.model.building import training_skeleton
 from luthier.model.flops import useful_flops
-from luthier.model.loading import build_skeleton, training_skeleton
 from luthier.recipe.schema import Runtime
+from luthier.sequences.group import examples_of
 from luthier.training.plan import Plan
 
 SHARE_OF_MATMUL_RATE = 0.6
 
 
 def step_flops(plan: Plan) -> float:
-    """The mean over the first steps."""
-    skeleton, steps = training_skeleton(plan.recipe, plan.blueprint), plan.sampled_steps
-    total = sum(useful_flops(skeleton, plan.blueprint, step) for step in steps)
-    if plan.teacher:
-        frozen = build_skeleton(plan.teacher)
-        total += sum(useful_flops(frozen, plan.teacher, step, trains=False) for step in steps)
-    return total / len(steps)
+    """The mean FLOPs of the first steps."""
+    skeleton, steps = training_skeleton(plan.recipe, plan.blueprint), list(map(examples_of, plan.sampled_steps))
+    return useful_flops(skeleton, plan.blueprint, steps) + plan.objective.flops(steps)
 
 
 def matmul_rate(runtime: Runtime, width: int, tokens: int = 512) -> float:

@@ -11,19 +11,19 @@ import torch
 
 from luthier.display import program, quoted_path
 from luthier.errors import InputError, Interrupted, RunError, explain_os_error, first_line
-from luthier.heap import keep_freed_memory
-from luthier.model.loading import Start
-from luthier.model.memory import is_out_of_memory
-from luthier.model.world import World
-from luthier.results.export import export_as_planned
+from luthier.exports.exporting import export_as_planned
+from luthier.hardware.heap import keep_freed_memory
+from luthier.hardware.memory import is_out_of_memory
+from luthier.hardware.world import World
 from luthier.runs import checkpoints
 from luthier.runs.ending import end_run
 from luthier.runs.run import Run
 from luthier.runs.stopping import Signals, Stopped, catching_signals
 from luthier.runs.trackers import tracking
-from luthier.training.loop import Stage
 from luthier.training.plan import Plan
+from luthier.training.stage import Stage
 from luthier.training.stages import merge_into, prepare_start, stage_folder, start_after, train_stage
+from luthier.weights.loading import Start
 
 
 def first_start(plan: Plan) -> Start:
@@ -41,7 +41,7 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
         if plan is plans[-1] and (start.weights is None or plan.recipe.method == "full"):
             folder = run.output
         if not world.broadcast(folder.exists()):
-            run.emit("plan", stage=number, stages=len(plans), **plan.describe())
+            stage.announce(len(plans))
             train_stage(stage, start, plans[-1], folder, resuming=resuming)
             resuming = False
             if folder != run.output:
@@ -49,15 +49,13 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
         start = start_after(start, folder)
         steps_before += world.broadcast(world.leads and run.record["stages"][number - 1]["steps"])
     if world.leads and not run.output.exists():
-        run.emit(
-            "notice", text="The last adapter sits on weights from an earlier stage, so the output is a merged model."
-        )
+        run.notify("The last adapter sits on weights from an earlier stage, so the output is a merged model.")
         merge_into(run.output, plans[-1].blueprint, start)
 
 
 @contextmanager
 def _marked(name: str | None) -> Iterator[None]:
-    """The last run that shares the marker removes it. A file with content is someone else's, and stays."""
+    """Keep a marker file in being. The last run that shares it removes it, unless someone has written into it."""
     if name is None:
         yield
         return
@@ -83,7 +81,7 @@ def _explained(error: Exception, run: Run) -> Exception:
 
 @contextmanager
 def _threads_of(run: Run, world: World) -> Iterator[None]:
-    """The number of threads changes how sums round, so a resumed run takes the number that it began with."""
+    """Use the number of threads that the run began with, since it changes how sums round."""
     own, record = torch.get_num_threads(), run.record
     if record.get("ranks") == world.size and record["threads"] < own:
         torch.set_num_threads(record["threads"])
@@ -96,7 +94,7 @@ def _threads_of(run: Run, world: World) -> Iterator[None]:
 
 
 def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
-    """The caller holds the run's lock."""
+    """Train the stages that are left, export, and write the run's end. The caller holds the run's lock."""
     recipe = run.recipe
     keep_freed_memory()
     for path in list(checkpoints.leftovers(run.path)) if world.leads else ():
@@ -110,19 +108,15 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
             ):
                 _train_stages(plans, run, world, signals)
         except Stopped as stop:
-            end_run(run, "stopped", signal=stop.signal_number or None)
+            end_run(run, "stopped", signal=stop.signal_number)
             if stop.signal_number:
                 raise Interrupted(stop.signal_number, run.path) from None
             return
         except Exception as error:
             failure = _explained(error, run)
-            known = isinstance(failure, InputError | RunError)
-            end_run(
-                run,
-                "failed",
-                error=str(failure) if known else f"{type(error).__name__}: {first_line(error)}",
-                bad_input=isinstance(error, InputError),
-            )
+            is_known = isinstance(failure, InputError | RunError)
+            message = str(failure) if is_known else f"{type(error).__name__}: {first_line(error)}"
+            end_run(run, "failed", error=message, bad_input=isinstance(error, InputError))
             if failure is error:
                 raise
             raise failure from error
@@ -131,7 +125,7 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
             (run.path / recipe.markers.when_done).touch()
         if recipe.export:
             gc.collect()
-        failures = export_as_planned(run, recipe.export, recipe.model.trust_remote_code)
-        end_run(run, "done", **({"export_errors": failures} if failures else {}))
-        if failures:
+        if failures := export_as_planned(run, recipe.export, recipe.model.trust_remote_code):
+            end_run(run, "done", export_errors=failures)
             raise RunError("\n".join(failures))
+        end_run(run, "done")

@@ -1,26 +1,28 @@
-"""A stage maps weights on disk to weights on disk, so chaining, continuing and resuming are one mechanism."""
+"""Training one stage, from weights on disk to weights on disk, so that chaining and resuming are one mechanism."""
 
 import gc
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from luthier.model.blueprint import Blueprint
-from luthier.model.loading import Start, how_to_go_on
-from luthier.model.merging import load_mapped, write_merged
-from luthier.model.origin import is_adapter
-from luthier.objectives.sft import Supervised
-from luthier.results.mistakes import analyse, label_set
-from luthier.results.prompting import Prompting
-from luthier.results.samples import answer_samples, spread
-from luthier.results.scoring import score_examples
+from luthier.evaluation.mistakes import Analysis, label_set
+from luthier.evaluation.samples import answer_samples, spread
+from luthier.generation.prompting import Prompting
+from luthier.model.building import way_to_continue
+from luthier.objectives.scoring import Scores, score_tokens
 from luthier.runs import checkpoints
+from luthier.runs.results import SampleAnswer, StageOutcome
+from luthier.sequences.group import examples_of
 from luthier.storage import atomic_folder
-from luthier.training.learner import Learner
-from luthier.training.loop import Stage, evaluate, run_steps
+from luthier.training.learner import Learner, LoopState
+from luthier.training.loop import evaluate, run_steps
 from luthier.training.plan import Plan
+from luthier.training.stage import Stage
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.loading import Start
+from luthier.weights.merging import load_mapped, write_merged
+from luthier.weights.origin import is_adapter
 
 LABELS_SOUGHT_IN = 10_000
 
@@ -36,12 +38,12 @@ def merge_into(destination: Path, blueprint: Blueprint, start: Start) -> None:
 
 
 def prepare_start(stage: Stage, start: Start, folder: Path) -> Start:
-    """An adapter that can be neither continued nor stacked on is merged into `folder` first."""
+    """The weights to start from. An adapter that can be neither continued nor stacked on is merged into `folder`."""
     plan = stage.plan
-    if start.adapter is None or how_to_go_on(plan.recipe, plan.blueprint, start.adapter) != "merge":
+    if start.adapter is None or way_to_continue(plan.recipe, plan.blueprint, start.adapter) != "merge":
         return start
     if stage.world.leads and not folder.exists():
-        stage.run.emit("phase", name="Merging the earlier adapter")
+        stage.run.begin_phase("Merging the earlier adapter")
         merge_into(folder, plan.blueprint, start)
     stage.world.wait()
     return Start(folder)
@@ -52,16 +54,15 @@ def start_after(start: Start, output: Path) -> Start:
 
 
 def _sound_checkpoint(stage: Stage) -> Path | None:
-    """The newest undamaged one. Damaged ones are set aside under a name that says so."""
+    """The stage's newest undamaged checkpoint. Damaged ones are set aside under a name that says so."""
     found = None
     for checkpoint in checkpoints.list_checkpoints(stage.run.path) if stage.world.leads else ():
         if checkpoint.stage == stage.number and found is None:
             if (cause := checkpoints.damage(checkpoint.path)) is None:
                 found = checkpoint.path.name
             else:
-                stage.run.emit(
-                    "notice",
-                    text=f"The checkpoint {checkpoint.path.name} is damaged ({cause}), so the one before is used.",
+                stage.run.notify(
+                    f"The checkpoint {checkpoint.path.name} is damaged ({cause}), so the one before is used."
                 )
                 aside = checkpoint.path.with_name(f"damaged-{checkpoint.path.name}")
                 checkpoints.discard(aside)
@@ -70,65 +71,69 @@ def _sound_checkpoint(stage: Stage) -> Path | None:
     return stage.run.path / "checkpoints" / name if name else None
 
 
+def _sample_answers(learner: Learner, plan: Plan) -> list[SampleAnswer]:
+    prompting = Prompting.of(plan.recipe, plan.blueprint.vocabulary, plan.corpus.tally)
+    return answer_samples(learner.model, prompting, spread(plan.corpus.held_out, plan.recipe.eval.samples))
+
+
 def _record_beginning(stage: Stage, learner: Learner, last: Plan) -> None:
-    """The run's "before" is the first model on the last stage's held-out data, so that "after" is comparable."""
+    """Record the run's "before": the first model on the last stage's held-out data, so that "after" is comparable."""
     scores = None
     if stage.plan.corpus.held_out:
-        stage.run.emit("phase", name="Evaluating before training")
+        stage.run.begin_phase("Evaluating before training")
         scores = evaluate(stage, learner).summary()
     if stage.number == 1:
         if last is not stage.plan:
             held_out = last.corpus.held_out
-            scores = score_examples(learner.model, Supervised(), held_out).summary() if held_out else None
-        prompting = Prompting.of(last.recipe, last.blueprint.vocabulary, last.corpus.tally)
-        samples = answer_samples(learner.model, prompting, spread(last.corpus.held_out, last.recipe.eval.samples))
-        stage.run.update_record(before=scores, answers_before=[sample.answer for sample in samples])
-
-
-def _outcome(stage: Stage, learner: Learner, scores: Any, is_last: bool) -> dict[str, Any]:
-    held_out, prompting = stage.plan.corpus.held_out, learner.prompting
-    outcome: dict[str, Any] = {"after": scores and scores.summary()}
-    if is_last and scores:
-        samples = answer_samples(learner.model, prompting, spread(held_out, stage.plan.recipe.eval.samples))
-        outcome["samples"] = [sample._asdict() for sample in samples]
-        labels = label_set(
-            spread(stage.plan.corpus.in_file_order, LABELS_SOUGHT_IN), prompting, stage.plan.blueprint.vocabulary
+            scores = score_tokens(learner.model, learner.accumulator.packer, held_out).summary() if held_out else None
+        stage.run.update_record(
+            before=scores, answers_before=[each["answer"] for each in _sample_answers(learner, last)]
         )
-        outcome |= {"known_labels": labels} | analyse(learner.model, prompting, held_out, scores, labels)
-    return outcome
+
+
+def _with_analysis(outcome: StageOutcome, learner: Learner, scores: Scores) -> StageOutcome:
+    plan, prompting = learner.plan, learner.prompting
+    samples = _sample_answers(learner, plan)
+    labels = label_set(spread(plan.corpus.in_file_order, LABELS_SOUGHT_IN), prompting, plan.blueprint.vocabulary)
+    mistakes = Analysis(learner.model, prompting, examples_of(plan.corpus.held_out), scores).mistakes(labels)
+    return {**outcome, "samples": samples, "known_labels": labels, **mistakes}
+
+
+def _better_checkpoint(stage: Stage, state: LoopState, scores: Scores) -> Path | None:
+    """The checkpoint to keep in place of the last step, if one had a lower held-out loss."""
+    if not (stage.plan.recipe.eval.keep_best and state.best_step and state.best_scores):
+        return None
+    if scores.summary()["loss"] <= state.best_scores["loss"]:
+        return None
+    best = checkpoints.checkpoint_path(stage.run.path, stage.number, state.best_step)
+    if cause := stage.world.broadcast(stage.world.leads and checkpoints.damage(best)):
+        stage.run.notify(f"The best checkpoint, {best.name}, is damaged ({cause}). The last step is kept instead.")
+        return None
+    return best
 
 
 def train_stage(stage: Stage, start: Start, last: Plan, destination: Path, *, resuming: bool) -> None:
-    plan, run = stage.plan, stage.run
-    checkpoint = _sound_checkpoint(stage)
-    learner = Learner(plan, start, stage.world, run, stage.check_stop, checkpoint)
+    held_out, run, checkpoint = stage.plan.corpus.held_out, stage.run, _sound_checkpoint(stage)
+    learner = Learner(stage, start, checkpoint)
     if resuming:
-        stage.emit("resume", learner.progress.step)
+        run.log({"event": "resume", **stage.position(learner.state.step)})
     if checkpoint is None:
         stage.check_stop()
         _record_beginning(stage, learner, last)
     stage.check_stop()
     run_steps(stage, learner)
-    progress, scores = learner.progress, None
-    if plan.corpus.held_out:
-        run.emit("phase", name="Evaluating after training")
+    outcome: StageOutcome = {"steps": learner.state.step, "kept_step": learner.state.step, "after": None}
+    if held_out:
+        run.begin_phase("Evaluating after training")
         scores = evaluate(stage, learner)
-    kept = progress.step
-    if (
-        scores
-        and plan.recipe.eval.keep_best
-        and progress.best_scores
-        and not scores.summary()["loss"] <= progress.best_scores["loss"]
-    ):
-        best = checkpoints.checkpoint_path(run.path, stage.number, progress.best_step or 0)
-        if cause := stage.world.broadcast(stage.world.leads and checkpoints.damage(best)):
-            learner.notify(f"The best checkpoint, {best.name}, is damaged ({cause}). The last step is kept instead.")
-        else:
+        if best := _better_checkpoint(stage, learner.state, scores):
             del learner
             gc.collect()
-            learner = Learner(plan, start, stage.world, run, lambda: None, best)
-            kept, scores = learner.progress.step, score_examples(learner.model, learner.objective, plan.corpus.held_out)
-            learner.notify(f"The output is step {kept:,}, which had the lowest held-out loss.")
-    outcome = {"steps": progress.step, "kept_step": kept, **_outcome(stage, learner, scores, plan is last)}
+            learner = Learner(replace(stage, can_stop=False), start, best)
+            outcome["kept_step"], scores = learner.state.step, learner.evaluate(held_out)
+            run.notify(f"The output is step {learner.state.step:,}, which had the lowest held-out loss.")
+        outcome["after"] = scores.summary()
+        if stage.plan is last:
+            outcome = _with_analysis(outcome, learner, scores)
     run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
     learner.save_output(destination)

@@ -9,22 +9,18 @@ from transformers import get_scheduler
 from luthier.errors import InputError, first_line
 from luthier.model.root import Model
 from luthier.model.sharding import local_part
-from luthier.recipe.schema import Optimizer, Recipe
-from luthier.training.defaults import in_steps
+from luthier.recipe.resolved import ResolvedRecipe
+from luthier.recipe.schema import Optimizer
 from luthier.training.optimizers import build_optimizer
 
 FIRST_LOSS_SCALE, LOWEST_LOSS_SCALE, STEPS_BEFORE_GROWTH = 2.0**14, 2.0**-8, 500
 WITHOUT_OPTIONS = ("constant", "constant_with_warmup", "linear")
 
 
-def learning_rates(recipe: Recipe, steps: int) -> Callable[[int], float]:
+def learning_rates(recipe: ResolvedRecipe) -> Callable[[int], float]:
     """The rate of each step, counted from 1, as the Transformers schedule of that name gives it."""
-    settings, usual_warmup = recipe.optimizer, steps // recipe.edition.steps_per_warmup_step
-    warmup = usual_warmup if settings.warmup is None else in_steps(settings.warmup, steps)
-    peak, options = (
-        settings.lr or 0.0,
-        {key: value for key, value in settings.schedule_options.items() if value is not None},
-    )
+    settings, peak, steps, warmup = recipe.optimizer, recipe.optimizer.lr, recipe.schedule.steps, recipe.schedule.warmup
+    options = {key: value for key, value in settings.schedule_options.items() if value is not None}
     if not peak:
         return lambda step: 0.0
     try:
@@ -34,9 +30,9 @@ def learning_rates(recipe: Recipe, steps: int) -> Callable[[int], float]:
         factor = get_scheduler(settings.schedule, carrier, warmup, steps, options).lr_lambdas[0]
         factor(steps - 1)
     except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(
-            f"optimizer.schedule {settings.schedule}: {first_line(error)}. Check optimizer.schedule_options."
-        ) from None
+        cause = f"{first_line(error)}."
+        fix = "Check optimizer.schedule_options."
+        raise InputError(f"optimizer.schedule {settings.schedule}", cause, fix, key="optimizer.schedule") from None
     return lambda step: peak * factor(step - 1)
 
 

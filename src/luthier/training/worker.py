@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 
 from luthier.errors import Interrupted
-from luthier.model.quiet import quiet_libraries
+from luthier.quiet import quiet_libraries
 from luthier.runs.run import Run
 
 
@@ -18,8 +18,8 @@ def _exit_with_parent() -> None:
 def main(path: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with quiet_libraries():
-        from luthier.kernels.hardware import find_device
-        from luthier.model.world import joined_world
+        from luthier.hardware.devices import find_device
+        from luthier.hardware.world import joined_world
         from luthier.training.dry_run import time_steps
         from luthier.training.identity import require_unchanged
         from luthier.training.plan import plan_training
@@ -29,7 +29,7 @@ def main(path: str) -> None:
         with joined_world(find_device(recipe.runtime.device)) as world, suppress(Interrupted):
             plans, run = plan_training(recipe, lambda _: None), Run(path, writes=world.leads)
             if run.record.get("dry"):
-                run.emit("done", estimate=time_steps(plans, run, world))
+                run.log({"event": "done", "estimate": time_steps(plans, run, world)})
             else:
                 require_unchanged(run, plans)  # The data may have been edited since the run was planned.
                 carry_out(plans, run, world)

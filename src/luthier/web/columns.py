@@ -1,22 +1,20 @@
-"""The columns that a recipe's first file offers, and those that were detected."""
+"""The columns that a recipe's first file offers."""
 
-import re
 from itertools import islice
-from typing import Any
 
-from luthier.data.corpus import with_sources
-from luthier.data.parsing import EVIDENCE_ROWS
+from luthier.data.corpus.parsing import EVIDENCE_ROWS
+from luthier.data.corpus.preparing import with_sources
 from luthier.data.readers.any_file import read_rows, reader_of
 from luthier.data.readers.text import read_text
 from luthier.data.rows import Tally
 from luthier.data.shapes.paths import with_objects_opened
-from luthier.data.sources import find_files
+from luthier.data.sources.files import find_files
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
 
 def column_names(data: Data) -> list[str]:
-    """None for plain text, or for a file that cannot be read, which the preview then explains."""
+    """The first file's columns. There are none for plain text, or for a file that cannot be read."""
     settings = with_sources(data, data.sources, data.split)
     try:
         files = [file for source in settings.sources[:1] for file in find_files(source, Tally(), stream=data.stream)]
@@ -27,9 +25,3 @@ def column_names(data: Data) -> list[str]:
         return list(settings.sources[0].columns or dict.fromkeys(names))
     except InputError:
         return []
-
-
-def detected(plan: dict[str, Any] | None) -> tuple[str, str] | None:
-    """The prompt's and the answer's columns, if the rows were read as such pairs."""
-    pair = plan and re.match(r"prompt: (.+), answer: ([^;]+)", plan["columns"][0])
-    return (pair[1], pair[2]) if pair else None

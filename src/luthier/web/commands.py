@@ -24,17 +24,23 @@ def call_apart(function: str, **arguments: Any) -> dict[str, Any]:
     if process.returncode:
         raise RunError(f"Something unforeseen went wrong ({last_line}).")
     answer = json.loads(last_line)
+    if "refusal" in answer:
+        first, *others = (InputError(**fields) for fields in answer["refusal"])
+        raise first.with_others(others)
     if "error" in answer:
         raise RunError(answer["error"])
     return dict(answer["result"])
 
 
 def _answer(function: str) -> dict[str, Any]:
-    """A message is passed on as data, since among printed progress nothing shows where its first line is."""
+    """Call the function. An error is passed on as data, since among printed progress it could not be found."""
     try:
         with redirect_stdout(sys.stderr):
             return {"result": getattr(luthier, function)(**json.load(sys.stdin))}
-    except (InputError, RunError) as error:
+    except InputError as error:
+        names = ("key", "place", "cause", "fix")
+        return {"refusal": [{name: getattr(each, name) for name in names} for each in (error, *error.others)]}
+    except RunError as error:
         return {"error": str(error)}
 
 

@@ -26,7 +26,7 @@ FORMS = {
 
 
 def _zip_up(folder: Path) -> None:
-    """Weights hardly compress, so they are only stored."""
+    """Replace a folder by a zip file. Weights hardly compress, so they are only stored."""
     with atomic_file(folder.with_name(f"{folder.name}.zip")) as staging, zipfile.ZipFile(staging, "w") as packed:
         for path in sorted(folder.rglob("*")):
             packed.write(path, path.relative_to(folder.parent))
@@ -87,5 +87,7 @@ class ExportTab:
         try:
             report = html().exported(self._write(name, form, quant, repository))
         except Exception as error:
-            report = html().problem(explain(error).replace("Use --to merged", f'Pick "{FORMS["merged"]}"'))
+            if form == "adapter" and isinstance(error, InputError) and error.key == "export.to":
+                error = InputError(error.place, error.cause, f'Pick "{FORMS["merged"]}".')
+            report = html().problem(explain(error))
         yield {self.export: gr.update(interactive=True), self.report: report, self.downloads: self.list_downloads()}

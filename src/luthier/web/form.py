@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, get_args
 
 import yaml
 
-from luthier.errors import InputError
+from luthier.errors import InputError, blaming
 from luthier.recipe import keys
 from luthier.recipe.files import parse_yaml
 from luthier.recipe.loading import escape_separator, holds_text, unescape_separator
@@ -126,7 +126,7 @@ def _meant(field: Field, shown: Any) -> Any:
 
 
 def _write(settings: dict[str, Any], parts: list[str], value: Any) -> None:
-    """`None` removes the key, and any section that this leaves empty."""
+    """Set a nested key. `None` removes it, and any section that this leaves empty."""
     if len(parts) > 1:
         section = settings[parts[0]] if isinstance(settings.get(parts[0]), dict) else {}
         _write(section, parts[1:], value)
@@ -144,10 +144,11 @@ class Draft(NamedTuple):
 
 
 def reconcile(text: str, values: Values, settled: Values) -> Draft:
-    """Fields that differ from `settled` were edited, and win. The others follow the YAML."""
-    settings = parse_yaml(text, "recipe") or {}
+    """Bring the fields and the YAML into step. Fields that differ from `settled` were edited, and win."""
+    with blaming(""):
+        settings = parse_yaml(text, "recipe") or {}
     if not isinstance(settings, dict):
-        raise InputError("recipe: should hold keys with values, such as 'data: train.jsonl'.")
+        raise InputError("recipe", "should hold keys with values, such as 'data: train.jsonl'.", key="")
     settings = keys.expand(settings)
     edited = {path: value or FIELDS[path].empty for path, value in values.items() if value != settled.get(path)}
     if DATA.path in edited:  # Column names belong to the file that they were picked for.

@@ -4,10 +4,11 @@ import threading
 from collections import deque
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from luthier.display import amount, duration, gigabytes
-from luthier.runs.events import Event, EventReader
+from luthier.runs.event_log import EventReader
+from luthier.runs.events import EvalEvent, Event, PlanEvent, StepEvent
 from luthier.runs.history import History, thinned
 from luthier.runs.pace import Pace
 from luthier.runs.plot import Curve
@@ -17,13 +18,16 @@ from luthier.runs.run import Run
 LOG_LINES, PRINTED_BYTES = 200, 3000
 
 
+def _loss(event: StepEvent | EvalEvent, digits: int) -> str:
+    return "not finite" if event.get("loss") is None else f"{event['loss']:.{digits}f}"
+
+
 def _log_line(event: Event) -> str | None:
-    loss = "not finite" if event.get("loss") is None else f"{event['loss']:.4f}"
     match event["event"]:
         case "step":
-            return f"step {event['step']:,}/{event['steps']:,}: loss {loss}, learning rate {event['lr']:.3g}"
+            return f"step {event['step']:,}/{event['steps']:,}: loss {_loss(event, 4)}, learning rate {event['lr']:.3g}"
         case "eval":
-            return f"step {event['step']:,}: held-out loss {loss}"
+            return f"step {event['step']:,}: held-out loss {_loss(event, 4)}"
         case "checkpoint":
             return f"Saved {event['path']}"
         case "resume":
@@ -38,7 +42,7 @@ def _log_line(event: Event) -> str | None:
 class LiveRun:
     def __init__(self, path: Path) -> None:
         self.run, self.history, self.pace = Run(path), History(), Pace(0)
-        self.plan: Event = {}
+        self.plan = cast(PlanEvent, {})
         self.curves: list[Curve] = []
         self._reader, self._lock = EventReader(self.run.events_path), threading.Lock()
         self._recent: deque[Event] = deque(maxlen=LOG_LINES)
@@ -62,7 +66,7 @@ class LiveRun:
         return self
 
     def log(self) -> list[tuple[float, str]]:
-        """Newest first."""
+        """The recent events as lines with their times, newest first."""
         with self._lock:
             return [(event["time"], line) for event in reversed(self._recent) if (line := _log_line(event))]
 
@@ -86,8 +90,7 @@ class LiveRun:
                     finishes = last["time"] + pace.seconds_left
                     in_stage = " in this stage" if plan["stage"] < plan["stages"] else ""
                     facts.append((f"Time left{in_stage}", duration(pace.seconds_left)))
-                loss = "not finite" if last["loss"] is None else f"{last['loss']:.3f}"
-                facts += [("Loss", loss), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
+                facts += [("Loss", _loss(last, 3)), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
                 facts.append(("Memory", gigabytes(last["memory_bytes"])))
             if plan:
                 facts.append(("Trainable", f"{amount(plan['trainable_parameters'])} of {amount(plan['parameters'])}"))

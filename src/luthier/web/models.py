@@ -10,12 +10,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from luthier.api import libraries
-from luthier.checks import require_inputs
+from luthier.api.checks import require_inputs
 from luthier.data.samples import Turn
 from luthier.recipe.schema import BaseModelSpec, Recipe
+from luthier.runs.plans import PlanSummary
 
 if TYPE_CHECKING:
-    from luthier.results.target import Target
+    from luthier.generation.target import Target
 
 EXAMPLES_SHOWN, SECONDS_BETWEEN_PIECES = 3, 0.1
 _loading = threading.RLock()
@@ -24,32 +25,33 @@ _replier = ThreadPoolExecutor(1)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """While Transformers builds a model, it changes settings of the whole process."""
+def using_libraries() -> Iterator[None]:
+    """Let one thread at a time use them: building a model changes settings of the whole process."""
     with _loading, libraries():
         yield
 
 
 def import_libraries() -> None:
-    """Ahead of the first preview, which would otherwise wait for them."""
-    with alone():
+    """Import the libraries ahead of the first preview, which would otherwise wait for them."""
+    with using_libraries():
         import_module("luthier.training.launch")
 
 
-def describe_plans(recipe: Recipe) -> list[dict[str, Any]]:
+def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
+    """Each stage's plan, and roughly how many seconds they take in all."""
     require_inputs(recipe)
-    with alone():
+    with using_libraries():
         from luthier.training.plan import plan_training
         from luthier.training.rough_time import rough_seconds
 
         plans = plan_training(recipe, lambda _: None)
-        return [plan.describe(EXAMPLES_SHOWN) | {"rough_seconds": rough_seconds(plan)} for plan in plans]
+        return [plan.describe(EXAMPLES_SHOWN) for plan in plans], sum(map(rough_seconds, plans))
 
 
 @lru_cache(maxsize=1)
 def _target(folder: str, modified: float) -> "Target":
-    with alone():
-        from luthier.results.target import Target
+    with using_libraries():
+        from luthier.generation.target import Target
 
         target = Target(BaseModelSpec(name=folder))
         with target.base():
@@ -58,7 +60,7 @@ def _target(folder: str, modified: float) -> "Target":
 
 
 def release_memory() -> None:
-    """A run that is about to start needs it more than the last chat does."""
+    """Unload the last chat's model, for a run that is about to start."""
     if _target.cache_info().currsize:
         import torch
 
@@ -84,7 +86,7 @@ def stream_reply(
 
     def work() -> Any:
         target = _target(folder, modified)
-        from luthier.results.conversation import reply
+        from luthier.generation.conversation import reply
 
         return reply(target, turns, on_text=note, **options)
 

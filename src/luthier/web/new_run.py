@@ -14,14 +14,15 @@ from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.schema import Recipe
 from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.plans import PlanSummary
 from luthier.runs.run import require_unused
 from luthier.web import form, models
-from luthier.web.columns import column_names, detected
+from luthier.web.columns import column_names
 from luthier.web.commands import call_apart
 from luthier.web.confinement import require_confined
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
 from luthier.web.new_run_layout import NewRunLayout
-from luthier.web.problems import UNUSED_PASTE, Problem, locate
+from luthier.web.problems import Problem, UnusedPaste, locate
 from luthier.web.workspace import Workspace
 
 # The page reloads itself when the server comes back, which must not empty the form.
@@ -33,7 +34,7 @@ SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
 
 
 def _unsettled(text: str) -> tuple[str, str]:
-    """A field that was filled in while the draft was being recalled then counts as edited, and wins over it."""
+    """The recalled draft, with every filled-in field counted as edited so that it wins over the draft."""
     return text, json.dumps(form.EMPTY)
 
 
@@ -45,7 +46,7 @@ class NewRunTab(NewRunLayout):
         self.notices = {*self.problems.values(), *(fold for folds in self.folds.values() for fold in folds)}
 
     def connect(self, page: Any, show_run: Any) -> None:
-        """`show_run` is a component that takes the name of a run that has been started."""
+        """Wire up the controls. `show_run` is a component that takes the name of a run that has been started."""
         edits = [self.yaml.blur]
         for control in self.controls.values():
             edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.change]
@@ -69,7 +70,7 @@ class NewRunTab(NewRunLayout):
             try:
                 yield ready | {show_run: self._start(typed)} | self._show(None)
             except Exception as error:
-                yield ready | self._blame(error, typed)
+                yield ready | self._show(locate(error))
 
         self.start.click(start, everything, self.notices | {self.start, show_run}, **AS_TYPED).then(
             None, js=SCROLL_TO_PROBLEM
@@ -83,9 +84,10 @@ class NewRunTab(NewRunLayout):
         return {self.data, self.controls["model.start_from"]}
 
     def list_choices(self) -> Update:
-        starts = []
+        starts: list[str] = []
         for name, run in self.workspace.runs().items():
-            starts += [name] * run.output.is_dir()
+            if run.output.is_dir():
+                starts.append(name)
             starts += [self.workspace.name_of(checkpoint.path) for checkpoint in list_checkpoints(run.path)]
         return {
             self.data: gr.update(choices=self.workspace.files()[0]),
@@ -109,9 +111,6 @@ class NewRunTab(NewRunLayout):
             shown[self.problems[problem.section]] = html().problem(problem.text)
             shown |= {fold: gr.update(open=True) for fold in self.folds[problem.section]}
         return shown
-
-    def _blame(self, error: Exception, typed: Update) -> Update:
-        return self._show(locate(explain(error), self._values(typed)))
 
     def _settle(self, typed: Update) -> Update:
         try:
@@ -143,12 +142,11 @@ class NewRunTab(NewRunLayout):
     def _take_pasted(self, text: str) -> Update:
         return self._take(self.workspace.add_pasted, text or "", "paste")
 
-    def _offer_columns(self, recipe: Recipe, plan: dict[str, Any] | None) -> Update:
+    def _offer_columns(self, recipe: Recipe, plan: PlanSummary | None) -> Update:
+        detected = (" + ".join(plan["prompt_columns"]) or None, plan["answer_column"]) if plan else (None, None)
         data, names = recipe.data, column_names(recipe.data)
         offers: Update = {self.columns: gr.update(visible=True)}
-        for field, chosen, found in zip(
-            (form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected(plan) or (None, None), strict=True
-        ):
+        for field, chosen, found in zip((form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected, strict=True):
             found = None if chosen else found
             others = dict.fromkeys(name for name in (*names, chosen) if name and name != found)
             offers[self.controls[field.path]] = gr.update(
@@ -164,9 +162,11 @@ class NewRunTab(NewRunLayout):
 
     def _require_ready(self, recipe: Recipe, typed: Update) -> None:
         if not self.workspace.has_pasted(typed[self.pasted] or ""):
-            raise InputError(UNUSED_PASTE)
+            raise UnusedPaste
         if not recipe.data.sources and not recipe.stages:
-            raise InputError("No data yet. Drop a file, choose one, or paste some text.")
+            raise InputError(
+                cause="No data yet.", fix="Drop a file, choose one, or paste some text.", key="data.sources"
+            )
         require_unused(recipe.out)
 
     def _obstacle(self, recipe: Recipe, typed: Update) -> Update:
@@ -174,7 +174,7 @@ class NewRunTab(NewRunLayout):
         try:
             self._require_ready(recipe, typed)
         except InputError as error:
-            return self._blame(error, typed)
+            return self._show(locate(error))
         return self._show(None)
 
     def _preview(self, typed: Update) -> Iterator[Update]:
@@ -186,14 +186,14 @@ class NewRunTab(NewRunLayout):
                 yield cleared | self._show(None) | {self.preview: html().welcome()}
                 return
             yield self._obstacle(recipe, typed) | {self.estimate: html().busy("Reading the data…")}
-            plans = models.describe_plans(recipe)
+            plans, seconds = models.describe_plans(recipe)
         except Exception as error:
-            problem = locate(explain(error), self._values(typed))
+            problem = locate(error)
             offers = self._offer_columns(recipe, None) if recipe else {}
             yield cleared | offers | self._show(problem) | {self.preview: html().no_preview()}
             return
         yield self._offer_columns(recipe, plans[0]) | {
-            self.estimate: html().estimate(plans),
+            self.estimate: html().estimate(plans, seconds),
             self.preview: html().preview(plans, train_command(recipe)),
             self.measure: gr.update(visible=True),
             self.measured: "",
@@ -203,7 +203,8 @@ class NewRunTab(NewRunLayout):
         yield {self.measure: gr.update(interactive=False), self.measured: html().busy("Timing a few steps…")}
         try:
             if any(run.status == "running" for run in self.workspace.runs().values()):
-                raise InputError("A run is training, and measuring would take memory from it. Try when it has ended.")
+                cause = "A run is training, and measuring would take memory from it."
+                raise InputError(cause=cause, fix="Try when it has ended.")
             models.release_memory()
             self._allowed_recipe(settings := self._draft(typed).settings)
             shown = html().measured(call_apart("dry_run", config=settings))
@@ -215,5 +216,5 @@ class NewRunTab(NewRunLayout):
         settings = self._draft(typed).settings
         self._require_ready(self._allowed_recipe(settings), typed)
         models.release_memory()
-        with models.alone():
+        with models.using_libraries():
             return self.workspace.name_of(luthier.train(config=settings, detach=True, queue=True))

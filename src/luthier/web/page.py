@@ -16,7 +16,7 @@ KEEP_IN_ADDRESS = "(run) => { if (run) history.replaceState(null, '', '?run=' + 
 
 
 def look() -> dict[str, Any]:
-    """With the system's fonts, so that nothing is fetched from elsewhere."""
+    """The page's theme, with the system's fonts so that nothing is fetched from elsewhere."""
     own, shared = files("luthier.web") / "templates", files("luthier.runs") / "templates"
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     return {

@@ -1,7 +1,7 @@
 """The Runs tab: every run in the workspace, and one of them live."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -32,13 +32,13 @@ def overlay(runs: Sequence[LiveRun]) -> list[Curve]:
     if len(runs) == 1:
         return runs[0].curves
     return [
-        curve._replace(colour=colour, label=live.run.path.name + ", held out" * curve.marked)
+        curve._replace(colour=colour, label=f"{live.run.path.name}, held out" if curve.marked else live.run.path.name)
         for live, colour in zip(runs, cycle(COLOURS))
         for curve in live.curves
     ]
 
 
-def _listed(run: Run) -> dict[str, Any]:
+def _listed(run: Run) -> Mapping[str, object]:
     try:
         return overview(run)
     except Exception:  # One damaged run must not hide the others.
@@ -84,12 +84,12 @@ class RunsTab:
         self.resume.click(self._resume, self.selected, [self.problem, self.resume], **QUIETLY)
 
     def shown_run(self, selected: str | None) -> str | None:
-        """The newest, until one is picked."""
+        """The selected run, or else the newest."""
         names = list(self.workspace.runs())
         return selected if selected in names else next(iter(names), None)
 
     def _look(self, selected: str, others: list[str] | None, sent: str) -> Update:
-        """Only what has changed is sent, so that an open list or a selection of text is left alone."""
+        """The views that have changed. The others are not sent, so that an open list is left alone."""
         views, before = self._views(selected, others), json.loads(sent)
         now = {str(view._id): digest(content)[:8] for view, content in views.items()}
         changed = {view: content for view, content in views.items() if before.get(str(view._id)) != now[str(view._id)]}
@@ -147,7 +147,7 @@ class RunsTab:
             run = self.workspace.run(self.shown_run(selected))
             require_no_remote_code(run.recipe)
             models.release_memory()
-            with models.alone():
+            with models.using_libraries():
                 luthier.resume(run, detach=True, queue=True)
         except Exception as error:
             problem = html().problem(explain(error))

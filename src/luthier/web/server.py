@@ -24,11 +24,12 @@ def _require_free(host: str, port: int) -> None:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise InputError(f"Cannot listen on {host}, port {port} ({cause}). Pick another --port or --host.") from None
+        fix = "Pick another --port or --host."
+        raise InputError(cause=f"Cannot listen on {host}, port {port} ({cause}).", fix=fix) from None
 
 
 def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int) -> None:
-    """Until Ctrl-C or SIGTERM. Runs are processes of their own, and go on."""
+    """Serve the page until Ctrl-C or SIGTERM. Runs are processes of their own, and go on."""
     _require_free(host, port)
     os.chdir(root)  # A recipe's relative paths then mean what they would in a terminal there.
     address = f"[{host}]" if ":" in host else host

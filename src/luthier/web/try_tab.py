@@ -18,7 +18,7 @@ SIDES = ("tuned", "base")
 
 
 def _turns(exchanges: list[Exchange], side: str) -> list[Turn]:
-    """Each model remembers its own replies."""
+    """The conversation as one of the models has had it, with its own replies."""
     turns = [
         Turn(role, each[key] or "") for each in exchanges for role, key in (("user", "message"), ("assistant", side))
     ]
@@ -59,14 +59,16 @@ class TryTab:
         try:
             folder = self.workspace.weights(typed[self.run])
             if not message.strip():
-                raise InputError("The message is empty. Write one first.")
+                raise InputError(cause="The message is empty.", fix="Write one first.")
             yield {self.conversation: html().conversation(exchanges), self.message: "", self.problem: ""}
             for side in SIDES:
                 options |= {"base": side == "base", "max_new_tokens": int(typed[self.length])}
                 pieces = models.stream_reply(str(folder), folder.stat().st_mtime, _turns(exchanges, side), **options)
                 with closing(pieces):
                     for text, is_cut in pieces:
-                        exchange |= {side: text or None, "cut": exchange["cut"] + [side] * is_cut}
+                        exchange[side] = text or None
+                        if is_cut and side not in exchange["cut"]:
+                            exchange["cut"].append(side)
                         yield {self.conversation: html().conversation(exchanges)}
                 exchange[side] = exchange[side] or ""
         except Exception as error:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from luthier.data.prompt_template import load_template
+from luthier.data.chat.prompt_template import load_template
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import data_suffix
 from luthier.errors import InputError
@@ -45,7 +45,7 @@ class Workspace:
     upload_mb: int
 
     def holds(self, name: str | Path) -> bool:
-        """Links are followed. Hidden files, such as `.env`, do not count."""
+        """Whether a path lies in the workspace once links are followed. Hidden files, such as `.env`, do not."""
         path = Path(os.path.realpath(self.root / os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on ~unknown)
         return path.is_relative_to(self.root) and not any(part[0] == "." for part in path.relative_to(self.root).parts)
 
@@ -67,12 +67,14 @@ class Workspace:
         return [name for name in templates if not templates[name]], [name for name in templates if templates[name]]
 
     def runs(self) -> dict[str, Run]:
-        """Newest first."""
+        """The runs by name, newest first."""
         return {self.name_of(run): run for run in reversed(find_runs(self.root)) if self.holds(run.path)}
 
     def run(self, name: str | None) -> Run:
-        if not name or not self.holds(name) or not is_run(self.root / name):
-            raise InputError(f"{name}: is not a run in this workspace." if name else "Pick a run first.")
+        if not name:
+            raise InputError(cause="No run is picked.", fix="Pick a run first.")
+        if not self.holds(name) or not is_run(self.root / name):
+            raise InputError(name, "is not a run in this workspace.")
         return Run.open(self.root / name)
 
     def latest_weights(self, run: Run) -> Path | None:
@@ -83,11 +85,11 @@ class Workspace:
 
     def weights(self, name: str | None) -> Path:
         if (folder := self.latest_weights(self.run(name))) is None:
-            raise InputError(f"{name}: has no weights to use yet. Let it finish, or stop it.")
+            raise InputError(name, "has no weights to use yet.", "Let it finish, or stop it.")
         return folder
 
     def _keep(self, staging: Path, name: str) -> str:
-        """Under a new name if this one is taken, since a run may still depend on the earlier file."""
+        """Keep an upload, under a new name if its own is taken: a run may depend on the earlier file."""
         stem, dot, suffixes = name.partition(".")
         for path in (staging.with_name(each + dot + suffixes) for each in numbered(stem)):
             if not os.path.lexists(path):
@@ -117,9 +119,10 @@ class Workspace:
     def add_pasted(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
         if not text.strip():
-            raise InputError("The box is empty. Paste some rows into it first.")
+            raise InputError(cause="The box is empty.", fix="Paste some rows into it first.")
         if len(content) > self.upload_mb * MEGABYTE:
-            raise InputError(f"The text is over {self.upload_mb:,} MB. Put it in the workspace as a file instead.")
+            cause = f"The text is over {self.upload_mb:,} MB."
+            raise InputError(cause=cause, fix="Put it in the workspace as a file instead.")
         staging = self._staging()
         staging.write_bytes(content)
         return self._keep(staging, "pasted.json" if _is_json(text.strip()) else "pasted.txt")

@@ -18,7 +18,7 @@ Tools = Sequence[dict[str, Any]]
 
 
 def _with_stand_ins(value: Any, spellings: dict[str, str]) -> Any:
-    """A template would print 4.50 as 4.5. So it is given a whole number, which `spellings` maps back."""
+    """The value with stand-ins for numbers such as 4.50, which a template would print as 4.5."""
     if isinstance(value, dict):
         return {key: _with_stand_ins(item, spellings) for key, item in value.items()}
     if isinstance(value, list):
@@ -68,11 +68,10 @@ class ChatFormat:
         try:
             _, found, ending = self.render([QUESTION, Turn("assistant", MARK)]).partition(MARK)
         except BadRow as error:
-            raise InputError(
-                f"{tokenizer.name_or_path}: for one question and answer, {error}. Use another, with --template."
-            ) from None
+            cause = f"for one question and answer, {error}."
+            raise InputError(tokenizer.name_or_path, cause, "Use another, with --template.") from None
         if not found:
-            raise InputError(f"{tokenizer.name_or_path}: its chat template leaves out answers. Use --template.")
+            raise InputError(tokenizer.name_or_path, "its chat template leaves out answers.", "Use --template.")
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         end_token = min(
             (token for token in added if token in ending), key=lambda t: (ending.index(t), -len(t)), default=None

@@ -30,7 +30,7 @@ def _supplied(conversation: Conversation) -> Iterator[tuple[str, str]]:
 
 
 def _times_in(texts: list[str], piece: str) -> int:
-    """A template may write a piece as it is, as JSON, or as Python does."""
+    """How often a piece is in the text: as it is, as JSON, or as Python prints it."""
     spellings = {piece, json.dumps(piece)[1:-1], json.dumps(piece, ensure_ascii=False)[1:-1], repr(piece)[1:-1]}
     return sum(text.count(spelling) for text in texts for spelling in spellings)
 

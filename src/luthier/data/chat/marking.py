@@ -125,7 +125,7 @@ def _note_moved(tally: Tally) -> None:
 def _answers_only(
     chat: ChatFormat, conversation: Conversation, trained: list[int], whole: str, fits: FitsLimit, tally: Tally
 ) -> tuple[list[MarkedText], int]:
-    """Also returns the index of the last turn that the texts reach."""
+    """The texts that train only answers, and the index of the last turn that they reach."""
     texts, together = [], MarkedText(whole, [], templated=True)
     answers = list(zip(trained, _answers(chat, conversation, trained, whole, fits), strict=False))
     for index, answer in answers:

@@ -7,7 +7,7 @@ from luthier.data.samples import Turn
 
 
 class Splitter:
-    """Knows the fixed text around turns, from rendering some."""
+    """Splits a rendered conversation into turns, by the fixed text that the template puts around them."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self.start_token, self.end_token = chat.tokenizer.bos_token or "", chat.end_token
@@ -24,7 +24,7 @@ class Splitter:
         self.around_system = between("system", "user", "assistant")[:2] if chat.abilities.system else None
 
     def _bare(self, text: str) -> str:
-        """Without a start token. Some tokenizers use theirs to open every turn."""
+        """The text without a start token, which some tokenizers use to open every turn."""
         return text.lstrip().removeprefix(self.start_token).lstrip()
 
     def _opening(self, text: str) -> tuple[list[Turn], str] | None:

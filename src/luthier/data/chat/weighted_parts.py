@@ -27,7 +27,7 @@ def _bracketed(turn: Turn) -> Turn:
 
 
 def bracket(conversation: Conversation, *, everything: bool) -> Conversation:
-    """The conversation itself if no part has a weight of its own. With `everything`, prompts have weights too."""
+    """Put brackets around each part that has a weight of its own. With `everything`, in prompts too."""
 
     def is_weighted(turn: Turn) -> bool:
         return bool(turn.parts) or (everything and turn.weight != 1)

@@ -42,7 +42,7 @@ ROWS_BETWEEN_CHECKS = 256
 def require_known_type(name: str, suffix: str) -> None:
     if suffix not in READERS:
         advice = CONVERSIONS.get(suffix, f"Save it as one of: {', '.join(READERS)}; or rename it, if it is one.")
-        raise InputError(f"{name}: cannot read this type of file. {advice}")
+        raise InputError(name, "cannot read this type of file.", advice)
 
 
 def _holds_json(head: str) -> bool:
@@ -61,12 +61,10 @@ def _naming_damage(file: DataFile) -> Iterator[None]:
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
         if type(error).__module__.startswith(("httpx", "huggingface_hub")):  # Skipping would lose sound rows.
-            cause = hub_refusal(error, "data set") or f"cannot be fetched ({first_line(error)}). Check the connection."
-            raise InputError(f"{file.name}: {cause}") from error
-        raise DamagedFile(
-            f"{file.name}: cannot be read as {file.suffix} ({first_line(error)}). "
-            "Check that the file is whole and that its extension is right."
-        ) from error
+            failure = InputError(file.name, f"cannot be fetched ({first_line(error)}).", "Check the connection.")
+            raise hub_refusal(error, file.name, "data set") or failure from error
+        fix = "Check that the file is whole and that its extension is right."
+        raise DamagedFile(file.name, f"cannot be read as {file.suffix} ({first_line(error)}).", fix) from error
 
 
 def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:

@@ -12,7 +12,7 @@ BATCH_ROWS = 512
 
 
 def without_padding_keys(value: Any) -> Any:
-    """Arrow gives every object the keys of all others in its column, as nulls."""
+    """The value without the null keys that Arrow adds so that a column's objects all have the same."""
     if isinstance(value, dict):
         return {key: without_padding_keys(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and any(isinstance(item, dict | list) for item in value[:2]):
@@ -21,7 +21,7 @@ def without_padding_keys(value: Any) -> Any:
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """`datasets` stores a class label as a number, and its names in the schema."""
+    """The names of each column's class labels, which `datasets` stores as numbers."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     return {
         column: feature["names"]

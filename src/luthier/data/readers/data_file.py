@@ -59,15 +59,13 @@ class DataFile:
         try:
             return file_digest(self.path) if self.path else f"{self.revision}/{self.name}"
         except OSError as error:
-            raise InputError(f"{self.name}: cannot be read ({error.strerror}). Check its permissions.") from None
+            raise InputError(self.name, f"cannot be read ({error.strerror}).", "Check its permissions.") from None
 
     def require_unchanged(self, fingerprint: str | None = None) -> None:
         """Refuse a file that was edited after it was found. Given a fingerprint, also compare its content."""
         if (self.path and _stamp(self.path) != self.stamp) or (fingerprint and self.fingerprint() != fingerprint):
-            raise InputError(
-                f"{self.name}: has changed while it was being read. Start again when nothing is writing to it, "
-                "or restore it to resume a run that streams it."
-            )
+            fix = "Start again when nothing is writing to it, or restore it to resume a run that streams it."
+            raise InputError(self.name, "has changed while it was being read.", fix)
 
     @property
     def suffix(self) -> str:
@@ -83,7 +81,7 @@ class DataFile:
 
     @contextmanager
     def open_text(self, encoding: str | None, tally: Tally) -> Iterator[io.TextIOWrapper]:
-        """Line ends become \\n. Undecodable bytes become surrogates, which fail the row that holds them."""
+        """Open the file as text. Undecodable bytes become surrogates, which fail the row that holds them."""
         with self.open_bytes() as stream:
             head = stream.read(SNIFF_BYTES)
             stream.seek(0)
@@ -92,7 +90,8 @@ class DataFile:
             try:
                 text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
             except LookupError:
-                raise InputError(f"data.encoding: {encoding!r} is not a text encoding. Try cp1252.") from None
+                cause = f"{encoding!r} is not a text encoding."
+                raise InputError("data.encoding", cause, "Try cp1252.", key="data.encoding") from None
             yield text
 
 

@@ -21,7 +21,7 @@ OPEN_QUOTE = 'has a quotation mark that is not closed where its cell ends. Insid
 def _physical_lines(text: IO[str], name: str, skipped: int) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), skipped + 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{name}, line {number}: {TOO_LARGE}. Split it.")
+            raise InputError(f"{name}, line {number}", f"{TOO_LARGE}.", "Split it.")
         yield line
 
 
@@ -51,7 +51,7 @@ def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tall
         except csv.Error as error:
             cause = TOO_LARGE if "field limit" in str(error) else OPEN_QUOTE
             if len(record) > 1:  # Skipping would take every swallowed line with it.
-                raise InputError(f"{place}: {cause}.") from None
+                raise InputError(place, f"{cause}.") from None
             yield Line(place, [], cause)
             continue
         if len(record) > 1 and not doubted and _swallows_rows(record, cells, dialect["delimiter"]):

@@ -35,8 +35,10 @@ def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
     matches = list(from_bytes(sample, cp_isolation=WIDE if is_wide else CODE_PAGES, preemptive_behaviour=False))
     if not matches:
         raise InputError(
-            f"{name}: is binary, or text in an unknown encoding. Check the file and its extension. "
-            "Save text as UTF-8, or name its encoding, for example --set data.encoding=koi8-r"
+            name,
+            "is binary, or text in an unknown encoding.",
+            "Check the file and its extension. Save text as UTF-8, or name its encoding, for example --set "
+            "data.encoding=koi8-r",
         )
     tidy = [each for each in matches if each.chaos <= min(other.chaos for other in matches) + AS_GOOD]
     fluent = [each for each in tidy if each.coherence >= max(other.coherence for other in tidy) - AS_GOOD]

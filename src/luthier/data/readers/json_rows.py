@@ -55,7 +55,7 @@ def _lines(text: IO[str], name: str) -> Iterator[Row]:
         if len(line) > MAX_ROW_CHARACTERS:
             yield Row(place, {}, TOO_LARGE)
             if not line.endswith("\n") and len(text.readline(MOST_SKIPPED_CHARACTERS)) == MOST_SKIPPED_CHARACTERS:
-                raise DamagedFile(f"{place}: has no end within {MOST_SKIPPED_CHARACTERS:,} characters. Split it.")
+                raise DamagedFile(place, f"has no end within {MOST_SKIPPED_CHARACTERS:,} characters.", "Split it.")
         elif line := line.lstrip("\ufeff").strip():
             try:
                 value = DECODER.decode(line)
@@ -93,7 +93,7 @@ class _Scanner:
         return found
 
     def fail(self, cause: str, lines_on: int = 0) -> InputError:
-        return DamagedFile(f"{self.name}, line {self.line + lines_on}: {cause}. Correct the JSON there.")
+        return DamagedFile(f"{self.name}, line {self.line + lines_on}", f"{cause}.", "Correct the JSON there.")
 
     def value(self, limit: int) -> tuple[str, Any]:
         self.peek()
@@ -144,7 +144,7 @@ def unwrap(whole: dict[str, Any], name: str, split: str | None, tally: Tally) ->
     if lists:
         key = lists[0] if len(lists) == 1 else split or "train"
         if key not in lists:
-            raise InputError(f"{name}: holds several lists of rows: {', '.join(lists)}. Pick one with --split.")
+            raise InputError(name, f"holds several lists of rows: {', '.join(lists)}.", "Pick one with --split.")
         if len(whole) > 1:
             tally.warn(f"{name}: the rows under '{key}' are read; not used: {', '.join(k for k in whole if k != key)}.")
         yield from (as_row(f"{name}, {key}[{index}]", item) for index, item in enumerate(whole[key]))

@@ -30,7 +30,7 @@ class Line(NamedTuple):
 
 
 def _first_line_of_table(top: list[Line]) -> int:
-    """Titles above a table fill one cell. So does the header of a table with one column."""
+    """Where the table begins, below any titles. They fill one cell, as does a one-column header."""
     if plain_name("".join(top[0].cells)) in TEXTS:
         return 0
     wide = [index for index, line in enumerate(top) if line.filled > 1]
@@ -93,7 +93,7 @@ def _column_names(line: Line) -> list[str]:
     names = [title or f"column {index}" for index, title in enumerate(titles, 1)]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"{line.place}: two columns are called {twice!r}. Rename one of them.")
+        raise InputError(line.place, f"two columns are called {twice!r}.", "Rename one of them.")
     return names
 
 
@@ -107,7 +107,7 @@ def table_rows(
         return
     start = _first_line_of_table(top[:LINES_SEARCHED_FOR_HEADER])
     if broken := next((line for line in top[: start + 1] if line.problem), None):
-        raise InputError(f"{broken.place}: {broken.problem}.")
+        raise InputError(broken.place, f"{broken.problem}.")
     first, rest = top[start], top[start + 1 :]
     has_header = _is_header(first.cells, [line.cells for line in rest], settings)
     if start:

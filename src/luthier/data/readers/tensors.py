@@ -13,7 +13,7 @@ from luthier.recipe.schema import Data
 
 def _plain(value: Any, name: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
-        raise InputError(f"{name}: {TOO_DEEP}.")
+        raise InputError(name, f"{TOO_DEEP}.")
     if isinstance(value, dict):
         return {str(key): _plain(item, name, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -34,14 +34,12 @@ def read_tensors(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         try:
             content = torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
-            raise DamagedFile(
-                f"{file.name}: is damaged, or holds Python objects, which could run code, so it is not loaded. "
-                "Save only tensors, lists, dicts, numbers and text."
-            ) from None
+            cause = "is damaged, or holds Python objects, which could run code, so it is not loaded."
+            raise DamagedFile(file.name, cause, "Save only tensors, lists, dicts, numbers and text.") from None
     if isinstance(content, dict):
         yield from unwrap(_plain(content, file.name), file.name, settings.split, tally)
     elif isinstance(content, list | tuple) or getattr(content, "ndim", 0) == 2:
         for index, item in enumerate(content):
             yield as_row(f"{file.name}, item {index}", _named(_plain(item, file.name)), check_depth=False)
     else:
-        raise DamagedFile(f"{file.name}: should hold a list of rows with input_ids, but holds {content!r:.60}.")
+        raise DamagedFile(file.name, f"should hold a list of rows with input_ids, but holds {content!r:.60}.")

@@ -30,7 +30,7 @@ def _parts(text: IO[str], name: str) -> Iterator[Row]:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Spaces at the end of a separator's line cannot be seen, so they do not count."""
+    """Split a text at a separator. Spaces at the end of its line cannot be seen, so they do not count."""
     if separator.strip() and separator.endswith("\n"):
         return re.split(re.escape(separator[:-1]) + r"[ \t]*\n", text)
     return text.split(separator)
@@ -42,7 +42,7 @@ def _pasted(text: IO[str], name: str, separators: Separators) -> Iterator[Row]:
         more = text.read(PART_CHARACTERS)
         *examples, pending = _split(pending + more, separators.examples)
         if len(pending) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{name}, line {line}: {TOO_LARGE}. Check data.separators.examples.")
+            raise InputError(f"{name}, line {line}", f"{TOO_LARGE}.", "Check data.separators.examples.")
         for example in examples if more else [*examples, pending.removesuffix(separators.examples.rstrip("\n"))]:
             sides = _split(example, separators.answer)
             if len(sides) == 2:

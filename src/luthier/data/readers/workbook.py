@@ -48,7 +48,7 @@ def _top_rows(sheet: Any) -> list[list[str]]:
 
 
 def _likeness_to_data(top: list[list[str]], settings: Data) -> int:
-    """Higher for a sheet that is likelier to hold the rows than notes about them."""
+    """A score that is higher for a sheet of rows than for one of notes about them."""
     cells = [cell for row in top[:-1] for cell in row]
     named = {plain_name(name) for name in named_columns(settings)}
     if named and named <= set(map(plain_name, cells)):
@@ -64,7 +64,7 @@ def _choose_sheet(workbook: Any, file: DataFile, settings: Data, tally: Tally) -
     if file.sheet is not None:
         if file.sheet not in tops:
             hint = did_you_mean(file.sheet, tops)
-            raise InputError(f"{file.name}: has no sheet {file.sheet!r}.{hint} Found: {', '.join(tops)}.")
+            raise InputError(file.name, f"has no sheet {file.sheet!r}.{hint} Found: {', '.join(tops)}.")
         return file.sheet
     chosen = max(tops, key=lambda name: _likeness_to_data(tops[name], settings), default=None)
     if others := [name for name in tops if name != chosen]:

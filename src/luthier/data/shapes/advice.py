@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import replace
+from typing import Any
 
 from luthier.data.shapes import names
 from luthier.data.shapes.paths import with_objects_opened
@@ -27,8 +28,12 @@ def _by_last_name(columns: list[str], known: tuple[str, ...]) -> list[str]:
     return [each for name in known for each in columns if names.plain_name(each.rpartition(".")[2]) == name]
 
 
+def _are_categories(values: list[Any]) -> bool:
+    return not is_prose(values) and len(set(map(str, values))) <= max(3, len(values) / 2)
+
+
 def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
-    """`None` if several are equally unlikely: a wrong guess would be copied, and trained."""
+    """The column to offer as the answer. `None` among equals: a wrong guess would be copied, and trained."""
     worded = [column for column in candidates if names.has_word(column, ("answer", "correct", "reply", "response"))]
     named = (
         _by_last_name(candidates, (*names.ANSWERS, *names.KEYS)) or worded or _by_last_name(candidates, names.LABELS)
@@ -36,7 +41,9 @@ def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
     if named or len(candidates) == 1:
         return (named or candidates)[0]
     texts = [column for column in candidates if text_in(evidence.values(column))]
-    return next(iter(_by_last_name(texts, names.TEXTS)), None)
+    categories = [column for column in texts if not column.isdecimal() and _are_categories(evidence.values(column))]
+    # Where all are categories, predicting any of them is a sensible task.
+    return next(iter(_by_last_name(texts, names.TEXTS) or (categories if categories == candidates else ())), None)
 
 
 def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
@@ -87,15 +94,12 @@ def _header_advice(evidence: Evidence, has_header: bool) -> list[str]:
 
 
 def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause: str = "") -> UnknownColumns:
-    """`prompts` and `answers` are the likeliest columns, as far as any are known."""
+    """The question to ask about a file. `prompts` and `answers` are the likeliest columns, if any."""
     evidence = replace(evidence, rows=[with_objects_opened(row) for row in evidence.rows])
     has_header = evidence.columns != [str(number) for number in range(1, len(evidence.columns) + 1)]
     if not has_header:
         cause = ", since it has no header. Columns go by number"
-    lines = [
-        f"{evidence.file}: cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}."
-    ]
-    lines += _header_advice(evidence, has_header)
+    lines = _header_advice(evidence, has_header)
     if pair := _sensible_pair(evidence, prompts, answers):
         lines.append(f"Name them, for example: {flags(*pair)}")
     elif len(usable := [column for column in evidence.columns if _could_be_trained(evidence, column)]) > 2:
@@ -109,4 +113,5 @@ def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause:
     texts = evidence.named(names.TEXTS) or (evidence.columns if len(evidence.columns) == 1 else [] if pair else prose)
     if texts and isinstance(evidence.values(texts[0])[:1] and evidence.values(texts[0])[0], str):
         lines.append(f"{'Or' if pair else 'To'} train on plain text: --format text --answer {shlex.quote(texts[0])}")
-    return UnknownColumns("\n".join(lines))
+    cause = f"cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}."
+    return UnknownColumns(evidence.file, cause, "".join(f"\n{line}" for line in lines))

@@ -77,7 +77,7 @@ def _untagged(turn: Turn) -> list[Turn]:
 
 
 def with_tags_read(turns: list[Turn]) -> list[Turn]:
-    """Calls and results that are written into the text in Hermes's tags become calls and results."""
+    """The turns, with calls and results that are written as Hermes's tags read as such."""
     return [each for turn in turns for each in _untagged(turn)]
 
 
@@ -89,7 +89,7 @@ def _goes_on(earlier: Turn, turn: Turn) -> bool:
 
 
 def with_calls_joined(turns: list[Turn]) -> list[Turn]:
-    """Calls that follow the assistant's own turn are part of it. Apart, the model would learn to stop before them."""
+    """Join calls to the assistant's turn before them. Apart, the model would learn to stop before them."""
     joined = turns[:1]
     for turn in turns[1:]:
         if _goes_on(earlier := joined[-1], turn):

@@ -129,7 +129,7 @@ def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
 
 
 def guess_pair(evidence: Evidence) -> Pair | None:
-    """`None` if nothing suggests an answer column."""
+    """The prompt's and the answer's columns, or `None` if nothing suggests an answer column."""
     prompts = named_prompts(evidence)
     answers = _guess_answers(evidence, prompts)
     if not prompts:
@@ -142,8 +142,7 @@ def guess_pair(evidence: Evidence) -> Pair | None:
     if len(answers) > 1:
         raise ambiguous(evidence, prompts, answers)
     if answers[0] in prompts:
-        raise InputError(
-            f"{evidence.file}: {answers[0]} is both the prompt and the answer. Name two different columns."
-        )
+        cause = f"{answers[0]} is both the prompt and the answer."
+        raise InputError(evidence.file, cause, "Name two different columns.")
     labels = options.labels_among(prompts) if checks_values else {}
     return Pair(prompts, answers[0], options.numbered_as_answered(evidence, labels, answers[0]))

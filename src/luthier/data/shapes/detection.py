@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from luthier.data.prompt_template import load_template
+from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import MOST_NAMED, Drop, Tally
 from luthier.data.samples import Sample
 from luthier.data.shapes import columns, dialogue, names, token_ids
@@ -47,7 +47,7 @@ def _chat(evidence: Evidence) -> Shape | None:
         # Reading such a column as turns gives the most exact message about what is wrong with it.
         found = named if evidence.settings.format == "chat" or not evidence.named(names.ANSWERS) else []
     if len(found) > 1:
-        raise InputError(f"{evidence.file}: {' and '.join(found)} hold conversations. Pick one: --prompt {found[0]}")
+        raise InputError(evidence.file, f"{' and '.join(found)} hold conversations.", f"Pick one: --prompt {found[0]}")
     if not found:
         return None
     turns, answers = evidence.typical(found[0]), evidence.named(names.ANSWERS)
@@ -161,6 +161,8 @@ def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
     settings, unused = evidence.settings, _unused_columns(shape, evidence)
     more = f" and {len(unused) - MOST_NAMED:,} more" if len(unused) > MOST_NAMED else ""
     description = shape.description + (f"; not used: {', '.join(unused[:MOST_NAMED])}{more}" if unused else "")
+    tally.has_unused_columns |= bool(unused)
+    tally.pair = tally.pair if tally.shapes else list(shape.pair)
     for remark in shape.remarks:
         tally.warn(remark)
     if (shape.name, description) not in tally.shapes:

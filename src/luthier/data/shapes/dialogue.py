@@ -32,7 +32,7 @@ PLURALS = ("answers", "outputs", "responses", "completions", "targets")
 ReadTurns = Callable[[Fields, Tally], list[Turn]]
 
 
-class Surroundings:
+class RowExtras:
     """The columns beside the turns: system prompt, earlier exchanges, tools and reasoning."""
 
     def __init__(self, evidence: Evidence, taken: list[str]) -> None:
@@ -154,24 +154,24 @@ def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, s
 
 
 def as_context(turns: list[Turn]) -> list[Turn]:
-    """Answers that are part of a prompt are not trained."""
+    """The turns with their answers left untrained, as those inside a prompt are."""
     return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
 
 
 def chat_shape(evidence: Evidence, column: str, prompts: list[str]) -> Shape:
-    """`prompts` is the conversation's column, alone or with others that join its first question."""
+    """The shape of rows with a conversation. `prompts` is its column, and any that join its first question."""
     remarks: tuple[str, ...] = ()
     if evidence.settings.checks_values and not evidence.settings.prompt:
         prompts, remarks = with_needed_prose(evidence, prompts, None, asks=False, by_name_only=True)
-    surroundings, read_turns = Surroundings(evidence, prompts), prompt_reader(evidence, prompts, {})
+    extras, read_turns = RowExtras(evidence, prompts), prompt_reader(evidence, prompts, {})
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         value = field(fields, column)
         joins = len(prompts) > 1 and holds_turns(_turns_in(value))
         turns = read_turns(fields, tally) if joins else parse_turns(value, column, tally)
-        return [surroundings.conversation(turns, fields, tally)]
+        return [extras.conversation(turns, fields, tally)]
 
-    return Shape("chat", f"conversations in {' + '.join(prompts)}", surroundings.columns, convert, remarks)
+    return Shape("chat", f"conversations in {' + '.join(prompts)}", extras.columns, convert, remarks)
 
 
 def answer_text(value: Any, column: str, tally: Tally) -> str:
@@ -204,7 +204,7 @@ def _exchange(prompt: list[Turn], answer: Any, column: str, tally: Tally) -> lis
 
 
 def _answer_value(value: Any, prompt_has_turns: bool) -> Any:
-    """Text that holds turns is read as turns, unless a conversation could be what the model is to write."""
+    """An answer's value. Text that holds turns is read as turns, unless the model may be meant to write it."""
     if not isinstance(value, str) or value.lstrip()[:1] != "[" or not holds_turns(turns := _turns_in(value)):
         return value
     return turns if prompt_has_turns or all(speaker_role(turn) == "assistant" for turn in turns) else value
@@ -221,7 +221,7 @@ def _unprinted(answer: str, column: str, tally: Tally) -> Any:
 
 
 def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
-    surroundings = Surroundings(evidence, [*pair.prompts, pair.answer])
+    extras = RowExtras(evidence, [*pair.prompts, pair.answer])
     read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
     prompt_has_turns = any(holds_turns(evidence.typical(column)) for column in pair.prompts)
     split_chat = evidence.vocabulary.split_chat if evidence.settings.checks_values else lambda _: None
@@ -241,11 +241,11 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
             turns = [*as_context(turns[:-1]), turns[-1]]
         else:
             turns = _exchange(prompt, answer, pair.answer, tally)
-        return [surroundings.conversation(turns, fields, tally)]
+        return [extras.conversation(turns, fields, tally)]
 
     name = "alpaca" if "instruction" in map(plain_name, pair.prompts) else "prompt-answer"
     description = f"prompt: {' + '.join(pair.prompts)}, answer: {pair.answer}"
-    return Shape(name, description, surroundings.columns, convert, pair.remarks)
+    return Shape(name, description, extras.columns, convert, pair.remarks, (*pair.prompts, pair.answer))
 
 
 def with_instances(evidence: Evidence, column: str) -> Evidence:
@@ -304,7 +304,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     has_plain_prompt = bool(prompts) and not (holds_turns(example) and holds_turns(evidence.typical(prompts[0])))
     if has_plain_prompt and evidence.settings.checks_values and not evidence.settings.prompt and not repeats_prompt:
         prompts, remarks = with_needed_prose(evidence, prompts, chosen)
-    surroundings = Surroundings(evidence, [*prompts, chosen])
+    extras = RowExtras(evidence, [*prompts, chosen])
     read_prompt = prompt_reader(evidence, prompts, {}) if prompts else None
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
@@ -316,7 +316,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
             turns = _exchange(prompt, answer, chosen, tally)
         # The preference is about the last answer; the rejected conversation has the earlier ones too.
         last_prompt = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-        return [surroundings.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]
+        return [extras.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]
 
     description = (f"prompt: {' + '.join(prompts)}, " if prompts else "") + f"answer: {chosen}"
-    return Shape("preference", description, surroundings.columns, convert, remarks)
+    return Shape("preference", description, extras.columns, convert, remarks, (*prompts, chosen))

@@ -53,7 +53,7 @@ def _is_the_example_again(own: str, prompt: str, answer: str) -> bool:
 
 
 def _is_much_of_the_answer(own: str, answer: str) -> bool:
-    """A passage may hold a short answer, and is needed all the same."""
+    """Whether one text is most of the other. A passage may hold a short answer, and is needed all the same."""
     shorter, longer = sorted((own, answer), key=len)
     return shorter in longer and 2 * len(shorter) > len(longer)
 
@@ -83,7 +83,7 @@ def _comes_first(evidence: Evidence, column: str, prompts: list[str], answer: st
 
 
 def _use_of_another_answer(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
-    """It never joins unasked. Yet the task may be to correct or to grade it."""
+    """The use of a second answer. It never joins the prompt unasked, but the task may be to correct it."""
     if answer is None or names.plain_name(column) in names.ANSWERS or names.has_word(column, ("reject",)):
         return Use.NONE
     if names.has_word(column, names.WORKING_WORDS):
@@ -152,9 +152,10 @@ def with_needed_prose(
     with_doubted = flags(_in_row_order(evidence, prompts, needed + doubted), answer)
     if doubted and asks:
         raise UnknownColumns(
-            f"{evidence.file}: cannot tell which columns to train on, since the prompt may need the text in "
-            f"{' and '.join(doubted)}. Found: {', '.join(evidence.columns[:30])}.\n"
-            f"If the model needs that text to answer: {with_doubted}\nTo leave it out: {flags(joined, answer)}"
+            evidence.file,
+            f"cannot tell which columns to train on, since the prompt may need the text in {' and '.join(doubted)}. "
+            f"Found: {', '.join(evidence.columns[:30])}.",
+            f"\nIf the model needs that text to answer: {with_doubted}\nTo leave it out: {flags(joined, answer)}",
         )
     remarks = [
         f"The column {column} holds text that the model does not see. "

@@ -49,7 +49,7 @@ ID_WORDS = {"id", "ids", "idx", "index", "uuid", "guid", "uid", "hash", "unnamed
 
 
 def plain_name(column: str) -> str:
-    """`Best Answer`, `best_answer` and `bestAnswer` are one name."""
+    """A name without its spelling, so that `Best Answer`, `best_answer` and `bestAnswer` are one."""
     return re.sub(r"[\W_]", "", column.lower())
 
 

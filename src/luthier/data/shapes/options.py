@@ -99,7 +99,7 @@ def find_options(evidence: Evidence) -> list[Options]:
 
 
 def numbered_as_answered(evidence: Evidence, labels: dict[str, str], answer: str) -> dict[str, str]:
-    """If the answers count the options, the prompt has to count them alike."""
+    """The options' labels, changed to numbers if the answers count the options."""
     said = {str(value).strip() for value in evidence.values(answer)}
     repeats_an_option = any(str(row.get(answer)) == str(row.get(each)) for row in evidence.rows for each in labels)
     if repeats_an_option or not _counts(list(said), len(labels)) or not said & {"0", str(len(labels))}:

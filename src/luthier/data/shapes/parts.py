@@ -12,7 +12,7 @@ TEXT_KEYS = ("text", "value", "content")
 
 
 def _text_key(part: dict[str, Any]) -> str | None:
-    """A picture's address may be under `value` too, so those keys count only in a part of the type text."""
+    """The key of a part's text. A picture's address may be under `value` too, so the part's type counts."""
     return first_key(part, ("text", "refusal", *(TEXT_KEYS if part.get("type") in TEXT_TYPES else ())))
 
 

@@ -4,7 +4,7 @@ import re
 
 from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Document, MarkedText, Sample, Span, Turn
-from luthier.data.shapes.dialogue import Surroundings
+from luthier.data.shapes.dialogue import RowExtras
 from luthier.data.shapes.shape import Evidence, Fields, Shape, text_field
 
 PART = "\0part"
@@ -25,7 +25,7 @@ def _after_prompt_turns(text: str, turns: object, separator: str) -> Sample:
 def text_shape(evidence: Evidence, column: str) -> Shape:
     turns_column, settings = evidence.first("promptturns"), evidence.settings
     splits_chats = settings.format == "auto" and settings.checks_values
-    surroundings = Surroundings(evidence, [column])
+    extras = RowExtras(evidence, [column])
 
     def turns_in(fields: Fields) -> list[Turn] | None:
         text, is_whole = fields.get(column), all(fields.get(PART, ()))
@@ -40,14 +40,12 @@ def text_shape(evidence: Evidence, column: str) -> Shape:
             return [_after_prompt_turns(text, turns, settings.separators.turns)]
         if conversation := turns_in(fields):
             tally.note("The text is in the model's chat template, and is split back into turns")
-            return [surroundings.conversation(conversation, fields, tally)]
+            return [extras.conversation(conversation, fields, tally)]
         if FORMATTED_CHAT.search(text, 0, 4000):
             tally.note("The text looks like a formatted chat, and its prompts are trained too")
         return [Document(text, *fields.get(PART, ()))]
 
     if any(map(turns_in, evidence.rows)):
-        return Shape(
-            "chat", f"conversations written out in {column}", [*surroundings.columns, turns_column, PART], convert
-        )
+        return Shape("chat", f"conversations written out in {column}", [*extras.columns, turns_column, PART], convert)
     description = f"plain text in {column}" + (f", after the first {turns_column}" if turns_column else "")
     return Shape("text", description, [column, turns_column, PART], convert)

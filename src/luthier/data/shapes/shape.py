@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import TOO_DEEP, BadRow, Tally, TypedNumber, as_text, nests_too_deeply
 from luthier.data.samples import Sample
 from luthier.data.shapes.names import describes_the_row, plain_name
 from luthier.data.shapes.values import counts_rows
-from luthier.data.vocabulary import Vocabulary
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.schema import Data
 
@@ -30,6 +30,8 @@ class Shape:
     convert: Callable[[Fields, Tally], list[Sample]]
     remarks: tuple[str, ...] = ()
     """Choices that the user should hear of."""
+    pair: tuple[str, ...] = ()
+    """The prompt's columns and then the answer's."""
 
 
 class UnknownColumns(InputError):
@@ -120,7 +122,9 @@ class Evidence:
     def chosen(self, name: str, flag: str) -> str:
         if len(matches := self.find(name)) != 1:
             raise UnknownColumns(
-                f"{self.file}: has no column {name!r} for {flag}.{did_you_mean(name, self.columns)} "
-                f"Found: {', '.join(self.columns[:30])}. Correct {flag}."
+                self.file,
+                f"has no column {name!r} for {flag}.{did_you_mean(name, self.columns)} Found: "
+                f"{', '.join(self.columns[:30])}.",
+                f"Correct {flag}.",
             )
         return matches[0]

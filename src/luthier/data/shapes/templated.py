@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from luthier.data.prompt_template import PromptTemplate
+from luthier.data.chat.prompt_template import PromptTemplate
 from luthier.data.rows import BadRow, Drop, Tally, as_text
 from luthier.data.samples import Conversation, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import columns, names
@@ -20,10 +20,9 @@ def _answer_column(evidence: Evidence, variables: tuple[str, ...]) -> str:
         found = [column for column in evidence.named(known) if column not in variables]
         if len(found) == 1:
             return found[0]
-    raise UnknownColumns(
-        f"{evidence.file}: cannot tell which column answers the template. Found: {', '.join(evidence.columns)}.\n"
-        "Name it with --answer. Conversations need the chat template: leave out --template."
-    )
+    cause = f"cannot tell which column answers the template. Found: {', '.join(evidence.columns)}."
+    fix = "\nName it with --answer. Conversations need the chat template: leave out --template."
+    raise UnknownColumns(evidence.file, cause, fix)
 
 
 def _listed_variables(value: Any, variables: tuple[str, ...], tally: Tally) -> dict[str, str]:
@@ -40,7 +39,8 @@ def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
     if "variables" not in evidence.columns and (evidence.settings.prompt or template.variables[0] not in sources):
         guessed = columns.guess_prompts(evidence, [answer])
         if evidence.settings.prompt and len(guessed) > len(template.variables):
-            raise InputError(f"--prompt names {len(guessed)} columns for {len(template.variables)} template variables.")
+            cause = f"names {len(guessed)} columns for {len(template.variables)} template variables."
+            raise InputError("--prompt", cause, "Name one for each.", key="data.prompt")
         if evidence.settings.prompt or not sources or set(sources.values()) <= set(guessed):
             sources = dict(zip(template.variables, guessed, strict=False))
         if not sources:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from luthier.data.rows import BadRow, Drop, Row, Tally
 from luthier.data.samples import Sample, Turn
 from luthier.data.shapes import names
-from luthier.data.shapes.dialogue import Surroundings, as_context
+from luthier.data.shapes.dialogue import RowExtras, as_context
 from luthier.data.shapes.shape import Evidence, Fields, Shape, field, has_content
 from luthier.data.shapes.turns import CONTENT_KEYS, ROLE_KEYS, parse_turn, role_of, speaker_role
 from luthier.data.shapes.weights import is_false, is_true
@@ -51,7 +51,7 @@ def find_message_table(evidence: Evidence) -> MessageTable | None:
 
 
 def _trees(rows: Iterable[Row], table: MessageTable) -> Iterator[Row]:
-    """A reply may come before what it answers, so all messages are read first."""
+    """Gather the messages into trees. A reply may come before what it answers, so all are read first."""
     messages: dict[str, tuple[Row, Fields]] = {}
     for row in rows:
         identity = str(row.fields.get(table.identity))
@@ -125,12 +125,12 @@ def tree_shape(evidence: Evidence) -> Shape | None:
     row_is_root = _replies_key(evidence.rows[0]) == REPLIES
     if column is None and not row_is_root:
         return None
-    surroundings = Surroundings(evidence, [column] if column else evidence.columns)
+    extras = RowExtras(evidence, [column] if column else evidence.columns)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         paths = list(_paths(field(fields, column) if column else fields, column or "the row", tally))
         if not paths:
             raise Drop("no answer")
-        return [surroundings.conversation(path, fields, tally) for path in paths]
+        return [extras.conversation(path, fields, tally) for path in paths]
 
-    return Shape("chat", "a conversation for each path through a tree of replies", surroundings.columns, convert)
+    return Shape("chat", "a conversation for each path through a tree of replies", extras.columns, convert)

@@ -55,19 +55,15 @@ def _labels_continue(evidence: Evidence, inputs: str, labels: str) -> bool:
         return False
     if not any(np.array_equal(*pair) for pair in pairs) and any(len(ids) != len(targets) for ids, targets in pairs):
         return True
-    raise InputError(
-        f"{evidence.file}: cannot tell whether {labels} continues {inputs} or lines up with it.\n"
-        f"Say which: --format pairs if {labels} is the continuation, --format tokens if it is aligned."
-    )
+    fix = f"\nSay which: --format pairs if {labels} is the continuation, --format tokens if it is aligned."
+    raise InputError(evidence.file, f"cannot tell whether {labels} continues {inputs} or lines up with it.", fix)
 
 
 def ids_shape(evidence: Evidence, inputs: str) -> Shape:
     labels, attention = evidence.first("labels"), evidence.first("attentionmask")
     mask, form = evidence.first(*MASKS), evidence.settings.format
     if form == "pairs" and labels is None:
-        raise InputError(
-            f"{evidence.file}: --format pairs needs a labels column. Found: {', '.join(evidence.columns)}."
-        )
+        raise InputError(evidence.file, f"--format pairs needs a labels column. Found: {', '.join(evidence.columns)}.")
 
     def as_pair(fields: Fields, tally: Tally) -> list[Sample]:
         context = token_ids(field(fields, inputs), inputs)

@@ -25,7 +25,7 @@ def word_count(text: str) -> int:
 
 
 def typical_words(values: Sequence[Any]) -> float:
-    """The median over the different values, so that a frequent "n/a" does not hide the rest."""
+    """The median word count of the different values, so that a frequent "n/a" does not hide the rest."""
     texts = set(map(text_in, values))
     return median(map(word_count, texts)) if texts else 0
 

@@ -44,7 +44,7 @@ def weight_of(item: dict[str, Any], where: str) -> float:
 
 
 def _offset(item: Any, key: str) -> int:
-    """-1 if there is none."""
+    """A range's offset in the content, or -1 if it gives none."""
     whole = re.fullmatch(r"(\d{1,9})(\.0)?", str(item.get(key))) if isinstance(item, dict) else None
     return int(whole[1]) if whole else -1
 

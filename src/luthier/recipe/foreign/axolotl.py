@@ -59,7 +59,7 @@ def _training(config: Translation, devices: int) -> dict[str, Any]:
     )
     if per_device := config.number("batch_size"):
         if config.take("gradient_accumulation_steps") and per_device * devices != training["batch_size"]:
-            raise config.refuse("batch_size", "is not micro_batch_size x gradient_accumulation_steps. Remove it.")
+            raise config.refuse("batch_size", "is not micro_batch_size x gradient_accumulation_steps.", "Remove it.")
         training["batch_size"] = per_device * devices
     return training
 
@@ -112,7 +112,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     config.ignore("datasets")  # Axolotl reads only the pre-training data if both are given.
     datasets, held_out = axolotl_data.read(config, key), axolotl_data.read(config, "test_datasets")
     if not datasets:
-        raise config.refuse(key, "is empty. List a data set in it.")
+        raise config.refuse(key, "is empty.", "List a data set in it.")
     data, training = _data(config, datasets, held_out), _training(config, devices)
     return {
         "model": axolotl_model.model(config, is_chat=data["format"] == "chat"),

@@ -38,7 +38,7 @@ def _data_files(dataset: Translation, split: str) -> list[str]:
     if not isinstance(by_split, Mapping):
         return dataset.texts("data_files")
     if not (files := dataset.part("data_files", {split: by_split.get(split)}).texts(split)):
-        raise dataset.refuse("data_files", f"lists no files for the split {split}. Add them, or set split.")
+        raise dataset.refuse("data_files", f"lists no files for the split {split}.", "Add them, or set split.")
     return files
 
 
@@ -138,7 +138,7 @@ def sources(datasets: list[Dataset]) -> list[dict[str, Any]]:
 
 
 def _jinja(holder: Translation) -> str:
-    """`chat_template_jinja` is a template or the path of one."""
+    """The file for `chat_template_jinja`, which is a template or the path of one."""
     holder.required("chat_template_jinja")
     text: str = holder.text("chat_template_jinja")
     if "{" in text:
@@ -146,7 +146,7 @@ def _jinja(holder: Translation) -> str:
     root = places.root_of(holder, text)
     path = root / text if root else Path(text)
     if not text.lower().endswith(JINJA_SUFFIXES) or not path.is_file():
-        raise holder.refuse("chat_template_jinja", "is neither a template nor a .jinja file. Check the path.")
+        raise holder.refuse("chat_template_jinja", "is neither a template nor a .jinja file.", "Check the path.")
     return str(path)
 
 

@@ -121,7 +121,7 @@ def _uses_loftq(config: Translation) -> bool:
 
 
 def _require_nothing_frozen(config: Translation, method: str) -> None:
-    """Only the language model learns from text, so freezing the rest of a model changes nothing."""
+    """Refuse keys that freeze part of the language model. Freezing the rest changes nothing."""
     unfrozen = {pattern.strip("^$.*") for pattern in config.texts("unfrozen_parameters")}
     if unfrozen and not (method == "full" and unfrozen >= LANGUAGE_MODEL):
         fix = "Remove it. With an adapter, lora_modules_to_save trains chosen modules in full."

@@ -73,10 +73,10 @@ def _format(mapping: Translation, key: str, default: str, variables: tuple[str, 
     try:
         names = {name for _, name, _, _ in Formatter().parse(text) if name is not None}
     except ValueError:
-        raise mapping.refuse(key, "has a brace without its partner. Write a literal brace twice.") from None
+        raise mapping.refuse(key, "has a brace without its partner.", "Write a literal brace twice.") from None
     if not names <= set(variables):
         allowed = " and ".join(f"{{{name}}}" for name in variables)
-        raise mapping.refuse(key, f"may only hold {allowed}. Name columns with the field_ keys.")
+        raise mapping.refuse(key, f"may only hold {allowed}.", "Name columns with the field_ keys.")
     return text
 
 

@@ -16,7 +16,7 @@ def _names_key(patterns: str, key: str) -> bool:
 
 @dataclass(frozen=True)
 class KeyRules:
-    """Each text of keys holds names or shell patterns, separated by spaces. The fields are tried in this order."""
+    """What untranslated keys mean. Fields hold names or shell patterns with spaces between, tried in order."""
 
     lacking: Mapping[str, str] = field(default_factory=dict)
     """Keys that ask for another job, with the feature that they need. They are refused unless they are off."""

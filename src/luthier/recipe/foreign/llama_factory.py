@@ -34,9 +34,9 @@ def _require_training(config: Translation) -> None:
     does_other_work = any(config.peek(key) for key in ("do_predict", "do_eval", "export_dir", "infer_backend", "task"))
     does_train = config.peek("do_train")
     if does_train is False:
-        raise config.refuse("do_train", f"is false. {NOT_TRAINING}")
+        raise config.refuse("do_train", "is false.", NOT_TRAINING)
     if does_other_work and not does_train and not config.peek("dataset"):
-        raise config.refuse("dataset", f"is missing. {NOT_TRAINING}")
+        raise config.refuse("dataset", "is missing.", NOT_TRAINING)
     config.required("dataset")
 
 

@@ -79,12 +79,11 @@ def _catalogue(config: Translation, names: list[str]) -> tuple[Mapping[str, Any]
     if name == "ONLINE":
         return {each: {"hf_hub_url": each} for each in names}, Path.cwd()
     if name.startswith("REMOTE:"):
-        raise config.refuse("dataset_dir", f"Luthier fetches no {INFO_FILE}. Download it, and name its folder here.")
+        raise config.refuse("dataset_dir", f"Luthier fetches no {INFO_FILE}.", "Download it, and name its folder here.")
     root = places.root_of(config, f"{name}/{INFO_FILE}")
     if root is None:
-        raise config.refuse(
-            "dataset_dir", f"{Path(name, INFO_FILE)} describes the data sets, and is not there. Name its folder here."
-        )
+        cause = f"{Path(name, INFO_FILE)} describes the data sets, and is not there."
+        raise config.refuse("dataset_dir", cause, "Name its folder here.")
     return read_config(root / name / INFO_FILE), root / name
 
 
@@ -97,7 +96,7 @@ def sources(config: Translation, key: str, is_text: bool) -> list[dict[str, Any]
     found = []
     for name in names:
         if name not in catalogue:
-            raise config.refuse(key, f"{folder / INFO_FILE} does not list {name}.{did_you_mean(name, catalogue)}")
+            raise config.refuse(key, f"{folder / INFO_FILE} does not list {name}.", did_you_mean(name, catalogue))
         entry = config.part(f"dataset_info.{name}", catalogue[name], DATASET_RULES)
         source = _source(entry, folder, is_text, is_held_out=key == "eval_dataset")
         found.append(source | {"limit": min(filter(None, (most_rows, source["limit"])), default=None)})

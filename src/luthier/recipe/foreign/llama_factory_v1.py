@@ -34,7 +34,7 @@ def _source(entry: Translation, root: Path) -> dict[str, Any]:
 
 
 def _data(config: Translation, key: str) -> dict[str, Any]:
-    """The key names data, or a YAML file that lists data sets."""
+    """The sources for a key that names data, or a YAML file that lists data sets."""
     name = config.text(key)
     if name is None:
         return {"sources": []}
@@ -43,7 +43,7 @@ def _data(config: Translation, key: str) -> dict[str, Any]:
         source = {"path": str(root / name) if root else name}
         return {"sources": [source | {"split": "train" if places.is_hub_name(config, name) else None}]}
     if root is None:
-        raise config.refuse(key, f"{name} lists the data sets, and is not there. Give the path of a local copy.")
+        raise config.refuse(key, f"{name} lists the data sets, and is not there.", "Give the path of a local copy.")
     entries = [config.part(f"{key}.{title}", entry or {}) for title, entry in read_config(root / name).items()]
     streams = [entry.switch("streaming") for entry in entries]
     return {"sources": [_source(entry, root) for entry in entries], "stream": any(streams)}
@@ -103,7 +103,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     method, training = _method(config, adapter), _training(config, devices)
     if not config.text("train_dataset"):
         config.require_no_typos()
-        raise config.refuse("train_dataset", f"is missing. {llama_factory.NOT_TRAINING}")
+        raise config.refuse("train_dataset", "is missing.", llama_factory.NOT_TRAINING)
     config.required("model")
     return {
         "model": {"name": config.text("model"), "start_from": llama_factory.starting_adapter(adapter)},

@@ -21,5 +21,5 @@ def targets(config: Translation, key: str, default: str = "") -> dict[str, Any]:
     try:
         re.compile(pattern)
     except re.error as error:
-        raise config.refuse(key, f"is not a regular expression ({error.msg}). Correct it, or list names.") from None
+        raise config.refuse(key, f"is not a regular expression ({error.msg}).", "Correct it, or list names.") from None
     return {"target_pattern": pattern}

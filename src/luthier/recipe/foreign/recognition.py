@@ -44,10 +44,8 @@ def translate(settings: dict[str, Any], path: Path, devices: int) -> dict[str, A
     translator = _translator(set(settings))
     if translator is None:
         if launcher := next((name for key, name in LAUNCHERS.items() if key in settings), None):
-            raise InputError(
-                f"{path}: tells {launcher} how to start a job, and does not describe one. "
-                "Give the training config; for several GPUs, add --devices N."
-            )
+            cause = f"tells {launcher} how to start a job, and does not describe one."
+            raise InputError(path, cause, "Give the training config; for several GPUs, add --devices N.")
         return settings
     config = Translation(settings, str(path))
     try:

@@ -2,7 +2,6 @@
 
 import re
 
-from luthier.errors import InputError
 from luthier.recipe.foreign.key_rules import is_off
 from luthier.recipe.foreign.translation import REMOVE, Translation
 
@@ -10,18 +9,19 @@ SECRET = re.compile(r"(_key|hub_token|auth_token|access_token|hf_token|password|
 
 
 def require_supported(config: Translation) -> None:
-    lines = []
+    refusals = []
     for part in config.with_parts():
         for key in part.unread():
             if (feature := part.rules.feature(key)) and not is_off(part.source[key]):
-                lines.append(f"{part.prefix}{key}: Luthier has no {feature}. {REMOVE}")
-        lines += part.refusals
-    if lines:
-        raise InputError("\n".join(f"{config.place}: {line}" for line in dict.fromkeys(lines))) from None
+                refusals.append(part.refuse(key, f"Luthier has no {feature}.", REMOVE))
+        refusals += part.refusals
+    if refusals:
+        first, *others = {str(refusal): refusal for refusal in refusals}.values()
+        raise first.with_others(others) from None
 
 
 def notes(config: Translation) -> list[str]:
-    """Keys are named without their values, which might be secrets."""
+    """What the user is told of keys that are not applied. Their values might be secrets, and are left out."""
     remarks, idle, unknown = [], [], []
     for part in config.with_parts():
         remarks += part.remarks

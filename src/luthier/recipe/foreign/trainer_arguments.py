@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from luthier.recipe.foreign.translation import Translation
-from luthier.recipe.schema import Schedule
+from luthier.recipe.schema import ScheduleName
 
 FOUR_BIT_ADAMW = ("adamw_torch_4bit", "ao_adamw_4bit")
 OPTIMIZERS = {
@@ -17,7 +17,7 @@ OPTIMIZERS = {
     **dict.fromkeys(("galore_adamw", "galore_adamw_layerwise"), "galore"),
     **dict.fromkeys(("galore_adamw_8bit", "galore_adamw_8bit_layerwise"), "galore_8bit"),
 }
-SCHEDULES = {name: name for name in get_args(Schedule)}
+SCHEDULES = {name: name for name in get_args(ScheduleName)}
 GALORE_ARGUMENTS = {"rank": "rank", "update_proj_gap": "update_gap", "scale": "scale"}
 WHOLE_BLOCKS = ({"attn", "mlp"}, {"self_attn", "mlp"}, {"all-linear"}, {"all_linear"})
 
@@ -28,7 +28,7 @@ def precision(config: Translation, default: str = "auto") -> str:
     bf16 = config.take("bf16") == "full" or config.switch("bf16", None)
     fp16 = config.switch("fp16", None)
     if bf16 and fp16:
-        raise config.refuse("bf16", "and fp16 are both true. Keep one.")
+        raise config.refuse("bf16", "and fp16 are both true.", "Keep one.")
     if bf16 or fp16:
         return "bf16" if bf16 else "fp16"
     if fp16 is False and (bf16 is False or default != "auto"):
@@ -37,7 +37,7 @@ def precision(config: Translation, default: str = "auto") -> str:
 
 
 def _optimizer_arguments(config: Translation) -> Translation:
-    """`optim_args` is a mapping, or text such as `rank=64, scale=0.1`."""
+    """The values in `optim_args`, which is a mapping or text such as `rank=64, scale=0.1`."""
     given = config.take("optim_args") or {}
     if not isinstance(given, Mapping):
         pairs = (pair.partition("=") for pair in config.names("optim_args"))

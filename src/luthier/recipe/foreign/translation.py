@@ -22,21 +22,21 @@ def _kind(value: Any) -> str:
 class Translation:
     def __init__(self, source: Any, place: str, prefix: str = "", rules: KeyRules = NO_RULES) -> None:
         if not isinstance(source, Mapping | None):
-            raise InputError(f"{place}: {prefix.rstrip('.')}: should hold keys with values, but is {_kind(source)}.")
+            raise InputError(f"{place}: {prefix.rstrip('.')}", f"should hold keys with values, but is {_kind(source)}.")
         self.source = {str(key): value for key, value in (source or {}).items()}
         self.place, self.prefix, self.rules = place, prefix, rules
         self.asked: set[str] = set()
         self.parts: list[Translation] = []
         self.remarks: list[str] = []
-        self.refusals: list[str] = []
+        self.refusals: list[InputError] = []
 
-    def refuse(self, key: str, cause: str) -> InputError:
-        return InputError(f"{self.place}: {self.prefix}{key}: {cause}")
+    def refuse(self, key: str, cause: str, fix: str = "") -> InputError:
+        return InputError(f"{self.place}: {self.prefix}{key}", cause, fix, key="")
 
     def lacks(self, key: str, feature: str, fix: str = REMOVE) -> None:
         """Refuse a key once the whole config is read, so that one message names every such key."""
         self.asked.add(key)
-        self.refusals.append(f"{self.prefix}{key}: Luthier has no {feature}. {fix}")
+        self.refusals.append(self.refuse(key, f"Luthier has no {feature}.", fix))
 
     def remark(self, key: str, text: str) -> None:
         if self.take(key) is not None:
@@ -63,7 +63,7 @@ class Translation:
         return self.source
 
     def text(self, key: str, default: str | None = None) -> Any:
-        """Empty text counts as unset. A number is text too: YAML reads a subset named 2024 as one."""
+        """A key's text; empty counts as unset. A number is text too: YAML reads a subset named 2024 as one."""
         value = self.take(key)
         if value is None or value == "" or value is False:
             return default
@@ -117,7 +117,7 @@ class Translation:
         value = self.take(key)
         if value is False or value in (None, "", []):
             self.require_no_typos()
-            raise self.refuse(key, "is missing. Add it.")
+            raise self.refuse(key, "is missing.", "Add it.")
         return value
 
     def part(self, key: str, source: Any = None, rules: KeyRules = NO_RULES) -> "Translation":
@@ -148,4 +148,4 @@ class Translation:
                 continue
             spelling = key.strip().lower().replace("-", "_").replace(" ", "_")
             if nearest := get_close_matches(spelling, sorted(absent), n=1, cutoff=TYPO_SIMILARITY):
-                raise self.refuse(key, f"no such setting. Did you mean {nearest[0]}?")
+                raise self.refuse(key, "no such setting.", f"Did you mean {nearest[0]}?")

@@ -1,0 +1,299 @@
+"""Luthier's verbs, for Python. Heavy libraries are imported after the cheap checks, so bad input fails at once."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from luthier.api.checks import require_at_least, require_inputs, require_model, require_sources
+from luthier.errors import InputError, did_you_mean, explaining_os_errors
+from luthier.recipe import keys
+from luthier.recipe.loading import Config, Overrides, load_recipe
+from luthier.recipe.options import DATA_OPTIONS, PRECISION
+from luthier.recipe.schema import Export, Recipe, Source
+from luthier.runs.ending import restore_result
+from luthier.runs.event_log import drop_unfinished_line, finite
+from luthier.runs.lock import locked
+from luthier.runs.moves import with_moved_inputs, with_moved_model
+from luthier.runs.queue import wait_for_turn
+from luthier.runs.run import Listener, Run, is_run, require_unused
+
+PathLike = str | os.PathLike[str]
+TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
+_RANDOM_STATE = threading.RLock()
+
+
+def _as_sources(data: Any) -> Any:
+    """The `data` argument as a recipe's sources. Rows in memory are stored as a file first."""
+    if data is None or isinstance(data, str):
+        return data
+    items = data if isinstance(data, list | tuple) else [data]
+    if items and all(isinstance(item, str | os.PathLike | Source) for item in items):
+        return [item.model_dump() if isinstance(item, Source) else os.fspath(item) for item in items]
+    from luthier.data.sources.in_memory import store_rows
+
+    return str(store_rows(data))
+
+
+def build_recipe(data: Any, config: Config, overrides: Overrides, options: Mapping[str, Any]) -> Recipe:
+    if isinstance(data, Recipe):
+        if config is not None:
+            cause = "is a whole recipe, and config is another."
+            raise InputError("data", cause, "Give one, and changes to it with `set`.")
+        data, config = None, data
+    sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
+    recipe = load_recipe(config, {**options, **sources}, overrides)
+    if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
+        start = Path(recipe.model.start_from or recipe.model.name)
+        if start.is_absolute() and not start.exists():
+            return with_moved_model(Run(folder), recipe)
+    return recipe
+
+
+@contextmanager
+def libraries() -> Iterator[None]:
+    """Read `.env`, which the libraries look at when they are imported, and keep them quiet."""
+    from dotenv import load_dotenv
+
+    from luthier.quiet import quiet_libraries
+
+    load_dotenv(Path.cwd() / ".env")
+    with quiet_libraries():
+        yield
+
+
+@contextmanager
+def _taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator[None]:
+    """Make threads that seed torch go one after another, since a process has one random state."""
+    if not needed:
+        yield
+        return
+    if not _RANDOM_STATE.acquire(blocking=False):
+        _progress(listener)("Waiting for the run in another thread")
+        _RANDOM_STATE.acquire()
+    try:
+        yield
+    finally:
+        _RANDOM_STATE.release()
+
+
+def _progress(listener: Listener | None) -> Callable[[str], None]:
+    return lambda text: listener({"event": "phase", "name": text}) if listener else None
+
+
+@explaining_os_errors()
+def inspect(
+    data: Any = None,
+    *,
+    config: Config = None,
+    set: Overrides = (),
+    rows: int = 3,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `train` would learn from, as `luthier inspect --json` prints it. No weights are loaded."""
+    require_at_least(0, rows=rows)
+    recipe = build_recipe(data, config, set, options)
+    require_inputs(recipe)
+    with libraries():
+        from luthier.training.plan import plan_data
+
+        stages = [plan.describe(rows) for plan in plan_data(recipe, _progress(on_event))]
+    return {**stages[0], "stages": stages} if len(stages) > 1 else dict(stages[0])
+
+
+@explaining_os_errors()
+def dry_run(
+    data: Any = None, *, config: Config = None, set: Overrides = (), on_event: Listener | None = None, **options: Any
+) -> dict[str, Any]:
+    """The plan, with the memory and time measured on a few real steps. Nothing is kept."""
+    recipe = build_recipe(data, config, set, options)
+    require_inputs(recipe)
+    with _taking_turns(on_event), libraries():
+        from luthier.training import launch
+
+        return dict(finite(launch.dry_run(recipe, on_event, _progress(on_event))))
+
+
+@explaining_os_errors()
+def train(
+    data: Any = None,
+    *,
+    config: Config = None,
+    set: Overrides = (),
+    detach: bool = False,
+    queue: bool = False,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Train, and return the run: finished, or with `detach` still running.
+
+    `data` is a path, a list of paths, a list of dicts, a `datasets.Dataset` or a `Recipe`. `options` are the command's
+    flags, with underscores. `set` maps dotted recipe keys to values. `on_event` is called with each event.
+    With `queue`, the run waits until the other runs in its folder have ended.
+    """
+    recipe = build_recipe(data, config, set, options)
+    require_inputs(recipe)
+    if os.environ.get("RANK", "0") == "0":
+        require_unused(recipe.out)
+    with _taking_turns(on_event, needed=not detach), libraries():
+        from luthier.training import launch
+
+        return launch.begin(recipe, on_event, launch.Launch(_progress(on_event), detach, queue))
+
+
+@explaining_os_errors()
+def resume(
+    run: PathLike,
+    *,
+    devices: int | None = None,
+    set: Overrides = (),
+    detach: bool = False,
+    queue: bool = False,
+    on_event: Listener | None = None,
+) -> Run:
+    """Go on with a stopped, failed or crashed run. Only settings that leave the result alone may change."""
+    opened = Run.open(run, on_event)
+    opened.writes = os.environ.get("RANK", "0") == "0"
+    if opened.status == "done":
+        opened.require_output()
+        restore_result(opened)
+        return opened
+    with _taking_turns(on_event, needed=not detach), ExitStack() as stack:
+        lock, has_log = None, opened.events_path.exists()
+        if opened.writes:
+            lock = stack.enter_context(locked(opened.path))
+            drop_unfinished_line(opened.events_path)
+        recipe = with_moved_inputs(opened, load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set))
+        if not has_log:
+            opened.notify("events.jsonl was missing, so the run's curves begin where it goes on.")
+        require_inputs(recipe)
+        if queue and not detach and not wait_for_turn(opened):
+            return opened
+        with libraries():
+            from luthier.training import launch
+
+            launch.resume(opened, lock, recipe, launch.Launch(_progress(on_event), detach, queue and detach))
+    return opened
+
+
+def target_recipe(target: PathLike, data: Any, overrides: Overrides, options: Mapping[str, Any]) -> Recipe:
+    for name in options:
+        if name not in TARGET_OPTIONS:
+            raise InputError(name, "no such option.", did_you_mean(name, TARGET_OPTIONS))
+    require_model(os.fspath(target), "")
+    recipe = build_recipe(data, None, overrides, {**options, "model": os.fspath(target)})
+    if idle := recipe.model_fields_set - {"model", "data", "runtime"}:
+        cause = "applies only to training."
+        raise InputError(f"--set {min(idle)}", cause, "Here, only model, data and runtime can be set.")
+    require_sources(recipe)
+    return recipe
+
+
+def _pattern(extract: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(extract) if extract else None
+    except re.error as error:
+        raise InputError(f"--extract {extract}", f"is not a regular expression ({error}).", "Try '#### (.+)'") from None
+
+
+@explaining_os_errors()
+def evaluate(
+    target: PathLike,
+    data: Any = None,
+    *,
+    generate: bool = False,
+    extract: str | None = None,
+    save: PathLike | None = None,
+    max_new_tokens: int | None = None,
+    base: bool = True,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a run, checkpoint, adapter or model, as `luthier eval --json` prints it."""
+    require_at_least(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
+    recipe, pattern = target_recipe(target, data, set, options), _pattern(extract)
+    if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
+        raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
+    with libraries():
+        from luthier.evaluation.evaluating import Generation, evaluate_target
+        from luthier.generation.target import Target
+
+        wanted = generate or pattern or save or max_new_tokens
+        generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
+        opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        return dict(evaluate_target(opened, recipe.data, generation, base, _progress(on_event)))
+
+
+@explaining_os_errors()
+def generate(
+    model: PathLike,
+    prompts: Any,
+    out: PathLike,
+    *,
+    batch_size: int = 16,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    seed: int = 0,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write a model's answers to `out` as training data. Called again, it goes on where it stopped."""
+    require_at_least(1, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    require_at_least(0, seed=seed)
+    require_at_least(0.0, temperature=temperature)
+    recipe = target_recipe(model, prompts, set, options)
+    if Path(out).suffix != ".jsonl" or Path(out).is_dir():
+        raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
+    with _taking_turns(on_event), libraries():
+        from luthier.generation.answer_file import Sampling, write_answers
+        from luthier.generation.target import Target
+
+        target = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        sampling = Sampling(batch_size, max_new_tokens, temperature, seed)
+        return dict(write_answers(target, recipe.data, Path(out), sampling, _progress(on_event)))
+
+
+@explaining_os_errors()
+def chat(
+    target: PathLike,
+    message: str | Sequence[Mapping[str, Any]],
+    *,
+    system: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    set: Overrides = (),
+) -> str:
+    """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far."""
+    require_at_least(1, max_new_tokens=max_new_tokens)
+    require_at_least(0.0, temperature=temperature)
+    recipe = target_recipe(target, None, set, {})
+    with libraries():
+        from luthier.generation.conversation import reply, turns_of
+        from luthier.generation.target import Target
+
+        turns, opened = turns_of(message), Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        return reply(opened, turns, system=system, max_new_tokens=max_new_tokens, temperature=temperature).text
+
+
+@explaining_os_errors()
+def export(run: PathLike, to: str, out: PathLike, *, set: Overrides = (), **options: Any) -> dict[str, Any]:
+    """Write or upload a model in another form. `options` are dtype, quant, merge and public."""
+    given = {"to": to, "out": os.fspath(out)} | {name: value for name, value in options.items() if value is not None}
+    try:
+        settings = Export.model_validate(given)
+    except ValidationError as error:
+        raise keys.explain(error, {name: f"--{name}" for name in given}, "export") from None
+    recipe = target_recipe(run, None, set, {})
+    with libraries():
+        from luthier.exports.exporting import export_target
+        from luthier.generation.target import Target
+
+        return dict(export_target(Target(recipe.model), settings))

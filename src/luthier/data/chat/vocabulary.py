@@ -1,0 +1,99 @@
+"""A model's tokenizer, with the limits that its examples must respect."""
+
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from luthier.data.chat.format import ChatFormat
+from luthier.data.chat.splitting import Splitter
+from luthier.data.rows import BadRow
+from luthier.data.samples import Turn
+from luthier.errors import InputError
+from luthier.storage import digest
+
+
+@dataclass
+class Vocabulary:
+    tokenizer: Any
+    size: int
+    """Rows in the embedding table."""
+    has_own_template: bool = True
+
+    def __post_init__(self) -> None:
+        if self.backend is not None:
+            # A saved tokenizer may carry the padding and truncation of its last use.
+            self.backend.no_padding()
+            self.backend.no_truncation()
+        if not self.tokenizer.chat_template:
+            self.has_own_template = False
+            template = files("luthier.data.chat").joinpath("default_template.jinja").read_text(encoding="utf-8")
+            self.tokenizer.chat_template = ("{{- bos_token -}}\n" if self.start_text else "") + template
+
+    @property
+    def backend(self) -> Any:
+        return getattr(self.tokenizer, "backend_tokenizer", None)
+
+    @cached_property
+    def start_text(self) -> str:
+        """The start token, if the tokenizer puts one before plain text."""
+        adds_start = self.tokenizer("a")["input_ids"][:1] == [self.tokenizer.bos_token_id]
+        return str(self.tokenizer.bos_token) if adds_start else ""
+
+    @cached_property
+    def end_text(self) -> str:
+        if self.tokenizer.eos_token is None:
+            raise InputError(self.tokenizer.name_or_path, "the tokenizer has no end token.", "Set its eos_token.")
+        return str(self.tokenizer.eos_token)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        if not self.has_own_template:
+            _ = self.end_text
+        return ChatFormat(self.tokenizer)
+
+    @cached_property
+    def _splitter(self) -> Splitter | None:
+        try:
+            return Splitter(self.chat)
+        except (InputError, BadRow, ValueError):  # Plain text needs no working template.
+            return None
+
+    def split_chat(self, text: str) -> list[Turn] | None:
+        """The turns of a text that is a conversation in this model's own template."""
+        return self._splitter.split(text) if self._splitter else None
+
+    def with_chat_template(self, template: str) -> "Vocabulary":
+        tokenizer = copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return Vocabulary(tokenizer, self.size)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        rules = self.backend.to_str() if self.backend is not None else self.tokenizer.get_vocab()
+        return digest([rules, self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.size])
+
+    def save(self, folder: Path) -> None:
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
+            raise error if isinstance(error, OSError) else OSError(str(error)) from None
+
+    def with_start(self, tokens: Any) -> Any:
+        """The tokens after the start token. Added as text, it would change how the first word is tokenized."""
+        start = [self.tokenizer.bos_token_id] if self.start_text else []
+        return np.asarray(tokens if list(tokens[:1]) == start else np.concatenate([start, tokens]), np.int32)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def decode(self, tokens: Any) -> str:
+        """The tokens as text. Ids without any, such as audio codes, are shown as numbers."""
+        tokens, known = [int(token) for token in tokens], len(self.tokenizer)
+        if all(token < known for token in tokens):
+            return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return "".join(self.decode([token]) if token < known else f"<{token}>" for token in tokens)

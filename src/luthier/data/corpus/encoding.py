@@ -1,0 +1,202 @@
+"""Samples to examples: tokenize whole texts in batches, weigh by character span, and fit to the length limit."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from luthier.data.chat.marking import mark
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
+from luthier.data.samples import Conversation, Document, MarkedText, Sample, Span, TokenRow
+from luthier.errors import InputError
+from luthier.recipe.resolved import ResolvedData
+from luthier.recipe.schema import Data
+from luthier.sequences.example import Example
+from luthier.sequences.packs import shared_length
+
+
+class Kind(IntEnum):
+    ANSWERS = 0
+    TEXT = 1
+    """Plain text from its beginning, which may follow other text in a block."""
+    TEXT_CONTINUED = 2
+
+
+class Parsed(NamedTuple):
+    place: str
+    samples: list[Sample]
+    sort_key: Any = None
+
+
+class Encoded(NamedTuple):
+    example: Example
+    kind: Kind
+    starts_row: bool
+    sort_key: Any
+
+
+def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
+    """Count the row at `tally.place`, or stop at it."""
+    if isinstance(error, Drop):
+        tally.drop(str(error))
+    elif settings.bad_rows == "skip":
+        tally.drop("bad row", str(error))
+    elif isinstance(error, TooLong):
+        raise InputError(tally.place, f"{error}.", "\nRaise --max-length, or use --overlong cut or --overlong drop.")
+    else:
+        raise InputError(tally.place, f"{error}.", "\nFix the row, or leave such rows out with --bad-rows skip.")
+
+
+def _texts_of(conversation: Conversation) -> Iterator[str]:
+    for turn in conversation.turns:
+        yield from (turn.content, turn.reasoning, *turn.extras.values())
+        yield from map(json_text, turn.tool_calls)
+    if conversation.tools:
+        yield conversation.tools_text
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, settings: ResolvedData) -> None:
+        self.vocabulary, self.settings = vocabulary, settings
+        self.max_length, self.text_length = settings.max_length, settings.text_length
+        controls = [token.content for token in vocabulary.tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_token = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._previous_token: list[int] = []
+
+    def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
+        rendered = []
+        for row in batch:
+            tally.place = row.place
+            try:
+                rendered.append((row, [text for sample in row.samples for text in self._render(sample, tally)]))
+            except BadRow as error:
+                reject(error, self.settings, tally)
+        texts = [item.text for _, items in rendered for item in items if not isinstance(item, TokenRow)]
+        backend = self.vocabulary.backend
+        encodings = iter(backend.encode_batch(texts, add_special_tokens=False) if backend else texts)
+        for row, items in rendered:
+            tally.place = row.place
+            paired = [(item, None if isinstance(item, TokenRow) else next(encodings)) for item in items]
+            try:
+                examples = self._examples(paired, tally)
+            except (BadRow, Drop) as error:
+                reject(error, self.settings, tally)
+                continue
+            for index, (example, kind) in enumerate(examples):
+                yield Encoded(
+                    example, kind, index == 0 or (kind != Kind.ANSWERS and self.settings.group_size == 1), row.sort_key
+                )
+
+    def _fits(self, text: str) -> bool:
+        return len(self.vocabulary.encode(text)) < self.max_length
+
+    def _note_control_tokens(self, texts: Iterable[str], tally: Tally) -> None:
+        if found := next(filter(None, map(self._control_token.search, texts)), None):
+            tally.note(f"The text holds {found[0]}, which the model reads as a control token")
+
+    def _render(self, sample: Sample, tally: Tally) -> Sequence[MarkedText | Document | TokenRow]:
+        vocabulary, everything = self.vocabulary, self.settings.train_on == "all"
+        if isinstance(sample, Conversation):
+            if not vocabulary.has_own_template:
+                tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
+            self._note_control_tokens(_texts_of(sample), tally)
+            system = sample.turns[0].content if sample.turns[0].role == "system" else None
+            tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
+            return mark(vocabulary.chat, sample, self.settings.train_on, self._fits, tally)
+        if isinstance(sample, TokenRow):
+            if everything and not sample.context and not sample.weights[1:].all():
+                tally.note("The row's own labels say what is trained, in place of --train-on all")
+            whole_pair = everything and sample.context
+            return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
+        self._note_control_tokens([sample.text.rstrip().removesuffix(vocabulary.end_text)], tally)
+        end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
+        if isinstance(sample, Document):
+            return [Document(sample.text + end * sample.last_part, sample.first_part, sample.last_part)]
+        text = sample.text + end
+        return [MarkedText(text, [Span(0 if everything else sample.spans[0].start, len(text))])]
+
+    def _examples(self, paired: list[tuple[Any, Any]], tally: Tally) -> list[tuple[Example, Kind]]:
+        examples: list[tuple[Example, Kind]] = []
+        reasons, was_cut = [], False
+        for item, encoding in paired:
+            ids = item.tokens if encoding is None else self._ids(encoding)
+            tokens = self._checked(np.asarray(ids, np.int64))
+            if isinstance(item, Document):
+                examples += self._windows(self.vocabulary.with_start(tokens) if item.first_part else tokens, item)
+                continue
+            weights = item.weights if encoding is None else self._weights(item, encoding, tokens)
+            if isinstance(item, MarkedText) and not item.templated:
+                tokens = self.vocabulary.with_start(tokens)
+                weights = np.pad(weights, (len(tokens) - len(weights), 0))
+            try:
+                examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS))
+                was_cut |= len(tokens) > self.max_length
+            except Drop as drop:
+                reasons.append(str(drop))
+        if not examples:
+            raise Drop(reasons[0] if reasons else "nothing to train")
+        if 1 < self.settings.group_size != len(examples):
+            raise Drop(reasons[0] if reasons else f"the objective needs {self.settings.group_size} examples from a row")
+        for reason in set(reasons):
+            tally.note(f"Part of the row is left out: {reason}")
+        if was_cut:
+            tally.truncated += 1
+            tally.note(f"Cut to {self.max_length:,} tokens; raise --max-length to keep all of it")
+        return examples
+
+    def _ids(self, encoding: Any) -> list[int]:
+        return self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids
+
+    def _checked(self, tokens: Any) -> Any:
+        # As unsigned numbers, negative ids are too large as well, which saves a pass.
+        if len(tokens) and tokens.view(np.uint64).max() >= self.vocabulary.size:
+            wrong = tokens.min() if tokens.min() < 0 else tokens.max()
+            raise BadRow(
+                f"token id {wrong} is outside the model's {self.vocabulary.size:,} embedding rows. "
+                "Use the model that the ids were made for, or grow the table with --set model.vocab_size=N"
+            )
+        return tokens.astype(np.int32)
+
+    def _weights(self, text: MarkedText, encoding: Any, tokens: Any) -> Any:
+        """Each token's weight, from the spans. A token that straddles the edge of a span is part of it."""
+        weights, indices = np.zeros(len(tokens), np.float32), range(len(tokens))
+        for span in text.spans:
+            if isinstance(encoding, str):  # A tokenizer without offsets: see how far a prefix's tokens agree.
+                head, through = (np.asarray(self.vocabulary.encode(text.text[:edge])) for edge in span[:2])
+                first, last = shared_length(head, tokens), len(through)
+            else:
+                first = bisect_right(indices, span.start, key=lambda index: encoding.token_to_chars(index)[1])
+                last = bisect_left(indices, span.end, key=lambda index: encoding.token_to_chars(index)[0])
+            weights[first:last] = span.weight
+        return weights
+
+    def _fit(self, tokens: Any, weights: Any, context: int) -> Example:
+        excess = len(tokens) - self.max_length
+        if not weights[1:].any():
+            raise Drop("nothing to train")
+        if excess > 0:
+            if self.settings.overlong == "error":
+                raise TooLong(f"has {len(tokens):,} tokens, more than --max-length {self.max_length:,}")
+            if self.settings.overlong == "drop":
+                raise Drop(f"longer than --max-length {self.max_length:,}")
+            start = max(0, min(excess, context - 1))
+            tokens, weights = (values[start : start + self.max_length].copy() for values in (tokens, weights))
+            if not weights[1:].any():
+                raise Drop(f"the prompt alone fills --max-length {self.max_length:,}")
+        weights[0] = 0
+        return Example(tokens, weights)
+
+    def _windows(self, tokens: Any, document: Document) -> Iterator[tuple[Example, Kind]]:
+        """Cut a long text into windows. They overlap by one token, so that every token is predicted once."""
+        if not document.first_part:
+            tokens = np.concatenate([self._previous_token, tokens]).astype(np.int32)
+        self._previous_token = tokens[-1:].tolist()
+        for start in range(0, len(tokens) - 1, self.text_length - 1):
+            window = tokens[start : start + self.text_length]
+            weights = np.ones(len(window), np.float32)
+            weights[0] = 0
+            yield Example(window, weights), Kind.TEXT if start == 0 and document.first_part else Kind.TEXT_CONTINUED

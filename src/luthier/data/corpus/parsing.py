@@ -1,0 +1,214 @@
+"""Files to samples: read rows, recognise their shape, and convert each one."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.encoding import Parsed, reject
+from luthier.data.readers.any_file import read_rows
+from luthier.data.readers.data_file import DataFile
+from luthier.data.rows import BadRow, Drop, Row, ShownCell, Tally
+from luthier.data.samples import Conversation, TokenRow
+from luthier.data.shapes import nested, threads
+from luthier.data.shapes.columns_asked_for import with_columns_asked_for
+from luthier.data.shapes.detection import announce, recognise
+from luthier.data.shapes.names import named_columns
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
+from luthier.data.sources.slices import sliced
+from luthier.recipe.schema import Data
+
+EVIDENCE_ROWS = 200
+EVIDENCE_CHARACTERS = 4_000_000
+ROWS_SEARCHED_FOR_A_COLUMN = 100_000
+MOST_LATE_COLUMNS = 50
+"""Past these, a file's new columns are only named. Some files have another key in every row."""
+DEEPEST_NESTING = 3
+BATCH_ROWS = 512
+BATCH_CHARACTERS = 500_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read one source."""
+
+    settings: Data
+    vocabulary: Vocabulary
+    read_rows: Callable[[DataFile, Data, Tally], Iterator[Row]] = read_rows
+    recognise: Callable[[Evidence], Shape] = recognise
+
+    def rows(self, file: DataFile, tally: Tally) -> Iterator[Row]:
+        return with_columns_asked_for(self.read_rows(file, self.settings, tally), file.name, self.settings, tally)
+
+    def evidence(self, file: DataFile, rows: Iterable[Row]) -> Evidence:
+        return Evidence(file.name, [row.fields for row in rows if not row.problem], self.settings, self.vocabulary)
+
+
+def _sort_key(value: Any, column: str) -> float | str:
+    """What a row is sorted by. Numbers sort as numbers, also where a table holds them as text."""
+    value = value.value if isinstance(value, ShownCell) else value
+    if not isinstance(value, str | int | float) and hasattr(value, "isoformat"):
+        return str(value.isoformat())
+    if not isinstance(value, str | int | float) or value == "" or value != value:
+        raise BadRow(f"cannot be sorted by {column}, which is {value!r:.40}")
+    try:
+        return float(value) if math.isfinite(float(value)) else str(value)
+    except (ValueError, OverflowError):
+        return str(value)
+
+
+def _top(rows: Iterator[Row], settings: Data, tally: Tally) -> list[Row]:
+    """The first rows. One that will stop the run does so now, since reading past it may take long."""
+    top: list[Row] = []
+    size = 0
+    for row in islice(rows, EVIDENCE_ROWS):
+        if row.problem and settings.bad_rows == "error" and len(top) < (settings.limit or EVIDENCE_ROWS):
+            tally.place = row.place
+            reject(BadRow(row.problem), settings, tally)
+        top.append(row)
+        size += sum(len(value) for value in row.fields.values() if isinstance(value, str))
+        if size > EVIDENCE_CHARACTERS:
+            break
+    return top
+
+
+def _lists_to_unnest(file: DataFile, top: list[Row], reading: Reading, depth: int = 0) -> list[str] | None:
+    """The columns whose lists lead from these rows to ones that have a shape; `None` if none do."""
+    evidence = reading.evidence(file, top)
+    lists = nested.lists_of_objects(evidence) if depth < DEEPEST_NESTING else []
+    if not lists and not depth:
+        return None
+    with suppress(UnknownColumns):
+        reading.recognise(evidence)
+        return []
+    for column in lists:
+        inner = _lists_to_unnest(file, list(islice(nested.unnested(top, column), EVIDENCE_ROWS)), reading, depth + 1)
+        if inner is not None:
+            return [column, *inner]
+    return None
+
+
+def _one_example_a_row(
+    file: DataFile, rows: Iterator[Row], reading: Reading, tally: Tally
+) -> tuple[list[Row], Iterator[Row]]:
+    """The first rows and the rest, after gathering single messages or opening lists of examples."""
+    settings = reading.settings
+    top = _top(rows, settings, tally)
+    may_be_messages = settings.checks_values and settings.format in ("auto", "chat") and not named_columns(settings)
+    if may_be_messages and (table := threads.find_message_table(reading.evidence(file, top))):
+        tally.warn(f"{file.name} has one message a row. They are joined by {table.parent or table.identity}.")
+        rows = threads.as_conversations(chain(top, rows), table)
+    elif columns := _lists_to_unnest(file, top, reading):
+        tally.warn(f"{file.name}: each of the {' of the '.join(reversed(columns))} is a row.")
+        rows = chain(top, rows)
+        for column in columns:
+            rows = nested.unnested(rows, column)
+    else:
+        return top, rows
+    return _top(rows, settings, tally), rows
+
+
+def _with_columns_found_later(evidence: Evidence, file: DataFile, reading: Reading) -> Evidence:
+    """The evidence, with a row for each column that the user named and the first rows lack."""
+    settings = evidence.settings
+    wanted = named_columns(settings.replace(prompt=None) if settings.prompt in evidence.columns else settings)
+    missing = [name for name in wanted if not evidence.find(name)]
+    seen = set(evidence.columns)
+    for row in islice(reading.rows(file, Tally()), ROWS_SEARCHED_FOR_A_COLUMN) if missing else ():
+        if not seen.issuperset(row.fields):
+            seen.update(row.fields)
+            if any(replace(evidence, rows=[row.fields]).find(name) for name in missing):
+                evidence = replace(evidence, rows=[*evidence.rows, row.fields])
+                if not (missing := [name for name in missing if not evidence.find(name)]):
+                    break
+    return evidence
+
+
+class _Converter:
+    """Converts one file's rows. Its shape is recognised again whenever a column first has something in it."""
+
+    def __init__(self, evidence: Evidence, reading: Reading, tally: Tally) -> None:
+        self.reading, self.tally, self.evidence = reading, tally, evidence
+        self.filled = {column for column in evidence.columns if evidence.values(column)}
+        self.late_columns, self.shape = 0, reading.recognise(evidence)
+        self.listed_at = len(tally.shapes)
+        announce(self.shape, evidence, tally)
+        sort_field = evidence.settings.sort_field
+        self.sort_column = sort_field and evidence.chosen(sort_field, "--order")
+
+    def _notice_new_columns(self, fields: Fields) -> None:
+        new = [column for column, value in fields.items() if column not in self.filled and has_content(value)]
+        if not new:
+            return
+        with suppress(Drop):
+            self.shape.convert(fields, Tally())  # A bad row is no evidence.
+        self.late_columns += len(new)
+        if self.late_columns > MOST_LATE_COLUMNS:
+            self.tally.note(
+                f"The row has columns that no earlier one has, past {MOST_LATE_COLUMNS} such; they are not used"
+            )
+            return
+        self.filled.update(new)
+        self.evidence = replace(self.evidence, rows=[*self.evidence.rows, fields])
+        if self.evidence.settings.checks_values:
+            self.shape = self.reading.recognise(self.evidence)
+        del self.tally.shapes[self.listed_at :]
+        announce(self.shape, self.evidence, self.tally)
+
+    def convert(self, row: Row) -> Parsed:
+        if not self.filled.issuperset(row.fields):
+            self._notice_new_columns(row.fields)
+        key = _sort_key(field(row.fields, self.sort_column), self.sort_column) if self.sort_column else None
+        return Parsed(row.place, self.shape.convert(row.fields, self.tally), key)
+
+
+def _parse_file(file: DataFile, rows: Iterator[Row], reading: Reading, tally: Tally) -> Iterator[Parsed | None]:
+    settings = reading.settings
+    top, rest = _one_example_a_row(file, rows, reading, tally)
+    if not top and not settings.sources[0].split_bounds:
+        tally.warn(f"{file.name} has no rows.")
+    converter: _Converter | None = None
+    for row in chain(top, rest):
+        tally.rows += 1
+        tally.place = row.place
+        try:
+            if row.problem:
+                raise BadRow(row.problem)
+            if converter is None:
+                evidence = reading.evidence(file, top if any(not each.problem for each in top) else [row])
+                converter = _Converter(_with_columns_found_later(evidence, file, reading), reading, tally)
+            yield converter.convert(row)
+        except (BadRow, Drop) as error:
+            reject(error, settings, tally)
+            yield None
+
+
+def parse(files: Sequence[DataFile], reading: Reading, tally: Tally) -> Iterator[Parsed]:
+    per_file = zip(files, sliced(reading.settings.sources[0], files, reading.rows, tally), strict=True)
+    parsed = chain.from_iterable(_parse_file(file, rows, reading, tally) for file, rows in per_file)
+    return filter(None, islice(parsed, reading.settings.limit))
+
+
+def _size(row: Parsed) -> int:
+    return sum(
+        sum(len(turn.content) for turn in sample.turns)
+        if isinstance(sample, Conversation)
+        else len(sample.tokens if isinstance(sample, TokenRow) else sample.text)
+        for sample in row.samples
+    )
+
+
+def batches(rows: Iterable[Parsed]) -> Iterator[list[Parsed]]:
+    batch: list[Parsed] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += _size(row)
+        if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

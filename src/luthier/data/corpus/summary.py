@@ -1,0 +1,69 @@
+"""What `inspect` and the plan say about a corpus."""
+
+from itertools import islice
+
+import numpy as np
+
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.feed import Corpus, Cursor
+from luthier.runs.plans import DataSummary, Preview, PreviewSpan
+from luthier.sequences.example import Example
+from luthier.sequences.group import Group, examples_of
+from luthier.sequences.packs import tree_size
+
+STEPS_SAMPLED = 20
+
+
+def preview(example: Example, vocabulary: Vocabulary) -> Preview:
+    spans: list[PreviewSpan] = []
+    text, shown = vocabulary.decode(example.tokens), 0
+    for start, end, trained in example.spans():
+        # Decoding from the start keeps the space that some tokenizers drop before a first token.
+        through = vocabulary.decode(example.tokens[:end])
+        piece = through[shown:] if text.startswith(through) else vocabulary.decode(example.tokens[start:end])
+        spans.append({"text": piece, "trained": trained})
+        shown = len(through)
+    return {
+        "tokens": example.tokens.tolist(),
+        "weights": [int(weight) if weight == int(weight) else round(weight, 6) for weight in example.weights.tolist()],
+        "text": text,
+        "trained": "".join(span["text"] for span in spans if span["trained"]),
+        "spans": spans,
+    }
+
+
+def sample_steps(corpus: Corpus, batch_size: int, count: int = STEPS_SAMPLED) -> list[list[Group]]:
+    """The first steps of the run; of a stream, steps made of its first rows."""
+    if corpus.is_stream:
+        first = corpus.in_file_order[: count * batch_size]
+        return [list(first[start : start + batch_size]) for start in range(0, len(first), batch_size)]
+    return [groups for groups, _ in islice(corpus.feed.steps(batch_size, Cursor()), count)]
+
+
+def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]], rows: int) -> DataSummary:
+    tally, lengths, steps = corpus.tally, corpus.lengths, list(map(examples_of, sampled))
+    own_tokens = sum(len(example.inputs) for step in steps for example in step)
+    shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+    return {
+        "format": "+".join(dict.fromkeys(name for name, _ in tally.shapes)),
+        "columns": [description for _, description in tally.shapes],
+        "prompt_columns": tally.pair[:-1],
+        "answer_column": tally.pair[-1] if tally.pair else None,
+        "rows": tally.rows,
+        "examples": len(lengths),
+        "dropped": dict(tally.dropped),
+        "truncated": tally.truncated,
+        "tokens": int(lengths.sum()),
+        "trained_tokens": corpus.trained_tokens,
+        "lengths": {"min": shortest, "median": median, "p95": high, "max": longest},
+        "duplicates": corpus.duplicates,
+        "held_out": len(corpus.held_out),
+        "eval_overlap": corpus.overlap,
+        "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
+        "warnings": tally.messages(),
+        "preview": [
+            {**preview(example, vocabulary), "held_out": bool(is_held)}
+            for group, is_held in zip(corpus.in_file_order[:rows], corpus.held_in_file_order, strict=False)
+            for example in group.examples
+        ],
+    }

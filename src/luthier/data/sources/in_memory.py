@@ -1,0 +1,46 @@
+"""Rows that were passed in Python become a file, so that the run can be repeated and resumed."""
+
+import json
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from luthier.errors import InputError, first_line
+from luthier.storage import cache_folder, file_digest, writing_to_cache
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
+
+
+def _rows(data: Any) -> Iterable[Any]:
+    if hasattr(data, "features"):
+        from luthier.data.readers.arrow import name_classes, without_padding_keys
+
+        names = {column: kind.names for column, kind in (data.features or {}).items() if hasattr(kind, "names")}
+        return (name_classes({key: without_padding_keys(item) for key, item in row.items()}, names) for row in data)
+    if hasattr(data, "itertuples"):
+        return list(data.to_dict("records"))
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise InputError("data", "should be a path, a list of dicts or one split of a data set, such as data['train'].")
+    return data
+
+
+def store_rows(data: Any) -> Path:
+    staging = cache_folder("rows") / f".{uuid.uuid4().hex}"
+    try:
+        with writing_to_cache(), staging.open("w", encoding="utf-8") as file:
+            for index, row in enumerate(_rows(data)):
+                try:
+                    file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row, default=_plain) + "\n")
+                except (TypeError, ValueError, RecursionError) as error:
+                    cause = f"{first_line(error)}."
+                    raise InputError(f"data[{index}]", cause, "Use text, numbers, lists and dicts.") from None
+        return staging.replace(staging.with_name(f"rows-{file_digest(staging)[:16]}.jsonl"))
+    finally:
+        staging.unlink(missing_ok=True)

@@ -1,0 +1,181 @@
+"""`luthier eval`."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from luthier.data.corpus.preparing import read_held_out, with_sources
+from luthier.data.rows import Tally
+from luthier.display import Progress, counting, short_path
+from luthier.errors import InputError, explain_os_error
+from luthier.evaluation import mistakes
+from luthier.evaluation.held_out import held_out_of
+from luthier.evaluation.samples import last_message, split_at_answer
+from luthier.generation.target import Target
+from luthier.model.lengths import with_lengths
+from luthier.model.root import Model
+from luthier.model.work import packer_for
+from luthier.objectives.scoring import Scores, score_tokens, wilson_interval
+from luthier.recipe.schema import Data
+from luthier.recipe.stages import split_stages
+from luthier.runs.event_log import finite
+from luthier.runs.report import write_report
+from luthier.runs.results import EvaluationReport, ScoreSummary
+from luthier.sequences.example import Example
+from luthier.sequences.group import examples_of, singly
+from luthier.storage import cache_folder, digest, write_atomically, write_json
+
+FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
+COLUMNS = ("prompt", "answer", "format")
+
+
+@dataclass(frozen=True)
+class Generation:
+    max_new_tokens: int | None = None
+    pattern: re.Pattern[str] | None = None
+    save: Path | None = None
+
+
+def _as_in_training(target: Target, given: Data) -> list[Data]:
+    """The settings to try: with the run's column names, then without. What the user gave wins."""
+    trained = split_stages(target.run.recipe)[-1].data if target.run else Data(system=target.prompting.system)
+    inherited = {key: getattr(trained, key) for key in FROM_THE_RUN if key not in given.model_fields_set}
+    if "max_length" in given.model_fields_set:
+        inherited.pop("text_length", None)
+    if target.prompting.template and not given.template:
+        content = target.prompting.template.as_json()
+        inherited["template"] = str(cache_folder("templates") / f"{digest(content)}.json")
+        write_json(Path(inherited["template"]), content)
+    columns = {} if set(COLUMNS) & given.model_fields_set else {key: getattr(trained, key) for key in COLUMNS}
+    return [given.replace(**inherited, **columns), given.replace(**inherited)]
+
+
+def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence[Example], list[str]]:
+    if not given.sources:
+        held_out = held_out_of(target.run, target.blueprint, progress) if target.run else ()
+        if not held_out:
+            raise InputError(short_path(target.name), "has no held-out rows of its own.", "Name a data file after it.")
+        idle = sorted(given.model_fields_set - {"sources"})
+        return held_out, [
+            f"data.{key} has no effect on the run's held-out rows, which are kept as tokens." for key in idle
+        ]
+
+    def read(settings: Data) -> tuple[list[Example], Tally]:
+        resolved = with_sources(with_lengths(settings, target.blueprint, notices), settings.sources, settings.split)
+        groups = read_held_out(resolved, target.blueprint.vocabulary, progress)
+        return examples_of(groups), groups.stores.tally
+
+    notices: list[str] = []
+    with_columns, without = _as_in_training(target, given)
+    try:
+        examples, tally = read(with_columns)
+    except InputError:
+        if with_columns == without:
+            raise
+        examples, tally = read(without)
+        columns = " | ".join(description for _, description in tally.shapes)
+        notices.insert(0, f"The data does not fit the run's columns, so it is read as: {columns}.")
+    return examples, list(dict.fromkeys(notices + tally.messages()))
+
+
+class Judged(NamedTuple):
+    summary: ScoreSummary
+    scores: Scores
+    answers: list[str] | None = None
+    right: Sequence[bool] = ()
+
+
+@dataclass
+class Examination:
+    """The examples that a target and its base are scored on."""
+
+    target: Target
+    examples: Sequence[Example]
+    generation: Generation | None
+    progress: Progress
+
+    def expected(self, example: Example) -> str:
+        return mistakes.expected_answer(example, self.target.prompting, self.target.blueprint.vocabulary)
+
+    def judge(self, model: Model, name: str) -> Judged:
+        examples, generation = self.examples, self.generation
+        count_up = counting(self.progress, f"Scoring the {name}", len(examples))
+        scores = score_tokens(model, packer_for(model), singly(examples), progress=count_up)
+        summary = scores.summary()
+        if generation is None:
+            return Judged(summary, scores)
+        longest = max(len(split_at_answer(each)[1]) for each in examples)
+        length = generation.max_new_tokens or min(1024, longest * 3 // 2 + 8)
+        count_up = counting(self.progress, f"Answering with the {name}", len(examples))
+        answers = mistakes.answer_examples(model, self.target.prompting, examples, length, count_up)
+        pairs = zip(answers, map(self.expected, examples), strict=True)
+        right = [mistakes.is_right(answer, expected, generation.pattern) for answer, expected in pairs]
+        summary["answer_match"] = sum(right) / len(right)
+        summary["answer_match_interval"] = wilson_interval(sum(right), len(right))
+        return Judged(summary, scores, answers, right)
+
+    def labels(self) -> list[str]:
+        """Those of the examples, with those that the run was trained on if they are of the same set."""
+        target = self.target
+        stages = target.run.record.get("stages") if target.run else None
+        known = stages[-1].get("known_labels", []) if stages else []
+        labels = mistakes.label_set(self.examples, target.prompting, target.blueprint.vocabulary)
+        return sorted({*labels, *known}) if set(map(self.expected, self.examples[:50])) & set(known) else labels
+
+    def save_answers(self, path: Path, tuned: Judged, base: Judged | None) -> None:
+        target, lines = self.target, []
+        for index, answer in enumerate(tuned.answers or ()):
+            example = self.examples[index]
+            prompt = last_message(split_at_answer(example)[0], target.prompting, target.blueprint.vocabulary)
+            record = {
+                "prompt": prompt,
+                "expected": self.expected(example),
+                "answer": answer,
+                "right": tuned.right[index],
+            }
+            if base and base.answers:
+                record["base_answer"] = base.answers[index]
+            lines.append(json.dumps(record, ensure_ascii=False) + "\n")
+        write_atomically(path, "".join(lines))
+
+
+def evaluate_target(
+    target: Target, data: Data, generation: Generation | None, with_base: bool, progress: Progress
+) -> EvaluationReport:
+    examples, warnings = _examples(target, data, progress)
+    exam, with_base = Examination(target, examples, generation, progress), with_base and target.has_base
+    pattern = generation.pattern if generation else None
+    if pattern and (unmatched := sum(not pattern.search(exam.expected(each)) for each in examples)):
+        warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
+    progress("Loading the model")
+    warnings += target.speed_up(max(map(len, examples)), with_base=with_base)
+    tuned, base = exam.judge(target.model, "model"), None
+    progress("Looking at the mistakes")
+    analysis = mistakes.Analysis(target.model, target.prompting, examples, tuned.scores, progress)
+    names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
+    found = analysis.mistakes(exam.labels(), tuned.answers)
+    report: EvaluationReport = {**tuned.summary, **found, "data": names, "warnings": warnings}
+    if with_base:
+        with target.base() as model:
+            base = exam.judge(model, "base model")
+        report["base"] = base.summary
+    if generation and generation.save:
+        exam.save_answers(generation.save, tuned, base)
+    report = finite(report)
+    _add_to_report(target, data, report)
+    return report
+
+
+def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None:
+    if target.run is None or target.folder != target.run.output:
+        return
+    try:
+        (target.run.path / "evaluations").mkdir(exist_ok=True)
+        write_json(target.run.path / "evaluations" / f"{digest(data.model_dump())[:12]}.json", {"version": 1, **report})
+        write_report(target.run)
+    except (OSError, InputError) as error:
+        cause = explain_os_error(error) if isinstance(error, OSError) else error
+        report["warnings"].append(f"The run's report could not be updated. {cause}")

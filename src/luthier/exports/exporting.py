@@ -1,0 +1,111 @@
+"""`luthier export`. Nothing is overwritten, and a result appears whole or not at all."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from luthier.display import program, quoted_path, short_path
+from luthier.errors import InputError, RunError, explain_os_error
+from luthier.exports.gguf.writing import export_gguf, require_convertible
+from luthier.exports.hub import export_to_hub, require_repository_name
+from luthier.exports.merged import copy_weights, export_merged
+from luthier.generation.target import Target
+from luthier.recipe.schema import BaseModelSpec, Export, Recipe
+from luthier.runs.moves import with_moved_inputs
+from luthier.runs.results import ExportReport
+from luthier.runs.run import Run
+from luthier.storage import atomic_folder, read_json, write_json
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.origin import ADAPTER_CONFIG
+
+RUN = "{run}"
+
+
+def _is_taken(path: Path) -> bool:
+    return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+
+def _check(settings: Export, blueprint: Blueprint) -> None:
+    applies_to = {"dtype": ("merged", "hub"), "quant": ("gguf",), "merge": ("hub",), "public": ("hub",)}
+    for option in settings.model_dump(exclude_defaults=True).keys() & applies_to.keys():
+        if settings.to not in applies_to[option]:
+            raise InputError(f"--{option}", f"applies only to --to {' or '.join(applies_to[option])}.", "Leave it out.")
+    if settings.to == "hub":
+        require_repository_name(settings.out)
+    elif RUN not in settings.out and _is_taken(Path(settings.out).expanduser()):
+        cause = "exists already, and an export overwrites nothing."
+        raise InputError(short_path(settings.out), cause, "Pick a new name.")
+    if settings.to == "gguf":
+        require_convertible(blueprint, settings.quant)
+
+
+def _copy_adapter(target: Target, folder: Path) -> None:
+    """Copy an adapter, naming its base where that is now. The project may have been moved."""
+    copy_weights(target.folder, folder)
+    config, base = read_json(folder / ADAPTER_CONFIG), target.blueprint.spec.name
+    if config.get("base_model_name_or_path") != base:
+        write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": base})
+
+
+def export_target(target: Target, settings: Export) -> ExportReport:
+    _check(settings, target.blueprint)
+    out, details = Path(settings.out).expanduser().absolute(), ExportReport()
+    if settings.to == "hub":
+        return {"to": "hub", **export_to_hub(target, settings)}
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if settings.to == "gguf":
+            details = export_gguf(target, out, settings.quant)
+        elif settings.to == "recipe":
+            if target.run is None:
+                raise InputError(short_path(target.name), "is not a run, so it has no recipe.")
+            write_json(out, with_moved_inputs(target.run, target.run.recipe).model_dump(mode="json", warnings=False))
+        else:
+            with atomic_folder(out) as folder:
+                if settings.to == "merged":
+                    details = export_merged(target, folder, settings.dtype)
+                elif settings.to == "tokenizer":
+                    target.blueprint.vocabulary.save(folder)
+                elif target.is_adapter:
+                    _copy_adapter(target, folder)
+                else:
+                    raise InputError(
+                        short_path(target.name),
+                        "is a whole model, not an adapter.",
+                        "Use --to merged.",
+                        key="export.to",
+                    )
+    except OSError as error:
+        raise RunError(
+            f"{short_path(out)}: cannot be written. {explain_os_error(error)} Nothing was left there."
+        ) from error
+    return {"to": settings.to, "out": str(out), **details}
+
+
+def check_planned_exports(recipe: Recipe, blueprint: Blueprint) -> tuple[Export, ...]:
+    """Refuse before training what would fail after it. Returns the exports with absolute paths, for a resume."""
+    for settings in recipe.export:
+        _check(settings, blueprint)
+    return tuple(
+        each if each.to == "hub" or RUN in each.out else each.replace(out=str(Path(each.out).expanduser().absolute()))
+        for each in recipe.export
+    )
+
+
+def export_as_planned(run: Run, exports: Sequence[Export], trust_remote_code: bool) -> list[str]:
+    """Make the exports. Returns a message for each one that failed."""
+    failures, begun = [], {event["out"] for event in run.events("exporting")}
+    for settings in exports:
+        out = settings.out.replace(RUN, str(run.path))
+        if settings.out in begun and settings.to != "hub" and _is_taken(Path(out)):
+            continue  # It was finished just before a crash.
+        run.begin_phase(f"Exporting to {short_path(out)}")
+        run.log({"event": "exporting", "out": settings.out})
+        try:
+            target = Target(BaseModelSpec(name=str(run.path), trust_remote_code=trust_remote_code))
+            run.log({"event": "export", **export_target(target, settings.replace(out=out))})
+        except (InputError, RunError) as error:
+            failures.append(
+                f"Training is done, but an export failed: {error}\nRepeat it with: {program()} export "
+                f"{quoted_path(run.path)} --to {settings.to} --out {quoted_path(out)}"
+            )
+    return failures

@@ -1,0 +1,1 @@
+"""Prompting a model and decoding its replies."""

@@ -1,0 +1,100 @@
+"""`luthier generate`: a model's answers as training data, appended batch by batch so that it can be resumed."""
+
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from luthier.data.corpus.prompts import read_prompts
+from luthier.data.rows import Tally
+from luthier.data.samples import Conversation
+from luthier.display import Progress
+from luthier.errors import InputError
+from luthier.generation.decoding import generate_in_batches, reply_text
+from luthier.generation.target import Target
+from luthier.recipe.schema import Data
+from luthier.runs.results import AnswerFile
+from luthier.storage import digest
+
+
+def _row(prompt: Conversation, answer: str, cut_off: bool, key: str) -> dict[str, Any]:
+    messages = [
+        {
+            "role": turn.role,
+            "content": turn.content,
+            **turn.extras,
+            **({"tool_calls": turn.tool_calls} if turn.tool_calls else {}),
+        }
+        # Earlier answers are context, not the model's own.
+        | ({"weight": 0} if turn.role == "assistant" else {})
+        for turn in prompt.turns
+    ]
+    tools = {"tools": prompt.tools} if prompt.tools else {}
+    return {"id": key, "messages": [*messages, {"role": "assistant", "content": answer}], **tools, "cut_off": cut_off}
+
+
+def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:
+    """Whether each finished row was cut off. Only a last line that was left unfinished is removed."""
+    file.seek(0)
+    *lines, unfinished = file.read().split(b"\n")
+    try:
+        rows = [json.loads(line) for line in lines]
+        # The id comes first, which tells a torn line from another file's last line.
+        opening = json.dumps({"id": keys[len(rows)]}).encode()[:-1] if len(rows) < len(keys) else b"\n"
+        is_ours = [row["id"] for row in rows] == keys[: len(rows)] and opening.startswith(unfinished[: len(opening)])
+    except (ValueError, KeyError, TypeError):
+        is_ours = False
+    if not is_ours:
+        cause = "holds something other than these prompts' answers with these settings."
+        raise InputError(f"--out {name}", cause, "Pick a new file.")
+    file.truncate(file.tell() - len(unfinished))
+    return [row["cut_off"] for row in rows]
+
+
+class Sampling(NamedTuple):
+    batch_size: int
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+def write_answers(target: Target, data: Data, out: Path, sampling: Sampling, progress: Progress) -> AnswerFile:
+    batch_size, max_new_tokens, temperature, seed = sampling
+    tally, prompting, vocabulary = Tally(), target.prompting, target.blueprint.vocabulary
+    prompts = read_prompts(data, vocabulary, tally)
+    settings = [target.blueprint.fingerprint(), max_new_tokens, temperature, seed]
+    keys = [digest([settings, index, repr(prompt)])[:16] for index, prompt in enumerate(prompts)]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"--out {out}", "another process is writing it.", "Wait for that one.") from None
+        cut_off = _already_written(file, keys, str(out))
+        found = len(cut_off)
+        # Batches start at the same rows on every attempt, so a resumed file equals an unbroken one.
+        for start in range(found - found % batch_size if found < len(prompts) else found, len(prompts), batch_size):
+            progress(f"Answering: {len(cut_off):,} of {len(prompts):,}")
+            batch, model = prompts[start : start + batch_size], target.model
+            torch.manual_seed(seed + start)
+            tokens = [prompting.tokens(prompt.turns, vocabulary, prompt.tools) for prompt in batch]
+            replies = generate_in_batches(model, tokens, prompting.stop_tokens, max_new_tokens, temperature=temperature)
+            for index in range(len(cut_off), start + len(batch)):
+                answer = replies[index - start]
+                cut_off.append(not answer or answer[-1] not in prompting.stop_tokens)
+                row = _row(
+                    prompts[index], reply_text(vocabulary, answer, prompting.stop_tokens), cut_off[-1], keys[index]
+                )
+                file.write((json.dumps(row, ensure_ascii=False) + "\n").encode())
+            file.flush()
+            os.fsync(file.fileno())
+    warnings = tally.messages()
+    if any(cut_off):
+        warnings.append(
+            f"{sum(cut_off):,} answers reached --max-new-tokens and are marked cut_off. Training on "
+            "them teaches stopping early."
+        )
+    return {"out": str(out), "rows": len(prompts), "resumed_at": found, "cut_off": sum(cut_off), "warnings": warnings}

@@ -1,0 +1,85 @@
+"""How a model was prompted in training. Stored beside it, so that chat and exports prompt and stop the same way."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from luthier.data.chat.format import Tools
+from luthier.data.chat.prompt_template import PromptTemplate, load_template
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.rows import BadRow, Tally
+from luthier.data.samples import Conversation, Turn
+from luthier.errors import InputError
+from luthier.recipe.schema import Recipe
+from luthier.storage import read_stored, write_json
+
+FILE_NAME, VERSION = "luthier.json", 1
+Style = Literal["chat", "template", "text", "tokens"]
+STYLES: dict[str, Style] = {"template": "template", "text": "text", "tokens": "tokens", "pairs": "tokens"}
+
+
+def _stop_tokens(style: Style, vocabulary: Vocabulary) -> tuple[int, ...]:
+    tokenizer = vocabulary.tokenizer
+    turn_end = [tokenizer.convert_tokens_to_ids(vocabulary.chat.end_token)] if style == "chat" else []
+    return tuple(token for token in dict.fromkeys([*turn_end, tokenizer.eos_token_id]) if token is not None)
+
+
+@dataclass(frozen=True)
+class Prompting:
+    style: Style
+    stop_tokens: tuple[int, ...]
+    system: str | None = None
+    template: PromptTemplate | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, vocabulary: Vocabulary, tally: Tally) -> "Prompting":
+        styles = [STYLES.get(name, "chat") for name, _ in tally.shapes]
+        style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
+        common_system = tally.system_prompts[0] if len(tally.system_prompts) == 1 else None
+        system = recipe.data.system if common_system is None else common_system
+        name = recipe.data.prompt_template
+        template = load_template(name) if name and style == "template" else None
+        return cls(style, _stop_tokens(style, vocabulary), system if style in ("chat", "template") else None, template)
+
+    @classmethod
+    def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
+        """How the model in a folder is prompted. One from elsewhere chats if it has a template."""
+        if not (folder / FILE_NAME).is_file():
+            style: Style = "chat" if vocabulary.has_own_template else "text"
+            return cls(style, _stop_tokens(style, vocabulary))
+        stored = read_stored(folder / FILE_NAME, "Restore it from a copy, or from one of the run's checkpoints.")
+        if stored["version"] > VERSION:
+            raise InputError(folder, "was written by a newer Luthier.", "Upgrade Luthier.")
+        template = stored["template"] and PromptTemplate(
+            tuple(stored["template"]["variables"]), stored["template"]["prompts"]
+        )
+        return cls(stored["style"], tuple(stored["stop_tokens"]), stored["system"], template)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self)})
+
+    def with_system(self, system: str | None) -> "Prompting":
+        return self if system is None else replace(self, system=system)
+
+    def text(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> str:
+        """What the model reads before it replies to the last turn. Only a chat remembers earlier turns."""
+        if self.style == "chat":
+            system = [Turn("system", self.system)] if self.system is not None and turns[0].role != "system" else []
+            try:
+                return vocabulary.chat.prompt(Conversation([*system, *turns], list(tools)))
+            except BadRow as error:
+                raise InputError(f"{error}.") from None
+        text = turns[-1].content
+        if self.template:
+            text = (f"{self.system}\n\n" if self.system else "") + self.template.fill(
+                {self.template.variables[0]: text}
+            )
+        return text
+
+    def tokens(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> list[int]:
+        words = turns[-1].content.replace(",", " ").strip("[] ").split()
+        if self.style == "tokens" and words and all(word.isdecimal() and int(word) < vocabulary.size for word in words):
+            return [int(word) for word in words]
+        tokens = vocabulary.encode(self.text(turns, vocabulary, tools))
+        return tokens if self.style == "chat" else list(vocabulary.with_start(tokens).tolist())

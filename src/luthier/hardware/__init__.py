@@ -1,0 +1,1 @@
+"""Devices, ranks, memory, timing and the heap."""

@@ -1,0 +1,47 @@
+"""How much memory a device has and uses."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from luthier.recipe.schema import Runtime
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _container_limits() -> Iterator[int]:
+    groups = [""]
+    with suppress(OSError):
+        groups += [line.rpartition(":")[2].strip("/") for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    for group in {parent for each in groups for parent in (Path(each), *Path(each).parents)}:
+        for path in (CGROUP / group / "memory.max", CGROUP / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                yield int(path.read_text())
+
+
+def memory_limit(runtime: Runtime, device: torch.device, processes: int = 1) -> float:
+    """The memory to plan for. It follows the machine's size, not what is free, so that choices repeat."""
+    if runtime.memory_gb:
+        return runtime.memory_gb * 1e9
+    if device.type == "cuda":
+        gpus = range(torch.cuda.device_count()) if runtime.device_map else [device.index]
+        return 0.92 * sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+    if device.type == "mps":
+        return float(torch.mps.recommended_max_memory())
+    return 0.9 * min([psutil.virtual_memory().total, *_container_limits()]) / processes
+
+
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated(device))
+    return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    worded_so = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+    )
+    return worded_so or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -1,0 +1,63 @@
+"""Every fast path: where it applies, how it is checked, and what is said when it is off."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+
+from luthier.kernels.flex import NARROWEST_HEAD
+
+
+class FastPaths(NamedTuple):
+    """Which fast paths are on. The names are those of `TABLE`."""
+
+    tree: bool = False
+    fused: bool = False
+    head: tuple[float, float | None] | None = None
+    """The scale and soft cap after the output layer, if the head is chunked."""
+    flex: bool = False
+    varlen: bool = False
+    compiled: bool = False
+
+
+class Site(NamedTuple):
+    """What decides whether a path is worth trying."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_width: int
+    has_trees: bool
+    wants_compiling: bool
+
+
+class Check(Enum):
+    ONCE = auto()
+    """Against the plain model, on short rows. The verdict is remembered."""
+    EVERY_START = auto()
+    """Against the paths above, on rows of several tiles. It depends on compilers, and is built each time anyway."""
+
+
+class FastPath(NamedTuple):
+    check: Check
+    when_off: str
+    applies: Callable[[Site], bool] = lambda _: True
+
+
+def _has_flex(site: Site) -> bool:
+    return site.has_trees and site.device.type == "cuda" and site.head_width >= NARROWEST_HEAD
+
+
+def _has_flash(site: Site) -> bool:
+    is_narrow_cuda = site.has_trees and site.device.type == "cuda" and site.dtype != torch.float32
+    return is_narrow_cuda and torch.cuda.get_device_capability(site.device)[0] >= 8
+
+
+TABLE = {
+    "tree": FastPath(Check.ONCE, "Prefix sharing is off for this model, which trains on padded rows"),
+    "fused": FastPath(Check.ONCE, "Fused layers are off for this model"),
+    "head": FastPath(Check.ONCE, "The chunked head is off for this model, which computes full logits"),
+    "flex": FastPath(Check.EVERY_START, "FlexAttention is off, so attention runs block by block", _has_flex),
+    "varlen": FastPath(Check.EVERY_START, "Variable-length attention is off", _has_flash),
+    "compiled": FastPath(Check.EVERY_START, "torch.compile is off", lambda site: site.wants_compiling),
+}

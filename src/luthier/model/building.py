@@ -1,0 +1,142 @@
+"""Building the root module: loading weights, and making the right ones trainable."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from luthier.hardware.devices import DTYPES
+from luthier.hardware.world import World
+from luthier.model import adapters
+from luthier.model.root import Model
+from luthier.model.sharding import shard
+from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
+from luthier.recipe.schema import Quantization
+from luthier.storage import weights_digest
+from luthier.weights import narrow_weights, stacking
+from luthier.weights.adapter_files import (
+    attach,
+    attach_stored,
+    load_adapter_weights,
+    read_adapter_weights,
+    stored_config,
+)
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.loading import Start, build_skeleton, load_network, unround_buffers
+from luthier.weights.new_tokens import untrained_rows
+from luthier.weights.quantization import start_from_rounding_error
+
+
+def training_skeleton(recipe: ResolvedRecipe, blueprint: Blueprint) -> Any:
+    if recipe.method == "full":
+        return build_skeleton(blueprint)
+    return build_skeleton(blueprint, lambda network: adapters.lora_config(network, recipe.lora, blueprint))
+
+
+def _outlines(recipe: ResolvedRecipe, blueprint: Blueprint, adapter: Path) -> tuple[stacking.Outline, stacking.Outline]:
+    earlier = build_skeleton(blueprint, lambda _: stored_config(adapter))
+    return stacking.Outline.of(earlier), stacking.Outline.of(training_skeleton(recipe, blueprint))
+
+
+def way_to_continue(recipe: ResolvedRecipe, blueprint: Blueprint, adapter: Path) -> str:
+    return "merge" if recipe.method == "full" else stacking.way_to_continue(*_outlines(recipe, blueprint, adapter))
+
+
+def _adapt(network: Any, recipe: ResolvedRecipe, blueprint: Blueprint, start: Start) -> Any:
+    config = adapters.lora_config(network, recipe.lora, blueprint)
+    config.revision = None if start.weights else config.revision
+    if start.adapter is None:
+        adapted = attach(network, config)
+        if recipe.lora.loftq:
+            start_from_rounding_error(
+                adapted, load_network(blueprint, None, torch.device("cpu"), weights=start.weights)
+            )
+        return adapted
+    earlier, new = _outlines(recipe, blueprint, start.adapter)
+    if earlier != new:
+        return stacking.stack(network, config, start.adapter, earlier.layout, new.layout)
+    adapted = attach(network, config)
+    load_adapter_weights(adapted, read_adapter_weights(start.adapter), start.adapter)
+    return adapted
+
+
+def _frozen_untrained_rows(
+    network: Any, recipe: ResolvedRecipe, blueprint: Blueprint, used: Sequence[int]
+) -> list[str]:
+    if recipe.method == "full" or any(
+        word in name for name in recipe.lora.modules_to_save for word in ("embed", "wte")
+    ):
+        return []
+    trained = set(adapters.trained_rows(recipe.lora, blueprint))
+    rows = [row for row in untrained_rows(network, blueprint.vocabulary, used) if row not in trained]
+    names = ", ".join(blueprint.vocabulary.decode([row]) for row in rows[:5])
+    fix = (
+        f"--set 'lora.train_tokens={rows}'"
+        if len(rows) <= 20
+        else f"--set model.vocab_size={blueprint.vocabulary.size}"
+    )
+    notice = f"The data uses {len(rows):,} tokens whose embeddings look untrained and are frozen ({names})."
+    return [f"{notice} Train them with {fix}"] if rows else []
+
+
+def build_model(
+    recipe: ResolvedRecipe,
+    blueprint: Blueprint,
+    world: World,
+    start: Start | None = None,
+    used_tokens: Sequence[int] = (),
+) -> tuple[Model, list[str]]:
+    """A model to train, and notices about it. An adapter in `start` must be one that needs no merging."""
+    runtime, start = recipe.runtime, start or Start()
+    assert isinstance(runtime, ResolvedRuntime), "the plan resolves the runtime"
+    quantization = recipe.applied_quantization
+    sharded = runtime.shard and world.size > 1
+    dtype = torch.float32 if recipe.method == "full" else DTYPES[runtime.precision]
+    placement = (None, torch.device("cpu")) if sharded and not quantization else (dtype, world.device)
+    network = load_network(blueprint, *placement, weights=start.weights, quantization=quantization, runtime=runtime)
+    if sharded and dtype == torch.float32:
+        unround_buffers(network, blueprint)
+    notices = _frozen_untrained_rows(network, recipe, blueprint, used_tokens)
+    torch.manual_seed(recipe.training.seed)
+    if recipe.method != "full":
+        network = _adapt(network, recipe, blueprint, start)
+    model = Model(network, blueprint, runtime, world)
+    base = start.weights or Path(blueprint.spec.name)
+    model.base_digest = weights_digest(base) if recipe.method != "full" and base.is_dir() else None
+    model.neftune_alpha = recipe.training.neftune_alpha
+    if runtime.activation_checkpointing and not model.recompute_activations():
+        notices.append("This model does not support activation checkpointing.")
+    if sharded:
+        shard(model)
+    return model, notices
+
+
+def _load_narrow(blueprint: Blueprint, device: torch.device) -> Any | None:
+    network = load_network(blueprint, None, device)
+    if not narrow_weights.was_loaded_unrounded(network, blueprint):
+        return None
+    unround_buffers(network, blueprint)
+    return network
+
+
+def build_frozen(
+    blueprint: Blueprint,
+    runtime: ResolvedRuntime,
+    device: torch.device,
+    quantization: Quantization | None,
+    *,
+    generates: bool = True,
+) -> Model:
+    """A model to evaluate, talk to or learn from, with its adapter if it has one."""
+    tries_narrow = not generates and narrow_weights.can_stay_narrow(blueprint, runtime, quantization)
+    narrow = _load_narrow(blueprint, device) if tries_narrow else None
+    network = narrow or load_network(
+        blueprint, DTYPES[runtime.precision], device, quantization=quantization, runtime=runtime
+    )
+    if blueprint.spec.start_from:
+        network = attach_stored(network, blueprint.spec.start_from)
+    network.requires_grad_(False)
+    if narrow:
+        narrow_weights.widen_on_use(network)
+    return Model(network, blueprint, runtime, World(device)).eval()

@@ -1,0 +1,123 @@
+"""Checking a teacher against its student, loading it, and filling its cache."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+import torch
+
+from luthier.data.corpus.feed import Cursor
+from luthier.display import file_size, program, quoted_path, short_path
+from luthier.errors import InputError
+from luthier.hardware.devices import DTYPES
+from luthier.model.building import build_frozen
+from luthier.model.memory import frozen_bytes
+from luthier.model.probe import choose_fast_paths
+from luthier.model.root import Model
+from luthier.objectives.distillation.cache import CACHE_VERSION, TeacherCache
+from luthier.objectives.objective import StageContext
+from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime, Teacher
+from luthier.sequences.example import Example
+from luthier.sequences.group import examples_of
+from luthier.storage import cache_folder, digest
+from luthier.weights.blueprint import Blueprint, read_blueprint
+from luthier.weights.loading import build_skeleton
+from luthier.weights.narrow_weights import can_stay_narrow, narrow_bytes
+from luthier.weights.origin import trained_quantization
+
+EXAMPLES_PER_SEGMENT = 64
+
+
+def read_teacher(settings: Teacher, student: Blueprint, used_tokens: Sequence[int], longest: int) -> Blueprint:
+    teacher = read_blueprint(
+        BaseModelSpec(name=settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code)
+    )
+    ours, theirs = (
+        {token: text for text, token in each.vocabulary.tokenizer.get_vocab().items()} for each in (student, teacher)
+    )
+    # Tokens that only one of them has do no harm, unless the data uses them.
+    different = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
+    different += [
+        token for token in used_tokens if token >= teacher.vocabulary.size or (token in ours and token not in theirs)
+    ]
+    if different:
+        first = min(different)
+        raise InputError(
+            f"--teacher {short_path(settings.name)}",
+            f"has other tokens than the student. Token {first} is {ours.get(first)!r} for the student and "
+            f"{repr(theirs[first]) if first in theirs else 'unknown'} for the teacher.",
+            f"\nPick a teacher with the student's tokenizer, or train on its answers instead: {program()} generate "
+            f"{quoted_path(settings.name)} PROMPTS --out answers.jsonl",
+            key="teacher.name",
+        )
+    if teacher.context and not teacher.ropes and longest > teacher.context:
+        cause = f"has only {teacher.context:,} positions."
+        raise InputError(f"--teacher {settings.name}", cause, "Lower --max-length to that.", key="teacher.name")
+    return teacher
+
+
+def teacher_quantization(settings: Teacher, teacher: Blueprint) -> Quantization | None:
+    return settings.quantization or trained_quantization(teacher.spec.start_from)
+
+
+def teacher_bytes(settings: Teacher, teacher: Blueprint, runtime: Runtime) -> float:
+    skeleton, quantization = build_skeleton(teacher).requires_grad_(False), teacher_quantization(settings, teacher)
+    if can_stay_narrow(teacher, runtime, quantization):
+        return narrow_bytes(skeleton)
+    return frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
+
+
+def load_teacher(settings: Teacher, blueprint: Blueprint, stage: StageContext) -> Model:
+    stage.run.begin_phase("Loading the teacher")
+    quantization = teacher_quantization(settings, blueprint)
+    model = build_frozen(blueprint, stage.runtime, stage.world.device, quantization, generates=False)
+    for notice in choose_fast_paths(model, stage.corpus.longest):
+        stage.run.notify(f"Teacher: {notice}")
+    return model
+
+
+def _segments(stage: StageContext) -> Iterator[list[Example]]:
+    """Everything that the stage will score, in segments that are the same on every attempt."""
+    corpus, recipe = stage.corpus, stage.recipe
+    steps = islice(corpus.feed.steps(recipe.training.batch_size, Cursor()), recipe.schedule.steps)
+    trained = (group for groups, _ in steps for group in groups)
+    groups = chain(corpus.held_out, trained if recipe.data.mixed else islice(trained, corpus.per_epoch))
+    while segment := examples_of(islice(groups, EXAMPLES_PER_SEGMENT)):
+        yield segment
+
+
+def _report(cache: TeacherCache, stage: StageContext) -> None:
+    mass = tokens = 0.0
+    for segment in _segments(stage):
+        mass, tokens = mass + cache.covered_mass(segment), tokens + sum(len(example.trained) for example in segment)
+    size = sum(path.stat().st_size for path in cache.folder.glob("[!.]*"))
+    stage.run.emit("teacher_cache", covered_mass=mass / tokens, tokens=int(tokens), bytes=size, path=str(cache.folder))
+    stage.run.notify(
+        f"The teacher's top {cache.top_k} tokens hold {mass / tokens:.1%} of its probability at temperature "
+        f"{cache.temperature:g}; the others count as one. Its cache ({file_size(size)}) is in {cache.folder}."
+    )
+
+
+def filled_cache(settings: Teacher, blueprint: Blueprint, shared_tokens: int, stage: StageContext) -> TeacherCache:
+    assert settings.cache_top_k
+    quantization = teacher_quantization(settings, blueprint)
+    key: list[object] = [blueprint.fingerprint(), blueprint.spec.config, quantization and quantization.model_dump()]
+    key += [stage.runtime.precision, settings.temperature, settings.cache_top_k, shared_tokens]
+    folder = cache_folder("teachers") / f"v{CACHE_VERSION}-{digest(key)}"
+    cache, model = TeacherCache(folder, settings.cache_top_k, shared_tokens, settings.temperature), None
+    if cache.damaged:
+        stage.run.notify("Part of the teacher's cache was damaged, and is computed again.")
+    local_rank, local_size = stage.world.local  # Each machine has a cache of its own.
+    for number, segment in enumerate(_segments(stage)):
+        if number % local_size == local_rank and (lacking := cache.lacking(segment)):
+            model = model or load_teacher(settings, blueprint, stage)
+            stage.run.begin_phase(f"Caching the teacher: {number * EXAMPLES_PER_SEGMENT:,} examples done")
+            cache.add(model, lacking)
+        stage.check_stop()
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
+    stage.world.wait()
+    cache.refresh()
+    _report(cache, stage)
+    return cache

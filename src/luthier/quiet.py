@@ -1,0 +1,50 @@
+"""Keeping the libraries' warnings and progress bars out of Luthier's output."""
+
+import gc
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+LIBRARIES = ("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels")
+
+
+def _import_libraries() -> None:
+    """Import the libraries and freeze their millions of objects, which the garbage collector would visit."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        import peft  # noqa: F401 (it brings torch and Transformers' models)
+    finally:
+        if collects:
+            gc.enable()
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Silence the libraries, unless LUTHIER_VERBOSE is set. Luthier checks for itself what they warn of."""
+    if os.environ.get("LUTHIER_VERBOSE"):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from huggingface_hub.utils import enable_progress_bars
+        from transformers.utils import logging as transformers_logging
+
+        levels = {name: logging.getLogger(name).level for name in LIBRARIES}
+        had_bars = transformers_logging.is_progress_bar_enabled()
+        for name in LIBRARIES:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        transformers_logging.disable_progress_bar()
+        if sys.stderr.isatty():
+            enable_progress_bars()  # A download can take minutes, and must not look like a hang.
+        try:
+            _import_libraries()
+            yield
+        finally:
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)
+            if had_bars:
+                transformers_logging.enable_progress_bar()

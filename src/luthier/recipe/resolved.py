@@ -1,0 +1,125 @@
+"""The recipe as resolved: what was left open is filled in, by the rules that docs/training.md lists.
+
+Each type here narrows one of the schema's, so code that takes it has no default to apply.
+"""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import Field
+
+from luthier.recipe.editions import Edition
+from luthier.recipe.schema import Data, Lora, Optimizer, Recipe, Runtime, Section, Training
+
+MAX_LENGTH, TEXT_LENGTH = 4096, 1024
+FEWEST_HELD_OUT_WITHIN_TOKENS = 8
+Narrow = TypeVar("Narrow", bound=Section)
+
+
+class ResolvedData(Data):
+    max_length: int
+    text_length: int
+    group_size: int = Field(default=1, exclude=True)
+    """The examples that the objective needs from each row. With 1, a row may give any number."""
+
+
+class ResolvedLora(Lora):
+    alpha: float
+
+
+class ResolvedTraining(Training):
+    batch_size: int
+
+
+class ResolvedOptimizer(Optimizer):
+    lr: float
+
+
+class ResolvedRuntime(Runtime):
+    precision: Literal["fp32", "bf16", "fp16"]
+    matmul: Literal["default", "onednn"]
+    pack_tokens: int
+    activation_checkpointing: bool
+
+
+class Schedule(NamedTuple):
+    """A stage's length and intervals, in optimizer steps. `None` is never."""
+
+    steps: int
+    warmup: int
+    save_every: int | None
+    eval_every: int | None
+
+
+class ResolvedRecipe(Recipe):
+    """One stage. Its runtime depends on the hardware, and is resolved apart."""
+
+    data: ResolvedData
+    lora: ResolvedLora
+    training: ResolvedTraining
+    optimizer: ResolvedOptimizer
+    schedule: Schedule = Field(exclude=True)
+
+
+def narrowed(section: Section, kind: type[Narrow], **values: Any) -> Narrow:
+    """The section as the narrower `kind`, with the values that this needs."""
+    return kind.model_construct(section.model_fields_set, **dict(section) | values)
+
+
+def resolve_data(data: Data, context: int | None, group_size: int = 1) -> ResolvedData:
+    """Fill in the length limits. `context` is the number of positions that the model has."""
+    max_length = data.max_length or min(context or MAX_LENGTH, MAX_LENGTH)
+    text_length = min(data.text_length or data.max_length or TEXT_LENGTH, max_length)
+    return narrowed(data, ResolvedData, max_length=max_length, text_length=text_length, group_size=group_size)
+
+
+def rows_to_hold_out(rows: int, tokens: int, rules: Edition) -> int:
+    """How many of `rows` rows with `tokens` tokens are held out when the recipe does not say."""
+    affordable = max(FEWEST_HELD_OUT_WITHIN_TOKENS, rules.held_out_tokens * rows // max(tokens, 1))
+    return min(rules.held_out_rows, rows // 10, affordable)
+
+
+def _batch_size(per_epoch: int | None, rules: Edition) -> int:
+    if per_epoch is None or per_epoch >= rules.many_examples:
+        return rules.large_batch_size
+    return min(rules.batch_size, max(2, per_epoch // rules.fewest_steps_per_epoch))
+
+
+def _learning_rate(recipe: Recipe, width: int) -> float:
+    if recipe.optimizer.lr is not None:
+        return recipe.optimizer.lr
+    for_adapter = min(1e-3, max(1e-4, recipe.edition.lr_times_width / width))
+    return float(f"{for_adapter / 10 if recipe.method == 'full' else for_adapter:.2g}")
+
+
+def _schedule(recipe: Recipe, steps: int) -> Schedule:
+    def in_steps(interval: float) -> int:
+        return int(interval) if interval >= 1 else math.ceil(round(interval * steps, 6))
+
+    warmup, save_every, eval_every = recipe.optimizer.warmup, recipe.checkpoints.every, recipe.eval.every
+    return Schedule(
+        steps,
+        steps // recipe.edition.steps_per_warmup_step if warmup is None else in_steps(warmup),
+        in_steps(save_every) if save_every else None,
+        in_steps(eval_every) if eval_every else None,
+    )
+
+
+def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None) -> ResolvedRecipe:
+    """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
+    training, rules = recipe.training, recipe.edition
+    batch_size, steps, epochs = training.batch_size or _batch_size(per_epoch, rules), training.steps, None
+    if steps is None:
+        assert per_epoch is not None, "a stream is counted unless steps are given"
+        steps_per_epoch = math.ceil(per_epoch / batch_size)
+        epochs = training.epochs or min(rules.most_epochs, math.ceil(rules.wanted_steps / steps_per_epoch))
+        steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
+    return narrowed(
+        recipe,
+        ResolvedRecipe,
+        data=data,
+        lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
+        training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs),
+        optimizer=narrowed(recipe.optimizer, ResolvedOptimizer, lr=_learning_rate(recipe, width)),
+        schedule=_schedule(recipe, steps),
+    )

@@ -1,0 +1,81 @@
+"""A plan as it is shown and stored: what `inspect --json` prints, and a `plan` event holds.
+
+These records, and those of results and events, are typed dicts. They are JSON for most of their life: other processes
+and later releases read them back, and the verbs return them as they are.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class PreviewSpan(TypedDict):
+    text: str
+    trained: bool
+
+
+class Preview(TypedDict):
+    tokens: list[int]
+    weights: list[float]
+    text: str
+    trained: str
+    spans: list[PreviewSpan]
+    held_out: NotRequired[bool]
+
+
+class DataSummary(TypedDict):
+    format: str
+    columns: list[str]
+    """For people: how each file is read."""
+    prompt_columns: list[str]
+    answer_column: str | None
+    """These two are of the first file, if it is read as prompts and answers."""
+    rows: int
+    examples: int
+    dropped: dict[str, int]
+    truncated: int
+    tokens: int
+    trained_tokens: int
+    lengths: dict[str, int]
+    duplicates: int
+    held_out: int
+    eval_overlap: int
+    prefix_saving: float
+    warnings: list[str]
+    preview: list[Preview]
+
+
+class HardwareSummary(TypedDict, total=False):
+    """The part of a plan that depends on the machine. `inspect` leaves it out."""
+
+    device: str
+    device_name: str
+    ranks: int
+    sharded: bool
+    precision: str
+    trainable_parameters: int
+    parameters: int
+    memory_estimate_bytes: int
+    memory_limit_bytes: int
+    pack_tokens: int
+    activation_checkpointing: bool
+
+
+class PlanSummary(DataSummary, HardwareSummary):
+    """One stage's plan. It also describes each of the schema's `HELPER_MODELS` under its key."""
+
+    data: list[str]
+    model: str
+    method: str
+    steps: int
+    epochs: float | None
+    batch_size: int
+    lr: float
+    order: str
+
+
+class Estimate(PlanSummary):
+    """What a dry run measured: of one stage, or of a whole run with its `stages`."""
+
+    seconds: float
+    seconds_per_step: float
+    memory_measured_bytes: int
+    stages: NotRequired[list["Estimate"]]

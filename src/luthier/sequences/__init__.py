@@ -1,0 +1,1 @@
+"""Examples, groups, packs and ranks' shares: token arrays, with no files and no tokenizer."""

@@ -1,0 +1,41 @@
+"""One stage of a run, as one rank sees it."""
+
+from dataclasses import dataclass
+
+from luthier.hardware.world import World
+from luthier.objectives.objective import StageContext
+from luthier.runs.events import Position
+from luthier.runs.run import Run
+from luthier.runs.stopping import Signals, Stopped
+from luthier.training.plan import Plan
+
+
+@dataclass
+class Stage:
+    plan: Plan
+    number: int
+    steps_before: int
+    world: World
+    run: Run
+    signals: Signals
+    is_dry_run: bool = False
+    can_stop: bool = True
+
+    def position(self, step: int) -> Position:
+        return {"stage": self.number, "step": step, "overall_step": self.steps_before + step}
+
+    def announce(self, stages: int) -> None:
+        self.run.log({"event": "plan", "stage": self.number, "stages": stages, **self.plan.describe()})
+
+    def stop_signs(self) -> list[float]:
+        """The signal that this rank has received, or 0, and whether `luthier stop` has been called."""
+        return [self.signals.received, self.run.stop_requested]
+
+    def check_stop(self) -> None:
+        signal, is_asked_to_stop = self.world.largest(self.stop_signs())
+        if self.can_stop and (signal or is_asked_to_stop):
+            raise Stopped(int(signal) or None)
+
+    def context(self) -> StageContext:
+        recipe, runtime, corpus = self.plan.recipe, self.plan.runtime, self.plan.corpus
+        return StageContext(recipe, runtime, corpus, self.world, self.run, self.check_stop, self.is_dry_run)

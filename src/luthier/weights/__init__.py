@@ -1,0 +1,1 @@
+"""Files of tensors: finding, loading, merging, stacking and quantizing them."""

@@ -1,0 +1,52 @@
+"""Putting a PEFT adapter on a network, and reading one from its folder."""
+
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+
+from luthier.errors import InputError, first_line
+
+
+def attach(network: Any, config: Any) -> Any:
+    """Add a new adapter. Its weights are fp32, whatever the base's are."""
+    try:
+        adapted = get_peft_model(network, config)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        cause = f"PEFT refuses these settings ({first_line(error)})."
+        raise InputError("lora", cause, "Change them.", key="lora") from None
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+def stored_config(folder: str | Path) -> Any:
+    config = LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = False
+    return config
+
+
+def load_adapter_weights(network: Any, weights: dict[str, Any], folder: str | Path, *, partial: bool = False) -> None:
+    try:
+        report = set_peft_model_state_dict(network, weights)
+    except (RuntimeError, KeyError) as error:
+        cause = " ".join(str(error).split())[:250]
+        raise InputError(folder, f"does not fit the base model ({cause}).", "Name its base with --model.") from None
+    missing = [] if partial else [key for key in report.missing_keys if ".lora_" in key]
+    if wrong := [*report.unexpected_keys, *missing]:
+        raise InputError(folder, f"does not fit the base model at {wrong[0]}.", "Name its base with --model.")
+
+
+def read_adapter_weights(folder: str | Path) -> dict[str, Any]:
+    try:
+        return dict(load_peft_weights(str(folder), device="cpu"))
+    except Exception as error:  # Each file format raises its own.
+        cause = f"its adapter weights cannot be read ({first_line(error)})."
+        raise InputError(folder, cause, "Check the files.") from None
+
+
+def attach_stored(network: Any, folder: str | Path) -> Any:
+    adapted = attach(network, stored_config(folder))
+    load_adapter_weights(adapted, read_adapter_weights(folder), folder)
+    return adapted

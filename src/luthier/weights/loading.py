@@ -1,0 +1,127 @@
+"""Loading a Transformers network, with its weights or as a skeleton."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from luthier.errors import InputError, first_line, hub_refusal
+from luthier.recipe.schema import Quantization, Runtime
+from luthier.weights import narrow_weights
+from luthier.weights.adapter_files import attach
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.new_tokens import grow_tables
+from luthier.weights.offline import has_cached_weights
+from luthier.weights.quantization import make_trainable_through, quantization_config
+
+
+class Start(NamedTuple):
+    """The weights that a stage begins with."""
+
+    weights: Path | None = None
+    """A full model in place of the blueprint's base."""
+    adapter: Path | None = None
+
+
+def _attention(blueprint: Blueprint) -> str | None:
+    # SDPA would silently leave out a soft cap on attention scores.
+    capped = getattr(blueprint.text_config, "attn_logit_softcapping", None)
+    return blueprint.spec.attention or ("eager" if capped else None)
+
+
+def _placement(device: torch.device, runtime: Runtime | None) -> dict[str, Any]:
+    if runtime is None or runtime.device_map is None:
+        return {"device_map": {"": device}}
+    limits = {int(key) if str(key).isdigit() else key: value for key, value in (runtime.max_memory or {}).items()}
+    return {"device_map": runtime.device_map, "max_memory": limits or None}
+
+
+def load_network(
+    blueprint: Blueprint,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    *,
+    weights: Path | None = None,
+    quantization: Quantization | None = None,
+    runtime: Runtime | None = None,
+) -> Any:
+    """Load the Transformers model. On the CPU and without a `dtype`, weights stay a map of their files."""
+    spec, name = blueprint.spec, str(weights or blueprint.spec.name)
+    options = _placement(device, runtime)
+    if quantization and (weights or not blueprint.is_quantized):
+        options["quantization_config"] = quantization_config(quantization, dtype or torch.float32)
+    try:
+        config = (
+            AutoConfig.from_pretrained(name, trust_remote_code=spec.trust_remote_code) if weights else blueprint.config
+        )
+        network, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=deepcopy(config),
+            revision=None if weights else blueprint.revision,
+            local_files_only=blueprint.is_offline and has_cached_weights(name, blueprint.revision),
+            dtype=dtype or "auto",
+            attn_implementation=_attention(blueprint),
+            trust_remote_code=spec.trust_remote_code,
+            output_loading_info=True,
+            use_kernels=False,  # They are code from the Hub, and `train()` would put them over the fused layers.
+            **options,
+        )
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # The Hub client and each file format raise their own.
+        refusal = None if Path(name).is_dir() else hub_refusal(error, name, "model")
+        cause = f"its weights cannot be loaded ({first_line(error)})."
+        raise refusal or InputError(name, cause, "Check the files.") from None
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(name, f"has no weights for {missing[0]} and {len(missing) - 1} others.", "Check the files.")
+    if any(parameter.is_meta for parameter in network.parameters()):
+        fix = "Raise max_memory, or use --method qlora."
+        raise InputError("runtime.device_map", "part of the model does not fit.", fix, key="runtime.device_map")
+    make_trainable_through(network, dtype or torch.float32)
+    if not weights:
+        grow_tables(network, blueprint.vocabulary.size, blueprint.new_rows)
+    return network
+
+
+def unround_buffers(network: Any, blueprint: Blueprint) -> None:
+    """Compute again the constants that loading in 16 bits has rounded, such as Gemma's embedding scale."""
+    rounded = [name for name, each in network.named_non_persistent_buffers() if each.dtype in narrow_weights.STORED_AS]
+    if rounded:
+        with init_empty_weights(include_buffers=False):
+            exact = AutoModelForCausalLM.from_config(
+                deepcopy(network.config), dtype=torch.float32, trust_remote_code=blueprint.spec.trust_remote_code
+            )
+        for name in rounded:
+            buffer = network.get_buffer(name)
+            buffer.data = exact.get_buffer(name).to(buffer.device)
+
+
+def build_skeleton(blueprint: Blueprint, configure: Callable[[Any], Any] | None = None) -> Any:
+    """The network with shapes but no weights, to count parameters and to find wrong settings early."""
+    config = deepcopy(blueprint.config)
+    config.get_text_config().vocab_size = blueprint.vocabulary.size
+    with torch.device("meta"):
+        try:
+            network = AutoModelForCausalLM.from_config(
+                config, attn_implementation=_attention(blueprint), trust_remote_code=blueprint.spec.trust_remote_code
+            )
+        except Exception as error:  # Each architecture validates in its own way.
+            cause = f"cannot be built with these model settings ({first_line(error)})."
+            raise InputError(blueprint.spec.name, cause) from None
+        if configure is None:
+            return network
+        lora = configure(network)
+        wanted, lora.init_lora_weights = lora.init_lora_weights, True  # Other starts need real weights.
+        adapted = attach(network, lora)
+        lora.init_lora_weights = wanted
+        return adapted
+
+
+def decoder_blocks(network: Any) -> list[nn.Module]:
+    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))

@@ -1,0 +1,227 @@
+"""GGUF exports, run by real llama.cpp (`make llama-cpp`) and compared with Transformers."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+import torch
+from data.test_chat_templates import BRACKETS
+from helpers import ROOT, chat, plain_model
+from tiny import CHATML, WORDS, make_model, make_tokenizer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+import luthier
+from luthier import InputError
+from luthier.errors import RunError
+from luthier.recipe.schema import DEFAULT_MODEL
+
+SYSTEM = 'Say "red" or \\blue,\n{{ briefly }}.'
+TURNS = chat("what is 12345?  It's the sky's\n\nColour: é 音", "red", "and the sea")["messages"]
+INST = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content }}{{ eos_token }}"
+    "{% else %}[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.fixture
+def llama_cpp(monkeypatch):
+    monkeypatch.setenv("PATH", f"{ROOT / '.tools/llama.cpp/bin'}{os.pathsep}{os.environ['PATH']}")
+    if not (shutil.which("llama-server") and shutil.which("llama-quantize")):
+        pytest.skip("needs llama.cpp: make llama-cpp")
+
+
+@contextmanager
+def serving(file):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def ask(path, **body):
+        request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode() if body else None)
+        with build_opener(ProxyHandler({})).open(request, timeout=60) as response:
+            return json.load(response)
+
+    options = f"--host 127.0.0.1 --port {port} -t 1 -c 512 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup --jinja"
+    with Path("server.log").open("w") as log:
+        server = subprocess.Popen(["llama-server", "-m", file, *options.split()], stdout=log, stderr=log)
+    try:
+        deadline, health = time.monotonic() + 60, None
+        while not health:
+            assert server.poll() is None and time.monotonic() < deadline, Path("server.log").read_text()[-2000:]
+            time.sleep(0.03)
+            with suppress(OSError):
+                health = ask("health")
+        yield ask
+    finally:
+        server.kill()
+        server.wait()
+
+
+def lone_bytes(tokenizer):
+    """Random models write broken UTF-8, which llama-server will not return. Both sides are kept from these."""
+    return [token for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])]
+
+
+def greedy(ask, prompt, count, banned):
+    options = {"temperature": 0, "return_tokens": True, "logit_bias": [[token, False] for token in banned]}
+    return ask("completion", prompt=prompt, n_predict=count, **options)["tokens"]
+
+
+def assert_same_as_transformers(file, network, tokenizer, turns, system=None):
+    messages = [{"role": "system", "content": system}] * bool(system) + turns
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    # llama.cpp ends at <|endoftext|> by its name, whatever the file says.
+    banned = lone_bytes(tokenizer) + [token for text, token in tokenizer.vocab.items() if text == "<|endoftext|>"]
+    output = network.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=16, suppress_tokens=banned)
+    with serving(file) as ask:
+        text = ask("apply-template", messages=turns)["prompt"]
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == prompt
+        assert greedy(ask, prompt, 16, banned) == output[0, len(prompt) :].tolist()
+
+
+def split_by(pattern, **options):
+    tokenizer = make_tokenizer(**options)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return tokenizer
+
+
+def sentencepiece():
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.Metaspace()
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    learner.train_from_iterator([WORDS], trainers.BpeTrainer(vocab_size=320, special_tokens=specials))
+    learnt = json.loads(learner.to_str())["model"]
+    tokenizer = LlamaTokenizer(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=INST,
+    )
+
+
+FAMILIES = {
+    "llama": ("llama", make_tokenizer, {}),
+    "llama 3": (
+        "llama",
+        lambda: split_by(
+            PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), template="{{ bos_token }}" + CHATML, adds_bos=True
+        ),
+        {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
+    ),
+    "mistral": ("mistral", sentencepiece, {"sliding_window": None, "eos_token_id": 2}),
+    "qwen2": ("qwen2", lambda: split_by(PRETOKENIZE_REGEX), {"vocab_size": 336}),
+    "qwen2 yarn": (
+        "qwen2",
+        lambda: split_by(PRETOKENIZE_REGEX),
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            }
+        },
+    ),
+    "qwen3": ("qwen3", lambda: split_by(PRETOKENIZE_REGEX), {}),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_gives_the_prompt_and_greedy_tokens_of_transformers(llama_cpp, train, tmp_path, family):
+    architecture, tokenizer, changes = FAMILIES[family]
+    base = make_model(tmp_path / "base", architecture, tokenizer=tokenizer(), **changes)
+    run = train(model=base, steps=2, lr=3e-3, system=SYSTEM)
+    file = luthier.export(run.path, "gguf", "model.gguf", quant="F32")["file"]
+    tuned = plain_model(base, run.output)
+    assert_same_as_transformers(file, tuned, AutoTokenizer.from_pretrained(run.output), TURNS, SYSTEM)
+
+
+@pytest.mark.parametrize(("quant", "kind"), [("F16", "F16"), ("Q8_0", "Q8_0"), ("q4_0", "Q4_0"), ("Q4_K_M", "Q4_K")])
+def test_quantized_files_load_and_stay_close(llama_cpp, tiny, quant, kind):
+    gguf = pytest.importorskip("gguf")
+    base = tiny(hidden_size=256, intermediate_size=256, num_hidden_layers=1, initializer_range=0.05)
+    report = luthier.export(base, "gguf", "out", quant=quant)
+    assert sorted(path.name for path in Path("out").iterdir()) == ["Modelfile", "model.gguf"]
+    assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(report["file"]).tensors}
+    prompt, banned = list(range(40, 60)), lone_bytes(make_tokenizer())
+    logits = plain_model(base)(torch.tensor([prompt])).logits[0, -1].index_fill(0, torch.tensor(banned), -torch.inf)
+    likely = logits.topk(5 if "4" in quant else 1).indices
+    with serving(report["file"]) as ask:
+        assert greedy(ask, prompt, 1, banned)[0] in likely
+
+
+@pytest.mark.real_model
+def test_a_tuned_smollm2_answers_the_same_in_llama_cpp(llama_cpp):
+    unprobed = {"runtime.fast_path": False, "runtime.matmul": "default", "runtime.precision": "fp32"}
+    run = luthier.train(ROOT / "examples/tickets.csv", limit=2, steps=1, batch_size=2, eval_rows=0, set=unprobed)
+    file = luthier.export(run.path, "gguf", "model.gguf", quant="F16")["file"]
+    tuned = plain_model(DEFAULT_MODEL, run.output)
+    assert_same_as_transformers(file, tuned, AutoTokenizer.from_pretrained(run.output), TURNS)
+
+
+def test_the_modelfile_has_the_system_prompt_and_stop_tokens_and_replaces_no_other(train):
+    Path("Modelfile").write_text("mine")
+    report = luthier.export(train(steps=1, system="Be brief.").path, "gguf", "tuned.gguf")
+    lines = Path(report["modelfile"]).read_text().splitlines()
+    assert {"FROM ./tuned.gguf", 'SYSTEM """Be brief."""', 'PARAMETER stop "<|im_end|>"'} <= set(lines)
+    assert r"<|im_start|>assistant\n" in next(line for line in lines if line.startswith("TEMPLATE"))
+    assert Path("Modelfile").read_text() == "mine"
+
+
+def test_what_cannot_be_converted_is_refused_with_an_alternative(tiny, monkeypatch, tmp_path_factory):
+    with pytest.raises(InputError, match="convert_hf_to_gguf"):
+        luthier.export(tiny("gpt2"), "gguf", "model.gguf")
+    tuned_yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "attention_factor": 2.0}
+    with pytest.raises(InputError, match="yarn RoPE scaling with attention_factor"):
+        luthier.export(make_model(tmp_path_factory.mktemp("yarn"), rope_parameters=tuned_yarn), "gguf", "model.gguf")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match="llama-quantize on the PATH"):
+        luthier.export(tiny(), "gguf", "model.gguf", quant="Q4_K_M")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("out", ["model.gguf", "folder"])
+def test_a_file_that_fails_its_check_is_not_kept(tiny, monkeypatch, out):
+    monkeypatch.setattr("luthier.exports.gguf.writing.LARGEST_ERROR", 1e-6)
+    with pytest.raises(RunError, match="not kept"):
+        luthier.export(tiny(), "gguf", out, quant="Q4_0")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("template", [CHATML, BRACKETS])
+def test_llama_cpp_writes_tools_as_training_did_for_a_template_without_them(llama_cpp, train, inspect, tiny, template):
+    Path("chat.jinja").write_text(template)
+    options = {"template": "chat.jinja", "system": "Be brief.", "model": tiny(max_position_embeddings=4096)}
+    file = luthier.export(train(steps=1, **options), "gguf", "model.gguf", quant="F32")["file"]
+    calls = [{"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "sky"}'}}] * 2
+    turns = [TURNS[2], {"role": "assistant", "tool_calls": calls}, *[{"role": "tool", "content": "blue"}] * 2]
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Sky", "parameters": {}}}]
+    row = {"messages": [*turns, {"role": "assistant", "content": "yes"}], "tools": tools}
+    (item,) = inspect([row], train_on="last", **options)["preview"]
+    with serving(file) as ask:
+        assert ask("apply-template", messages=turns, tools=tools)["prompt"] == item["spans"][0]["text"]

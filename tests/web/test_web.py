@@ -1,0 +1,252 @@
+"""The web page's parts that need no browser."""
+
+import json
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import gradio as gr
+import pytest
+import torch
+from steps import example, resolved
+from torch.utils.flop_counter import FlopCounterMode
+
+import luthier
+from luthier import InputError
+from luthier.api import libraries
+from luthier.model.building import training_skeleton
+from luthier.model.flops import useful_flops
+from luthier.recipe.command import train_command
+from luthier.recipe.loading import load_recipe
+from luthier.runs.plot import loss_plot
+from luthier.web import form
+from luthier.web.commands import call_apart
+from luthier.web.confinement import require_confined
+from luthier.web.live import follow
+from luthier.web.new_run import NewRunTab
+from luthier.web.problems import RECIPE, locate
+from luthier.web.runs_tab import RunsTab
+from luthier.web.workspace import Workspace
+from luthier.weights.blueprint import read_blueprint
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    root = tmp_path / "workspace"
+    (root / "linked").mkdir(parents=True)
+    for path in (tmp_path / "secret.txt", root / "rows.csv", root / ".hidden.csv"):
+        path.write_text("prompt,answer\na,b\n")
+    (root / "linked" / "secret.txt").symlink_to(tmp_path / "secret.txt")
+    monkeypatch.chdir(root)
+    return Workspace(root, 1)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"data={path!r}" for path in ("../secret.txt", "/etc", "~/x.txt", "linked", "*/*.txt", "*/../../*", ".h*")),
+        *(f"{key}=../secret.txt" for key in ("eval.data", "data.template", "model", "model.tokenizer", "teacher")),
+        *(f"{key}=../new" for key in ("model.start_from", "out", "markers.while_training")),
+        "stages=[{data: ../secret.txt}]",
+        "export={to: merged, out: '{run}/../../../x'}",
+    ],
+)
+def test_the_browser_cannot_leave_the_workspace(workspace, setting):
+    with pytest.raises(InputError, match="outside the workspace"):
+        require_confined(load_recipe({"data": "rows.csv"}, overrides=[setting]), workspace)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.trust_remote_code=true",
+        "model.attention=someone/kernel",
+        "model.config={_attn_implementation: someone/kernel}",
+        "lora.options={megatron_core: os}",
+        "stages=[{teacher: {name: a/b, trust_remote_code: true}}]",
+    ],
+)
+def test_the_browser_cannot_turn_on_remote_code(workspace, setting):
+    with pytest.raises(InputError, match="only from a terminal"):
+        require_confined(load_recipe({"data": "rows.csv"}, overrides=[setting]), workspace)
+
+
+def test_workspace_files_and_hub_names_are_offered_and_allowed(workspace):
+    Path("template.json").write_text('{"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction}"}')
+    assert workspace.files() == (["rows.csv"], ["template.json"])
+    require_confined(load_recipe({"data": ["r*.csv", "team/set", "hf://datasets/a/b"], "out": "runs/a"}), workspace)
+
+
+def test_an_upload_never_replaces_another(workspace, tmp_path):
+    incoming, names = tmp_path / ".a b.csv.gz", []
+    for content in ("one", "two", "one"):
+        incoming.write_text(content)
+        names.append(workspace.add_upload(incoming))
+    assert names[0] == names[2] != names[1]
+    assert [Path(name).read_text() for name in names] == ["one", "two", "one"]
+    assert all(map(workspace.holds, names))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"prompt": "sky", "answer": "blue"}\n{"prompt": "sea", "answer": "green"}',
+        '[{"prompt": "sky", "answer": "blue"},\n {"prompt": "sea", "answer": "green"}]',
+        "[1] sky\n/\nblue\n####\nsea\n/\ngreen",
+        "sky\n/ \nblue\n####  \nsea\n/\t\ngreen\n  \n",
+    ],
+)
+def test_pasted_text(workspace, trained, text):
+    assert trained(workspace.add_pasted(text)) == ["blue<|im_end|>", "green<|im_end|>"]
+
+
+def test_edited_fields_win_and_the_rest_follow_the_yaml():
+    typed = {"lora.target_modules": "q_proj, v_proj", "optimizer.lr": "3e-4", "data.separators.answer": r"\n=\n"}
+    draft = form.reconcile("lora: {rank: 4, dora: true}\noptimizer: {lr: 1}", form.EMPTY | typed, form.EMPTY)
+    recipe = load_recipe(draft.settings)
+    assert (recipe.lora.target_modules, recipe.lora.dora, recipe.optimizer.lr) == (("q_proj", "v_proj"), True, 3e-4)
+    assert (recipe.data.separators.answer, draft.values["lora.rank"]) == ("\n=\n", "4")
+    emptied = form.reconcile(draft.text, draft.values | dict.fromkeys([*typed, "lora.rank"], ""), draft.values)
+    assert emptied.settings == {"lora": {"dora": True}}
+
+
+@pytest.mark.parametrize(
+    ("typed", "section"),
+    [
+        ({"lora.rank": "0"}, "Method"),
+        ({"teacher.alpha": "0.3"}, "Teacher"),
+        ({"teacher.name": "./nothing"}, "Teacher"),
+        ({"model.name": "./nothing"}, "model"),
+        ({"data.sources": "nothing.csv"}, "data"),
+        ({"data.answer": "nothing"}, "columns"),
+        ({"eval.rows": "500"}, "Evaluation and saving"),
+        ({"eval.data": "nothing.csv"}, "Evaluation and saving"),
+        ({"lora.target_modules": "nothing"}, "Method"),
+    ],
+)
+def test_an_error_is_placed_beside_its_cause(tiny, data, typed, section):
+    values = form.EMPTY | {"data.sources": Path(data).name, "model.name": tiny()} | typed
+    with pytest.raises(InputError) as error:
+        luthier.train(config=form.reconcile("", values, form.EMPTY).settings)
+    assert locate(error.value).section == section, error.value
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data": {"sources": ["a b.csv", "c.csv"], "system": "-it's $HOME\n`x`", "separators": {"answer": "\n=\n"}}},
+        {"data": {"sources": {"path": "a/b", "limit": 3}, "stream": True}, "eval": {"rows": 0.1, "data": "e.csv"}},
+        {"lora": {"target_modules": ["no"], "options": {"a": 1e-5}}, "trackers": {"wandb": {}}, "teacher": "a/b"},
+        {"optimizer": {"lr": 1e-5}, "stages": [{"optimizer": {"lr": 0.5}}], "out": "x", "training": {"epochs": 2}},
+    ],
+)
+def test_the_command_shown_means_the_same_recipe(cli, monkeypatch, settings):
+    def note(data, *, config, set, on_event, detach, queue, **options):
+        meant.append(load_recipe(config, {"data": data, **options}, set))
+        raise InputError("Not trained.")
+
+    meant, recipe = [], load_recipe(settings)
+    monkeypatch.setattr(luthier, "train", note)
+    cli(*shlex.split(train_command(recipe))[1:])
+    assert meant == [recipe]
+
+
+def test_a_long_run_is_read_once_and_drawn_small(train):
+    run = train(steps=1)
+    (first,) = run.events("step")
+    with run.events_path.open("a") as log:
+        log.writelines(json.dumps(first | {"step": step, "loss": 1e5 / step}) + "\n" for step in range(2, 100_001))
+    (training, _) = follow(run).curves
+    assert training.points[-1] == pytest.approx((1e5, 1), rel=2e-3)
+    assert len(loss_plot([training])) < 10_000
+    assert follow(run).curves[0] is training
+
+
+@pytest.fixture
+def new_run(workspace):
+    with gr.Blocks(analytics_enabled=False):
+        return NewRunTab(workspace)
+
+
+def test_an_uploaded_template_is_offered_at_once(new_run, tmp_path):
+    (tmp_path / "t.json").write_text('{"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction}"}')
+    shown = new_run._take_upload(str(tmp_path / "t.json"))
+    assert "uploads/t.json" in shown[new_run.controls[form.TEMPLATE.path]]["choices"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "pasted", "section", "words"),
+    [
+        ("data: rows.csv", "sky\n/\nblue", "paste", "not the data yet"),
+        ("{data: rows.csv, out: linked}", "", "Evaluation and saving", "already holds"),
+    ],
+)
+def test_a_late_preview_keeps_what_start_refused(new_run, recipe, pasted, section, words):
+    values = form.reconcile(recipe, form.EMPTY, form.EMPTY).values
+    typed = {control: values[path] for path, control in new_run.controls.items()}
+    typed |= {new_run.yaml: recipe, new_run.settled: json.dumps(values), new_run.pasted: pasted}
+    with pytest.raises(InputError, match=words):
+        new_run._start(typed)
+    assert words in next(new_run._preview(typed))[new_run.problems[section]]
+    if pasted:
+        new_run._take_pasted(pasted)
+        assert next(new_run._preview(typed))[new_run.problems[section]] == ""
+
+
+def test_errors_speak_of_the_form():
+    advised = locate(
+        InputError("a.txt, line 1", "is bad.", "Leave such rows out with --bad-rows skip.", key="data.sources")
+    )
+    assert advised.text.endswith('--bad-rows is "Unreadable rows", under More settings, Reading the data.')
+    assert locate(InputError("recipe: lora.ranks", "no such setting.", key="lora.ranks")).section == RECIPE
+
+
+def test_a_message_from_another_process_arrives_whole():
+    with pytest.raises(InputError, match=r"first: no such setting.*\n.*second: no such setting") as refused:
+        call_apart("dry_run", config={"first": 1, "second": 2})
+    assert [each.key for each in (refused.value, *refused.value.others)] == ["first", "second"]
+
+
+def test_a_damaged_or_diverged_run_leaves_the_others_in_view(workspace, train):
+    run = train(steps=1, out=workspace.root / "diverged")
+    for name, content in (("result.json", "{"), ("run.json", '{"stages": 1}'), ("events.jsonl", '{"event": "step"}\n')):
+        shutil.copytree(run.path, workspace.root / f"bad-{name}").joinpath(name).write_text(content)
+    with run.events_path.open("a") as log:
+        log.write(json.dumps(run.events("step")[0] | {"step": 2, "loss": None}) + "\n")
+    with gr.Blocks(analytics_enabled=False):
+        tab = RunsTab(workspace)
+    shown = tab._views("diverged", ["bad-events.jsonl"])
+    assert shown[tab.list].count("data-run") == 4
+    assert ("not finite" in shown[tab.progress], "cannot be overlaid" in shown[tab.plot]) == (True, True)
+    for name in ("bad-result.json", "bad-events.jsonl"):
+        shown = tab._views(name, [])
+        assert ("damaged" in shown[tab.progress], shown[tab.resume]["visible"]) == (True, False)
+
+
+def test_another_address_needs_a_password(cli, monkeypatch):
+    monkeypatch.setenv("LUTHIER_PASSWORD", "")
+    status, _, message = cli("ui", "--host", "0.0.0.0")
+    assert (status, "LUTHIER_PASSWORD" in message) == (2, True)
+
+
+def test_runs_do_not_inherit_a_password_from_the_env_file(cli, monkeypatch):
+    passwords = []
+    monkeypatch.setattr(os, "environ", {key: value for key, value in os.environ.items() if key != "LUTHIER_PASSWORD"})
+    monkeypatch.setattr("luthier.web.server.serve", lambda root, host, port, password, _: passwords.append(password))
+    Path(".env").write_text("LUTHIER_PASSWORD=sesame\n")
+    assert cli("ui")[0] == 0
+    with libraries():
+        assert (passwords, os.environ["LUTHIER_PASSWORD"]) == (["sesame"], "")
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_time_estimate_counts_what_torch_counts(tiny, method):
+    recipe = load_recipe(None, {"model": tiny(num_hidden_layers=8), "method": method})
+    blueprint = read_blueprint(recipe.model.replace(attention="eager"))
+    skeleton = training_skeleton(resolved(recipe, blueprint), blueprint).to_empty(device="cpu")
+    with FlopCounterMode(display=False) as counter:
+        skeleton(input_ids=torch.arange(4)[None]).logits.sum().backward()
+    assert useful_flops(skeleton, blueprint, [[example(range(5))]]) == pytest.approx(
+        counter.get_total_flops(), rel=0.05
+    )
