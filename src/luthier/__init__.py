@@ -7,7 +7,7 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api import chat, dry_run, evaluate, export, generate, inspect, resume, train
+    from luthier.api import chat, dry_run, evaluate, export, generate, inspect, load, predict, resume, train
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -22,6 +22,8 @@ __all__ = [
     "export",
     "generate",
     "inspect",
+    "load",
+    "predict",
     "resume",
     "train",
 ]

@@ -1,10 +1,12 @@
 """The endings that users see as a message instead of a traceback."""
 
 import errno
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -99,6 +101,14 @@ def explaining_os_errors() -> Iterator[None]:
         raise
     except OSError as error:
         raise RunError(explain_os_error(error)) from error
+
+
+def require_at_least(least: float, **arguments: object) -> None:
+    """Refuse the numbers that the command line would. They must be whole if `least` is."""
+    kind, name_of_kind = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
+    for name, value in arguments.items():
+        if not isinstance(value, kind) or isinstance(value, bool) or not least <= float(value) < math.inf:
+            raise InputError(name, f"should be {name_of_kind} of at least {least:g}, but is {value!r:.40}.")
 
 
 def require(module: str, purpose: str, extra: str) -> Any:

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from luthier.api.checks import require_at_least, require_inputs, require_model, require_sources
-from luthier.errors import InputError, did_you_mean, explaining_os_errors
+from luthier.api.checks import require_inputs, require_model, require_new_table, require_sources
+from luthier.errors import InputError, did_you_mean, explaining_os_errors, require_at_least
 from luthier.recipe import keys
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
@@ -22,6 +22,10 @@ from luthier.runs.lock import locked
 from luthier.runs.moves import with_moved_inputs, with_moved_model
 from luthier.runs.queue import wait_for_turn
 from luthier.runs.run import Listener, Run, is_run, require_unused
+
+if TYPE_CHECKING:
+    from luthier.generation.responder import Responder
+    from luthier.prediction.loaded import LoadedModel
 
 PathLike = str | os.PathLike[str]
 TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
@@ -195,6 +199,13 @@ def target_recipe(target: PathLike, data: Any, overrides: Overrides, options: Ma
     return recipe
 
 
+def responder_for(recipe: Recipe, *, constrain: bool) -> "Responder":
+    from luthier.generation.responder import Responder
+    from luthier.generation.target import Target
+
+    return Responder(Target(recipe.model, recipe.runtime, recipe.data.chat_template), constrain=constrain)
+
+
 def _pattern(extract: str | None) -> re.Pattern[str] | None:
     try:
         return re.compile(extract) if extract else None
@@ -252,13 +263,45 @@ def generate(
     recipe = target_recipe(model, prompts, set, options)
     if Path(out).suffix != ".jsonl" or Path(out).is_dir():
         raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
-    with _taking_turns(on_event), libraries():
-        from luthier.generation.answer_file import Sampling, write_answers
-        from luthier.generation.target import Target
+    with libraries():
+        from luthier.generation.answer_file import write_answers
+        from luthier.generation.jobs import Sampling
 
-        target = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        sampling = Sampling(batch_size, max_new_tokens, temperature, seed)
-        return dict(write_answers(target, recipe.data, Path(out), sampling, _progress(on_event)))
+        responder, sampling = responder_for(recipe, constrain=False), Sampling(max_new_tokens, temperature, seed=seed)
+        return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, _progress(on_event)))
+
+
+@explaining_os_errors()
+def predict(
+    target: PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    max_new_tokens: int = 512,
+    constrain: bool = True,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop."""
+    require_at_least(1, max_new_tokens=max_new_tokens)
+    recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
+    require_new_table(path, has_data=bool(recipe.data.sources))
+    with libraries():
+        from luthier.prediction.predicting import predict_file
+
+        responder = responder_for(recipe, constrain=constrain)
+        return dict(predict_file(responder, recipe.data, path, max_new_tokens, _progress(on_event)))
+
+
+@explaining_os_errors()
+def load(target: PathLike, *, constrain: bool = True, set: Overrides = (), **options: Any) -> "LoadedModel":
+    """Load a run, checkpoint, adapter or model once, for many calls of `predict(rows)` and `chat(messages)`."""
+    recipe = target_recipe(target, None, set, options)
+    with libraries():
+        from luthier.prediction.loaded import LoadedModel
+
+        return LoadedModel(responder_for(recipe, constrain=constrain), recipe.data)
 
 
 @explaining_os_errors()
@@ -276,11 +319,11 @@ def chat(
     require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(target, None, set, {})
     with libraries():
-        from luthier.generation.conversation import reply, turns_of
+        from luthier.generation.conversation import ChatSettings, reply, turns_of
         from luthier.generation.target import Target
 
         turns, opened = turns_of(message), Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return reply(opened, turns, system=system, max_new_tokens=max_new_tokens, temperature=temperature).text
+        return reply(opened, turns, ChatSettings(system, max_new_tokens, temperature)).text
 
 
 @explaining_os_errors()

@@ -1,24 +1,16 @@
 """Refusals that need no slow import."""
 
-import math
-from numbers import Integral, Real
+import os
 from pathlib import Path
 
 from luthier.display import program
-from luthier.errors import InputError, blaming, nearest_neighbour
+from luthier.errors import InputError, blaming, nearest_neighbour, require
+from luthier.prediction.writers import WRITERS
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.options import FLAGS
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
-
-
-def require_at_least(least: float, **arguments: object) -> None:
-    """Refuse the numbers that the command line would. They must be whole if `least` is."""
-    kind, name_of_kind = (Integral, "a whole number") if isinstance(least, int) else (Real, "a number")
-    for name, value in arguments.items():
-        if not isinstance(value, kind) or isinstance(value, bool) or not least <= float(value) < math.inf:
-            raise InputError(name, f"should be {name_of_kind} of at least {least:g}, but is {value!r:.40}.")
 
 
 def require_model(name: str, flag: str) -> None:
@@ -32,6 +24,17 @@ def require_model(name: str, flag: str) -> None:
     except OSError as error:
         raise InputError(place, f"cannot be opened ({error.strerror}).") from None
     raise InputError(place, "no such folder.", hint)
+
+
+def require_new_table(out: Path, *, has_data: bool) -> None:
+    if not has_data:
+        raise InputError(cause="There is no data to answer.", fix="Name a file.", key="data.sources")
+    if out.suffix.lower() not in WRITERS:
+        raise InputError(f"--out {out}", "has no suffix that can be written.", f"Use one of: {', '.join(WRITERS)}.")
+    if os.path.lexists(out):
+        raise InputError(f"--out {out}", "exists already, and is never overwritten.", "Pick a new name.")
+    if out.suffix.lower() == ".xlsx":
+        require("openpyxl", "Writing .xlsx", "xlsx")
 
 
 def require_sources(recipe: Recipe) -> None:

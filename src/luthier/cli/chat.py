@@ -16,6 +16,7 @@ from luthier.recipe.options import PRECISION
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from luthier.generation.conversation import ChatSettings
     from luthier.generation.target import Target
 
 HELP = "/reset starts again, /compare shows or hides the base model, /exit or Ctrl-D ends."
@@ -55,7 +56,7 @@ def _two_columns(console: "Console") -> Iterator[Show]:
 
 
 class _Session:
-    def __init__(self, target: "Target", console: "Console", compare: bool, settings: dict[str, Any]) -> None:
+    def __init__(self, target: "Target", console: "Console", compare: bool, settings: "ChatSettings") -> None:
         self.target, self.console, self.settings, self.compare = target, console, settings, False
         self.histories: dict[str, list[Any]] = {"Tuned": [], "Base": []}
         if compare:
@@ -73,9 +74,9 @@ class _Session:
 
         finished = True
         with _two_columns(self.console) if self.compare else _one_column() as show:
-            for side in ("Tuned", "Base")[: 1 + self.compare]:
+            for side in ("Tuned", "Base") if self.compare else ("Tuned",):
                 turns = [*self.histories[side], Turn("user", message)]
-                answer = reply(self.target, turns, base=side == "Base", on_text=partial(show, side), **self.settings)
+                answer = reply(self.target, turns, self.settings, base=side == "Base", on_text=partial(show, side))
                 show(side, answer.text)
                 self.histories[side], finished = [*turns, Turn("assistant", answer.text)], finished and answer.finished
         if not finished:
@@ -117,9 +118,10 @@ def chat(
 
     recipe = target_recipe(target, None, overrides or (), options)
     with libraries():
+        from luthier.generation.conversation import ChatSettings
         from luthier.generation.target import Target
 
-        settings = {"system": system, "max_new_tokens": max_new_tokens, "temperature": temperature}
+        settings = ChatSettings(system, max_new_tokens, temperature)
         session = _Session(
             Target(recipe.model, recipe.runtime, recipe.data.chat_template), open_console(), compare, settings
         )

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import luthier
-from luthier.cli import chat, results, runs, training, ui
+from luthier.cli import chat, results, runs, serving, training, ui
 from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
@@ -49,6 +49,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat.chat,
     "export": results.export,
     "generate": results.generate,
+    "predict": serving.predict,
+    "serve": serving.serve,
     "convert": training.convert,
     "ui": ui.ui,
 }

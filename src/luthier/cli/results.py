@@ -57,7 +57,7 @@ def generate(
         str, typer.Argument(metavar="PROMPTS", help="Rows with prompts, or a text file with one a line.")
     ],
     out: Annotated[str, typer.Option(metavar="FILE", help="The JSON Lines file to write, or to go on with.")],
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts answered at once.")] = 16,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Most prompts answered at once.")] = 16,
     max_new_tokens: MaxNewTokensOption = 512,
     temperature: TemperatureOption = 0.0,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="The random seed.")] = 0,

@@ -1,6 +1,5 @@
 """The `ui` command."""
 
-import ipaddress
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +7,9 @@ from typing import Annotated
 import typer
 
 from luthier.errors import InputError, require
+from luthier.network import is_loopback
 
 PASSWORD = "LUTHIER_PASSWORD"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def ui(
@@ -37,7 +30,7 @@ def ui(
     load_dotenv(root / ".env")
     password = os.environ.get(PASSWORD) or None
     os.environ[PASSWORD] = ""  # Runs have no use for it. Removed, it would come back when they read `.env`.
-    if password is None and not _is_loopback(host):
+    if password is None and not is_loopback(host):
         cause = "other machines could reach the page, so it needs a password."
         raise InputError(f"--host {host}", cause, f"Set {PASSWORD} in the environment or in the workspace's .env file.")
     os.environ |= {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +33,15 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     problem: str = ""
     """Why the row could not be parsed. Readers yield it instead of raising, so that reading can go on."""
+
+
+class TrainedColumns(NamedTuple):
+    """How a row's columns made its prompt, so that new rows can be put to the model in the same way."""
+
+    prompts: Sequence[str] = ()
+    answer: str | None = None
+    labels: Mapping[str, str] = {}
+    """By column: the letter that an option is listed under, or the template's variable that it fills."""
 
 
 class TypedNumber(float):
@@ -75,8 +84,8 @@ class Tally:
     shapes: list[tuple[str, str]] = field(default_factory=list)
     """The name and description of each shape met."""
     has_unused_columns: bool = False
-    pair: list[str] = field(default_factory=list)
-    """The prompt's columns and then the answer's, in the first file that has such."""
+    columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
+    """Of the first file, if it is read as prompts and answers."""
     system_prompts: list[str | None] = field(default_factory=list)
     """The first two different ones. If there is just one, every conversation has it."""
     place: str = ""
@@ -105,7 +114,7 @@ class Tally:
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places
-        self.pair = self.pair or other.pair
+        self.columns = self.columns if self.shapes else TrainedColumns(*other.columns)
         self.unused_keys = other.unused_keys | self.unused_keys
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
         self.system_prompts = list(dict.fromkeys(self.system_prompts + other.system_prompts))[:2]

@@ -10,8 +10,9 @@ import numpy as np
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.display import Progress, counting
 from luthier.evaluation.samples import last_message, split_at_answer
-from luthier.generation.decoding import generate_in_batches, reply_text
-from luthier.generation.prompting import Prompting
+from luthier.generation.engine import continuations
+from luthier.generation.jobs import Sampling
+from luthier.generation.prompting import Prompting, reply_text
 from luthier.model.root import Model
 from luthier.objectives.scoring import Scores
 from luthier.runs.results import LabelSummary, Mistakes, WorstExample
@@ -44,7 +45,7 @@ def answer_examples(
     progress: Callable[[int], None] | None = None,
 ) -> list[str]:
     prompts, stops = [split_at_answer(example)[0] for example in examples], prompting.stop_tokens
-    replies = generate_in_batches(model, prompts, stops, max_new_tokens, progress)
+    replies = continuations(model, prompts, Sampling(max_new_tokens, stop_tokens=stops), progress)
     return [reply_text(model.blueprint.vocabulary, reply, stops).strip() for reply in replies]
 
 

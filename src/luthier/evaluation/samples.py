@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from luthier.data.chat.format import MARK
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.samples import Turn
-from luthier.generation.decoding import generate, reply_text
-from luthier.generation.prompting import Prompting
+from luthier.generation.engine import continuations
+from luthier.generation.jobs import Sampling
+from luthier.generation.prompting import Prompting, reply_text
 from luthier.model.root import Model
 from luthier.runs.results import SampleAnswer
 from luthier.sequences.example import Example
@@ -50,7 +51,7 @@ def answer_samples(model: Model, prompting: Prompting, examples: Sequence[Exampl
         return []
     stops, vocabulary = prompting.stop_tokens if prompting.style != "tokens" else (), model.blueprint.vocabulary
     length = min(MOST_NEW_TOKENS, max(len(expected) for _, expected in pairs) + (16 if stops else 0))
-    replies = generate(model, [prompt for prompt, _ in pairs], stops, length)
+    replies = continuations(model, [prompt for prompt, _ in pairs], Sampling(length, stop_tokens=stops))
     return [
         {
             "prompt": last_message(prompt, prompting, vocabulary),

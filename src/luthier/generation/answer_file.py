@@ -1,20 +1,22 @@
-"""`luthier generate`: a model's answers as training data, appended batch by batch so that it can be resumed."""
+"""`luthier generate`: a model's answers as training data, appended row by row so that it can be resumed."""
 
 import fcntl
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-import torch
+import numpy as np
 
 from luthier.data.corpus.prompts import read_prompts
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation
 from luthier.display import Progress
-from luthier.errors import InputError
-from luthier.generation.decoding import generate_in_batches, reply_text
-from luthier.generation.target import Target
+from luthier.errors import InputError, RunError
+from luthier.generation.jobs import Job, Sampling
+from luthier.generation.prompting import reply_text
+from luthier.generation.responder import Responder
 from luthier.recipe.schema import Data
 from luthier.runs.results import AnswerFile
 from luthier.storage import digest
@@ -54,19 +56,18 @@ def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:
     return [row["cut_off"] for row in rows]
 
 
-class Sampling(NamedTuple):
-    batch_size: int
-    max_new_tokens: int
-    temperature: float
-    seed: int
-
-
-def write_answers(target: Target, data: Data, out: Path, sampling: Sampling, progress: Progress) -> AnswerFile:
-    batch_size, max_new_tokens, temperature, seed = sampling
-    tally, prompting, vocabulary = Tally(), target.prompting, target.blueprint.vocabulary
+def write_answers(
+    responder: Responder, data: Data, out: Path, sampling: Sampling, batch_size: int, progress: Progress
+) -> AnswerFile:
+    target, tally, prompting, vocabulary = responder.target, Tally(), responder.prompting, responder.vocabulary
     prompts = read_prompts(data, vocabulary, tally)
-    settings = [target.blueprint.fingerprint(), max_new_tokens, temperature, seed]
+    settings = [target.blueprint.fingerprint(), sampling.max_new_tokens, sampling.temperature, sampling.seed]
     keys = [digest([settings, index, repr(prompt)])[:16] for index, prompt in enumerate(prompts)]
+
+    def job_for(index: int) -> Job:
+        tokens = prompting.tokens(prompts[index].turns, vocabulary, prompts[index].tools)
+        return responder.free_job(tokens, replace(sampling, seed=[*np.ravel(sampling.seed or 0).tolist(), index]))
+
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("a+b") as file:
         try:
@@ -75,21 +76,21 @@ def write_answers(target: Target, data: Data, out: Path, sampling: Sampling, pro
             raise InputError(f"--out {out}", "another process is writing it.", "Wait for that one.") from None
         cut_off = _already_written(file, keys, str(out))
         found = len(cut_off)
-        # Batches start at the same rows on every attempt, so a resumed file equals an unbroken one.
-        for start in range(found - found % batch_size if found < len(prompts) else found, len(prompts), batch_size):
-            progress(f"Answering: {len(cut_off):,} of {len(prompts):,}")
-            batch, model = prompts[start : start + batch_size], target.model
-            torch.manual_seed(seed + start)
-            tokens = [prompting.tokens(prompt.turns, vocabulary, prompt.tools) for prompt in batch]
-            replies = generate_in_batches(model, tokens, prompting.stop_tokens, max_new_tokens, temperature=temperature)
-            for index in range(len(cut_off), start + len(batch)):
-                answer = replies[index - start]
-                cut_off.append(not answer or answer[-1] not in prompting.stop_tokens)
+        if found < len(prompts):
+            engine = responder.engine
+            engine.batch.most_rows = batch_size
+            for index, job in enumerate(engine.in_order(map(job_for, range(found, len(prompts)))), found):
+                if job.problem:
+                    raise RunError(
+                        f"Prompt {index + 1:,} cannot be answered: {job.problem}. The earlier ones are kept."
+                    )
+                cut_off.append(job.finish != "stop")
                 row = _row(
-                    prompts[index], reply_text(vocabulary, answer, prompting.stop_tokens), cut_off[-1], keys[index]
+                    prompts[index], reply_text(vocabulary, job.tokens, prompting.stop_tokens), cut_off[-1], keys[index]
                 )
                 file.write((json.dumps(row, ensure_ascii=False) + "\n").encode())
-            file.flush()
+                file.flush()
+                progress(f"Answering: {index + 1:,} of {len(prompts):,}")
             os.fsync(file.fileno())
     warnings = tally.messages()
     if any(cut_off):

@@ -1,6 +1,6 @@
 """How a model was prompted in training. Stored beside it, so that chat and exports prompt and stop the same way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,9 +8,11 @@ from typing import Literal
 from luthier.data.chat.format import Tools
 from luthier.data.chat.prompt_template import PromptTemplate, load_template
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.rows import BadRow, Tally
+from luthier.data.corpus.feed import Corpus
+from luthier.data.rows import BadRow, TrainedColumns
 from luthier.data.samples import Conversation, Turn
 from luthier.errors import InputError
+from luthier.generation.answer_kinds import AnswerKind, kind_of_answers
 from luthier.recipe.schema import Recipe
 from luthier.storage import read_stored, write_json
 
@@ -25,22 +27,42 @@ def _stop_tokens(style: Style, vocabulary: Vocabulary) -> tuple[int, ...]:
     return tuple(token for token in dict.fromkeys([*turn_end, tokenizer.eos_token_id]) if token is not None)
 
 
+def reply_text(vocabulary: Vocabulary, tokens: Sequence[int], stop_tokens: Sequence[int]) -> str:
+    return vocabulary.decode(tokens[:-1] if len(tokens) and tokens[-1] in stop_tokens else tokens)
+
+
+def decoder_after(prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[list[int]], str]:
+    """From tokens to the text that they add to the prompt's. Decoded alone, they may lose a leading space."""
+    before = list(prompt[-1:])
+    return lambda tokens: vocabulary.decode(before + tokens).removeprefix(vocabulary.decode(before))
+
+
 @dataclass(frozen=True)
 class Prompting:
     style: Style
     stop_tokens: tuple[int, ...]
     system: str | None = None
     template: PromptTemplate | None = None
+    columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
+    answers: AnswerKind | None = None
+    """`None` for a model from elsewhere, or from the first release."""
 
     @classmethod
-    def of(cls, recipe: Recipe, vocabulary: Vocabulary, tally: Tally) -> "Prompting":
+    def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus) -> "Prompting":
+        tally = corpus.tally
         styles = [STYLES.get(name, "chat") for name, _ in tally.shapes]
         style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
         common_system = tally.system_prompts[0] if len(tally.system_prompts) == 1 else None
         system = recipe.data.system if common_system is None else common_system
         name = recipe.data.prompt_template
         template = load_template(name) if name and style == "template" else None
-        return cls(style, _stop_tokens(style, vocabulary), system if style in ("chat", "template") else None, template)
+        stops = _stop_tokens(style, vocabulary)
+        if style not in ("chat", "template"):
+            return cls(style, stops, answers=AnswerKind())
+        answers = kind_of_answers(corpus.in_file_order, stops, lambda each: reply_text(vocabulary, each, stops).strip())
+        if answers.labels and corpus.is_stream:  # Only its first rows are known.
+            answers = AnswerKind()
+        return cls(style, stops, system, template, tally.columns, answers)
 
     @classmethod
     def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
@@ -54,10 +76,15 @@ class Prompting:
         template = stored["template"] and PromptTemplate(
             tuple(stored["template"]["variables"]), stored["template"]["prompts"]
         )
-        return cls(stored["style"], tuple(stored["stop_tokens"]), stored["system"], template)
+        answers = stored.get("answers")
+        if answers:
+            answers = AnswerKind(answers["name"], tuple(map(tuple, answers["labels"])), tuple(answers["json_types"]))
+        columns = TrainedColumns(**stored.get("columns", {}))
+        return cls(stored["style"], tuple(stored["stop_tokens"]), stored["system"], template, columns, answers)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self)})
+        records = {"columns": self.columns._asdict(), "answers": self.answers and self.answers._asdict()}
+        write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self), **records})
 
     def with_system(self, system: str | None) -> "Prompting":
         return self if system is None else replace(self, system=system)
@@ -76,6 +103,10 @@ class Prompting:
                 {self.template.variables[0]: text}
             )
         return text
+
+    def decoder(self, prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[list[int]], str]:
+        """From a reply's tokens to its text."""
+        return decoder_after(prompt if self.style != "chat" else [], vocabulary)
 
     def tokens(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> list[int]:
         words = turns[-1].content.replace(",", " ").strip("[] ").split()

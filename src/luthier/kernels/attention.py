@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.flex import flex_tree_attention
 from luthier.kernels.tree import Tree
 from luthier.kernels.tree_attention import blockwise_attention
@@ -34,7 +35,7 @@ def attend(
     value: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    luthier_tree: Tree | None = None,
+    luthier_tree: Tree | CachedPass | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -48,8 +49,12 @@ def attend(
     unknown = [name for name, item in others.items() if isinstance(item, Tensor) and name not in HARMLESS_TENSORS]
     if unknown or attention_mask is not None:
         raise Unsupported(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
-    luthier_tree.windows_seen.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(luthier_tree, CachedPass):
+        with torch.autocast(value.device.type, enabled=False):
+            new = query.to(value.dtype), key.to(value.dtype), value
+            return luthier_tree.attend(new, sliding_window, scale, softcap), None
+    luthier_tree.windows_seen.add(sliding_window)
     inputs = query.to(value.dtype), key.to(value.dtype), value, luthier_tree, sliding_window, scale
     is_plain = not dropout and softcap is None and value.shape[-1] == key.shape[-1]
     with torch.autocast(value.device.type, enabled=False):

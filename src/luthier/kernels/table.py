@@ -36,6 +36,8 @@ class Check(Enum):
     """Against the plain model, on short rows. The verdict is remembered."""
     EVERY_START = auto()
     """Against the paths above, on rows of several tiles. It depends on compilers, and is built each time anyway."""
+    FIRST_ANSWER = auto()
+    """Against the plain model, when it first has to answer. It has no switch in `FastPaths`."""
 
 
 class FastPath(NamedTuple):
@@ -60,4 +62,5 @@ TABLE = {
     "flex": FastPath(Check.EVERY_START, "FlexAttention is off, so attention runs block by block", _has_flex),
     "varlen": FastPath(Check.EVERY_START, "Variable-length attention is off", _has_flash),
     "compiled": FastPath(Check.EVERY_START, "torch.compile is off", lambda site: site.wants_compiling),
+    "engine": FastPath(Check.FIRST_ANSWER, "The decoding engine is off for this model, which answers more slowly"),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from luthier.model.root import Model
 from luthier.model.sharding import shard
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
 from luthier.recipe.schema import Quantization
-from luthier.storage import weights_digest
+from luthier.storage import digest, weights_digest
 from luthier.weights import narrow_weights, stacking
 from luthier.weights.adapter_files import (
     attach,
@@ -26,6 +26,7 @@ from luthier.weights.blueprint import Blueprint
 from luthier.weights.loading import Start, build_skeleton, load_network, unround_buffers
 from luthier.weights.new_tokens import untrained_rows
 from luthier.weights.quantization import start_from_rounding_error
+from luthier.weights.sharing import copy_sharing_weights
 
 
 def training_skeleton(recipe: ResolvedRecipe, blueprint: Blueprint) -> Any:
@@ -118,6 +119,35 @@ def _load_narrow(blueprint: Blueprint, device: torch.device) -> Any | None:
         return None
     unround_buffers(network, blueprint)
     return network
+
+
+class Frozen(NamedTuple):
+    """How to load a model that is not trained."""
+
+    blueprint: Blueprint
+    runtime: ResolvedRuntime
+    device: torch.device
+    quantization: Quantization | None
+
+    @property
+    def base_key(self) -> str:
+        """Equal for models that can share their base's weights. 8-bit layers change theirs as they run."""
+        blueprint, quantization = self.blueprint, self.quantization
+        is_unshared = blueprint.is_quantized or (quantization and quantization.bits == 8)
+        weights = [blueprint.spec.name, blueprint.revision, blueprint.spec.config, blueprint.vocabulary.size]
+        return digest([weights, self.runtime.precision, repr(quantization), is_unshared and id(blueprint)])
+
+
+def build_on_shared_base(way: Frozen, bases: dict[str, Any]) -> Model:
+    """A frozen model whose base's weights are loaded into `bases`, unless they are there."""
+    blueprint, runtime, device, quantization = way
+    if way.base_key not in bases:
+        dtype = DTYPES[runtime.precision]
+        bases[way.base_key] = load_network(blueprint, dtype, device, quantization=quantization, runtime=runtime)
+    network = copy_sharing_weights(bases[way.base_key], blueprint.spec.start_from)
+    if blueprint.spec.start_from:
+        network = attach_stored(network, blueprint.spec.start_from)
+    return Model(network.requires_grad_(False), blueprint, runtime, World(device)).eval()
 
 
 def build_frozen(

@@ -33,6 +33,11 @@ TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bf
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
 
+def probe_tokens(model: Model) -> list[int]:
+    vocabulary = model.blueprint.vocabulary
+    return [token % vocabulary.size for token in [*vocabulary.encode(SENTENCE), *range(3, 23)][:24]]
+
+
 def _examples(model: Model, stretch: int = 1) -> list[Example]:
     """A shared start, a branch, and a row of its own. `stretch` makes every part that many times as long."""
     vocabulary = model.blueprint.vocabulary
@@ -106,11 +111,11 @@ def _rounds_activations(model: Model) -> bool:
     return bool(getattr(model.transformer, "is_loaded_in_8bit", False))
 
 
-def _tolerances(model: Model) -> tuple[float, float]:
+def tolerances(model: Model) -> tuple[float, float]:
     return TOLERANCES[torch.bfloat16 if _rounds_activations(model) else model.compute_dtype]
 
 
-def _difference(values: Tensor, reference: Tensor) -> float:
+def difference(values: Tensor, reference: Tensor) -> float:
     if values.shape != reference.shape:
         return float("inf")
     return float((values - reference).norm() / reference.norm().clamp_min(1e-20))
@@ -128,8 +133,8 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
     untouched = torch.from_numpy(pack.targets.slots[in_example_order] >= first_root_ends)
     # Experts see other tokens beside theirs in a product, which may round differently.
     has_experts = any("expert" in name for name, _ in model.named_modules())
-    most = _tolerances(model)[0] / (1 if _rounds_activations(model) else 10 if has_experts else 1e4)
-    if _difference(after[untouched], before[untouched]) > max(most, 1e-6):
+    most = tolerances(model)[0] / (1 if _rounds_activations(model) else 10 if has_experts else 1e4)
+    if difference(after[untouched], before[untouched]) > max(most, 1e-6):
         raise Unsupported("it has layers that carry state from one row to the next")
 
 
@@ -142,9 +147,9 @@ def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tens
         if is_out_of_memory(error):
             raise  # That says nothing about the path, and must not be remembered.
         return first_line(error)
-    for what, ours, plain, most in zip(("logits", "gradients"), outcome, reference, _tolerances(model), strict=True):
-        if not (difference := _difference(ours, plain)) <= most:
-            return f"its {what} differ from the plain model's by {difference:.1%}"
+    for what, ours, plain, most in zip(("logits", "gradients"), outcome, reference, tolerances(model), strict=True):
+        if not (found := difference(ours, plain)) <= most:
+            return f"its {what} differ from the plain model's by {found:.1%}"
     return None
 
 
@@ -218,12 +223,9 @@ def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, st
     return paths
 
 
-def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> list[str]:
-    """Switch on every fast path that proves exact for rows of up to `longest` tokens. Returns notices."""
-    if not model.runtime.fast_path:
-        return []
-    model.eval()
-    key = [
+def verdict_key(model: Model) -> list[Any]:
+    """All that a probe's verdict depends on."""
+    return [
         machine_key(model.device),
         [code_digest("kernels", "model", "weights", "sequences"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
@@ -231,9 +233,24 @@ def choose_fast_paths(model: Model, longest: int, *, remember: bool = True) -> l
         [(name, type(module).__name__) for name, module in model.named_modules()],
         list(model.trainable()),
     ]
+
+
+def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = True) -> list[str]:
+    """Switch on every fast path that proves exact for rows of up to `longest` tokens, and return notices.
+
+    Without `longest` the model will only answer, and nothing is compiled for it.
+    """
+    if not model.runtime.fast_path:
+        return []
+    model.eval()
+    key = verdict_key(model)
     verdict = remembered("probes", key, lambda: _probe(model)) if remember and not model.sharded else _probe(model)
     head, objections = verdict["paths"]["head"], dict(verdict["objections"])
     paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
+    model.unseen_window = verdict["window"]
+    if longest is None:
+        model.use(paths)
+        return []
     if verdict["window"] is not None and verdict["window"] < longest:
         paths = paths._replace(tree=False)
         objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"

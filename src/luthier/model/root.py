@@ -11,6 +11,7 @@ from luthier.hardware.devices import DTYPES
 from luthier.hardware.world import World
 from luthier.kernels import attention
 from luthier.kernels.batch import Batch
+from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score, token_log_probs
 from luthier.kernels.gated_mlp import fused_mlp
 from luthier.kernels.lora_linear import fused_linear
@@ -34,6 +35,8 @@ class Model(nn.Module):
         self.compute_dtype = DTYPES[runtime.precision]
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
+        self.unseen_window: int | None = None
+        """The length up to which tree attention is exact, where the layers do not hand their window over."""
         self.base_digest: str | None = None
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
         table = blueprint.vocabulary.size * blueprint.width
@@ -115,7 +118,7 @@ class Model(nn.Module):
     def batch(self, pack: Pack) -> Batch:
         return Batch(pack, self.device, self.chunk_rows)
 
-    def head_inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def head_inputs(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
         """What `head` takes at each scored position, and the balancing loss of a mixture of experts."""
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
         if batch.tree is None:

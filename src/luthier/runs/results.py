@@ -139,6 +139,19 @@ class ExportReport(TypedDict, total=False):
     private: bool
 
 
+class PredictionReport(TypedDict):
+    out: str
+    rows: int
+    resumed_at: int
+    problems: int
+    cut_off: int
+    prompt_columns: list[str]
+    answers: str
+    """What they were held to, in words."""
+    seconds: float
+    warnings: list[str]
+
+
 class AnswerFile(TypedDict):
     out: str
     rows: int

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from luthier.data.corpus.feed import Cursor
-from luthier.generation.prompting import Prompting
 from luthier.model.building import build_model
 from luthier.model.probe import choose_fast_paths
 from luthier.model.saving import save_model
@@ -47,7 +46,7 @@ class Learner:
         plan, run = stage.plan, stage.run
         self.plan, self.world, self.state = plan, stage.world, LoopState()
         recipe = plan.recipe
-        self.prompting = Prompting.of(recipe, plan.blueprint.vocabulary, plan.corpus.tally)
+        self.prompting = plan.prompting
         # First, so that a model that the objective needs only beforehand has left memory when this one comes.
         objective = plan.objective.load(stage.context())
         run.begin_phase("Loading the model")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.sources.files import with_hub_commits
 from luthier.display import Progress, gigabytes
 from luthier.errors import blaming
+from luthier.generation.prompting import Prompting
 from luthier.hardware.devices import device_name, find_device
 from luthier.hardware.memory import memory_in_use, memory_limit
 from luthier.model import memory
@@ -46,6 +48,10 @@ class DataPlan:
     @property
     def steps(self) -> int:
         return self.recipe.schedule.steps
+
+    @cached_property
+    def prompting(self) -> Prompting:
+        return Prompting.of(self.recipe, self.blueprint.vocabulary, self.corpus)
 
     def describe(self, rows: int = 1) -> PlanSummary:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size

@@ -8,7 +8,6 @@ import torch
 
 from luthier.evaluation.mistakes import Analysis, label_set
 from luthier.evaluation.samples import answer_samples, spread
-from luthier.generation.prompting import Prompting
 from luthier.model.building import way_to_continue
 from luthier.objectives.scoring import Scores, score_tokens
 from luthier.runs import checkpoints
@@ -72,8 +71,7 @@ def _sound_checkpoint(stage: Stage) -> Path | None:
 
 
 def _sample_answers(learner: Learner, plan: Plan) -> list[SampleAnswer]:
-    prompting = Prompting.of(plan.recipe, plan.blueprint.vocabulary, plan.corpus.tally)
-    return answer_samples(learner.model, prompting, spread(plan.corpus.held_out, plan.recipe.eval.samples))
+    return answer_samples(learner.model, plan.prompting, spread(plan.corpus.held_out, plan.recipe.eval.samples))
 
 
 def _record_beginning(stage: Stage, learner: Learner, last: Plan) -> None:

@@ -54,8 +54,9 @@ def _target(folder: str, modified: float) -> "Target":
         from luthier.generation.target import Target
 
         target = Target(BaseModelSpec(name=folder))
-        with target.base():
-            target.model.eval()
+        for base in (False, True):
+            with target.engine(base=base):
+                pass
         return target
 
 
@@ -74,7 +75,7 @@ class _Abandoned(Exception):
 
 
 def stream_reply(
-    folder: str, modified: float, turns: Sequence[Turn], **options: Any
+    folder: str, modified: float, turns: Sequence[Turn], *, base: bool, **settings: Any
 ) -> Generator[tuple[str, bool], None, None]:
     """The reply so far, again and again, with whether it was cut off. Closing the iterator ends the generation."""
     so_far, abandoned = [""], threading.Event()
@@ -86,9 +87,9 @@ def stream_reply(
 
     def work() -> Any:
         target = _target(folder, modified)
-        from luthier.generation.conversation import reply
+        from luthier.generation.conversation import ChatSettings, reply
 
-        return reply(target, turns, on_text=note, **options)
+        return reply(target, turns, ChatSettings(**settings), base=base, on_text=note)
 
     pending = _replier.submit(work)
     try:

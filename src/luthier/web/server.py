@@ -3,7 +3,6 @@
 import os
 import secrets
 import signal
-import socket
 import tempfile
 import threading
 from contextlib import suppress
@@ -12,25 +11,16 @@ from pathlib import Path
 from starlette.middleware import Middleware
 
 from luthier.display import visible
-from luthier.errors import InputError
+from luthier.network import listen
 from luthier.web.guard import Guard
 from luthier.web.models import import_libraries
 from luthier.web.page import build_page, look
 from luthier.web.workspace import EXPORTS, MEGABYTE, Workspace
 
 
-def _require_free(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        fix = "Pick another --port or --host."
-        raise InputError(cause=f"Cannot listen on {host}, port {port} ({cause}).", fix=fix) from None
-
-
 def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int) -> None:
     """Serve the page until Ctrl-C or SIGTERM. Runs are processes of their own, and go on."""
-    _require_free(host, port)
+    listen(host, port).close()
     os.chdir(root)  # A recipe's relative paths then mean what they would in a terminal there.
     address = f"[{host}]" if ":" in host else host
 
@@ -48,7 +38,7 @@ def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int
             auth_message="Any user name will do.",
             allowed_paths=[str(root / EXPORTS)],
             max_file_size=upload_mb * MEGABYTE,
-            app_kwargs={"middleware": [Middleware(Guard, own_host=None if password else address)]},
+            app_kwargs={"middleware": [Middleware(Guard, is_open=not password)]},
             # Said outright, since Gradio would otherwise take these from the environment.
             **dict.fromkeys(("share", "ssr_mode", "pwa", "mcp_server", "run_history", "enable_monitoring"), False),
             footer_links=[],

@@ -9,7 +9,7 @@ from luthier.data.corpus.stored import for_source
 from luthier.data.readers.any_file import read_rows, reader_of
 from luthier.data.readers.data_file import DataFile
 from luthier.data.readers.text import read_text
-from luthier.data.rows import Drop, Row, Tally
+from luthier.data.rows import Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation, Sample
 from luthier.data.shapes import columns, dialogue, names, options
 from luthier.data.shapes.leftovers import with_needed_prose
@@ -19,7 +19,7 @@ from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
 
-def _rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+def prompt_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     """A file's rows, where a text file has one prompt a line."""
     if reader_of(file, settings, tally) is not read_text:
         yield from read_rows(file, settings, tally)
@@ -47,10 +47,11 @@ def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
     return with_needed_prose(evidence, prompts, None, asks=False)
 
 
-def _prompt_shape(evidence: Evidence) -> Shape:
-    prompts, remarks = _prompt_columns(evidence)
+def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None) -> Shape:
+    """The shape of rows to answer. Its columns are guessed, unless they are `known`."""
+    prompts, remarks = (list(known.prompts), ()) if known and known.prompts else _prompt_columns(evidence)
     extras = dialogue.RowExtras(evidence, prompts)
-    read_prompt = dialogue.prompt_reader(evidence, prompts, options.labels_among(prompts))
+    read_prompt = dialogue.prompt_reader(evidence, prompts, (known and known.labels) or options.labels_among(prompts))
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         turns = read_prompt(fields, tally)
@@ -61,7 +62,7 @@ def _prompt_shape(evidence: Evidence) -> Shape:
         return [extras.around(turns, fields, tally)]
 
     used = [column for column in extras.columns if column != extras.reasoning]
-    return Shape("prompts", f"prompt: {' + '.join(prompts)}", used, convert, remarks)
+    return Shape("prompts", f"prompt: {' + '.join(prompts)}", used, convert, remarks, TrainedColumns(prompts))
 
 
 def read_prompts(settings: Data, vocabulary: Vocabulary, tally: Tally) -> list[Conversation]:
@@ -69,7 +70,7 @@ def read_prompts(settings: Data, vocabulary: Vocabulary, tally: Tally) -> list[C
     for source in with_sources(settings, settings.sources, settings.split).sources:
         if (limit := settings.limit and settings.limit - tally.rows) == 0:
             break
-        reading = Reading(for_source(settings, source, limit), vocabulary, _rows, _prompt_shape)
+        reading = Reading(for_source(settings, source, limit), vocabulary, prompt_rows, prompt_shape)
         rows = parse(find_files(source, tally), reading, tally)
         prompts += [sample for row in rows for sample in row.samples if isinstance(sample, Conversation)]
     if not prompts:

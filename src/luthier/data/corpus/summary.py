@@ -47,8 +47,8 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
     return {
         "format": "+".join(dict.fromkeys(name for name, _ in tally.shapes)),
         "columns": [description for _, description in tally.shapes],
-        "prompt_columns": tally.pair[:-1],
-        "answer_column": tally.pair[-1] if tally.pair else None,
+        "prompt_columns": list(tally.columns.prompts),
+        "answer_column": tally.columns.answer,
         "rows": tally.rows,
         "examples": len(lengths),
         "dropped": dict(tally.dropped),

@@ -162,7 +162,7 @@ def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
     more = f" and {len(unused) - MOST_NAMED:,} more" if len(unused) > MOST_NAMED else ""
     description = shape.description + (f"; not used: {', '.join(unused[:MOST_NAMED])}{more}" if unused else "")
     tally.has_unused_columns |= bool(unused)
-    tally.pair = tally.pair if tally.shapes else list(shape.pair)
+    tally.columns = tally.columns if tally.shapes else shape.trained
     for remark in shape.remarks:
         tally.warn(remark)
     if (shape.name, description) not in tally.shapes:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from luthier.data.rows import BadRow, Drop, Tally, as_text, json_text, require_valid_text
+from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text, json_text, require_valid_text
 from luthier.data.samples import Conversation, Sample, Turn
 from luthier.data.shapes import columns, names
 from luthier.data.shapes.advice import ambiguous
@@ -245,7 +245,8 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
 
     name = "alpaca" if "instruction" in map(plain_name, pair.prompts) else "prompt-answer"
     description = f"prompt: {' + '.join(pair.prompts)}, answer: {pair.answer}"
-    return Shape(name, description, extras.columns, convert, pair.remarks, (*pair.prompts, pair.answer))
+    trained = TrainedColumns(pair.prompts, pair.answer, dict(pair.labels))
+    return Shape(name, description, extras.columns, convert, pair.remarks, trained)
 
 
 def with_instances(evidence: Evidence, column: str) -> Evidence:
@@ -319,4 +320,4 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
         return [extras.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]
 
     description = (f"prompt: {' + '.join(prompts)}, " if prompts else "") + f"answer: {chosen}"
-    return Shape("preference", description, extras.columns, convert, remarks, (*prompts, chosen))
+    return Shape("preference", description, extras.columns, convert, remarks, TrainedColumns(prompts, chosen))

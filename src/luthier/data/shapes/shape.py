@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.rows import TOO_DEEP, BadRow, Tally, TypedNumber, as_text, nests_too_deeply
+from luthier.data.rows import TOO_DEEP, BadRow, Tally, TrainedColumns, TypedNumber, as_text, nests_too_deeply
 from luthier.data.samples import Sample
 from luthier.data.shapes.names import describes_the_row, plain_name
 from luthier.data.shapes.values import counts_rows
@@ -30,8 +30,7 @@ class Shape:
     convert: Callable[[Fields, Tally], list[Sample]]
     remarks: tuple[str, ...] = ()
     """Choices that the user should hear of."""
-    pair: tuple[str, ...] = ()
-    """The prompt's columns and then the answer's."""
+    trained: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
 
 
 class UnknownColumns(InputError):

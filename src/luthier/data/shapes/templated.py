@@ -3,7 +3,7 @@
 from typing import Any
 
 from luthier.data.chat.prompt_template import PromptTemplate
-from luthier.data.rows import BadRow, Drop, Tally, as_text
+from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text
 from luthier.data.samples import Conversation, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import columns, names
 from luthier.data.shapes.advice import ambiguous
@@ -33,8 +33,8 @@ def _listed_variables(value: Any, variables: tuple[str, ...], tally: Tally) -> d
     return {name: as_text(text, f"variables.{name}", tally) for name, text in value.items()}
 
 
-def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
-    answer = _answer_column(evidence, template.variables)
+def variable_columns(evidence: Evidence, template: PromptTemplate, answer: str) -> dict[str, str]:
+    """The column that fills each of the template's variables."""
     sources = {name: column for name in template.variables if (column := evidence.first(plain_name(name)))}
     if "variables" not in evidence.columns and (evidence.settings.prompt or template.variables[0] not in sources):
         guessed = columns.guess_prompts(evidence, [answer])
@@ -49,21 +49,33 @@ def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
     is_free = "input" in template.variables and "input" not in sources and not evidence.settings.prompt
     if evidence.settings.checks_values and is_free and context and context not in sources.values():
         sources["input"] = context
-    system = evidence.settings.system
+    return sources
+
+
+def filled_prompt(template: PromptTemplate, sources: dict[str, str], fields: Fields, tally: Tally) -> str:
+    values = {name: optional_text(fields, column, tally) for name, column in sources.items()}
+    if fields.get("variables") is not None:
+        values |= _listed_variables(fields["variables"], template.variables, tally)
+    if not "".join(values.values()).strip():
+        raise Drop("no prompt")
+    return template.fill(values)
+
+
+def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
+    answer = _answer_column(evidence, template.variables)
+    sources, system = variable_columns(evidence, template, answer), evidence.settings.system
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        values = {name: optional_text(fields, column, tally) for name, column in sources.items()}
-        if fields.get("variables") is not None:
-            values |= _listed_variables(fields["variables"], template.variables, tally)
-        reply = answer_text(field(fields, answer), answer, tally)
-        if not reply.strip() or not "".join(values.values()).strip():
-            raise Drop("no prompt" if reply.strip() else "no answer")
-        prompt = (f"{system}\n\n" if system else "") + template.fill(values)
+        if not (reply := answer_text(field(fields, answer), answer, tally)).strip():
+            raise Drop("no answer")
+        prompt = (f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally)
         return [MarkedText(prompt + reply, [Span(len(prompt), len(prompt) + len(reply))])]
 
     filled = ", ".join(name if name == column else f"{name}: {column}" for name, column in sources.items())
     used = [*sources.values(), answer, "variables"]
-    return Shape("template", f"template filled from {filled or 'variables'}, answer: {answer}", used, convert)
+    trained = TrainedColumns(list(sources.values()), answer, {column: name for name, column in sources.items()})
+    description = f"template filled from {filled or 'variables'}, answer: {answer}"
+    return Shape("template", description, used, convert, trained=trained)
 
 
 def pasted_shape(evidence: Evidence) -> Shape:

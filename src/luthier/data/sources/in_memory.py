@@ -18,7 +18,8 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be stored as JSON")
 
 
-def _rows(data: Any) -> Iterable[Any]:
+def rows_of(data: Any) -> Iterable[Any]:
+    """The rows of a list, a DataFrame or a data set."""
     if hasattr(data, "features"):
         from luthier.data.readers.arrow import name_classes, without_padding_keys
 
@@ -35,7 +36,7 @@ def store_rows(data: Any) -> Path:
     staging = cache_folder("rows") / f".{uuid.uuid4().hex}"
     try:
         with writing_to_cache(), staging.open("w", encoding="utf-8") as file:
-            for index, row in enumerate(_rows(data)):
+            for index, row in enumerate(rows_of(data)):
                 try:
                     file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row, default=_plain) + "\n")
                 except (TypeError, ValueError, RecursionError) as error:

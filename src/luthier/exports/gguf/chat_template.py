@@ -4,7 +4,7 @@ import re
 
 from luthier.data.chat.fallbacks import Abilities
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.exports.gguf.frames import frame_of
+from luthier.generation.frames import frame_of
 from luthier.generation.prompting import Prompting
 
 # These do in Jinja what luthier.data.chat.fallbacks does for training.

@@ -4,7 +4,7 @@ import json
 import re
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.exports.gguf.frames import SYSTEM, TOOL, Frame, ToolFrame, frame_of, tool_frame_of
+from luthier.generation.frames import SYSTEM, TOOL, Frame, ToolFrame, frame_of, tool_frame_of
 from luthier.generation.prompting import Prompting
 
 

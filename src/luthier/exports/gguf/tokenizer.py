@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.samples import Turn
+from luthier.generation.frames import adds_start
 from luthier.generation.prompting import Prompting
 
 _CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -41,13 +41,6 @@ def kind_of(vocabulary: Vocabulary) -> str | None:
     pattern = steps[0].get("pattern", {}).get("Regex", "") if len(steps) == 2 else ""
     is_tekken = r"\p{Lu}\p{Lt}" in pattern and r"|\p{N}|" in pattern and "'re" not in pattern
     return SPLITS.get(pattern, "tekken" if is_tekken else None)
-
-
-def adds_start(vocabulary: Vocabulary, prompting: Prompting) -> bool:
-    start = vocabulary.start_text
-    return bool(start) and (
-        prompting.style != "chat" or prompting.text([Turn("user", "?")], vocabulary).startswith(start)
-    )
 
 
 def _space_before_text(rules: dict[str, Any], prompting: Prompting) -> bool:

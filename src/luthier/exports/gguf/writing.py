@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from luthier.errors import InputError, RunError, require
 from luthier.exports.gguf import architecture, tokenizer
 from luthier.exports.gguf.chat_template import chat_template
-from luthier.exports.gguf.frames import tool_frame_of
 from luthier.exports.gguf.modelfile import modelfile
+from luthier.generation.frames import tool_frame_of
 from luthier.generation.target import Target
 from luthier.runs.results import ExportReport
 from luthier.storage import atomic_folder, publish, staging_folder

@@ -7,7 +7,6 @@ from luthier.data.chat.format import MARK, Tools
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.samples import Turn
 from luthier.errors import InputError
-from luthier.exports.gguf.tokenizer import adds_start
 from luthier.generation.prompting import Prompting
 
 SYSTEM, TOOL = f"{MARK}System", f"{MARK}Tool"
@@ -41,6 +40,13 @@ class ToolFrame(NamedTuple):
     before_answer: str
     """After the last result."""
     before_reply: str
+
+
+def adds_start(vocabulary: Vocabulary, prompting: Prompting) -> bool:
+    start = vocabulary.start_text
+    return bool(start) and (
+        prompting.style != "chat" or prompting.text([Turn("user", "?")], vocabulary).startswith(start)
+    )
 
 
 def _rendered(prompting: Prompting, vocabulary: Vocabulary, turns: list[Turn], tools: Tools = ()) -> str:

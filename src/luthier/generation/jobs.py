@@ -1,0 +1,119 @@
+"""One answer in the making: what it asks the model to read, and what it makes of the result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Finish = Literal["stop", "length", "cancelled", "failed"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 512
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    seed: int | Sequence[int] | None = None
+    """Of the job's own random stream, so that its answer does not depend on its neighbours."""
+    stop_tokens: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each position."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+
+class Drawn(NamedTuple):
+    token: int
+    log_prob: float
+    """The model's own: at temperature 1, before any constraint or penalty."""
+    alternatives: Sequence[tuple[int, float]] = ()
+
+
+class Job:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Callable[[list[int]], str]) -> None:
+        self.prompt, self.sampling, self.decode = list(prompt), sampling, decode
+        self.drawn: list[Drawn] = []
+        """The answer so far, with its stop token if it has reached one."""
+        self.finish: Finish | None = None
+        self.problem = ""
+        self.on_update: Callable[[Job], None] | None = None
+        """Called by the engine whenever the answer has grown or ended."""
+        self.context = list(prompt)
+        """What the model is to read next."""
+        self.wanted, self.kept = 1, len(prompt)
+        """The last `wanted` positions of the context are to be scored. Its first `kept` tokens are as they were."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return [each.token for each in self.drawn]
+
+    @property
+    def most_new_tokens(self) -> int:
+        """How far the context can grow past the prompt."""
+        return self.sampling.max_new_tokens
+
+    @property
+    def log_prob(self) -> float:
+        return sum(each.log_prob for each in self.drawn)
+
+    def _before_stop_string(self) -> tuple[str, bool]:
+        tokens = self.tokens
+        text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.sampling.stop_tokens else tokens)
+        starts = [at for stop in self.sampling.stop_strings if (at := text.find(stop)) >= 0]
+        return text[: min(starts, default=None)], bool(starts)
+
+    @property
+    def has_stop_string(self) -> bool:
+        return bool(self.sampling.stop_strings) and self._before_stop_string()[1]
+
+    @property
+    def text(self) -> str:
+        """The answer. Until it ends, half a character and what may become a stop string are held back."""
+        is_final, (text, _) = self.finish is not None, self._before_stop_string()
+        if is_final:
+            return text
+        text = text.rstrip("\ufffd")
+        beginnings = (stop[:size] for stop in self.sampling.stop_strings for size in range(1, len(stop)))
+        return text[: len(text) - max((len(each) for each in beginnings if text.endswith(each)), default=0)]
+
+    def alternatives(self, log_probs: Tensor) -> list[tuple[int, float]]:
+        if not self.sampling.alternatives:
+            return []
+        values, tokens = log_probs.topk(min(self.sampling.alternatives, len(log_probs)))
+        return list(zip(tokens.tolist(), values.tolist(), strict=True))
+
+    def fail(self, problem: str) -> None:
+        self.finish, self.problem = "failed", problem
+
+    def cancel(self) -> None:
+        """Safe from any thread. The job leaves the batch at the next step."""
+        self.finish = self.finish or "cancelled"
+
+    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+        """Go on from the scores of the wanted positions, [wanted, vocabulary], and the top token of each."""
+        raise NotImplementedError
+
+
+def hand_out(jobs: Sequence[Job], logits: Tensor) -> None:
+    """Give each job its positions' scores. One whose scores are not finite fails, and costs no other."""
+    log_probs, start = logits.float().log_softmax(-1), 0
+    best, likeliest = (each.tolist() for each in log_probs.max(-1))
+    for job in jobs:
+        own, length = slice(start, start + job.wanted), len(job.drawn)
+        start = own.stop
+        if job.finish:
+            continue
+        if all(value <= 0 for value in best[own]):
+            job.take(log_probs[own], likeliest[own])
+        else:
+            job.fail("the model's scores are not finite; try --precision fp32")
+        if job.on_update and (job.finish or len(job.drawn) > length):
+            job.on_update(job)

@@ -1,0 +1,173 @@
+"""The rows that are being answered: their cache, and the passes that move them on."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+
+import numpy as np
+from torch import Tensor
+
+from luthier.generation.jobs import Job, hand_out
+from luthier.generation.prefixes import Chain, Link, Prefix, Prefixes, end_of
+from luthier.hardware.memory import memory_in_use, memory_limit
+from luthier.kernels.cached_attention import CachedPass, SharedPart, Slab
+from luthier.kernels.key_values import KeyValues
+from luthier.kernels.transfer import to_device
+from luthier.model.root import Model
+from luthier.sequences.packs import Indices
+
+MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
+PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}
+SHARE_OF_FREE_MEMORY, LENGTH_STEP, SHORT_ROW, FEW_TOKENS = 0.3, 32, 96, 8
+
+
+def cache_tokens(model: Model) -> int:
+    """How many tokens' keys and values to make room for."""
+    config, blueprint = model.blueprint.text_config, model.blueprint
+    heads = getattr(config, "num_key_value_heads", None) or blueprint.heads
+    per_token = (
+        2 * getattr(config, "num_hidden_layers", 1) * heads * blueprint.head_width * model.compute_dtype.itemsize
+    )
+    free = memory_limit(model.runtime, model.device) - memory_in_use(model.device)
+    return max(0, int(SHARE_OF_FREE_MEMORY * free / per_token))
+
+
+@dataclass
+class Row:
+    job: Job
+    chain: Chain
+    room: int
+    """The most tokens that it can come to have of its own, after those of its prefixes."""
+    length: int = 0
+    """Those that it has."""
+
+
+class RunningBatch:
+    """Rows keep to the front of one store: the last take the places of those that finish, and new ones join behind."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.prefixes, self.store = model, Prefixes(), KeyValues(0, 0)
+        self.rows: list[Row] = []
+        self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
+        self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
+        self._prompts: dict[Job, Indices] = {}
+
+    def _forward(
+        self, feeds: Sequence[Sequence[int]], slabs: list[Slab], chains: list[Chain], slots: list[int]
+    ) -> Tensor:
+        """What the head takes at `slots`, after reading each row's feed."""
+        uses: dict[Prefix, tuple[list[int], list[int]]] = {}
+        start, device = 0, self.model.device
+        for feed, chain in zip(feeds, chains, strict=True):
+            for link in chain:
+                tokens, ends = uses.setdefault(link.prefix, ([], []))
+                tokens += range(start, start + len(feed))
+                ends += [link.end] * len(feed)
+            start += len(feed)
+        shared = [
+            SharedPart(each.store, each.origin, np.array(used), np.array(ends)) for each, (used, ends) in uses.items()
+        ]
+        self.computed_tokens += start
+        inputs = to_device(np.concatenate(feeds).astype(np.int64), device)
+        return self.model.head_inputs(CachedPass(inputs, slabs, shared, to_device(np.array(slots, np.int64), device)))[
+            0
+        ]
+
+    def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
+        origin = end_of(before)
+        prefix = Prefix(tokens, before, KeyValues(1, len(tokens) - origin))
+        for start in range(origin, len(tokens), self.pass_tokens):
+            feed = tokens[start : start + self.pass_tokens].tolist()
+            slab = Slab(prefix.store, 0, np.array([origin]), np.array([start - origin]), np.array([len(feed)]))
+            self._forward([feed], [slab], [before], [])
+        self.prefixes.stored.append(prefix)
+        return (*before, Link(prefix, len(tokens)))
+
+    def _sharable(self, job: Job) -> Indices:
+        """A prompt without its last token, whose scores the row needs itself."""
+        if job not in self._prompts:
+            self._prompts[job] = np.array(job.prompt[:-1], np.int64)
+        return self._prompts[job]
+
+    def _chain_for(self, job: Job, waiting: deque[Job]) -> Chain:
+        tokens = self._sharable(job)
+        chain, others = self.prefixes.find(tokens), islice(waiting, 1, self.most_rows)
+        prompts = [self._sharable(other) for other in others]
+        while end := self.prefixes.end_worth_storing(tokens, chain, prompts):
+            chain = self._store_prefix(tokens[:end], chain)
+        return chain
+
+    def _has_room_for(self, row: Row) -> bool:
+        rows = [*self.rows, row]
+        prefixes = {link.prefix for each in rows for link in each.chain}
+        own = len(rows) * max(each.room for each in rows)
+        return not self.rows or own + sum(prefix.store.length for prefix in prefixes) <= self.cache_tokens
+
+    def _admit(self, waiting: deque[Job]) -> None:
+        limit = self.computed_tokens + self.pass_tokens
+        feeds = 0
+        while waiting and len(self.rows) < self.most_rows and self.computed_tokens + feeds < limit:
+            if not (job := waiting[0]).finish:
+                chain = self._chain_for(job, waiting)
+                row = Row(job, chain, len(job.prompt) - end_of(chain) + job.most_new_tokens)
+                if not self._has_room_for(row):
+                    break
+                self.prefixes.note_use(self._sharable(job), chain)
+                self.rows.append(row)
+                feeds += len(job.context) - end_of(chain)
+            self._prompts.pop(waiting.popleft(), None)
+        room = max((row.room for row in self.rows), default=0)
+        if len(self.rows) > self.store.rows or room > self.store.length:
+            length = -(-(room + room // 4) // LENGTH_STEP) * LENGTH_STEP
+            wanted = min(self.most_rows, 2 * len(self.rows) + len(waiting), self.cache_tokens // length)
+            self.store = self.store.resized(
+                max(wanted, len(self.rows)), length, [row.length for row in self.rows if row.length]
+            )
+
+    def _retire(self) -> None:
+        """Let finished rows leave. The memory of a long one is given back, and what a failed one left is wiped."""
+        rows, count = self.rows, sum(not row.job.finish for row in self.rows)
+        if count == len(rows):
+            return
+        holes = [at for at in range(count) if rows[at].job.finish]
+        movers = [at for at in range(count, len(rows)) if not rows[at].job.finish]
+        stale = [at for at, row in enumerate(rows) if row.length > SHORT_ROW or row.job.finish == "failed"]
+        for at in set(stale) & set(holes):
+            self.store.clear(at)
+        if movers:
+            self.store.move(movers, holes, max(rows[at].length for at in movers))
+        for at in (at for at in stale if at >= count):
+            self.store.clear(at)
+        for hole, mover in zip(holes, movers, strict=True):
+            rows[hole] = rows[mover]
+        del rows[count:]
+        self.prefixes.forget_idle([row.chain for row in rows])
+
+    def _slabs(self, feeds: list[list[int]]) -> list[Slab]:
+        """Rows that read a prompt are kept apart from those that read a few tokens, which would be padded to them."""
+        slabs = []
+        for _, run in groupby(range(len(feeds)), key=lambda at: len(feeds[at]) > FEW_TOKENS):
+            places = list(run)
+            columns = [(end_of(self.rows[at].chain), self.rows[at].length, len(feeds[at])) for at in places]
+            slabs.append(Slab(self.store, places[0], *np.array(columns).T))
+        return slabs
+
+    def step(self, waiting: deque[Job]) -> None:
+        """Let waiting jobs join, and move every row on by one pass."""
+        self._retire()
+        self._admit(waiting)
+        if not self.rows:
+            return
+        feeds, slots, end = [], list[int](), 0
+        for row in self.rows:
+            job, origin = row.job, end_of(row.chain)
+            row.length = min(row.length, job.kept - origin, len(job.context) - job.wanted - origin)
+            feeds.append(job.context[origin + row.length :])
+            end += len(feeds[-1])
+            slots += range(end - job.wanted, end)
+        hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots)
+        for row, feed in zip(self.rows, feeds, strict=True):
+            row.length += len(feed)
+        hand_out([row.job for row in self.rows], self.model.head(hidden))
+        self._retire()

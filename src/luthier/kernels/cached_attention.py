@@ -1,0 +1,154 @@
+"""Attention over cached keys and values: each row's own, and prefixes that rows share.
+
+A prefix is stored once, and all its rows attend to it in one product. The parts are then joined by their log-sum-exp.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from luthier.kernels.key_values import KeyValues
+from luthier.kernels.transfer import to_device
+from luthier.sequences.packs import Indices
+
+MASKED = -1e30
+"""Finite, so that a part which a query cannot see gets the weight 0 and not NaN."""
+
+
+class Slab(NamedTuple):
+    """Neighbouring rows of a store, each with new tokens to add."""
+
+    store: KeyValues
+    first_row: int
+    origins: Indices
+    """The position of each row's first token."""
+    lengths: Indices
+    """The tokens that each holds already."""
+    counts: Indices
+
+
+class SharedPart(NamedTuple):
+    """A prefix, and the new tokens that follow it."""
+
+    store: KeyValues
+    origin: int
+    tokens: Indices
+    ends: Indices
+    """For each of those tokens, the position at which its row leaves the prefix."""
+
+
+def _part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, softcap: float | None) -> list[Tensor]:
+    """The outputs and the scores' log-sum-exp. All are [rows, key heads, tokens, width]; the queries are scaled."""
+    if queries.device.type == "cpu" and softcap is None and keys.shape[-1] == values.shape[-1]:
+        mask = None if bias is None else bias.to(queries.dtype).clamp_min(torch.finfo(queries.dtype).min)
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        outputs, sums = flash(queries, keys, values, attn_mask=mask, scale=1.0)
+        return [outputs.float(), sums.unsqueeze(-1)]
+    scores = (queries @ keys.mT).float()
+    if softcap is not None:
+        scores = scores.div_(softcap).tanh_().mul_(softcap)
+    if bias is not None:
+        scores += bias
+    weights = scores.softmax(-1)
+    sums = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return [(weights.to(values.dtype) @ values).float(), sums]
+
+
+def _bias(keys: Indices, queries: Indices, ends: Indices, window: int | None, like: Tensor) -> Tensor | None:
+    """[rows, 1, queries x group, keys] from positions: [rows, keys], and [rows, queries] for the other two."""
+    visible = keys[:, None, :] < ends[:, :, None]
+    if window is not None:
+        visible &= queries[:, :, None] - keys[:, None, :] < window
+    if visible.all():
+        return None
+    bias = to_device(np.where(visible, np.float32(0), np.float32(MASKED)), like.device)
+    return bias.repeat_interleave(like.shape[-2], 1).unsqueeze(1)
+
+
+class _SlabLayout(NamedTuple):
+    tokens: slice
+    rows: slice
+    width: int
+    """The longest row's tokens, new ones included."""
+    new_rows: Tensor
+    new_columns: Tensor
+    padded: Tensor | None
+    """[rows, most new tokens]: indices into the slab's tokens, unless all rows have equally many."""
+    unpadded: Tensor | None
+    bias: Tensor | None
+
+
+def _lay_out(slab: Slab, first_token: int, window: int | None, like: Tensor) -> _SlabLayout:
+    counts, steps = slab.counts, np.arange(slab.counts.max())
+    is_real, clipped = steps < counts[:, None], np.minimum(steps, counts[:, None] - 1)
+    columns, width = slab.lengths[:, None] + clipped, int((slab.lengths + counts).max())
+    keys = np.broadcast_to(np.arange(width), (len(counts), width))
+    is_even, device = is_real.all(), like.device
+    return _SlabLayout(
+        tokens=slice(first_token, first_token + int(counts.sum())),
+        rows=slice(slab.first_row, slab.first_row + len(counts)),
+        width=width,
+        new_rows=to_device(slab.first_row + np.nonzero(is_real)[0], device),
+        new_columns=to_device(columns[is_real], device),
+        padded=None if is_even else to_device((np.cumsum(counts) - counts)[:, None] + clipped, device),
+        unpadded=None if is_even else to_device(np.flatnonzero(is_real), device),
+        bias=_bias(keys, columns, columns + 1, window, like),
+    )
+
+
+class CachedPass:
+    """One forward pass over new tokens, slab after slab. `Model.head_inputs` takes it in place of a `Batch`."""
+
+    def __init__(self, tokens: Tensor, slabs: Sequence[Slab], shared: Sequence[SharedPart], slots: Tensor) -> None:
+        self.slabs, self.shared, self.slots, self.tree = slabs, shared, slots, self
+        starts = np.concatenate([slab.origins + slab.lengths for slab in slabs])
+        counts = np.concatenate([slab.counts for slab in slabs])
+        self._positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        self.tokens, self.positions = tokens[None], to_device(self._positions, tokens.device)[None]
+        self.lengths = self.positions + 1
+        self._layer = 0
+        self._layouts: dict[object, tuple[list[_SlabLayout], list[tuple[Tensor | slice, Tensor | None]]]] = {}
+
+    def _lay_out_part(self, part: SharedPart, window: int | None, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
+        keys = np.arange(part.origin, part.ends.max())
+        bias = _bias(keys[None], self._positions[part.tokens][None], part.ends[None], window, like)
+        return slice(None) if len(part.tokens) == len(self._positions) else to_device(part.tokens, like.device), bias
+
+    def _own(self, slab: Slab, layout: _SlabLayout, inputs: Sequence[Tensor], softcap: float | None) -> list[Tensor]:
+        queries, new_keys, new_values = (each[layout.tokens] for each in inputs)
+        keys, values = slab.store.layer(self._layer, new_keys, new_values)
+        keys[layout.new_rows, :, layout.new_columns] = new_keys
+        values[layout.new_rows, :, layout.new_columns] = new_values
+        rows, group = len(slab.counts), queries.shape[2]
+        queries = queries.unflatten(0, (rows, -1)) if layout.padded is None else queries[layout.padded]
+        seen = keys[layout.rows, :, : layout.width], values[layout.rows, :, : layout.width]
+        results = _part(queries.transpose(1, 2).flatten(2, 3), *seen, layout.bias, softcap)
+        results = [each.unflatten(2, (-1, group)).transpose(1, 2).flatten(0, 1) for each in results]
+        return results if layout.unpadded is None else [each[layout.unpadded] for each in results]
+
+    def attend(self, inputs: Sequence[Tensor], window: int | None, scale: float, softcap: float | None) -> Tensor:
+        """Add the next layer's keys and values, and attend.
+
+        The queries, keys and values are [1, heads, tokens, width], and the result is [1, tokens, heads, width].
+        """
+        queries, keys, values = (each[0].transpose(0, 1) for each in inputs)
+        queries = (queries * scale).unflatten(1, (keys.shape[1], -1))  # [tokens, key heads, group, width]
+        group, kind = queries.shape[2], (window, queries.shape[2], queries.device)
+        if kind not in self._layouts:
+            firsts = np.cumsum([0, *(slab.counts.sum() for slab in self.slabs)]).tolist()
+            own = [_lay_out(slab, first, window, queries) for slab, first in zip(self.slabs, firsts, strict=False)]
+            self._layouts[kind] = own, [self._lay_out_part(part, window, queries) for part in self.shared]
+        layouts, parts = self._layouts[kind]
+        results = [self._own(*each, (queries, keys, values), softcap) for each in zip(self.slabs, layouts, strict=True)]
+        outputs, sums = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+        for part, (tokens, bias) in zip(self.shared, parts, strict=True):
+            seen = (each[:, :, : part.ends.max() - part.origin] for each in part.store.layers[self._layer])
+            found = _part(queries[tokens].transpose(0, 1).flatten(1, 2)[None], next(seen), next(seen), bias, softcap)
+            part_outputs, part_sums = (each[0].unflatten(1, (-1, group)).transpose(0, 1) for each in found)
+            outputs[tokens] = outputs[tokens].lerp(part_outputs, (part_sums - sums[tokens]).sigmoid())
+            sums[tokens] = torch.logaddexp(sums[tokens], part_sums)
+        self._layer += 1
+        return outputs.flatten(1, 2).to(values.dtype)[None].contiguous()

@@ -1,0 +1,89 @@
+"""What `luthier.load` returns."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from luthier.data.rows import Row, Tally
+from luthier.data.sources.in_memory import rows_of
+from luthier.errors import InputError, RunError, require_at_least
+from luthier.generation.conversation import prompt_for, turns_of
+from luthier.generation.jobs import Sampling
+from luthier.generation.responder import Responder
+from luthier.prediction.answering import COLUMNS, kept_names, predictions
+from luthier.prediction.questions import Questioner
+from luthier.recipe.schema import Data
+
+
+class LoadedModel:
+    """A model that is loaded once. Threads may share it, and take turns."""
+
+    def __init__(self, responder: Responder, settings: Data) -> None:
+        self._responder, self._settings, self._lock = responder, settings, threading.Lock()
+        for notice in responder.engine.notices:
+            warnings.warn(notice, stacklevel=4)
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel {self._responder.target.name}, answering with {self._responder.description}>"
+
+    def _fields(self, item: Any) -> dict[str, Any] | None:
+        if isinstance(item, str):
+            columns = self._responder.target.trained_columns.prompts
+            return {self._settings.prompt or (columns[0] if len(columns) == 1 else "prompt"): item}
+        if isinstance(item, list | tuple):
+            return {"messages": list(item)}
+        return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else None
+
+    def predict(self, rows: Iterable[Any], *, max_new_tokens: int = 512) -> list[dict[str, Any]]:
+        """Each row with its `prediction`, `confidence` and `problem`, in order.
+
+        `rows` are texts, dicts or conversations, or a DataFrame or a `datasets.Dataset`.
+        """
+        require_at_least(1, max_new_tokens=max_new_tokens)
+        if isinstance(rows, str | bytes | os.PathLike | Mapping):
+            raise InputError("rows", "should be a list, such as [text] or [row].", "For a file, use luthier.predict.")
+        given = []
+        for index, item in enumerate(rows_of(rows)):
+            fields = self._fields(item)
+            problem = "" if fields is not None else f"should be a text or a dict, but is {item!r:.40}"
+            given.append(Row(f"rows[{index}]", fields or {}, problem))
+        tally, names = Tally(), kept_names(dict.fromkeys(key for row in given for key in row.fields))
+        with self._lock:
+            questions = Questioner(self._responder.target, self._settings, tally).questions("rows", given)
+            found = list(predictions(self._responder, questions, max_new_tokens))
+        if cut_off := sum(each.is_cut_off for each in found):
+            tally.warn(f"{cut_off:,} of the answers reached max_new_tokens, and ended there.")
+        for message in tally.messages():
+            warnings.warn(message, stacklevel=2)
+        return [
+            {names[key]: value for key, value in row.fields.items()} | dict(zip(COLUMNS, each, strict=False))
+            for row, each in zip(given, found, strict=True)
+        ]
+
+    def chat(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+    ) -> str:
+        """The reply to a text, or to a conversation's turns so far."""
+        require_at_least(1, max_new_tokens=max_new_tokens)
+        require_at_least(0.0, temperature=temperature, top_p=top_p)
+        require_at_least(0, seed=seed or 0)
+        responder, turns = self._responder, turns_of(messages)
+        stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
+        if system is None and turns[0].role != "system":
+            system = self._settings.system
+        with self._lock:
+            sampling = Sampling(max_new_tokens, temperature, top_p, seed, stop_strings=stops)
+            (job,) = responder.engine.in_order([responder.job(prompt_for(responder.target, turns, system), sampling)])
+        if job.problem:
+            raise RunError(f"There is no reply: {job.problem}.")
+        return job.text

@@ -1,0 +1,120 @@
+"""Rows to answer, each with the tokens of its prompt or the reason why it has none."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+from luthier.data.chat.prompt_template import load_template
+from luthier.data.corpus.parsing import EVIDENCE_ROWS
+from luthier.data.corpus.prompts import prompt_shape
+from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
+from luthier.data.samples import Conversation
+from luthier.data.shapes.paths import opened_along
+from luthier.data.shapes.shape import Evidence, Fields
+from luthier.data.shapes.templated import filled_prompt, variable_columns
+from luthier.errors import InputError
+from luthier.generation.target import Target
+from luthier.recipe.schema import Data
+
+ReadPrompt = Callable[[Fields, Tally], list[int]]
+
+
+class Question(NamedTuple):
+    row: Row
+    prompt: list[int]
+    problem: str = ""
+
+
+class Questioner:
+    """Puts a file's rows to the model as its training rows were, by the same columns if the file has them."""
+
+    def __init__(self, target: Target, settings: Data, tally: Tally) -> None:
+        self.settings, self.tally, self.vocabulary = settings, tally, target.blueprint.vocabulary
+        self.prompting, self.trained = target.prompting.with_system(settings.system), target.trained_columns
+        if settings.prompt_template:
+            self.prompting = replace(self.prompting, style="template", template=load_template(settings.prompt_template))
+        self.longest = min(target.context - 1, settings.max_length or target.context)
+        self.prompt_columns: list[str] = []
+
+    def _as_trained(self, evidence: Evidence) -> TrainedColumns:
+        """The trained columns under this file's names. There are none if the user chose others, or it has none."""
+        trained = self.trained
+        found = {
+            name: evidence.find(name) for name in trained.prompts if not name.isdecimal() or name in evidence.columns
+        }
+        names = {name: columns[0] for name, columns in found.items() if len(columns) == 1}
+        if self.settings.prompt or not names:
+            return TrainedColumns()
+        if missing := [name for name in trained.prompts if name not in names]:
+            had = f"The model's prompts were made of {' + '.join(trained.prompts)}"
+            self.tally.warn(f"{had}, but {evidence.file} has no {' and no '.join(missing)}. To name others: --prompt")
+        labels = {names[name]: label for name, label in trained.labels.items() if name in names}
+        return TrainedColumns(list(names.values()), None, labels)
+
+    def _without_answers(self, evidence: Evidence) -> Evidence:
+        """A file to score on has the answers too, and they must not be taken for part of the prompt."""
+        if self.settings.answer:
+            hidden = [evidence.chosen(self.settings.answer, "--answer")]
+        else:
+            answer = self.trained.answer
+            hidden = evidence.find(answer) if answer and not answer.isdecimal() else []
+        if not hidden or len(evidence.columns) == 1 or self.settings.prompt:
+            return evidence
+        return replace(evidence, rows=[{key: row[key] for key in row if key not in hidden} for row in evidence.rows])
+
+    def _template_reader(self, evidence: Evidence, columns: TrainedColumns) -> ReadPrompt:
+        template, system = self.prompting.template, self.prompting.system
+        assert template is not None
+        sources = {name: column for column, name in columns.labels.items() if name in template.variables}
+        if not sources and len(evidence.columns) == 1 and "variables" not in evidence.columns:
+            sources = {template.variables[0]: evidence.columns[0]}
+        sources = sources or variable_columns(evidence, template, "")
+        self.prompt_columns = list(sources.values()) or ["variables"]
+
+        def read(fields: Fields, tally: Tally) -> list[int]:
+            text = (f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally)
+            return list(self.vocabulary.with_start(self.vocabulary.encode(text)).tolist())
+
+        return read
+
+    def _reader(self, evidence: Evidence) -> ReadPrompt:
+        columns, evidence = self._as_trained(evidence), self._without_answers(evidence)
+        if self.prompting.template:
+            return self._template_reader(evidence, columns)
+        shape = prompt_shape(evidence, columns)
+        self.prompt_columns = list(shape.trained.prompts)
+        for remark in shape.remarks:
+            self.tally.warn(remark)
+
+        def read(fields: Fields, tally: Tally) -> list[int]:
+            (conversation,) = shape.convert(fields, tally)
+            assert isinstance(conversation, Conversation)
+            return self.prompting.tokens(conversation.turns, self.vocabulary, conversation.tools)
+
+        return read
+
+    def _question(self, row: Row, read: ReadPrompt | None) -> Question:
+        self.tally.place = row.place
+        if row.problem or read is None:
+            return Question(row, [], f"{row.place}: {row.problem}")
+        try:
+            prompt = read(row.fields, self.tally)
+        except Drop:
+            return Question(row, [], "the prompt is empty")
+        except (BadRow, InputError) as error:
+            return Question(row, [], str(error).rstrip("."))
+        if len(prompt) > self.longest:
+            return Question(row, [], f"the prompt has {len(prompt):,} tokens, and the limit is {self.longest:,}")
+        return Question(row, prompt)
+
+    def questions(self, name: str, rows: Iterable[Row], skipped: int = 0) -> Iterator[Question]:
+        """One for each of a file's rows after the first `skipped`. Its columns are chosen at once, from its top."""
+        paths = [column for column in self.trained.prompts if "." in column]
+        rows = (row._replace(fields=opened_along(row.fields, paths)) if paths else row for row in rows)
+        top = list(islice(rows, EVIDENCE_ROWS))
+        while all(row.problem for row in top[-EVIDENCE_ROWS:]) and (more := list(islice(rows, EVIDENCE_ROWS))):
+            top += more
+        sound = [row.fields for row in top if not row.problem]
+        read = self._reader(Evidence(name, sound, self.settings, self.vocabulary)) if sound else None
+        return (self._question(row, read) for row in islice(chain(top, rows), skipped, None))

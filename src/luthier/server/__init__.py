@@ -1,0 +1,1 @@
+"""`luthier serve`: OpenAI's chat and completions API, on the decoding engine."""

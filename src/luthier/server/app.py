@@ -1,0 +1,152 @@
+"""The routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response, StreamingResponse
+
+from luthier.generation.jobs import Job
+from luthier.generation.responder import Responder
+from luthier.server.errors import ApiError, json_response
+from luthier.server.guard import read_body, require_access
+from luthier.server.orders import Order, chat_order, completion_order
+from luthier.server.replies import Body, Reply
+from luthier.server.requests import ChatRequest, CompletionRequest, parse
+from luthier.server.worker import Worker
+
+CLIENT_LEFT = 499
+
+
+class Exchange:
+    """A request's jobs while its client waits. They are cancelled when it hangs up."""
+
+    def __init__(self, connection: Request, reply: Reply) -> None:
+        self.reply, self.jobs, self.has_left = reply, reply.order.jobs, False
+        self._changed, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self._watch = asyncio.create_task(self._wait_for_hang_up(connection))
+        for job in self.jobs:
+            job.on_update = self._wake
+
+    def _wake(self, job: Job) -> None:
+        if job.finish or self.reply.request.stream:
+            with suppress(RuntimeError):  # The server is closing.
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+    async def _wait_for_hang_up(self, connection: Request) -> None:
+        try:
+            while (await connection.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self.has_left = True
+            for job in self.jobs:
+                job.cancel()
+            self._changed.set()
+
+    async def _next_change(self) -> bool:
+        """Wait for it, and say whether the client is still there."""
+        await self._changed.wait()
+        self._changed.clear()
+        return not self.has_left
+
+    async def whole(self) -> Response:
+        try:
+            while await self._next_change():
+                if all(job.finish for job in self.jobs):
+                    return json_response(self.reply.whole())
+            return Response(status_code=CLIENT_LEFT)
+        finally:
+            self._watch.cancel()
+
+    async def events(self) -> AsyncIterator[str]:
+        def as_events(chunks: Iterable[Body]) -> str:
+            return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+        try:
+            yield as_events(self.reply.first_chunks())
+            while self.reply.unfinished and await self._next_change():
+                yield as_events(self.reply.new_chunks())
+            yield "data: [DONE]\n\n"
+        except ApiError as error:
+            yield as_events([error.body])
+        finally:
+            self._watch.cancel()
+
+
+class Routes:
+    def __init__(self, responders: Mapping[str, Responder], worker: Worker) -> None:
+        self.responders, self.worker, self.started = responders, worker, int(time.time())
+
+    def _served(self, name: str | None) -> str:
+        if name is None and len(self.responders) == 1:
+            return next(iter(self.responders))
+        if name not in self.responders:
+            asked = "No model is named" if name is None else f"There is no model {name!r:.100}"
+            message = f"{asked}. This server has: {', '.join(self.responders)}."
+            raise ApiError(400 if name is None else 404, message, "model", "model_not_found")
+        return str(name)
+
+    async def _answer(
+        self, connection: Request, request: Any, make_order: Callable[[Any, Responder], Order]
+    ) -> Response:
+        name = self._served(request.model)
+        responder = self.responders[name]
+        self.worker.require_room(request.n)
+        order = await run_in_threadpool(make_order, request, responder)
+        self.worker.require_room(len(order.jobs))
+        exchange = Exchange(connection, Reply(request, order, responder, name))
+        self.worker.submit(responder.engine, order.jobs)
+        if request.stream:
+            return StreamingResponse(
+                exchange.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+            )
+        return await exchange.whole()
+
+    async def chat(self, connection: Request) -> Response:
+        return await self._answer(connection, parse(ChatRequest, await read_body(connection)), chat_order)
+
+    async def complete(self, connection: Request) -> Response:
+        return await self._answer(connection, parse(CompletionRequest, await read_body(connection)), completion_order)
+
+    async def model(self, name: str) -> Body:
+        return {"id": self._served(name), "object": "model", "created": self.started, "owned_by": "luthier"}
+
+    async def models(self) -> Body:
+        return {"object": "list", "data": [await self.model(name) for name in self.responders]}
+
+    async def health(self) -> Body:
+        return {"status": "ok", "unfinished": self.worker.unfinished}
+
+
+async def _refusal(connection: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, HTTPException):
+        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+        return ApiError(error.status_code, f"{error.detail}. This server has {routes}.").response()
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
+    return ApiError(500, "The server has failed to answer. Its output says why.").response()
+
+
+def build_app(responders: Mapping[str, Responder], worker: Worker, key: str | None) -> FastAPI:
+    async def check_access(connection: Request) -> None:
+        require_access(connection, key)
+
+    routes, guarded = Routes(responders, worker), APIRouter(prefix="/v1", dependencies=[Depends(check_access)])
+    guarded.post("/chat/completions")(routes.chat)
+    guarded.post("/completions")(routes.complete)
+    guarded.get("/models")(routes.models)
+    guarded.get("/models/{name}")(routes.model)
+    handlers: dict[Any, Any] = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), _refusal)
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.get("/health")(routes.health)
+    app.include_router(guarded)
+    return app

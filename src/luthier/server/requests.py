@@ -1,0 +1,122 @@
+"""The fields of OpenAI's requests. One that is not listed is refused, since ignoring it could change the answer."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from luthier.errors import did_you_mean
+from luthier.server.errors import ApiError
+
+MOST_CHOICES = 128
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class Request(Fields):
+    model: str | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    seed: int | None = None
+    stop: list[StopString] = Field([], max_length=16)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+
+class JsonSchema(Fields):
+    name: str = ""
+    description: str = ""
+    rules: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema_if_it_needs_one(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema and the field json_schema go together")
+        return self
+
+
+class Function(Fields):
+    name: str = Field(pattern=r'^[^\s"<>\\]{1,128}$')
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatRequest(Request):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    constrain: bool = True
+    """Luthier's own: whether to hold the answer to the trained labels or JSON, and calls to the tools."""
+
+    # These are for OpenAI's bookkeeping, or ask for what is done anyway.
+    metadata: dict[str, str] = {}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] = []
+
+
+class CompletionRequest(Request):
+    prompt: str | list[str] | list[int] | list[list[int]] = Field(min_length=1)
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    place = error["loc"][:1] if error["loc"][:1] in (("prompt",), ("tool_choice",)) else error["loc"]
+    param = ".".join(map(str, place))[:200]  # The rest of a union's place names pydantic's types.
+    if error["type"] == "extra_forbidden":
+        message = f"{param}: this server does not support it.{did_you_mean(param, kind.model_fields)}"
+        raise ApiError(400, message, param, "unsupported_parameter")
+    raise ApiError(400, f"{param or 'The body'}: {error['msg'].removeprefix('Value error, ')}.", param or None)
