@@ -26,11 +26,12 @@ class InputError(ValueError):
     ) -> None:
         place, cause = (str(place), cause) if cause else ("", str(place))
         self.key, self.place, self.cause, self.fix, self.others = key, place, cause, fix.strip(), others
+        self._spaced_fix = fix
         text = cause + (f" {fix}" if fix and not fix[0].isspace() else fix)
         super().__init__("\n".join([f"{place}: {text}" if place else text, *map(str, others)]))
 
     def with_others(self, others: Sequence[Self]) -> Self:
-        return type(self)(self.place, self.cause, self.fix, key=self.key, others=others)
+        return type(self)(self.place, self.cause, self._spaced_fix, key=self.key, others=others)
 
 
 @contextmanager

@@ -177,6 +177,13 @@ def test_one_bad_step_is_skipped(train, monkeypatch):
     assert all(each.isfinite().all() for each in weights(run.output).values())
 
 
+def test_a_skipped_last_step_is_no_divergence_after_resuming_either(crashed, monkeypatch):
+    run = crashed(at={"event": "checkpoint", "step": 3}, save_every=1)
+    failing_forward(monkeypatch, lambda model, batch, loss: loss * float("nan"))
+    assert luthier.resume(run.path).status == "done"
+    assert [event["step"] for event in run.events("skipped")] == [4]
+
+
 def test_out_of_memory_repeats_the_step_in_less(train, monkeypatch):
     expected = losses(train())
 

@@ -78,7 +78,10 @@ class Objective:
         return packer_for(student)
 
     def prepare(self, model: Model, packer: Packer, groups: Sequence[Group]) -> Sequence[Group]:
-        """The groups to train in place of a step's, such as samples from the present weights."""
+        """The groups to train in place of a step's, such as samples from the present weights.
+
+        Every rank gets the whole step and the same seed, and must return the same groups.
+        """
         return groups
 
     def denominator(self, groups: Sequence[Group]) -> float:

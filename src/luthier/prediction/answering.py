@@ -1,9 +1,12 @@
 """From questions to predictions, in order."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from luthier.data.rows import Tally
+from luthier.display import counted
 from luthier.generation.jobs import Job, Sampling
 from luthier.generation.responder import Responder
 from luthier.prediction.questions import Question
@@ -39,6 +42,22 @@ def predictions(responder: Responder, questions: Iterable[Question], max_new_tok
         return job
 
     return (_prediction(job, responder.kind.name) for job in responder.engine.in_order(map(job_for, questions)))
+
+
+def report_outcome(found: Iterable[Prediction], tally: Tally) -> tuple[int, int]:
+    """Warn of the rows that have a problem and of the answers that were cut off, and return how many there are."""
+    counts, firsts = Counter[str](), dict[str, str]()
+    for number, each in enumerate(found, 1):
+        if each.problem or each.is_cut_off:
+            counts[kind := "problem" if each.problem else "cut"] += 1
+            firsts.setdefault(kind, f"first: row {number:,}" + (f", {each.problem}" if each.problem else ""))
+    if counts["problem"]:
+        tally.warn(
+            f"{counted(counts['problem'], 'row')} could not be answered; see the column problem ({firsts['problem']})."
+        )
+    if counts["cut"]:
+        tally.warn(f"{counted(counts['cut'], 'answer')} reached --max-new-tokens, and ended there ({firsts['cut']}).")
+    return counts["problem"], counts["cut"]
 
 
 def kept_names(columns: Iterable[str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from luthier.errors import InputError, RunError, require_at_least
 from luthier.generation.conversation import prompt_for, turns_of
 from luthier.generation.jobs import Sampling
 from luthier.generation.responder import Responder
-from luthier.prediction.answering import COLUMNS, kept_names, predictions
+from luthier.prediction.answering import COLUMNS, kept_names, predictions, report_outcome
 from luthier.prediction.questions import Questioner
 from luthier.recipe.schema import Data
 
@@ -29,11 +29,10 @@ class LoadedModel:
         return f"<LoadedModel {self._responder.target.name}, answering with {self._responder.description}>"
 
     def _fields(self, item: Any) -> dict[str, Any] | None:
-        if isinstance(item, str):
+        if isinstance(item, str | list | tuple):
             columns = self._responder.target.trained_columns.prompts
-            return {self._settings.prompt or (columns[0] if len(columns) == 1 else "prompt"): item}
-        if isinstance(item, list | tuple):
-            return {"messages": list(item)}
+            column = self._settings.prompt or (columns[0] if len(columns) == 1 else "prompt")
+            return {column: item if isinstance(item, str) else list(item)}
         return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else None
 
     def predict(self, rows: Iterable[Any], *, max_new_tokens: int = 512) -> list[dict[str, Any]]:
@@ -53,8 +52,7 @@ class LoadedModel:
         with self._lock:
             questions = Questioner(self._responder.target, self._settings, tally).questions("rows", given)
             found = list(predictions(self._responder, questions, max_new_tokens))
-        if cut_off := sum(each.is_cut_off for each in found):
-            tally.warn(f"{cut_off:,} of the answers reached max_new_tokens, and ended there.")
+        report_outcome(found, tally)
         for message in tally.messages():
             warnings.warn(message, stacklevel=2)
         return [

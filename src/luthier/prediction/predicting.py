@@ -17,10 +17,10 @@ from luthier.data.rows import Row, Tally
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.sources.files import find_files
 from luthier.data.sources.slices import sliced
-from luthier.display import Progress, counted, duration, short_path
+from luthier.display import Progress, duration, short_path
 from luthier.errors import InputError
 from luthier.generation.responder import Responder
-from luthier.prediction.answering import COLUMNS, kept_names, predictions
+from luthier.prediction.answering import COLUMNS, kept_names, predictions, report_outcome
 from luthier.prediction.journal import Journal, open_journal
 from luthier.prediction.questions import Question, Questioner
 from luthier.prediction.writers import EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Table
@@ -116,22 +116,6 @@ def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, tal
             raise InputError(f"--out {short_path(out)}", cause, "Move it away, and repeat the command.")
 
 
-def _outcome(journal: Journal, tally: Tally) -> tuple[int, int]:
-    """Warn of the rows that have a problem and of the answers that were cut off, and return how many there are."""
-    counts, firsts = Counter[str](), dict[str, str]()
-    for number, each in enumerate(journal, 1):
-        if each.problem or each.is_cut_off:
-            counts[kind := "problem" if each.problem else "cut"] += 1
-            firsts.setdefault(kind, f"first: row {number:,}" + (f", {each.problem}" if each.problem else ""))
-    if counts["problem"]:
-        tally.warn(
-            f"{counted(counts['problem'], 'row')} could not be answered; see the column problem ({firsts['problem']})."
-        )
-    if counts["cut"]:
-        tally.warn(f"{counted(counts['cut'], 'answer')} reached --max-new-tokens, and ended there ({firsts['cut']}).")
-    return counts["problem"], counts["cut"]
-
-
 def predict_file(
     responder: Responder, data: Data, out: Path, max_new_tokens: int, progress: Progress
 ) -> PredictionReport:
@@ -161,7 +145,7 @@ def predict_file(
             )
         progress(f"Writing {short_path(out)}")
         _write(out, given, names, journal, tally)
-        problems, cut_off = _outcome(journal, tally)
+        problems, cut_off = report_outcome(journal, tally)
     return {
         "out": str(out),
         "rows": total,

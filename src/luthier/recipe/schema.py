@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from luthier.display import short_path
+from luthier.errors import InputError
 from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
 from luthier.recipe.facts import PASSED_ON, Fact, RunsCode
 
@@ -517,6 +518,8 @@ class Recipe(Section):
     @property
     def objective_name(self) -> str:
         """The module in `luthier.objectives` that trains this recipe."""
+        if self.teacher and self.objective != "sft":
+            raise InputError("teacher", f"cannot be combined with the objective {self.objective}.", key="teacher")
         return "distillation" if self.teacher else self.objective
 
     @property

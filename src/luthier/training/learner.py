@@ -65,11 +65,14 @@ class Learner:
     def learn(self, work: Work, lr: float, randomness: Sequence[int]) -> StepStats | None:
         """Take one step. One whose loss or gradient is not finite changes no weight, and gives `None`."""
         accumulator, updater, first_scale = self.accumulator, self.updater, self.updater.loss_scale
-        seeds = np.random.SeedSequence([self.plan.recipe.training.seed, self.world.rank, *randomness]).generate_state(2)
-        torch.manual_seed(int(seeds[1]))
+        seed = self.plan.recipe.training.seed
+        own, shared = (
+            np.random.SeedSequence([seed, rank, *randomness]).generate_state(2) for rank in (self.world.rank, 0)
+        )
+        torch.manual_seed(int(shared[1]))
         work = accumulator.prepared(work)
         while True:
-            torch.manual_seed(int(seeds[0]))
+            torch.manual_seed(int(own[0]))
             terms, counts = accumulator.accumulate(work, updater.loss_scale)
             norm = updater.gradient_norm()
             if np.isfinite([terms["loss"], norm]).all():

@@ -63,8 +63,10 @@ def _save(stage: Stage, learner: Learner) -> None:
 def _require_sound(learner: Learner, last_learnt: Sequence[Group]) -> None:
     """Raise if the weights are ruined. After skipped steps, a batch that was once fine tells that from bad rows."""
     sound = learner.updater.weights_are_finite()
-    if sound and learner.state.skipped_in_a_row:
-        sound = bool(last_learnt) and learner.evaluate(last_learnt).summary()["loss"] < math.inf
+    if sound and (skipped := learner.state.skipped_in_a_row):
+        # A run that was resumed just before its skipped steps has learnt only in an earlier process.
+        batches = [last_learnt] if last_learnt else learner.plan.sampled_steps if learner.state.step > skipped else []
+        sound = any(learner.evaluate(groups).summary()["loss"] < math.inf for groups in batches)
     if not sound:
         raise _diverged(learner.state.step)
 

@@ -50,8 +50,8 @@ class Accumulator:
         return sums
 
     def _use_less_memory(self, work: Work) -> str:
-        model, smallest = self.model, max(self.packer.size(group.examples) for group in work.own)
-        largest = max(batch.pack.tokens.size for batch in work.batches)
+        model, smallest = self.model, max((self.packer.size(group.examples) for group in work.own), default=0)
+        largest = max((batch.pack.tokens.size for batch in work.batches), default=0)
         if not model.sharded:  # Sharded ranks run in lockstep, so one cannot start again alone.
             if largest > smallest and self.packer.tokens > largest // 2:
                 self.packer = replace(self.packer, tokens=largest // 2)
