@@ -43,14 +43,18 @@ def seconds_per_step(figures: Figures, epochs: int) -> float:
     return float(times[-1] - times[-1 - steps]) / steps
 
 
+def peak_resident(pid: int) -> int:
+    """0 where the system does not tell."""
+    status = Path(f"/proc/{pid}/status")
+    return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0]) if status.exists() else 0
+
+
 def peak_memory() -> int:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return int(torch.cuda.max_memory_allocated())
-    status = Path("/proc/self/status")
-    if status.exists():  # On Linux, getrusage would count the parent's memory from before exec.
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would count the parent's memory from before exec.
+    return peak_resident(os.getpid()) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

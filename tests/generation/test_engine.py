@@ -19,6 +19,7 @@ from luthier.generation.responder import Responder
 from luthier.generation.sampling import SampledJob
 from luthier.generation.target import Target
 from luthier.kernels import cached_attention
+from luthier.model.folding import rounded_without_bias
 from luthier.recipe.schema import BaseModelSpec, Runtime
 
 FALLING_BACK = {"lfm2", "bloom"}
@@ -179,3 +180,16 @@ def test_a_random_model_is_held_to_a_schema(tiny, temperature):
     for job in finished(model.engine, jobs):
         answer = json.loads(job.text)
         assert (answer["colour"] in ("red", "blue"), type(answer["sure"]), len(answer)) == (True, bool, 2)
+
+
+def test_folding_in_bf16_keeps_an_update_that_plain_rounding_loses():
+    generator = torch.Generator().manual_seed(0)
+    base = (torch.rand(512, 512, generator=generator) + 1).bfloat16().float() * torch.tensor([1, -1]).repeat(256)
+    update = 1e-3 * torch.randn(512, 512, generator=generator).sign()
+
+    def kept(merged):
+        return float(((merged.float() - base) * update).sum() / update.square().sum())
+
+    assert kept((base + update).bfloat16()) < 0.01
+    assert kept(rounded_without_bias(base + update)) == pytest.approx(1, abs=0.03)
+    assert torch.equal(rounded_without_bias(base).float(), base)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import torch
 
@@ -85,11 +86,13 @@ class Engine:
         upcoming, begun = iter(jobs), deque[Job]()
         try:
             while True:
-                while len(self._waiting) + len(self._plain) < self.batch.most_rows and len(begun) < MOST_UNDELIVERED:
-                    if (job := next(upcoming, None)) is None:
-                        break
-                    begun.append(job)
-                    self.add(job)
+                if len(self._waiting) + len(self._plain) < self.batch.most_rows and len(begun) < MOST_UNDELIVERED:
+                    drawn = list(islice(upcoming, self.batch.most_rows))
+                    begun += drawn
+                    for job in sorted(
+                        drawn, key=lambda each: -len(each.prompt)
+                    ):  # Neighbours are padded to each other.
+                        self.add(job)
                 if not begun:
                     return
                 self.step()

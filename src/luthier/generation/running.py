@@ -11,7 +11,7 @@ from torch import Tensor
 from luthier.generation.jobs import Job, hand_out
 from luthier.generation.prefixes import Chain, Link, Prefix, Prefixes, end_of
 from luthier.hardware.memory import memory_in_use, memory_limit
-from luthier.kernels.cached_attention import CachedPass, SharedPart, Slab
+from luthier.kernels.cached_attention import CachedPass, SharedPart, Slab, round_size
 from luthier.kernels.key_values import KeyValues
 from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
@@ -166,8 +166,9 @@ class RunningBatch:
             feeds.append(job.context[origin + row.length :])
             end += len(feeds[-1])
             slots += range(end - job.wanted, end)
-        hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots)
+        filler = [0] * (round_size(len(slots)) - len(slots))
+        hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots + filler)
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)
-        hand_out([row.job for row in self.rows], self.model.head(hidden))
+        hand_out([row.job for row in self.rows], self.model.head(hidden)[: len(slots)])
         self._retire()

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
+from functools import cache
 
 TUNABLES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
 """Aligning a tensor leaves slivers on both sides. Cached, they keep its place from merging with its neighbours when it
@@ -12,6 +13,7 @@ is freed, and the heap grows. Huge pages make fresh memory cheaper to touch."""
 TUNED = "LUTHIER_HEAP_TUNED"
 
 
+@cache
 def _has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"
 
@@ -23,6 +25,11 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 1 << 30)
         mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def release_freed_memory() -> None:
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def tuned_environment() -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from luthier.kernels.key_values import KeyValues
 from luthier.kernels.transfer import to_device
@@ -16,6 +17,12 @@ from luthier.sequences.packs import Indices
 
 MASKED = -1e30
 """Finite, so that a part which a query cannot see gets the weight 0 and not NaN."""
+
+
+def round_size(rows: int) -> int:
+    """The rows to multiply in place of these. oneDNN builds a kernel for each new shape, and keeps a megabyte."""
+    step = 1 if rows <= 2 else 4 if rows <= 16 else 16 if rows <= 128 else 32
+    return -(-rows // step) * step
 
 
 class Slab(NamedTuple):
@@ -107,7 +114,12 @@ class CachedPass:
         starts = np.concatenate([slab.origins + slab.lengths for slab in slabs])
         counts = np.concatenate([slab.counts for slab in slabs])
         self._positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        self.tokens, self.positions = tokens[None], to_device(self._positions, tokens.device)[None]
+        self._filler = round_size(len(tokens)) - len(tokens)
+        positions = np.pad(self._positions, (0, self._filler))
+        self.tokens, self.positions = (
+            torch.cat([tokens, tokens[-1:].expand(self._filler)])[None],
+            to_device(positions, tokens.device)[None],
+        )
         self.lengths = self.positions + 1
         self._layer = 0
         self._layouts: dict[object, tuple[list[_SlabLayout], list[tuple[Tensor | slice, Tensor | None]]]] = {}
@@ -134,7 +146,7 @@ class CachedPass:
 
         The queries, keys and values are [1, heads, tokens, width], and the result is [1, tokens, heads, width].
         """
-        queries, keys, values = (each[0].transpose(0, 1) for each in inputs)
+        queries, keys, values = (each[0, :, : len(self._positions)].transpose(0, 1) for each in inputs)
         queries = (queries * scale).unflatten(1, (keys.shape[1], -1))  # [tokens, key heads, group, width]
         group, kind = queries.shape[2], (window, queries.shape[2], queries.device)
         if kind not in self._layouts:
@@ -151,4 +163,4 @@ class CachedPass:
             outputs[tokens] = outputs[tokens].lerp(part_outputs, (part_sums - sums[tokens]).sigmoid())
             sums[tokens] = torch.logaddexp(sums[tokens], part_sums)
         self._layer += 1
-        return outputs.flatten(1, 2).to(values.dtype)[None].contiguous()
+        return pad(outputs.flatten(1, 2).to(values.dtype), (0, 0, 0, 0, 0, self._filler))[None].contiguous()
