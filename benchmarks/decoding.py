@@ -50,8 +50,7 @@ def prepare(name: str, arguments: argparse.Namespace) -> Path:
             data, model=workload.model, out=folder / "run", batch_size=workload.batch_size, steps=steps, eval_rows=0
         )
         luthier.export(folder / "run", "merged", folder / "merged", dtype="fp32")
-        for quant in ("F32", "F16"):
-            luthier.export(folder / "run", "gguf", folder / f"{quant}.gguf", quant=quant)
+        luthier.export(folder / "run", "gguf", folder / "F32.gguf", quant="F32")
     return folder
 
 
@@ -75,13 +74,11 @@ def _peer_figures(
         figures = _best(decoders.generate_batch_answers, arguments.batch_size or (16, 64), **plain)
         yield f"`generate_batch`, batch {figures['batch_size']}", figures
     if "llama.cpp" in arguments.peers and shutil.which("llama-server"):
-        quant, shared = (
-            "F32" if job["precision"] == "fp32" else "F16",
-            {key: job[key] for key in ("prompts", "new_tokens")},
-        )
-        served = {"gguf": str(folder / f"{quant}.gguf"), "threads": torch.get_num_threads(), **shared}
+        # In 32 bits whatever the others use: conda-forge's build is several times slower in 16.
+        served = {"gguf": str(folder / "F32.gguf"), "threads": torch.get_num_threads()}
+        served |= {key: job[key] for key in ("prompts", "new_tokens")}
         figures = _best(decoders.llama_cpp_answers, arguments.batch_size or (4, 16), **served)
-        yield f"llama.cpp, {quant}, {figures['batch_size']} slots", figures
+        yield f"llama.cpp, fp32, {figures['batch_size']} slots", figures
 
 
 def _line(name: str, peer: str, theirs: Figures, ours: Figures) -> list[str]:
