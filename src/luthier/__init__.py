@@ -7,7 +7,7 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api import chat, dry_run, evaluate, export, generate, inspect, load, predict, resume, train
+    from luthier.api import chat, compare, dry_run, evaluate, export, generate, inspect, load, predict, resume, train
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -17,6 +17,7 @@ __all__ = [
     "Run",
     "RunError",
     "chat",
+    "compare",
     "dry_run",
     "evaluate",
     "export",

@@ -28,6 +28,8 @@ FLAG_VALUES = {
     "method": "full",
     "precision": "fp16",
     "alpha": 0.25,
+    "metric": "chrf",
+    "replay": 0.25,
 }
 KIND_VALUES = {str: "word", int: 3, float: 3.0, bool: True}
 

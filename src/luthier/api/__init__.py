@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -223,23 +224,54 @@ def evaluate(
     save: PathLike | None = None,
     max_new_tokens: int | None = None,
     base: bool = True,
+    metric: str | None = None,
     set: Overrides = (),
     on_event: Listener | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Score a run, checkpoint, adapter or model, as `luthier eval --json` prints it."""
+    """Score a run, checkpoint, adapter, model or GGUF file, as `luthier eval --json` prints it."""
     require_at_least(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
-    recipe, pattern = target_recipe(target, data, set, options), _pattern(extract)
+    is_gguf = Path(target).suffix.lower() == ".gguf" and Path(target).is_file()
+    recipe = target_recipe(Path(target).absolute().parent if is_gguf else target, data, set, options)
+    pattern, metric = _pattern(extract), load_recipe(None, {"metric": metric}).eval.metric
     if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
         raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
     with libraries():
-        from luthier.evaluation.evaluating import Generation, evaluate_target
+        from luthier.evaluation.evaluating import Generation, Wishes, evaluate_target
+        from luthier.evaluation.gguf_file import evaluate_gguf
         from luthier.generation.target import Target
 
         wanted = generate or pattern or save or max_new_tokens
         generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
+        wishes = Wishes(generation, metric, base)
+        if is_gguf:
+            return evaluate_gguf(Path(target), recipe.data, wishes, _progress(on_event))
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return dict(evaluate_target(opened, recipe.data, generation, base, _progress(on_event)))
+        return dict(evaluate_target(opened, recipe.data, wishes, _progress(on_event)))
+
+
+@explaining_os_errors()
+def compare(
+    *runs: PathLike | Sequence[PathLike],
+    data: Any = None,
+    metric: str | None = None,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score runs on the same rows, say whether they differ, and list the settings that do."""
+    targets = [run for each in runs for run in ([each] if isinstance(each, str | os.PathLike) else each)]
+    if len(targets) < 2:
+        raise InputError(cause="There is nothing to compare.", fix="Name at least two runs.")
+    recipes = [target_recipe(target, data, set, options) for target in targets]
+    metric = load_recipe(None, {"metric": metric}).eval.metric
+    with libraries():
+        from luthier.evaluation.comparing import compare_targets
+        from luthier.evaluation.evaluating import Wishes
+        from luthier.generation.target import Target
+
+        opening = [partial(Target, each.model, each.runtime, each.data.chat_template) for each in recipes]
+        return dict(compare_targets(opening, recipes[0].data, Wishes(metric=metric), _progress(on_event)))
 
 
 @explaining_os_errors()

@@ -46,6 +46,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "runs": runs.runs,
     "watch": runs.watch,
     "eval": results.evaluate,
+    "compare": results.compare,
     "chat": chat.chat,
     "export": results.export,
     "generate": results.generate,

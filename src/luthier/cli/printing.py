@@ -9,11 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from luthier.cli.parameters import print_json
-from luthier.display import counted, program, quoted_path, short_path, shorten, visible
-from luthier.runs import wording
+from luthier.display import program, quoted_path, short_path, shorten, visible
+from luthier.runs import verdict_wording, wording
 from luthier.runs.plans import Estimate, PlanSummary, Preview, PreviewSpan
-from luthier.runs.results import EvaluationReport, ExportReport, LabelSummary
-from luthier.runs.run import Run
+from luthier.runs.results import Comparison, EvaluationReport, ExportReport, LabelSummary, Result
+from luthier.runs.run import ROWS_TO_CHECK, Run
+
+COLOURS = {"better": "green", "unclear": "yellow", "worse": "red", "broken": "red"}
 
 
 class _Console(Console):
@@ -94,12 +96,40 @@ def _print_labels(console: Console, labels: LabelSummary | None) -> None:
             print_labelled(console, [("Confused", f"{wanted} taken for {given} ({times})")])
 
 
+def _print_assessment(console: Console, result: Result | EvaluationReport) -> None:
+    if "verdict" in result:
+        headline, *reasons = verdict_wording.verdict_lines(result)
+        say(console, headline, f"bold {COLOURS[result['verdict']['outcome']]}")
+        for reason in reasons:
+            say(console, reason)
+        console.print()
+    print_table(console, *verdict_wording.task_table(result))
+    print_labelled(console, verdict_wording.detail_lines(result))
+
+
 def print_evaluation(console: Console, report: EvaluationReport) -> None:
     print_notes(console, report["warnings"])
-    print_table(console, *wording.evaluation_table(report))
-    _print_labels(console, report.get("labels"))
-    say(console, "\nWorst examples", "bold")
-    _print_texts(console, *wording.worst_table(report["worst"]))
+    _print_assessment(console, report)
+    if "loss" in report:  # A GGUF file gives only answers.
+        console.print()
+        print_table(console, *wording.evaluation_table(report))
+        _print_labels(console, report.get("labels"))
+        say(console, "\nWorst examples", "bold")
+        _print_texts(console, *wording.worst_table(report["worst"]))
+
+
+def print_comparison(console: Console, report: Comparison) -> None:
+    print_notes(console, report["warnings"])
+    for conclusion in report["conclusions"]:
+        say(console, conclusion, "bold")
+    console.print()
+    print_table(console, *verdict_wording.comparison_table(report))
+    console.print()
+    if report["settings"]:
+        header = ["Settings that differ", *(each["run"] for each in report["runs"])]
+        print_table(console, header, ([key, *values] for key, values in report["settings"].items()))
+    else:
+        say(console, "No settings differ.")
 
 
 def print_export(console: Console, report: ExportReport) -> None:
@@ -108,18 +138,22 @@ def print_export(console: Console, report: ExportReport) -> None:
 
 
 def _print_result(console: Console, run: Run) -> None:
+    """One screen, with the verdict first. The report has the rest."""
     result = run.result
     before, after = result["before"], result["after"]
     console.print()
-    if after:
-        header = [f"On {counted(after['examples'], 'held-out example')}", "Before", "After"]
-        print_table(console, header, wording.score_lines(before, after))
-    if result["samples"]:
-        console.print()
-        _print_texts(console, *wording.sample_table(result["samples"]))
-    say(console, wording.verdict(before, after), "bold")
-    places = [("Output", short_path(run.output)), ("Report", short_path(run.path / "report.html"))]
-    print_labelled(console, [*places, ("Next", f"{program()} chat {quoted_path(run.path)} --compare")])
+    if "task" in result:
+        _print_assessment(console, result)
+    else:
+        say(console, verdict_wording.verdict_lines(result)[0], "bold")
+    lines = [("Loss", "from {} to {}".format(*wording.score_lines(before, after)[0][1:]))] if after else []
+    for sample in result["samples"]:
+        prompt, answer = (shorten(" ".join(sample[key].split()), 44) for key in ("prompt", "after"))
+        lines.append(("Sample", f"{prompt} → {answer}"))
+    lines += [("Output", short_path(run.output)), ("Report", short_path(run.path / "report.html"))]
+    if (run.path / ROWS_TO_CHECK).exists():
+        lines.append(("Check", short_path(run.path / ROWS_TO_CHECK)))
+    print_labelled(console, [*lines, ("Next", f"{program()} chat {quoted_path(run.path)} --compare")])
 
 
 def print_ending(console: Console, run: Run, *, as_json: bool) -> None:

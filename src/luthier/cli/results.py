@@ -1,4 +1,4 @@
-"""The commands about a trained model: `eval`, `generate` and `export`."""
+"""The commands about a trained model: `eval`, `compare`, `generate` and `export`."""
 
 from typing import Annotated, Any, cast
 
@@ -16,15 +16,15 @@ from luthier.cli.parameters import (
     with_options,
 )
 from luthier.display import counted, program, quoted_path, short_path
-from luthier.recipe.options import DATA_OPTIONS, PRECISION
-from luthier.runs.results import EvaluationReport, ExportReport
+from luthier.recipe.options import DATA_OPTIONS, METRIC, PRECISION
+from luthier.runs.results import Comparison, EvaluationReport, ExportReport
 
 PROMPT_OPTIONS = [
     option for option in DATA_OPTIONS if option.name in ("prompt", "system", "subset", "split", "limit", "bad_rows")
 ]
 
 
-@with_options([*DATA_OPTIONS, PRECISION])
+@with_options([*DATA_OPTIONS, METRIC, PRECISION])
 def evaluate(
     target: TargetArgument,
     data: DataArgument = None,
@@ -37,7 +37,7 @@ def evaluate(
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Score a run, checkpoint, adapter or model. Without DATA, on the run's held-out rows."""
+    """Score a run, checkpoint, adapter, model or GGUF file. Without DATA, on the run's held-out rows."""
     from luthier.cli.monitor import Monitor
     from luthier.cli.printing import open_console, print_evaluation
 
@@ -48,6 +48,26 @@ def evaluate(
         print_json(report)
     else:
         print_evaluation(open_console(), cast(EvaluationReport, report))
+
+
+@with_options([*DATA_OPTIONS, METRIC, PRECISION])
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN RUN...", help="Runs, checkpoints, adapters or models.")],
+    data: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Rows that none was trained on.")] = None,
+    overrides: TargetSetOption = None,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Score runs on the same rows, and list the settings that differ. Without --data, on their held-out rows."""
+    from luthier.cli.monitor import Monitor
+    from luthier.cli.printing import open_console, print_comparison
+
+    with Monitor(open_console(stderr=True)) as monitor:
+        report = luthier.compare(runs, data=data or None, set=overrides or (), on_event=monitor, **options)
+    if as_json:
+        print_json(report)
+    else:
+        print_comparison(open_console(), cast(Comparison, report))
 
 
 @with_options([*PROMPT_OPTIONS, PRECISION])

@@ -1,7 +1,9 @@
 """`luthier eval`."""
 
 import json
+import math
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +14,19 @@ from luthier.data.rows import Tally
 from luthier.display import Progress, counting, short_path
 from luthier.errors import InputError, explain_os_error
 from luthier.evaluation import mistakes
+from luthier.evaluation.assessing import Assessor
+from luthier.evaluation.exam import Exam, Extent, Precedent, set_exam
 from luthier.evaluation.held_out import held_out_of
+from luthier.evaluation.metrics import Metric, metric_named
+from luthier.evaluation.run_answers import caveats_of, kept_exam
 from luthier.evaluation.samples import last_message, split_at_answer
+from luthier.evaluation.sitting import Examiner, Sitting
 from luthier.generation.target import Target
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
 from luthier.model.work import packer_for
 from luthier.objectives.scoring import Scores, score_tokens, wilson_interval
-from luthier.recipe.schema import Data
+from luthier.recipe.schema import METRIC_NAMES, Data
 from luthier.recipe.stages import split_stages
 from luthier.runs.event_log import finite
 from luthier.runs.report import write_report
@@ -39,6 +46,22 @@ class Generation:
     save: Path | None = None
 
 
+class Wishes(NamedTuple):
+    generation: Generation | None = None
+    metric: str | None = None
+    with_base: bool = True
+
+    def chosen_metric(self) -> Metric | None:
+        return metric_named(self.metric) if self.metric else None
+
+    @property
+    def extent(self) -> Extent:
+        """Labels are always answered in full, and other rows if that is asked for."""
+        if self.generation is None:
+            return Extent(label_rows=math.inf)
+        return Extent(math.inf, math.inf, self.generation.max_new_tokens)
+
+
 def _as_in_training(target: Target, given: Data) -> list[Data]:
     """The settings to try: with the run's column names, then without. What the user gave wins."""
     trained = split_stages(target.run.recipe)[-1].data if target.run else Data(system=target.prompting.system)
@@ -53,7 +76,7 @@ def _as_in_training(target: Target, given: Data) -> list[Data]:
     return [given.replace(**inherited, **columns), given.replace(**inherited)]
 
 
-def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence[Example], list[str]]:
+def examples_for(target: Target, given: Data, progress: Progress) -> tuple[Sequence[Example], list[str]]:
     if not given.sources:
         held_out = held_out_of(target.run, target.blueprint, progress) if target.run else ()
         if not held_out:
@@ -81,9 +104,14 @@ def _examples(target: Target, given: Data, progress: Progress) -> tuple[Sequence
     return examples, list(dict.fromkeys(notices + tally.messages()))
 
 
+def precedents_for(target: Target) -> list[Precedent]:
+    return exam.precedents if target.run and (exam := kept_exam(target.run)) else []
+
+
 class Judged(NamedTuple):
     summary: ScoreSummary
     scores: Scores
+    sitting: Sitting
     answers: list[str] | None = None
     right: Sequence[bool] = ()
 
@@ -94,28 +122,41 @@ class Examination:
 
     target: Target
     examples: Sequence[Example]
+    exam: Exam
     generation: Generation | None
     progress: Progress
 
     def expected(self, example: Example) -> str:
         return mistakes.expected_answer(example, self.target.prompting, self.target.blueprint.vocabulary)
 
-    def judge(self, model: Model, name: str) -> Judged:
-        examples, generation = self.examples, self.generation
+    def _whole_answers(self, model: Model, sitting: Sitting, name: str) -> list[str]:
+        """An answer to each example's last prompt. Those that the exam has seen end are not written again."""
+        examples, most = self.examples, self.generation and self.generation.max_new_tokens
+        length = most or min(1024, max(len(split_at_answer(each)[1]) for each in examples) * 3 // 2 + 8)
+        answers = {
+            question.number: answer
+            for question, answer, ended in zip(self.exam.questions, sitting.answers, sitting.ended, strict=True)
+            if (ended or most) and question.prompt == split_at_answer(examples[question.number])[0]
+        }
+        left = [at for at in range(len(examples)) if at not in answers]
+        count_up = counting(self.progress, f"Answering with the {name}", len(left))
+        more = mistakes.answer_examples(model, self.target.prompting, [examples[at] for at in left], length, count_up)
+        return [answer for _, answer in sorted((answers | dict(zip(left, more, strict=True))).items())]
+
+    def judge(self, model: Model, *, is_start: bool) -> Judged:
+        examples, generation, name = self.examples, self.generation, "base model" if is_start else "model"
         count_up = counting(self.progress, f"Scoring the {name}", len(examples))
         scores = score_tokens(model, packer_for(model), singly(examples), progress=count_up)
         summary = scores.summary()
+        sitting = Examiner(model, self.target.prompting, self.progress).sit(self.exam, scores, is_start=is_start)
         if generation is None:
-            return Judged(summary, scores)
-        longest = max(len(split_at_answer(each)[1]) for each in examples)
-        length = generation.max_new_tokens or min(1024, longest * 3 // 2 + 8)
-        count_up = counting(self.progress, f"Answering with the {name}", len(examples))
-        answers = mistakes.answer_examples(model, self.target.prompting, examples, length, count_up)
+            return Judged(summary, scores, sitting)
+        answers = self._whole_answers(model, sitting, name)
         pairs = zip(answers, map(self.expected, examples), strict=True)
         right = [mistakes.is_right(answer, expected, generation.pattern) for answer, expected in pairs]
         summary["answer_match"] = sum(right) / len(right)
         summary["answer_match_interval"] = wilson_interval(sum(right), len(right))
-        return Judged(summary, scores, answers, right)
+        return Judged(summary, scores, sitting, answers, right)
 
     def labels(self) -> list[str]:
         """Those of the examples, with those that the run was trained on if they are of the same set."""
@@ -142,29 +183,40 @@ class Examination:
         write_atomically(path, "".join(lines))
 
 
-def evaluate_target(
-    target: Target, data: Data, generation: Generation | None, with_base: bool, progress: Progress
-) -> EvaluationReport:
-    examples, warnings = _examples(target, data, progress)
-    exam, with_base = Examination(target, examples, generation, progress), with_base and target.has_base
+def _metric_of(target: Target, wishes: Wishes, warnings: list[str]) -> Metric | None:
+    """The run's own metric is used again only if that runs no code and calls no server."""
+    trained = split_stages(target.run.recipe)[-1].eval.metric if target.run else None
+    if wishes.metric is None and trained not in (None, *METRIC_NAMES):
+        warnings.append(f"The run's own metric is not run unasked. To use it: --metric {shlex.quote(str(trained))}")
+    return wishes._replace(metric=wishes.metric or (trained if trained in METRIC_NAMES else None)).chosen_metric()
+
+
+def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progress) -> EvaluationReport:
+    (examples, warnings), generation = examples_for(target, data, progress), wishes.generation
+    metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
+    exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
+    examination = Examination(target, examples, exam, generation, progress)
     pattern = generation.pattern if generation else None
-    if pattern and (unmatched := sum(not pattern.search(exam.expected(each)) for each in examples)):
+    if pattern and (unmatched := sum(not pattern.search(examination.expected(each)) for each in examples)):
         warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
     progress("Loading the model")
     warnings += target.speed_up(max(map(len, examples)), with_base=with_base)
-    tuned, base = exam.judge(target.model, "model"), None
+    tuned, base = examination.judge(target.model, is_start=False), None
     progress("Looking at the mistakes")
     analysis = mistakes.Analysis(target.model, target.prompting, examples, tuned.scores, progress)
     names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
-    found = analysis.mistakes(exam.labels(), tuned.answers)
+    found = analysis.mistakes(examination.labels(), tuned.answers or exam.labels_answered(tuned.sitting.answers))
     report: EvaluationReport = {**tuned.summary, **found, "data": names, "warnings": warnings}
     if with_base:
         with target.base() as model:
-            base = exam.judge(model, "base model")
+            base = examination.judge(model, is_start=True)
         report["base"] = base.summary
     if generation and generation.save:
-        exam.save_answers(generation.save, tuned, base)
-    report = finite(report)
+        examination.save_answers(generation.save, tuned, base)
+    progress("Comparing with baselines")
+    caveats = caveats_of(split_stages(target.run.recipe)[-1].eval) if target.run and not data.sources else []
+    assessment = Assessor(exam, metric).assess(base.sitting if base else None, tuned.sitting, caveats)
+    report = finite({**report, **assessment})
     _add_to_report(target, data, report)
     return report
 

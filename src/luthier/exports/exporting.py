@@ -8,6 +8,7 @@ from luthier.errors import InputError, RunError, explain_os_error
 from luthier.exports.gguf.writing import export_gguf, require_convertible
 from luthier.exports.hub import export_to_hub, require_repository_name
 from luthier.exports.merged import copy_weights, export_merged
+from luthier.exports.same_answers import with_answers_checked
 from luthier.generation.target import Target
 from luthier.recipe.schema import BaseModelSpec, Export, Recipe
 from luthier.runs.moves import with_moved_inputs
@@ -78,7 +79,8 @@ def export_target(target: Target, settings: Export) -> ExportReport:
         raise RunError(
             f"{short_path(out)}: cannot be written. {explain_os_error(error)} Nothing was left there."
         ) from error
-    return {"to": settings.to, "out": str(out), **details}
+    report: ExportReport = {"to": settings.to, "out": str(out), **details}
+    return with_answers_checked(target, report) if settings.to in ("merged", "gguf") else report
 
 
 def check_planned_exports(recipe: Recipe, blueprint: Blueprint) -> tuple[Export, ...]:

@@ -15,6 +15,7 @@ from luthier.generation.target import Target
 from luthier.recipe.schema import Export
 from luthier.recipe.stages import split_stages
 from luthier.runs.results import ExportReport
+from luthier.runs.verdict_wording import HEADLINES, detail_lines, task_table
 from luthier.runs.wording import METHODS, score_lines
 from luthier.storage import read_json, write_json
 from luthier.weights.origin import ADAPTER_CONFIG
@@ -76,6 +77,14 @@ def model_card(target: Target, is_adapter: bool) -> str:
             f"{stage.training.batch_size} | {stage.optimizer.lr:g} |"
         )
     after = record["stages"][-1]["after"] if target.folder == run.output else None
+    assessment = record.get("assessment") if after else None
+    if assessment:
+        titles, rows = task_table(assessment)
+        # Reasons may quote a model's answer, and with it a row.
+        reasons = [each for each in assessment["verdict"]["reasons"] if not re.search("['\"]", each)]
+        lines += ["", "## Verdict", "", " ".join([HEADLINES[assessment["verdict"]["outcome"]], *reasons])]
+        lines += ["", f"| {' | '.join(titles)} |", "|---|---|", *(f"| {' | '.join(row)} |" for row in rows)]
+        lines += [f"\n{label}: {text}." for label, text in detail_lines(assessment)]
     if after:
         lines += [
             "",

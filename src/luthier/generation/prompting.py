@@ -82,6 +82,15 @@ class Prompting:
         columns = TrainedColumns(**stored.get("columns", {}))
         return cls(stored["style"], tuple(stored["stop_tokens"]), stored["system"], template, columns, answers)
 
+    @classmethod
+    def for_chat(cls, vocabulary: Vocabulary) -> "Prompting":
+        return cls("chat", _stop_tokens("chat", vocabulary))
+
+    @property
+    def answers_prompts(self) -> bool:
+        """As opposed to going on with a text or with token ids."""
+        return self.style in ("chat", "template")
+
     def save(self, folder: Path) -> None:
         records = {"columns": self.columns._asdict(), "answers": self.answers and self.answers._asdict()}
         write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self), **records})

@@ -33,6 +33,7 @@ DATA_OPTIONS = (
     Option("bad_rows", "data.bad_rows", str, "ACTION", "For rows that cannot be read: error (default) or skip."),
 )
 PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
+METRIC = Option("metric", "eval.metric", str, "NAME", "The task's score: a name, judge:MODEL or FILE.py:FUNCTION.")
 TRAIN_OPTIONS = (
     Option("model", "model.name", str, "NAME_OR_DIR", "The base model. Default: SmolLM2-135M-Instruct."),
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
@@ -42,6 +43,8 @@ TRAIN_OPTIONS = (
     Option("stream", "data.stream", bool, "", "Read the data while training, without storing it."),
     Option("eval_data", "eval.data", str, "FILE", "Held-out data."),
     Option("eval_rows", "eval.rows", int, "N", "Rows to hold out. 0: no evaluation."),
+    METRIC,
+    Option("replay", "training.replay", float, "X", "The share of examples spent on keeping general abilities."),
     Option("epochs", "training.epochs", float, "X", "Passes over the data."),
     Option("steps", "training.steps", int, "N", "Optimizer steps, in place of --epochs."),
     Option("lr", "optimizer.lr", float, "X", "The peak learning rate."),

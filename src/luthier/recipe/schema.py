@@ -1,6 +1,7 @@
 """The recipe: every setting of a run. `None` means "choose from the model, the data and the hardware"."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
@@ -15,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
 HELPER_MODELS = ("teacher",)
 """The sections that name a model which an objective reads."""
+METRIC_NAMES = ("accuracy", "macro_f1", "field_f1", "number", "tool_calls", "chrf")
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
@@ -48,6 +50,16 @@ def _valid_split(value: str) -> str:
     if "[" in value and not SLICED_SPLIT.fullmatch(value):
         raise ValueError("should be one split's name, alone or with a slice such as train[:20%] or train[100:200]")
     return value
+
+
+def _valid_metric(value: str) -> str:
+    if value.lower() in METRIC_NAMES:
+        return value.lower()
+    if re.fullmatch(r"judge:.+", value):
+        return value
+    if not (function := re.fullmatch(r"(.+\.py):(\w+)", value)):
+        raise ValueError(f"should be {', '.join(METRIC_NAMES)}, judge:MODEL, judge:MODEL@ADDRESS or FILE.py:FUNCTION")
+    return f"{Path(function[1]).expanduser().absolute()}:{function[2]}"
 
 
 def _known_edition(value: int) -> int:
@@ -339,6 +351,8 @@ class Training(Section):
     """Fixes the hold-out, the data order, the adapter's start and dropout."""
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
     """The strength of NEFTune's noise on the embeddings."""
+    replay: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
+    """The share of examples that are the starting model's own answers to general prompts, on top of the data."""
 
 
 class Galore(Section):
@@ -379,6 +393,10 @@ class Evaluation(Section):
     """Rows to hold out of the training data (below 1: their share), or to read from `eval.data`. 0 turns
     evaluation off.
     """
+    metric: Annotated[
+        Annotated[str, AfterValidator(_valid_metric)] | None, RunsCode(lambda name: name not in (None, *METRIC_NAMES))
+    ] = None
+    """The task's score, in place of the one that fits the data: a name, a judge, or `FILE.py:FUNCTION`."""
     samples: Annotated[Whole, Field(ge=0)] = 3
     """Held-out prompts to answer before and after training."""
     every: Interval | None = None

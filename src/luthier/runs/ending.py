@@ -7,7 +7,7 @@ from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.history import History
 from luthier.runs.report import write_report
-from luthier.runs.results import Ending, Result, StageOutcome
+from luthier.runs.results import Assessment, Ending, Result, StageOutcome
 from luthier.runs.run import Run
 
 
@@ -18,6 +18,7 @@ def _result(run: Run, status: str) -> Result:
     answers = zip(last.get("samples", []), record.get("answers_before", []), strict=False)
     steps = sum(stage["steps"] for stage in stages) if last else sum(History(run.events()).stage_lengths.values())
     return {
+        **(record.get("assessment", Assessment()) if last else Assessment()),
         "status": status,
         "steps": steps,
         "before": record.get("before"),

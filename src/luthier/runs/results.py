@@ -1,6 +1,6 @@
 """Results as they are shown and stored: `result.json`, `run.json`, and what `eval`, `export` and `generate` return."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 METRICS = (
     ("loss", "Loss", "{:.3f}"),
@@ -48,7 +48,77 @@ class Mistakes(TypedDict, total=False):
     worst: list[WorstExample]
 
 
-class EvaluationReport(ScoreSummary, Mistakes):
+TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens"]
+Outcome = Literal["better", "unclear", "worse", "broken"]
+
+
+class LabelScore(TypedDict):
+    label: str
+    rows: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class TaskScore(TypedDict, total=False):
+    kind: TaskKind
+    metric: str
+    rows: int
+    before: float | None
+    after: float
+    interval: list[float]
+    near_duplicates: int
+    # Of labels, JSON and tool calls in turn:
+    macro_f1: float
+    per_label: list[LabelScore]
+    parses: float
+    right_name: float
+
+
+class Baseline(TypedDict):
+    name: str
+    score: float
+    lead: list[float]
+    """The paired interval of the model's score less this one."""
+
+
+class Retention(TypedDict):
+    metric: str
+    score: float
+    samples: list[dict[str, str]]
+
+
+class Verdict(TypedDict):
+    outcome: Outcome
+    reasons: list[str]
+
+
+class Assessment(TypedDict, total=False):
+    task: TaskScore
+    baselines: list[Baseline]
+    retention: Retention
+    verdict: Verdict
+
+
+class ComparedRun(TypedDict):
+    run: str
+    score: float
+    interval: list[float]
+    is_behind: bool
+    """Whether the best beats it beyond the paired interval."""
+
+
+class Comparison(TypedDict):
+    task: TaskScore
+    runs: list[ComparedRun]
+    best: str
+    conclusions: list[str]
+    settings: dict[str, list[Any]]
+    """Those that differ, with each run's value."""
+    warnings: list[str]
+
+
+class EvaluationReport(ScoreSummary, Mistakes, Assessment):
     base: NotRequired[ScoreSummary]
     data: str
     warnings: list[str]
@@ -98,6 +168,7 @@ class Record(TypedDict, total=False):
     before: ScoreSummary | None
     answers_before: list[str]
     stages: list[StageOutcome]
+    assessment: Assessment
 
 
 class Ending(TypedDict, total=False):
@@ -107,7 +178,7 @@ class Ending(TypedDict, total=False):
     export_errors: list[str]
 
 
-class Result(Ending):
+class Result(Ending, Assessment):
     status: str
     steps: int
     before: ScoreSummary | None
@@ -134,6 +205,11 @@ class ExportReport(TypedDict, total=False):
     quant: str
     bytes: int
     weight_error: float
+    # Of either, where it could be run:
+    same_answers: int
+    compared_answers: int
+    not_compared: str
+    """Why not, where it could not be run."""
     # Of an upload:
     commit: str
     private: bool

@@ -22,6 +22,7 @@ from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
 
 RUN_VERSION = 1
+ROWS_TO_CHECK = "rows_to_check.csv"
 ENDINGS = ("done", "stopped", "failed")
 RECORD_FIX = "Restore it, or begin a new run from this one's output or one of its checkpoints with --start-from."
 Listener = Callable[[Event], None]

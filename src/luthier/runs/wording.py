@@ -81,17 +81,6 @@ def score_lines(*columns: ScoreSummary | None) -> list[tuple[str, ...]]:
     return [(label, *(_metric(scores, key, form) for scores in columns)) for key, label, form in metrics]
 
 
-def verdict(before: ScoreSummary | None, after: ScoreSummary | None) -> str:
-    if not before or not after or before["loss"] is None or after["loss"] is None:
-        return "Nothing was held out, so there is no before and after."
-    change = f"from {before['loss']:.3f} to {after['loss']:.3f}"
-    if after["loss"] < 0.99 * before["loss"]:
-        return f"The model got better: held-out loss fell {change}."
-    if after["loss"] > 1.01 * before["loss"]:
-        return f"The model got worse: held-out loss rose {change}. Try a lower --lr or fewer --epochs."
-    return f"The model hardly changed: held-out loss went {change}. Try more --epochs or a higher --lr."
-
-
 def sample_table(samples: list[dict[str, str]]) -> Table:
     keys = ("prompt", "expected", "before", "after")
     return [key.capitalize() for key in keys], [[sample[key].strip() for key in keys] for sample in samples]
@@ -131,6 +120,11 @@ def export_lines(report: ExportReport) -> Lines:
         difference = f"largest logit difference from the trained model {report['logit_difference']:.2g}"
         agreement = f"same top token at {report['top_token_agreement']:.0%} of positions"
         lines.append(("Checked", f"{report['dtype']}: {difference}; {agreement}"))
+    if "same_answers" in report:
+        same = f"{report['same_answers']} of {report['compared_answers']} held-out answers equal the run's"
+        lines.append(("Answers", same))
+    if "not_compared" in report:
+        lines.append(("Answers", f"not compared with the run's: {report['not_compared']}"))
     if "modelfile" in report:
         error = f"weights read back within {report['weight_error']:.2%}"
         lines.append(("Checked", f"{report['quant']}, {file_size(report['bytes'])}: {error}"))

@@ -17,6 +17,7 @@ from luthier.runs.stopping import Stopped
 from luthier.sequences.group import Group
 from luthier.training.learner import Learner
 from luthier.training.prefetch import one_ahead
+from luthier.training.replay import with_replay
 from luthier.training.stage import Stage
 from luthier.training.updates import learning_rates
 
@@ -137,6 +138,8 @@ def run_steps(stage: Stage, learner: Learner) -> None:
     """Train from the learner's step to the stage's last."""
     plan, state = stage.plan, learner.state
     steps = islice(plan.corpus.feed.steps(plan.recipe.training.batch_size, state.cursor), plan.steps - state.step)
-    laid_out = ((learner.accumulator.lay_out(groups), cursor) for groups, cursor in steps)
+    laid_out = (
+        (learner.accumulator.lay_out(groups), cursor) for groups, cursor in with_replay(stage, steps, state.step)
+    )
     with closing(one_ahead(laid_out, stage.world.device)) as ahead:
         _take_steps(stage, learner, ahead)

@@ -14,7 +14,8 @@ from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.sources.files import with_hub_commits
 from luthier.display import Progress, gigabytes
-from luthier.errors import blaming
+from luthier.errors import InputError, blaming
+from luthier.evaluation.metrics import metric_named
 from luthier.generation.prompting import Prompting
 from luthier.hardware.devices import device_name, find_device
 from luthier.hardware.memory import memory_in_use, memory_limit
@@ -96,7 +97,13 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
             "An adapter cannot carry model.config. Outside Luthier, repeat those changes or export it merged."
         )
     objective, steps = kind.plan(recipe, blueprint, corpus), sample_steps(corpus, recipe.training.batch_size)
-    return DataPlan(objective.pinned(recipe), blueprint, corpus, objective, steps, notices)
+    plan = DataPlan(objective.pinned(recipe), blueprint, corpus, objective, steps, notices)
+    if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
+        cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
+        raise InputError("--replay", cause, "Leave it out.", key="training.replay")
+    if recipe.eval.metric and not corpus.held_out:
+        notices.append("--metric has no effect, since nothing is held out.")
+    return plan
 
 
 def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
@@ -156,4 +163,6 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
 
 def plan_training(recipe: Recipe, progress: Progress) -> list[Plan]:
     device = find_device(recipe.runtime.device)
+    if metric := split_stages(recipe)[-1].eval.metric:
+        metric_named(metric)  # One that cannot be loaded is refused now, and not after training.
     return [_plan_hardware(plan, device) for plan in plan_data(recipe, progress)]

@@ -11,6 +11,7 @@ import torch
 
 from luthier.display import program, quoted_path
 from luthier.errors import InputError, Interrupted, RunError, explain_os_error, first_line
+from luthier.evaluation.run_answers import assess_run
 from luthier.exports.exporting import export_as_planned
 from luthier.hardware.heap import keep_freed_memory
 from luthier.hardware.memory import is_out_of_memory
@@ -107,6 +108,8 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
                 _threads_of(run, world),
             ):
                 _train_stages(plans, run, world, signals)
+                if world.leads:
+                    assess_run(run, plans[-1].recipe.eval)
         except Stopped as stop:
             end_run(run, "stopped", signal=stop.signal_number)
             if stop.signal_number:

@@ -4,10 +4,14 @@ import gc
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from luthier.evaluation.exam import Exam, Extent, precedents_of, set_exam
 from luthier.evaluation.mistakes import Analysis, label_set
+from luthier.evaluation.run_answers import keep, kept_exam
 from luthier.evaluation.samples import answer_samples, spread
+from luthier.evaluation.sitting import Examiner
 from luthier.model.building import way_to_continue
 from luthier.objectives.scoring import Scores, score_tokens
 from luthier.runs import checkpoints
@@ -17,13 +21,14 @@ from luthier.storage import atomic_folder
 from luthier.training.learner import Learner, LoopState
 from luthier.training.loop import evaluate, run_steps
 from luthier.training.plan import Plan
+from luthier.training.replay import prepare_replay
 from luthier.training.stage import Stage
 from luthier.weights.blueprint import Blueprint
 from luthier.weights.loading import Start
 from luthier.weights.merging import load_mapped, write_merged
 from luthier.weights.origin import is_adapter
 
-LABELS_SOUGHT_IN = 10_000
+LABELS_SOUGHT_IN, MOST_PRECEDENTS, MOST_LABELLED_PRECEDENTS = 10_000, 2000, 20_000
 
 
 def stage_folder(run: Path, number: int) -> Path:
@@ -74,26 +79,43 @@ def _sample_answers(learner: Learner, plan: Plan) -> list[SampleAnswer]:
     return answer_samples(learner.model, plan.prompting, spread(plan.corpus.held_out, plan.recipe.eval.samples))
 
 
+def _exam(plan: Plan) -> Exam:
+    corpus, vocabulary = plan.corpus, plan.blueprint.vocabulary
+    trained = np.flatnonzero(~corpus.held_in_file_order)
+    most = MOST_LABELLED_PRECEDENTS if plan.prompting.answers and plan.prompting.answers.labels else MOST_PRECEDENTS
+    chosen = np.sort(np.random.default_rng(0).permutation(trained)[:most]).tolist()
+    precedents = precedents_of((corpus.in_file_order[at].examples[0] for at in chosen), plan.prompting, vocabulary)
+    return set_exam(examples_of(corpus.held_out), precedents, plan.prompting, vocabulary, Extent())
+
+
 def _record_beginning(stage: Stage, learner: Learner, last: Plan) -> None:
     """Record the run's "before": the first model on the last stage's held-out data, so that "after" is comparable."""
-    scores = None
+    scores, run, held_out = None, stage.run, last.corpus.held_out
     if stage.plan.corpus.held_out:
-        stage.run.begin_phase("Evaluating before training")
-        scores = evaluate(stage, learner).summary()
-    if stage.number == 1:
-        if last is not stage.plan:
-            held_out = last.corpus.held_out
-            scores = score_tokens(learner.model, learner.accumulator.packer, held_out).summary() if held_out else None
-        stage.run.update_record(
-            before=scores, answers_before=[each["answer"] for each in _sample_answers(learner, last)]
-        )
+        run.begin_phase("Evaluating before training")
+        scores = evaluate(stage, learner)
+    if stage.number > 1:
+        return
+    if last is not stage.plan:
+        scores = score_tokens(learner.model, learner.accumulator.packer, held_out) if held_out else None
+    if scores:
+        run.begin_phase("Answering before training")
+        keep(run, "exam", exam := _exam(last))
+        keep(run, "start", Examiner(learner.model, last.prompting).sit(exam, scores, is_start=True))
+    answers = [each["answer"] for each in _sample_answers(learner, last)]
+    run.update_record(before=scores.summary() if scores else None, answers_before=answers)
 
 
-def _with_analysis(outcome: StageOutcome, learner: Learner, scores: Scores) -> StageOutcome:
-    plan, prompting = learner.plan, learner.prompting
+def _with_analysis(stage: Stage, outcome: StageOutcome, learner: Learner, scores: Scores) -> StageOutcome:
+    plan, prompting, answers = learner.plan, learner.prompting, None
+    stage.world.wait()
+    if exam := kept_exam(stage.run):
+        stage.run.begin_phase("Answering after training")
+        keep(stage.run, "end", sitting := Examiner(learner.model, prompting).sit(exam, scores, is_start=False))
+        answers = exam.labels_answered(sitting.answers)
     samples = _sample_answers(learner, plan)
     labels = label_set(spread(plan.corpus.in_file_order, LABELS_SOUGHT_IN), prompting, plan.blueprint.vocabulary)
-    mistakes = Analysis(learner.model, prompting, examples_of(plan.corpus.held_out), scores).mistakes(labels)
+    mistakes = Analysis(learner.model, prompting, examples_of(plan.corpus.held_out), scores).mistakes(labels, answers)
     return {**outcome, "samples": samples, "known_labels": labels, **mistakes}
 
 
@@ -118,6 +140,7 @@ def train_stage(stage: Stage, start: Start, last: Plan, destination: Path, *, re
     if checkpoint is None:
         stage.check_stop()
         _record_beginning(stage, learner, last)
+        prepare_replay(stage, learner)
     stage.check_stop()
     run_steps(stage, learner)
     outcome: StageOutcome = {"steps": learner.state.step, "kept_step": learner.state.step, "after": None}
@@ -132,6 +155,6 @@ def train_stage(stage: Stage, start: Start, last: Plan, destination: Path, *, re
             run.notify(f"The output is step {learner.state.step:,}, which had the lowest held-out loss.")
         outcome["after"] = scores.summary()
         if stage.plan is last:
-            outcome = _with_analysis(outcome, learner, scores)
+            outcome = _with_analysis(stage, outcome, learner, scores)
     run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
     learner.save_output(destination)

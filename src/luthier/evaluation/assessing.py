@@ -1,0 +1,142 @@
+"""From two models' answers to an assessment: the task's score, its baselines, what was forgotten, and the verdict."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from luthier.display import shorten
+from luthier.evaluation import metrics
+from luthier.evaluation.damage import damage
+from luthier.evaluation.exam import Exam
+from luthier.evaluation.linear import Features
+from luthier.evaluation.metrics import Metric, metric_named
+from luthier.evaluation.reading import fields_of
+from luthier.evaluation.sitting import Sitting, general_prompts
+from luthier.evaluation.statistics import RowScores, interval, paired
+from luthier.evaluation.verdict import Findings, verdict
+from luthier.runs.results import Assessment, LabelScore, Retention, TaskScore
+from luthier.runs.verdict_wording import score_text
+
+MOSTLY_FORGOTTEN = 0.25
+
+
+def label_scores(expected: Sequence[str], answers: Sequence[str]) -> list[LabelScore]:
+    wanted, given = Counter(expected), Counter(answers)
+    right = Counter(label for label, answer in zip(expected, answers, strict=True) if label == answer)
+    return [
+        {
+            "label": label,
+            "rows": rows,
+            "precision": right[label] / max(given[label], 1),
+            "recall": right[label] / rows,
+            "f1": 2 * right[label] / (rows + given[label]),
+        }
+        for label, rows in sorted(wanted.items())
+    ]
+
+
+def retention(start: Sitting, tuned: Sitting) -> Retention | None:
+    if not (start.general and tuned.general):
+        return None
+    rows = zip(general_prompts("retention"), start.general, tuned.general, strict=False)
+    return {
+        "metric": "agreement",
+        "score": float(np.mean(list(map(metrics.chrf, tuned.general, start.general)))),
+        "samples": [{"prompt": prompt, "before": before, "after": after} for prompt, before, after in rows],
+    }
+
+
+class Assessor:
+    def __init__(self, exam: Exam, metric: Metric | None = None) -> None:
+        self.exam, self.questions, self.is_chosen = exam, exam.questions, metric is not None
+        self.metric = (metric or metric_named(metrics.USUAL[exam.kind])) if exam.questions else None
+
+    @cached_property
+    def features(self) -> Features | None:
+        messages = [each.message for each in self.questions]
+        return Features(self.exam.precedents, messages) if self.exam.precedents and messages else None
+
+    def scores(self, sitting: Sitting) -> RowScores:
+        return self.metric(self.questions, sitting.answers) if self.metric else np.array(sitting.token_accuracies)
+
+    def _baselines(self, start: Sitting | None) -> dict[str, RowScores]:
+        if self.metric is None:
+            return {}
+        known = [each.answer for each in self.exam.precedents] or [each.expected for each in self.questions]
+        answers = {
+            "majority": [Counter(known).most_common(1)[0][0]] * len(self.questions),
+            "linear": self.features.linear_answers() if self.features and self.exam.labels else [],
+            "prompted": start.prompted if start else [],
+        }
+        return {name: self.metric(self.questions, each) for name, each in answers.items() if each}
+
+    def _by_chance(self, tuned: Sitting) -> RowScores | None:
+        """The score of the same answers when they are given to other rows: all that their form is worth."""
+        if self.metric is None or len({each.expected for each in self.questions}) < 2:
+            return None
+        random, answers = np.random.default_rng(0), np.array(tuned.answers, object)
+        tries = 8 if self.metric.name in metrics.BUILT_IN else 1
+        return np.mean([self.metric(self.questions, random.permutation(answers).tolist()) for _ in range(tries)], 0)
+
+    def _details(self, tuned: Sitting) -> TaskScore:
+        answers, expected = tuned.answers, [each.expected for each in self.questions]
+        details = TaskScore()
+        if self.exam.kind == "labels":
+            details["per_label"] = label_scores(expected, answers)
+            details["macro_f1"] = float(np.mean([each["f1"] for each in details["per_label"]]))
+        if self.exam.kind == "json":
+            details["parses"] = float(np.mean([fields_of(each) is not None for each in answers]))
+        if self.exam.kind == "tool_calls":
+            details["right_name"] = float(np.mean(list(map(metrics.same_tools, answers, expected))))
+        return details
+
+    def _caveats(self, task: TaskScore, after: RowScores, kept: Retention | None) -> list[str]:
+        caveats, are_near = [], np.array(self.features.near_duplicates() if self.features else [], bool)
+        task["near_duplicates"] = int(are_near.sum())
+        if are_near.any():
+            others = "" if are_near.all() else f"; the others score {score_text(task, after[~are_near].mean())}"
+            caveats.append(f"{are_near.sum():,} of the {len(after):,} rows nearly repeat a trained one{others}.")
+        if len(after) < self.exam.examples:
+            caveats.append(f"To bound the time, {len(after):,} of {self.exam.examples:,} rows were answered.")
+        if kept and kept["score"] < MOSTLY_FORGOTTEN:
+            sample = kept["samples"][0]
+            said = f"to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}"
+            caveats.append(f"It has lost its general answers: {said}. If you need them, train with --replay 0.1.")
+        return caveats
+
+    def assess(self, start: Sitting | None, tuned: Sitting, caveats: Sequence[str] = ()) -> Assessment:
+        """Without a `start` there is no verdict."""
+        after, before = self.scores(tuned), self.scores(start) if start else None
+        task: TaskScore = {
+            "kind": self.exam.kind,
+            "metric": self.metric.name if self.metric else "token_accuracy",
+            "rows": len(after),
+            "before": None if before is None else float(before.mean()),
+            "after": float(after.mean()),
+            "interval": interval(after),
+        }
+        task |= self._details(tuned)
+        baselines, kept = self._baselines(start), retention(start, tuned) if start else None
+        assessment: Assessment = {"task": task, "baselines": []}
+        if kept:
+            assessment["retention"] = kept
+        for name, scores in baselines.items():
+            lead = paired(after, scores)
+            assessment["baselines"].append({"name": name, "score": float(scores.mean()), "lead": [lead.low, lead.high]})
+        if self.metric is None and self.is_chosen:
+            caveats = [*caveats, "--metric has no effect, since these rows have no answers to generate."]
+        caveats = [*caveats, *self._caveats(task, after, kept)]
+        if start is not None and before is not None:
+            by_chance = self._by_chance(tuned)
+            findings = Findings(
+                task,
+                gain=paired(after, before),
+                loss_fall=paired(start.losses, tuned.losses),
+                over_chance=None if by_chance is None else paired(after, by_chance),
+                leads={name: paired(after, scores) for name, scores in baselines.items()},
+                damage=damage(self.questions, start, tuned),
+            )
+            assessment["verdict"] = verdict(findings, caveats)
+        return assessment

@@ -1,0 +1,49 @@
+"""Signs that training has broken a model, whatever its loss says. Only what the start did not do counts."""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+
+from luthier.evaluation.exam import Question
+from luthier.evaluation.sitting import Sitting
+
+FEWEST_ROWS, MOST_ROWS, NEWLY = 3, 0.5, 0.3
+
+
+def is_repetitive(text: str) -> bool:
+    """Whether most of a text's end is one piece again and again."""
+    end = text[-240:]
+    periods = range(1, len(end) // 4 + 1)
+    has_period = any(
+        end[-max(4 * size, len(end) // 2) : -size] == end[size - max(4 * size, len(end) // 2) :] for size in periods
+    )
+    return len(end) >= 12 and (has_period or len(zlib.compress(end.encode(errors="replace"))) < 0.25 * len(end))
+
+
+def _shares(questions: Sequence[Question], sitting: Sitting) -> dict[str, float]:
+    rows = list(zip(questions, sitting.answers, sitting.ended, strict=True))
+    with_room = [not ended for question, _, ended in rows if question.has_room]
+    return {
+        "are empty": sum(not answer for _, answer, _ in rows) / len(rows),
+        "repeat themselves": sum(is_repetitive(a) and not is_repetitive(q.expected) for q, a, _ in rows) / len(rows),
+        "never stop": sum(with_room) / len(with_room) if len(with_room) >= FEWEST_ROWS else 0.0,
+    }
+
+
+def _commonest(answers: Sequence[str]) -> tuple[str, float]:
+    answer, count = Counter(answers).most_common(1)[0]
+    return answer, count / len(answers)
+
+
+def damage(questions: Sequence[Question], start: Sitting, tuned: Sitting) -> str | None:
+    if len(questions) < FEWEST_ROWS:
+        return None
+    (answer, share), before = _commonest(tuned.answers), _shares(questions, start)
+    for sign, rows in _shares(questions, tuned).items():
+        if rows >= max(MOST_ROWS, before[sign] + NEWLY):
+            return f"{rows:.0%} of its answers {sign}" + (f", such as {answer!r:.50}." if answer else ".")
+    due = _commonest([each.expected for each in questions])[1]
+    is_new = _commonest(start.answers)[1] < share or _commonest(start.answers)[0] != answer
+    if share >= 0.95 and (share - due) * len(questions) >= FEWEST_ROWS and is_new:
+        return f"It gives one answer to {share:.0%} of the rows: {answer!r:.50}."
+    return None

@@ -1,0 +1,97 @@
+"""Answers from a GGUF file, through a llama.cpp server that lives for the purpose."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
+
+from luthier.display import Progress, short_path
+from luthier.errors import InputError, RunError, first_line
+from luthier.evaluation.exam import Question
+from luthier.evaluation.sitting import Sitting
+
+PROGRAM, SLOTS, SECONDS = "llama-server", 4, 600
+
+
+def is_installed() -> bool:
+    return shutil.which(PROGRAM) is not None
+
+
+def require_installed(file: str) -> None:
+    if not is_installed():
+        fix = "Install it, for example with: conda install -c conda-forge llama.cpp"
+        raise InputError(short_path(file), f"needs llama.cpp, and {PROGRAM} is not on the PATH.", fix)
+
+
+@contextmanager
+def _server(file: Path, longest: int) -> Iterator[Callable[..., Any]]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port, key = free.getsockname()[1], secrets.token_hex()
+
+    def ask(route: str, **body: Any) -> Any:
+        data, headers = json.dumps(body).encode() if body else None, {"Authorization": f"Bearer {key}"}
+        request = Request(f"http://127.0.0.1:{port}/{route}", data, headers)
+        with build_opener(ProxyHandler({})).open(request, timeout=SECONDS) as response:
+            return json.load(response)
+
+    options = f"--host 127.0.0.1 --port {port} --parallel {SLOTS} --ctx-size {SLOTS * (longest + 256)} --no-warmup"
+    command, environment = (
+        [PROGRAM, "--model", str(file.absolute()), *options.split()],
+        os.environ | {"LLAMA_API_KEY": key},
+    )
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError):
+                    ask("health")
+                    break
+                time.sleep(0.05)
+            else:
+                log.seek(0)
+                said = [line for line in log.read().decode(errors="replace").splitlines() if "error" in line.lower()]
+                raise RunError(f"{short_path(file)}: llama.cpp cannot load it ({(said or ['it has ended'])[0][:200]}).")
+            yield ask
+        finally:
+            process.kill()
+
+
+def gguf_answers(
+    file: Path,
+    questions: Sequence[Question],
+    text_of: Callable[[list[int]], str],
+    stops: Sequence[int],
+    progress: Progress,
+) -> Sitting:
+    """Greedy answers. The prompts go in as text, so that the file's own tokenizer is tried too."""
+    sitting = Sitting([], [])
+    with (
+        _server(file, max(len(each.prompt) + each.limit for each in questions)) as ask,
+        ThreadPoolExecutor(SLOTS) as pool,
+    ):
+
+        def answer(question: Question) -> list[int]:
+            prompt = ask("tokenize", content=text_of(question.prompt), parse_special=True)["tokens"]
+            settings = {"n_predict": question.limit, "temperature": 0, "return_tokens": True}
+            return list(ask("completion", prompt=prompt, **settings)["tokens"])
+
+        try:
+            for tokens in pool.map(answer, questions):
+                end = next((at for at, token in enumerate(tokens) if token in stops), None)
+                sitting.answers.append(text_of(tokens[:end]).strip())
+                sitting.ended.append(end is not None)
+                progress(f"Answering with llama.cpp: {len(sitting.answers):,} of {len(questions):,}")
+        except OSError as error:
+            raise RunError(f"{short_path(file)}: llama.cpp did not answer ({first_line(error)}).") from None
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    return sitting

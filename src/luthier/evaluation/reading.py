@@ -1,0 +1,57 @@
+"""What an answer says: its JSON fields, its tool calls, its final number."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+NUMBER = re.compile(r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
+CALL_START = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
+Fields = Counter[tuple[tuple[str, ...], str]]
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(value, dict) and (value or not path):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    elif isinstance(value, list) and (value or not path):
+        for item in value:
+            yield from _leaves(item, (*path, "[]"))
+    else:
+        yield path, repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def fields_of(text: str) -> Fields | None:
+    """Each value with its path, in no order. `None` unless the text is a JSON object or array."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict | list):
+            return Counter(_leaves(value))
+    return None
+
+
+def calls_in(text: str) -> list[tuple[str, Fields]]:
+    """The name and arguments of each call that is written as JSON, whatever a template puts around it."""
+    calls, end = [], 0
+    while start := CALL_START.search(text, end):
+        end = start.end()
+        with suppress(ValueError, RecursionError):
+            call, after = json.JSONDecoder().raw_decode(text, start.start())
+            arguments = call.get("arguments", call.get("parameters"))
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(call.get("name"), str) and isinstance(arguments, dict):
+                calls.append((call["name"], Counter(_leaves(arguments))))
+                end = after
+    return calls
+
+
+def final_number(text: str) -> Decimal | None:
+    """The first number after a "####", or else the last one. 1,000 and 1000.0 are equal."""
+    numbers = NUMBER.findall(text.partition("####")[2])[:1] or NUMBER.findall(text)[-1:]
+    return Decimal(numbers[0].replace(",", "")) if numbers else None
+
+
+def ends_in_number(text: str) -> bool:
+    return bool(re.search(r"\d[\s.%)}*$]{0,4}$", text)) and final_number(text) is not None

@@ -1,0 +1,83 @@
+"""Whether to ship the model, in plain sentences. The first says why, and the second names a baseline that wins."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from luthier.display import counted
+from luthier.evaluation.statistics import FEWEST_ROWS, Difference
+from luthier.runs.results import Outcome, TaskScore, Verdict
+from luthier.runs.verdict_wording import BASELINES, metric_title, score_text
+
+NEXT_STEPS = {
+    "majority": "Check that the answers belong to their prompts, or train for more --epochs.",
+    "linear": "Try more --epochs or a larger --model, or ship the linear model.",
+    "prompted": "Try more rows or more --epochs, or use the starting model with such a prompt.",
+}
+MOST_ROWS_ASKED_FOR = 20_000
+
+
+class Findings(NamedTuple):
+    """Each difference is in the tuned model's favour."""
+
+    task: TaskScore
+    gain: Difference
+    loss_fall: Difference
+    over_chance: Difference | None
+    leads: Mapping[str, Difference]
+    damage: str | None
+
+
+def _to_settle(difference: Difference) -> str:
+    missing = difference.rows_missing
+    if missing is None and difference.rows < FEWEST_ROWS:
+        missing = FEWEST_ROWS - difference.rows
+    if missing is None or missing > MOST_ROWS_ASKED_FOR:
+        return "Try more --epochs or a higher --lr."
+    return f"About {missing:,} more would settle it; hold them out with --eval-rows, or give --eval-data."
+
+
+def _only_the_form(findings: Findings) -> Difference | None:
+    """The lead that should show that answers fit their own rows, if it does not."""
+    if findings.over_chance is None:
+        return None
+    # In free text the commonest answer is just any one, and says nothing about the form.
+    leads = [findings.over_chance, *([findings.leads["majority"]] if findings.task["kind"] != "text" else [])]
+    return min((lead for lead in leads if not lead.is_gain), key=lambda lead: lead.mean, default=None)
+
+
+def _outcome(findings: Findings) -> tuple[Outcome, str]:
+    task, fall = findings.task, findings.loss_fall
+    gain = fall if task["kind"] == "tokens" else findings.gain
+    scores = f"from {score_text(task, task['before'])} to {score_text(task, task['after'])}"
+    change = f"{metric_title(task)} went {scores} on {counted(task['rows'], 'row')}"
+    if task["kind"] == "tokens":
+        change += f", and their loss {'fell' if fall.mean > 0 else 'rose'} by {abs(fall.mean):.3f}"
+    if findings.damage:
+        return "broken", f"{findings.damage} Try a lower --lr, or more steps, and check the data."
+    if gain.is_loss:
+        return "worse", f"{change}. Try a lower --lr or fewer --epochs."
+    if not gain.is_gain and fall.is_loss and gain.mean <= 0:
+        return "worse", f"{change}, and their loss rose by {-fall.mean:.3f}. Try a lower --lr or fewer --epochs."
+    if not gain.is_gain:
+        doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
+        return "unclear", f"{change}, {doubt}. {_to_settle(gain)}"
+    if lead := _only_the_form(findings):
+        doubt = "but answers in the right form would do about as well by chance"
+        return "unclear", f"{change}, {doubt}. {_to_settle(lead) if lead.mean > 0.05 else NEXT_STEPS['majority']}"
+    return "better", f"{change}."
+
+
+def _winning_baseline(findings: Findings) -> Iterator[str]:
+    task = findings.task
+    for name, lead in sorted(findings.leads.items(), key=lambda pair: pair[1].mean)[:1]:
+        score = score_text(task, task["after"] - lead.mean)
+        if lead.mean < 0:
+            certainty = "" if lead.is_loss else ", though these rows are too few to be sure"
+            yield f"A baseline wins: {BASELINES[name]} scores {score}{certainty}. {NEXT_STEPS[name]}"
+        elif not lead.is_gain and lead.rows >= FEWEST_ROWS and name != "majority":
+            yield f"These rows do not show it to beat a baseline: {BASELINES[name]} scores {score}."
+
+
+def verdict(findings: Findings, caveats: Sequence[str]) -> Verdict:
+    outcome, reason = _outcome(findings)
+    return {"outcome": outcome, "reasons": [reason, *_winning_baseline(findings), *caveats]}

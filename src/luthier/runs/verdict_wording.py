@@ -1,0 +1,97 @@
+"""An assessment as lines and tables, for the terminal, the report, the page and the model card alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from luthier.runs.results import Assessment, Comparison, Retention, TaskScore
+from luthier.runs.wording import Lines, Table
+
+TITLES = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+    "field_f1": "F1 over fields",
+    "number": "The share of right numbers",
+    "tool_calls": "The share of right calls",
+    "chrf": "chrF",
+    "judge": "The share of wins against the expected answer",
+    "token_accuracy": "Token accuracy",
+}
+KINDS = {"json": "JSON", "number": "numbers", "tool_calls": "tool calls", "text": "free text", "tokens": "plain tokens"}
+BASELINES = {
+    "majority": "the commonest answer",
+    "linear": "TF-IDF with a linear model",
+    "prompted": "the starting model with a proper prompt",
+}
+HEADLINES = {
+    "better": "The model got better.",
+    "worse": "The model got worse.",
+    "unclear": "It is unclear whether training helped.",
+    "broken": "The model is broken.",
+}
+DETAILS = {"macro_f1": "macro F1", "parses": "answers that parse", "right_name": "right tool"}
+
+
+def metric_title(task: TaskScore) -> str:
+    return TITLES.get(task["metric"], task["metric"])
+
+
+def score_text(task: TaskScore, score: float | None) -> str:
+    """A user's own metric need not be a share."""
+    return "-" if score is None else f"{score:.1%}" if task["metric"] in TITLES else f"{score:.4g}"
+
+
+def verdict_lines(result: Mapping[str, Any]) -> list[str]:
+    """The headline with its reason, then the other reasons. `result` is a run's, or an evaluation."""
+    if verdict := result.get("verdict"):
+        first, *others = verdict["reasons"]
+        return [f"{HEADLINES[verdict['outcome']]} {first}", *others]
+    before, after = result.get("before"), result.get("after")
+    if not before or not after or before["loss"] is None or after["loss"] is None:
+        return ["Nothing was held out, so there is no before and after."]
+    return [f"Held-out loss went from {before['loss']:.3f} to {after['loss']:.3f}. For a verdict, use luthier eval."]
+
+
+def _with_interval(task: TaskScore, score: float, interval: list[float]) -> str:
+    return f"{score_text(task, score)} ({score_text(task, interval[0])} to {score_text(task, interval[1])})"
+
+
+def _header(task: TaskScore) -> list[str]:
+    return [f"Task: {KINDS.get(task['kind'], task['kind'])}, {task['rows']:,} rows", metric_title(task)]
+
+
+def task_table(assessment: Assessment) -> Table:
+    task = assessment["task"]
+    rows = [["This model", _with_interval(task, task["after"], task["interval"])]]
+    rows += [["The starting model", score_text(task, task["before"])]] if task["before"] is not None else []
+    for baseline in assessment["baselines"]:
+        name = BASELINES[baseline["name"]]
+        rows.append([name[0].upper() + name[1:], score_text(task, baseline["score"])])
+    return _header(task), rows
+
+
+def detail_lines(assessment: Assessment) -> Lines:
+    task: Mapping[str, Any] = assessment["task"]
+    details = [f"{title} {task[key]:.1%}" for key, title in DETAILS.items() if key in task and key != task["metric"]]
+    lines = [("Also", ", ".join(details))] if details else []
+    if kept := assessment.get("retention"):
+        lines.append(("Kept", f"{kept['score']:.0%} agreement with the starting model's answers to general prompts"))
+    return lines
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    task = comparison["task"]
+    rows = [[each["run"], _with_interval(task, each["score"], each["interval"])] for each in comparison["runs"]]
+    return _header(task), rows
+
+
+def retention_table(kept: Retention) -> Table:
+    return ["Prompt", "Before", "After"], [[each["prompt"], each["before"], each["after"]] for each in kept["samples"]]
+
+
+def label_table(task: TaskScore) -> Table:
+    """The weakest label first."""
+    labels = sorted(task.get("per_label", []), key=lambda each: each["f1"])
+    rows = [
+        [x["label"], x["rows"], *(f"{share:.0%}" for share in (x["precision"], x["recall"], x["f1"]))] for x in labels
+    ]
+    return ["Label", "Rows", "Precision", "Recall", "F1"], rows

@@ -1,0 +1,159 @@
+"""The verdict on runs whose true outcome is known."""
+
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+from cli.test_chat import plain_reply
+from exports.test_gguf import llama_cpp  # noqa: F401
+from helpers import assert_same_weights, plain_model, write_jsonl
+
+import luthier
+from luthier import InputError
+from luthier.evaluation.sitting import general_prompts
+
+TEAMS = {"sky": "blue", "sea": "green", "word": "red"}
+FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "question")
+LEARNS = {"method": "full", "steps": 80, "batch_size": 8, "lr": 1e-2, "eval_rows": 40}
+
+
+def rows(count=240, seed=0):
+    choose = random.Random(seed)
+    topics = choose.choices(list(TEAMS), k=count)
+    return [{"prompt": " ".join([*choose.choices(FILLERS, k=6), topic]), "answer": TEAMS[topic]} for topic in topics]
+
+
+@pytest.fixture(scope="module")
+def good(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("good")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LUTHIER_CACHE", str(folder / "cache"))
+        return luthier.train(rows(), model=tiny(), out=folder / "run", set={"runtime.device": "cpu"}, **LEARNS)
+
+
+def test_a_model_that_learnt_is_better_and_its_score_is_plain_transformers(good, cli):
+    result, network = good.result, plain_model(good.output)
+    assert (result["verdict"]["outcome"], result["task"]["kind"], result["task"]["rows"]) == ("better", "labels", 40)
+    assert [each["name"] for each in result["baselines"]] == ["majority", "linear", "prompted"]
+    assert result["retention"]["score"] < 0.2
+    unseen = [*rows(27, seed=1), *({"prompt": f"the {topic}", "answer": "other"} for topic in TEAMS)]
+    right = sum(plain_reply(network, row["prompt"]) == row["answer"] for row in unseen)
+    assert luthier.evaluate(good.path, unseen)["task"]["after"] == pytest.approx(right / 30)
+    screen = cli("watch", good.path)[1].partition("The model got better.")[2]
+    assert 8 < len(screen.splitlines()) < 24
+    assert result["verdict"]["reasons"][0] in (good.path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shuffled_labels_are_never_better(train, seed):
+    shuffled = [row | {"answer": other["answer"]} for row, other in zip(rows(), rows(seed=9 + seed), strict=True)]
+    result = train(shuffled, seed=seed, **LEARNS).result
+    assert result["after"]["loss"] < result["before"]["loss"] / 2
+    assert result["verdict"]["outcome"] in ("unclear", "broken")
+
+
+def test_a_collapsed_model_is_broken(train, good):
+    verdict = train(rows(), model=good.output, **LEARNS | {"lr": 3.0, "steps": 5}).result["verdict"]
+    assert verdict["outcome"] == "broken"
+
+
+def test_a_model_that_unlearnt_is_worse_and_the_winning_baseline_is_named(train, good):
+    swapped = [row | {"answer": {"blue": "red", "red": "blue"}.get(row["answer"], "green")} for row in rows()]
+    held_out = write_jsonl("true.jsonl", rows(40, seed=1))
+    verdict = train(swapped, model=good.output, eval_data=held_out, **LEARNS).result["verdict"]
+    assert verdict["outcome"] == "worse"
+    assert verdict["reasons"][1].startswith("A baseline wins: the starting model with a proper prompt")
+
+
+def test_a_barely_trained_model_is_unclear_and_has_kept_its_ways(train):
+    result = train(rows(), steps=1, lr=1e-7, eval_rows=40).result
+    assert (result["verdict"]["outcome"], result["retention"]["score"]) == ("unclear", 1)
+    assert "TF-IDF" in result["verdict"]["reasons"][1]
+
+
+def test_too_few_rows_are_unclear_and_say_how_many_more(good):
+    report = luthier.evaluate(good.path, rows(5, seed=1))
+    assert (report["task"]["after"], report["verdict"]["outcome"]) == (1, "unclear")
+    assert "About 5 more would settle it" in report["verdict"]["reasons"][0]
+
+
+def test_near_duplicates_and_rows_that_chose_the_checkpoint_are_owned_up_to(train):
+    held_out = write_jsonl(
+        "held.jsonl",
+        [row | {"prompt": row["prompt"].upper()} for row in rows()[:3]] + [{"prompt": "1 2", "answer": "red"}],
+    )
+    result = train(rows(), eval_data=held_out, eval_rows=None, eval_every=2).result
+    assert result["task"]["near_duplicates"] == 3
+    assert "3 of the 4 rows nearly repeat" in (reasons := " ".join(result["verdict"]["reasons"]))
+    assert "also chose the checkpoint" in reasons
+
+
+def test_without_a_hold_out_there_is_no_assessment(train):
+    assert not {"task", "baselines", "retention", "verdict"} & train().result.keys()
+
+
+def test_wrong_labels_head_the_rows_to_check(train):
+    given = rows()
+    for row in given[:8]:
+        row |= {"prompt": f"={row['prompt']}", "answer": "blue" if row["answer"] != "blue" else "red"}
+    run = train(given, eval_data=write_jsonl("held.jsonl", rows(10, seed=1)), eval_rows=None)
+    with (run.path / "rows_to_check.csv").open(newline="") as file:
+        listed = list(csv.DictReader(file))
+    assert {row["prompt"] for row in listed[:8]} == {f"'{row['prompt']}" for row in given[:8]}
+    assert all(row["other_answer"] == TEAMS[row["prompt"].split()[-1]] for row in listed[:8])
+
+
+def test_a_users_metric_is_checked_first_cannot_lose_the_run_and_never_runs_unasked(train):
+    Path("mine.py").write_text("def size(answer, expected): return len(expected)\ndef fails(answer, expected): 1 / 0\n")
+    with pytest.raises(InputError, match="no function other"):
+        train(metric="mine.py:other", out="refused")
+    assert not Path("refused").exists()
+    failed = train(metric="mine.py:fails", eval_rows=4)
+    assert (failed.status, "--metric failed" in " ".join(failed.result["verdict"]["reasons"])) == ("done", True)
+    run = train([{"prompt": f"what is {n}", "answer": "blue"} for n in range(12)], metric="mine.py:size", eval_rows=4)
+    assert (run.result["task"]["metric"], run.result["task"]["after"]) == ("size", 4)
+    Path("mine.py").write_text("raise SystemExit")
+    assert "not run unasked" in luthier.evaluate(run.path)["warnings"][0]
+
+
+def test_replay_keeps_general_answers_and_resumes_exactly(train, crashed, tiny):
+    assert not set(general_prompts("replay")) & set(general_prompts("retention"))
+    options = {"steps": 6, "replay": 0.2, "save_every": 3}
+    whole, cut = train(rows(), **options), crashed(rows(), at={"event": "step", "step": 5}, **options)
+    assert [event["examples"] for event in whole.events("step")] == [5] * 6
+    assert_same_weights(luthier.resume(cut.path).output, whole.output)
+    replayed = write_jsonl(
+        "general.jsonl",
+        [{"prompt": p, "answer": plain_reply(plain_model(tiny()), p, count=2)} for p in general_prompts("replay")[:20]],
+    )
+    runs = [train(rows(), **LEARNS | {"eval_rows": 0, "steps": 30, "replay": share}) for share in (0, 0.5)]
+    forgot, kept = (luthier.evaluate(run.path, replayed, base=False)["loss"] for run in runs)
+    assert kept < forgot
+
+
+def test_compare_tells_runs_apart_only_where_they_differ(good, train, cli):
+    weak = train(rows(), **LEARNS | {"steps": 1, "lr": 1e-6})
+    report = json.loads(cli("compare", weak.path, good.path, "--json")[1])
+    assert [(each["score"], each["is_behind"]) for each in report["runs"]] == [
+        (0, True),
+        (good.result["task"]["after"], False),
+    ]
+    assert (report["settings"]["training.steps"], report["settings"]["optimizer.lr"]) == ([1, 80], [1e-6, 1e-2])
+    assert (
+        "do not tell" in cli("compare", good.path, good.output, "--data", write_jsonl("new.jsonl", rows(20, seed=2)))[1]
+    )
+    with pytest.raises(InputError, match="--data"):
+        luthier.compare(good.path, train(rows(seed=3), eval_rows=20).path)
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_what_ships_is_checked_against_the_runs_answers(good):
+    for form, out, options in (("merged", "merged", {}), ("gguf", "model.gguf", {"quant": "F32"})):
+        report = luthier.export(good.path, form, out, **options)
+        assert (report["same_answers"], report["compared_answers"]) == (20, 20)
+    unseen = [*rows(27, seed=1), *({"prompt": f"the {topic}", "answer": "other"} for topic in TEAMS)]
+    assert (
+        luthier.evaluate("model.gguf", unseen)["task"]["after"] == luthier.evaluate(good.path, unseen)["task"]["after"]
+    )
