@@ -9,9 +9,8 @@ WIDTH, LEFT, RIGHT, TOP, ROW = 720, 290, 60, 44, 28
 
 
 def speeds() -> list[tuple[str, float]]:
-    rows = re.findall(
-        r"^\| `[\w-]+` \| ([^|]+) \|.*? \*\*([\d.]+)x\*\* ", PAGE.read_text(encoding="utf-8"), re.MULTILINE
-    )
+    first_section = PAGE.read_text(encoding="utf-8").split("\n## ")[1]
+    rows = re.findall(r"^\| `[\w-]+` \| ([^|]+) \|.*? \*\*([\d.]+)x\*\* ", first_section, re.MULTILINE)
     return sorted(((label, float(speed)) for label, speed in rows), key=lambda row: -row[1])
 
 

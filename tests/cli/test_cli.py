@@ -13,7 +13,7 @@ def test_train_prints_the_plan_the_progress_and_the_result(cli, tiny, data):
     status, out, err = cli("train", data, "--model", tiny(), "--steps", 3, "--out", "run")
     assert (status, err) == (0, "")
     order = ["prompt: prompt, answer: answer", "trainable", "fp32", "⟦red<|im_end|>⟧", "tokens/s", "step 3/3"]
-    places = [out.index(text) for text in [*order, "Perplexity", "Expected", "run/output", "Next"]]
+    places = [out.index(text) for text in [*order, "Accuracy went", "Loss", "Sample", "run/output", "Next"]]
     assert places == sorted(places)
     assert "\x1b" not in out
 

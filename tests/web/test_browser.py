@@ -183,7 +183,7 @@ def test_from_a_file_to_a_download(page, workspace, train):
         worker.resume()
         press(page, "Resume")
         from_terminal = train(run.recipe, out=workspace / "unbroken", steps=None, batch_size=None, eval_rows=None)
-        expect(progress).to_contain_text("The model got better")
+        expect(progress).to_contain_text("It is unclear whether training helped")
         expect(page.locator("#outcome")).to_contain_text(f"{run.result['after']['loss']:.3f}")
         assert len(run.events("stopped")) == 1
         assert_same_weights(run.output, from_terminal.output)

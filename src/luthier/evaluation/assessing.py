@@ -136,7 +136,7 @@ class Assessor:
                 loss_fall=paired(start.losses, tuned.losses),
                 over_chance=None if by_chance is None else paired(after, by_chance),
                 leads={name: paired(after, scores) for name, scores in baselines.items()},
-                damage=damage(self.questions, start, tuned),
+                damage=damage(self.exam, start, tuned),
             )
             assessment["verdict"] = verdict(findings, caveats)
         return assessment

@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 
-from luthier.evaluation.exam import Question
+from luthier.evaluation.exam import Exam
 from luthier.evaluation.sitting import Sitting
 
 FEWEST_ROWS, MOST_ROWS, NEWLY = 3, 0.5, 0.3
@@ -20,13 +20,14 @@ def is_repetitive(text: str) -> bool:
     return len(end) >= 12 and (has_period or len(zlib.compress(end.encode(errors="replace"))) < 0.25 * len(end))
 
 
-def _shares(questions: Sequence[Question], sitting: Sitting) -> dict[str, float]:
-    rows = list(zip(questions, sitting.answers, sitting.ended, strict=True))
+def _shares(exam: Exam, sitting: Sitting) -> dict[str, float]:
+    rows, labels = list(zip(exam.questions, sitting.answers, sitting.ended, strict=True)), set(exam.labels)
     with_room = [not ended for question, _, ended in rows if question.has_room]
     return {
         "are empty": sum(not answer for _, answer, _ in rows) / len(rows),
         "repeat themselves": sum(is_repetitive(a) and not is_repetitive(q.expected) for q, a, _ in rows) / len(rows),
         "never stop": sum(with_room) / len(with_room) if len(with_room) >= FEWEST_ROWS else 0.0,
+        "are none of the labels": sum(answer not in labels for _, answer, _ in rows) / len(rows) if labels else 0.0,
     }
 
 
@@ -35,11 +36,11 @@ def _commonest(answers: Sequence[str]) -> tuple[str, float]:
     return answer, count / len(answers)
 
 
-def damage(questions: Sequence[Question], start: Sitting, tuned: Sitting) -> str | None:
-    if len(questions) < FEWEST_ROWS:
+def damage(exam: Exam, start: Sitting, tuned: Sitting) -> str | None:
+    if len(questions := exam.questions) < FEWEST_ROWS:
         return None
-    (answer, share), before = _commonest(tuned.answers), _shares(questions, start)
-    for sign, rows in _shares(questions, tuned).items():
+    (answer, share), before = _commonest(tuned.answers), _shares(exam, start)
+    for sign, rows in _shares(exam, tuned).items():
         if rows >= max(MOST_ROWS, before[sign] + NEWLY):
             return f"{rows:.0%} of its answers {sign}" + (f", such as {answer!r:.50}." if answer else ".")
     due = _commonest([each.expected for each in questions])[1]
