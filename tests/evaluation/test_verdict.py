@@ -46,6 +46,16 @@ def test_a_model_that_learnt_is_better_and_its_score_is_plain_transformers(good,
     assert result["verdict"]["reasons"][0] in (good.path / "report.html").read_text()
 
 
+def test_a_start_that_is_far_behind_answers_only_some_rows_and_a_close_one_all(good, train, monkeypatch):
+    monkeypatch.setattr("luthier.evaluation.evaluating.START_SAMPLE", 30)
+    unseen = rows(70, seed=1)
+    sampled, whole = luthier.evaluate(good.path, unseen), luthier.evaluate(good.path, unseen, generate=True)
+    assert (sampled["task"], sampled["verdict"]["outcome"]) == (whole["task"], "better")
+    assert "asked only 30 rows" in sampled["verdict"]["reasons"][-1]
+    close = luthier.evaluate(train(rows(), model=good.output, steps=1, lr=1e-7).path, unseen)
+    assert "asked only" not in " ".join(close["verdict"]["reasons"] + whole["verdict"]["reasons"])
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_shuffled_labels_are_never_better(train, seed):
     shuffled = [row | {"answer": other["answer"]} for row, other in zip(rows(), rows(seed=9 + seed), strict=True)]

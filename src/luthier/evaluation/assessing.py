@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +20,12 @@ from luthier.evaluation.verdict import Findings, verdict
 from luthier.runs.results import Assessment, LabelScore, Retention, TaskScore
 from luthier.runs.verdict_wording import score_text
 
-MOSTLY_FORGOTTEN = 0.25
+MOSTLY_FORGOTTEN, FAR_BEHIND = 0.25, 0.2
+
+
+def _at(scores: RowScores, sitting: Sitting | None) -> RowScores:
+    """The scores of the rows that the sitting answered."""
+    return scores[sitting.places] if sitting and sitting.places else scores
 
 
 def label_scores(expected: Sequence[str], answers: Sequence[str]) -> list[LabelScore]:
@@ -59,7 +65,14 @@ class Assessor:
         return Features(self.exam.precedents, messages) if self.exam.precedents and messages else None
 
     def scores(self, sitting: Sitting) -> RowScores:
-        return self.metric(self.questions, sitting.answers) if self.metric else np.array(sitting.token_accuracies)
+        questions = self.exam.only(sitting.places).questions
+        return self.metric(questions, sitting.answers) if self.metric else np.array(sitting.token_accuracies)
+
+    def is_far_behind(self, start: Sitting, tuned: Sitting) -> bool:
+        """Whether more rows could not bring the start, with or without help in its prompt, near the tuned model."""
+        after = _at(self.scores(tuned), start)
+        tries = [start, *([replace(start, answers=start.prompted)] if start.prompted else [])]
+        return all(paired(after, self.scores(each)).low > FAR_BEHIND for each in tries)
 
     def _baselines(self, start: Sitting | None) -> dict[str, RowScores]:
         if self.metric is None:
@@ -68,9 +81,11 @@ class Assessor:
         answers = {
             "majority": [Counter(known).most_common(1)[0][0]] * len(self.questions),
             "linear": self.features.linear_answers() if self.features and self.exam.labels else [],
-            "prompted": start.prompted if start else [],
         }
-        return {name: self.metric(self.questions, each) for name, each in answers.items() if each}
+        scores = {name: self.metric(self.questions, each) for name, each in answers.items() if each}
+        if start and start.prompted:
+            scores["prompted"] = self.scores(replace(start, answers=start.prompted))
+        return scores
 
     def _by_chance(self, tuned: Sitting) -> RowScores | None:
         """The score of the same answers when they are given to other rows: all that their form is worth."""
@@ -122,20 +137,23 @@ class Assessor:
         assessment: Assessment = {"task": task, "baselines": []}
         if kept:
             assessment["retention"] = kept
-        for name, scores in baselines.items():
-            lead = paired(after, scores)
-            assessment["baselines"].append({"name": name, "score": float(scores.mean()), "lead": [lead.low, lead.high]})
+        leads = {name: paired(_at(after, start if name == "prompted" else None), baselines[name]) for name in baselines}
+        for name, lead in leads.items():
+            score = float(baselines[name].mean())
+            assessment["baselines"].append({"name": name, "score": score, "lead": [lead.low, lead.high]})
         if self.metric is None and self.is_chosen:
             caveats = [*caveats, "--metric has no effect, since these rows have no answers to generate."]
         caveats = [*caveats, *self._caveats(task, after, kept)]
+        if start and start.places:
+            caveats.append(f"The starting model is so far behind that it was asked only {len(start.places)} rows.")
         if start is not None and before is not None:
             by_chance = self._by_chance(tuned)
             findings = Findings(
                 task,
-                gain=paired(after, before),
+                gain=paired(_at(after, start), before),
                 loss_fall=paired(start.losses, tuned.losses),
                 over_chance=None if by_chance is None else paired(after, by_chance),
-                leads={name: paired(after, scores) for name, scores in baselines.items()},
+                leads=leads,
                 damage=damage(self.exam, start, tuned),
             )
             assessment["verdict"] = verdict(findings, caveats)

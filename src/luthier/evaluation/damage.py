@@ -39,7 +39,7 @@ def _commonest(answers: Sequence[str]) -> tuple[str, float]:
 def damage(exam: Exam, start: Sitting, tuned: Sitting) -> str | None:
     if len(questions := exam.questions) < FEWEST_ROWS:
         return None
-    (answer, share), before = _commonest(tuned.answers), _shares(exam, start)
+    (answer, share), before = _commonest(tuned.answers), _shares(exam.only(start.places), start)
     for sign, rows in _shares(exam, tuned).items():
         if rows >= max(MOST_ROWS, before[sign] + NEWLY):
             return f"{rows:.0%} of its answers {sign}" + (f", such as {answer!r:.50}." if answer else ".")

@@ -37,6 +37,7 @@ from luthier.storage import cache_folder, digest, write_atomically, write_json
 
 FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
 COLUMNS = ("prompt", "answer", "format")
+START_SAMPLE = 200
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ class Examination:
     exam: Exam
     generation: Generation | None
     progress: Progress
+    may_sample: bool
+    """Whether a base that is far behind need not answer every row, which would take most of the time."""
 
     def expected(self, example: Example) -> str:
         return mistakes.expected_answer(example, self.target.prompting, self.target.blueprint.vocabulary)
@@ -143,12 +146,21 @@ class Examination:
         more = mistakes.answer_examples(model, self.target.prompting, [examples[at] for at in left], length, count_up)
         return [answer for _, answer in sorted((answers | dict(zip(left, more, strict=True))).items())]
 
-    def judge(self, model: Model, *, is_start: bool) -> Judged:
-        examples, generation, name = self.examples, self.generation, "base model" if is_start else "model"
+    def _sitting(self, model: Model, scores: Scores, tuned: Sitting | None) -> Sitting:
+        examiner = Examiner(model, self.target.prompting, self.progress)
+        if tuned and self.may_sample and len(self.exam.questions) > 2 * START_SAMPLE:
+            some = examiner.sit_some(self.exam, scores, START_SAMPLE)
+            if Assessor(self.exam).is_far_behind(some, tuned):
+                return some
+        return examiner.sit(self.exam, scores, is_start=tuned is not None)
+
+    def judge(self, model: Model, tuned: Sitting | None = None) -> Judged:
+        """The target's model; or, given that one's sitting, its base."""
+        examples, generation, name = self.examples, self.generation, "base model" if tuned else "model"
         count_up = counting(self.progress, f"Scoring the {name}", len(examples))
         scores = score_tokens(model, packer_for(model), singly(examples), progress=count_up)
         summary = scores.summary()
-        sitting = Examiner(model, self.target.prompting, self.progress).sit(self.exam, scores, is_start=is_start)
+        sitting = self._sitting(model, scores, tuned)
         if generation is None:
             return Judged(summary, scores, sitting)
         answers = self._whole_answers(model, sitting, name)
@@ -195,13 +207,13 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     (examples, warnings), generation = examples_for(target, data, progress), wishes.generation
     metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
     exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
-    examination = Examination(target, examples, exam, generation, progress)
+    examination = Examination(target, examples, exam, generation, progress, may_sample=not (generation or metric))
     pattern = generation.pattern if generation else None
     if pattern and (unmatched := sum(not pattern.search(examination.expected(each)) for each in examples)):
         warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
     progress("Loading the model")
     warnings += target.speed_up(max(map(len, examples)), with_base=with_base)
-    tuned, base = examination.judge(target.model, is_start=False), None
+    tuned, base = examination.judge(target.model), None
     progress("Looking at the mistakes")
     analysis = mistakes.Analysis(target.model, target.prompting, examples, tuned.scores, progress)
     names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
@@ -209,7 +221,7 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     report: EvaluationReport = {**tuned.summary, **found, "data": names, "warnings": warnings}
     if with_base:
         with target.base() as model:
-            base = examination.judge(model, is_start=True)
+            base = examination.judge(model, tuned.sitting)
         report["base"] = base.summary
     if generation and generation.save:
         examination.save_answers(generation.save, tuned, base)

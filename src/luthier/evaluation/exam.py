@@ -1,7 +1,7 @@
 """The rows that a model is scored on, the kind of task that they are, and the trained rows to set beside them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,11 +46,18 @@ class Exam:
     precedents: list[Precedent]
     examples: int
     """Of which the questions may be only some."""
+    unasked_labels: tuple[str, ...] = ()
 
     @property
     def labels(self) -> list[str]:
         answers = [each.answer for each in self.precedents] + [each.expected for each in self.questions]
-        return sorted(set(answers)) if self.kind == "labels" else []
+        return sorted({*answers, *self.unasked_labels}) if self.kind == "labels" else []
+
+    def only(self, places: Sequence[int] | None) -> "Exam":
+        """With just the questions at these places, or with all."""
+        if places is None:
+            return self
+        return replace(self, questions=[self.questions[at] for at in places], unasked_labels=tuple(self.labels))
 
     def labels_answered(self, answers: list[str]) -> list[str] | None:
         """The answers, if they are labels and there is one for every example."""

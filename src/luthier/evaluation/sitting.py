@@ -39,6 +39,8 @@ class Sitting:
     general: list[str] = field(default_factory=list)
     prompted: list[str] = field(default_factory=list)
     """Its answers when it is told the labels or shown examples."""
+    places: list[int] | None = None
+    """Among the exam's questions, if it was asked only some."""
 
     def scored(self, scores: Scores) -> "Sitting":
         """With the examples' scores. A loss that is not finite counts as very high."""
@@ -100,8 +102,23 @@ class Examiner:
         answers, ended = [job.text.strip() for job in jobs], [job.finish == "stop" for job in jobs]
         return Sitting(answers, ended, general=[job.text.strip() for job in general])
 
+    def sit_some(self, exam: Exam, scores: Scores, count: int) -> Sitting:
+        """The starting model's sitting of a seeded sample of the questions."""
+        places = sorted(np.random.default_rng(0).permutation(len(exam.questions))[:count].tolist())
+        return replace(self.sit(exam.only(places), scores, is_start=True), places=places)
+
     def sit(self, exam: Exam, scores: Scores, *, is_start: bool) -> Sitting:
         is_chat = self.prompting.style == "chat"
-        sitting = self.answer(exam.questions, self.general_jobs("retention", GENERAL_TOKENS) if is_chat else ())
+        # Where every expected token is the likeliest one, the greedy answer is known without being written.
+        exact = scores.exact
+        unknown = [each for each in exam.questions if not (exact[each.number] and each.has_room)]
+        sitting = self.answer(unknown, self.general_jobs("retention", GENERAL_TOKENS) if is_chat else ())
+        numbers = [each.number for each in unknown]
+        answers, ended = (
+            dict(zip(numbers, sitting.answers, strict=True)),
+            dict(zip(numbers, sitting.ended, strict=True)),
+        )
+        sitting.answers = [answers.get(each.number, each.expected) for each in exam.questions]
+        sitting.ended = [ended.get(each.number, True) for each in exam.questions]
         sitting.prompted = self.prompted(exam) if is_start and exam.questions else []
         return sitting.scored(scores)
