@@ -20,6 +20,8 @@ from luthier.sequences.packs import Indices
 MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
 PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 SHARE_OF_FREE_MEMORY, LENGTH_STEP, SHORT_ROW, FEW_TOKENS = 0.3, 32, 96, 8
+CPU_TOKENS, LIKELY_ANSWER, ROW_STEP = 12_000, 256, 16
+"""Past this many tokens a CPU's step is mostly attention, so more rows would take memory and gain no speed."""
 
 
 def cache_tokens(model: Model) -> int:
@@ -41,6 +43,10 @@ class Row:
     """The most tokens that it can come to have of its own, after those of its prefixes."""
     length: int = 0
     """Those that it has."""
+
+    @property
+    def likely_length(self) -> int:
+        return max(self.length, self.room - max(0, self.job.most_new_tokens - LIKELY_ANSWER))
 
 
 class RunningBatch:
@@ -100,6 +106,9 @@ class RunningBatch:
 
     def _has_room_for(self, row: Row) -> bool:
         rows = [*self.rows, row]
+        may_stop = self.model.device.type == "cpu" and len(self.rows) % ROW_STEP == 0  # Products are padded to these.
+        if may_stop and sum(each.likely_length for each in self.rows) > CPU_TOKENS:
+            return False
         prefixes = {link.prefix for each in rows for link in each.chain}
         own = len(rows) * max(each.room for each in rows)
         return not self.rows or own + sum(prefix.store.length for prefix in prefixes) <= self.cache_tokens
