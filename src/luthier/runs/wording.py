@@ -110,7 +110,8 @@ def worst_table(worst: list[WorstExample]) -> Table:
 def estimate_lines(estimate: Estimate) -> Lines:
     estimated, measured = gigabytes(estimate["memory_estimate_bytes"]), gigabytes(estimate["memory_measured_bytes"])
     scope = ", per process" if estimate["ranks"] > 1 else ""
-    time = f"about {duration(estimate['seconds'])} for the whole run, at {estimate['seconds_per_step']:.3g} s a step"
+    pace = f"{estimate['seconds_per_step']:.3g} s a step"
+    time = f"about {duration(estimate['seconds'])} at {pace}, and then the verdict's answers"
     return [("Memory", f"{estimated} estimated, {measured} measured{scope}"), ("Time", time)]
 
 
