@@ -144,3 +144,25 @@ def test_a_judge_is_asked_in_both_orders(monkeypatch):
 def test_a_local_judge_gives_opposite_scores_when_the_answers_change_places(tiny):
     questions = [Question(0, [], "the sky", expected, 8, True) for expected in ("red", "blue sea")]
     assert metric_named(f"judge:{tiny()}")(questions, ["blue sea", "red"]).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "same", "other"),
+    [("-$5", "-5", "5"), ("\u22125", "-5.0", "5"), ("so 1/2", "0.5", "2"), ("1e5", "100,000", "1"), ("red", "red", "")],
+)
+def test_a_number_is_read_whole(answer, same, other):
+    assert scores("number", (answer, same), (answer, other)) == [1, 0]
+
+
+@pytest.mark.parametrize("form", ["1905-09-{}", "13/09/19{}", "at 10:{}", "AB-{}", "v1.2.{}", "555-01{}"])
+def test_dates_times_and_codes_are_not_scored_by_their_last_digits(form):
+    assert kind_of([form.format(n) for n in range(10, 40)]) == "text"
+
+
+@pytest.mark.parametrize("form", ["-{}", "Total:{}", "x={}.", "It is $1,{}0.", "\\boxed{{{}}}", "**{}.5%**", "#### {}"])
+def test_a_dressed_number_is_still_one(form):
+    assert kind_of([form.format(n) for n in range(10, 40)]) == "number"
+
+
+def test_an_interval_between_shares_stays_within_what_is_possible():
+    assert (paired([1] * 40, [0] * 40).high, paired([0] * 40, [1] * 40).low) == (1, -1)

@@ -12,7 +12,9 @@ from helpers import assert_same_weights, plain_model, write_jsonl
 
 import luthier
 from luthier import InputError
+from luthier.evaluation.run_answers import kept_exam
 from luthier.evaluation.sitting import general_prompts
+from luthier.runs.run import Run
 
 TEAMS = {"sky": "blue", "sea": "green", "word": "red"}
 FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "question")
@@ -167,3 +169,26 @@ def test_what_ships_is_checked_against_the_runs_answers(good):
     assert (
         luthier.evaluate("model.gguf", unseen)["task"]["after"] == luthier.evaluate(good.path, unseen)["task"]["after"]
     )
+
+
+def test_rows_that_were_trained_on_do_not_make_a_model_better(good):
+    trained = [{"prompt": each.message, "answer": each.answer} for each in kept_exam(Run(good.path)).precedents]
+    misjudged = [row | {"answer": random.Random(n).choice(["red", "blue"])} for n, row in enumerate(rows(20, seed=1))]
+    for data in (trained[:60], trained[:60] + misjudged):
+        verdict = luthier.evaluate(good.path, data)["verdict"]
+        assert (verdict["outcome"], "60 of them were trained on" in verdict["reasons"][0]) == ("unclear", True)
+    warnings = luthier.compare([good.path, good.output], data=trained[:60])["warnings"]
+    assert any("was trained on 60 of the 60 rows" in each for each in warnings)
+
+
+@pytest.mark.parametrize("metric", ["number", "tool_calls"])
+def test_a_metric_with_nothing_to_score_is_refused(good, metric):
+    with pytest.raises(InputError, match="none of the expected answers"):
+        luthier.evaluate(good.path, rows(20, seed=1), metric=metric)
+
+
+def test_new_rows_get_the_system_prompt_that_all_trained_rows_had(train):
+    run = train([row | {"system": "Colour:"} for row in rows(20)], steps=1, eval_rows=0)
+    plain = rows(10, seed=1)
+    with_it = [row | {"system": "Colour:"} for row in plain]
+    assert luthier.evaluate(run.path, plain)["loss"] == luthier.evaluate(run.path, with_it)["loss"]

@@ -201,3 +201,30 @@ def test_a_loaded_model_takes_texts_rows_and_conversations(labeller, tiny):
     assert model.predict([]) == []
     with pytest.raises(InputError, match="should be a list"):
         model.predict("the sea")
+
+
+def test_columns_that_only_share_a_name_with_a_system_prompt_or_tools_are_not_shown(labeller):
+    rows = [row | {"system": "Windows", "history": "new customer", "tools": "hammer"} for row in tickets()]
+    report = luthier.predict(labeller.path, write_csv("extra.csv", rows), "extra.jsonl")
+    luthier.predict(labeller.path, write_csv("plain.csv", tickets()), "plain.jsonl")
+    assert [row["confidence"] for row in read("extra.jsonl")] == [row["confidence"] for row in read("plain.jsonl")]
+    assert any("not shown system or history or tools" in each for each in report["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("gaps.csv", 'body\nsky\n\n""\nsea\n\n', "2 empty lines"),
+        ("gaps.txt", "sky\n\nsea\n\n", "1 empty line"),
+        ("list.csv", "1 sky\n2 sea\n3 the\n", "'1 sky' is read as the column's name"),
+    ],
+)
+def test_lines_that_get_no_answer_are_named(labeller, name, text, said):
+    Path(name).write_text(text)
+    report = luthier.predict(labeller.path, name, "out.csv")
+    assert (report["rows"], sum(said in each for each in report["warnings"])) == (2, 1)
+
+
+def test_a_file_of_answers_alone_is_refused(labeller):
+    with pytest.raises(InputError, match="the one with the answers"):
+        luthier.predict(labeller.path, write_csv("teams.csv", [{"team": "red"}]), "out.csv")

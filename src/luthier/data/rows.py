@@ -42,6 +42,8 @@ class TrainedColumns(NamedTuple):
     answer: str | None = None
     labels: Mapping[str, str] = {}
     """By column: the letter that an option is listed under, or the template's variable that it fills."""
+    extras: Sequence[str] | None = None
+    """Those with a system prompt, earlier exchanges or tools, if that is known."""
 
 
 class TypedNumber(float):
@@ -84,6 +86,8 @@ class Tally:
     shapes: list[tuple[str, str]] = field(default_factory=list)
     """The name and description of each shape met."""
     has_unused_columns: bool = False
+    empty_lines: int = 0
+    """Above or between rows. They matter only where an output should line up with its input."""
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
     """Of the first file, if it is read as prompts and answers."""
     system_prompts: list[str | None] = field(default_factory=list)

@@ -15,7 +15,7 @@ from luthier.evaluation.linear import Features
 from luthier.evaluation.metrics import Metric, metric_named
 from luthier.evaluation.reading import fields_of
 from luthier.evaluation.sitting import Sitting, general_prompts
-from luthier.evaluation.statistics import RowScores, interval, paired
+from luthier.evaluation.statistics import Difference, RowScores, interval, paired
 from luthier.evaluation.verdict import Findings, verdict
 from luthier.runs.results import Assessment, LabelScore, Retention, TaskScore
 from luthier.runs.verdict_wording import score_text
@@ -58,6 +58,8 @@ class Assessor:
     def __init__(self, exam: Exam, metric: Metric | None = None) -> None:
         self.exam, self.questions, self.is_chosen = exam, exam.questions, metric is not None
         self.metric = (metric or metric_named(metrics.USUAL[exam.kind])) if exam.questions else None
+        if metric and exam.questions:
+            metric.require_something_to_score(exam.questions)
 
     @cached_property
     def features(self) -> Features | None:
@@ -94,6 +96,13 @@ class Assessor:
         random, answers = np.random.default_rng(0), np.array(tuned.answers, object)
         tries = 8 if self.metric.name in metrics.BUILT_IN else 1
         return np.mean([self.metric(self.questions, random.permutation(answers).tolist()) for _ in range(tries)], 0)
+
+    def _when_new(self, after: RowScores, by_chance: RowScores | None) -> Difference | None:
+        """The lead over chance on the rows that were not trained on, if some were."""
+        are_new = ~np.array(self.exam.were_trained(), bool)
+        if by_chance is None or are_new.all():
+            return None
+        return paired(after[are_new], by_chance[are_new]) if are_new.any() else Difference(0, 0, 0, rows=0)
 
     def _details(self, tuned: Sitting) -> TaskScore:
         answers, expected = tuned.answers, [each.expected for each in self.questions]
@@ -153,6 +162,7 @@ class Assessor:
                 gain=paired(_at(after, start), before),
                 loss_fall=paired(start.losses, tuned.losses),
                 over_chance=None if by_chance is None else paired(after, by_chance),
+                over_chance_when_new=self._when_new(after, by_chance),
                 leads=leads,
                 damage=damage(self.exam, start, tuned),
             )

@@ -84,14 +84,20 @@ def compare_targets(
         recipes.append(target.run.recipe if target.run else None)
         sat.append((exam, sitting))
         warnings += said
+        if trained := sum(exam.were_trained()):
+            rows_seen = f"{trained:,} of the {len(exam.questions):,} rows"
+            warnings.append(f"{names[-1]} was trained on {rows_seen}, so its score is too high for new ones.")
     rows, first = [_rows(*each) for each in sat], sat[0][0]
     common = [key for key in rows[0] if all(key in others for others in rows)]
     if len(common) < min(FEWEST_ROWS, *map(len, rows)) or (first.kind == "tokens" and not data.sources):
+        if data.sources:
+            cause = "These runs read the data in different ways, so that they were not asked the same."
+            raise InputError(cause=cause, fix="Name its columns, with --prompt and --answer.")
         cause = "These runs cannot be compared on their held-out rows, since too few are known to be the same."
         raise InputError(cause=cause, fix="Name rows that none was trained on, with --data FILE.")
     if len(common) < max(map(len, rows)):
         warnings.append(f"The runs were asked different rows, so only the {len(common):,} that they share count.")
-    metric = metric or Assessor(first).metric
+    metric = Assessor(first, metric).metric or metric
     scores: list[RowScores] = []
     for (exam, sitting), places in zip(sat, rows, strict=True):
         own = [places[key] for key in common]

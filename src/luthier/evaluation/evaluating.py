@@ -67,6 +67,8 @@ def _as_in_training(target: Target, given: Data) -> list[Data]:
     """The settings to try: with the run's column names, then without. What the user gave wins."""
     trained = split_stages(target.run.recipe)[-1].data if target.run else Data(system=target.prompting.system)
     inherited = {key: getattr(trained, key) for key in FROM_THE_RUN if key not in given.model_fields_set}
+    if "system" in inherited and target.prompting.system is not None:  # It may have come from the trained rows.
+        inherited["system"] = target.prompting.system
     if "max_length" in given.model_fields_set:
         inherited.pop("text_length", None)
     if target.prompting.template and not given.template:
@@ -207,6 +209,8 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     (examples, warnings), generation = examples_for(target, data, progress), wishes.generation
     metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
     exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
+    if metric and exam.questions:
+        metric.require_something_to_score(exam.questions)
     examination = Examination(target, examples, exam, generation, progress, may_sample=not (generation or metric))
     pattern = generation.pattern if generation else None
     if pattern and (unmatched := sum(not pattern.search(examination.expected(each)) for each in examples)):

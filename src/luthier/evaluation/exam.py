@@ -53,6 +53,11 @@ class Exam:
         answers = [each.answer for each in self.precedents] + [each.expected for each in self.questions]
         return sorted({*answers, *self.unasked_labels}) if self.kind == "labels" else []
 
+    def were_trained(self) -> list[bool]:
+        """Whether each question is a trained row, word for word."""
+        trained = set(self.precedents)
+        return [Precedent(each.message, each.expected) in trained for each in self.questions]
+
     def only(self, places: Sequence[int] | None) -> "Exam":
         """With just the questions at these places, or with all."""
         if places is None:

@@ -27,6 +27,14 @@ class Metric(NamedTuple):
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> RowScores:
         return np.array(self.score_rows(questions, answers), float)
 
+    def require_something_to_score(self, questions: Sequence[Question]) -> None:
+        """Or every model would get full marks."""
+        expected, place = [each.expected for each in questions], f"--metric {self.name}"
+        if self.score_rows is BUILT_IN["number"] and all(final_number(each) is None for each in expected):
+            raise InputError(place, "none of the expected answers has a number.", "Leave it out.", key="eval.metric")
+        if self.score_rows is BUILT_IN["tool_calls"] and not any(map(calls_in, expected)):
+            raise InputError(place, "none of the expected answers calls a tool.", "Leave it out.", key="eval.metric")
+
 
 def row_by_row(score: Callable[[str, str], float]) -> ScoreRows:
     return lambda questions, answers: [score(a, q.expected) for q, a in zip(questions, answers, strict=True)]
@@ -40,7 +48,8 @@ def field_f1(answer: str, expected: str) -> float:
 
 
 def same_number(answer: str, expected: str) -> float:
-    return final_number(answer) == final_number(expected)
+    wanted = final_number(expected)
+    return answer == expected if wanted is None else final_number(answer) == wanted
 
 
 def same_calls(answer: str, expected: str) -> float:

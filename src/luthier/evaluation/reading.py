@@ -8,7 +8,12 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-NUMBER = re.compile(r"(?<![\w.])-?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
+NUMBER = re.compile(
+    r"""(?<![\w.]) (?P<minus>[-\u2212])? [$€£]?
+    (?P<amount> (?:\d{1,3}(?:,\d{3})+(?!\d) | \d+) (?:\.\d+)? | \.\d+ )
+    (?: (?P<exponent>[eE][-+]?\d{1,3}) (?!\w) | /(?P<divisor>[1-9]\d*) (?!\.?\d) )?""",
+    re.VERBOSE,
+)
 CALL_START = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 Fields = Counter[tuple[tuple[str, ...], str]]
 
@@ -48,10 +53,16 @@ def calls_in(text: str) -> list[tuple[str, Fields]]:
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after a "####", or else the last one. 1,000 and 1000.0 are equal."""
+    """The first number after a "####", or else the last one. 1,000 and 1000.0 are equal, as are 1/2 and .5."""
     numbers = NUMBER.findall(text.partition("####")[2])[:1] or NUMBER.findall(text)[-1:]
-    return Decimal(numbers[0].replace(",", "")) if numbers else None
+    if not numbers:
+        return None
+    minus, amount, exponent, divisor = numbers[0]
+    value = Decimal(("-" if minus else "") + amount.replace(",", "") + exponent)
+    return value / Decimal(divisor) if divisor else value
 
 
 def ends_in_number(text: str) -> bool:
-    return bool(re.search(r"\d[\s.%)}*$]{0,4}$", text)) and final_number(text) is not None
+    """Not in a date, a time or a code, of which the last digits would say little."""
+    last_word = re.split(r"[\s=#({*]|:(?<!\d:)", text.rstrip(" \n.%)}*$"))[-1]
+    return NUMBER.fullmatch(last_word.removeprefix("\\")) is not None

@@ -64,4 +64,6 @@ def paired(first: ArrayLike, second: ArrayLike) -> Difference:
     typical = squares / np.count_nonzero(differences) if squares else 1.0
     centre = float(differences.sum()) / (rows + 2)
     spread = _quantile(rows) * math.sqrt(max((squares + typical) / (rows + 2) - centre**2, 0) / (rows + 2))
-    return Difference(float(differences.mean()), centre - spread, centre + spread, rows)
+    scores = np.append(first, second)
+    most = 1.0 if scores.min() >= 0 and scores.max() <= 1 else math.inf
+    return Difference(float(differences.mean()), max(centre - spread, -most), min(centre + spread, most), rows)

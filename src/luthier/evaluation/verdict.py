@@ -23,6 +23,8 @@ class Findings(NamedTuple):
     gain: Difference
     loss_fall: Difference
     over_chance: Difference | None
+    over_chance_when_new: Difference | None
+    """On the other rows, if some were trained on."""
     leads: Mapping[str, Difference]
     damage: str | None
 
@@ -64,6 +66,10 @@ def _outcome(findings: Findings) -> tuple[Outcome, str]:
     if lead := _only_the_form(findings):
         doubt = "but answers in the right form would do about as well by chance"
         return "unclear", f"{change}, {doubt}. {_to_settle(lead) if lead.mean > 0.05 else NEXT_STEPS['majority']}"
+    if (new := findings.over_chance_when_new) and not new.is_gain:
+        trained = f"{task['rows'] - new.rows:,} of them were trained on"
+        others = ", and the others do not show it to beat chance" if new.rows else ""
+        return "unclear", f"{change}, but {trained}{others}. Score it on new rows."
     return "better", f"{change}."
 
 

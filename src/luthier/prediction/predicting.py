@@ -17,7 +17,7 @@ from luthier.data.rows import Row, Tally
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.sources.files import find_files
 from luthier.data.sources.slices import sliced
-from luthier.display import Progress, duration, short_path
+from luthier.display import Progress, counted, duration, short_path
 from luthier.errors import InputError
 from luthier.generation.responder import Responder
 from luthier.prediction.answering import COLUMNS, kept_names, predictions, report_outcome
@@ -127,6 +127,8 @@ def predict_file(
     if out.suffix.lower() == ".xlsx" and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
         cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(COLUMNS):,} columns."
         raise InputError(f"--out {short_path(out)}", cause, "Write .csv or .parquet.")
+    if tally.empty_lines:
+        tally.warn(f"The output leaves out the input's {counted(tally.empty_lines, 'empty line')}, so rows move up.")
     for column in (each for each in names if names[each] != each):
         tally.warn(f"The input's own column {column} is kept as {names[column]}.")
     if responder.labels and max_new_tokens < responder.labels.longest:

@@ -1,6 +1,6 @@
 """Rows to answer, each with the tokens of its prompt or the reason why it has none."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
@@ -10,13 +10,15 @@ from luthier.data.corpus.parsing import EVIDENCE_ROWS
 from luthier.data.corpus.prompts import prompt_shape
 from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation
+from luthier.data.shapes.names import is_known_name, plain_name
 from luthier.data.shapes.paths import opened_along
-from luthier.data.shapes.shape import Evidence, Fields
+from luthier.data.shapes.shape import Evidence, Fields, Shape
 from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.errors import InputError
 from luthier.generation.target import Target
 from luthier.recipe.schema import Data
 
+TABLES = (".csv", ".tsv", ".xlsx")
 ReadPrompt = Callable[[Fields, Tally], list[int]]
 
 
@@ -24,6 +26,14 @@ class Question(NamedTuple):
     row: Row
     prompt: list[int]
     problem: str = ""
+
+
+def _without(evidence: Evidence, columns: Sequence[str]) -> Evidence:
+    return replace(evidence, rows=[{key: row[key] for key in row if key not in columns} for row in evidence.rows])
+
+
+def _is_among(column: str, columns: Sequence[str]) -> bool:
+    return plain_name(column) in map(plain_name, columns)
 
 
 class Questioner:
@@ -59,9 +69,30 @@ class Questioner:
         else:
             answer = self.trained.answer
             hidden = evidence.find(answer) if answer and not answer.isdecimal() else []
-        if not hidden or len(evidence.columns) == 1 or self.settings.prompt:
+        if not hidden or self.settings.prompt:
             return evidence
-        return replace(evidence, rows=[{key: row[key] for key in row if key not in hidden} for row in evidence.rows])
+        if len(evidence.columns) == 1:
+            cause = f"its only column, {hidden[0]}, is the one with the answers."
+            raise InputError(evidence.file, cause, "If it does hold prompts, name it with --prompt.")
+        return _without(evidence, hidden)
+
+    def _shape(self, evidence: Evidence, columns: TrainedColumns) -> Shape:
+        """A column called system or tools may be about something else, so it counts only as it did in training."""
+        shape, trained = prompt_shape(evidence, columns), self.trained.extras
+        found = shape.trained.extras or ()
+        if trained is not None and (unknown := [each for each in found if not _is_among(each, trained)]):
+            self.tally.warn(f"The model is not shown {' or '.join(unknown)}, since it was trained without.")
+            shape = prompt_shape(_without(evidence, unknown), columns)
+        if shape.trained.extras:
+            self.tally.warn(f"The model is also shown each row's {' and '.join(shape.trained.extras)}.")
+        return shape
+
+    def _doubt_header(self, evidence: Evidence) -> None:
+        """Nothing tells the top of a list of short prompts from a column's name."""
+        name, *others = evidence.columns or ["1"]
+        is_chosen = self.settings.prompt or self.settings.header is not None or _is_among(name, self.trained.prompts)
+        if not (others or is_chosen or is_known_name(name) or name.isdecimal()) and evidence.file.endswith(TABLES):
+            self.tally.warn(f"{name!r:.60} is read as the column's name. If it is a row: --set data.header=false")
 
     def _template_reader(self, evidence: Evidence, columns: TrainedColumns) -> ReadPrompt:
         template, system = self.prompting.template, self.prompting.system
@@ -79,10 +110,11 @@ class Questioner:
         return read
 
     def _reader(self, evidence: Evidence) -> ReadPrompt:
+        self._doubt_header(evidence)
         columns, evidence = self._as_trained(evidence), self._without_answers(evidence)
         if self.prompting.template:
             return self._template_reader(evidence, columns)
-        shape = prompt_shape(evidence, columns)
+        shape = self._shape(evidence, columns)
         self.prompt_columns = list(shape.trained.prompts)
         for remark in shape.remarks:
             self.tally.warn(remark)

@@ -25,11 +25,12 @@ def prompt_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         yield from read_rows(file, settings, tally)
         return
     with file.open_text(settings.encoding, tally) as text:
-        yield from (
-            Row(f"{file.name}, line {number}", {"prompt": line.rstrip("\n")})
-            for number, line in enumerate(text, 1)
-            if line.strip()
-        )
+        previous = 0
+        for number, line in enumerate(text, 1):
+            if line.strip():
+                tally.empty_lines += number - previous - 1
+                previous = number
+                yield Row(f"{file.name}, line {number}", {"prompt": line.rstrip("\n")})
 
 
 def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
@@ -62,7 +63,8 @@ def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None) -> Sha
         return [extras.around(turns, fields, tally)]
 
     used = [column for column in extras.columns if column != extras.reasoning]
-    return Shape("prompts", f"prompt: {' + '.join(prompts)}", used, convert, remarks, TrainedColumns(prompts))
+    chosen = TrainedColumns(prompts, extras=extras.before_the_prompt)
+    return Shape("prompts", f"prompt: {' + '.join(prompts)}", used, convert, remarks, chosen)
 
 
 def read_prompts(settings: Data, vocabulary: Vocabulary, tally: Tally) -> list[Conversation]:

@@ -97,11 +97,22 @@ def _column_names(line: Line) -> list[str]:
     return names
 
 
+def _without_empty(lines: Iterator[Line], tally: Tally) -> Iterator[Line]:
+    passed = 0
+    for line in lines:
+        if line.filled or line.problem:
+            tally.empty_lines += passed
+            passed = 0
+            yield line
+        else:
+            passed += 1
+
+
 def table_rows(
     lines: Iterator[Line], name: str, settings: Data, tally: Tally, *, ragged: bool = False
 ) -> Iterator[Row]:
     """Rows by column name. The columns of a table without a header are called 1, 2 and so on."""
-    lines = (line for line in lines if line.filled or line.problem)
+    lines = _without_empty(lines, tally)
     top = list(islice(lines, LINES_COMPARED_WITH_HEADER))
     if not top:
         return

@@ -44,6 +44,10 @@ class RowExtras:
         self.columns = [*taken, self.system, self.history, self.tools, self.reasoning]
         self.system_text, self.reads_tags = evidence.settings.system, evidence.settings.checks_values
 
+    @property
+    def before_the_prompt(self) -> list[str]:
+        return [column for column in (self.system, self.history, self.tools) if column]
+
     def conversation(self, turns: list[Turn], fields: Fields, tally: Tally) -> Conversation:
         """A conversation to train on."""
         if not any(turn.is_trained for turn in turns):
@@ -245,7 +249,7 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
 
     name = "alpaca" if "instruction" in map(plain_name, pair.prompts) else "prompt-answer"
     description = f"prompt: {' + '.join(pair.prompts)}, answer: {pair.answer}"
-    trained = TrainedColumns(pair.prompts, pair.answer, dict(pair.labels))
+    trained = TrainedColumns(pair.prompts, pair.answer, dict(pair.labels), extras.before_the_prompt)
     return Shape(name, description, extras.columns, convert, pair.remarks, trained)
 
 
