@@ -159,7 +159,7 @@ def test_a_pickle_is_never_run():
         ("a.json", '[\n{"q": "1", "a": "2"},\n{"q": "1", "a": "2"}\n', "line 4: the file ends inside the list"),
         ("a.json", '[\n{"q": "1", "a": "2"},\n{"q": 1 2}]', "line 3: is not valid JSON"),
         ("a.jsonl", lambda: json.dumps({"text": "x" * MAX_ROW_CHARACTERS}), "longer than the limit"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.parquet", "text", "cannot be read as .parquet"),
         ("a.xlsx", "text", "cannot be read as .xlsx"),
         ("a.csv", "", "has no rows"),
