@@ -58,7 +58,7 @@ class Assessor:
     def __init__(self, exam: Exam, metric: Metric | None = None) -> None:
         self.exam, self.questions, self.is_chosen = exam, exam.questions, metric is not None
         self.metric = (metric or metric_named(metrics.USUAL[exam.kind])) if exam.questions else None
-        if metric and exam.questions:
+        if metric:
             metric.require_something_to_score(exam.questions)
 
     @cached_property

@@ -97,7 +97,9 @@ def compare_targets(
         raise InputError(cause=cause, fix="Name rows that none was trained on, with --data FILE.")
     if len(common) < max(map(len, rows)):
         warnings.append(f"The runs were asked different rows, so only the {len(common):,} that they share count.")
-    metric = Assessor(first, metric).metric or metric
+    if metric:
+        metric.require_something_to_score(first.questions)
+    metric = metric or Assessor(first).metric
     scores: list[RowScores] = []
     for (exam, sitting), places in zip(sat, rows, strict=True):
         own = [places[key] for key in common]

@@ -209,7 +209,7 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     (examples, warnings), generation = examples_for(target, data, progress), wishes.generation
     metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
     exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
-    if metric and exam.questions:
+    if metric:
         metric.require_something_to_score(exam.questions)
     examination = Examination(target, examples, exam, generation, progress, may_sample=not (generation or metric))
     pattern = generation.pattern if generation else None

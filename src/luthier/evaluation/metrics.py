@@ -29,6 +29,8 @@ class Metric(NamedTuple):
 
     def require_something_to_score(self, questions: Sequence[Question]) -> None:
         """Or every model would get full marks."""
+        if not questions:
+            return
         expected, place = [each.expected for each in questions], f"--metric {self.name}"
         if self.score_rows is BUILT_IN["number"] and all(final_number(each) is None for each in expected):
             raise InputError(place, "none of the expected answers has a number.", "Leave it out.", key="eval.metric")

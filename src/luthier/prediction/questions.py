@@ -89,9 +89,11 @@ class Questioner:
 
     def _doubt_header(self, evidence: Evidence) -> None:
         """Nothing tells the top of a list of short prompts from a column's name."""
-        name, *others = evidence.columns or ["1"]
+        if len(evidence.columns) != 1 or not evidence.file.endswith(TABLES):
+            return
+        name = evidence.columns[0]
         is_chosen = self.settings.prompt or self.settings.header is not None or _is_among(name, self.trained.prompts)
-        if not (others or is_chosen or is_known_name(name) or name.isdecimal()) and evidence.file.endswith(TABLES):
+        if not (is_chosen or is_known_name(name) or name.isdecimal()):
             self.tally.warn(f"{name!r:.60} is read as the column's name. If it is a row: --set data.header=false")
 
     def _template_reader(self, evidence: Evidence, columns: TrainedColumns) -> ReadPrompt:

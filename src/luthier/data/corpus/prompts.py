@@ -8,6 +8,7 @@ from luthier.data.corpus.preparing import with_sources
 from luthier.data.corpus.stored import for_source
 from luthier.data.readers.any_file import read_rows, reader_of
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.tables import Line, without_empty
 from luthier.data.readers.text import read_text
 from luthier.data.rows import Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation, Sample
@@ -25,12 +26,9 @@ def prompt_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         yield from read_rows(file, settings, tally)
         return
     with file.open_text(settings.encoding, tally) as text:
-        previous = 0
-        for number, line in enumerate(text, 1):
-            if line.strip():
-                tally.empty_lines += number - previous - 1
-                previous = number
-                yield Row(f"{file.name}, line {number}", {"prompt": line.rstrip("\n")})
+        lines = (Line(f"{file.name}, line {number}", [line.rstrip("\n")]) for number, line in enumerate(text, 1))
+        for line in without_empty(lines, tally):
+            yield Row(line.place, {"prompt": line.cells[0]})
 
 
 def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:

@@ -97,7 +97,8 @@ def _column_names(line: Line) -> list[str]:
     return names
 
 
-def _without_empty(lines: Iterator[Line], tally: Tally) -> Iterator[Line]:
+def without_empty(lines: Iterator[Line], tally: Tally) -> Iterator[Line]:
+    """The lines that hold something. Empty ones are counted, except at the end."""
     passed = 0
     for line in lines:
         if line.filled or line.problem:
@@ -112,7 +113,7 @@ def table_rows(
     lines: Iterator[Line], name: str, settings: Data, tally: Tally, *, ragged: bool = False
 ) -> Iterator[Row]:
     """Rows by column name. The columns of a table without a header are called 1, 2 and so on."""
-    lines = _without_empty(lines, tally)
+    lines = without_empty(lines, tally)
     top = list(islice(lines, LINES_COMPARED_WITH_HEADER))
     if not top:
         return
