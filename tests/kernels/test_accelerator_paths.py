@@ -1,7 +1,5 @@
 """What is built for GPUs, as far as a CPU can run it. The tests marked gpu run the real kernels."""
 
-import inspect
-import threading
 from functools import partial
 
 import numpy as np
@@ -11,17 +9,19 @@ from helpers import assert_same_weights, plain_loss
 from hypothesis import given
 from hypothesis import strategies as st
 from sequences.test_packs import STEPS
-from steps import accumulator, assert_matches, awkward_examples, example, example_losses, load
-from torch.nn.attention import varlen
+from steps import accumulator, assert_matches, awkward_examples, example, example_losses, load, take_gradients
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from luthier.kernels import flex
+from luthier.kernels import flex, varlen
 from luthier.kernels.table import TABLE
 from luthier.kernels.tree import Tree
+from luthier.kernels.tree_attention import blockwise_attention
+from luthier.model import graphs
 from luthier.model.work import lay_out
 from luthier.sequences.group import singly
 from luthier.sequences.packs import tree_packs
-from luthier.training import prefetch
+from luthier.training import loop
 
 RANDOM = np.random.default_rng(0)
 UNRELATED = [example([1, row, *RANDOM.integers(0, 300, size)]) for row, size in enumerate((150, 40, 200))]
@@ -56,59 +56,104 @@ def test_the_tree_mask_through_flex_attention(tiny, monkeypatch, architecture):
 
 @pytest.fixture
 def varlen_calls(monkeypatch):
-    """The kernel exists only on CUDA. This does what its documentation says, and takes only its arguments."""
-    signature, calls = inspect.signature(varlen.varlen_attn), []
+    """The kernel exists only on CUDA. This does what FlashAttention's documentation says."""
+    calls = []
 
-    def row_by_row(*arguments, **options):
-        given = signature.bind(*arguments, **options).arguments
-        edges, (before, after), outputs = given["cu_seq_q"], given["window_size"], []
-        assert (edges.dtype, given["max_q"], after) == (torch.int32, edges.diff().max(), 0)
-        for row in zip(*(given[name].split(edges.diff().tolist()) for name in ("query", "key", "value")), strict=True):
-            mask = torch.ones(len(row[0]), len(row[0]), dtype=torch.bool).tril().triu(-before if before >= 0 else -999)
-            output = torch.nn.functional.scaled_dot_product_attention(
-                *(each.transpose(0, 1) for each in row), mask, scale=given["scale"], enable_gqa=given["enable_gqa"]
-            )
-            outputs.append(output.transpose(0, 1))
-        calls.append(len(outputs))
-        return torch.cat(outputs)
+    def by_sequence(query, key, value, query_edges, key_edges, most_queries, most_keys, **options):
+        counts, reach, outputs = (
+            [query_edges.diff().tolist(), key_edges.diff().tolist()],
+            options["window_size_left"],
+            [],
+        )
+        assert (query_edges.dtype, options["window_size_right"], options["causal"]) == (torch.int32, 0, reach < 0)
+        assert most_queries >= max(counts[0]) and most_keys >= max(counts[1])
+        for row in zip(
+            query.split(counts[0]), *(each[: key_edges[-1]].split(counts[1]) for each in (key, value)), strict=True
+        ):
+            behind = torch.arange(len(row[1]))[len(row[1]) - len(row[0]) :, None] - torch.arange(len(row[1]))
+            mask = (behind >= 0) & (behind <= (reach if reach >= 0 else 999))
+            heads_first = (each.transpose(0, 1) for each in row)
+            outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=options["scale"], enable_gqa=True))
+        return torch.cat(outputs, 1).transpose(0, 1).contiguous()
 
-    monkeypatch.setattr(varlen, "varlen_attn", row_by_row)
+    def forward(*arguments, **options):
+        calls.append(len(arguments[3]) - 1)
+        return by_sequence(*arguments, **options), *torch.zeros(3)
+
+    @torch.enable_grad()
+    def backward(grad, *arguments, **options):
+        inputs = [each.detach().requires_grad_() for each in arguments[:3]]
+        return torch.autograd.grad(by_sequence(*inputs, *arguments[5:], **options), inputs, grad)
+
+    monkeypatch.setattr(varlen, "flash_forward", forward)
+    monkeypatch.setattr(varlen, "flash_backward", backward)
     return calls
 
 
+@pytest.mark.parametrize(("most_keys", "branches"), [(10_000, [3, 3]), (400, [1, 2, 1, 2])])
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_rows_that_share_nothing_go_to_the_variable_length_kernel(tiny, varlen_calls, architecture):
+def test_branches_are_the_variable_length_kernels_sequences(
+    tiny, monkeypatch, varlen_calls, architecture, most_keys, branches
+):
+    monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", most_keys)
     model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
     model.use(model.paths._replace(varlen=True))
     assert_matches(model, reference, RELATED)
-    assert not varlen_calls
-    assert_matches(model, reference, UNRELATED)
-    assert varlen_calls == [3, 3]
+    assert varlen_calls == branches
+    for examples in (UNRELATED, awkward_examples()):
+        assert_matches(model, reference, examples)
 
 
-def test_the_probe_drops_a_kernel_that_fails_and_keeps_one_that_works(tiny, monkeypatch, varlen_calls):
-    for name in ("flex", "varlen"):
-        monkeypatch.setitem(TABLE, name, TABLE[name]._replace(applies=lambda _: True))
+@pytest.mark.parametrize(("name", "works"), [("varlen", True), ("flex", False)])
+def test_the_probe_drops_a_kernel_that_fails_and_keeps_one_that_works(tiny, monkeypatch, varlen_calls, name, works):
+    monkeypatch.setitem(TABLE, name, TABLE[name]._replace(applies=lambda _: True))
     model, reference, notices = load(tiny())
-    assert (model.paths.flex, model.paths.varlen, len(notices)) == (False, True, 1)
-    assert "FlexAttention is off" in notices[0]
+    assert getattr(model.paths, name) == works
+    assert [notice.startswith("FlexAttention is off") for notice in notices] == ([] if works else [True])
     assert_matches(model, reference, awkward_examples())
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
+def test_padding_a_pack_to_a_graphs_shapes_changes_nothing(tiny, monkeypatch, varlen_calls, architecture):
+    model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
+    model.use(model.paths._replace(varlen=True, graphs=True))
+    other = [example(RANDOM.integers(0, 300, size)) for size in (60, 2, 50)]
+    inputs = graphs.FixedInputs(graphs.pad(tree_packs(other, 1000)[0], model.device), varlen.Room(12, 400, 100))
+
+    def through_the_buffer(batch):
+        inputs.fill(graphs.pad(batch.pack, model.device))
+        return model._layers(inputs.read())[0]
+
+    monkeypatch.setattr(model, "_replayed", through_the_buffer)
+    assert assert_matches(model, reference, awkward_examples())["computed_tokens"] < 128
+    assert set(varlen_calls) == {12}
+
+
+@given(st.integers(1, 100_000))
+def test_a_pack_is_padded_by_an_eighth_at_most(tokens):
+    assert tokens <= graphs.padded_size(tokens) < max(tokens + 64, tokens * 9 / 8)
+
+
+def test_the_probe_keeps_no_more_activations_than_the_run(tiny, monkeypatch, varlen_calls):
+    monkeypatch.setitem(TABLE, "varlen", TABLE["varlen"]._replace(applies=lambda _: True))
+    model, _, notices = load(tiny(), **{"runtime.activation_checkpointing": True})
+    assert (len(varlen_calls), notices, model.training) == (4, [], False)  # Each of two layers ran twice.
+
+
 def test_compiled_blocks_change_nothing_and_serve_every_pack(tiny, monkeypatch):
-    graphs = []
+    traced = []
 
     def note(graph, inputs):
-        graphs.append(graph)
+        traced.append(graph)
         return graph
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=note))  # The real one takes a minute.
     model, reference, notices = load(tiny(), **{"runtime.compile": True})
     assert (model.paths.compiled, notices) == (True, [])
     assert_matches(model, reference, awkward_examples())
-    count = len(graphs)
+    count = len(traced)
     assert_matches(model, reference, RELATED)
-    assert 0 < count == len(graphs)
+    assert 0 < count == len(traced)
 
 
 def run_packs(model, examples, scale):
@@ -134,14 +179,13 @@ def test_a_step_reads_nothing_back_from_the_device(tiny, method):
 
 
 def test_packing_ahead_changes_nothing(train, monkeypatch):
-    options, threads = {"steps": 14, "stream": True, "set": {"lora.dropout": 0.1}}, set()
+    options, laid_out, ahead = {"steps": 14, "stream": True, "set": {"lora.dropout": 0.1}}, [], []
     plain = train(**options)
-    monkeypatch.setattr(prefetch, "AHEAD_ON", ("cpu",))
-    monkeypatch.setattr(
-        "luthier.training.step.lay_out", lambda *given: threads.add(threading.current_thread()) or lay_out(*given)
-    )
-    assert_same_weights(train(**options).output, plain.output)
-    assert [thread.is_alive() for thread in threads] == [False]
+    monkeypatch.setattr(loop, "AHEAD_ON", ("cpu",))
+    monkeypatch.setattr("luthier.training.step.lay_out", lambda *given: laid_out.append(1) or lay_out(*given))
+    run = train(**options, on_event=lambda event: event["event"] == "step" and ahead.append(len(laid_out)))
+    assert_same_weights(run.output, plain.output)
+    assert ahead == [*range(2, 15), 14]
 
 
 @pytest.mark.gpu
@@ -167,3 +211,42 @@ def test_16_bit_steps_on_cuda_never_wait_for_it(tiny):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert sums[0].item() * scale == pytest.approx(plain_loss(reference, examples).item(), rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("most_keys", [10_000, 400])
+@pytest.mark.parametrize("window", [None, 50])
+def test_flash_attention_on_a_tree_equals_plain_products(monkeypatch, window, most_keys):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("FlashAttention needs Ampere or later")
+    monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", most_keys)
+    (pack,) = tree_packs([*UNRELATED, *RELATED, *awkward_examples()], 10_000)
+    tree, size = Tree(pack.subtree_ends, pack.positions[0], torch.device("cuda")), pack.tokens.size
+    narrow = [torch.randn(1, heads, size, 64, device="cuda").half().requires_grad_() for heads in (8, 2, 2)]
+    wide, grad = [each.detach().float().requires_grad_() for each in narrow], torch.randn(1, size, 8, 64, device="cuda")
+    ours = varlen.varlen_attention(*narrow, tree, window, 0.2)
+    plain = blockwise_attention(*wide, tree, window, 0.2, None, 0.0)
+    found = [each.float() for each in (ours, *torch.autograd.grad(ours, narrow, grad.half()))]
+    torch.testing.assert_close(found, [plain, *torch.autograd.grad(plain, wide, grad)], rtol=0.01, atol=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3", "gemma3_text", "phi3", "gpt2"])
+def test_replayed_graphs_give_plain_transformers_gradients(tiny, architecture):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("FlashAttention needs Ampere or later")
+    folder = tiny(architecture, tie_word_embeddings=True)
+    model, reference, notices = load(folder, device="cuda", **{"runtime.precision": "fp16"})
+    assert (model.paths.graphs, notices) == (True, [])
+    reference, awkward = reference.float(), awkward_examples()
+    same_size = [example(RANDOM.integers(0, 300, size)) for size in (40, 2, 50)]
+    for examples in (awkward, UNRELATED, same_size, awkward, RELATED, [*UNRELATED, *RELATED], same_size):
+        reference.zero_grad()
+        (expected := plain_loss(reference, examples)).backward()
+        assert take_gradients(model.train(), examples, tokens=400)["loss"] == pytest.approx(expected.item(), rel=0.005)
+        ours, plain = (
+            torch.cat([each.grad.flatten() for each in network.parameters() if each.requires_grad])
+            for network in (model, reference)
+        )
+        assert (ours - plain).norm() < 0.03 * plain.norm()
+    assert model._graphs.replays >= 7

@@ -36,7 +36,7 @@ def memory_limit(runtime: Runtime, device: torch.device, processes: int = 1) -> 
 
 def memory_in_use(device: torch.device) -> int:
     if device.type == "cuda":
-        return int(torch.cuda.max_memory_allocated(device))
+        return int(torch.cuda.max_memory_reserved(device))  # What is allocated leaves out a graph's activations.
     return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
 
 

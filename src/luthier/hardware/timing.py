@@ -60,7 +60,8 @@ def _measure(device: torch.device, width: int) -> dict[str, float]:
 def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
     """The precision to use, and the library for fp32. A choice must win clearly to replace the default."""
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32", "default"
+        major = torch.cuda.get_device_capability(device)[0]  # A T4 or V100 has tensor cores, but only for fp16.
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32", "default"
     if width < NARROWEST_TIMED:
         return "fp32", "default"
     width = min(width, 1024)

@@ -58,7 +58,7 @@ def attend(
     inputs = query.to(value.dtype), key.to(value.dtype), value, luthier_tree, sliding_window, scale
     is_plain = not dropout and softcap is None and value.shape[-1] == key.shape[-1]
     with torch.autocast(value.device.type, enabled=False):
-        if varlen and luthier_tree.is_flat and is_plain:
+        if varlen and is_plain:
             return varlen_attention(*inputs), None
         if flex and not dropout:
             return flex_tree_attention(*inputs, softcap), None

@@ -75,8 +75,11 @@ def flex_tree_attention(
     mask = tree.once(("flex", window, device), lambda: _block_mask(tree, window, device))
     padded = [torch.nn.functional.pad(each, (0, 0, 0, mask.seq_lengths[0] - size)) for each in (query, key, value)]
 
+    # A plain number would become a symbol under dynamic shapes, which the kernel cannot take.
+    limit = tree.once(("cap", cap, device), lambda: torch.full((), cap or 0.0, device=device))
+
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return torch.tanh(score / cap) * cap  # type: ignore[operator]
+        return torch.tanh(score / limit) * limit
 
     kernel = _kernel(device.type == "cuda")
     output = kernel(*padded, score_mod=capped if cap else None, block_mask=mask, scale=scale, enable_gqa=True)

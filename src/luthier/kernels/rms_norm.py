@@ -67,7 +67,8 @@ def fused_norm(module: Any) -> Callable[..., Tensor] | None:
             return type(module).forward(module, inputs, *args, **kwargs)
         gain = module.weight.float() + offset if offset else module.weight
         if inputs.is_cuda and gain.dtype == inputs.dtype:
-            return torch.nn.functional.rms_norm(inputs, gain.shape, gain, eps)
+            with torch.autocast("cuda", enabled=False):  # From torch 2.12 it would widen the activations to fp32.
+                return torch.nn.functional.rms_norm(inputs, gain.shape, gain, eps)
         return _RmsNorm.apply(inputs, gain, eps, keeps_output)
 
     return forward

@@ -16,9 +16,10 @@ class FastPaths(NamedTuple):
     fused: bool = False
     head: tuple[float, float | None] | None = None
     """The scale and soft cap after the output layer, if the head is chunked."""
-    flex: bool = False
     varlen: bool = False
+    flex: bool = False
     compiled: bool = False
+    graphs: bool = False
 
 
 class Site(NamedTuple):
@@ -27,8 +28,12 @@ class Site(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     head_width: int
-    has_trees: bool
+    has_soft_cap: bool
+    paths: FastPaths
+    """Those that are on so far."""
     wants_compiling: bool
+    can_replay: bool
+    """Whether a small adapter is trained on one GPU, with every activation kept."""
 
 
 class Check(Enum):
@@ -47,20 +52,26 @@ class FastPath(NamedTuple):
 
 
 def _has_flex(site: Site) -> bool:
-    return site.has_trees and site.device.type == "cuda" and site.head_width >= NARROWEST_HEAD
+    is_needed = site.paths.tree and not site.paths.varlen
+    return is_needed and site.device.type == "cuda" and site.head_width >= NARROWEST_HEAD
 
 
 def _has_flash(site: Site) -> bool:
-    is_narrow_cuda = site.has_trees and site.device.type == "cuda" and site.dtype != torch.float32
-    return is_narrow_cuda and torch.cuda.get_device_capability(site.device)[0] >= 8
+    is_narrow_cuda = site.paths.tree and site.device.type == "cuda" and site.dtype != torch.float32
+    return is_narrow_cuda and not site.has_soft_cap and torch.cuda.get_device_capability(site.device)[0] >= 8
+
+
+def _has_graphs(site: Site) -> bool:
+    return site.can_replay and site.paths.varlen and site.paths.head is not None and not site.paths.compiled
 
 
 TABLE = {
     "tree": FastPath(Check.ONCE, "Prefix sharing is off for this model, which trains on padded rows"),
     "fused": FastPath(Check.ONCE, "Fused layers are off for this model"),
     "head": FastPath(Check.ONCE, "The chunked head is off for this model, which computes full logits"),
-    "flex": FastPath(Check.EVERY_START, "FlexAttention is off, so attention runs block by block", _has_flex),
     "varlen": FastPath(Check.EVERY_START, "Variable-length attention is off", _has_flash),
+    "flex": FastPath(Check.EVERY_START, "FlexAttention is off, so attention runs block by block", _has_flex),
     "compiled": FastPath(Check.EVERY_START, "torch.compile is off", lambda site: site.wants_compiling),
+    "graphs": FastPath(Check.EVERY_START, "CUDA graphs are off, so small steps are slower", _has_graphs),
     "engine": FastPath(Check.FIRST_ANSWER, "The decoding engine is off for this model, which answers more slowly"),
 }

@@ -27,8 +27,9 @@ class Tree:
     def __init__(self, subtree_ends: Indices, positions: Indices, device: torch.device) -> None:
         self.subtree_ends, self.positions, self.device = subtree_ends, positions, device
         self.windows_seen: set[int | None] = set()
-        self.is_flat = bool(((np.diff(positions) == 1) | (positions[1:] == 0)).all())
-        """Whether it is whole rows one after another, with no branch."""
+        self.branch_ends: list[int] = [*(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
+        """A branch is a run of tokens of which each is the child of the one before."""
+        self.was_cut_into_blocks = False
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
@@ -40,9 +41,8 @@ class Tree:
     def _edges(self) -> list[int]:
         """Where to cut the tree into blocks: at branch starts, and evenly within long branches."""
         size = CPU_BLOCK if self.device.type == "cpu" else ACCELERATOR_BLOCK
-        branches = [*(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.positions)]
         edges = [0]
-        for start, end in zip([0, *branches], branches, strict=False):
+        for start, end in pairwise([0, *self.branch_ends]):
             if end - edges[-1] > size and start - edges[-1] > size // 4:
                 edges.append(start)
             pieces = -(-(end - edges[-1]) // size)
@@ -63,6 +63,7 @@ class Tree:
         return Block(start, end, where, to_device(bias, device).to(dtype))
 
     def blocks(self, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
+        self.was_cut_into_blocks = True
         reach = None if window is not None and window > self.positions.max() else window
         return self.once(
             ("blocks", reach, dtype, device),

@@ -1,28 +1,149 @@
-"""Packs in which nothing is shared, through FlashAttention's variable-length kernel. It exists only on CUDA."""
+"""Tree attention through FlashAttention's variable-length kernel, which exists only on CUDA and needs no compiler.
 
-from typing import Any
+Each branch is one of the kernel's sequences. Its keys are a copy of its ancestors' followed by its own, and the causal
+mask is aligned to the last of them. The copies are made again for the backward pass, and so are never kept.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from luthier.kernels.transfer import to_device
 from luthier.kernels.tree import Tree
+from luthier.sequences.packs import Indices
+
+MOST_KEYS_AT_ONCE = 32_768
+"""Bounds the copies where many branches share a long prefix."""
+
+
+class Room(NamedTuple):
+    """How many branches and keys there are, and the most keys in one branch."""
+
+    branches: int
+    keys: int
+    longest: int
+
+    def holds(self, other: "Room") -> bool:
+        return all(own >= needed for own, needed in zip(self, other, strict=True))
+
+    def with_slack(self) -> "Room":
+        return Room(self.branches + 2, self.keys * 5 // 4, self.longest * 2)
+
+
+class Branches(NamedTuple):
+    edges: list[int]
+    """Where each begins in the tree, and where the last ends."""
+    paths: list[Indices]
+    """Each one's keys."""
+
+    @property
+    def room(self) -> Room:
+        # With one query at most, the kernel would take its path for decoding.
+        return Room(len(self.paths), sum(map(len, self.paths)), max(2, *map(len, self.paths)))
+
+
+class Call(NamedTuple):
+    """Neighbouring branches, as the kernel takes them."""
+
+    queries: slice
+    edges: tuple[Tensor, Tensor, int, int]
+    """Where each branch's queries and keys begin, and the most of each that a branch may have."""
+    keys: Tensor
+    copies: Tensor
+    """Indices into `keys`, sorted by the token that they copy."""
+    first_copies: Tensor
+    """Where in `copies` each token's begin."""
+
+    @classmethod
+    def of(cls, queries: slice, arrays: Sequence[Tensor], longest: int) -> "Call":
+        return cls(queries, (arrays[0], arrays[1], longest, longest), *arrays[2:])
+
+
+def branches_of(tree: Tree) -> Branches:
+    edges = [0, *tree.branch_ends]
+    return Branches(edges, [np.flatnonzero(tree.subtree_ends[:end] > start) for start, end in pairwise(edges)])
+
+
+def call_arrays(branches: Branches, tokens: int, room: Room) -> list[Indices]:
+    """The arrays of a `Call`. Spare room is filled with empty branches, and with copies of no token."""
+    keys, spare = np.concatenate(branches.paths), (0, room.branches - len(branches.paths))
+    query_edges = np.pad(np.array(branches.edges) - branches.edges[0], spare, "edge")
+    key_edges = np.pad(np.cumsum([0, *map(len, branches.paths)]), spare, "edge")
+    copies = np.argsort(keys, kind="stable")
+    # One thread sums a token's copies, so the spare ones are spread over many tokens that do not exist.
+    first_spares = np.linspace(len(keys), room.keys, tokens // 4 + 1, endpoint=False).astype(int)
+    first_copies = np.concatenate([np.searchsorted(keys[copies], np.arange(tokens)), first_spares])
+    return [
+        query_edges,
+        key_edges,
+        *(np.pad(each, (0, room.keys - len(keys))) for each in (keys, copies)),
+        first_copies,
+    ]
+
+
+def calls_of(tree: Tree, device: torch.device) -> list[Call]:
+    (edges, paths), calls = branches_of(tree), []
+    shares = np.cumsum(list(map(len, paths))) // MOST_KEYS_AT_ONCE
+    for first, last in pairwise([0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(paths)]):
+        some = Branches(edges[first : last + 1], paths[first:last])
+        arrays = [to_device(each.astype(np.int32), device) for each in call_arrays(some, edges[-1], some.room)]
+        calls.append(Call.of(slice(edges[first], edges[last]), arrays, some.room.longest))
+    return calls
+
+
+def flash_forward(*arguments: Any, causal: bool, **options: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_forward(*arguments, 0.0, causal, False, **options)[:4]
+
+
+def flash_backward(*arguments: Any, causal: bool, randomness: list[Tensor], **options: Any) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_backward(*arguments, 0.0, causal, *randomness, **options)
+
+
+def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query[call.queries], key.index_select(0, call.keys), value.index_select(0, call.keys)
+
+
+def _summed_over_copies(grad: Tensor, call: Call) -> Tensor:
+    """Unlike `index_add_`, this sums in fp32 and in a fixed order."""
+    return embedding_bag(call.copies, grad.flatten(1), call.first_copies, mode="sum").unflatten(1, grad.shape[1:])
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+class _VarlenAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call], options: Any) -> Tensor:
+        results = [flash_forward(*_inputs(call, query, key, value), *call.edges, **options) for call in calls]
+        output = _joined([each[0] for each in results])
+        ctx.save_for_backward(query, key, value, output, *(each[1] for each in results))
+        ctx.calls, ctx.options = calls, options | {"randomness": results[0][2:]}
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *log_sums = ctx.saved_tensors
+        grad, grad_queries, totals = grad.contiguous(), [], list[Tensor]()
+        for call, log_sum in zip(ctx.calls, log_sums, strict=True):
+            inputs = grad[call.queries], *_inputs(call, query, key, value), output[call.queries], log_sum
+            grad_query, *of_copies = flash_backward(*inputs, *call.edges, **ctx.options)
+            grad_queries.append(grad_query)
+            parts = [_summed_over_copies(each, call)[: len(key)] for each in of_copies]
+            totals = [total.float() + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+        return _joined(grad_queries), *(total.to(key.dtype) for total in totals), None, None
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: Tree, window: int | None, scale: float) -> Tensor:
-    """FlashAttention on whole rows: [1, heads, tokens, width] each, to [1, tokens, heads, width]."""
-    from torch.nn.attention import varlen
-
-    def row_edges() -> Tensor:
-        edges = np.append(np.flatnonzero(tree.positions == 0), len(tree.positions))
-        return to_device(edges.astype(np.int32), value.device)
-
-    edges, longest = tree.once(("varlen", value.device), row_edges), int(tree.positions.max()) + 1
+    """Tree attention through FlashAttention: [1, heads, tokens, width] each, to [1, tokens, heads, width]."""
+    calls = tree.once(("varlen", value.device), lambda: calls_of(tree, value.device))
     # A window counts the query itself in Transformers, and only the keys before it here.
-    reach = (window - 1 if window and window < longest else -1, 0)
-    options: dict[str, Any] = {"scale": scale, "window_size": reach}
-    options |= {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}  # Older releases lack the argument.
+    reach = window - 1 if window else -1
+    options = {"scale": scale, "causal": not window, "window_size_left": reach, "window_size_right": 0}
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    output = varlen.varlen_attn(query, key, value, edges, edges, longest, longest, **options)
-    assert isinstance(output, Tensor)
-    return output.unsqueeze(0)
+    return _VarlenAttention.apply(query, key, value, calls, options).unsqueeze(0)

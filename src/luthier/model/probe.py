@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,10 +25,13 @@ from luthier.model.sharding import local_part
 from luthier.sequences.example import Example
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.storage import code_digest, remembered
+from luthier.weights.loading import decoder_blocks
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
 """Largest relative differences in logits and in gradients that rounding can explain."""
+MOST_REPLAYED_SHARE = 0.5
+"""A graph keeps two more copies of the gradients, so it is for adapters alone."""
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
 
@@ -63,6 +65,18 @@ def _adapters_switched_on(model: Model) -> Iterator[None]:
                 up.copy_(values)
 
 
+@contextmanager
+def _within_the_plan(model: Model) -> Iterator[None]:
+    """Recompute activations if the run does. Transformers does so only in blocks that are in training mode."""
+    blocks = decoder_blocks(model.transformer) if model.recomputes else []
+    for block in blocks:
+        block.training = True  # Not their children, so dropout stays off.
+    try:
+        yield
+    finally:
+        model.eval()
+
+
 def _logits(model: Model, pack: Pack, *, backward: bool) -> Tensor:
     def scorer(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
         first_logits = logits[chunk.target_rows, :2048].float()
@@ -84,7 +98,7 @@ def _take_gradients(model: Model) -> Tensor:
 def _outcome(model: Model, paths: FastPaths, stretch: int = 1) -> tuple[Tensor, Tensor]:
     """The logits and gradients of Luthier's way to a loss."""
     with model.using(paths):
-        cut = partial(tree_packs, share=not paths.varlen) if paths.tree else padded_packs
+        cut = tree_packs if paths.tree else padded_packs
         (pack,) = cut(_examples(model, stretch), 1000 * stretch)
         try:
             return _logits(model, pack, backward=bool(model.trainable())), _take_gradients(model)
@@ -196,25 +210,34 @@ def _probe(model: Model) -> dict[str, Any]:
     return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
 
 
+def _can_replay(model: Model) -> bool:
+    if model.device.type != "cuda" or model.sharded or model.recomputes or model.runtime.device_map:
+        return False
+    # Attention with dropout runs block by block, and the probe would not see that.
+    has_dropout = any(getattr(model.blueprint.text_config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+    trained, every = (sum(each.numel() for each in part) for part in (model.trainable().values(), model.parameters()))
+    return 0 < trained < MOST_REPLAYED_SHARE * every and not has_dropout and not _rounds_activations(model)
+
+
 def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
-    site = Site(model.device, model.compute_dtype, model.blueprint.head_width, paths.tree, model.runtime.compile)
+    is_capped = bool(getattr(model.blueprint.text_config, "attn_logit_softcapping", None))
+    wishes = model.runtime.compile, _can_replay(model)
+    site = Site(model.device, model.compute_dtype, model.blueprint.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
 
 def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
-    if not (names := _to_try(model, paths, Check.EVERY_START)):
+    if not _to_try(model, paths, Check.EVERY_START):
         return paths
-    # Rows of over two tiles meet whole, partial and skipped ones.
-    stretch = max(
-        2,
-        min(
-            TILE // 4, (model.blueprint.context or 2 * TILE) // 9, (model.blueprint.rope_changes_above or 9 * TILE) // 9
-        ),
-    )
-    with _adapters_switched_on(model):
+    # Rows of over two tiles meet whole, partial and skipped ones. Together they must not outgrow a pack.
+    longest = min(model.blueprint.context or 2 * TILE, model.blueprint.rope_changes_above or 9 * TILE)
+    stretch = max(2, min(TILE // 4, longest // 9, model.runtime.pack_tokens // 24))
+    with _adapters_switched_on(model), _within_the_plan(model):
         reference = _outcome(model, paths, stretch)
-        for name in names:
+        for name in TABLE:
+            if name not in _to_try(model, paths, Check.EVERY_START):
+                continue
             candidate = paths._replace(**dict[str, Any]({name: True}))
             if objection := _objection(model, candidate, reference, stretch):
                 objections[name] = objection

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from luthier.kernels.gated_mlp import fused_mlp
 from luthier.kernels.lora_linear import fused_linear
 from luthier.kernels.rms_norm import fused_norm
 from luthier.kernels.table import FastPaths
+from luthier.model.graphs import Graphs, Inputs
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.sequences.packs import Pack
 from luthier.weights.blueprint import Blueprint
@@ -44,6 +46,7 @@ class Model(nn.Module):
         """What scoring a target costs, in tokens."""
         self._fused: list[nn.Module] = []
         self._compiled: dict[nn.Module, Any] = {}
+        self._graphs: Graphs | None = None
 
     @property
     def transformer(self) -> Any:
@@ -58,6 +61,18 @@ class Model(nn.Module):
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
+
+    @cached_property
+    def _trained(self) -> list[nn.Parameter]:
+        return list(self.trainable().values())
+
+    def drop_gradients(self) -> None:
+        """`zero_grad` walks through every module, which takes a GPU's step longer than a small model's layers."""
+        if self.sharded:  # It may have been given other parameters since.
+            self.zero_grad()
+        else:
+            for parameter in self._trained:
+                parameter.grad = None
 
     def _compile_blocks(self, wanted: bool) -> None:
         """Compile each block, so that one compilation serves every layer and sharding's hooks stay outside."""
@@ -81,7 +96,7 @@ class Model(nn.Module):
                 if faster := fused_linear(module, *products) or fused_mlp(module, *products) or fused_norm(module):
                     module.forward = faster
                     self._fused.append(module)
-        self.paths = paths
+        self.paths, self._graphs = paths, None
 
     @contextmanager
     def using(self, paths: FastPaths) -> Iterator[None]:
@@ -103,7 +118,12 @@ class Model(nn.Module):
             enable = getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
             self.recomputes = True
+            self.use(self.paths._replace(graphs=False))
         return self.recomputes
+
+    def drop_graphs(self) -> None:
+        """Give the graphs' memory back. They are recorded again when next needed."""
+        self._graphs = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -118,8 +138,7 @@ class Model(nn.Module):
     def batch(self, pack: Pack) -> Batch:
         return Batch(pack, self.device, self.chunk_rows)
 
-    def head_inputs(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
-        """What `head` takes at each scored position, and the balancing loss of a mixture of experts."""
+    def _layers(self, batch: Batch | CachedPass | Inputs) -> tuple[Tensor, Tensor | None]:
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
         if batch.tree is None:
             arguments["attention_mask"] = (batch.lengths > 0).long()
@@ -144,8 +163,32 @@ class Model(nn.Module):
         captured.append(outputs.logits)
         balance = getattr(outputs, "aux_loss", None)
         factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
-        hidden = captured[0].to(self.device).flatten(0, 1).index_select(0, batch.slots)
+        hidden = captured[0].to(self.device).flatten(0, 1)
         return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
+
+    def _recorded_layers(self, inputs: Inputs) -> Tensor:
+        with torch.autocast("cuda", self.compute_dtype, cache_enabled=False):
+            hidden, balance = self._layers(inputs)
+        if balance is not None:
+            raise attention.Unsupported("its experts have a balancing loss")
+        if inputs.tree.was_cut_into_blocks:
+            raise attention.Unsupported("its attention runs block by block")
+        return hidden
+
+    def _replayed(self, batch: Batch) -> Tensor | None:
+        if self._graphs is None:
+            weights = sum(each.numel() for each in decoder_blocks(self.transformer)[-1].parameters())
+            self._graphs = Graphs(self._recorded_layers, self._trained, weights)
+        return self._graphs.run(batch.pack, self.training)
+
+    def head_inputs(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
+        """What `head` takes at each scored position, and the balancing loss of a mixture of experts."""
+        hidden, balance = None, None
+        if self.paths.graphs and isinstance(batch, Batch) and torch.is_grad_enabled():
+            hidden = self._replayed(batch)
+        if hidden is None:
+            hidden, balance = self._layers(batch)
+        return hidden.index_select(0, batch.slots), balance
 
     def token_log_probs(self, batch: Batch) -> Tensor:
         """Each target's log-probability, with its gradient. A mixture of experts' balancing loss is not in it."""

@@ -39,8 +39,7 @@ class Work(NamedTuple):
 
 def packer_for(model: Model) -> Packer:
     """The packer for the fast paths that the model has now."""
-    paths = model.paths
-    return Packer(model.runtime.pack_tokens, paths.tree, paths.varlen, model.blueprint.rope_changes_above)
+    return Packer(model.runtime.pack_tokens, model.paths.tree, model.blueprint.rope_changes_above)
 
 
 def lay_out(model: Model, packer: Packer, groups: Sequence[Group]) -> Work:

@@ -8,8 +8,6 @@ from luthier.sequences.example import Example
 from luthier.sequences.group import Group, examples_of
 from luthier.sequences.packs import Pack, one_pack, padded_packs, tree_packs, tree_size
 
-LEAST_SHARING = 0.03
-
 
 @dataclass(frozen=True)
 class Packer:
@@ -17,8 +15,6 @@ class Packer:
     """Most tokens in a pack. A larger group is a pack by itself."""
     trees: bool = True
     """Whether packs are prefix trees. Otherwise they are padded rows."""
-    prefers_whole_rows: bool = False
-    """Rows that share next to nothing are laid out whole, for the variable-length kernel."""
     isolate_above: int | None = None
     """Longer examples are kept apart, for models whose RoPE depends on the longest position in a pass."""
 
@@ -48,6 +44,4 @@ class Packer:
             return self._whole_groups(groups, examples)
         if not examples or not self.trees:
             return padded_packs(examples, self.tokens, self.isolate_above)
-        own_tokens = sum(len(example.inputs) for example in examples)
-        whole_rows = self.prefers_whole_rows and tree_size(examples) > (1 - LEAST_SHARING) * own_tokens
-        return tree_packs(examples, self.tokens, self.isolate_above, share=not whole_rows)
+        return tree_packs(examples, self.tokens, self.isolate_above)

@@ -80,9 +80,9 @@ def _targets(examples: Sequence[Example], members: Sequence[int], paths: Sequenc
     return Targets(*(column[by_slot] for column in joined))
 
 
-def _tree(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int], share: bool) -> Pack:
+def _tree(examples: Sequence[Example], all_inputs: list[Tokens], members: Sequence[int]) -> Pack:
     inputs = [all_inputs[member] for member in members]
-    shared = [0, *map(shared_length, inputs, inputs[1:])] if share else [0] * len(inputs)
+    shared = [0, *map(shared_length, inputs, inputs[1:])]
     size = sum(map(len, inputs)) - sum(shared)
     tokens, positions, ends, lengths = np.empty((4, size), np.int64)
     paths: list[Indices] = []
@@ -134,18 +134,15 @@ def runs_of_relatives(examples: Sequence[Example], count: int) -> list[list[int]
     return relatives.even_runs(sum(relatives.lengths), count)
 
 
-def tree_packs(
-    examples: Sequence[Example], pack_tokens: int, isolate_above: int | None = None, *, share: bool = True
-) -> list[Pack]:
+def tree_packs(examples: Sequence[Example], pack_tokens: int, isolate_above: int | None = None) -> list[Pack]:
     """Packs of at most `pack_tokens` tokens and of similar size. A longer example is a pack by itself.
 
     `isolate_above` keeps long examples apart, for models whose RoPE depends on the longest position in a pass.
     """
     inputs = _inputs(examples, isolate_above)
-    order, lengths, shared = _sorted(inputs)
-    relatives = _Sorted(order, lengths, shared if share else [0] * len(shared), isolate_above)
+    relatives = _Sorted(*_sorted(inputs), isolate_above)
     runs = relatives.even_runs(pack_tokens, len(relatives.starts(pack_tokens)))
-    return [_tree(examples, inputs, run, share) for run in runs]
+    return [_tree(examples, inputs, run) for run in runs]
 
 
 def side_by_side(trees: Sequence[Pack]) -> Pack:
@@ -175,7 +172,7 @@ def one_pack(examples: Sequence[Example], members: Sequence[int], isolate_above:
     """The examples at `members` in one pack, however large."""
     inputs = _inputs(examples, isolate_above)
     members = sorted(members, key=lambda index: inputs[index].tobytes())
-    return _tree(examples, inputs, members, True) if as_tree else _rows(examples, inputs, members)
+    return _tree(examples, inputs, members) if as_tree else _rows(examples, inputs, members)
 
 
 def padded_packs(examples: Sequence[Example], pack_tokens: int, isolate_above: int | None = None) -> list[Pack]:

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from itertools import islice
 
 from luthier.data.corpus.feed import Cursor
@@ -16,13 +15,15 @@ from luthier.runs.events import StepStats
 from luthier.runs.stopping import Stopped
 from luthier.sequences.group import Group
 from luthier.training.learner import Learner
-from luthier.training.prefetch import one_ahead
+from luthier.training.prefetch import OneAhead
 from luthier.training.replay import with_replay
 from luthier.training.stage import Stage
 from luthier.training.updates import learning_rates
 
 MOST_SKIPPED_IN_A_ROW = 5
 SECONDS_WORTH_SAVING = 60
+AHEAD_ON = ("cuda", "mps")
+"""Devices that work on while the host lays out the next step."""
 
 
 def evaluate(stage: Stage, learner: Learner) -> Scores:
@@ -72,9 +73,9 @@ def _require_sound(learner: Learner, last_learnt: Sequence[Group]) -> None:
         raise _diverged(learner.state.step)
 
 
-def _next_work(stage: Stage, learner: Learner, steps: Iterator[tuple[Work, Cursor]]) -> tuple[Work, Cursor]:
+def _next_work(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Cursor]]) -> tuple[Work, Cursor]:
     try:
-        return next(steps)
+        return steps.take()
     except (InputError, RunError):  # The data has failed, and the weights are as sound as they were.
         if learner.state.step and stage.world.size == 1:
             _save(stage, learner)
@@ -98,7 +99,7 @@ def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _take_steps(stage: Stage, learner: Learner, steps: Iterator[tuple[Work, Cursor]]) -> None:
+def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Cursor]]) -> None:
     plan, state, recipe = stage.plan, learner.state, stage.plan.recipe
     rate, patience = learning_rates(recipe), recipe.eval.patience or math.inf
     last_learnt: Sequence[Group] = ()
@@ -141,5 +142,8 @@ def run_steps(stage: Stage, learner: Learner) -> None:
     laid_out = (
         (learner.accumulator.lay_out(groups), cursor) for groups, cursor in with_replay(stage, steps, state.step)
     )
-    with closing(one_ahead(laid_out, stage.world.device)) as ahead:
-        _take_steps(stage, learner, ahead)
+    ahead = OneAhead(laid_out)
+    if stage.world.device.type in AHEAD_ON:
+        learner.accumulator.meanwhile = ahead.prepare
+    _take_steps(stage, learner, ahead)
+    learner.model.drop_graphs()

@@ -1,28 +1,29 @@
 """Reading and packing the next step while an accelerator works on this one."""
 
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
-import torch
-
-AHEAD_ON = ("cuda",)
-"""A CPU has no idle core to gain from."""
 Item = TypeVar("Item")
 
 
-def one_ahead(items: Iterator[Item], device: torch.device) -> Generator[Item, None, None]:
-    """The items, each made in a thread while the last is used. An error is raised when its item is due."""
-    if device.type not in AHEAD_ON:
-        yield from items
-        return
+class OneAhead(Generic[Item]):
+    """Items, of which the next can be made early. It needs no thread, so nothing races with a checkpoint."""
 
-    def pick_device() -> None:
-        if device.type == "cuda":  # Each thread has a current GPU of its own, which pinning memory would wake.
-            torch.cuda.set_device(device)
+    def __init__(self, items: Iterator[Item]) -> None:
+        self._items = items
+        self._next: Item | Exception | None = None
 
-    with ThreadPoolExecutor(1, initializer=pick_device) as thread:
-        pending = thread.submit(next, items, None)
-        while (item := pending.result()) is not None:
-            pending = thread.submit(next, items, None)
-            yield item
+    def prepare(self) -> None:
+        if self._next is None:
+            try:
+                self._next = next(self._items)
+            except Exception as error:  # It is raised when its item is due.
+                self._next = error
+
+    def take(self) -> Item:
+        self.prepare()
+        item, self._next = self._next, None
+        if isinstance(item, Exception):
+            raise item
+        assert item is not None
+        return item

@@ -30,6 +30,8 @@ class Accumulator:
     packer: Packer
     """Replaced by a smaller one after running out of memory."""
     notify: Callable[[str], None] = print
+    meanwhile: Callable[[], None] = lambda: None
+    """Called while the device is still at work on a step."""
 
     def lay_out(self, groups: Sequence[Group]) -> Work:
         return lay_out(self.model, self.packer, groups)
@@ -42,7 +44,7 @@ class Accumulator:
     def run_packs(self, work: Work, scale: float) -> Tensor:
         """Run each pack forward and back, and sum the terms. Nothing is read back, so the host runs ahead of a GPU."""
         sums = torch.zeros(len(self.objective.terms), device=self.model.device)
-        self.model.zero_grad()
+        self.model.drop_gradients()
         losses = self.objective.pack_losses(self.model, work, scale)
         for _ in work.batches:
             sums += _backward(next(losses))
@@ -52,6 +54,9 @@ class Accumulator:
     def _use_less_memory(self, work: Work) -> str:
         model, smallest = self.model, max((self.packer.size(group.examples) for group in work.own), default=0)
         largest = max((batch.pack.tokens.size for batch in work.batches), default=0)
+        if model.paths.graphs:
+            model.use(model.paths._replace(graphs=False))
+            return "Out of memory, so the step is repeated without CUDA graphs."
         if not model.sharded:  # Sharded ranks run in lockstep, so one cannot start again alone.
             if largest > smallest and self.packer.tokens > largest // 2:
                 self.packer = replace(self.packer, tokens=largest // 2)
@@ -79,6 +84,7 @@ class Accumulator:
             gc.collect()
             torch.cuda.empty_cache()
             self.notify(self._use_less_memory(work))
+        self.meanwhile()
         if world.size > 1 and not model.sharded:
             world.sum_gradients(list(model.trainable().values()))
         examples, computed = examples_of(work.groups), sum(batch.tokens.numel() for batch in work.batches)

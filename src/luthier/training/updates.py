@@ -72,7 +72,7 @@ class Updater:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
-        self.model.zero_grad()
+        self.model.drop_gradients()
         self.steps_at_scale += 1
         if self.scales_loss and self.steps_at_scale >= STEPS_BEFORE_GROWTH:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
