@@ -3,6 +3,7 @@
 Each returns the time at which training began and at which each step ended.
 """
 
+import json
 import sys
 import tempfile
 import time
@@ -74,7 +75,15 @@ def _unsloth_model(model: str, method: str, dtype: Any) -> tuple[Any, None]:
 
 
 def trl_trainer(
-    data: str, model: str, method: str, batch_size: int, epochs: int, precision: str, micro_batch: int, folder: str
+    data: str,
+    model: str,
+    method: str,
+    batch_size: int,
+    epochs: int,
+    precision: str,
+    micro_batch: int,
+    folder: str,
+    **changes: Any,
 ) -> Any:
     """TRL at its fastest settings: no activation checkpointing, rows grouped by length, 16-bit weights if fast."""
     import datasets
@@ -86,11 +95,11 @@ def trl_trainer(
     dtype = torch.bfloat16 if precision == "bf16" and method != "full" else torch.float32
     network, adapter = (_unsloth_model if "unsloth" in sys.modules else _plain_model)(model, method, dtype)
     settings = SFTConfig(
+        **{"learning_rate": LEARNING_RATE} | changes,
         output_dir=folder,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=batch_size // micro_batch,
         num_train_epochs=epochs,
-        learning_rate=LEARNING_RATE,
         max_length=MAX_LENGTH,
         bf16=precision == "bf16",
         use_cpu=not torch.accelerator.is_available(),
@@ -128,6 +137,49 @@ def trl_steps(**job: Any) -> Figures:
         trainer.add_callback(Clock())
         trainer.train()
     return {"times": times, "micro_batch": job["micro_batch"]}
+
+
+def peft_steps(
+    data: str, model: str, method: str, batch_size: int, epochs: int, precision: str, micro_batch: int
+) -> Figures:
+    """A plain loop over Transformers and PEFT, with 16-bit weights, a fused optimizer and rows sorted by length."""
+    import torch
+    from peft import get_peft_model
+    from torch.nn.utils.rnn import pad_sequence
+    from transformers import AutoTokenizer
+
+    device, is_narrow = torch.accelerator.current_accelerator() or torch.device("cpu"), precision == "bf16"
+    network, adapter = _plain_model(model, method, torch.bfloat16 if is_narrow and method != "full" else torch.float32)
+    network = (get_peft_model(network, adapter) if adapter else network).to(device).train()
+    trained, tokenizer = (
+        [each for each in network.parameters() if each.requires_grad],
+        AutoTokenizer.from_pretrained(model),
+    )
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+
+    def tokenized(row: dict[str, Any]) -> tuple[Any, Any]:
+        prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
+        tokens = torch.tensor(
+            tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"][:MAX_LENGTH]
+        )
+        return tokens, tokens.masked_fill(torch.arange(len(tokens)) < len(prompt), -100)
+
+    rows = sorted(map(tokenized, map(json.loads, Path(data).read_text().splitlines())), key=lambda row: -len(row[0]))
+    times = [time.time()]
+    for first in [*range(0, len(rows), batch_size)] * epochs:
+        for start in range(first, min(first + batch_size, len(rows)), micro_batch):
+            tokens, labels = zip(*rows[start : start + micro_batch], strict=True)
+            # Padding is on the right, where a causal model needs no mask, and so can use its fastest attention.
+            inputs = {"input_ids": pad_sequence(tokens, True), "labels": pad_sequence(labels, True, -100)}
+            with torch.autocast(device.type, torch.bfloat16, enabled=is_narrow):
+                loss = network(**{name: each.to(device) for name, each in inputs.items()}, use_cache=False).loss
+            (loss * micro_batch / batch_size).backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        norm.item()  # The step has ended on the device too.
+        times.append(time.time())
+    return {"times": times, "micro_batch": micro_batch}
 
 
 def unsloth_steps(**job: Any) -> Figures:

@@ -13,7 +13,7 @@ SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 Row = dict[str, Any]
 
 
-def _row(question: str, answer: str, system: str | None = None) -> Row:
+def chat_row(question: str, answer: str, system: str | None = None) -> Row:
     opening = [{"role": "system", "content": system}] if system else []
     return {
         "prompt": [*opening, {"role": "user", "content": question}],
@@ -23,7 +23,7 @@ def _row(question: str, answer: str, system: str | None = None) -> Row:
 
 def maths_rows(path: Path) -> list[Row]:
     records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-    return [_row(record["question"], record["answer"]) for record in records]
+    return [chat_row(record["question"], record["answer"]) for record in records]
 
 
 def short_rows(path: Path, *, list_labels: bool = False) -> list[Row]:
@@ -31,7 +31,7 @@ def short_rows(path: Path, *, list_labels: bool = False) -> list[Row]:
         records = list(csv.DictReader(file))
     labels = ", ".join(dict.fromkeys(record["category"] for record in records))
     system = f"Classify the customer's message. Answer with one of these categories: {labels}" if list_labels else None
-    return [_row(record["text"], record["category"], system) for record in records]
+    return [chat_row(record["text"], record["category"], system) for record in records]
 
 
 def _tool(category: str) -> Row:
@@ -70,7 +70,7 @@ def long_rows(path: Path) -> list[Row]:
     """Worked problems in a row, enough of them that every peer cuts the answer at the length limit."""
     solved = [f"{row['prompt'][0]['content']}\n{row['completion'][0]['content']}" for row in maths_rows(path)]
     sheets = ("\n\n".join(solved[start : start + 36]) for start in range(0, len(solved) - 35, 36))
-    return [_row(f"Write worksheet {number}.", sheet) for number, sheet in enumerate(sheets)]
+    return [chat_row(f"Write worksheet {number}.", sheet) for number, sheet in enumerate(sheets)]
 
 
 @dataclass(frozen=True)
