@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -50,7 +51,8 @@ class Bench:
             staging = folder.with_suffix(f".{os.getpid()}")
             staging.mkdir(parents=True)
             subprocess.run(["tar", "-x", "-C", staging], input=_git("archive", tree), check=True)
-            staging.rename(folder)
+            with suppress(OSError):  # A benchmark that runs beside this one was first.
+                staging.rename(folder)
         return folder
 
     def luthier(self, commit: str, *arguments: str | Path) -> Figures:
