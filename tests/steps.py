@@ -30,7 +30,7 @@ def example(tokens, prompt=1):
 def resolved(recipe, blueprint):
     """A recipe as the plan leaves it, without any data."""
     runtime = resolve_runtime(recipe.runtime, blueprint, torch.device("cpu"), [])
-    return resolve(recipe, resolve_data(recipe.data, None), blueprint.width, 100).replace(runtime=runtime)
+    return resolve(recipe, resolve_data(recipe.data, None), blueprint.width, 100, "text").replace(runtime=runtime)
 
 
 def accumulator(model, objective=None, **packing):

@@ -7,7 +7,20 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api import chat, compare, dry_run, evaluate, export, generate, inspect, load, predict, resume, train
+    from luthier.api import (
+        chat,
+        compare,
+        dry_run,
+        evaluate,
+        export,
+        generate,
+        inspect,
+        load,
+        predict,
+        resume,
+        train,
+        tune,
+    )
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -27,6 +40,7 @@ __all__ = [
     "predict",
     "resume",
     "train",
+    "tune",
 ]
 
 _HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run"}

@@ -5,7 +5,7 @@ import sys
 
 from luthier.hardware.heap import restart_with_tuned_heap
 
-COMMANDS_THAT_TRAIN = (["train"], ["resume"], ["ui"])
+COMMANDS_THAT_TRAIN = (["train"], ["tune"], ["resume"], ["ui"])
 
 
 def start() -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from luthier.recipe import keys
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
 from luthier.recipe.schema import Export, Recipe, Source
+from luthier.recipe.searching import digest_of, require_searchable, with_search
 from luthier.runs.ending import restore_result
 from luthier.runs.event_log import drop_unfinished_line, finite
 from luthier.runs.lock import locked
@@ -142,14 +144,42 @@ def train(
     flags, with underscores. `set` maps dotted recipe keys to values. `on_event` is called with each event.
     With `queue`, the run waits until the other runs in its folder have ended.
     """
-    recipe = build_recipe(data, config, set, options)
+    began = time.time()
+    return _begin(build_recipe(data, config, set, options), began, detach, queue, on_event)
+
+
+@explaining_os_errors()
+def tune(
+    data: Any = None,
+    *,
+    config: Config = None,
+    set: Overrides = (),
+    detach: bool = False,
+    queue: bool = False,
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Run:
+    """Search the settings that are left open for `minutes`, and train with the best. Otherwise it is like `train`.
+
+    The trials are in `run.result["tuning"]`. The same call again goes on with a search that was stopped or killed.
+    """
+    began = time.time()
+    recipe = with_search(build_recipe(data, config, set, options))
+    require_searchable(recipe)
+    out = Path(recipe.out).expanduser() if recipe.out else None
+    if out and is_run(out) and Run(out).record.get("asked") == digest_of(recipe):
+        return resume(out, detach=detach, queue=queue, on_event=on_event)
+    return _begin(recipe, began, detach, queue, on_event)
+
+
+def _begin(recipe: Recipe, began: float, detach: bool, queue: bool, on_event: Listener | None) -> Run:
     require_inputs(recipe)
     if os.environ.get("RANK", "0") == "0":
         require_unused(recipe.out)
     with _taking_turns(on_event, needed=not detach), libraries():
         from luthier.training import launch
 
-        return launch.begin(recipe, on_event, launch.Launch(_progress(on_event), detach, queue))
+        return launch.begin(recipe, on_event, launch.Launch(_progress(on_event), detach, queue, began))
 
 
 @explaining_os_errors()
@@ -180,10 +210,11 @@ def resume(
         require_inputs(recipe)
         if queue and not detach and not wait_for_turn(opened):
             return opened
+        began = time.time()
         with libraries():
             from luthier.training import launch
 
-            launch.resume(opened, lock, recipe, launch.Launch(_progress(on_event), detach, queue and detach))
+            launch.resume(opened, lock, recipe, launch.Launch(_progress(on_event), detach, queue and detach, began))
     return opened
 
 

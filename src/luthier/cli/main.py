@@ -40,6 +40,7 @@ app = typer.Typer(
 )
 COMMANDS: dict[str, Callable[..., None]] = {
     "train": training.train,
+    "tune": training.tune,
     "inspect": training.inspect,
     "resume": runs.resume,
     "stop": runs.stop,

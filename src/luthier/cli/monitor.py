@@ -12,8 +12,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from luthier.cli.printing import print_export, print_notes, print_plan, say
+from luthier.cli.printing import print_export, print_labelled, print_notes, print_plan, say
 from luthier.display import visible
+from luthier.runs import tuning_wording, wording
 from luthier.runs.events import Event, StepEvent
 from luthier.runs.pace import Pace
 
@@ -59,7 +60,10 @@ class Monitor:
         match event["event"]:
             case "plan":
                 self.pace = Pace(event["steps"])
-                print_plan(self.console, event, event["stage"], event["stages"])
+                if event.get("revised"):
+                    print_labelled(self.console, [wording.steps_line(event)])
+                else:
+                    print_plan(self.console, event, event["stage"], event["stages"])
             case "phase" if self._live:
                 self._live.update(Spinner("dots", Text(visible(event["name"]))))
             case "phase":
@@ -68,6 +72,8 @@ class Monitor:
                 self._line("Waiting for the other runs in this folder", always=True)
             case "resume":
                 self._line(f"Going on after step {event['step']:,}", always=True)
+            case "trial":
+                self._line(tuning_wording.trial_line(event), always=True)
             case "export":
                 print_export(self.console, event)
             case "notice":

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from luthier.cli.parameters import print_json
 from luthier.display import program, quoted_path, short_path, shorten, visible
-from luthier.runs import verdict_wording, wording
+from luthier.runs import tuning_wording, verdict_wording, wording
 from luthier.runs.plans import Estimate, PlanSummary, Preview, PreviewSpan
 from luthier.runs.results import Comparison, EvaluationReport, ExportReport, LabelSummary, Result
 from luthier.runs.run import ROWS_TO_CHECK, Run
@@ -142,6 +142,9 @@ def _print_result(console: Console, run: Run) -> None:
     result = run.result
     before, after = result["before"], result["after"]
     console.print()
+    if tuning := result.get("tuning"):
+        print_table(console, *tuning_wording.trial_table(tuning))
+        say(console, f"{tuning_wording.conclusion(tuning)}\n")
     if "task" in result:
         _print_assessment(console, result)
     else:

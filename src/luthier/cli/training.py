@@ -1,4 +1,4 @@
-"""The commands that start from data or a config: `train`, `inspect` and `convert`."""
+"""The commands that start from data or a config: `train`, `tune`, `inspect` and `convert`."""
 
 import os
 from typing import Annotated, Any, cast
@@ -58,6 +58,27 @@ def train(
         print_estimate(console, cast(Estimate, estimate))
     else:
         print_ending(console, run, as_json=as_json)
+
+
+@with_options(TRAIN_OPTIONS)
+def tune(
+    data: DataArgument = None,
+    dataset: DatasetOption = None,
+    config: ConfigOption = None,
+    overrides: SetOption = None,
+    detach: DetachOption = False,
+    queue: QueueOption = False,
+    as_json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Search settings for --minutes, and train with the best."""
+    from luthier.cli.monitor import Monitor
+    from luthier.cli.printing import open_console, print_ending
+
+    console, arguments = open_console(stderr=as_json), {"config": config, "set": overrides or (), **options}
+    with Monitor(console) as monitor:
+        run = luthier.tune(_sources(data, dataset), detach=detach, queue=queue, on_event=monitor, **arguments)
+    print_ending(console, run, as_json=as_json)
 
 
 @with_options(TRAIN_OPTIONS)

@@ -111,6 +111,7 @@ class Extent(NamedTuple):
     label_rows: float = 1000
     limit: int | None = None
     """For every answer, in place of one that follows the expected answer's length."""
+    rows: float = np.inf
 
 
 def set_exam(
@@ -134,8 +135,9 @@ def set_exam(
     limits = [extent.limit or min(each, LONGEST_ANSWER[kind]) for each in wanted]
     order = np.random.default_rng(0).permutation(len(pairs))
     affordable = int((np.cumsum(np.array(limits)[order]) <= extent.tokens).sum())
+    count = int(min(len(order), extent.rows, extent.label_rows if kind == "labels" else affordable))
     questions = []
-    for at in sorted(order[: int(min(len(order), extent.label_rows)) if kind == "labels" else affordable].tolist()):
+    for at in sorted(order[:count].tolist()):
         prompt, answer = pairs[at]
         is_cut = kind == "text" and extent.limit is None and len(answer) > limits[at]
         text = vocabulary.decode(answer[: limits[at]]).strip() if is_cut else expected[at]

@@ -4,8 +4,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from luthier.recipe.editions import Kind
 from luthier.sequences.group import Group
 
 MOST_LABELS, LONGEST_LABEL_TOKENS, MOST_NUMBERS_AS_LABELS = 1000, 32, 12
@@ -17,7 +18,7 @@ Tokens = tuple[int, ...]
 
 
 class AnswerKind(NamedTuple):
-    name: Literal["labels", "json", "text"] = "text"
+    name: Kind = "text"
     labels: tuple[Tokens, ...] = ()
     """Each label's tokens as they were trained, through its stop token."""
     json_types: tuple[str, ...] = ()

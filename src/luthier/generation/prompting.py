@@ -13,6 +13,7 @@ from luthier.data.rows import BadRow, TrainedColumns
 from luthier.data.samples import Conversation, Turn
 from luthier.errors import InputError
 from luthier.generation.answer_kinds import AnswerKind, kind_of_answers
+from luthier.recipe.editions import Kind
 from luthier.recipe.schema import Recipe
 from luthier.storage import read_stored, write_json
 
@@ -85,6 +86,10 @@ class Prompting:
     @classmethod
     def for_chat(cls, vocabulary: Vocabulary) -> "Prompting":
         return cls("chat", _stop_tokens("chat", vocabulary))
+
+    @property
+    def kind(self) -> Kind:
+        return self.answers.name if self.answers else "text"
 
     @property
     def answers_prompts(self) -> bool:

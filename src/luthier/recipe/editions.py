@@ -5,7 +5,23 @@ A recipe's `defaults` names its edition. A released edition is never edited: add
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
+
+Kind = Literal["labels", "json", "text"]
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """How one kind of answer is trained."""
+
+    wanted_steps: int
+    most_epochs: int
+    epochs_given_time: int
+    """The most that `minutes` is spent on."""
+    lora_plus: float = 1.0
+    lr_share: float = 1.0
+    """With LoRA+, the A matrices' part of the plain learning rate."""
+    prompt_noise: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -19,26 +35,30 @@ class Edition:
     """A short run learns more from more, smaller steps. A long one has steps enough, and shares more in larger ones."""
     many_examples: int
     fewest_steps_per_epoch: int
-    wanted_steps: int
-    most_epochs: int
+    regimens: Mapping[Kind, Regimen]
     lr_times_width: float
     steps_per_warmup_step: int
     held_out_rows: int
     held_out_tokens: int
 
 
+_PLAIN = Regimen(wanted_steps=150, most_epochs=5, epochs_given_time=2)
 _FIRST = Edition(
     settings={"data.detection": "names"},
     batch_size=8,
     large_batch_size=16,
     many_examples=10_000,
     fewest_steps_per_epoch=16,
-    wanted_steps=150,
-    most_epochs=5,
+    regimens={"labels": _PLAIN, "json": _PLAIN, "text": _PLAIN},
     lr_times_width=0.6,
     steps_per_warmup_step=20,
     held_out_rows=100,
     held_out_tokens=16_000,
 )
-EDITIONS = {1: _FIRST, 2: replace(_FIRST, settings={})}
+_BY_KIND: Mapping[Kind, Regimen] = {
+    "labels": Regimen(1400, 8, epochs_given_time=10, lora_plus=32, lr_share=0.35, prompt_noise=0.1),
+    "json": Regimen(450, 5, epochs_given_time=5, lora_plus=16, lr_share=0.35),
+    "text": _PLAIN,
+}
+EDITIONS = {1: _FIRST, 2: replace(_FIRST, settings={}, regimens=_BY_KIND)}
 LATEST_DEFAULTS = 2

@@ -45,6 +45,7 @@ TRAIN_OPTIONS = (
     Option("eval_rows", "eval.rows", int, "N", "Rows to hold out. 0: no evaluation."),
     METRIC,
     Option("replay", "training.replay", float, "X", "The share of examples spent on keeping general abilities."),
+    Option("minutes", "minutes", float, "N", "Fit the steps so that the run ends within this time."),
     Option("epochs", "training.epochs", float, "X", "Passes over the data."),
     Option("steps", "training.steps", int, "N", "Optimizer steps, in place of --epochs."),
     Option("lr", "optimizer.lr", float, "X", "The peak learning rate."),

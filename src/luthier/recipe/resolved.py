@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from luthier.recipe.editions import Edition
+from luthier.recipe.editions import Edition, Kind, Regimen
 from luthier.recipe.schema import Data, Lora, Optimizer, Recipe, Runtime, Section, Training
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
@@ -29,10 +29,12 @@ class ResolvedLora(Lora):
 
 class ResolvedTraining(Training):
     batch_size: int
+    prompt_noise: float
 
 
 class ResolvedOptimizer(Optimizer):
     lr: float
+    lora_plus: float
 
 
 class ResolvedRuntime(Runtime):
@@ -85,11 +87,27 @@ def _batch_size(per_epoch: int | None, rules: Edition) -> int:
     return min(rules.batch_size, max(2, per_epoch // rules.fewest_steps_per_epoch))
 
 
-def _learning_rate(recipe: Recipe, width: int) -> float:
-    if recipe.optimizer.lr is not None:
-        return recipe.optimizer.lr
-    for_adapter = min(1e-3, max(1e-4, recipe.edition.lr_times_width / width))
-    return float(f"{for_adapter / 10 if recipe.method == 'full' else for_adapter:.2g}")
+def _lora_plus(recipe: Recipe, regimen: Regimen) -> float:
+    """The default was found for one size of update. Whoever sets what changes that size gets plain LoRA."""
+    if recipe.optimizer.lora_plus:
+        return recipe.optimizer.lora_plus
+    lora, usual = recipe.lora, Lora()
+    is_rescaled = lora.alpha not in (None, 2 * lora.rank) or lora.rank > usual.rank or lora.rslora or lora.options
+    is_plain = recipe.method == "full" or recipe.optimizer.lr is not None or is_rescaled or lora.loftq
+    return 1.0 if is_plain else regimen.lora_plus
+
+
+def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimizer:
+    lr, lora_plus = recipe.optimizer.lr, _lora_plus(recipe, regimen)
+    if lr is None:
+        share = 0.1 if recipe.method == "full" else regimen.lr_share if lora_plus > 1 else 1.0
+        lr = float(f"{share * min(1e-3, max(1e-4, recipe.edition.lr_times_width / width)):.2g}")
+    return narrowed(recipe.optimizer, ResolvedOptimizer, lr=lr, lora_plus=lora_plus)
+
+
+def _epochs(recipe: Recipe, regimen: Regimen, steps_per_epoch: int) -> int:
+    usual = min(regimen.most_epochs, math.ceil(regimen.wanted_steps / steps_per_epoch))
+    return max(usual, regimen.epochs_given_time) if recipe.minutes and not recipe.search else usual
 
 
 def _schedule(recipe: Recipe, steps: int) -> Schedule:
@@ -105,21 +123,22 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
     )
 
 
-def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None) -> ResolvedRecipe:
+def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
-    training, rules = recipe.training, recipe.edition
+    training, rules, regimen = recipe.training, recipe.edition, recipe.edition.regimens[kind]
     batch_size, steps, epochs = training.batch_size or _batch_size(per_epoch, rules), training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
         steps_per_epoch = math.ceil(per_epoch / batch_size)
-        epochs = training.epochs or min(rules.most_epochs, math.ceil(rules.wanted_steps / steps_per_epoch))
+        epochs = training.epochs or _epochs(recipe, regimen, steps_per_epoch)
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
+    noise = regimen.prompt_noise if training.prompt_noise is None else training.prompt_noise
     return narrowed(
         recipe,
         ResolvedRecipe,
         data=data,
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
-        training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs),
-        optimizer=narrowed(recipe.optimizer, ResolvedOptimizer, lr=_learning_rate(recipe, width)),
+        training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise),
+        optimizer=_optimizer(recipe, regimen, width),
         schedule=_schedule(recipe, steps),
     )

@@ -98,6 +98,7 @@ ScheduleName = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+Searchable = Literal["optimizer.lr", "training.batch_size", "training.epochs", "training.prompt_noise"]
 Format = Literal["auto", "chat", "alpaca", "prompt-answer", "preference", "text", "pasted", "pairs", "tokens"]
 
 
@@ -351,6 +352,8 @@ class Training(Section):
     """Fixes the hold-out, the data order, the adapter's start and dropout."""
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
     """The strength of NEFTune's noise on the embeddings."""
+    prompt_noise: Annotated[Number, Field(ge=0, le=0.5)] | None = None
+    """The chance that a word of a prompt is left out, drawn anew each time that the row is trained on."""
     replay: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
     """The share of examples that are the starting model's own answers to general prompts, on top of the data."""
 
@@ -369,6 +372,8 @@ class Optimizer(Section):
     """The optimizer."""
     lr: Annotated[Number, Field(ge=0)] | None = None
     """The peak learning rate."""
+    lora_plus: Positive | None = None
+    """LoRA+: the adapter's B matrices learn at this multiple of `lr`. Default: 1 if you set `lr`."""
     schedule: ScheduleName = "linear"
     """A Transformers learning-rate schedule."""
     schedule_options: Annotated[dict[str, JsonValue], BeforeValidator(_null_as_empty)] = Field(default_factory=dict)
@@ -509,6 +514,10 @@ class Recipe(Section):
     lora: Annotated[Lora, Fact.FIXED] = Lora()
     quantization: Annotated[Quantization, Fact.FIXED] = Quantization()
     teacher: Teacher | None = None
+    minutes: Annotated[Positive | None, Fact.WHOLE_RUN] = None
+    """End within this time, with the verdict. Once the machine is timed, the steps are stored in its place."""
+    search: Annotated[tuple[Searchable, ...], BeforeValidator(_as_list), Fact.WHOLE_RUN] = ()
+    """The settings to search within `minutes`, as `luthier tune` does. The best are stored in its place."""
     training: Annotated[Training, Fact.FIXED] = Training()
     optimizer: Annotated[Optimizer, Fact.FIXED] = Optimizer()
     eval: Evaluation = Evaluation()

@@ -17,7 +17,7 @@ def _result(run: Run, status: str) -> Result:
     last = stages[-1] if status == "done" else cast(StageOutcome, {})
     answers = zip(last.get("samples", []), record.get("answers_before", []), strict=False)
     steps = sum(stage["steps"] for stage in stages) if last else sum(History(run.events()).stage_lengths.values())
-    return {
+    result: Result = {
         **(record.get("assessment", Assessment()) if last else Assessment()),
         "status": status,
         "steps": steps,
@@ -33,6 +33,7 @@ def _result(run: Run, status: str) -> Result:
         "checkpoints": [checkpoint.path.name for checkpoint in list_checkpoints(run.path)],
         "provenance": record.get("provenance"),
     }
+    return {**result, "tuning": record["tuning"]} if "tuning" in record else result
 
 
 def restore_result(run: Run) -> None:

@@ -3,7 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from luthier.runs.plans import Estimate, PlanSummary
-from luthier.runs.results import Ending, ExportReport, ScoreSummary
+from luthier.runs.results import Ending, ExportReport, ScoreSummary, Trial
 
 
 class Timed(TypedDict):
@@ -52,6 +52,8 @@ class PlanEvent(Timed, PlanSummary):
     event: Literal["plan"]
     stage: int
     stages: int
+    revised: NotRequired[bool]
+    """It follows the stage's first plan, with the steps fitted to `--minutes`."""
 
 
 class PhaseEvent(Timed):
@@ -64,9 +66,15 @@ class NoticeEvent(Timed):
     text: str
 
 
+class TrialEvent(Timed, Trial):
+    event: Literal["trial"]
+
+
 class StartEvent(Timed):
     event: Literal["queued", "start"]
     pid: NotRequired[int]
+    began: NotRequired[float]
+    """When the command was given, or a queued run's turn came."""
 
 
 class ExportEvent(Timed, ExportReport):
@@ -80,5 +88,14 @@ class EndEvent(Timed, Ending):
 
 
 Event = (
-    StartEvent | PlanEvent | PhaseEvent | NoticeEvent | StepEvent | EvalEvent | PositionEvent | ExportEvent | EndEvent
+    StartEvent
+    | PlanEvent
+    | PhaseEvent
+    | NoticeEvent
+    | StepEvent
+    | EvalEvent
+    | PositionEvent
+    | TrialEvent
+    | ExportEvent
+    | EndEvent
 )

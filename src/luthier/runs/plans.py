@@ -69,7 +69,11 @@ class PlanSummary(DataSummary, HardwareSummary):
     epochs: float | None
     batch_size: int
     lr: float
+    lora_plus: NotRequired[float]
+    prompt_noise: NotRequired[float]
     order: str
+    minutes: NotRequired[float]
+    """While it is there, `steps` is only the most that the run will take."""
 
 
 class Estimate(PlanSummary):

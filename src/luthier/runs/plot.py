@@ -1,4 +1,4 @@
-"""Loss curves as SVG, which needs no script and follows the page's text colour."""
+"""Curves as SVG, which needs no script and follows the page's text colour."""
 
 import math
 from collections.abc import Sequence
@@ -16,38 +16,47 @@ class Curve(NamedTuple):
     points: Sequence[Point]
     colour: str
     marked: bool = False
+    joined: bool = True
 
 
-def _ticks(top: float, *, whole: bool = False) -> list[float]:
-    unit = 10 ** math.floor(math.log10(top / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 6)
+def _ticks(bottom: float, top: float, *, whole: bool = False) -> list[float]:
+    span = top - bottom
+    unit = 10 ** math.floor(math.log10(span / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= 6)
     step = max(step, 1) if whole else step
-    return [index * step for index in range(math.ceil(top / step - 1e-9) + 1)]
+    return [index * step for index in range(math.floor(bottom / step), math.ceil(top / step - 1e-9) + 1)]
 
 
 def loss_plot(curves: Sequence[Curve]) -> str:
+    return line_plot(curves, "Loss", "step")
+
+
+def line_plot(curves: Sequence[Curve], y_name: str, x_name: str, *, from_zero: bool = True) -> str:
     curves = [curve._replace(points=thinned(curve.points)) for curve in curves if curve.points]
     if not curves:
         return ""
     last = max(1, *(x for curve in curves for x, _ in curve.points))
-    y_ticks = _ticks(max(1e-6, *(y for curve in curves for _, y in curve.points)))
+    heights = [y for curve in curves for _, y in curve.points]
+    top = max(1e-6, *heights)
+    y_ticks = _ticks(0 if from_zero else min(*heights, 0.95 * top), top)
 
     def across(x: float) -> str:
         return f"{LEFT + x / last * (WIDTH - LEFT - RIGHT):.1f}"
 
     def down(y: float) -> str:
-        return f"{HEIGHT - BOTTOM - y / y_ticks[-1] * (HEIGHT - TOP - BOTTOM):.1f}"
+        return f"{HEIGHT - BOTTOM - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (HEIGHT - TOP - BOTTOM):.1f}"
 
-    parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT - 4}" text-anchor="middle">step</text>']
+    parts = [f'<text x="{WIDTH / 2}" y="{HEIGHT - 4}" text-anchor="middle">{x_name}</text>']
     for y in y_ticks:
         parts.append(f'<path d="M{LEFT} {down(y)}H{WIDTH - RIGHT}" stroke="currentColor" opacity="0.15"/>')
         parts.append(f'<text x="{LEFT - 8}" y="{down(y)}" dy="4" text-anchor="end">{y:.3g}</text>')
-    for x in (x for x in _ticks(last, whole=True) if x <= last):
+    for x in (x for x in _ticks(0, last, whole=True) if x <= last):
         parts.append(f'<text x="{across(x)}" y="{HEIGHT - BOTTOM + 18}" text-anchor="middle">{x:,.0f}</text>')
     for curve in curves:
         line = " ".join(f"{across(x)},{down(y)}" for x, y in curve.points)
         dashes = ' stroke-dasharray="5 5"' if curve.marked else ""
-        if not curve.marked or len(curve.points) > 2:  # Before and after alone say nothing about the way between.
+        # Before and after alone say nothing about the way between.
+        if not curve.marked or (curve.joined and len(curve.points) > 2):
             parts.append(f'<polyline points="{line}" fill="none" stroke="{curve.colour}" stroke-width="1.6"{dashes}/>')
         if curve.marked or len(curve.points) == 1:
             parts += [
@@ -59,6 +68,6 @@ def loss_plot(curves: Sequence[Curve]) -> str:
         for curve in curves
     )
     return (
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Loss by step" fill="currentColor" font-size="12" '
-        f'style="width:100%;max-width:820px">{"".join(parts)}</svg><div>{legend}</div>'
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{y_name} by {x_name}" fill="currentColor" '
+        f'font-size="12" style="width:100%;max-width:820px">{"".join(parts)}</svg><div>{legend}</div>'
     )

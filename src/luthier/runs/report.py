@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from luthier.display import shorten, visible
 from luthier.errors import InputError
-from luthier.runs import verdict_wording, wording
+from luthier.runs import tuning_wording, verdict_wording, wording
 from luthier.runs.history import History
 from luthier.runs.plot import COLOURS, Curve, loss_plot
 from luthier.runs.results import EvaluationReport
@@ -24,7 +24,7 @@ def templates() -> Environment:
         return visible(value) if type(value) is str else value
 
     environment = Environment(loader=PackageLoader("luthier.runs"), autoescape=True, finalize=as_text, trim_blocks=True)
-    environment.globals |= {"wording": wording, "verdicts": verdict_wording}
+    environment.globals |= {"wording": wording, "verdicts": verdict_wording, "tunings": tuning_wording}
     environment.filters["shorten"] = shorten
     return environment
 

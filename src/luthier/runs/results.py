@@ -154,6 +154,38 @@ class Identity(TypedDict):
     """Beside this, the fingerprints of the "base model" and of each model that the objective reads."""
 
 
+class TrialScores(TypedDict):
+    score: float
+    """What is maximised: the mean probability of the right answer, or for free text minus the loss."""
+    loss: float
+    exact_match: float
+
+
+class Trial(TypedDict):
+    number: int
+    """The first has the defaults."""
+    settings: dict[str, Any]
+    outcome: Literal["finished", "stopped early", "diverged"]
+    steps: int
+    seconds: float
+    early_score: NotRequired[float]
+    scores: NotRequired[TrialScores]
+
+
+class Tuning(TypedDict):
+    keys: list[str]
+    share: float
+    """The part of its steps that each trial takes."""
+    last_run_seconds: float
+    """Kept back for training with the winner's settings."""
+    score: Literal["probability", "loss"]
+    validation_rows: int
+    trials: list[Trial]
+    winner: int
+    seconds: float
+    """Of the budget, up to the last trial's end."""
+
+
 class Record(TypedDict, total=False):
     """`run.json`, which grows as the run goes on."""
 
@@ -169,6 +201,9 @@ class Record(TypedDict, total=False):
     answers_before: list[str]
     stages: list[StageOutcome]
     assessment: Assessment
+    asked: str
+    """A digest of the recipe as it was given, by which `tune` knows its own run again."""
+    tuning: Tuning
 
 
 class Ending(TypedDict, total=False):
@@ -189,6 +224,7 @@ class Result(Ending, Assessment):
     stages: list[StageOutcome]
     checkpoints: list[str]
     provenance: Provenance | None
+    tuning: NotRequired[Tuning]
 
 
 class ExportReport(TypedDict, total=False):

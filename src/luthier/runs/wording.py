@@ -45,16 +45,24 @@ def _hardware_lines(plan: PlanSummary) -> Lines:
     ]
 
 
+def steps_line(plan: PlanSummary) -> tuple[str, str]:
+    epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
+    order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
+    steps = f"{plan['steps']:,} of {counted(plan['batch_size'], 'example')}{epochs}"
+    if "minutes" in plan:
+        steps = f"as many as fit into {counted(plan['minutes'], 'minute')}, up to {steps}"
+    plus = f" (LoRA+ x{plan['lora_plus']:g})" if plan.get("lora_plus", 1) != 1 else ""
+    noise = f", prompt noise {plan['prompt_noise']:g}" if plan.get("prompt_noise") else ""
+    return "Steps", f"{steps}, learning rate {plan['lr']:g}{plus}{noise}{order}"
+
+
 def plan_lines(plan: PlanSummary) -> Lines:
     model = f"{short_path(plan['model'])}, {METHODS[plan['method']]}"
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
     hardware = _hardware_lines(plan) if "device" in plan else []
-    epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
-    order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
-    steps = f"{plan['steps']:,} of {counted(plan['batch_size'], 'example')}{epochs}, learning rate {plan['lr']:g}"
-    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, ("Steps", steps + order)]
+    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan)]
 
 
 def _metric(scores: Mapping[str, Any] | None, key: str, form: str) -> str:
@@ -110,8 +118,8 @@ def worst_table(worst: list[WorstExample]) -> Table:
 def estimate_lines(estimate: Estimate) -> Lines:
     estimated, measured = gigabytes(estimate["memory_estimate_bytes"]), gigabytes(estimate["memory_measured_bytes"])
     scope = ", per process" if estimate["ranks"] > 1 else ""
-    pace = f"{estimate['seconds_per_step']:.3g} s a step"
-    time = f"about {duration(estimate['seconds'])} at {pace}, and then the verdict's answers"
+    pace = f"{counted(estimate['steps'], 'step')} at {estimate['seconds_per_step']:.3g} s a step"
+    time = f"about {duration(estimate['seconds'])} for {pace}, and then the verdict's answers"
     return [("Memory", f"{estimated} estimated, {measured} measured{scope}"), ("Time", time)]
 
 

@@ -14,6 +14,8 @@ def idle_settings(recipe: Recipe) -> list[str]:
     optimizer, lora, quantization, notices = recipe.optimizer, recipe.lora, recipe.quantization, []
     if recipe.method == "full" and lora not in (Lora(), Lora(alpha=2 * lora.rank)):
         notices.append("The LoRA settings have no effect, since the method is full.")
+    if recipe.method == "full" and optimizer.lora_plus not in (None, 1):
+        notices.append("optimizer.lora_plus has no effect, since the method is full.")
     if recipe.method != "qlora" and quantization != Quantization():
         notices.append("The quantization settings have no effect, since the method is not qlora.")
     if quantization.bits == 8 and quantization != Quantization(bits=8):
@@ -81,6 +83,8 @@ def _conflicts(recipe: Recipe, blueprint: Blueprint, device: torch.device, ranks
     if device.type == "cpu" and any(str(place) not in ("cpu", "disk") for place in _named_places(runtime)):
         cause = "runtime.device_map or max_memory names a GPU, but this run is on the CPU."
         yield "runtime.device_map", cause, "Remove them."
+    if ranks > 1 and recipe.search:
+        yield "runtime.devices", "A search runs in one process.", "Tune on one device, then train its recipe on more."
     if ranks > 1 and device.type == "mps":
         yield "runtime.devices", "Several processes need CPUs or CUDA GPUs.", "Use --devices 1, or runtime.device=cpu."
     if device.type == "cuda" and runtime.devices > (gpus := torch.cuda.device_count()):
@@ -92,5 +96,7 @@ def require_compatible(recipe: Recipe, blueprint: Blueprint, device: torch.devic
         raise InputError(cause=cause, fix=fix, key=key)
     if recipe.method == "qlora" or "8bit" in recipe.optimizer.name:
         require("bitsandbytes", "Training with 4 or 8 bits", "quantization")
+    if recipe.search:
+        require("optuna", "A search", "tune")
     if "galore" in recipe.optimizer.name:
         require("galore_torch", "GaLore", "galore")

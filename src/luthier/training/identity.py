@@ -38,7 +38,8 @@ def _fingerprints(plan: Plan) -> dict[str, str]:
 
 
 def identify(plan: Plan) -> Identity:
-    settings = _fixed_settings(plan.recipe)
+    unsettled = ("training.steps", "training.epochs", *plan.recipe.search) if plan.recipe.minutes else ()
+    settings = {key: value for key, value in _fixed_settings(plan.recipe).items() if key not in unsettled}
     return cast(Identity, {"settings": settings, "data": plan.corpus.fingerprint, **_fingerprints(plan)})
 
 
@@ -48,6 +49,9 @@ def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
         raise InputError(run.path.name, f"its recipe had {len(stored)} stages.", f"Change it back, {fix}")
     for then, plan in zip(stored, plans, strict=True):
         recipe = plan.recipe
+        if recipe.minutes and "training.steps" in then["settings"]:
+            cause = "its steps are settled, so minutes cannot be set any more."
+            raise InputError(run.path.name, cause, f"Leave it out, {fix}", key="minutes")
         for key, value in then["settings"].items():
             if _setting(recipe, OLD_KEYS.get(key, key)) != value:
                 cause = f"{key} was {value!r}, and cannot change within a run."

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,7 @@ from luthier.exports.exporting import check_planned_exports
 from luthier.hardware.devices import find_device
 from luthier.hardware.world import World, joined_world
 from luthier.recipe.schema import Recipe
+from luthier.recipe.searching import digest_of
 from luthier.recipe.stages import join_stages
 from luthier.runs import processes
 from luthier.runs.plans import Estimate
@@ -41,6 +43,7 @@ class Launch(NamedTuple):
     progress: Progress
     detach: bool
     queue: bool
+    began: float
 
 
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
@@ -53,7 +56,7 @@ def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, ho
         return
     if how.queue and world.size == 1 and not wait_for_turn(run):
         return
-    run.log({"event": "start", "pid": os.getpid()})
+    run.log({"event": "start", "pid": os.getpid(), "began": time.time() if how.queue else how.began})
     if lock is not None and (devices := plans[0].recipe.runtime.devices) > 1:
         processes.supervise(run, lock, devices)
     else:
@@ -70,6 +73,8 @@ def begin(recipe: Recipe, listener: Listener | None, how: Launch) -> Run:
         existed, lock = recipe.out is not None and Path(recipe.out).exists(), None
         if world.leads:
             record: Record = {"identity": list(map(identify, plans)), "provenance": provenance(plans)}
+            if recipe.search:
+                record["asked"] = digest_of(recipe)
             run, lock = stack.enter_context(Run.create(resolved, record, listener))
         path = world.broadcast(world.leads and run.path)
         run = run if world.leads else Run(path, writes=False)

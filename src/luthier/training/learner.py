@@ -59,6 +59,10 @@ class Learner:
         if checkpoint:
             self._restore(checkpoint)
 
+    def reset_optimizer(self) -> None:
+        del self.updater  # Its state goes before the next one's comes.
+        self.updater = Updater(self.model, self.plan.recipe.optimizer)
+
     def evaluate(self, groups: Sequence[Group]) -> Scores:
         return self.accumulator.objective.evaluate(self.model, self.accumulator.packer, groups)
 

@@ -16,7 +16,7 @@ from luthier.runs.stopping import Stopped
 from luthier.sequences.group import Group
 from luthier.training.learner import Learner
 from luthier.training.prefetch import OneAhead
-from luthier.training.replay import with_replay
+from luthier.training.replay import Steps, with_replay
 from luthier.training.stage import Stage
 from luthier.training.updates import learning_rates
 
@@ -135,12 +135,17 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Curs
         _save(stage, learner)  # The last evaluation must not be able to lose the run.
 
 
+def as_trained(stage: Stage, steps: Steps, first_step: int) -> Steps:
+    """The feed's steps, as the optimizer sees them."""
+    return with_replay(stage, steps, first_step)
+
+
 def run_steps(stage: Stage, learner: Learner) -> None:
     """Train from the learner's step to the stage's last."""
     plan, state = stage.plan, learner.state
     steps = islice(plan.corpus.feed.steps(plan.recipe.training.batch_size, state.cursor), plan.steps - state.step)
     laid_out = (
-        (learner.accumulator.lay_out(groups), cursor) for groups, cursor in with_replay(stage, steps, state.step)
+        (learner.accumulator.lay_out(groups), cursor) for groups, cursor in as_trained(stage, steps, state.step)
     )
     ahead = OneAhead(laid_out)
     if stage.world.device.type in AHEAD_ON:

@@ -26,13 +26,13 @@ def build_optimizer(model: Model, settings: Optimizer) -> Any:
         "scale": settings.galore.scale,
         "proj_type": "std",
     }
-    groups = [
+    faster = {each for key, each in model.trainable().items() if ".lora_B." in key or ".lora_embedding_B." in key}
+    matrices, decay = [each for each in parameters if each.ndim > 1], {"weight_decay": settings.weight_decay}
+    groups: list[dict[str, Any]] = [
         {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
-        {
-            "params": [each for each in parameters if each.ndim > 1 and each not in projected],
-            "weight_decay": settings.weight_decay,
-        },
-        {"params": [each for each in parameters if each in projected], "weight_decay": settings.weight_decay, **galore},
+        {"params": [each for each in matrices if each not in projected and each not in faster], **decay},
+        {"params": [each for each in matrices if each in faster], **decay, "lr_factor": settings.lora_plus or 1},
+        {"params": [each for each in matrices if each in projected], **decay, **galore},
     ]
     groups = [group for group in groups if group["params"]]
     adam: dict[str, Any] = {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps}

@@ -1,9 +1,9 @@
 """Everything that is decided, and every refusal that is made, before weights load."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -26,6 +26,7 @@ from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe
+from luthier.recipe.searching import require_searchable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
 from luthier.sequences.group import Group, examples_of
@@ -33,6 +34,8 @@ from luthier.sequences.packs import common_prefix, tree_size
 from luthier.training import compatibility
 from luthier.training.updates import learning_rates
 from luthier.weights.blueprint import Blueprint, read_blueprint
+
+FEWEST_TO_SEARCH = 20
 
 
 @dataclass
@@ -42,6 +45,7 @@ class DataPlan:
     recipe: ResolvedRecipe
     blueprint: Blueprint
     corpus: Corpus
+    prompting: Prompting
     objective: Objective
     sampled_steps: list[list[Group]]
     notices: list[str]
@@ -50,9 +54,17 @@ class DataPlan:
     def steps(self) -> int:
         return self.recipe.schedule.steps
 
-    @cached_property
-    def prompting(self) -> Prompting:
-        return Prompting.of(self.recipe, self.blueprint.vocabulary, self.corpus)
+    def adopt(self, settings: Mapping[str, Any]) -> None:
+        """Change settings, by dotted key, that leave the data and the model as they are."""
+        recipe: Recipe = self.recipe
+        for key, value in settings.items():
+            section, _, name = key.rpartition(".")
+            change = {section: getattr(recipe, section).replace(**{name: value})} if section else {name: value}
+            recipe = recipe.replace(**change)
+        self.recipe = resolve(
+            recipe, self.recipe.data, self.blueprint.width, self.corpus.per_epoch, self.prompting.kind
+        )
+        self.sampled_steps = sample_steps(self.corpus, self.recipe.training.batch_size)
 
     def describe(self, rows: int = 1) -> PlanSummary:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size
@@ -67,8 +79,12 @@ class DataPlan:
             "epochs": per_epoch and round(self.steps / -(-per_epoch // batch_size), 2),
             "batch_size": batch_size,
             "lr": recipe.optimizer.lr,
+            "lora_plus": recipe.optimizer.lora_plus,
+            "prompt_noise": recipe.training.prompt_noise,
             "order": recipe.data.order,
         }
+        if recipe.minutes:
+            summary["minutes"] = recipe.minutes
         return cast(PlanSummary, summary | {key: each and each.summary for key, each in recipe.helper_models.items()})
 
 
@@ -90,23 +106,28 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
     kind = objective_of(asked)
     data = with_lengths(asked.data, blueprint, notices).replace(group_size=kind.group_size)
     corpus = prepare_corpus(asked, data, blueprint.vocabulary, progress)
-    recipe = resolve(asked, data, blueprint.width, corpus.per_epoch)
+    prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
+    recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     if asked.model.config and asked.method != "full":
         notices.append(
             "An adapter cannot carry model.config. Outside Luthier, repeat those changes or export it merged."
         )
     objective, steps = kind.plan(recipe, blueprint, corpus), sample_steps(corpus, recipe.training.batch_size)
-    plan = DataPlan(objective.pinned(recipe), blueprint, corpus, objective, steps, notices)
+    plan = DataPlan(objective.pinned(recipe), blueprint, corpus, prompting, objective, steps, notices)
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
+    if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
+        cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
+        raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")
     if recipe.eval.metric and not corpus.held_out:
         notices.append("--metric has no effect, since nothing is held out.")
     return plan
 
 
 def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
+    require_searchable(recipe)
     progress("Reading the tokenizer")
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
         blueprint = read_blueprint(recipe.model)
@@ -157,8 +178,8 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
         "pack_tokens": runtime.pack_tokens,
         "activation_checkpointing": runtime.activation_checkpointing,
     }
-    stored = recipe.replace(runtime=runtime)
-    return Plan(stored, plan.blueprint, plan.corpus, plan.objective, plan.sampled_steps, notices, runtime, hardware)
+    plan.recipe = recipe.replace(runtime=runtime)
+    return Plan(**vars(plan), runtime=runtime, hardware=hardware)
 
 
 def plan_training(recipe: Recipe, progress: Progress) -> list[Plan]:

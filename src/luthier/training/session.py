@@ -43,7 +43,7 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
             folder = run.output
         if not world.broadcast(folder.exists()):
             stage.announce(len(plans))
-            train_stage(stage, start, plans[-1], folder, resuming=resuming)
+            train_stage(stage, start, plans, folder, resuming=resuming)
             resuming = False
             if folder != run.output:
                 gc.collect()  # The next stage, or the merge, needs this one's memory.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from luthier.hardware.world import World
 from luthier.objectives.objective import StageContext
-from luthier.runs.events import Position
+from luthier.runs.events import PlanEvent, Position
 from luthier.runs.run import Run
 from luthier.runs.stopping import Signals, Stopped
 from luthier.training.plan import Plan
@@ -24,8 +24,9 @@ class Stage:
     def position(self, step: int) -> Position:
         return {"stage": self.number, "step": step, "overall_step": self.steps_before + step}
 
-    def announce(self, stages: int) -> None:
-        self.run.log({"event": "plan", "stage": self.number, "stages": stages, **self.plan.describe()})
+    def announce(self, stages: int, *, is_revised: bool = False) -> None:
+        event: PlanEvent = {"event": "plan", "stage": self.number, "stages": stages, **self.plan.describe()}
+        self.run.log({**event, "revised": True} if is_revised else event)
 
     def stop_signs(self) -> list[float]:
         """The signal that this rank has received, or 0, and whether `luthier stop` has been called."""

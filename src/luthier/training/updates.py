@@ -70,7 +70,7 @@ class Updater:
         if factor != 1:
             torch._foreach_mul_(self._grads(), factor)
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_factor", 1)
         self.optimizer.step()
         self.model.drop_gradients()
         self.steps_at_scale += 1

@@ -57,7 +57,7 @@ class LiveRun:
                 raise
             self._recent.extend(events)
             for event in events:
-                if event["event"] == "plan" and event["stage"] != self.plan.get("stage"):
+                if event["event"] == "plan" and (event.get("revised") or event["stage"] != self.plan.get("stage")):
                     self.plan, self.pace = event, Pace(event["steps"])
                 elif event["event"] == "step":
                     self.pace.add(event)

@@ -83,6 +83,7 @@ def _stored(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, prog
     if overlap:
         tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
     feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
+    feed.report_mix(tally)
     report_contradictions(stores.index, stores.example, vocabulary, tally)
     whole = Selection(stores, np.arange(len(index)), as_blocks=True)
     return Corpus(

@@ -12,6 +12,7 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.blocks import block_starts, join
 from luthier.data.corpus.encoding import Kind
 from luthier.data.corpus.feed import Cursor
+from luthier.data.corpus.holdout import choose_held_out
 from luthier.data.corpus.store import INDEX, Store, open_store
 from luthier.data.rows import Tally
 from luthier.data.sources.files import find_files
@@ -118,6 +119,7 @@ class StoredFeed:
 
     def __init__(self, stores: Stores, positions: Positions, seed: int) -> None:
         settings = stores.settings
+        self.stores, self.positions = stores, positions
         self.seed, self.shuffle = seed, settings.order == "shuffle"
         parts = np.split(positions, np.searchsorted(positions, stores.bounds[1:-1])) if settings.mixed else [positions]
         self.parts = [Selection(stores, stores.sorted(part), as_blocks=True) for part in parts]
@@ -125,12 +127,20 @@ class StoredFeed:
         if settings.mixed:
             weights, total = settings.weights, sum(self.counts)
             self.counts = [max(1, round(total * weight / sum(weights))) for weight in weights]
-            for source, part, count in zip(settings.sources, self.parts, self.counts, strict=True):
+            for source, part in zip(settings.sources, self.parts, strict=True):
                 if not len(part):
                     raise InputError(source.path, "has nothing to train on, so it cannot be mixed in.", "Remove it.")
-                stores.tally.warn(
-                    f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}."
-                )
+
+    def report_mix(self, tally: Tally) -> None:
+        sources = self.stores.settings.sources if self.stores.settings.mixed else ()
+        for source, part, count in zip(sources, self.parts, self.counts, strict=False):
+            tally.warn(f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}.")
+
+    def split_off(self, rows: int) -> tuple["StoredFeed", Selection]:
+        """A feed without some rows, and those rows. They are chosen as held-out rows are."""
+        stores, size = self.stores, self.stores.settings.group_size
+        chosen = choose_held_out(stores.index[self.positions], rows, self.seed).reshape(-1, size).all(1).repeat(size)
+        return StoredFeed(stores, self.positions[~chosen], self.seed), Selection(stores, self.positions[chosen])
 
     def _drawn(self, part: int, epoch: int) -> Positions:
         """A source's rows for an epoch. They follow on from the last, so a light weight loses none."""

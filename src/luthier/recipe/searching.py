@@ -1,0 +1,44 @@
+"""The settings that `luthier tune` searches, and the recipes that it cannot."""
+
+from typing import get_args
+
+from luthier.errors import InputError
+from luthier.recipe import keys
+from luthier.recipe.schema import Recipe, Searchable
+from luthier.storage import digest
+
+WITH_LENGTH = ("training.batch_size", "training.epochs")
+"""Where the steps are given, these would change how much is trained."""
+
+
+def with_search(recipe: Recipe) -> Recipe:
+    """Search all that the recipe leaves open, unless it names what to search."""
+    if recipe.search:
+        return recipe
+    open_keys = [key for key in get_args(Searchable) if keys.values(recipe, key) == [None]]
+    search = tuple(key for key in open_keys if not (recipe.training.steps and key in WITH_LENGTH))
+    if not search:
+        fix = "Leave out --lr, --batch-size or --epochs, or use luthier train."
+        raise InputError(cause="Every setting that could be searched is given.", fix=fix, key="search")
+    return recipe.replace(search=search)
+
+
+def digest_of(recipe: Recipe) -> str:
+    return digest(recipe.replace(out=None).model_dump_json())
+
+
+def require_searchable(recipe: Recipe) -> None:
+    if not recipe.search:
+        return
+    obstacles = (
+        (not recipe.minutes, "needs a time budget.", "Add --minutes N."),
+        (recipe.stages, "works on one stage.", "Tune each stage by itself, with --start-from."),
+        (recipe.data.stream, "needs the rows stored.", "Leave out --stream, and use --limit for a part of them."),
+        (recipe.eval.rows == 0, "needs held-out rows to score the winner on.", "Leave out --eval-rows 0."),
+        (recipe.teacher and recipe.teacher.cache_top_k, "needs the teacher in memory.", "Unset teacher.cache_top_k."),
+        (recipe.training.steps and "training.epochs" in recipe.search, "cannot vary epochs.", "Leave out --steps."),
+        (recipe.optimizer.lr == 0, "needs a learning rate above 0.", "Leave out --lr."),
+    )
+    for holds, cause, fix in obstacles:
+        if holds:
+            raise InputError(cause=f"A search {cause}", fix=fix, key="search")

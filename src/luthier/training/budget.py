@@ -1,0 +1,117 @@
+"""`--minutes`: fitting a run's steps to the time that is left, and storing them."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from luthier.display import counted, duration
+from luthier.model.memory import LIBRARY_BYTES
+from luthier.recipe.schema import DEFAULT_MODEL
+from luthier.recipe.stages import join_stages
+from luthier.training.examining import Effort
+from luthier.training.identity import identify
+from luthier.training.learner import Learner
+from luthier.training.pacing import seconds_per_step
+from luthier.training.plan import Plan
+from luthier.training.rough_time import step_flops
+from luthier.training.stage import Stage
+
+AIMED_SHARE, TOLERANCE = 0.97, 0.1
+TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 45
+SAVING_SECONDS = 1.0
+LARGER_MODELS = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 13.0, "HuggingFaceTB/SmolLM2-360M-Instruct": 2.7}
+"""Their parameters as multiples of the default model's, which bounds both time and memory."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    began: float
+    effort: Effort
+    loading_seconds: float
+
+    def spent(self, stage: Stage) -> float:
+        """By the first rank's clock, on every rank."""
+        return float(stage.world.broadcast(time.time() - self.began))
+
+    def left_for_steps(self, stage: Stage, stages: int = 1) -> float:
+        later_stages = (stages - 1) * (self.loading_seconds + 2 * self.effort.evaluation + SAVING_SECONDS)
+        closing = self.effort.evaluation + self.effort.verdict + SAVING_SECONDS
+        return AIMED_SHARE * self.seconds - self.spent(stage) - later_stages - closing
+
+    def time_steps(self, stage: Stage, learner: Learner) -> float:
+        return seconds_per_step(stage, learner, min(MOST_TIMING_SECONDS, TIMING_SHARE * self.seconds))
+
+
+def budget_of(stage: Stage, effort: Effort, loading_seconds: float) -> Budget:
+    """The clock runs from the command's start; for a queued run, from its turn."""
+    assert stage.plan.recipe.minutes is not None
+    began = stage.world.broadcast(stage.world.leads and stage.run.events("start")[-1]["began"])
+    return Budget(60 * stage.plan.recipe.minutes, began, effort, stage.world.largest([loading_seconds])[0])
+
+
+def fitted_steps(plans: Sequence[Plan], paces: Sequence[float], evaluation_seconds: float, seconds: float) -> list[int]:
+    """Each stage's steps, cut by the same share until they fit. `paces` are their seconds a step."""
+    wanted = 0.0
+    for plan, pace in zip(plans, paces, strict=True):
+        every = plan.recipe.eval.every or math.inf
+        if every < 1:  # A fraction of the run: as many evaluations, however short it gets.
+            seconds -= (math.ceil(1 / every) - 1) * evaluation_seconds
+        wanted += plan.steps * (pace + (evaluation_seconds / every if every >= 1 else 0))
+    return [max(1, int(plan.steps * min(1.0, seconds / wanted))) for plan in plans]
+
+
+def larger_model_notice(plan: Plan, needed_seconds: float) -> str | None:
+    """`needed_seconds` is what this model takes for half of its most steps, and the verdict."""
+    recipe, hardware = plan.recipe, plan.hardware
+    if recipe.model.name != DEFAULT_MODEL or recipe.model.start_from or recipe.teacher or not recipe.minutes:
+        return None
+    libraries = LIBRARY_BYTES[hardware["device"]]
+    for name, factor in LARGER_MODELS.items():
+        memory = libraries + factor * (hardware["memory_estimate_bytes"] - libraries)
+        if factor * needed_seconds <= 60 * recipe.minutes and memory <= hardware["memory_limit_bytes"]:
+            return f"A larger model would fit this time and memory too, and may score higher: --model {name}"
+    return None
+
+
+def store_settings(stage: Stage, plans: Sequence[Plan]) -> None:
+    """The recipe goes first: a run that is killed in between has an identity that leaves these settings open."""
+    if stage.world.leads:
+        stored = stage.run.recipe.replace(minutes=None, search=())
+        stage.run.save_recipe(join_stages(stored, [plan.recipe for plan in plans]).replace(export=stored.export))
+        stage.run.update_record(identity=list(map(identify, plans)))
+
+
+def _fit_notice(plan: Plan, steps: int, budget: Budget, spare_seconds: float) -> str | None:
+    limit = f"--minutes {budget.seconds / 60:g}"
+    if spare_seconds < -TOLERANCE * budget.seconds:
+        advice = "Give it more, or fewer --eval-rows."
+        return f"{limit} is too short: loading, the verdict and one step take {duration(-spare_seconds)} more. {advice}"
+    if steps == plan.steps and spare_seconds > TOLERANCE * budget.seconds and not plan.recipe.search:
+        most = counted(plan.recipe.training.epochs, "epoch") if plan.recipe.training.epochs else counted(steps, "step")
+        early = f"The run will end about {duration(spare_seconds)} early, after {most}"
+        return f"{early}. Unless you set that limit, more would seldom help; --epochs raises it."
+    return None
+
+
+def fit_to_budget(stage: Stage, learner: Learner, plans: Sequence[Plan], budget: Budget) -> None:
+    """Time this stage's steps, and settle every stage's number of them. From here on the run is an ordinary one."""
+    first, effort, pace = stage.plan, budget.effort, budget.time_steps(stage, learner)
+    paces = [pace, *(pace * step_flops(plan) / step_flops(first) for plan in plans[1:])]
+    left = budget.left_for_steps(stage, len(plans))
+    steps = fitted_steps(plans, paces, effort.evaluation, left)
+    spare = left - sum(count * seconds for count, seconds in zip(steps, paces, strict=True))
+    needed = sum(plan.steps * seconds for plan, seconds in zip(plans, paces, strict=True)) / 2 + 4 * sum(effort)
+    notices = [_fit_notice(first, steps[0], budget, spare), larger_model_notice(first, needed)]
+    for plan, count in zip(plans, steps, strict=True):
+        plan.adopt({"training.steps": count, "minutes": None, "search": ()})
+    store_settings(stage, plans)
+    stage.announce(len(plans), is_revised=True)
+    for notice in filter(None, notices):
+        stage.run.notify(notice)
+
+
+def report_overrun(stage: Stage, budget: Budget) -> None:
+    if (late := budget.spent(stage) - budget.seconds) > TOLERANCE * budget.seconds and stage.plan.steps > 1:
+        stage.run.notify(f"The run is {duration(late)} over its time, since it went slower than its first steps.")

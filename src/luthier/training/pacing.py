@@ -1,0 +1,35 @@
+"""How long a step takes on this machine, from real steps that change no weight."""
+
+import time
+from itertools import cycle
+from statistics import fmean, median
+
+from luthier.data.corpus.feed import Cursor
+from luthier.sequences.group import examples_of
+from luthier.sequences.packs import tree_size
+from luthier.training.learner import Learner
+from luthier.training.loop import as_trained
+from luthier.training.stage import Stage
+
+FEWEST_STEPS, MOST_STEPS = 3, 60
+
+
+def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> float:
+    """The learner is left as it was found."""
+    stage.run.begin_phase("Timing a few steps")
+    sampled = stage.plan.sampled_steps
+    sizes = [tree_size(examples_of(groups)) for groups in sampled]
+    steps = as_trained(stage, ((groups, Cursor()) for groups in cycle(sampled)), 0)
+    per_token: list[float] = []
+    spent = 0.0
+    for size, (groups, _) in zip(cycle(sizes), steps):
+        stage.check_stop()
+        began = time.perf_counter()
+        learner.learn(learner.accumulator.lay_out(groups), 0.0, [len(per_token)])
+        (seconds,) = stage.world.largest([time.perf_counter() - began])
+        per_token.append(seconds / size)
+        spent += seconds
+        if len(per_token) >= MOST_STEPS or (len(per_token) >= FEWEST_STEPS and spent >= enough_seconds):
+            break
+    learner.reset_optimizer()
+    return median(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
