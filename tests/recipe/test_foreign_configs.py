@@ -150,7 +150,6 @@ JOB_CHANGING = [
     (axolotl, "lisa_n_layers", 4),
     (axolotl, "use_eaft", True),
     (axolotl, "liger_use_token_scaling", True),
-    (axolotl, "loraplus_lr_ratio", 16),
     (axolotl, "embedding_lr", 1e-5),
     (axolotl, "rl", "dpo"),
     (axolotl, "plugins", ["axolotl.integrations.spectrum.SpectrumPlugin"]),

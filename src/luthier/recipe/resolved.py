@@ -105,6 +105,13 @@ def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimize
     return narrowed(recipe.optimizer, ResolvedOptimizer, lr=lr, lora_plus=lora_plus)
 
 
+def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
+    """Whoever sets the learning rate, as every other tool's config does, gets plain training."""
+    if recipe.training.prompt_noise is not None:
+        return recipe.training.prompt_noise
+    return regimen.prompt_noise if recipe.optimizer.lr is None and recipe.can_thin_prompts else 0.0
+
+
 def _epochs(recipe: Recipe, regimen: Regimen, steps_per_epoch: int) -> int:
     usual = min(regimen.most_epochs, math.ceil(regimen.wanted_steps / steps_per_epoch))
     return max(usual, regimen.epochs_given_time) if recipe.minutes and not recipe.search else usual
@@ -132,7 +139,7 @@ def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | Non
         steps_per_epoch = math.ceil(per_epoch / batch_size)
         epochs = training.epochs or _epochs(recipe, regimen, steps_per_epoch)
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
-    noise = regimen.prompt_noise if training.prompt_noise is None else training.prompt_noise
+    noise = _prompt_noise(recipe, regimen)
     return narrowed(
         recipe,
         ResolvedRecipe,

@@ -353,7 +353,7 @@ class Training(Section):
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
     """The strength of NEFTune's noise on the embeddings."""
     prompt_noise: Annotated[Number, Field(ge=0, le=0.5)] | None = None
-    """The chance that a word of a prompt is left out, drawn anew each time that the row is trained on."""
+    """The chance that a token of a prompt is left out, drawn anew in each epoch after the first."""
     replay: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
     """The share of examples that are the starting model's own answers to general prompts, on top of the data."""
 
@@ -548,6 +548,12 @@ class Recipe(Section):
         if self.teacher and self.objective != "sft":
             raise InputError("teacher", f"cannot be combined with the objective {self.objective}.", key="teacher")
         return "distillation" if self.teacher else self.objective
+
+    @property
+    def can_thin_prompts(self) -> bool:
+        """Trained prompts must stay whole, and a teacher's cache knows only the rows as they are."""
+        is_cached = self.teacher is not None and self.teacher.cache_top_k is not None
+        return self.objective == "sft" and self.data.train_on != "all" and not is_cached
 
     @property
     def helper_models(self) -> dict[str, Teacher | None]:

@@ -15,6 +15,7 @@ from luthier.runs.events import StepStats
 from luthier.runs.stopping import Stopped
 from luthier.sequences.group import Group
 from luthier.training.learner import Learner
+from luthier.training.noise import with_noise
 from luthier.training.prefetch import OneAhead
 from luthier.training.replay import Steps, with_replay
 from luthier.training.stage import Stage
@@ -137,7 +138,7 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Curs
 
 def as_trained(stage: Stage, steps: Steps, first_step: int) -> Steps:
     """The feed's steps, as the optimizer sees them."""
-    return with_replay(stage, steps, first_step)
+    return with_replay(stage, with_noise(stage.plan, steps, first_step), first_step)
 
 
 def run_steps(stage: Stage, learner: Learner) -> None:

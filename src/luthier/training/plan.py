@@ -118,6 +118,9 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
+    if recipe.training.prompt_noise and not (recipe.can_thin_prompts and prompting.answers_prompts):
+        cause = "needs prompts that are not trained on, and no teacher's cache."
+        raise InputError("training.prompt_noise", cause, "Leave it out.", key="training.prompt_noise")
     if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
         cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")

@@ -69,6 +69,7 @@ def _optimizer(config: Translation) -> dict[str, Any]:
     optimizer = trainer_arguments.optimizer(
         config, "optimizer", "lr_scheduler", lr_scheduler="cosine", warmup_ratio=usual_warmup
     )
+    optimizer["lora_plus"] = config.number("loraplus_lr_ratio") or None
     if optimizer["schedule"] != "cosine":
         config.ignore("cosine_min_lr_ratio")
     elif floor := config.number("cosine_min_lr_ratio"):

@@ -17,7 +17,6 @@ RULES = trainer_keys.RULES + KeyRules(
         "hatchery": "training through a remote service",
         "trainer_cls": "custom trainer classes",
         "reinit_weights": "training from random weights",
-        "loraplus_lr_ratio": "LoRA+",
         "embedding_lr embedding_lr_scale lr_groups": "learning rates by layer",
         "lr_quadratic_warmup": "quadratic warm-up",
         "cosine_constant_lr_ratio": "cosine schedule that ends early",

@@ -10,7 +10,6 @@ RULES = trainer_keys.RULES + KeyRules(
         "use_apollo use_badam use_adam_mini use_muon": "such optimizer",
         "use_llama_pro": "block expansion (LLaMA Pro)",
         "pissa_init": "PiSSA",
-        "loraplus_lr_ratio": "LoRA+",
         "mixture_of_depths": "mixture of depths",
         "shift_attn": "shifted sparse attention",
         "rope_scaling": "RoPE scaling by name, only model.config.rope_scaling with a factor",
