@@ -398,3 +398,8 @@ def test_a_recipe_with_a_stray_key_is_not_taken_for_v1():
 def test_configs_that_train_nothing_say_so():
     assert "trains nothing" in refusal(write_config(model_name_or_path="owner/model", export_dir="merged"))
     assert "Accelerate" in refusal(write_config(compute_environment="LOCAL_MACHINE"))
+
+
+@pytest.mark.parametrize("config", [axolotl, llama_factory])
+def test_the_lora_plus_ratio_is_converted(config):
+    assert load_recipe(config(loraplus_lr_ratio=16, learning_rate=1e-4)).optimizer.lora_plus == 16

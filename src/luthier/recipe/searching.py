@@ -7,6 +7,7 @@ from luthier.recipe import keys
 from luthier.recipe.schema import Recipe, Searchable
 from luthier.storage import digest
 
+NOISE = "training.prompt_noise"
 WITH_LENGTH = ("training.batch_size", "training.epochs")
 """Where the steps are given, these would change how much is trained."""
 
@@ -17,9 +18,9 @@ def with_search(recipe: Recipe) -> Recipe:
         return recipe
     open_keys = [key for key in get_args(Searchable) if keys.values(recipe, key) == [None]]
     search = tuple(key for key in open_keys if not (recipe.training.steps and key in WITH_LENGTH))
-    if not search:
+    if search in ((), (NOISE,)):  # Noise alone is seldom worth a search.
         fix = "Leave out --lr, --batch-size or --epochs, or use luthier train."
-        raise InputError(cause="Every setting that could be searched is given.", fix=fix, key="search")
+        raise InputError(cause="Every setting that is worth a search is given.", fix=fix, key="search")
     return recipe.replace(search=search)
 
 

@@ -1,6 +1,5 @@
 """Leaving tokens out of prompts, so that rows which are seen again and again are not learnt by heart."""
 
-import math
 from collections import Counter
 from itertools import count
 
@@ -23,13 +22,15 @@ def _prompt(example: Example) -> NDArray[np.int32]:
 
 
 def _kept_tokens(plan: DataPlan) -> list[int]:
-    examples = examples_of(spread(plan.corpus.in_file_order, ROWS_LOOKED_AT))
+    examples = spread(plan.corpus.in_file_order, ROWS_LOOKED_AT)
     rows_with = Counter(token for example in examples for token in set(_prompt(example).tolist()))
     template = [token for token, rows in rows_with.items() if rows >= SHARE_OF_A_TEMPLATE * len(examples)]
     return [*template, *plan.blueprint.vocabulary.tokenizer.added_tokens_decoder]
 
 
-def _thinned(example: Example, step: list[Example], kept: list[int], chance: float, rng: np.random.Generator) -> Example:
+def _thinned(
+    example: Example, step: list[Example], kept: list[int], chance: float, rng: np.random.Generator
+) -> Example:
     prompt = _prompt(example)
     may_go = ~np.isin(prompt, kept)
     may_go[0] = False
@@ -48,7 +49,7 @@ def with_noise(plan: DataPlan, steps: Steps, first_step: int) -> Steps:
     if not training.prompt_noise:
         yield from steps
         return
-    kept, whole_steps = _kept_tokens(plan), math.ceil((plan.corpus.per_epoch or 0) / training.batch_size)
+    kept, whole_steps = _kept_tokens(plan), plan.first_epoch_steps
     for number, (groups, cursor) in zip(count(first_step), steps):
         if number < whole_steps:
             yield groups, cursor

@@ -26,7 +26,7 @@ from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe
-from luthier.recipe.searching import require_searchable
+from luthier.recipe.searching import NOISE, require_searchable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
 from luthier.sequences.group import Group, examples_of
@@ -54,6 +54,15 @@ class DataPlan:
     def steps(self) -> int:
         return self.recipe.schedule.steps
 
+    @property
+    def can_thin_prompts(self) -> bool:
+        return self.recipe.can_thin_prompts and self.prompting.answers_prompts
+
+    @property
+    def first_epoch_steps(self) -> int:
+        """0 for a stream of unknown length."""
+        return -(-(self.corpus.per_epoch or 0) // self.recipe.training.batch_size)
+
     def adopt(self, settings: Mapping[str, Any]) -> None:
         """Change settings, by dotted key, that leave the data and the model as they are."""
         recipe: Recipe = self.recipe
@@ -76,11 +85,11 @@ class DataPlan:
             "model": recipe.model.start_from or recipe.model.name,
             "method": recipe.method,
             "steps": self.steps,
-            "epochs": per_epoch and round(self.steps / -(-per_epoch // batch_size), 2),
+            "epochs": per_epoch and round(self.steps / self.first_epoch_steps, 2),
             "batch_size": batch_size,
             "lr": recipe.optimizer.lr,
             "lora_plus": recipe.optimizer.lora_plus,
-            "prompt_noise": recipe.training.prompt_noise,
+            "prompt_noise": recipe.training.prompt_noise if self.steps > self.first_epoch_steps else 0.0,
             "order": recipe.data.order,
         }
         if recipe.minutes:
@@ -118,9 +127,11 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
-    if recipe.training.prompt_noise and not (recipe.can_thin_prompts and prompting.answers_prompts):
+    if (recipe.training.prompt_noise or recipe.search == (NOISE,)) and not plan.can_thin_prompts:
         cause = "needs prompts that are not trained on, and no teacher's cache."
-        raise InputError("training.prompt_noise", cause, "Leave it out.", key="training.prompt_noise")
+        raise InputError(NOISE, cause, "Leave it out.", key=NOISE)
+    if asked.training.prompt_noise and plan.steps <= plan.first_epoch_steps:
+        notices.append(f"{NOISE} has no effect, since it begins with the second epoch.")
     if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
         cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from luthier.recipe import keys
+from luthier.recipe.searching import NOISE
 from luthier.runs.results import Trial, Tuning
 from luthier.training.budget import Budget
 from luthier.training.learner import Learner
+from luthier.training.plan import Plan
 from luthier.training.stage import Stage
 from luthier.training.study import NextTrial, search_space
 from luthier.training.trials import Trials
@@ -25,6 +27,13 @@ def winner_of(trials: Sequence[Trial]) -> int:
     return max(eligible, key=lambda trial: trial["scores"]["score"], default=trials[0])["number"]
 
 
+def _keys_worth_trying(plan: Plan, share: float, can_lengthen: bool) -> list[str]:
+    """Trials that are cut short say nothing of the best length, nor of what begins with the second epoch."""
+    possible = [key for key in plan.recipe.search if key != NOISE or plan.can_thin_prompts]
+    is_telling = {"training.epochs": can_lengthen, NOISE: share * plan.steps >= 2 * plan.first_epoch_steps}
+    return [key for key in possible if is_telling.get(key, True)] or possible
+
+
 def _begin(stage: Stage, trials: Trials, budget: Budget) -> Tuning:
     plan = stage.plan
     whole_run, left = plan.steps * budget.time_steps(stage, trials.learner), budget.left_for_steps(stage)
@@ -40,7 +49,7 @@ def _begin(stage: Stage, trials: Trials, budget: Budget) -> Tuning:
         stage.run.notify("--metric scores the verdict. It does not choose among the trials.")
     can_lengthen = 2 * whole_run <= TRIAL_SHARE * left
     return {
-        "keys": [key for key in plan.recipe.search if key != "training.epochs" or can_lengthen] or ["training.epochs"],
+        "keys": _keys_worth_trying(plan, share, can_lengthen),
         "share": share,
         "last_run_seconds": min(whole_run * (2 if can_lengthen else 1), LAST_RUN_SHARE * left),
         "score": "probability" if trials.has_one_right_answer else "loss",

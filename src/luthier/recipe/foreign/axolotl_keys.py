@@ -38,6 +38,7 @@ RULES = trainer_keys.RULES + KeyRules(
         "pretrain_multipack_attn": "the documents in one block see each other",
         "shuffle_before_merging_datasets": "rows are shuffled over all data sets, or not at all",
         "tokenizer_use_mistral_common": "the Transformers tokenizer and its chat template are used",
+        "loraplus_lr_embedding": "an adapter on the embeddings learns at the same rates as the others",
         "tokenizer_legacy": "the tokenizer splits text as its own files say",
         "resize_token_embeddings_to_32x shrink_embeddings": "the embeddings grow only by the added tokens",
         "mean_resizing_embeddings": "new embedding rows always start near the mean of the old",
@@ -83,7 +84,7 @@ RULES = trainer_keys.RULES + KeyRules(
         relora_prune_* relora_cpu_offload relora_warmup_steps relora_anneal_steps
         jagged_restart_warmup_steps jagged_restart_anneal_steps lisa_step_interval lisa_layers_attribute
         kd_*alpha kd_beta kd_temperature* kd_normalize_topk kd_online_*
-        gptq_* eaft_* pose_* scaling_softmax_* loraplus_lr_embedding
+        gptq_* eaft_* pose_* scaling_softmax_*
         nvfp4_merge_aware_start_step dataset_shard_idx spectrum_* grokfast_* dense_mixer mora nemo_gym_*
         trl vllm ebft rl_beta dpo_* kto_* orpo_alpha simpo_gamma cpo_alpha rpo_alpha precompute_ref_log_probs
         max_prompt_len num_labels center_rewards_coefficient

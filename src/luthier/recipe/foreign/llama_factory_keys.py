@@ -23,6 +23,7 @@ RULES = trainer_keys.RULES + KeyRules(
     differing={
         "tool_format": "tools and calls are written as the chat template writes them",
         "preserve_thinking": "earlier turns keep their reasoning only if the chat template keeps it",
+        "loraplus_lr_embedding": "an adapter on the embeddings learns at the same rates as the others",
         "tokenized_path": "the data sets are tokenized anew, into Luthier's cache",
         "init_special_tokens": "new embedding rows always start near the mean of the old",
     },
@@ -47,7 +48,7 @@ RULES = trainer_keys.RULES + KeyRules(
         skip_special_tokens
 
         freeze_trainable_* freeze_extra_modules oft_* module_dropout galore_* apollo_* badam_*
-        pissa_iter pissa_convert loraplus_lr_embedding asft_alpha eaft_alpha create_new_adapter
+        pissa_iter pissa_convert asft_alpha eaft_alpha create_new_adapter
         pref_* dpo_label_smoothing kto_* simpo_gamma ld_alpha ppo_* ref_model ref_model_* reward_model reward_model_*
     """,
 )
