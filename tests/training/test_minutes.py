@@ -24,7 +24,7 @@ def pace(monkeypatch):
 
 
 def notices(run):
-    return " ".join(event["message"] for event in run.events("notice"))
+    return " ".join(event["text"] for event in run.events("notice"))
 
 
 def test_the_steps_fill_the_time_and_the_stored_recipe_repeats_the_run(train, pace):

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from conftest import Crash
@@ -36,8 +35,8 @@ def test_the_output_is_what_its_stored_recipe_trains_and_no_worse_than_the_defau
     assert all(winner["scores"][name] >= first["scores"][name] for name in ("score", "exact_match"))
     assert (run.recipe.optimizer.lr, run.recipe.search) == (winner["settings"]["optimizer.lr"], ())
     assert_same_weights(luthier.train(config=run.path / "recipe.yaml", out="again").output, run.output)
-    assert ElementTree.parse(run.path / "trials.svg").getroot().tag.endswith("svg")
-    assert "defaults" in (run.path / "report.md").read_text()
+    report = (run.path / "report.html").read_text()
+    assert all(part in report for part in ("Validation score in % by trial", "defaults", "winner"))
 
 
 def test_the_rows_that_choose_are_neither_trained_on_nor_held_out(tune, monkeypatch):
@@ -56,7 +55,7 @@ def test_the_rows_that_choose_are_neither_trained_on_nor_held_out(tune, monkeypa
             return plain_run(self, *arguments)
 
     monkeypatch.setattr(trials.Trials, "run", watched)
-    tune()
+    tune(set={"training.prompt_noise": 0})
     assert all(seen.values())
     assert sum(map(len, seen.values())) == len(set.union(*seen.values())) == 48
 

@@ -373,7 +373,7 @@ class Optimizer(Section):
     lr: Annotated[Number, Field(ge=0)] | None = None
     """The peak learning rate."""
     lora_plus: Positive | None = None
-    """LoRA+: the adapter's B matrices learn at this multiple of `lr`. Default: by the kind of data; 1 if you set `lr`."""
+    """LoRA+: the adapter's B matrices learn at this multiple of `lr`. Default: by the data; 1 if you set `lr`."""
     schedule: ScheduleName = "linear"
     """A Transformers learning-rate schedule."""
     schedule_options: Annotated[dict[str, JsonValue], BeforeValidator(_null_as_empty)] = Field(default_factory=dict)

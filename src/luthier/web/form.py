@@ -65,6 +65,7 @@ FOLDED = {
         Field("data.bad_rows", "Unreadable rows"),
     ),
     "Batch and schedule": (
+        Field("minutes", "Minutes to spend", "no limit"),
         Field("training.epochs", "Epochs", "automatic"),
         Field("training.steps", "Steps", "from the epochs"),
         Field("training.batch_size", "Batch size", "automatic"),
