@@ -56,7 +56,7 @@ _FIRST = Edition(
     held_out_tokens=16_000,
 )
 _BY_KIND: Mapping[Kind, Regimen] = {
-    "labels": Regimen(1400, 8, epochs_given_time=10, lora_plus=32, lr_share=0.35, prompt_noise=0.1),
+    "labels": Regimen(1800, 8, epochs_given_time=10, lora_plus=32, lr_share=0.35, prompt_noise=0.15),
     "json": Regimen(450, 5, epochs_given_time=5, lora_plus=16, lr_share=0.35),
     "text": _PLAIN,
 }
