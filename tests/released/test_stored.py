@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import luthier
 from luthier.objectives.distillation.cache import TeacherCache
-from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS
+from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Regimen
 from luthier.recipe.schema import Lora, Optimizer, Recipe
 
 RELEASE = Path(__file__).parent / "af594e7"
@@ -116,7 +116,8 @@ def change_defaults(monkeypatch):
     """Act as a later release that has other defaults, in the schema and in the rules."""
 
     def change():
-        rules = {"batch_size": 3, "most_epochs": 1, "lr_times_width": 0.001, "steps_per_warmup_step": 2}
+        regimens = dict.fromkeys(EDITIONS[1].regimens, Regimen(10, 1, 1, lora_plus=3, prompt_noise=0.4))
+        rules = {"batch_size": 3, "regimens": regimens, "lr_times_width": 0.001, "steps_per_warmup_step": 2}
         monkeypatch.setitem(EDITIONS, 3, replace(EDITIONS[LATEST_DEFAULTS], **rules, held_out_rows=2))
         later = {"defaults": 3, "optimizer": Optimizer(schedule="cosine", weight_decay=0.1), "lora": Lora(rank=4)}
         for name, value in later.items():

@@ -102,8 +102,8 @@ def test_a_model_without_a_template_gets_one_that_is_saved(train, inspect, tmp_p
 
 def test_defaults_follow_the_method_and_the_amount_of_data(inspect):
     few, many, full = inspect(pairs(40)), inspect(pairs(3000), rows=0), inspect(pairs(40), method="full")
-    assert [(plan["batch_size"], plan["epochs"]) for plan in (few, many)] == [(2, 5), (8, 1)]
-    assert (few["lr"], full["lr"]) == (1e-3, 1e-4)
+    assert [(plan["batch_size"], plan["epochs"]) for plan in (few, many)] == [(2, 8), (8, 5)]
+    assert (few["lr"], full["lr"]) == (3.5e-4, 1e-4)
 
 
 def test_a_repeated_held_out_row_is_shown_once(train):

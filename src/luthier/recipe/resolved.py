@@ -106,10 +106,14 @@ def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimize
 
 
 def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
-    """Whoever sets the learning rate, as every other tool's config does, gets plain training."""
+    """Whoever sets the learning rate, as every other tool's config does, gets plain training.
+
+    So does distillation, which must come out the same with a cache as without.
+    """
     if recipe.training.prompt_noise is not None:
         return recipe.training.prompt_noise
-    return regimen.prompt_noise if recipe.optimizer.lr is None and recipe.can_thin_prompts else 0.0
+    is_usual = recipe.optimizer.lr is None and recipe.teacher is None and recipe.can_thin_prompts
+    return regimen.prompt_noise if is_usual else 0.0
 
 
 def _epochs(recipe: Recipe, regimen: Regimen, steps_per_epoch: int) -> int:

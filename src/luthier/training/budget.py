@@ -65,8 +65,9 @@ def fitted_steps(plans: Sequence[Plan], paces: Sequence[float], evaluation_secon
 def larger_model_notice(plan: Plan, needed_seconds: float) -> str | None:
     """`needed_seconds` is what this model takes for half of its most steps, and the verdict."""
     recipe, hardware = plan.recipe, plan.hardware
-    if recipe.model.name != DEFAULT_MODEL or recipe.model.start_from or recipe.teacher or not recipe.minutes:
+    if recipe.model.name != DEFAULT_MODEL or recipe.model.start_from or recipe.objective_name != "sft":
         return None
+    assert recipe.minutes is not None
     libraries = LIBRARY_BYTES[hardware["device"]]
     for name, factor in LARGER_MODELS.items():
         memory = libraries + factor * (hardware["memory_estimate_bytes"] - libraries)

@@ -128,7 +128,7 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
     if (recipe.training.prompt_noise or recipe.search == (NOISE,)) and not plan.can_thin_prompts:
-        cause = "needs prompts that are not trained on, and no teacher's cache."
+        cause = "needs prompts that are not trained on, and does not go with cache_top_k."
         raise InputError(NOISE, cause, "Leave it out.", key=NOISE)
     if asked.training.prompt_noise and plan.steps <= plan.first_epoch_steps:
         notices.append(f"{NOISE} has no effect, since it begins with the second epoch.")
