@@ -7,7 +7,7 @@ import luthier
 from luthier import InputError
 from luthier.training import budget
 
-HOURS = {"minutes": 1000, "steps": None, "eval_rows": 4}
+HOURS = {"minutes": 1000, "steps": None, "eval_rows": 4, "lr": 1e-3}
 
 
 @pytest.fixture
@@ -35,6 +35,14 @@ def test_the_steps_fill_the_time_and_the_stored_recipe_repeats_the_run(train, pa
     rates = [event["lr"] for event in run.events("step")]
     assert rates[-1] < max(rates) / 20
     assert_same_weights(luthier.train(config=run.path / "recipe.yaml", out="again").output, run.output)
+
+
+def test_what_prompt_noise_saves_is_spent_on_steps(train, pace):
+    pace(20)
+    whole, noisy = (train(**HOURS, set={"training.prompt_noise": chance}) for chance in (0, 0.5))
+    assert noisy.result["steps"] > whole.result["steps"]
+    tokens = [sum(event["computed_tokens"] for event in run.events("step")) for run in (whole, noisy)]
+    assert tokens[1] == pytest.approx(tokens[0], rel=0.05)
 
 
 def test_resuming_keeps_the_steps_on_a_slower_machine(train, crashed, pace):

@@ -12,12 +12,12 @@ from luthier.recipe.stages import join_stages
 from luthier.training.examining import Effort
 from luthier.training.identity import identify
 from luthier.training.learner import Learner
-from luthier.training.pacing import seconds_per_step
+from luthier.training.pacing import noise_discount, seconds_per_step
 from luthier.training.plan import Plan
 from luthier.training.rough_time import step_flops
 from luthier.training.stage import Stage
 
-AIMED_SHARE, TOLERANCE = 0.97, 0.1
+AIMED_SHARE, TOLERANCE = 0.98, 0.1
 TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 45
 SAVING_SECONDS = 1.0
 LARGER_MODELS = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 13.0, "HuggingFaceTB/SmolLM2-360M-Instruct": 2.7}
@@ -101,6 +101,7 @@ def fit_to_budget(stage: Stage, learner: Learner, plans: Sequence[Plan], budget:
     first, effort, pace = stage.plan, budget.effort, budget.time_steps(stage, learner)
     paces = [pace, *(pace * step_flops(plan) / step_flops(first) for plan in plans[1:])]
     left = budget.left_for_steps(stage, len(plans))
+    paces = [each * noise_discount(plan, left / len(plans) / each) for plan, each in zip(plans, paces, strict=True)]
     steps = fitted_steps(plans, paces, effort.evaluation, left)
     spare = left - sum(count * seconds for count, seconds in zip(steps, paces, strict=True))
     needed = sum(plan.steps * seconds for plan, seconds in zip(plans, paces, strict=True)) / 2 + 4 * sum(effort)

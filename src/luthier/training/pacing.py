@@ -9,6 +9,8 @@ from luthier.sequences.group import examples_of
 from luthier.sequences.packs import tree_size
 from luthier.training.learner import Learner
 from luthier.training.loop import as_trained
+from luthier.training.noise import with_noise
+from luthier.training.plan import Plan
 from luthier.training.stage import Stage
 
 FEWEST_STEPS, MOST_STEPS = 3, 60
@@ -33,3 +35,14 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
             break
     learner.reset_optimizer()
     return median(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
+
+
+def noise_discount(plan: Plan, affordable_steps: float) -> float:
+    """The mean step as a share of a timed one: those after the first epoch lose tokens to prompt noise."""
+    steps, sampled = min(plan.steps, affordable_steps), plan.sampled_steps
+    if steps <= plan.first_epoch_steps:
+        return 1.0
+    thinned = with_noise(plan, ((groups, Cursor()) for groups in sampled), plan.first_epoch_steps)
+    whole_size = sum(tree_size(examples_of(groups)) for groups in sampled)
+    saved = 1 - sum(tree_size(examples_of(groups)) for groups, _ in thinned) / whole_size
+    return 1 - saved * (1 - plan.first_epoch_steps / steps)

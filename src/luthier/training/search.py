@@ -29,7 +29,7 @@ def winner_of(trials: Sequence[Trial]) -> int:
 
 def _keys_worth_trying(plan: Plan, share: float, can_lengthen: bool) -> list[str]:
     """Trials that are cut short say nothing of the best length, nor of what begins with the second epoch."""
-    possible = [key for key in plan.recipe.search if key != NOISE or plan.can_thin_prompts]
+    possible: list[str] = [key for key in plan.recipe.search if key != NOISE or plan.can_thin_prompts]
     is_telling = {"training.epochs": can_lengthen, NOISE: share * plan.steps >= 2 * plan.first_epoch_steps}
     return [key for key in possible if is_telling.get(key, True)] or possible
 

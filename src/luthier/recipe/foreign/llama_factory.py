@@ -122,7 +122,8 @@ def _method(config: Translation) -> dict[str, Any]:
 
 
 def _optimizer(config: Translation) -> dict[str, Any]:
-    optimizer = trainer_arguments.optimizer(config) | {"lora_plus": config.number("loraplus_lr_ratio") or None}
+    optimizer = trainer_arguments.optimizer(config)
+    optimizer["lora_plus"] = config.number("loraplus_lr_ratio") or None
     if not config.switch("use_galore"):
         return optimizer
     if optimizer["name"] not in GALORE:
