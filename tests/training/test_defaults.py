@@ -81,6 +81,27 @@ def test_noise_spares_the_first_epoch_the_template_the_system_prompt_and_the_ans
         assert thinned.tokens[thinned.weights > 0].tolist() == whole.tokens[whole.weights > 0].tolist()
 
 
+@pytest.mark.parametrize("shape", ["system", "template"])
+def test_noise_spares_wording_that_only_a_few_rows_have(tiny, tmp_path, shape):
+    rare, rows = "Judge by POLICY Z: NEVER flag QUOTED text", pairs(40)
+    if shape == "system":
+        rows = [chat(*row.values(), system=None if n % 8 else rare) for n, row in enumerate(rows)]
+    else:
+        rare = "paired with an input that provides further context"
+        rows = [
+            {"instruction": r["prompt"], "input": "" if n % 4 else "789", "output": r["answer"]}
+            for n, r in enumerate(rows)
+        ]
+    vocabulary, examples = whole_and_thinned(
+        tiny, rows, tmp_path, **{"template": "alpaca"} if shape == "template" else {}
+    )
+    found = [
+        sum(rare in vocabulary.decode(each.tokens.tolist()) for each in side) for side in zip(*examples, strict=True)
+    ]
+    assert found[1] == found[0] >= 15
+    assert any(len(thinned) < len(whole) for whole, thinned in examples)
+
+
 def test_a_noisy_run_resumes_exactly(train, crashed):
     options = {"epochs": 3, "save_every": 7, "set": {"training.prompt_noise": 0.3}}
     unbroken, run = train(**options), crashed(at={"event": "step", "step": 17}, **options)

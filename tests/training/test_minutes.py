@@ -5,7 +5,8 @@ from helpers import assert_same_weights, pairs
 
 import luthier
 from luthier import InputError
-from luthier.training import budget
+from luthier.training import budget, stages
+from luthier.training.examining import Effort
 
 HOURS = {"minutes": 1000, "steps": None, "eval_rows": 4, "lr": 1e-3}
 
@@ -71,10 +72,29 @@ def test_too_little_time_is_said(train, pace):
     assert (run.result["steps"], "is too short" in notices(run)) == (1, True)
 
 
+def test_evaluations_leave_time_to_train_and_a_long_warm_up_is_named(train, pace, monkeypatch):
+    pace(40)
+    monkeypatch.setattr(stages, "record_beginning", lambda *_: Effort(evaluation=100 * 60))
+    monkeypatch.setattr(stages, "with_analysis", lambda stage, outcome, *_: outcome | {"after": None})
+    run = train(**HOURS, eval_every=0.05, set={"optimizer.warmup": 20})
+    assert 900 <= 40 * run.result["steps"] + 100 * len(run.events("eval")) <= 1000
+    assert run.result["steps"] > 10
+    assert all(part in notices(run) for part in ("eval.every is raised", "optimizer.warmup is 20"))
+
+
+def test_a_late_run_says_so(train):
+    assert "longer than --minutes" in notices(train(**HOURS | {"minutes": 1e-4}))
+
+
+def test_a_teachers_cache_is_refused(train, tiny):
+    with pytest.raises(InputError, match="cannot be fitted"):
+        train(**HOURS, teacher=tiny(), set={"teacher.cache_top_k": 8})
+
+
 def test_stages_share_the_time(tiny, pace):
     pace(40)
-    stages = [{"training": {"epochs": 4}}, {"training": {"epochs": 8}}]
-    run = luthier.train(pairs(40), model=tiny(), minutes=1000, batch_size=4, eval_rows=0, set={"stages": stages})
+    both = [{"training": {"epochs": 4}}, {"training": {"epochs": 8}}]
+    run = luthier.train(pairs(40), model=tiny(), minutes=1000, batch_size=4, eval_rows=0, set={"stages": both})
     assert [event["steps"] for event in run.events("step") if event["step"] == 1] == [8, 16]
 
 

@@ -67,10 +67,14 @@ def test_the_same_command_goes_on_with_a_killed_search(tune):
 
     with pytest.raises(Crash):
         tune(out="killed", on_event=crash)
+    with pytest.raises(InputError, match="is being searched"):
+        luthier.resume("killed", set={"optimizer.lr": 1e-6})
     resumed, unbroken = tune(out="killed"), tune()
     assert [event["number"] for event in resumed.events("trial")] == [1, 2, 3, 4, 5]
     assert untimed(resumed) == untimed(unbroken)
     assert_same_weights(resumed.output, unbroken.output)
+    with pytest.raises(InputError, match="killed"):
+        tune(out="killed")
 
 
 def test_weak_trials_are_stopped_early(tune, monkeypatch):
@@ -91,7 +95,7 @@ def test_the_command_shows_its_trials_and_text_is_chosen_by_loss(tune, cli, tiny
     flags = ["--minutes", 1000, "--epochs", 1, "--max-length", 48, "--model", tiny()]
     status, printed, _ = cli("tune", texts, *flags)
     assert (status, "winner" in printed, "by the loss" in " ".join(printed.split())) == (0, True, True)
-    assert "Prompt noise" not in printed
+    assert "no prompts to thin" in printed
 
 
 @pytest.mark.parametrize(

@@ -161,13 +161,13 @@ def tune(
 ) -> Run:
     """Search the settings that are left open for `minutes`, and train with the best. Otherwise it is like `train`.
 
-    The trials are in `run.result["tuning"]`. The same call again goes on with a search that was stopped or killed.
+    The trials are in `run.result["tuning"]`. The same call with the same `out` goes on with an unfinished search.
     """
     began = time.time()
     recipe = with_search(build_recipe(data, config, set, options))
     require_searchable(recipe)
     out = Path(recipe.out).expanduser() if recipe.out else None
-    if out and is_run(out) and Run(out).record.get("asked") == digest_of(recipe):
+    if out and is_run(out) and Run(out).status != "done" and Run(out).record.get("asked") == digest_of(recipe):
         return resume(out, detach=detach, queue=queue, on_event=on_event)
     return _begin(recipe, began, detach, queue, on_event)
 

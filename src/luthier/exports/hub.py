@@ -71,10 +71,11 @@ def model_card(target: Target, is_adapter: bool) -> str:
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
         for key, helper in stage.helper_models.items():
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""
+        plus = "" if stage.optimizer.lora_plus in (None, 1) else f", LoRA+ x{stage.optimizer.lora_plus:g}"
         names = ", ".join(_cell(_public_name(source.path)) for source in stage.data.sources)
         lines.append(
             f"| {names} | {data['rows']:,} | {method} | {outcome['steps']:,} | "
-            f"{stage.training.batch_size} | {stage.optimizer.lr:g} |"
+            f"{stage.training.batch_size} | {stage.optimizer.lr:g}{plus} |"
         )
     after = record["stages"][-1]["after"] if target.folder == run.output else None
     assessment = record.get("assessment") if after else None

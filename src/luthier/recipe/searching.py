@@ -1,4 +1,4 @@
-"""The settings that `luthier tune` searches, and the recipes that it cannot."""
+"""The settings that `luthier tune` searches, and the recipes that it, or a time limit, cannot work with."""
 
 from typing import get_args
 
@@ -28,6 +28,12 @@ def digest_of(recipe: Recipe) -> str:
     return digest(recipe.replace(out=None).model_dump_json())
 
 
+def require_timeable(stage: Recipe) -> None:
+    if stage.minutes and stage.teacher and stage.teacher.cache_top_k:
+        cause = "A teacher's cache is filled before the steps are timed, so it cannot be fitted to --minutes."
+        raise InputError(cause=cause, fix="Unset teacher.cache_top_k, or give --steps instead.", key="minutes")
+
+
 def require_searchable(recipe: Recipe) -> None:
     if not recipe.search:
         return
@@ -36,7 +42,6 @@ def require_searchable(recipe: Recipe) -> None:
         (recipe.stages, "works on one stage.", "Tune each stage by itself, with --start-from."),
         (recipe.data.stream, "needs the rows stored.", "Leave out --stream, and use --limit for a part of them."),
         (recipe.eval.rows == 0, "needs held-out rows to score the winner on.", "Leave out --eval-rows 0."),
-        (recipe.teacher and recipe.teacher.cache_top_k, "needs the teacher in memory.", "Unset teacher.cache_top_k."),
         (recipe.training.steps and "training.epochs" in recipe.search, "cannot vary epochs.", "Leave out --steps."),
         (recipe.optimizer.lr == 0, "needs a learning rate above 0.", "Leave out --lr."),
     )

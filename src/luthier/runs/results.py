@@ -174,6 +174,7 @@ class Trial(TypedDict):
 
 class Tuning(TypedDict):
     keys: list[str]
+    lora_plus: float
     share: float
     """The part of its steps that each trial takes."""
     last_run_seconds: float

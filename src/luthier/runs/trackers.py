@@ -17,6 +17,8 @@ NOT_METRICS = {"time", "step", "stage", "steps", "overall_step"}
 class Tracker(NamedTuple):
     log: Callable[[dict[str, float], int], None]
     close: Callable[[], None]
+    revise: Callable[[], None] = lambda: None
+    """Called with each plan: `--minutes` and `tune` settle the recipe after the run has begun."""
 
 
 def _tensorboard(run: Run, recipe: Recipe) -> Tracker:
@@ -54,7 +56,11 @@ def _wandb(run: Run, recipe: Recipe) -> Tracker:
     )
     # A resumed run repeats steps, which W&B's own step counter would refuse.
     session.define_metric("*", step_metric="step")
-    return Tracker(lambda metrics, step: session.log({**metrics, "step": step}), session.finish)
+    return Tracker(
+        lambda metrics, step: session.log({**metrics, "step": step}),
+        session.finish,
+        lambda: session.config.update(run.recipe.model_dump(mode="json"), allow_val_change=True),
+    )
 
 
 @contextmanager
@@ -71,6 +77,8 @@ def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
     def forward(event: Event) -> None:
         if listener:
             listener(event)
+        for name, tracker in list(trackers.items()) if event["event"] == "plan" else ():
+            guarded(name, tracker.revise)
         if event["event"] == "step" or event["event"] == "eval":
             prefix = "train" if event["event"] == "step" else "eval"
             metrics = {

@@ -9,6 +9,7 @@ from luthier.display import counted, duration
 from luthier.model.memory import LIBRARY_BYTES
 from luthier.recipe.schema import DEFAULT_MODEL
 from luthier.recipe.stages import join_stages
+from luthier.runs.run import Run
 from luthier.training.examining import Effort
 from luthier.training.identity import identify
 from luthier.training.learner import Learner
@@ -20,6 +21,7 @@ from luthier.training.stage import Stage
 AIMED_SHARE, TOLERANCE = 0.98, 0.1
 TIMING_SHARE, MOST_TIMING_SECONDS = 0.03, 45
 SAVING_SECONDS = 1.0
+EVALUATING_SHARE, MOST_WARM_UP_SHARE = 1 / 3, 1 / 4
 LARGER_MODELS = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 13.0, "HuggingFaceTB/SmolLM2-360M-Instruct": 2.7}
 """Their parameters as multiples of the default model's, which bounds both time and memory."""
 
@@ -40,8 +42,12 @@ class Budget:
         closing = self.effort.evaluation + self.effort.verdict + SAVING_SECONDS
         return AIMED_SHARE * self.seconds - self.spent(stage) - later_stages - closing
 
+    @property
+    def timing_seconds(self) -> float:
+        return min(MOST_TIMING_SECONDS, TIMING_SHARE * self.seconds)
+
     def time_steps(self, stage: Stage, learner: Learner) -> float:
-        return seconds_per_step(stage, learner, min(MOST_TIMING_SECONDS, TIMING_SHARE * self.seconds))
+        return seconds_per_step(stage, learner, self.timing_seconds)
 
 
 def budget_of(stage: Stage, effort: Effort, loading_seconds: float) -> Budget:
@@ -51,13 +57,32 @@ def budget_of(stage: Stage, effort: Effort, loading_seconds: float) -> Budget:
     return Budget(60 * stage.plan.recipe.minutes, began, effort, stage.world.largest([loading_seconds])[0])
 
 
+def _evaluations(plan: Plan, steps: int) -> int:
+    """Those between the first step and the last."""
+    every = plan.recipe.eval.every
+    return 0 if not every else min(steps, math.ceil(1 / every if every < 1 else steps / every)) - 1
+
+
+def thin_evaluations(plans: Sequence[Plan], evaluation_seconds: float, seconds: float) -> list[str]:
+    """Evaluations at fractions of a run do not get fewer as it is shortened, and could leave no time to train."""
+    notices = []
+    for plan in plans if evaluation_seconds else ():
+        affordable = max(1, int(EVALUATING_SHARE * seconds / len(plans) / evaluation_seconds))
+        if (plan.recipe.eval.every or 1) < 1 and _evaluations(plan, plan.steps) > affordable:
+            plan.adopt({"eval.every": (every := math.ceil(1000 / (affordable + 1)) / 1000)})
+            notices.append(
+                f"eval.every is raised to {every:g}, since more evaluations would leave little time to train."
+            )
+    return notices
+
+
 def fitted_steps(plans: Sequence[Plan], paces: Sequence[float], evaluation_seconds: float, seconds: float) -> list[int]:
     """Each stage's steps, cut by the same share until they fit. `paces` are their seconds a step."""
     wanted = 0.0
     for plan, pace in zip(plans, paces, strict=True):
         every = plan.recipe.eval.every or math.inf
         if every < 1:  # A fraction of the run: as many evaluations, however short it gets.
-            seconds -= (math.ceil(1 / every) - 1) * evaluation_seconds
+            seconds -= _evaluations(plan, plan.steps) * evaluation_seconds
         wanted += plan.steps * (pace + (evaluation_seconds / every if every >= 1 else 0))
     return [max(1, int(plan.steps * min(1.0, seconds / wanted))) for plan in plans]
 
@@ -89,10 +114,19 @@ def _fit_notice(plan: Plan, steps: int, budget: Budget, spare_seconds: float) ->
     if spare_seconds < -TOLERANCE * budget.seconds:
         advice = "Give it more, or fewer --eval-rows."
         return f"{limit} is too short: loading, the verdict and one step take {duration(-spare_seconds)} more. {advice}"
+    if steps < plan.steps and plan.recipe.search:
+        return f"There is time for {steps:,} of the {plan.steps:,} steps that the winner's settings call for."
     if steps == plan.steps and spare_seconds > TOLERANCE * budget.seconds and not plan.recipe.search:
         most = counted(plan.recipe.training.epochs, "epoch") if plan.recipe.training.epochs else counted(steps, "step")
         early = f"The run will end about {duration(spare_seconds)} early, after {most}"
         return f"{early}. Unless you set that limit, more would seldom help; --epochs raises it."
+    return None
+
+
+def _warm_up_notice(plan: Plan, steps: int) -> str | None:
+    warmup = plan.recipe.optimizer.warmup or 0
+    if steps < plan.steps and warmup >= max(1, MOST_WARM_UP_SHARE * steps):
+        return f"optimizer.warmup is {warmup:g} steps, and only {steps:,} fit. A fraction, such as 0.05, fits any run."
     return None
 
 
@@ -102,10 +136,13 @@ def fit_to_budget(stage: Stage, learner: Learner, plans: Sequence[Plan], budget:
     paces = [pace, *(pace * step_flops(plan) / step_flops(first) for plan in plans[1:])]
     left = budget.left_for_steps(stage, len(plans))
     paces = [each * noise_discount(plan, left / len(plans) / each) for plan, each in zip(plans, paces, strict=True)]
+    notices: list[str | None] = [*thin_evaluations(plans, effort.evaluation, left)]
     steps = fitted_steps(plans, paces, effort.evaluation, left)
     spare = left - sum(count * seconds for count, seconds in zip(steps, paces, strict=True))
+    spare -= effort.evaluation * sum(map(_evaluations, plans, steps))
     needed = sum(plan.steps * seconds for plan, seconds in zip(plans, paces, strict=True)) / 2 + 4 * sum(effort)
-    notices = [_fit_notice(first, steps[0], budget, spare), larger_model_notice(first, needed)]
+    notices += [_fit_notice(first, steps[0], budget, spare), larger_model_notice(first, needed)]
+    notices += map(_warm_up_notice, plans, steps)
     for plan, count in zip(plans, steps, strict=True):
         plan.adopt({"training.steps": count, "minutes": None, "search": ()})
     store_settings(stage, plans)
@@ -114,6 +151,7 @@ def fit_to_budget(stage: Stage, learner: Learner, plans: Sequence[Plan], budget:
         stage.run.notify(notice)
 
 
-def report_overrun(stage: Stage, budget: Budget) -> None:
-    if (late := budget.spent(stage) - budget.seconds) > TOLERANCE * budget.seconds and stage.plan.steps > 1:
-        stage.run.notify(f"The run is {duration(late)} over its time, since it went slower than its first steps.")
+def report_overrun(run: Run, minutes: float) -> None:
+    late = time.time() - run.events("start")[-1]["began"] - 60 * minutes
+    if late > TOLERANCE * 60 * minutes:
+        run.notify(f"The run took {duration(late)} longer than --minutes {minutes:g}.")

@@ -12,7 +12,7 @@ from luthier.runs.run import Run
 from luthier.runs.stopping import Signals
 from luthier.sequences.group import examples_of
 from luthier.sequences.packs import tree_size
-from luthier.training.budget import fitted_steps, larger_model_notice
+from luthier.training.budget import fitted_steps, larger_model_notice, thin_evaluations
 from luthier.training.learner import Learner
 from luthier.training.pacing import seconds_per_step
 from luthier.training.plan import Plan
@@ -50,6 +50,8 @@ def _fit(plans: Sequence[Plan], paces: Sequence[Pace], minutes: float, run: Run)
     around = START_SECONDS * len(plans) + min(VERDICT_EVALUATIONS * evaluation, 20 * minutes)
     needed = sum(plan.steps * seconds for plan, seconds in zip(plans, per_step, strict=True)) / 2 + around
     if notice := larger_model_notice(plans[0], needed):
+        run.notify(notice)
+    for notice in thin_evaluations(plans, evaluation, 60 * minutes - around):
         run.notify(notice)
     for plan, steps in zip(plans, fitted_steps(plans, per_step, evaluation, 60 * minutes - around), strict=True):
         plan.adopt({"training.steps": steps, "minutes": None})

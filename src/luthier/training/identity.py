@@ -43,6 +43,15 @@ def identify(plan: Plan) -> Identity:
     return cast(Identity, {"settings": settings, "data": plan.corpus.fingerprint, **_fingerprints(plan)})
 
 
+def _require_same_search(run: Run, recipe: Recipe) -> None:
+    """The first trial has the recipe's own values, and the others were drawn from around them."""
+    tuning = run.record.get("tuning")
+    for key, value in tuning["trials"][0]["settings"].items() if tuning and recipe.minutes else ():
+        if key not in recipe.search or _setting(recipe, key) != value:
+            cause = f"{key} is being searched, and that cannot change within a run."
+            raise InputError(run.path.name, cause, "Leave it as it was, or begin a new run.", key=key)
+
+
 def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
     stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
     if len(stored) != len(plans):
@@ -52,6 +61,7 @@ def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
         if recipe.minutes and "training.steps" in then["settings"]:
             cause = "its steps are settled, so minutes cannot be set any more."
             raise InputError(run.path.name, cause, f"Leave it out, {fix}", key="minutes")
+        _require_same_search(run, recipe)
         for key, value in then["settings"].items():
             if _setting(recipe, OLD_KEYS.get(key, key)) != value:
                 cause = f"{key} was {value!r}, and cannot change within a run."

@@ -1,5 +1,6 @@
 """Leaving tokens out of prompts, so that rows which are seen again and again are not learnt by heart."""
 
+import re
 from collections import Counter
 from itertools import count
 
@@ -22,18 +23,27 @@ def _prompt(example: Example) -> NDArray[np.int32]:
 
 
 def _kept_tokens(plan: DataPlan) -> list[int]:
-    examples = spread(plan.corpus.in_file_order, ROWS_LOOKED_AT)
-    rows_with = Counter(token for example in examples for token in set(_prompt(example).tolist()))
-    template = [token for token, rows in rows_with.items() if rows >= SHARE_OF_A_TEMPLATE * len(examples)]
-    return [*template, *plan.blueprint.vocabulary.tokenizer.added_tokens_decoder]
+    prompts = [_prompt(each) for each in spread(plan.corpus.in_file_order, ROWS_LOOKED_AT)]
+    prompts = [prompt for prompt in prompts if len(prompt) > 1]  # Plain text in a mix has none.
+    rows_with = Counter(token for prompt in prompts for token in set(prompt.tolist()))
+    kept = [token for token, rows in rows_with.items() if rows >= SHARE_OF_A_TEMPLATE * len(prompts)]
+    for wording in plan.prompting.template.prompts.values() if plan.prompting.template else ():
+        kept += plan.blueprint.vocabulary.encode(re.sub(r"\{\w+\}", "0", wording))
+    return kept
+
+
+def _last_turn(prompt: NDArray[np.int32], kept: list[int], markers: list[int]) -> NDArray[np.bool_]:
+    """The tokens that may go: of the stretches between the chat template's markers, the last that has any."""
+    is_marker = np.isin(prompt, markers)
+    may_go, stretches = ~is_marker & ~np.isin(prompt, kept), np.cumsum(is_marker)
+    may_go[0] = False
+    return may_go & (stretches == stretches[may_go].max(initial=0))
 
 
 def _thinned(
-    example: Example, step: list[Example], kept: list[int], chance: float, rng: np.random.Generator
+    example: Example, step: list[Example], may_go: NDArray[np.bool_], chance: float, rng: np.random.Generator
 ) -> Example:
     prompt = _prompt(example)
-    may_go = ~np.isin(prompt, kept)
-    may_go[0] = False
     shared = max((shared_length(prompt, other.tokens) for other in step if other is not example), default=0)
     if may_go[:shared].sum() >= LONG_PREFIX:  # A system prompt or a document, which is computed once as it is.
         may_go[:shared] = False
@@ -50,9 +60,13 @@ def with_noise(plan: DataPlan, steps: Steps, first_step: int) -> Steps:
         yield from steps
         return
     kept, whole_steps = _kept_tokens(plan), plan.first_epoch_steps
+    markers = list(plan.blueprint.vocabulary.tokenizer.added_tokens_decoder)
     for number, (groups, cursor) in zip(count(first_step), steps):
         if number < whole_steps:
             yield groups, cursor
             continue
         step, rng = examples_of(groups), np.random.default_rng([training.seed, number])
-        yield [Group((_thinned(each, step, kept, training.prompt_noise, rng),)) for each in step], cursor
+        thinned = (
+            _thinned(each, step, _last_turn(_prompt(each), kept, markers), training.prompt_noise, rng) for each in step
+        )
+        yield [Group((each,)) for each in thinned], cursor

@@ -26,7 +26,7 @@ from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe
-from luthier.recipe.searching import NOISE, require_searchable
+from luthier.recipe.searching import NOISE, require_searchable, require_timeable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
 from luthier.sequences.group import Group, examples_of
@@ -109,6 +109,7 @@ class Plan(DataPlan):
 
 
 def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> DataPlan:
+    require_timeable(asked)
     notices, blueprint = compatibility.idle_settings(asked), blueprint.with_chat_template(asked.data.chat_template)
     asked = compatibility.with_stored_quantization(asked, blueprint, notices)
     asked = with_hub_commits(asked.replace(model=blueprint.spec.replace(revision=blueprint.revision)))

@@ -17,6 +17,8 @@ from luthier.training.trials import Trials
 MOST_TRIALS, FEW_VALIDATION_ROWS = 40, 50
 LAST_RUN_SHARE, TRIAL_SHARE = 0.4, 0.1
 """Of the time for steps: the most for training with the winner, and for one trial."""
+LEEWAY = 1.25
+"""For a winner that is slower than the defaults, as one with smaller steps is."""
 
 
 def winner_of(trials: Sequence[Trial]) -> int:
@@ -48,10 +50,17 @@ def _begin(stage: Stage, trials: Trials, budget: Budget) -> Tuning:
     if plan.recipe.eval.metric:
         stage.run.notify("--metric scores the verdict. It does not choose among the trials.")
     can_lengthen = 2 * whole_run <= TRIAL_SHARE * left
+    searched = _keys_worth_trying(plan, share, can_lengthen)
+    for key in (key for key in plan.recipe.search if key not in searched):
+        reason = (
+            "there are no prompts to thin" if key == NOISE and not plan.can_thin_prompts else "trials are too short"
+        )
+        stage.run.notify(f"{key} is not searched, since {reason}.")
     return {
-        "keys": _keys_worth_trying(plan, share, can_lengthen),
+        "keys": searched,
+        "lora_plus": plan.recipe.optimizer.lora_plus,
         "share": share,
-        "last_run_seconds": min(whole_run * (2 if can_lengthen else 1), LAST_RUN_SHARE * left),
+        "last_run_seconds": min(whole_run * LEEWAY * (2 if can_lengthen else 1), LAST_RUN_SHARE * left),
         "score": "probability" if trials.has_one_right_answer else "loss",
         "validation_rows": len(trials.validation),
         "trials": [],
@@ -62,7 +71,7 @@ def _begin(stage: Stage, trials: Trials, budget: Budget) -> Tuning:
 
 def _has_time(stage: Stage, tuning: Tuning, budget: Budget) -> bool:
     longest = max((trial["seconds"] for trial in tuning["trials"]), default=0.0)
-    return budget.left_for_steps(stage) - tuning["last_run_seconds"] >= longest
+    return budget.left_for_steps(stage) - budget.timing_seconds - tuning["last_run_seconds"] >= longest
 
 
 def search_settings(stage: Stage, learner: Learner, budget: Budget) -> Budget:

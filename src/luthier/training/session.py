@@ -21,6 +21,7 @@ from luthier.runs.ending import end_run
 from luthier.runs.run import Run
 from luthier.runs.stopping import Signals, Stopped, catching_signals
 from luthier.runs.trackers import tracking
+from luthier.training.budget import report_overrun
 from luthier.training.plan import Plan
 from luthier.training.stage import Stage
 from luthier.training.stages import merge_into, prepare_start, stage_folder, start_after, train_stage
@@ -110,6 +111,8 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
                 _train_stages(plans, run, world, signals)
                 if world.leads:
                     assess_run(run, plans[-1].recipe.eval)
+                    if recipe.minutes:
+                        report_overrun(run, recipe.minutes)
         except Stopped as stop:
             end_run(run, "stopped", signal=stop.signal_number)
             if stop.signal_number:

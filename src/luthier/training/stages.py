@@ -13,7 +13,7 @@ from luthier.objectives.scoring import Scores
 from luthier.runs import checkpoints
 from luthier.runs.results import StageOutcome
 from luthier.storage import atomic_folder
-from luthier.training.budget import budget_of, fit_to_budget, report_overrun
+from luthier.training.budget import budget_of, fit_to_budget
 from luthier.training.examining import record_beginning, with_analysis
 from luthier.training.learner import Learner, LoopState
 from luthier.training.loop import evaluate, run_steps
@@ -85,7 +85,7 @@ def _better_checkpoint(stage: Stage, state: LoopState, scores: Scores) -> Path |
 
 def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: Path, *, resuming: bool) -> None:
     held_out, run, checkpoint = stage.plan.corpus.held_out, stage.run, _sound_checkpoint(stage)
-    began, budget = time.perf_counter(), None
+    began = time.perf_counter()
     learner = Learner(stage, start, checkpoint)
     loading_seconds = time.perf_counter() - began
     if resuming:
@@ -118,5 +118,3 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
             outcome = with_analysis(stage, outcome, learner, scores)
     run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
     learner.save_output(destination)
-    if budget:
-        report_overrun(stage, budget)

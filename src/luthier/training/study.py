@@ -22,7 +22,7 @@ def search_space(recipe: ResolvedRecipe, keys: Sequence[str]) -> Space:
         "optimizer.lr": FloatDistribution(lr / 4, lr * 3, log=True),
         "training.batch_size": IntDistribution(max(1, batch_size // 2), 2 * batch_size, log=True),
         "training.epochs": FloatDistribution(epochs / 2, epochs * 2, log=True),
-        "training.prompt_noise": FloatDistribution(0, max(2 * noise, 0.1)),
+        "training.prompt_noise": FloatDistribution(0, min(0.5, max(2 * noise, 0.1))),
     }
     return {key: ranges[key] for key in keys}
 

@@ -1,6 +1,7 @@
 """The page's own use of tokenizers and models: previews, starting runs, and replies."""
 
 import gc
+import math
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -45,7 +46,8 @@ def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
         from luthier.training.rough_time import rough_seconds
 
         plans = plan_training(recipe, lambda _: None)
-        return [plan.describe(EXAMPLES_SHOWN) for plan in plans], sum(map(rough_seconds, plans))
+        seconds = min(sum(map(rough_seconds, plans)), 60 * (recipe.minutes or math.inf))
+        return [plan.describe(EXAMPLES_SHOWN) for plan in plans], seconds
 
 
 @lru_cache(maxsize=1)
