@@ -5,8 +5,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from helpers import shared
 
 from benchmarks import turns
+from benchmarks.quality_tasks import FOLDS, READERS, split_of
 
 HERE = Path(__file__).parent
 
@@ -55,3 +57,15 @@ def test_a_side_that_fails_is_reported_and_leaves_no_other_paused(tmp_path):
             {"a": partial(waits_for, book=str(tmp_path / "none"), signatures=1), "b": partial(fails)}
         )
     assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize("task", READERS)
+def test_the_folds_share_out_the_training_rows_and_nothing_else(task):
+    def in_order(rows):
+        return sorted((row["prompt"], row["answer"]) for row in rows)
+
+    whole, folds = split_of(task, shared("data")), [split_of(task, shared("data"), fold) for fold in range(FOLDS)]
+    assert in_order(row for fold in folds for row in fold.scored) == in_order(whole.trained)
+    assert all(in_order(fold.trained + fold.scored) == in_order(whole.trained) for fold in folds)
+    small = split_of(f"{task}-300", shared("data"))
+    assert (len(small.trained), small.scored) == (300, whole.scored)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.chart import CHARTS
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.reference import reference
 
@@ -35,9 +36,9 @@ def test_recipe_reference_is_current():
     assert written == reference(), "Run: python -m luthier.recipe.reference > docs/recipe.md"
 
 
-def test_the_chart_shows_the_documented_figures():
-    drawn = subprocess.run([sys.executable, "-m", "benchmarks.chart"], cwd=ROOT, capture_output=True, text=True).stdout
-    assert drawn == (ROOT / "docs" / "images" / "speed.svg").read_text(), "Run: python -m benchmarks.chart"
+@pytest.mark.parametrize("name", CHARTS)
+def test_the_charts_show_the_documented_figures(name):
+    assert CHARTS[name]() == (ROOT / "docs" / "images" / f"{name}.svg").read_text(), "Run: python -m benchmarks.chart"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
