@@ -80,6 +80,10 @@ def losses(run):
     return list({(event["stage"], event["step"]): event["loss"] for event in run.events("step")}.values())
 
 
+def notices(run):
+    return " ".join(event["text"] for event in run.events("notice"))
+
+
 def weights(folder):
     return {
         name: value for file in sorted(Path(folder).glob("*.safetensors")) for name, value in load_file(file).items()

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import assert_same_weights, chat, losses, pairs, plain_loss, plain_model, weights
+from helpers import assert_same_weights, chat, losses, pairs, plain_loss, plain_model, weights, write_jsonl
 from peft import PeftModel, get_peft_model_state_dict
 from peft.optimizers import create_loraplus_optimizer
 from steps import previewed
@@ -59,8 +59,8 @@ def test_lora_plus_equals_a_plain_loop_with_pefts_optimizer(train, inspect, tiny
 
 def whole_and_thinned(tiny, rows, tmp_path, **options):
     """Each example of three epochs, as stored and as trained."""
-    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    flags = {"data": [str(path)], "model": tiny(), "epochs": 3, "batch_size": 4, "eval_rows": 0} | options
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    flags = {"data": [path], "model": tiny(), "epochs": 3, "batch_size": 4, "eval_rows": 0} | options
     (plan,) = plan_data(load_recipe(None, flags, {"training.prompt_noise": 0.3}), lambda _: None)
     steps = list(islice(plan.corpus.feed.steps(4, Cursor()), plan.steps))
     sides = (steps, with_noise(plan, iter(steps), 0))

@@ -1,7 +1,7 @@
 """`--minutes`. The machine's pace is given, so that nothing here depends on a clock."""
 
 import pytest
-from helpers import assert_same_weights, pairs
+from helpers import assert_same_weights, notices, pairs
 
 import luthier
 from luthier import InputError
@@ -22,10 +22,6 @@ def pace(monkeypatch):
         )
 
     return set_pace
-
-
-def notices(run):
-    return " ".join(event["text"] for event in run.events("notice"))
 
 
 def test_the_steps_fill_the_time_and_the_stored_recipe_repeats_the_run(train, pace):

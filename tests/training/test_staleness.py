@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_weights, losses, pairs, write_jsonl
+from helpers import assert_same_weights, losses, notices, pairs, write_jsonl
 from tiny import make_model
 
 import luthier
@@ -26,10 +26,6 @@ def flip_a_byte(path, at):
     content = bytearray(path.read_bytes())
     content[at] ^= 1
     path.write_bytes(content)
-
-
-def notices(run):
-    return " ".join(event["text"] for event in run.events("notice"))
 
 
 @pytest.mark.parametrize("stream", [False, True])

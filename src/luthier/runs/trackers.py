@@ -77,8 +77,9 @@ def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
     def forward(event: Event) -> None:
         if listener:
             listener(event)
-        for name, tracker in list(trackers.items()) if event["event"] == "plan" else ():
-            guarded(name, tracker.revise)
+        if event["event"] == "plan":
+            for name, tracker in list(trackers.items()):
+                guarded(name, tracker.revise)
         if event["event"] == "step" or event["event"] == "eval":
             prefix = "train" if event["event"] == "step" else "eval"
             metrics = {

@@ -45,8 +45,9 @@ def identify(plan: Plan) -> Identity:
 
 def _require_same_search(run: Run, recipe: Recipe) -> None:
     """The first trial has the recipe's own values, and the others were drawn from around them."""
-    tuning = run.record.get("tuning")
-    for key, value in tuning["trials"][0]["settings"].items() if tuning and recipe.minutes else ():
+    if not (recipe.minutes and (tuning := run.record.get("tuning"))):
+        return
+    for key, value in tuning["trials"][0]["settings"].items():
         if key not in recipe.search or _setting(recipe, key) != value:
             cause = f"{key} is being searched, and that cannot change within a run."
             raise InputError(run.path.name, cause, "Leave it as it was, or begin a new run.", key=key)

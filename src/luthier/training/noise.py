@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from luthier.evaluation.samples import spread
 from luthier.sequences.example import Example
-from luthier.sequences.group import Group, examples_of
+from luthier.sequences.group import examples_of, singly
 from luthier.sequences.packs import shared_length
 from luthier.training.plan import DataPlan
 from luthier.training.replay import Steps
@@ -41,9 +41,10 @@ def _last_turn(prompt: NDArray[np.int32], kept: list[int], markers: list[int]) -
 
 
 def _thinned(
-    example: Example, step: list[Example], may_go: NDArray[np.bool_], chance: float, rng: np.random.Generator
+    example: Example, step: list[Example], kept: list[int], markers: list[int], chance: float, rng: np.random.Generator
 ) -> Example:
     prompt = _prompt(example)
+    may_go = _last_turn(prompt, kept, markers)
     shared = max((shared_length(prompt, other.tokens) for other in step if other is not example), default=0)
     if may_go[:shared].sum() >= LONG_PREFIX:  # A system prompt or a document, which is computed once as it is.
         may_go[:shared] = False
@@ -66,7 +67,4 @@ def with_noise(plan: DataPlan, steps: Steps, first_step: int) -> Steps:
             yield groups, cursor
             continue
         step, rng = examples_of(groups), np.random.default_rng([training.seed, number])
-        thinned = (
-            _thinned(each, step, _last_turn(_prompt(each), kept, markers), training.prompt_noise, rng) for each in step
-        )
-        yield [Group((each,)) for each in thinned], cursor
+        yield singly([_thinned(each, step, kept, markers, training.prompt_noise, rng) for each in step]), cursor

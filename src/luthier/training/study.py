@@ -8,6 +8,7 @@ from optuna.distributions import BaseDistribution, FloatDistribution, IntDistrib
 from optuna.trial import TrialState
 
 from luthier.recipe.resolved import ResolvedRecipe
+from luthier.recipe.searching import NOISE
 from luthier.runs.results import Trial
 
 Space = Mapping[str, BaseDistribution]
@@ -22,7 +23,7 @@ def search_space(recipe: ResolvedRecipe, keys: Sequence[str]) -> Space:
         "optimizer.lr": FloatDistribution(lr / 4, lr * 3, log=True),
         "training.batch_size": IntDistribution(max(1, batch_size // 2), 2 * batch_size, log=True),
         "training.epochs": FloatDistribution(epochs / 2, epochs * 2, log=True),
-        "training.prompt_noise": FloatDistribution(0, min(0.5, max(2 * noise, 0.1))),
+        NOISE: FloatDistribution(0, min(0.5, max(2 * noise, 0.1))),
     }
     return {key: ranges[key] for key in keys}
 
