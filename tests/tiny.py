@@ -1,8 +1,16 @@
 """Tiny random models and a tiny tokenizer."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -44,6 +52,76 @@ ARCHITECTURES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
 }
+LOCAL_AND_GLOBAL = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+MISTRAL_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+MORE_ARCHITECTURES = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_vl_text": {"head_dim": 8, "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * LOCAL_AND_GLOBAL["layer_types"],
+        "sliding_window": 5,
+        "num_kv_shared_layers": 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 5.0,
+        "use_double_wide_mlp": True,
+        "pad_token_id": 0,
+    },
+    "ministral": LOCAL_AND_GLOBAL | {"head_dim": 8},
+    "ministral3": {"head_dim": 8, "rope_parameters": MISTRAL_YARN},
+    "mistral4": {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "v_head_dim"], 16),
+        **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim"], 8),
+    },
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        **{"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    },
+    "olmo3": LOCAL_AND_GLOBAL,
+    "gpt_oss": LOCAL_AND_GLOBAL
+    | {"head_dim": 8, "intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", TOWER | {"image_size": 32}),
+    "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
+    "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}),
+    "qwen3_vl": ("qwen3_vl_text", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
+}
+"""The text model and the vision tower of each."""
 
 
 def make_tokenizer(template=CHATML, *, adds_bos=False, words=WORDS):
@@ -66,10 +144,27 @@ def make_tokenizer(template=CHATML, *, adds_bos=False, words=WORDS):
     return tokenizer
 
 
+def make_config(architecture, **changes):
+    if architecture in MULTIMODAL:
+        text, tower = MULTIMODAL[architecture]
+        text = make_config(text, **changes)
+        tied = text.to_dict().get("tie_word_embeddings", False)
+        return AutoConfig.for_model(
+            architecture, text_config=text.to_dict(), vision_config=dict(tower), tie_word_embeddings=tied
+        )
+    own = (ARCHITECTURES | MORE_ARCHITECTURES).get(architecture, {})
+    return AutoConfig.for_model(architecture, **deepcopy(SIZES | own | changes))
+
+
+def class_of_checkpoint(config):
+    """The class that the makers of such a model save it from."""
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
+
+
 def make_model(folder, architecture="llama", *, seed=0, tokenizer=None, dtype=torch.float32, **changes):
-    config = AutoConfig.for_model(architecture, **(SIZES | ARCHITECTURES.get(architecture, {}) | changes))
+    config = make_config(architecture, **changes)
     torch.manual_seed(seed)
-    network = AutoModelForCausalLM.from_config(config)
+    network = class_of_checkpoint(config).from_config(config)
     with torch.no_grad():
         for parameter in network.parameters():
             if parameter.ndim == 1:  # Norms and biases start as ones and zeros, which hide mistakes.

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -15,8 +16,8 @@ import torch
 from data.test_chat_templates import BRACKETS
 from helpers import ROOT, chat, plain_model
 from tiny import CHATML, WORDS, make_model, make_tokenizer
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import luthier
@@ -84,7 +85,7 @@ def greedy(ask, prompt, count, banned):
     return ask("completion", prompt=prompt, n_predict=count, **options)["tokens"]
 
 
-def assert_same_as_transformers(file, network, tokenizer, turns, system=None):
+def assert_same_as_transformers(file, network, tokenizer, turns, system=None, tolerance=0.01):
     messages = [{"role": "system", "content": system}] * bool(system) + turns
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     # llama.cpp ends at <|endoftext|> by its name, whatever the file says.
@@ -94,10 +95,17 @@ def assert_same_as_transformers(file, network, tokenizer, turns, system=None):
         text = ask("apply-template", messages=turns)["prompt"]
         assert ask("tokenize", content=text, add_special=True)["tokens"] == prompt
         assert greedy(ask, prompt, 16, banned) == output[0, len(prompt) :].tolist()
+        # A random model with tied tables may repeat one token, whatever its layers do.
+        bias = [[token, False] for token in banned]
+        answer = ask("completion", prompt=prompt, n_predict=1, n_probs=8, temperature=0, logit_bias=bias)
+    found = {each["id"]: each["logprob"] for each in answer["completion_probabilities"][0]["top_logprobs"]}
+    expected = network(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[list(found)]
+    assert list(found.values()) == pytest.approx(expected.tolist(), abs=tolerance)
 
 
-def split_by(pattern, **options):
+def split_by(pattern, *, whole_words=False, **options):
     tokenizer = make_tokenizer(**options)
+    tokenizer.backend_tokenizer.model.ignore_merges = whole_words
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(pattern), "isolated"),
@@ -107,30 +115,62 @@ def split_by(pattern, **options):
     return tokenizer
 
 
-def sentencepiece():
+def sentencepiece(kind=LlamaTokenizer, template=INST, controls=(), strips=False):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
-    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    specials = ["<unk>", "<s>", "</s>", *controls, *(f"<0x{byte:02X}>" for byte in range(256))]
     learner.train_from_iterator([WORDS], trainers.BpeTrainer(vocab_size=320, special_tokens=specials))
     learnt = json.loads(learner.to_str())["model"]
-    tokenizer = LlamaTokenizer(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]])
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
+    tokenizer = kind(vocab=learnt["vocab"], merges=[tuple(pair) for pair in learnt["merges"]], **roles)
+    tokenizer.backend_tokenizer.add_special_tokens([AddedToken(each, rstrip=strips) for each in controls])
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
         bos_token="<s>",
         eos_token="</s>",
         unk_token="<unk>",
-        chat_template=INST,
+        chat_template=template,
     )
+
+
+def gemma_tokenizer():
+    return sentencepiece(GemmaTokenizer, "{{ bos_token }}" + CHATML, ("<|im_end|>", "<|im_start|>"))
+
+
+def phi3_tokenizer():
+    controls = ("<|im_end|>", "<|im_start|>", "<|endoftext|>")
+    return sentencepiece(partial(LlamaTokenizer, legacy=True), "{{ bos_token }}" + CHATML, controls, strips=True)
+
+
+THREE_DIGITS = PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+CAPITALS, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+BY_CASE = "|".join(
+    [
+        *(
+            rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for word in (f"{CAPITALS}*{LOWER}+", f"{CAPITALS}+{LOWER}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0, 1.5, 3.0], "long_factor": [4.0] * 3}
+GEMMA3 = {
+    "num_hidden_layers": 6,
+    "layer_types": None,
+    "query_pre_attn_scalar": 4,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
 
 
 FAMILIES = {
     "llama": ("llama", make_tokenizer, {}),
     "llama 3": (
         "llama",
-        lambda: split_by(
-            PRETOKENIZE_REGEX.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), template="{{ bos_token }}" + CHATML, adds_bos=True
-        ),
+        lambda: split_by(THREE_DIGITS, whole_words=True, template="{{ bos_token }}" + CHATML, adds_bos=True),
         {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
     ),
     "mistral": ("mistral", sentencepiece, {"sliding_window": None, "eos_token_id": 2}),
@@ -148,6 +188,35 @@ FAMILIES = {
         },
     ),
     "qwen3": ("qwen3", lambda: split_by(PRETOKENIZE_REGEX), {}),
+    "ministral": ("ministral", make_tokenizer, {"sliding_window": 512}),
+    "gemma 2": ("gemma2", gemma_tokenizer, {}),
+    "gemma 3": ("gemma3_text", gemma_tokenizer, GEMMA3),
+    "gemma 3 with vision": ("gemma3", gemma_tokenizer, GEMMA3),
+    "gemma 4 with vision": ("gemma4", gemma_tokenizer, {}),
+    "gemma 4 with keys as values": (
+        "gemma4_text",
+        gemma_tokenizer,
+        {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "num_kv_shared_layers": 0,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "phi 3": ("phi3", phi3_tokenizer, {}),
+    "phi 4 mini": (
+        "phi3",
+        lambda: split_by(BY_CASE),
+        {
+            "rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.75},
+            "original_max_position_embeddings": 512,
+            "max_position_embeddings": 8192,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "smollm3": ("smollm3", lambda: split_by(THREE_DIGITS, whole_words=True), {}),
+    "granite": ("granite", lambda: split_by(THREE_DIGITS), {"embedding_multiplier": 2.0}),
+    "olmo 2": ("olmo2", lambda: split_by(THREE_DIGITS), {}),
 }
 
 
@@ -181,7 +250,7 @@ def test_a_tuned_smollm2_answers_the_same_in_llama_cpp(llama_cpp):
     run = luthier.train(ROOT / "examples/tickets.csv", limit=2, steps=1, batch_size=2, eval_rows=0, set=unprobed)
     file = luthier.export(run.path, "gguf", "model.gguf", quant="F16")["file"]
     tuned = plain_model(DEFAULT_MODEL, run.output)
-    assert_same_as_transformers(file, tuned, AutoTokenizer.from_pretrained(run.output), TURNS)
+    assert_same_as_transformers(file, tuned, AutoTokenizer.from_pretrained(run.output), TURNS, tolerance=0.1)
 
 
 def test_the_modelfile_has_the_system_prompt_and_stop_tokens_and_replaces_no_other(train):

@@ -155,4 +155,5 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
                 f"The upload to {settings.out} failed ({first_line(error)}). Nothing here has changed. "
                 "Check the connection and that HF_TOKEN may write, then repeat the command."
             ) from error
+    warnings += details.get("warnings", [])
     return {**details, "out": str(address), "commit": commit.oid, "private": not settings.public, "warnings": warnings}

@@ -32,7 +32,7 @@ def export_merged(target: Target, folder: Path, dtype_name: str) -> ExportReport
     tokens = [*blueprint.vocabulary.encode(SENTENCE)[:48], *blueprint.new_rows[:8]]
     network = load_mapped(blueprint)
     expected, rounds_inputs = mapped_logits(network, tokens), getattr(network, "is_loaded_in_8bit", False)
-    write_merged(network, blueprint, folder, dtype)
+    left_out = write_merged(network, blueprint, folder, dtype)
     del network
     written = read_blueprint(type(blueprint.spec)(name=str(folder), trust_remote_code=blueprint.spec.trust_remote_code))
     logits = mapped_logits(load_mapped(written), tokens)
@@ -46,4 +46,5 @@ def export_merged(target: Target, folder: Path, dtype_name: str) -> ExportReport
         "dtype": next(name for name, each in DTYPES.items() if each == dtype),
         "logit_difference": float((logits - expected).abs().max()),
         "top_token_agreement": float((logits.argmax(-1) == expected.argmax(-1)).float().mean()),
+        "warnings": [f"Left out {left_out[0]} and the rest of its part, which are quantized."] if left_out else [],
     }

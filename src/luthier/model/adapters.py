@@ -11,6 +11,7 @@ from luthier.errors import InputError, did_you_mean
 from luthier.recipe.resolved import ResolvedLora
 from luthier.recipe.schema import Lora
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.towers import tower_names
 
 OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_rslora": "rslora", "use_dora": "dora"}
 OWN_KEYS |= {key: key for key in ("bias", "target_modules", "modules_to_save")} | {
@@ -20,12 +21,13 @@ OWN_KEYS |= {key: key for key in ("bias", "target_modules", "modules_to_save")} 
 
 def linear_layers(network: Any) -> list[str]:
     """Every linear layer of the language model but its head, by the shortest names that mean only those."""
-    head = network.get_output_embeddings()
+    head, towers = network.get_output_embeddings(), tuple(f"{name}." for name in tower_names(network))
     names = [
         name
         for name, module in network.named_modules()
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
         and module is not head
+        and not f"{name}.".startswith(towers)
         and not any(part in name for part in ("vision", "audio_tower", "multi_modal"))
         # Mamba's kernels read these weights directly, and would bypass an adapter.
         and not (

@@ -27,11 +27,12 @@ from luthier.weights.loading import Start, build_skeleton, load_network, unround
 from luthier.weights.new_tokens import untrained_rows
 from luthier.weights.quantization import start_from_rounding_error
 from luthier.weights.sharing import copy_sharing_weights
+from luthier.weights.towers import freeze_towers
 
 
 def training_skeleton(recipe: ResolvedRecipe, blueprint: Blueprint) -> Any:
     if recipe.method == "full":
-        return build_skeleton(blueprint)
+        return freeze_towers(build_skeleton(blueprint))
     return build_skeleton(blueprint, lambda network: adapters.lora_config(network, recipe.lora, blueprint))
 
 
@@ -100,8 +101,7 @@ def build_model(
         unround_buffers(network, blueprint)
     notices = _frozen_untrained_rows(network, recipe, blueprint, used_tokens)
     torch.manual_seed(recipe.training.seed)
-    if recipe.method != "full":
-        network = _adapt(network, recipe, blueprint, start)
+    network = freeze_towers(network) if recipe.method == "full" else _adapt(network, recipe, blueprint, start)
     model = Model(network, blueprint, runtime, world)
     base = start.weights or Path(blueprint.spec.name)
     model.base_digest = weights_digest(base) if recipe.method != "full" and base.is_dir() else None

@@ -6,14 +6,15 @@ from typing import Any
 from luthier.sequences.example import Example
 from luthier.sequences.packs import tree_packs
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.towers import tower_names
 
 FORWARD, WITH_INPUT_GRADIENT, WITH_BOTH_GRADIENTS = 2, 4, 6
 """Operations per weight and token."""
 
 
-def _share_of_experts(config: Any) -> float:
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-    return float(getattr(config, "num_experts_per_tok", experts) / experts) if experts else 1.0
+def _share_of_experts(blueprint: Blueprint) -> float:
+    experts = blueprint.largest("num_local_experts", "num_experts", "n_routed_experts")
+    return (blueprint.experts_per_token or experts) / experts if experts else 1.0
 
 
 def useful_flops(
@@ -25,14 +26,15 @@ def useful_flops(
         passes = FORWARD if not trains else WITH_BOTH_GRADIENTS if weight.requires_grad else WITH_INPUT_GRADIENT
         return int(passes * weight.numel())
 
-    config, head = blueprint.text_config, skeleton.get_output_embeddings().weight
+    head, share = skeleton.get_output_embeddings().weight, _share_of_experts(blueprint)
+    towers = tuple(f".{name}." for name in tower_names(skeleton))
     per_token = sum(
-        cost(weight) * (_share_of_experts(config) if ".experts." in name else 1)
+        cost(weight) * (share if ".experts." in name else 1)
         for name, weight in skeleton.named_parameters()
-        if weight.ndim > 1 and not any(word in name for word in ("embed", "lm_head", "wte", "wpe"))
+        if weight.ndim > 1 and not any(word in f".{name}" for word in ("embed", "lm_head", "wte", "wpe", *towers))
     )
     query_width = blueprint.heads * blueprint.head_width
-    per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * getattr(config, "num_hidden_layers", 1)
+    per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * len(blueprint.layers)
     total = 0.0
     for examples in steps:
         (pack,) = tree_packs(examples, sum(map(len, examples)))

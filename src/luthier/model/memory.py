@@ -112,10 +112,10 @@ class Estimator(NamedTuple):
 
     def _layer_bytes(self, blueprint: Blueprint) -> float:
         """The activations that one layer keeps for one token."""
-        config, width, heads, lora = blueprint.text_config, blueprint.width, blueprint.heads, self.recipe.lora
-        attention = 2 * blueprint.head_width * (heads + (getattr(config, "num_key_value_heads", None) or heads))
-        wide = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-        wide = (max(wide) if isinstance(wide, list) else wide) * (getattr(config, "num_experts_per_tok", None) or 1)
+        width, heads, lora = blueprint.width, blueprint.heads, self.recipe.lora
+        attention = 2 * blueprint.head_width * (heads + blueprint.key_heads)
+        wide = blueprint.largest("moe_intermediate_size", "intermediate_size") or 4 * width
+        wide *= blueprint.experts_per_token or 1
         fused = self.recipe.method != "full" and self.runtime.fast_path and not (lora.dropout or lora.dora)
         keeping = min(self.workload.typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their probabilities.
         keys = (keeping / 2 + 64) * keeping / self.workload.typical
@@ -126,7 +126,7 @@ class Estimator(NamedTuple):
 
     def estimate(self, blueprint: Blueprint, skeleton: Any) -> MemoryNeed:
         kind, workload, extra = self.device.type, self.workload, self.extra
-        layers, layer = getattr(blueprint.text_config, "num_hidden_layers", 1), self._layer_bytes(blueprint)
+        layers, layer = len(blueprint.layers), self._layer_bytes(blueprint)
         logits = min(LOGITS_PER_CHUNK[kind], workload.longest * 16 * blueprint.vocabulary.size) * extra.per_logit
         slack = SHARDED_CPU_SLACK if self._is_sharded and kind == "cpu" else HEAP_SLACK[kind]
         return MemoryNeed(

@@ -32,6 +32,7 @@ TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bf
 """Largest relative differences in logits and in gradients that rounding can explain."""
 MOST_REPLAYED_SHARE = 0.5
 """A graph keeps two more copies of the gradients, so it is for adapters alone."""
+CARRIES_STATE = "it has layers that carry state from one row to the next"
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
 
@@ -149,7 +150,7 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
     has_experts = any("expert" in name for name, _ in model.named_modules())
     most = tolerances(model)[0] / (1 if _rounds_activations(model) else 10 if has_experts else 1e4)
     if difference(after[untouched], before[untouched]) > max(most, 1e-6):
-        raise Unsupported("it has layers that carry state from one row to the next")
+        raise Unsupported(CARRIES_STATE)
 
 
 def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor], stretch: int) -> str | None:
@@ -181,7 +182,7 @@ def _unseen_window(model: Model) -> int | None:
     assert batch.tree is not None
     if set(getattr(config, "layer_types", None) or ["unknown"]) == {"full_attention"}:
         return None
-    windows = [getattr(config, name, None) for name in WINDOW_SETTINGS]
+    windows = [getattr(layer, name, None) for layer in model.blueprint.layers for name in WINDOW_SETTINGS]
     return min(
         (size for size in windows if isinstance(size, int) and size > 0 and size not in batch.tree.windows_seen),
         default=None,
@@ -194,6 +195,8 @@ def _probe(model: Model) -> dict[str, Any]:
         switches: dict[str, Any] = dict.fromkeys(_to_try(model, FastPaths(), Check.ONCE), True)
         wanted = FastPaths(**switches)._replace(head=measure_head(model, _examples(model)[0]))
         objections = {} if wanted.head else {"head": "what it does to its logits is not a scale or a soft cap"}
+        if model.blueprint.has_recurrent_layers:  # Trying it would leave a slight leak to a tolerance.
+            wanted, objections["tree"] = wanted._replace(tree=False), CARRIES_STATE
         paths = wanted
         if _objection(model, wanted, reference):
             paths = FastPaths()

@@ -6,15 +6,20 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from luthier.model.root import Model
 from luthier.model.sharding import whole
 from luthier.recipe.schema import Quantization
 from luthier.storage import write_json
+from luthier.weights.checkpoint_layout import copy_companions, promise_no_missing_head
 from luthier.weights.origin import BASE_FILE, BASE_VERSION
 from luthier.weights.stacking import StackedFactor
 from luthier.weights.tensor_files import write_tensors
+from luthier.weights.towers import named_for_both
+
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def _adapter_state(model: Model) -> dict[str, Tensor]:
@@ -40,10 +45,14 @@ def _save_weights(model: Model, folder: Path, quantization: Quantization | None)
         state = _adapter_state(model)
         if leads:
             network.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+            if model.blueprint.loads_text_alone(network):
+                save_file(named_for_both(load_file(folder / ADAPTER_FILE)), folder / ADAPTER_FILE, {"format": "pt"})
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is a form with nothing filled in.
             notes = {"config": model.blueprint.spec.config, "quantization": quantization and quantization.model_dump()}
             write_json(folder / BASE_FILE, {"version": BASE_VERSION, **notes, "base_digest": model.base_digest})
-    elif model.sharded:
+        return
+    promise_no_missing_head(network.config, (name for name, _ in network.named_parameters()))
+    if model.sharded:
         write_tensors(folder, "model", _gathered_state(model), write=leads)
         if leads:
             network.config.dtype = torch.float32
@@ -60,6 +69,7 @@ def save_model(model: Model, folder: Path, stop_tokens: Sequence[int], quantizat
         raise OSError(str(error)) from None
     if model.world.leads:
         model.blueprint.vocabulary.save(folder)
+        copy_companions(model.blueprint, folder, model.transformer.config)
         generation = deepcopy(model.transformer.generation_config)
         own_stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         generation.eos_token_id = [

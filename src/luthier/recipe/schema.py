@@ -486,7 +486,7 @@ class Runtime(Section):
     """Data-parallel processes."""
     shard: Annotated[bool, Fact.WHOLE_RUN] = False
     """Shard weights, gradients and optimizer state over the processes, with FSDP2."""
-    device_map: Literal["auto", "balanced", "sequential"] | dict[str, int | str] | None = None
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str] | None = None
     """Spread the layers of one process over several GPUs."""
     max_memory: dict[int | str, int | str] | None = None
     """With `device_map`, the most to put on each GPU, such as `{0: 20GiB}`."""

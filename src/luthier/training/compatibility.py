@@ -36,12 +36,17 @@ def idle_settings(recipe: Recipe) -> list[str]:
 
 
 def with_stored_quantization(recipe: Recipe, blueprint: Blueprint, notices: list[str]) -> Recipe:
-    if not blueprint.is_quantized:
+    if not (stored := blueprint.stored_quantization):
         return recipe
-    stored = blueprint.config.quantization_config
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    if blueprint.is_widened:
+        name = stored["quant_method"].upper()
+        if recipe.method == "qlora":
+            cause, fix = f"is stored in {name}, which cannot be quantized again.", "Use --method lora, or name"
+            raise InputError(recipe.model.name, cause, f"{fix} the model that it was made from.", key="method")
+        notices.append(f"The model is stored in {name}, which cannot be trained through, so its weights are widened.")
+        return recipe
     if recipe.method == "full" or stored.get("quant_method", "bitsandbytes") != "bitsandbytes":
-        cause = "is quantized already. Only bitsandbytes checkpoints can be trained, and only with --method qlora."
+        cause = "is quantized already. Only FP8, MXFP4 and, with --method qlora, bitsandbytes checkpoints are trained."
         raise InputError(recipe.model.name, cause, "Otherwise name the model that it was made from.")
     own = Quantization(bits=8)
     if stored.get("load_in_4bit"):
@@ -66,6 +71,8 @@ def _conflicts(recipe: Recipe, blueprint: Blueprint, device: torch.device, ranks
         yield "method", "GaLore is for full fine-tuning.", "Use --method full, or optimizer.name=adamw with an adapter."
     if name == "galore_8bit" and device.type != "cuda":
         yield "optimizer.name", "galore_8bit needs a CUDA GPU.", "Use optimizer.name=galore."
+    if "8bit" in name and device.type == "mps":
+        yield "optimizer.name", f"{name} does not work on Apple's GPUs.", "Use optimizer.name=adamw or adafactor."
     if sharded and name != "adamw":
         fix = "Use optimizer.name=adamw, whose state --shard splits."
         yield "optimizer.name", f"{name} does not work on sharded weights.", fix

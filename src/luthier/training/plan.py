@@ -22,6 +22,7 @@ from luthier.hardware.memory import memory_in_use, memory_limit
 from luthier.model import memory
 from luthier.model.building import training_skeleton
 from luthier.model.lengths import with_lengths
+from luthier.model.notices import architecture_notices
 from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, resolve
@@ -173,6 +174,7 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
         notices.append("--shard has no effect on one process. Add --devices N.")
     runtime = resolve_runtime(recipe.runtime, plan.blueprint, device, notices)
     skeleton, workload = training_skeleton(recipe, plan.blueprint), _workload(plan, ranks)
+    notices += architecture_notices(recipe, plan.blueprint, skeleton, device)
     estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))
     need = estimator.estimate(plan.blueprint, skeleton)
     limit = memory_limit(runtime, device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))

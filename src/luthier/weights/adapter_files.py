@@ -6,6 +6,7 @@ from typing import Any
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
 from luthier.errors import InputError, first_line
+from luthier.weights.towers import named_for
 
 
 def attach(network: Any, config: Any) -> Any:
@@ -29,7 +30,7 @@ def stored_config(folder: str | Path) -> Any:
 
 def load_adapter_weights(network: Any, weights: dict[str, Any], folder: str | Path, *, partial: bool = False) -> None:
     try:
-        report = set_peft_model_state_dict(network, weights)
+        report = set_peft_model_state_dict(network, named_for(network, weights))
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:250]
         raise InputError(folder, f"does not fit the base model ({cause}).", "Name its base with --model.") from None

@@ -1,10 +1,12 @@
 """What can be known about a model without loading its weights."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.hub import cached_file
 
 from luthier.data.chat.prompt_template import load_chat_template
 from luthier.data.chat.vocabulary import Vocabulary
@@ -14,6 +16,12 @@ from luthier.storage import model_fingerprint
 from luthier.weights.new_tokens import grow_tokenizer
 from luthier.weights.offline import cached_folder, must_use_cache
 from luthier.weights.origin import hub_adapter, resolve_origin
+from luthier.weights.towers import auto_class, is_multimodal
+
+WIDENED_FORMATS = ("fp8", "mxfp4")
+"""Quantized checkpoints that have no backward pass, and that Transformers can load as plain weights."""
+RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass
@@ -33,17 +41,46 @@ class Blueprint:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @cached_property
+    def layers(self) -> list[Any]:
+        """Each layer's config. Where a setting differs by layer, reading it from `text_config` raises."""
+        config = self.text_config
+        if getattr(config, "is_heterogeneous", False):
+            return list(config.per_layer_config)
+        return [config] * (getattr(config, "num_hidden_layers", None) or 1)
+
+    def largest(self, *names: str) -> int:
+        """The first of these settings that the model has, in the layer where it is largest. 0 without any."""
+        for name in names:
+            settings = [getattr(layer, name, None) for layer in self.layers]
+            values = [each for one in settings for each in (one if isinstance(one, list) else [one])]
+            if found := max((each for each in values if isinstance(each, int)), default=0):
+                return found
+        return 0
+
+    @property
+    def has_recurrent_layers(self) -> bool:
+        return bool(RECURRENT_LAYERS & set(getattr(self.text_config, "layer_types", None) or ()))
+
     @property
     def width(self) -> int:
         return int(getattr(self.text_config, "hidden_size", None) or 1024)
 
     @property
     def heads(self) -> int:
-        return int(getattr(self.text_config, "num_attention_heads", None) or 1)
+        return self.largest("num_attention_heads") or 1
+
+    @property
+    def key_heads(self) -> int:
+        return self.largest("num_key_value_heads") or self.heads
 
     @property
     def head_width(self) -> int:
-        return int(getattr(self.text_config, "head_dim", None) or self.width // self.heads)
+        return self.largest("head_dim") or self.width // self.heads
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.largest("num_experts_per_tok", "top_k_experts")
 
     @property
     def ropes(self) -> list[dict[str, Any]]:
@@ -71,8 +108,39 @@ class Blueprint:
         return None
 
     @property
+    def stored_quantization(self) -> dict[str, Any]:
+        stored = getattr(self.config, "quantization_config", None) or {}
+        return stored if isinstance(stored, dict) else stored.to_dict()
+
+    @property
+    def is_widened(self) -> bool:
+        return self.stored_quantization.get("quant_method") in WIDENED_FORMATS
+
+    @property
     def is_quantized(self) -> bool:
-        return getattr(self.config, "quantization_config", None) is not None
+        """Whether the checkpoint is quantized, and stays so once it is loaded."""
+        return bool(self.stored_quantization) and not self.is_widened
+
+    def loads_text_alone(self, network: Any) -> bool:
+        return is_multimodal(self.config) and not is_multimodal(network.config)
+
+    @property
+    def folder(self) -> Path:
+        """Where the base model's files are, as far as they have been downloaded."""
+        return cached_folder(self.spec.name, self.revision) or Path(self.spec.name)
+
+    @property
+    def sentencepiece_files(self) -> list[Path]:
+        source = self.spec.tokenizer or self.spec.name
+        folder = self.folder if source == self.spec.name else cached_folder(source, None) or Path(source)
+        return list(folder.glob("tokenizer.model"))
+
+    @cached_property
+    def processor_files(self) -> list[Path]:
+        """The settings for images and sound, without which a server refuses a multimodal model."""
+        options = {"revision": self.revision, "local_files_only": self.is_offline}
+        options |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        return [Path(path) for name in PROCESSOR_FILES if (path := cached_file(self.spec.name, name, **options))]
 
     def with_chat_template(self, path: str | None) -> "Blueprint":
         """The same model with a Jinja file as its chat template, which is then saved with the output."""
@@ -126,7 +194,7 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
             # Where layers differ, scaling is for those that see the whole context.
             rope = settings["rope_parameters"].get("full_attention", settings["rope_parameters"])
             rope.update({"rope_theta": value} if key == "rope_theta" else _rope_scaling(value or None, rope))
-        elif hasattr(text, key):
+        elif key in settings or hasattr(text, key):
             settings[text.attribute_map.get(key, key)] = value
         else:
             cause = "this model has no such setting."
@@ -150,13 +218,6 @@ def _commit(spec: BaseModelSpec) -> str | None:
     return cached.name if cached else spec.revision
 
 
-def _is_causal(config: Any) -> bool:
-    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
-        return True
-    is_masked = "ForMaskedLM" in str(config.architectures)
-    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder and not is_masked
-
-
 def read_blueprint(spec: BaseModelSpec) -> Blueprint:
     spec = resolve_origin(spec)
     is_offline = must_use_cache(spec.name, spec.revision)
@@ -167,7 +228,7 @@ def read_blueprint(spec: BaseModelSpec) -> Blueprint:
         if not Path(spec.name).exists() and not spec.start_from and (adapter := hub_adapter(spec.name, spec.revision)):
             return read_blueprint(spec.replace(name=adapter))
         raise _cannot_load(spec.name, "config", error) from None
-    if not _is_causal(config):
+    if auto_class(config) is None:
         raise InputError(spec.name, f"is a {config.model_type} model, not a causal language model.", "Pick another.")
     config, revision, source = _changed(config, spec.config), _commit(spec), spec.tokenizer or spec.name
     try:

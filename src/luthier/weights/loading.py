@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from luthier.errors import InputError, first_line, hub_refusal
 from luthier.recipe.schema import Quantization, Runtime
@@ -18,6 +18,7 @@ from luthier.weights.blueprint import Blueprint
 from luthier.weights.new_tokens import grow_tables
 from luthier.weights.offline import has_cached_weights
 from luthier.weights.quantization import make_trainable_through, quantization_config
+from luthier.weights.towers import auto_class, is_multimodal, tower_names
 
 
 class Start(NamedTuple):
@@ -26,6 +27,12 @@ class Start(NamedTuple):
     weights: Path | None = None
     """A full model in place of the blueprint's base."""
     adapter: Path | None = None
+
+
+def _auto_class(config: Any) -> Any:
+    found = auto_class(config)
+    assert found is not None, "reading the blueprint refuses other models"
+    return found
 
 
 def _attention(blueprint: Blueprint) -> str | None:
@@ -41,6 +48,21 @@ def _placement(device: torch.device, runtime: Runtime | None) -> dict[str, Any]:
     return {"device_map": runtime.device_map, "max_memory": limits or None}
 
 
+def _config_to_load(blueprint: Blueprint, weights: Path | None) -> Any:
+    if weights:
+        return AutoConfig.from_pretrained(str(weights), trust_remote_code=blueprint.spec.trust_remote_code)
+    config = deepcopy(blueprint.config)
+    if blueprint.is_widened:
+        config.quantization_config = blueprint.stored_quantization | {"dequantize": True}
+    return config
+
+
+def _unquantized_modules(blueprint: Blueprint) -> list[str] | None:
+    """Rounded towers would be exported so. `None` leaves the choice to Transformers, which keeps the head."""
+    towers = tower_names(build_skeleton(blueprint)) if is_multimodal(blueprint.config) else []
+    return [*towers, "lm_head"] if towers else None
+
+
 def load_network(
     blueprint: Blueprint,
     dtype: torch.dtype | None,
@@ -54,14 +76,13 @@ def load_network(
     spec, name = blueprint.spec, str(weights or blueprint.spec.name)
     options = _placement(device, runtime)
     if quantization and (weights or not blueprint.is_quantized):
-        options["quantization_config"] = quantization_config(quantization, dtype or torch.float32)
+        kept = _unquantized_modules(blueprint)
+        options["quantization_config"] = quantization_config(quantization, dtype or torch.float32, kept)
     try:
-        config = (
-            AutoConfig.from_pretrained(name, trust_remote_code=spec.trust_remote_code) if weights else blueprint.config
-        )
-        network, report = AutoModelForCausalLM.from_pretrained(
+        config = _config_to_load(blueprint, weights)
+        network, report = _auto_class(config).from_pretrained(
             name,
-            config=deepcopy(config),
+            config=config,
             revision=None if weights else blueprint.revision,
             local_files_only=blueprint.is_offline and has_cached_weights(name, blueprint.revision),
             dtype=dtype or "auto",
@@ -93,7 +114,7 @@ def unround_buffers(network: Any, blueprint: Blueprint) -> None:
     rounded = [name for name, each in network.named_non_persistent_buffers() if each.dtype in narrow_weights.STORED_AS]
     if rounded:
         with init_empty_weights(include_buffers=False):
-            exact = AutoModelForCausalLM.from_config(
+            exact = _auto_class(network.config).from_config(
                 deepcopy(network.config), dtype=torch.float32, trust_remote_code=blueprint.spec.trust_remote_code
             )
         for name in rounded:
@@ -107,7 +128,7 @@ def build_skeleton(blueprint: Blueprint, configure: Callable[[Any], Any] | None 
     config.get_text_config().vocab_size = blueprint.vocabulary.size
     with torch.device("meta"):
         try:
-            network = AutoModelForCausalLM.from_config(
+            network = _auto_class(config).from_config(
                 config, attn_implementation=_attention(blueprint), trust_remote_code=blueprint.spec.trust_remote_code
             )
         except Exception as error:  # Each architecture validates in its own way.
@@ -123,5 +144,6 @@ def build_skeleton(blueprint: Blueprint, configure: Callable[[Any], Any] | None 
 
 
 def decoder_blocks(network: Any) -> list[nn.Module]:
-    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    text = network.get_decoder() if is_multimodal(network.config) else network
+    lists = [module for module in text.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda blocks: sum(each.numel() for each in blocks.parameters()), default=[]))

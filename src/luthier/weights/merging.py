@@ -15,6 +15,7 @@ from luthier.errors import InputError
 from luthier.kernels.products import dense_weight
 from luthier.weights.adapter_files import attach_stored
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.checkpoint_layout import Unloaded, as_stored, copy_companions, promise_no_missing_head
 from luthier.weights.loading import build_skeleton, decoder_blocks, load_network
 from luthier.weights.origin import trained_quantization
 from luthier.weights.tensor_files import release_pages, write_tensors
@@ -79,6 +80,7 @@ def _locate(network: Any, name: str) -> tuple[Any, str]:
 
 
 class Merged(NamedTuple):
+    skeleton: Any
     config: Any
     shapes: dict[str, torch.Size]
     tensors: Iterator[tuple[str, Tensor]]
@@ -110,18 +112,32 @@ def merge(network: Any, blueprint: Blueprint, dtype: torch.dtype) -> Merged:
     config.dtype, config.architectures = dtype, [type(skeleton).__name__]
     if hasattr(config, "quantization_config"):
         del config.quantization_config
-    return Merged(config, {name: shape for name, shape in shapes.items() if name in distinct}, tensors())
+    return Merged(skeleton, config, {name: shape for name, shape in shapes.items() if name in distinct}, tensors())
 
 
-def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> None:
-    merged = merge(network, blueprint, dtype)
-    write_tensors(folder, "model", merged.tensors)
-    merged.config.save_pretrained(folder)
+def _whole_config(text: Any, blueprint: Blueprint) -> Any:
+    config = deepcopy(blueprint.config)
+    config.text_config, config.dtype, config.tie_word_embeddings = text, text.dtype, text.tie_word_embeddings
+    text.architectures = None
+    vars(config).pop("quantization_config", None)
+    return config
+
+
+def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> list[str]:
+    """Write the whole model in its checkpoint's layout. Returns the names of tensors that had to be left out."""
+    skeleton, config, shapes, tensors = merge(network, blueprint, dtype)
+    unloaded = Unloaded(skeleton, blueprint)
+    write_tensors(folder, "model", unloaded.after(as_stored(tensors, network, skeleton, blueprint), dtype))
+    config = _whole_config(config, blueprint) if blueprint.loads_text_alone(skeleton) else config
+    promise_no_missing_head(config, [*shapes, *unloaded.names])
+    config.save_pretrained(folder)
     network.generation_config.to_json_file(folder / "generation_config.json")
     for name in COMPANIONS:
         if (source := Path(blueprint.spec.start_from or blueprint.spec.name, name)).is_file():
             shutil.copyfile(source, folder / name)
     blueprint.vocabulary.save(folder)
+    copy_companions(blueprint, folder, config)
+    return unloaded.left_out
 
 
 @torch.no_grad()

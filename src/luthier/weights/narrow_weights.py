@@ -5,14 +5,12 @@ copy, which is little beside a pack's products but would slow generation several
 """
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
-from transformers.utils.hub import cached_file
 
 from luthier.kernels.products import Widened
 from luthier.recipe.schema import Quantization, Runtime
@@ -32,7 +30,7 @@ def _matrix_layers(network: Any) -> list[Any]:
 
 
 def can_stay_narrow(blueprint: Blueprint, runtime: Runtime, quantization: Quantization | None) -> bool:
-    if runtime.precision != "fp32" or runtime.device_map or quantization or blueprint.is_quantized:
+    if runtime.precision != "fp32" or runtime.device_map or quantization or blueprint.stored_quantization:
         return False
     adapter = blueprint.spec.start_from
     # Starts such as PiSSA's rewrite the base's weights, which would then be rounded.
@@ -49,9 +47,8 @@ def narrow_bytes(skeleton: Any) -> int:
 
 def was_loaded_unrounded(network: Any, blueprint: Blueprint) -> bool:
     """Whether the files hold no tensor in more bits than the config's type, to which loading rounds."""
-    folder = Path(str(cached_file(blueprint.spec.name, "config.json", revision=blueprint.revision))).parent
     kinds = set()
-    for path in folder.glob("*.safetensors"):
+    for path in blueprint.folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is not iterable)
     return {kind for kind in kinds if "F" in kind} == {STORED_AS.get(network.dtype)}

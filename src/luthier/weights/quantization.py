@@ -12,15 +12,16 @@ from luthier.recipe.schema import Quantization
 LARGEST_EXACT_SVD = 2048
 
 
-def quantization_config(settings: Quantization, dtype: torch.dtype) -> Any:
+def quantization_config(settings: Quantization, dtype: torch.dtype, kept_modules: list[str] | None = None) -> Any:
     require("bitsandbytes", "Quantization", "quantization")
     if settings.bits == 8:
-        return BitsAndBytesConfig(load_in_8bit=True)
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=kept_modules)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=settings.type,
         bnb_4bit_use_double_quant=settings.double,
         bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=kept_modules,
     )
 
 

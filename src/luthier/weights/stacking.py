@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from luthier.weights.adapter_files import attach, load_adapter_weights, read_adapter_weights
+from luthier.weights.towers import named_for
 
 Layout = dict[str, tuple[int, float]]
 """Each adapted layer's rank and scaling."""
@@ -79,7 +80,7 @@ def stack(network: Any, config: Any, folder: Path, earlier: Layout, new: Layout)
     config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
     config.rank_pattern = _patterns(ranks)
     config.alpha_pattern = _patterns({name: scalings[name] * ranks[name] for name in names})
-    adapted, weights = attach(network, config), read_adapter_weights(folder)
+    adapted, weights = attach(network, config), named_for(network, read_adapter_weights(folder))
     for name, (rank, scaling) in earlier.items():
         layer = network.get_submodule(name)
         for factors, letter, axis, factor in (

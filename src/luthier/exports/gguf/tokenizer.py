@@ -15,6 +15,7 @@ SPLITS = {
     _CONTRACTIONS_AND_WORDS + r"\p{N}" + _PUNCTUATION_AND_SPACE: "qwen2",
 }
 SENTENCEPIECE = "sentencepiece"
+PHI3_TOKENS = {"<s>", "</s>", "<unk>", "<|endoftext|>"}
 
 
 def _rules(vocabulary: Vocabulary) -> dict[str, Any]:
@@ -39,8 +40,21 @@ def kind_of(vocabulary: Vocabulary) -> str | None:
         digits_apart = len(steps) == 2 and steps[0]["type"] == "Digits" and steps[0]["individual_digits"]
         return "gpt-2" if len(steps) == 1 else "smollm" if digits_apart else None
     pattern = steps[0].get("pattern", {}).get("Regex", "") if len(steps) == 2 else ""
-    is_tekken = r"\p{Lu}\p{Lt}" in pattern and r"|\p{N}|" in pattern and "'re" not in pattern
-    return SPLITS.get(pattern, "tekken" if is_tekken else None)
+    if r"\p{Lu}\p{Lt}" in pattern:  # Words are split where their case changes.
+        has_contractions, digits_apart = "'re" in pattern, r"|\p{N}|" in pattern
+        is_gpt_4o = has_contractions and r"|\p{N}{1,3}|" in pattern
+        return "gpt-4o" if is_gpt_4o else "tekken" if digits_apart and not has_contractions else None
+    # Llama 3 takes a word that is in the vocabulary whole. Phi-4 and Granite 4 split as it does, but merge as usual.
+    kind = SPLITS.get(pattern)
+    return "dbrx" if kind == "llama-bpe" and not rules["model"].get("ignore_merges") else kind
+
+
+def telling_name(name: str, vocabulary: Vocabulary) -> str:
+    """The model's name in the file. llama.cpp drops spaces after control tokens exactly if it contains "phi3"."""
+    added = vocabulary.tokenizer.added_tokens_decoder.values()
+    if any(token.rstrip for token in added) and set(vocabulary.tokenizer.get_vocab()) >= PHI3_TOKENS:
+        return f"{name} (phi3)"
+    return re.sub(r"(?i)(phi)-?(3)", r"\1 \2", name)
 
 
 def _space_before_text(rules: dict[str, Any], prompting: Prompting) -> bool:
@@ -60,7 +74,8 @@ def describe(writer: Any, vocabulary: Vocabulary, prompting: Prompting, gguf: An
             return types.UNUSED
         if kind == SENTENCEPIECE and re.fullmatch(r"<0x[0-9A-F]{2}>", names[token]):
             return types.BYTE
-        if token in added:
+        # Gemma adds runs of spaces as tokens. llama.cpp would print those of a user-defined one as they are stored.
+        if token in added and not (kind == SENTENCEPIECE and set(names[token]) == {"▁"}):
             return types.CONTROL if added[token].special or token in prompting.stop_tokens else types.USER_DEFINED
         return types.NORMAL
 

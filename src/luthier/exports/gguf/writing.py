@@ -3,7 +3,8 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable
+from copy import deepcopy
 from itertools import chain
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from luthier.errors import InputError, RunError, require
-from luthier.exports.gguf import architecture, tokenizer
+from luthier.exports.gguf import tokenizer
+from luthier.exports.gguf.architecture import Architecture
 from luthier.exports.gguf.chat_template import chat_template
+from luthier.exports.gguf.families import FAMILIES
 from luthier.exports.gguf.modelfile import modelfile
 from luthier.generation.frames import tool_frame_of
 from luthier.generation.target import Target
@@ -21,11 +24,29 @@ from luthier.runs.results import ExportReport
 from luthier.storage import atomic_folder, publish, staging_folder
 from luthier.weights.blueprint import Blueprint
 from luthier.weights.merging import load_mapped, merge
+from luthier.weights.towers import is_multimodal, tower_names
 
 OWN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 K_QUANTS = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
+TABLES = ("token_embd.weight", "output.weight", "per_layer_token_embd.weight")
 BLOCK, ROWS_CHECKED, LARGEST_ERROR = 32, 8, 0.5
 Rows = dict[str, NDArray[np.float32]]
+
+
+def _not_covered(obstacle: str) -> InputError:
+    return InputError(
+        cause=f"--to gguf does not cover {obstacle}.",
+        fix="Export with --to merged --out DIR, then run in a llama.cpp checkout: python convert_hf_to_gguf.py "
+        "DIR --outfile model.gguf",
+    )
+
+
+def _architecture(blueprint: Blueprint) -> Architecture:
+    config = deepcopy(blueprint.text_config)
+    if config.model_type not in FAMILIES:
+        raise _not_covered(f"the {config.model_type} architecture")
+    config.vocab_size = blueprint.vocabulary.size
+    return FAMILIES[config.model_type](config)
 
 
 def require_convertible(blueprint: Blueprint, quant: str) -> None:
@@ -35,15 +56,10 @@ def require_convertible(blueprint: Blueprint, quant: str) -> None:
     if quant.upper() in K_QUANTS and not shutil.which("llama-quantize"):
         cause = "needs llama.cpp's llama-quantize on the PATH."
         raise InputError(f"--quant {quant}", cause, "Install it, or use Q8_0 or Q4_0.", key="export.quant")
-    obstacle = architecture.unsupported(blueprint.config) or (
-        None if tokenizer.kind_of(blueprint.vocabulary) else "this tokenizer"
-    )
-    if obstacle:
-        raise InputError(
-            cause=f"--to gguf covers Llama, Mistral, Qwen2 and Qwen3, but not {obstacle}.",
-            fix="Export with --to merged --out DIR, then run in a llama.cpp checkout: python convert_hf_to_gguf.py "
-            "DIR --outfile model.gguf",
-        )
+    if obstacle := _architecture(blueprint).obstacle():
+        raise _not_covered(obstacle)
+    if not tokenizer.kind_of(blueprint.vocabulary):
+        raise _not_covered("this tokenizer")
 
 
 def _type_of(name: str, shape: tuple[int, ...], quant: str) -> str:
@@ -51,7 +67,20 @@ def _type_of(name: str, shape: tuple[int, ...], quant: str) -> str:
         return "F32"
     if shape[-1] % BLOCK:
         return "F16"
-    return "Q8_0" if quant == "Q4_0" and name in ("token_embd.weight", "output.weight") else quant
+    return "Q8_0" if quant == "Q4_0" and name in TABLES else quant
+
+
+def _gguf_names(names: Iterable[str], architecture: Architecture) -> dict[str, str]:
+    import gguf
+
+    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.name.upper()], architecture.config.num_hidden_layers)
+    renamed = {}
+    for name in names:
+        found = known.get_name(name.replace(".language_model.", ".", 1), try_suffixes=(".weight", ".bias"))
+        if found is None:
+            raise _not_covered(f"a {architecture.name} model with a tensor {name}")
+        renamed[name] = found if found.endswith((".weight", ".bias")) else f"{found}.weight"
+    return renamed
 
 
 def _write(target: Target, path: Path, quant: str) -> Rows:
@@ -59,20 +88,19 @@ def _write(target: Target, path: Path, quant: str) -> Rows:
     import gguf
 
     blueprint, vocabulary = target.blueprint, target.blueprint.vocabulary
-    config, shapes, tensors = merge(load_mapped(blueprint), blueprint, torch.float32)
-    family = architecture.FAMILIES[config.model_type]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
-    renamed = {name: names.get_name(name, try_suffixes=(".weight", ".bias")) for name in shapes}
-    layout = {str(renamed[name]): tuple(shape) for name, shape in shapes.items()}
-    content: Iterator[torch.Tensor] = (architecture.in_gguf_order(name, values, config) for name, values in tensors)
-    if (divisors := architecture.rope_divisors(config)) is not None:
-        layout["rope_freqs.weight"], content = tuple(divisors.shape), chain(content, [divisors])
-    writer, samples = gguf.GGUFWriter(path, family), {}
+    skeleton, _, shapes, tensors = merge(load_mapped(blueprint), blueprint, torch.float32)
+    architecture, towers = _architecture(blueprint), tuple(f"{name}." for name in tower_names(skeleton))
+    renamed = _gguf_names((name for name in shapes if not name.startswith(towers)), architecture)
+    extras = architecture.extra_tensors()
+    layout = {renamed[name]: tuple(shapes[name]) for name in renamed}
+    layout |= {name: tuple(values.shape) for name, values in extras.items()}
+    own = (architecture.converted(name, values) for name, values in tensors if name in renamed)
+    writer, content, samples = gguf.GGUFWriter(path, architecture.name), chain(own, extras.values()), {}
     try:
-        writer.add_name(Path(target.name).name)
+        writer.add_name(tokenizer.telling_name(Path(target.name).name, vocabulary))
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        architecture.describe(writer, config, gguf)
+        architecture.describe(writer)
         tokenizer.describe(writer, vocabulary, target.prompting, gguf)
         writer.add_chat_template(chat_template(target.prompting, vocabulary))
         kinds = {name: gguf.GGMLQuantizationType[_type_of(name, shape, quant)] for name, shape in layout.items()}
@@ -97,7 +125,7 @@ def _largest_error(path: Path, samples: Rows) -> float:
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     errors = [
         np.linalg.norm(gguf.dequantize(stored[name].data[:ROWS_CHECKED], stored[name].tensor_type) - rows)
-        / (np.linalg.norm(rows) + 1e-12)
+        / (np.linalg.norm(rows.astype(np.float64)) + 1e-12)
         if name in stored
         else np.inf
         for name, rows in samples.items()
@@ -125,9 +153,9 @@ def _convert(target: Target, path: Path, quant: str) -> float:
 
 
 def _warnings(target: Target) -> list[str]:
-    warnings = []
-    if window := architecture.sliding_window(target.blueprint.config):
-        warnings.append(f"llama.cpp has no sliding window for this family, so the context is set to {window:,} tokens.")
+    warnings = _architecture(target.blueprint).warnings()
+    if is_multimodal(target.blueprint.config):
+        warnings.append("The GGUF holds the model's text side alone.")
     if target.prompting.style == "chat" and not tool_frame_of(target.prompting, target.blueprint.vocabulary):
         warnings.append("The Modelfile cannot write tools as this chat template does, so it has none. llama.cpp can.")
     return warnings

@@ -1,0 +1,78 @@
+"""Writing a model as its makers did, since other programs read no other layout than that of the checkpoint."""
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+from luthier.weights.blueprint import Blueprint
+from luthier.weights.tensor_files import TensorFiles
+from luthier.weights.towers import is_multimodal
+
+PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+Named = Iterable[tuple[str, Tensor]]
+
+
+def _conversions(network: Any, skeleton: Any, blueprint: Blueprint) -> list[Any] | None:
+    """What loading did to names and shapes. For a quantized checkpoint, what it would do to the original."""
+    if not blueprint.stored_quantization:
+        return getattr(network, "_weight_conversions", None)
+    usual = get_model_conversion_mapping(skeleton, add_legacy=False)
+    return [each for each in usual if blueprint.loads_text_alone(skeleton) or not isinstance(each, PrefixChange)]
+
+
+def _block_of(item: tuple[str, Tensor]) -> str:
+    found = re.match(r".*?\.\d+\.[^.]+", item[0])
+    return found[0] if found else item[0]
+
+
+def as_stored(tensors: Named, network: Any, skeleton: Any, blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
+    """The tensors under the checkpoint's names. Several may make one, so they go a layer's module at a time."""
+    skeleton._weight_conversions = _conversions(network, skeleton, blueprint)
+    for _, block in groupby(tensors, _block_of):
+        for name, values in revert_weight_conversion(skeleton, dict(block)).items():
+            yield name, values.clone() if values._is_view() else values  # Safetensors refuses parts of one tensor.
+
+
+class Unloaded:
+    """The tensors of a checkpoint that Transformers passes over, such as Qwen3.5's vision tower and `mtp` head."""
+
+    def __init__(self, skeleton: Any, blueprint: Blueprint) -> None:
+        self.files = TensorFiles(blueprint.folder, "model")
+        own = {name.removeprefix(f"{skeleton.base_model_prefix}.") for name in skeleton.state_dict()}
+        self.names: list[str] = []
+        self.left_out: list[str] = []
+        for pattern in sorted(skeleton._keys_to_ignore_on_load_unexpected or ()):
+            names = [name for name in self.files.paths if re.search(pattern, name) and name not in own]
+            is_quantized = blueprint.stored_quantization and any(self.files[n].dtype not in PLAIN_TYPES for n in names)
+            (self.left_out if is_quantized else self.names).extend(names)
+
+    def after(self, tensors: Named, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        written = set()
+        for name, values in tensors:
+            written.add(name)
+            yield name, values
+        for name in (name for name in dict.fromkeys(self.names) if name not in written):
+            values = self.files[name]
+            yield name, values.to(dtype) if values.is_floating_point() else values
+
+
+def promise_no_missing_head(config: Any, names: Iterable[str]) -> None:
+    """Converters look for the multi-token head that a config names."""
+    text = config.get_text_config()
+    if getattr(text, "mtp_num_hidden_layers", 0) and not any(name.startswith("mtp.") for name in names):
+        text.mtp_num_hidden_layers = 0
+
+
+def copy_companions(blueprint: Blueprint, folder: Path, config: Any) -> None:
+    """Copy the files that Transformers does not write, but that converters and servers read."""
+    for path in [*blueprint.sentencepiece_files, *(blueprint.processor_files if is_multimodal(config) else ())]:
+        if not (folder / path.name).exists():
+            shutil.copyfile(path, folder / path.name)

@@ -1,0 +1,66 @@
+"""Multimodal checkpoints: their text side is tuned, and their towers for images and sound are left as they are."""
+
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+
+TEXT_ALONE, TEXT_IN_WHOLE = "base_model.model.model.", "base_model.model.model.language_model."
+"""How an adapter's keys begin on a text model, and on the multimodal model around it."""
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def auto_class(config: Any) -> Any | None:
+    """The class that loads a model which continues text, or `None` for any other kind of model."""
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if config.is_encoder_decoder or "ForMaskedLM" in str(config.architectures):
+        return None
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
+
+
+def tower_names(network: Any) -> list[str]:
+    """The outermost modules that are no part of the language model."""
+    if not is_multimodal(network.config):
+        return []
+    text = network.get_decoder(), network.get_output_embeddings()
+
+    def outside(module: Any, prefix: str) -> list[str]:
+        if module in text:
+            return []
+        if not any(each in text for each in module.modules()):
+            return [prefix.removesuffix(".")]
+        return [name for key, child in module.named_children() for name in outside(child, f"{prefix}{key}.")]
+
+    return outside(network, "")
+
+
+def freeze_towers(network: Any) -> Any:
+    for name in tower_names(network):
+        network.get_submodule(name).requires_grad_(False)
+    return network
+
+
+def named_for_both(adapter: dict[str, Any]) -> dict[str, Any]:
+    """An adapter of a text side that was loaded alone, with each tensor also under the whole model's name for it.
+
+    PEFT loads nothing, with only a warning, where the names are those of the other class.
+    """
+    inner = {name: each for name, each in adapter.items() if name.startswith(TEXT_ALONE)}
+    return adapter | {name.replace(TEXT_ALONE, TEXT_IN_WHOLE, 1): each.clone() for name, each in inner.items()}
+
+
+def named_for(network: Any, adapter: dict[str, Any]) -> dict[str, Any]:
+    """An adapter under the names of a network that may be the text side alone."""
+    if is_multimodal(network.config):
+        return adapter
+    return {name.replace(TEXT_IN_WHOLE, TEXT_ALONE, 1): each for name, each in adapter.items()}
