@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 VOCABULARY = 128_256
 SHAPES = {
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "70b": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -14,7 +16,7 @@ CHATML = (
 )
 
 
-def _write_tokenizer(folder: Path, texts: Sequence[Path]) -> None:
+def write_tokenizer(folder: Path, texts: Sequence[Path]) -> None:
     """Trained on the benchmark's own files, so that rows are about as long as under a real one."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
@@ -32,16 +34,22 @@ def _write_tokenizer(folder: Path, texts: Sequence[Path]) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def write_random_model(folder: Path, size: str, texts: Sequence[Path]) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def config_of(size: str) -> Any:
+    from transformers import LlamaConfig
 
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = LlamaConfig(**SHAPES[size], **heads, **tokens, max_position_embeddings=8192)
+    return LlamaConfig(**heads | SHAPES[size], **tokens, max_position_embeddings=8192, dtype="bfloat16")
+
+
+def write_random_model(folder: Path, size: str, texts: Sequence[Path]) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    config = config_of(size)
     torch.manual_seed(0)
     with torch.device(torch.accelerator.current_accelerator() or "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
-    _write_tokenizer(folder, texts)
+    write_tokenizer(folder, texts)

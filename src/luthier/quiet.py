@@ -11,15 +11,23 @@ from contextlib import contextmanager
 LIBRARIES = ("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels")
 
 
-def _import_libraries() -> None:
-    """Import the libraries and freeze their millions of objects, which the garbage collector would visit."""
-    collects = gc.isenabled()
+@contextmanager
+def _libraries_imported() -> Iterator[None]:
+    """Keep the garbage collector from visiting the libraries' millions of objects, for the call that imports them."""
+    collects, freezes = gc.isenabled(), "peft" not in sys.modules and not gc.get_freeze_count()
     gc.disable()
     try:
         import peft  # noqa: F401 (it brings torch and Transformers' models)
     finally:
         if collects:
             gc.enable()
+    if freezes:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if freezes:
+            gc.unfreeze()
 
 
 @contextmanager
@@ -41,8 +49,8 @@ def quiet_libraries() -> Iterator[None]:
         if sys.stderr.isatty():
             enable_progress_bars()  # A download can take minutes, and must not look like a hang.
         try:
-            _import_libraries()
-            yield
+            with _libraries_imported():
+                yield
         finally:
             for name, level in levels.items():
                 logging.getLogger(name).setLevel(level)

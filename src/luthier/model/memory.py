@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from luthier.display import file_size
-from luthier.errors import InputError
 from luthier.hardware.devices import DTYPES
 from luthier.kernels.tree_attention import MOST_KEYS_KEPT
+from luthier.model.activations import recurrent_bytes_per_token
 from luthier.model.root import LOGITS_PER_CHUNK
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.recipe.schema import Quantization, Recipe
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.towers import tower_names
 
 LIBRARY_BYTES = {"cpu": 0.62e9, "mps": 0.62e9, "cuda": 0.1e9}
 HEAP_SLACK = {"cpu": 1.2, "mps": 1.3, "cuda": 1.1}
@@ -31,12 +31,12 @@ STATE_BYTES = {
 
 
 def frozen_bytes(skeleton: Any, size: int, quantization: Quantization | None) -> float:
-    tables = ("embed", "lm_head", "wte", "wpe")
+    plain = ("embed", "lm_head", "wte", "wpe", *(f".{name}." for name in tower_names(skeleton)))
     return sum(
         each.numel()
         * (
             quantization.bits / 8 + 0.03
-            if quantization and each.ndim == 2 and not any(word in name for word in tables)
+            if quantization and each.ndim == 2 and not any(word in f".{name}" for word in plain)
             else size
         )
         for name, each in skeleton.named_parameters()
@@ -44,8 +44,21 @@ def frozen_bytes(skeleton: Any, size: int, quantization: Quantization | None) ->
     )
 
 
+def _mlp_numbers(blueprint: Blueprint, *, fused: bool) -> int:
+    """The activations that a layer's MLP keeps for one token. Only Llama's kind is fused."""
+    wide, width = blueprint.largest("intermediate_size") or 4 * blueprint.width, blueprint.width
+    if experts := blueprint.experts_per_token:
+        shared = blueprint.largest("shared_expert_intermediate_size", "shared_intermediate_size")
+        return experts * (4 * (blueprint.largest("moe_intermediate_size") or wide) + 2 * width) + 4 * shared
+    config = blueprint.text_config
+    is_llama_like = getattr(config, "hidden_act", None) == "silu" and config.model_type != "phi3"
+    return (2 if fused and is_llama_like else 4) * wide * (2 if getattr(config, "use_double_wide_mlp", False) else 1)
+
+
 class MemoryNeed(NamedTuple):
     fixed: float
+    weights: float
+    """The part of `fixed` that is the model, with its gradients and optimizer state."""
     per_token: float
     per_token_recomputing: float
     longest: int
@@ -84,6 +97,7 @@ class Workload(NamedTuple):
     step_tokens: int
     shared_prefix: int
     ranks: int
+    group_size: int = 1
 
 
 class Estimator(NamedTuple):
@@ -114,14 +128,14 @@ class Estimator(NamedTuple):
         """The activations that one layer keeps for one token."""
         width, heads, lora = blueprint.width, blueprint.heads, self.recipe.lora
         attention = 2 * blueprint.head_width * (heads + blueprint.key_heads)
-        wide = blueprint.largest("moe_intermediate_size", "intermediate_size") or 4 * width
-        wide *= blueprint.experts_per_token or 1
         fused = self.recipe.method != "full" and self.runtime.fast_path and not (lora.dropout or lora.dora)
         keeping = min(self.workload.typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their probabilities.
         keys = (keeping / 2 + 64) * keeping / self.workload.typical
+        if blueprint.has_attention_sinks:  # Its own attention keeps three whole squares of scores.
+            keys = 3 * self.workload.longest
         # Elsewhere, a block's two norms keep their inputs as well as their outputs.
         norms = (2 if fused and self.device.type == "cpu" else 4) * width
-        numbers = (norms + attention + (2 if fused else 4) * wide + heads * keys) * (2 if lora.dora else 1)
+        numbers = (norms + attention + _mlp_numbers(blueprint, fused=fused) + heads * keys) * (2 if lora.dora else 1)
         return float(DTYPES[self.runtime.precision].itemsize * numbers)
 
     def estimate(self, blueprint: Blueprint, skeleton: Any) -> MemoryNeed:
@@ -129,41 +143,34 @@ class Estimator(NamedTuple):
         layers, layer = len(blueprint.layers), self._layer_bytes(blueprint)
         logits = min(LOGITS_PER_CHUNK[kind], workload.longest * 16 * blueprint.vocabulary.size) * extra.per_logit
         slack = SHARDED_CPU_SLACK if self._is_sharded and kind == "cpu" else HEAP_SLACK[kind]
+        weights = self._weight_bytes(blueprint, skeleton, layers)
+        recurrent = recurrent_bytes_per_token(skeleton, blueprint, workload.typical)
+        largest = layer + max(recurrent, default=0)
         return MemoryNeed(
-            fixed=LIBRARY_BYTES[kind] + self._weight_bytes(blueprint, skeleton, layers) + logits + extra.throughout,
-            per_token=slack * layer * (layers + 1),
-            per_token_recomputing=slack * (3 * layer + layers * blueprint.width * 4),
+            fixed=LIBRARY_BYTES[kind] + weights + logits + extra.throughout,
+            weights=weights,
+            per_token=slack * (layer * layers + sum(recurrent) + largest),
+            per_token_recomputing=slack * (3 * largest + layers * blueprint.width * 4),
             longest=workload.longest,
             step_tokens=-(-workload.step_tokens // workload.ranks),
             floor=LIBRARY_BYTES[kind] + extra.beforehand,
         )
 
-    def _advice(self, need: MemoryNeed, limit: float) -> str:
-        if self.recipe.runtime.activation_checkpointing is False and need.total(64, True) <= limit:
-            return "--set runtime.activation_checkpointing=true --set runtime.pack_tokens=null"
-        by_method = {"full": ["--method lora", "--set optimizer.name=adamw_8bit"], "lora": ["--method qlora"]}
-        options = ["a lower --max-length"] if need.fixed < limit else []
-        options += by_method.get(self.recipe.method, [])
-        if self.runtime.precision == "fp32" and self.recipe.method != "full":
-            options.append("--precision bf16")
-        options += self.extra.advice
-        if self.device.type == "cuda":
-            options.append("--devices N --shard on more GPUs")
-        return f"{', '.join(options)} or a smaller --model".removeprefix(" or ")
-
-    def fit(self, need: MemoryNeed, limit: float) -> ResolvedRuntime:
-        """The runtime with the largest useful pack that fits; activation checkpointing only if none does."""
+    def _choices(self) -> list[tuple[int, bool]]:
+        """Pack sizes, from the largest useful one down, and then again with activation checkpointing."""
         asked = self.recipe.runtime
         # A pack recomputes the prefix that its rows share, so that should be a small part of it.
         largest = max(int(self.extra.pack_share * PACK_TOKENS[self.device.type]), 4 * self.workload.shared_prefix)
         sizes = [asked.pack_tokens] if asked.pack_tokens else [largest >> n for n in range(8) if largest >> n >= 64]
         modes = [False, True] if asked.activation_checkpointing is None else [asked.activation_checkpointing]
-        for recomputes in modes:
-            for pack_tokens in sizes:
-                if need.total(pack_tokens, recomputes) <= limit:
-                    return self.runtime.replace(pack_tokens=pack_tokens, activation_checkpointing=recomputes)
-        raise InputError(
-            cause=f"This run needs about {file_size(need.total(sizes[-1], modes[-1]))} on {self.device.type}, and "
-            f"there are {file_size(limit)} to use.",
-            fix=f"Try {self._advice(need, limit)}. If there is more, set runtime.memory_gb.",
-        )
+        return [(size, recomputes) for recomputes in modes for size in sizes]
+
+    def least(self, need: MemoryNeed) -> float:
+        return min(need.total(*choice) for choice in self._choices())
+
+    def fit(self, need: MemoryNeed, limit: float) -> ResolvedRuntime | None:
+        """The runtime with the first choice that fits."""
+        for pack_tokens, recomputes in self._choices():
+            if need.total(pack_tokens, recomputes) <= limit:
+                return self.runtime.replace(pack_tokens=pack_tokens, activation_checkpointing=recomputes)
+        return None

@@ -21,7 +21,7 @@ from luthier.kernels.flex import TILE
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
 from luthier.model.head_transform import measure_head
 from luthier.model.root import Model
-from luthier.model.sharding import local_part
+from luthier.model.sharding import forget_unfinished_pass, local_part
 from luthier.sequences.example import Example
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.storage import code_digest, remembered
@@ -145,7 +145,7 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
         pack.tokens[0, :first_root_ends] = pack.tokens[0, :first_root_ends][::-1]
         after = _logits(model, pack, backward=False)
     in_example_order = np.lexsort((pack.targets.offsets, pack.targets.examples))
-    untouched = torch.from_numpy(pack.targets.slots[in_example_order] >= first_root_ends)
+    untouched = torch.from_numpy(np.flatnonzero(pack.targets.slots[in_example_order] >= first_root_ends))
     # Experts see other tokens beside theirs in a product, which may round differently.
     has_experts = any("expert" in name for name, _ in model.named_modules())
     most = tolerances(model)[0] / (1 if _rounds_activations(model) else 10 if has_experts else 1e4)
@@ -161,6 +161,7 @@ def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tens
     except Exception as error:  # An unknown architecture may fail in any way; it is then run plainly.
         if is_out_of_memory(error):
             raise  # That says nothing about the path, and must not be remembered.
+        forget_unfinished_pass(model)
         return first_line(error)
     for what, ours, plain, most in zip(("logits", "gradients"), outcome, reference, tolerances(model), strict=True):
         if not (found := difference(ours, plain)) <= most:

@@ -27,9 +27,15 @@ def laid_out_like(parameter: Any, values: Tensor) -> Tensor:
     return distribute_tensor(values.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
+def forget_unfinished_pass(model: Model) -> None:
+    """After an error in a pass, FSDP still believes that it is in the middle of it. Torch 2.13 can be told otherwise."""
+    if model.sharded and (reset := getattr(model, "reset_iter_state", None)):
+        reset()
+
+
 def shard(model: Model) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(model.device.type, (model.world.size,))
     quantized = {each for each in model.parameters() if not each.is_floating_point()}
@@ -38,7 +44,10 @@ def shard(model: Model) -> None:
         mapped = [each.data for each in own]
         for parameter in own:
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else model.compute_dtype)
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized)
+        # Autocast would keep a 16-bit copy of every gathered block. The head sums over chunks, and so stays wide.
+        narrows = unit is not model and model.network is model.transformer and model.compute_dtype != torch.float32
+        policy = MixedPrecisionPolicy(model.compute_dtype if narrows else None, torch.float32, None, False)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized, mp_policy=policy)
         release_pages(mapped)
     for method in ("plain_loss", "token_log_probs"):
         register_fsdp_forward_method(model, method)

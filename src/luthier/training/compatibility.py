@@ -90,6 +90,10 @@ def _conflicts(recipe: Recipe, blueprint: Blueprint, device: torch.device, ranks
     if device.type == "cpu" and any(str(place) not in ("cpu", "disk") for place in _named_places(runtime)):
         cause = "runtime.device_map or max_memory names a GPU, but this run is on the CPU."
         yield "runtime.device_map", cause, "Remove them."
+    places = set(runtime.device_map.values()) if isinstance(runtime.device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        cause = "runtime.device_map offloads layers, which cannot be trained through."
+        yield "runtime.device_map", cause, "Name only GPUs, or leave it out to be told what would fit."
     if ranks > 1 and recipe.search:
         yield "runtime.devices", "A search runs in one process.", "Tune on one device, then train its recipe on more."
     if ranks > 1 and device.type == "mps":

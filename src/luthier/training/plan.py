@@ -31,8 +31,10 @@ from luthier.recipe.searching import NOISE, require_searchable, require_timeable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
 from luthier.sequences.group import Group, examples_of
-from luthier.sequences.packs import common_prefix, tree_size
+from luthier.sequences.packer import Packer
+from luthier.sequences.packs import common_prefix
 from luthier.training import compatibility
+from luthier.training.memory_advice import too_large
 from luthier.training.updates import learning_rates
 from luthier.weights.blueprint import Blueprint, read_blueprint
 
@@ -156,13 +158,15 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
 
 
 def _workload(plan: DataPlan, ranks: int) -> memory.Workload:
-    steps = list(map(examples_of, plan.sampled_steps))
+    steps, blueprint = list(map(examples_of, plan.sampled_steps)), plan.blueprint
+    is_padded = blueprint.has_recurrent_layers or blueprint.has_attention_sinks or not plan.recipe.runtime.fast_path
     return memory.Workload(
         typical=int(np.median(plan.corpus.lengths)),
         longest=plan.corpus.longest * plan.objective.group_size,
-        step_tokens=max(map(tree_size, steps)),
-        shared_prefix=int(np.median([common_prefix(step) for step in steps])),
+        step_tokens=max(map(Packer(0, trees=not is_padded).size, steps)),
+        shared_prefix=0 if is_padded else int(np.median([common_prefix(step) for step in steps])),
         ranks=ranks,
+        group_size=plan.objective.group_size,
     )
 
 
@@ -178,7 +182,9 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))
     need = estimator.estimate(plan.blueprint, skeleton)
     limit = memory_limit(runtime, device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-    runtime = estimator.fit(need, limit)
+    if (fitted := estimator.fit(need, limit)) is None:
+        raise too_large(estimator, plan.blueprint, skeleton, limit)
+    runtime = fitted
     estimate = need.total(runtime.pack_tokens, runtime.activation_checkpointing)
     if device.type == "cpu" and estimate > (free := psutil.virtual_memory().available + memory_in_use(device)):
         notices.append(f"Only {gigabytes(free)} are free now. Close other programs, or set runtime.memory_gb.")

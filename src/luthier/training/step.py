@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from luthier.errors import RunError
-from luthier.hardware.memory import is_out_of_memory
+from luthier.hardware.memory import empty_cache, is_out_of_memory, trim_cache
 from luthier.model.root import Model
 from luthier.model.work import Work, lay_out, run_filler_packs
 from luthier.objectives.objective import Objective, PackLoss
@@ -82,9 +82,10 @@ class Accumulator:
                     raise
             # Only here, outside the handler, has the traceback let go of the activations.
             gc.collect()
-            torch.cuda.empty_cache()
+            empty_cache(model.device)
             self.notify(self._use_less_memory(work))
         self.meanwhile()
+        trim_cache(model.device)
         if world.size > 1 and not model.sharded:
             world.sum_gradients(list(model.trainable().values()))
         examples, computed = examples_of(work.groups), sum(batch.tokens.numel() for batch in work.batches)

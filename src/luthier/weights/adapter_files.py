@@ -1,12 +1,25 @@
 """Putting a PEFT adapter on a network, and reading one from its folder."""
 
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import peft.tuners.lora.model
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
 from luthier.errors import InputError, first_line
 from luthier.weights.towers import named_for
+
+
+def _once_imported(is_available: Callable[[], bool]) -> Callable[[], bool]:
+    return lambda: "bitsandbytes" in sys.modules and is_available()
+
+
+# PEFT imports bitsandbytes to ask whether a layer is one of its kinds. That takes seconds, and may fetch a kernel from
+# the Hub. Until something else has imported it, no layer can be.
+for _name in {"is_bnb_available", "is_bnb_4bit_available"} & set(vars(peft.tuners.lora.model)):
+    setattr(peft.tuners.lora.model, _name, _once_imported(getattr(peft.tuners.lora.model, _name)))
 
 
 def attach(network: Any, config: Any) -> Any:

@@ -63,6 +63,10 @@ class Blueprint:
         return bool(RECURRENT_LAYERS & set(getattr(self.text_config, "layer_types", None) or ()))
 
     @property
+    def has_attention_sinks(self) -> bool:
+        return bool(self.text_config.model_type == "gpt_oss")
+
+    @property
     def width(self) -> int:
         return int(getattr(self.text_config, "hidden_size", None) or 1024)
 
