@@ -91,8 +91,10 @@ def trl_trainer(
     from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
+    from luthier.hardware.devices import DTYPES
+
     datasets.disable_caching()
-    dtype = torch.bfloat16 if precision == "bf16" and method != "full" else torch.float32
+    dtype = DTYPES["fp32" if method == "full" else precision]
     network, adapter = (_unsloth_model if "unsloth" in sys.modules else _plain_model)(model, method, dtype)
     settings = SFTConfig(
         **{"learning_rate": LEARNING_RATE} | changes,
@@ -102,6 +104,7 @@ def trl_trainer(
         num_train_epochs=epochs,
         max_length=MAX_LENGTH,
         bf16=precision == "bf16",
+        fp16=precision == "fp16",
         use_cpu=not torch.accelerator.is_available(),
         gradient_checkpointing=False,
         train_sampling_strategy="group_by_length",
@@ -148,8 +151,11 @@ def peft_steps(
     from torch.nn.utils.rnn import pad_sequence
     from transformers import AutoTokenizer
 
-    device, is_narrow = torch.accelerator.current_accelerator() or torch.device("cpu"), precision == "bf16"
-    network, adapter = _plain_model(model, method, torch.bfloat16 if is_narrow and method != "full" else torch.float32)
+    from luthier.hardware.devices import DTYPES
+
+    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    network, adapter = _plain_model(model, method, DTYPES["fp32" if method == "full" else precision])
+    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     network = (get_peft_model(network, adapter) if adapter else network).to(device).train()
     trained, tokenizer = (
         [each for each in network.parameters() if each.requires_grad],
@@ -171,11 +177,13 @@ def peft_steps(
             tokens, labels = zip(*rows[start : start + micro_batch], strict=True)
             # Padding is on the right, where a causal model needs no mask, and so can use its fastest attention.
             inputs = {"input_ids": pad_sequence(tokens, True), "labels": pad_sequence(labels, True, -100)}
-            with torch.autocast(device.type, torch.bfloat16, enabled=is_narrow):
+            with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
                 loss = network(**{name: each.to(device) for name, each in inputs.items()}, use_cache=False).loss
-            (loss * micro_batch / batch_size).backward()
+            scaler.scale(loss * micro_batch / batch_size).backward()
+        scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         norm.item()  # The step has ended on the device too.
         times.append(time.time())

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import shared
 
-from benchmarks import turns
+from benchmarks import peers, turns
 from benchmarks.quality_tasks import FOLDS, READERS, split_of
+from benchmarks.workloads import chat_row, write_rows
+from luthier.hardware.devices import DTYPES
 
 HERE = Path(__file__).parent
 
@@ -57,6 +60,19 @@ def test_a_side_that_fails_is_reported_and_leaves_no_other_paused(tmp_path):
             {"a": partial(waits_for, book=str(tmp_path / "none"), signatures=1), "b": partial(fails)}
         )
     assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_plain_peer_computes_in_the_precision_that_luthier_does(tiny, tmp_path, precision):
+    data, seen = write_rows([chat_row("what is the sea", "blue")] * 2, tmp_path / "rows.jsonl"), set()
+
+    def note(module, _, outputs):
+        if isinstance(module, torch.nn.Linear):
+            seen.add(outputs.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        peers.peft_steps(str(data), tiny(), "lora", 2, 1, precision, 2)
+    assert seen == {DTYPES[precision]}
 
 
 @pytest.mark.parametrize("task", READERS)

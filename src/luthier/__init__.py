@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from luthier.api import (
         chat,
         compare,
+        doctor,
         dry_run,
         evaluate,
         export,
@@ -31,6 +32,7 @@ __all__ = [
     "RunError",
     "chat",
     "compare",
+    "doctor",
     "dry_run",
     "evaluate",
     "export",

@@ -10,7 +10,8 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from helpers import assert_same_weights, free_port, losses, wait_for, workers_of
+import torch
+from helpers import assert_same_weights, free_port, losses, notices, wait_for, weights, workers_of
 
 import luthier
 from luthier import RunError
@@ -69,6 +70,15 @@ def test_two_ranks_match_one_and_their_checkpoint_resumes_on_one(train, tiny, sh
         log.write('{"event": "start", "time": 0}\n')
     assert luthier.resume(two, devices=1).events("resume")[0]["step"] == 8
     assert_same_weights(one.path / "stages/2", two.path / "stages/2", 2e-5)
+
+
+def test_sharded_full_tuning_in_bf16_follows_one_process(train):
+    options = {"method": "full", "precision": "bf16", "steps": 8, "lr": 3e-3}
+    one, two = train(**options), train(devices=2, shard=True, **options)
+    assert losses(one)[-1] < 0.8 * losses(one)[0]
+    assert losses(two) == pytest.approx(losses(one), rel=0.02)
+    assert not notices(two)
+    assert {values.dtype for values in weights(two.output).values()} == {torch.float32}
 
 
 def test_a_dry_run_times_sharded_ranks(tiny, data):

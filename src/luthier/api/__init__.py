@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from luthier.api.checks import require_inputs, require_model, require_new_table, require_sources
+from luthier.api.checks import require_inputs, require_model, require_new_table, require_sources, runtime_to_try
 from luthier.errors import InputError, did_you_mean, explaining_os_errors, require_at_least
 from luthier.recipe import keys
 from luthier.recipe.loading import Config, Overrides, load_recipe
@@ -403,3 +403,13 @@ def export(run: PathLike, to: str, out: PathLike, *, set: Overrides = (), **opti
         from luthier.generation.target import Target
 
         return dict(export_target(Target(recipe.model), settings))
+
+
+@explaining_os_errors()
+def doctor(*, set: Overrides = (), on_event: Listener | None = None) -> dict[str, Any]:
+    """Try each fast path on this machine against the plain model, as `luthier doctor --json` prints it."""
+    runtime = runtime_to_try(load_recipe(None, {}, set))
+    with _taking_turns(on_event), libraries():
+        from luthier.diagnosis.report import diagnose
+
+        return dict(diagnose(runtime, _progress(on_event)))

@@ -9,7 +9,7 @@ from luthier.prediction.writers import WRITERS
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.options import FLAGS
-from luthier.recipe.schema import Recipe
+from luthier.recipe.schema import Recipe, Runtime
 from luthier.recipe.stages import split_stages
 
 
@@ -65,3 +65,13 @@ def require_inputs(recipe: Recipe) -> None:
             for name in filter(None, keys.values(stage, key)):
                 with blaming(key):
                     require_model(name, FLAGS[key])
+
+
+def runtime_to_try(recipe: Recipe) -> Runtime:
+    """For `doctor`, which has a model of its own and one process."""
+    usable = ("device", "precision", "matmul", "compile", "activation_checkpointing")
+    runtime = Runtime(**{name: getattr(recipe.runtime, name) for name in usable})
+    if recipe != Recipe(runtime=runtime):
+        names = ", ".join(f"runtime.{name}" for name in usable)
+        raise InputError("--set", f"doctor takes only {names}.", "Leave the others out.")
+    return runtime

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import luthier
-from luthier.cli import chat, results, runs, serving, training, ui
+from luthier.cli import chat, machine, results, runs, serving, training, ui
 from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
@@ -55,6 +55,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serving.serve,
     "convert": training.convert,
     "ui": ui.ui,
+    "doctor": machine.doctor,
 }
 for name, command in COMMANDS.items():
     app.command(name)(_exiting_on_signal(command))

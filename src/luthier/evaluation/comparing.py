@@ -99,7 +99,9 @@ def compare_targets(
         warnings.append(f"The runs were asked different rows, so only the {len(common):,} that they share count.")
     if metric:
         metric.require_something_to_score(first.questions)
-    metric = metric or Assessor(first).metric
+    if metric and not first.questions:
+        warnings.append("--metric has no effect on rows without prompts, so token accuracy is compared.")
+    metric = (metric or Assessor(first).metric) if first.questions else None
     scores: list[RowScores] = []
     for (exam, sitting), places in zip(sat, rows, strict=True):
         own = [places[key] for key in common]

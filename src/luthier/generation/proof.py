@@ -40,7 +40,7 @@ def _centred(scores: Tensor) -> Tensor:
     return scores - scores.mean(-1, keepdim=True)
 
 
-def _compare(model: Model) -> str | None:
+def compare_with_plain(model: Model) -> str | None:
     """Rows share a prefix, leave at different times, and one joins late."""
     words, batch = probe_tokens(model), RunningBatch(model)
     jobs = [_Dictation(words[:14] + words[14 + n : 16 + 2 * n], words[n : 1 + 2 * n]) for n in range(4)]
@@ -67,5 +67,5 @@ def objection_to_engine(model: Model) -> str | None:
         return "prefix sharing is off for it"
     if model not in _objections:
         key = [verdict_key(model), code_digest("generation"), model.paths]
-        _objections[model] = remembered("probes", key, lambda: {"objection": _compare(model)})["objection"]
+        _objections[model] = remembered("probes", key, lambda: {"objection": compare_with_plain(model)})["objection"]
     return _objections[model]

@@ -26,8 +26,7 @@ CPU_TOKENS, LIKELY_ANSWER, ROW_STEP = 12_000, 256, 16
 
 def cache_tokens(model: Model) -> int:
     """How many tokens' keys and values to make room for."""
-    blueprint = model.blueprint
-    per_token = 2 * len(blueprint.layers) * blueprint.key_heads * blueprint.head_width * model.compute_dtype.itemsize
+    per_token = model.blueprint.cached_per_token * model.compute_dtype.itemsize
     free = memory_limit(model.runtime, model.device) - memory_in_use(model.device)
     return max(0, int(SHARE_OF_FREE_MEMORY * free / per_token))
 

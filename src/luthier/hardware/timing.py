@@ -19,6 +19,7 @@ def product(inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
 
 NARROWEST_TIMED = 256
 """Narrower models are bound by overhead, not by products, and simply get fp32."""
+WIDEST_TIMED = 1024
 
 
 def synchronize(device: torch.device) -> None:
@@ -64,7 +65,7 @@ def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32", "default"
     if width < NARROWEST_TIMED:
         return "fp32", "default"
-    width = min(width, 1024)
+    width = min(width, WIDEST_TIMED)
     rates = remembered("timings", [machine_key(device), width], lambda: _measure(device, width))
     matmul = "onednn" if rates["onednn"] > 1.25 * rates["default"] else "default"
     return "bf16" if rates["bf16"] > 1.25 * rates[matmul] else "fp32", matmul

@@ -46,9 +46,12 @@ class Check(Enum):
 
 
 class FastPath(NamedTuple):
+    title: str
     check: Check
     when_off: str
     applies: Callable[[Site], bool] = lambda _: True
+    needs: str = ""
+    """What `applies` asks for, in words."""
 
 
 def _has_flex(site: Site) -> bool:
@@ -66,12 +69,38 @@ def _has_graphs(site: Site) -> bool:
 
 
 TABLE = {
-    "tree": FastPath(Check.ONCE, "Prefix sharing is off for this model, which trains on padded rows"),
-    "fused": FastPath(Check.ONCE, "Fused layers are off for this model"),
-    "head": FastPath(Check.ONCE, "The chunked head is off for this model, which computes full logits"),
-    "varlen": FastPath(Check.EVERY_START, "Variable-length attention is off", _has_flash),
-    "flex": FastPath(Check.EVERY_START, "FlexAttention is off, so attention runs block by block", _has_flex),
-    "compiled": FastPath(Check.EVERY_START, "torch.compile is off", lambda site: site.wants_compiling),
-    "graphs": FastPath(Check.EVERY_START, "CUDA graphs are off, so small steps are slower", _has_graphs),
-    "engine": FastPath(Check.FIRST_ANSWER, "The decoding engine is off for this model, which answers more slowly"),
+    "tree": FastPath("Prefix sharing", Check.ONCE, "Prefix sharing is off for this model, which trains on padded rows"),
+    "fused": FastPath("Fused layers", Check.ONCE, "Fused layers are off for this model"),
+    "head": FastPath("Chunked head", Check.ONCE, "The chunked head is off for this model, which computes full logits"),
+    "varlen": FastPath(
+        "FlashAttention",
+        Check.EVERY_START,
+        "Variable-length attention is off",
+        _has_flash,
+        "it is for 16 bits on a CUDA GPU, from Ampere on",
+    ),
+    "flex": FastPath(
+        "FlexAttention",
+        Check.EVERY_START,
+        "FlexAttention is off, so attention runs block by block",
+        _has_flex,
+        "it is for a CUDA GPU, where FlashAttention is not used",
+    ),
+    "compiled": FastPath(
+        "Compiled blocks",
+        Check.EVERY_START,
+        "torch.compile is off",
+        lambda site: site.wants_compiling,
+        "ask for them with --set runtime.compile=true",
+    ),
+    "graphs": FastPath(
+        "CUDA graphs",
+        Check.EVERY_START,
+        "CUDA graphs are off, so small steps are slower",
+        _has_graphs,
+        "they are for FlashAttention, without compiling or activation checkpointing",
+    ),
+    "engine": FastPath(
+        "Decoding engine", Check.FIRST_ANSWER, "The decoding engine is off for this model, which answers more slowly"
+    ),
 }

@@ -23,16 +23,20 @@ def _products(runtime: Runtime, width: int, device: torch.device) -> tuple[str, 
 def resolve_runtime(
     runtime: Runtime, blueprint: Blueprint, device: torch.device, notices: list[str]
 ) -> ResolvedRuntime:
+    return resolve_for_width(runtime, blueprint.width, device, notices)
+
+
+def resolve_for_width(runtime: Runtime, width: int, device: torch.device, notices: list[str]) -> ResolvedRuntime:
     if (
         runtime.precision in ("bf16", "fp16")
         and device.type == "cpu"
-        and blueprint.width >= NARROWEST_TIMED
-        and fastest_products(device, blueprint.width)[0] != runtime.precision
+        and width >= NARROWEST_TIMED
+        and fastest_products(device, width)[0] != runtime.precision
     ):
         notices.append(
             f"{runtime.precision} is not the fastest precision on this processor; --precision auto may be much faster."
         )
-    precision, matmul = _products(runtime, blueprint.width, device)
+    precision, matmul = _products(runtime, width, device)
     pack_tokens, recomputes = (
         runtime.pack_tokens or FROZEN_PACK_TOKENS[device.type],
         bool(runtime.activation_checkpointing),

@@ -274,7 +274,7 @@ def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = Tru
     verdict = remembered("probes", key, lambda: _probe(model)) if remember and not model.sharded else _probe(model)
     head, objections = verdict["paths"]["head"], dict(verdict["objections"])
     paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
-    model.unseen_window = verdict["window"]
+    model.unseen_window, model.objections = verdict["window"], objections
     if longest is None:
         model.use(paths)
         return []

@@ -37,6 +37,8 @@ class Model(nn.Module):
         self.compute_dtype = DTYPES[runtime.precision]
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
         self.paths = FastPaths()
+        self.objections: dict[str, str] = {}
+        """Why each path that the probe turned off is off."""
         self.unseen_window: int | None = None
         """The length up to which tree attention is exact, where the layers do not hand their window over."""
         self.base_digest: str | None = None

@@ -28,7 +28,7 @@ def laid_out_like(parameter: Any, values: Tensor) -> Tensor:
 
 
 def forget_unfinished_pass(model: Model) -> None:
-    """After an error in a pass, FSDP still believes that it is in the middle of it. Torch 2.13 can be told otherwise."""
+    """After an error, FSDP believes that the pass goes on. From torch 2.13 it can be told otherwise."""
     if model.sharded and (reset := getattr(model, "reset_iter_state", None)):
         reset()
 

@@ -17,7 +17,8 @@ from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
 from luthier.evaluation.metrics import metric_named
 from luthier.generation.prompting import Prompting
-from luthier.hardware.devices import device_name, find_device
+from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
+from luthier.hardware.devices import DTYPES, device_name, find_device
 from luthier.hardware.memory import memory_in_use, memory_limit
 from luthier.model import memory
 from luthier.model.building import training_skeleton
@@ -32,13 +33,16 @@ from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
 from luthier.sequences.group import Group, examples_of
 from luthier.sequences.packer import Packer
-from luthier.sequences.packs import common_prefix
+from luthier.sequences.packs import common_prefix, tree_size
 from luthier.training import compatibility
 from luthier.training.memory_advice import too_large
 from luthier.training.updates import learning_rates
 from luthier.weights.blueprint import Blueprint, read_blueprint
 
 FEWEST_TO_SEARCH = 20
+ROWS_ANSWERED_AT_ONCE, GENERAL_ANSWER_TOKENS = 64, 1024
+VERDICT_BYTES = 0.2e9
+"""The baselines' libraries, and what answering leaves behind."""
 
 
 @dataclass
@@ -170,6 +174,15 @@ def _workload(plan: DataPlan, ranks: int) -> memory.Workload:
     )
 
 
+def _answering_bytes(plan: DataPlan, runtime: ResolvedRuntime, free: float) -> float:
+    """The keys and values of the verdict's answers. They make do with less, and so never refuse a run."""
+    some = examples_of(plan.corpus.held_out[:ROWS_ANSWERED_AT_ONCE])
+    tokens = min(CPU_TOKENS, tree_size(some) + GENERAL_ANSWER_TOKENS)
+    return min(
+        tokens * plan.blueprint.cached_per_token * DTYPES[runtime.precision].itemsize, SHARE_OF_FREE_MEMORY * free
+    )
+
+
 def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     recipe, notices = plan.recipe, plan.notices
     ranks = int(os.environ.get("WORLD_SIZE", recipe.runtime.devices))
@@ -186,6 +199,10 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
         raise too_large(estimator, plan.blueprint, skeleton, limit)
     runtime = fitted
     estimate = need.total(runtime.pack_tokens, runtime.activation_checkpointing)
+    if plan.corpus.held_out:
+        estimate = min(
+            limit, max(estimate, need.fixed + _answering_bytes(plan, runtime, limit - need.fixed)) + VERDICT_BYTES
+        )
     if device.type == "cpu" and estimate > (free := psutil.virtual_memory().available + memory_in_use(device)):
         notices.append(f"Only {gigabytes(free)} are free now. Close other programs, or set runtime.memory_gb.")
     hardware: HardwareSummary = {

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from luthier.hardware.heap import release_freed_memory
 from luthier.model.building import way_to_continue
 from luthier.objectives.scoring import Scores
 from luthier.runs import checkpoints
@@ -102,7 +103,9 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
                 budget = search_settings(stage, learner, budget)
             fit_to_budget(stage, learner, plans, budget)
     stage.check_stop()
+    release_freed_memory()  # Steps and answers need blocks of different sizes, and neither would reuse the other's.
     run_steps(stage, learner)
+    release_freed_memory()
     outcome: StageOutcome = {"steps": learner.state.step, "kept_step": learner.state.step, "after": None}
     if held_out:
         run.begin_phase("Evaluating after training")

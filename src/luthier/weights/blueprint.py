@@ -83,6 +83,11 @@ class Blueprint:
         return self.largest("head_dim") or self.width // self.heads
 
     @property
+    def cached_per_token(self) -> int:
+        """The numbers in a token's keys and values."""
+        return 2 * len(self.layers) * self.key_heads * self.head_width
+
+    @property
     def experts_per_token(self) -> int:
         return self.largest("num_experts_per_tok", "top_k_experts")
 

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoConfig
 
 from luthier.errors import InputError, first_line, hub_refusal
+from luthier.hardware.heap import release_freed_memory
 from luthier.recipe.schema import Quantization, Runtime
 from luthier.weights import narrow_weights
 from luthier.weights.adapter_files import attach
@@ -18,6 +19,7 @@ from luthier.weights.blueprint import Blueprint
 from luthier.weights.new_tokens import grow_tables
 from luthier.weights.offline import has_cached_weights
 from luthier.weights.quantization import make_trainable_through, quantization_config
+from luthier.weights.reading import unmapped
 from luthier.weights.towers import auto_class, is_multimodal, tower_names
 
 
@@ -80,18 +82,19 @@ def load_network(
         options["quantization_config"] = quantization_config(quantization, dtype or torch.float32, kept)
     try:
         config = _config_to_load(blueprint, weights)
-        network, report = _auto_class(config).from_pretrained(
-            name,
-            config=config,
-            revision=None if weights else blueprint.revision,
-            local_files_only=blueprint.is_offline and has_cached_weights(name, blueprint.revision),
-            dtype=dtype or "auto",
-            attn_implementation=_attention(blueprint),
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-            use_kernels=False,  # They are code from the Hub, and `train()` would put them over the fused layers.
-            **options,
-        )
+        with unmapped(device.type == "cpu" and (bool(quantization) or dtype not in (None, config.dtype))):
+            network, report = _auto_class(config).from_pretrained(
+                name,
+                config=config,
+                revision=None if weights else blueprint.revision,
+                local_files_only=blueprint.is_offline and has_cached_weights(name, blueprint.revision),
+                dtype=dtype or "auto",
+                attn_implementation=_attention(blueprint),
+                trust_remote_code=spec.trust_remote_code,
+                output_loading_info=True,
+                use_kernels=False,  # They are code from the Hub, and `train()` would put them over the fused layers.
+                **options,
+            )
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # The Hub client and each file format raise their own.
@@ -103,6 +106,7 @@ def load_network(
     if any(parameter.is_meta for parameter in network.parameters()):
         fix = "Raise max_memory, or use --method qlora."
         raise InputError("runtime.device_map", "part of the model does not fit.", fix, key="runtime.device_map")
+    release_freed_memory()
     make_trainable_through(network, dtype or torch.float32)
     if not weights:
         grow_tables(network, blueprint.vocabulary.size, blueprint.new_rows)

@@ -1,0 +1,1 @@
+"""`luthier doctor`: what works on this machine."""

@@ -1,0 +1,129 @@
+"""Trying each fast path against the plain model, as a run would, but remembering nothing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from luthier.diagnosis.specimen import load_specimen, write_specimen
+from luthier.errors import first_line
+from luthier.generation.proof import compare_with_plain
+from luthier.kernels.table import TABLE, Check
+from luthier.model.folding import can_fold, fold
+from luthier.model.probe import choose_fast_paths
+from luthier.model.root import Model
+from luthier.model.work import packer_for
+from luthier.objectives.sft import Supervised
+from luthier.recipe.resolved import ResolvedRuntime
+from luthier.recipe.schema import Optimizer
+from luthier.runs.diagnosis import Finding
+from luthier.sequences.example import Example
+from luthier.sequences.group import singly
+from luthier.training.step import Accumulator
+from luthier.training.updates import Updater
+
+LONGEST, STEPS, RATE, LEAST_FALL = 512, 8, 2e-3, 0.2
+NO_BITSANDBYTES = "it needs bitsandbytes: pip install 'luthier[quantization]'"
+
+
+def _outcome(name: str, objection: str | None) -> Finding:
+    return {"name": name, "status": "fell back" if objection else "used", "detail": objection or ""}
+
+
+def _left_out(name: str, reason: str) -> Finding:
+    return {"name": name, "status": "not tried", "detail": reason}
+
+
+def _path(model: Model, key: str) -> Finding:
+    path = TABLE[key]
+    if key in model.objections or getattr(model.paths, key):
+        return _outcome(path.title, model.objections.get(key))
+    return _left_out(path.title, path.needs)
+
+
+def _learns(name: str, model: Model, optimizer: Literal["adamw", "adamw_8bit"] = "adamw") -> Finding:
+    """A few steps on rows that share a beginning, with the paths that are on."""
+    rows = [np.array([*range(40), *range(row, 200, 7)], np.int32) for row in range(8)]
+    examples = [Example(row, (np.arange(len(row)) > 40).astype(np.float32)) for row in rows]
+    accumulator = Accumulator(model.train(), Supervised(), packer_for(model))
+    updater = Updater(model, Optimizer(name=optimizer, lr=RATE))
+    work, losses = accumulator.lay_out(singly(examples)), list[float]()
+    while len(losses) < STEPS:
+        loss, norm = accumulator.accumulate(work, updater.loss_scale)[0]["loss"], updater.gradient_norm()
+        if np.isfinite(norm):
+            updater.update(RATE, norm)
+            losses.append(loss)
+        elif not updater.lower_loss_scale():
+            return {"name": name, "status": "failed", "detail": "its gradient is not finite"}
+    detail = f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f} in {STEPS} steps"
+    return {"name": name, "status": "used" if losses[-1] < (1 - LEAST_FALL) * losses[0] else "failed", "detail": detail}
+
+
+@dataclass
+class Checks:
+    folder: Path
+    runtime: ResolvedRuntime
+    device: torch.device
+
+    def _loaded(self, method: str = "lora", architecture: str = "llama") -> Model:
+        if not (folder := self.folder / architecture).exists():
+            write_specimen(folder, architecture)
+        return load_specimen(folder, method, self.runtime, self.device)
+
+    def _probed(self, method: str = "lora", architecture: str = "llama") -> Model:
+        model = self._loaded(method, architecture)
+        choose_fast_paths(model, LONGEST, remember=False)
+        return model
+
+    def _lora(self, name: str) -> Iterator[Finding]:
+        model = self._probed()
+        yield from (_path(model, key) for key, path in TABLE.items() if path.check is not Check.FIRST_ANSWER)
+        yield _learns(name, model)
+
+    def _variant(self, name: str, method: str, architecture: str = "llama") -> Iterator[Finding]:
+        model = self._probed(method, architecture)
+        objections = "; ".join(f"{TABLE[key].title}: {why}" for key, why in model.objections.items())
+        learnt = _learns(name, model)
+        yield _outcome(name, objections) if objections and learnt["status"] == "used" else learnt
+
+    def _qlora(self, name: str) -> Iterator[Finding]:
+        yield from self._variant(name, "qlora") if find_spec("bitsandbytes") else [_left_out(name, NO_BITSANDBYTES)]
+
+    def _small_optimizer(self, name: str) -> Iterator[Finding]:
+        if self.device.type == "mps" or not find_spec("bitsandbytes"):
+            yield _left_out(name, "it does not run on MPS" if self.device.type == "mps" else NO_BITSANDBYTES)
+        else:
+            yield _learns(name, self._probed(), "adamw_8bit")
+
+    def _answering(self, name: str) -> Iterator[Finding]:
+        model = self._probed().requires_grad_(False)
+        with torch.no_grad(), model.autocast():
+            yield _outcome(name, compare_with_plain(model) if model.paths.tree else "prefix sharing is off")
+
+    def _folding(self, name: str) -> Iterator[Finding]:
+        if can_fold(model := self._loaded().requires_grad_(False).eval()):
+            yield _outcome(name, None if fold(model) else "its logits differ from the plain model's")
+        else:
+            yield _left_out(name, "they are for a CPU with oneDNN")
+
+    def findings(self, progress: Callable[[str], None]) -> Iterator[Finding]:
+        checks: dict[str, Callable[[str], Iterator[Finding]]] = {
+            "LoRA": self._lora,
+            "Full fine-tuning": partial(self._variant, method="full"),
+            "QLoRA": self._qlora,
+            "8-bit AdamW": self._small_optimizer,
+            "Soft-capped attention": partial(self._variant, method="lora", architecture="gemma2"),
+            TABLE["engine"].title: self._answering,
+            "Folded weights": self._folding,
+        }
+        for name, check in checks.items():
+            progress(f"Trying {name}")
+            try:
+                yield from check(name)
+            except Exception as error:  # Whatever breaks here is what a bug report is for.
+                yield {"name": name, "status": "failed", "detail": f"{type(error).__name__}: {first_line(error)}"}

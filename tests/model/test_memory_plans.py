@@ -1,0 +1,105 @@
+"""Plans for GPUs that are not here, and for layers that no formula covers."""
+
+import re
+import sys
+
+import pytest
+import torch
+from helpers import write_jsonl
+from steps import load
+from tiny import make_tokenizer
+
+from benchmarks import fake_gpu, large_plans
+from benchmarks.measuring import measure
+from benchmarks.random_models import config_of
+from luthier import InputError
+from luthier.hardware import memory
+from luthier.model.activations import recurrent_bytes_per_token
+from luthier.model.building import training_skeleton
+from luthier.recipe.loading import load_recipe
+from luthier.training import compatibility
+from luthier.training.plan import plan_training
+from luthier.weights.blueprint import read_blueprint
+
+ROWS = [{"prompt": f"{n} " + "what is the sea " * 200, "answer": "red " * 200} for n in range(16)]
+
+
+def without_weights(folder, size, layers=None):
+    config = config_of(size)
+    config.num_hidden_layers = layers or config.num_hidden_layers
+    config.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def plan_on_gpu(model, gigabytes, settings=(), **options):
+    options = {"data": write_jsonl("rows.jsonl", ROWS), "model": model, "batch_size": 8, "eval_rows": 0} | options
+    with fake_gpu.card(gigabytes * 10**9):
+        return plan_training(load_recipe(None, options, {"runtime.device": "cuda", **dict(settings)}), lambda _: 0)[0]
+
+
+def test_a_run_that_is_too_large_is_refused_with_settings_that_do_fit(tmp_path, monkeypatch):
+    model = without_weights(tmp_path / "8b", "8b", layers=8)
+    with pytest.raises(InputError, match="These would fit") as refusal:
+        plan_on_gpu(model, 8.5)
+    assert plan_on_gpu(model, 8.5, method="qlora").hardware["memory_estimate_bytes"] < 8.5e9
+    assert "--method qlora (" in str(refusal.value)
+    longest = int(re.search(r"--max-length (\d+)", str(refusal.value))[1])
+    assert plan_on_gpu(model, 8.5, max_length=longest).runtime.activation_checkpointing
+
+    with pytest.raises(InputError, match="These would fit") as refusal:
+        plan_on_gpu(model, 40, method="full")
+    ranks = int(re.search(r"--devices (\d+) --shard", str(refusal.value))[1])
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    assert plan_on_gpu(model, 40, {"runtime.shard": True}, method="full").hardware["sharded"]
+    monkeypatch.setenv("WORLD_SIZE", str(ranks // 2))
+    with pytest.raises(InputError, match="needs about"):
+        plan_on_gpu(model, 40, {"runtime.shard": True}, method="full")
+
+
+def test_a_spread_model_is_planned_within_its_gpus_alone(tmp_path):
+    model, spread = without_weights(tmp_path / "8b", "8b", layers=8), {"runtime.device_map": "balanced_low_0"}
+    plan = plan_on_gpu(model, 9, spread | {"runtime.max_memory": {0: "4GB", 1: "8GB", "cpu": "99GB"}})
+    assert plan.hardware["memory_limit_bytes"] == 12e9
+    with pytest.raises(InputError, match=r"there are 4\.0 GB"):
+        plan_on_gpu(model, 99, spread | {"runtime.max_memory": {0: "4GB", "cpu": "99GB"}})
+    with pytest.raises(InputError, match="offloads layers"):
+        plan_on_gpu(model, 99, {"runtime.device_map": {"model": 0, "lm_head": "cpu"}})
+
+
+@pytest.mark.parametrize(("method", "ranks"), [("qlora", 1), ("full", 8)])
+def test_the_probe_and_a_step_stay_within_the_plan_on_fake_tensors(tmp_path, monkeypatch, method, ranks):
+    monkeypatch.delenv("LUTHIER_DEVICE")
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    job = {"data": write_jsonl("rows.jsonl", ROWS * ranks), "model": without_weights(tmp_path / "8b", "8b", layers=2)}
+    found = measure(large_plans.peaks, **job, method=method, gigabytes=40, ranks=ranks)
+    assert found["probe_bytes"] < found["step_bytes"] <= found["memory_estimate_bytes"] <= found["memory_limit_bytes"]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "granitemoehybrid"])
+def test_recurrent_layers_are_counted_as_a_real_pass_keeps_them(tiny, architecture):
+    model, _, _ = load(tiny(architecture))
+    mixer = next(each for each in model.modules() if hasattr(each, "A_log"))
+    inputs = torch.randn(3, 40, 32, requires_grad=True)
+    with model.using(model.paths._replace(fused=False)), torch.profiler.profile(profile_memory=True) as profile:
+        kept = mixer(inputs)
+    held = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+    recipe = load_recipe(None, {"model": tiny(architecture)}, {"lora.alpha": 32})
+    (counted,) = recurrent_bytes_per_token(training_skeleton(recipe, model.blueprint), model.blueprint, 40)
+    assert kept.requires_grad
+    assert counted * 3 * 40 == pytest.approx(held, rel=0.15)
+
+
+def test_apple_s_gpus_empty_their_cache_and_refuse_8_bit_optimizers(tiny, monkeypatch):
+    mps, emptied = torch.device("mps"), []
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 100)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(memory.memory_in_use(mps)))
+    for used in (30, 80):
+        monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda used=used: used)
+        memory.trim_cache(mps)
+    assert emptied == [80]
+    assert memory.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GiB)"))
+    assert memory.is_out_of_memory(RuntimeError("Invalid buffer size: 20.35 GiB"))
+    recipe = load_recipe(None, {"model": tiny()}, {"optimizer.name": "adamw_8bit"})
+    with pytest.raises(InputError, match="Apple"):
+        compatibility.require_compatible(recipe, read_blueprint(recipe.model), mps, 1)
