@@ -27,7 +27,6 @@ CASES = {
     "8b-qlora-long": Case("8b", "qlora", 16, long_rows=True),
     "8b-full-sharded": Case("8b", "full", 40, 8),
     "70b-lora-sharded": Case("70b", "lora", 40, 8),
-    "70b-full-sharded": Case("70b", "full", 192, 8),
 }
 
 

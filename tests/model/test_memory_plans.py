@@ -21,7 +21,7 @@ from luthier.training import compatibility
 from luthier.training.plan import plan_training
 from luthier.weights.blueprint import read_blueprint
 
-ROWS = [{"prompt": f"{n} " + "what is the sea " * 200, "answer": "red " * 200} for n in range(16)]
+ROWS = [{"prompt": f"what is {n}", "answer": "the sea is blue " * 300} for n in range(16)]
 
 
 def without_weights(folder, size, layers=None):

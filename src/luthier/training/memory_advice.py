@@ -55,7 +55,7 @@ def too_large(asked: Estimator, blueprint: Blueprint, skeleton: Any, limit: floa
     per_token = need.per_token if asked.recipe.runtime.activation_checkpointing is False else need.per_token_recomputing
     longest = int((limit - need.fixed) / per_token / asked.workload.group_size) // 32 * 32
     if SHORTEST_WORTH_TRAINING <= longest < asked.workload.longest and not asked.recipe.runtime.pack_tokens:
-        fitting.append(f"--max-length {longest}")
+        fitting.append(f"--max-length {longest} (which cuts longer rows)")
     if fitting:
         advice = f"These would fit: {', '.join(fitting)}."
     else:
