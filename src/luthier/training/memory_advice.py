@@ -1,6 +1,7 @@
 """Refusing a run that is too large, with what would fit."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from luthier.display import file_size
@@ -11,7 +12,7 @@ from luthier.recipe.resolved import ResolvedRecipe
 from luthier.weights.blueprint import Blueprint
 
 DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
-SHORTEST_WORTH_TRAINING = 64
+LENGTHS = (16384, 8192, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 128)
 
 
 def _other_settings(asked: Estimator, blueprint: Blueprint) -> Iterator[tuple[str, Estimator]]:
@@ -39,6 +40,13 @@ def _sharded(asked: Estimator) -> Iterator[tuple[str, Estimator]]:
         yield f"--devices {ranks} --shard", spread
 
 
+def _shortened(asked: Estimator) -> Iterator[tuple[str, Estimator]]:
+    workload = asked.workload
+    for length in (each for each in LENGTHS if each * workload.group_size < workload.longest):
+        shorter = workload._replace(typical=min(workload.typical, length), longest=length * workload.group_size)
+        yield f"--max-length {length}", asked._replace(workload=shorter)
+
+
 def too_large(asked: Estimator, blueprint: Blueprint, skeleton: Any, limit: float) -> InputError:
     def least(other: Estimator) -> float:
         recipe = other.recipe
@@ -49,13 +57,9 @@ def too_large(asked: Estimator, blueprint: Blueprint, skeleton: Any, limit: floa
     need = asked.estimate(blueprint, skeleton)
     sizes = {flags: least(other) for flags, other in _other_settings(asked, blueprint)}
     fitting = [f"{flags} ({file_size(size)})" for flags, size in sizes.items() if size <= limit]
-    fitting += [
-        f"{flags} ({file_size(size)} each)" for flags, each in _sharded(asked) if (size := least(each)) <= limit
-    ][:1]
-    per_token = need.per_token if asked.recipe.runtime.activation_checkpointing is False else need.per_token_recomputing
-    longest = int((limit - need.fixed) / per_token / asked.workload.group_size) // 32 * 32
-    if SHORTEST_WORTH_TRAINING <= longest < asked.workload.longest and not asked.recipe.runtime.pack_tokens:
-        fitting.append(f"--max-length {longest} (which cuts longer rows)")
+    for steps, remark in ((_sharded(asked), " each"), (_shortened(asked), ", with longer rows cut")):
+        found = (f"{flags} ({file_size(size)}{remark})" for flags, other in steps if (size := least(other)) <= limit)
+        fitting += islice(found, 1)
     if fitting:
         advice = f"These would fit: {', '.join(fitting)}."
     else:
