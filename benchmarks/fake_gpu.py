@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -51,6 +52,7 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.sizes: dict[int, int] = {}
         self.now = self.peak = 0
+        self.counts = True
 
     def set_size(self, key: int, size: int) -> None:
         self.now += size - self.sizes.pop(key, 0)
@@ -64,23 +66,30 @@ class LiveBytes(TorchDispatchMode):
         if not all(kind in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # A sharded tensor, which comes back as its local part.
         results = operation(*arguments, **(options or {}))
-        for each in tree_leaves(results):
+        for each in tree_leaves(results) if self.counts else ():
             if isinstance(each, Tensor) and id(storage := each.untyped_storage()) not in self.sizes:
                 self.set_size(id(storage), storage.nbytes())
                 weakref.finalize(storage, self._forget, id(storage))
         return results
 
     @contextmanager
-    def following_resizes(self) -> Iterator[None]:
-        """FSDP frees gathered weights by resizing their storage."""
-        resize = torch.UntypedStorage.resize_
+    def following_sharding(self) -> Iterator[None]:
+        """FSDP frees gathered weights by resizing their storage, and works out shapes on whole fake tensors."""
+        resize, propagate = torch.UntypedStorage.resize_, ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def uncounted(*arguments: Any) -> Any:
+            with patch.object(self, "counts", False):
+                return propagate(*arguments)
 
         def resized(storage: Any, size: int) -> Any:
             if id(storage) in self.sizes:
                 self.set_size(id(storage), size)
             return resize(storage, size)
 
-        with patch.object(torch.UntypedStorage, "resize_", resized):
+        with (
+            patch.object(torch.UntypedStorage, "resize_", resized),
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted),
+        ):
             yield
 
     def take_peak(self) -> int:
@@ -149,7 +158,7 @@ def probe_and_train(plan: Plan) -> dict[str, int]:
             distributed.init_process_group("fake", rank=0, world_size=world.size, store=FakeStore())
             mesh = init_device_mesh("cpu", (world.size,))  # It needs real tensors.
             stack.enter_context(patch("torch.distributed.device_mesh.init_device_mesh", return_value=mesh))
-        for manager in (FakeTensorMode(allow_non_fake_inputs=True), live, live.following_resizes()):
+        for manager in (FakeTensorMode(allow_non_fake_inputs=True), live, live.following_sharding()):
             stack.enter_context(manager)
         model, _ = build_model(plan.recipe, plan.blueprint, world)
         live.take_peak()

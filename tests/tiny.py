@@ -120,6 +120,7 @@ MULTIMODAL = {
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}),
     "qwen3_vl": ("qwen3_vl_text", QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
+    "paligemma": ("gemma", TOWER | {"image_size": 32}),
 }
 """The text model and the vision tower of each."""
 

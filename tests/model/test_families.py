@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from exports.test_gguf import FAMILIES as CHECKED_IN_LLAMA_CPP
-from exports.test_gguf import GEMMA3
+from exports.test_gguf import GEMMA3, gemma_tokenizer
 from helpers import ROOT, losses, notices, plain_model, weights
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 from steps import assert_matches, awkward_examples, load
 from tiny import class_of_checkpoint, make_model
@@ -139,6 +139,54 @@ def test_qwen3_5_keeps_all_that_its_checkpoint_has(train, tmp_path):
 
     full = train(model=base, steps=1, method="full")
     assert AutoConfig.from_pretrained(full.output).mtp_num_hidden_layers == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stages": [{}, {"lora": {"rank": 4, "target_modules": ["q_proj"]}}]},
+        {"lora.target_pattern": r"model\.layers\.1\..*_proj", "model.add_tokens": ["<new>"]},
+    ],
+)
+def test_any_qwen3_5_adapter_loads_on_the_whole_model(train, tiny, settings):
+    run = train(model=tiny("qwen3_5"), steps=2, lr=1e-2, set=settings)
+    luthier.export(run, "merged", "merged")
+    whole = as_its_makers_load_it(tiny("qwen3_5"))
+    whole.resize_token_embeddings(AutoConfig.from_pretrained("merged").text_config.vocab_size)
+    found, expected = logits(PeftModel.from_pretrained(whole, run.output)), logits(as_its_makers_load_it("merged"))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def test_an_adapter_of_the_whole_qwen3_5_is_read(tiny):
+    config = LoraConfig(target_modules=r".*language_model.*\.(q_proj|up_proj)", init_lora_weights=False)
+    adapted = get_peft_model(as_its_makers_load_it(tiny("qwen3_5")), config)
+    adapted.save_pretrained("adapter")
+    luthier.export("adapter", "merged", "merged")
+    torch.testing.assert_close(logits(as_its_makers_load_it("merged")), logits(adapted), rtol=0, atol=1e-3)
+
+
+def test_gemma_4_takes_new_tokens_and_named_layers(train, tiny):
+    rows = [{"prompt": f"what is <new> {n}", "answer": "red <new> sea"} for n in range(8)]
+    settings = {"model.add_tokens": ["<new>"], "lora.target_modules": ["q_proj", "v_proj"]}
+    first, second = (train(rows, model=tiny("gemma4"), steps=2, lr=1e-2, set=settings) for _ in range(2))
+    assert losses(first) == losses(second)
+    assert not any("vision" in name for name in weights(first.output))
+    assert luthier.export(first, "merged", "merged")["logit_difference"] < 1e-3
+
+
+def test_a_model_that_sees_its_answer_is_refused(train, tiny):
+    with pytest.raises(InputError, match="both directions"):
+        train(model=tiny("paligemma"), set={"runtime.fast_path": False})
+
+
+def test_a_hub_model_s_sentencepiece_file_is_exported_with_the_new_tokens(train, tmp_path, hub):
+    base = Path(make_model(tmp_path / "base", "gemma2", tokenizer=gemma_tokenizer()))
+    files = {path.name: path.read_bytes() for path in base.iterdir()}
+    hub.repositories["owner/gemma"] = files | {"tokenizer.model": b"pieces"}
+    run = train(model="owner/gemma", steps=1, set={"model.add_tokens": ["<new>"]})
+    luthier.export(run, "merged", "merged")
+    assert Path("merged/tokenizer.model").read_bytes() == b"pieces"
+    assert json.loads(Path("merged/added_tokens.json").read_text()) == {"<new>": 320}
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])

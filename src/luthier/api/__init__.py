@@ -406,9 +406,9 @@ def export(run: PathLike, to: str, out: PathLike, *, set: Overrides = (), **opti
 
 
 @explaining_os_errors()
-def doctor(*, set: Overrides = (), on_event: Listener | None = None) -> dict[str, Any]:
+def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Listener | None = None) -> dict[str, Any]:
     """Try each fast path on this machine against the plain model, as `luthier doctor --json` prints it."""
-    runtime = runtime_to_try(load_recipe(None, {}, set))
+    runtime = runtime_to_try(load_recipe(None, {"precision": precision}, set))
     with _taking_turns(on_event), libraries():
         from luthier.diagnosis.report import diagnose
 

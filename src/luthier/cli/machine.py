@@ -6,12 +6,14 @@ import typer
 
 import luthier
 from luthier.cli.parameters import JsonOption, print_json
+from luthier.recipe.options import PRECISION
 
 
 def doctor(
+    precision: Annotated[str | None, typer.Option(metavar=PRECISION.metavar, help=PRECISION.help)] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A field under runtime, such as runtime.precision=fp16."),
+        typer.Option("--set", metavar="KEY=VALUE", help="A field under runtime, such as runtime.compile=true."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -21,7 +23,7 @@ def doctor(
     from luthier.runs.diagnosis import Diagnosis, conclusion, machine_lines
 
     with Monitor(open_console(stderr=True)) as monitor:
-        found = cast(Diagnosis, luthier.doctor(set=overrides or (), on_event=monitor))
+        found = cast(Diagnosis, luthier.doctor(precision=precision, set=overrides or (), on_event=monitor))
     if as_json:
         print_json(found)
     else:

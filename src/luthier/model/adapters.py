@@ -90,6 +90,8 @@ def lora_config(network: Any, settings: ResolvedLora, blueprint: Blueprint) -> A
     tables = [_name_of(network, table) for table in (embedding, head) if table is not None]
     saved = [name for name in tables if any(f".{name}".endswith(f".{each}") for each in settings.modules_to_save)]
     rows = trained_rows(settings, blueprint)
+    # Gemma 3's idle tower adapters draw random numbers, without which its stored recipes would not repeat.
+    towers = tower_names(network) if targets and network.config.model_type != "gemma3" else []
     by_row = [] if tied and saved else [name for name in tables[: 1 if tied else 2] if name not in saved and rows]
     return LoraConfig(
         **{
@@ -102,6 +104,7 @@ def lora_config(network: Any, settings: ResolvedLora, blueprint: Blueprint) -> A
             "modules_to_save": list(settings.modules_to_save) or None,
             "trainable_token_indices": dict.fromkeys(by_row, rows) or None,
             "ensure_weight_tying": bool(tied and saved),
+            "exclude_modules": f"({'|'.join(map(re.escape, towers))})\\..*" if towers else None,
             "bias": settings.bias,
             "use_rslora": settings.rslora,
             "use_dora": settings.dora,

@@ -18,6 +18,8 @@ HEAP_SLACK = {"cpu": 1.2, "mps": 1.3, "cuda": 1.1}
 """Freed blocks that the allocator keeps, as a factor on activations."""
 SHARDED_CPU_SLACK = 1.5
 """Fitted to measurements. Gathered weights come and go between the activations."""
+GATHERED_BLOCKS = 3
+"""The block in use, the buffer that it was gathered into, and the next one's."""
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
 STATE_BYTES = {
@@ -121,7 +123,8 @@ class Estimator(NamedTuple):
         table = blueprint.vocabulary.size * blueprint.width
         if not self._is_sharded:
             return float(frozen + trained + (8 * table if method == "full" else 0))
-        gathered = (table * 2 + (frozen + 4 * trainable) / size / layers) * (8 if method == "full" else size)
+        block = sum(each.numel() for each in skeleton.parameters()) / layers
+        gathered = (table * 2 + GATHERED_BLOCKS * block) * (8 if method == "full" else size)
         return float(gathered + (frozen + trained / ranks if method == "qlora" else (frozen + trained) / ranks))
 
     def _layer_bytes(self, blueprint: Blueprint) -> float:

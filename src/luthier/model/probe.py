@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from luthier.errors import RunError, first_line
+from luthier.errors import InputError, RunError, first_line
 from luthier.hardware.devices import machine_key
 from luthier.hardware.memory import is_out_of_memory
 from luthier.kernels.attention import Unsupported
@@ -26,6 +26,7 @@ from luthier.sequences.example import Example
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.storage import code_digest, remembered
 from luthier.weights.loading import decoder_blocks
+from luthier.weights.towers import is_multimodal
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
@@ -153,6 +154,19 @@ def _require_rows_apart(model: Model, paths: FastPaths) -> None:
         raise Unsupported(CARRIES_STATE)
 
 
+def _require_causal(model: Model) -> None:
+    """Refuse a model in which a token sees later ones, as PaliGemma's do. It would learn to copy its answers."""
+    (pack,) = padded_packs(_examples(model)[:1], 1000)
+    half = pack.tokens.shape[1] // 2
+    with model.using(FastPaths()), torch.no_grad():
+        before = model.plain_loss(pack)[1][:half]
+        pack.tokens[0, half:] = pack.tokens[0, 0]
+        after = model.plain_loss(pack)[1][:half]
+    if difference(after, before) > tolerances(model)[0] / 10:
+        cause = "reads its text in both directions, so it is not a causal language model."
+        raise InputError(model.blueprint.spec.name, cause, "Pick another.", key="model.name")
+
+
 def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor], stretch: int) -> str | None:
     try:
         if paths.tree and stretch == 1:
@@ -267,6 +281,8 @@ def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = Tru
 
     Without `longest` the model will only answer, and nothing is compiled for it.
     """
+    if is_multimodal(model.transformer.config) and longest is not None:
+        _require_causal(model.eval())
     if not model.runtime.fast_path:
         return []
     model.eval()

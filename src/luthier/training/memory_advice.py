@@ -69,8 +69,9 @@ def too_large(asked: Estimator, blueprint: Blueprint, skeleton: Any, limit: floa
     if (room := limit - (asked.least(need) - need.weights)) > 0 and not asked.extra.advice:
         parameters = sum(each.numel() for each in skeleton.parameters()) * room / need.weights
         others = [f"a --model of up to about {parameters / 1e9:.2g}B parameters"]
+    key = "max_memory" if asked.runtime.max_memory and not asked.runtime.memory_gb else "memory_gb"
     return InputError(
         cause=f"This run needs about {file_size(asked.least(need))} on {asked.device.type}, and there are "
         f"{file_size(limit)} to use.",
-        fix=f"{advice} Or try {' or '.join(others)}. If there is more memory, set runtime.memory_gb.",
+        fix=f"{advice} Or try {' or '.join(others)}. If there is more memory, set runtime.{key}.",
     )

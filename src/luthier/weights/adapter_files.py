@@ -9,7 +9,7 @@ import peft.tuners.lora.model
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
 from luthier.errors import InputError, first_line
-from luthier.weights.towers import named_for
+from luthier.weights.towers import can_stand_for_whole, name_modules_for_both, named_for
 
 
 def _once_imported(is_available: Callable[[], bool]) -> Callable[[], bool]:
@@ -24,6 +24,8 @@ for _name in {"is_bnb_available", "is_bnb_4bit_available"} & set(vars(peft.tuner
 
 def attach(network: Any, config: Any) -> Any:
     """Add a new adapter. Its weights are fp32, whatever the base's are."""
+    if can_stand_for_whole(network):
+        name_modules_for_both(config, network)
     try:
         adapted = get_peft_model(network, config)
     except (ValueError, TypeError, NotImplementedError) as error:

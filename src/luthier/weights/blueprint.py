@@ -1,5 +1,7 @@
 """What can be known about a model without loading its weights."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +18,7 @@ from luthier.storage import model_fingerprint
 from luthier.weights.new_tokens import grow_tokenizer
 from luthier.weights.offline import cached_folder, must_use_cache
 from luthier.weights.origin import hub_adapter, resolve_origin
-from luthier.weights.towers import auto_class, is_multimodal
+from luthier.weights.towers import auto_class, can_stand_for_whole, is_multimodal
 
 WIDENED_FORMATS = ("fp8", "mxfp4")
 """Quantized checkpoints that have no backward pass, and that Transformers can load as plain weights."""
@@ -131,25 +133,31 @@ class Blueprint:
         return bool(self.stored_quantization) and not self.is_widened
 
     def loads_text_alone(self, network: Any) -> bool:
-        return is_multimodal(self.config) and not is_multimodal(network.config)
+        return is_multimodal(self.config) and can_stand_for_whole(network)
 
     @property
     def folder(self) -> Path:
         """Where the base model's files are, as far as they have been downloaded."""
         return cached_folder(self.spec.name, self.revision) or Path(self.spec.name)
 
-    @property
+    def _fetched(self, source: str, names: Sequence[str]) -> list[Path]:
+        found = []
+        for name in names:
+            with suppress(OSError):  # It has no such file, or the Hub cannot be reached.
+                revision = self.revision if source == self.spec.name else None
+                found.append(cached_file(source, name, revision=revision, local_files_only=self.is_offline))
+        return [Path(path) for path in found if path]
+
+    @cached_property
     def sentencepiece_files(self) -> list[Path]:
-        source = self.spec.tokenizer or self.spec.name
-        folder = self.folder if source == self.spec.name else cached_folder(source, None) or Path(source)
-        return list(folder.glob("tokenizer.model"))
+        source, rules = self.spec.tokenizer or self.spec.name, getattr(self.vocabulary.backend, "model", None)
+        may_have_one = Path(source).is_dir() or getattr(rules, "byte_fallback", True)
+        return self._fetched(source, ["tokenizer.model"] if may_have_one else [])
 
     @cached_property
     def processor_files(self) -> list[Path]:
         """The settings for images and sound, without which a server refuses a multimodal model."""
-        options = {"revision": self.revision, "local_files_only": self.is_offline}
-        options |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return [Path(path) for name in PROCESSOR_FILES if (path := cached_file(self.spec.name, name, **options))]
+        return self._fetched(self.spec.name, PROCESSOR_FILES)
 
     def with_chat_template(self, path: str | None) -> "Blueprint":
         """The same model with a Jinja file as its chat template, which is then saved with the output."""

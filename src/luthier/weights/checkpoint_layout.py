@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
+from luthier.storage import write_json
 from luthier.weights.blueprint import Blueprint
 from luthier.weights.tensor_files import TensorFiles
 from luthier.weights.towers import is_multimodal
@@ -76,3 +77,6 @@ def copy_companions(blueprint: Blueprint, folder: Path, config: Any) -> None:
     for path in [*blueprint.sentencepiece_files, *(blueprint.processor_files if is_multimodal(config) else ())]:
         if not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
+    if blueprint.sentencepiece_files and blueprint.new_rows:  # That file lacks them, and converters look here.
+        added, rows = blueprint.vocabulary.tokenizer.get_added_vocab(), set(blueprint.new_rows)
+        write_json(folder / "added_tokens.json", {text: row for text, row in added.items() if row in rows})

@@ -56,6 +56,9 @@ def _config_to_load(blueprint: Blueprint, weights: Path | None) -> Any:
     config = deepcopy(blueprint.config)
     if blueprint.is_widened:
         config.quantization_config = blueprint.stored_quantization | {"dequantize": True}
+    elif plain := blueprint.stored_quantization.get("llm_int8_skip_modules"):
+        alone = [name.replace("model.language_model.", "model.") for name in plain]  # If the text side loads alone.
+        config.quantization_config = blueprint.stored_quantization | {"llm_int8_skip_modules": sorted({*plain, *alone})}
     return config
 
 
@@ -129,7 +132,10 @@ def unround_buffers(network: Any, blueprint: Blueprint) -> None:
 def build_skeleton(blueprint: Blueprint, configure: Callable[[Any], Any] | None = None) -> Any:
     """The network with shapes but no weights, to count parameters and to find wrong settings early."""
     config = deepcopy(blueprint.config)
-    config.get_text_config().vocab_size = blueprint.vocabulary.size
+    text = config.get_text_config()
+    if getattr(text, "hidden_size_per_layer_input", 0) and blueprint.vocabulary.size > text.vocab_size:
+        text.vocab_size_per_layer_input = blueprint.vocabulary.size
+    text.vocab_size = blueprint.vocabulary.size
     with torch.device("meta"):
         try:
             network = _auto_class(config).from_config(

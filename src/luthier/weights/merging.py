@@ -128,7 +128,8 @@ def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.
     skeleton, config, shapes, tensors = merge(network, blueprint, dtype)
     unloaded = Unloaded(skeleton, blueprint)
     write_tensors(folder, "model", unloaded.after(as_stored(tensors, network, skeleton, blueprint), dtype))
-    config = _whole_config(config, blueprint) if blueprint.loads_text_alone(skeleton) else config
+    has_towers = all(name.startswith("mtp.") for name in unloaded.left_out)
+    config = _whole_config(config, blueprint) if blueprint.loads_text_alone(skeleton) and has_towers else config
     promise_no_missing_head(config, [*shapes, *unloaded.names])
     config.save_pretrained(folder)
     network.generation_config.to_json_file(folder / "generation_config.json")

@@ -35,7 +35,9 @@ def grow_tokenizer(tokenizer: Any, spec: BaseModelSpec, table_size: int) -> tupl
 
 def _tables(network: Any) -> list[Tensor]:
     inputs, outputs = network.get_input_embeddings().weight, network.get_output_embeddings().weight
-    return [inputs] if inputs is outputs else [inputs, outputs]
+    per_layer = [each.weight for name, each in network.named_modules() if name.endswith("embed_tokens_per_layer")]
+    grown = [table for table in per_layer if len(table) == len(inputs)]  # Gemma 4's, which Transformers grows too.
+    return [inputs, *grown] if inputs is outputs else [inputs, outputs, *grown]
 
 
 @torch.no_grad()

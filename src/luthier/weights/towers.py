@@ -1,5 +1,6 @@
 """Multimodal checkpoints: their text side is tuned, and their towers for images and sound are left as they are."""
 
+import re
 from typing import Any
 
 from transformers import (
@@ -8,6 +9,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import PrefixChange
 
 TEXT_ALONE, TEXT_IN_WHOLE = "base_model.model.model.", "base_model.model.model.language_model."
 """How an adapter's keys begin on a text model, and on the multimodal model around it."""
@@ -50,6 +53,28 @@ def freeze_towers(network: Any) -> Any:
     return network
 
 
+def can_stand_for_whole(network: Any) -> bool:
+    """Whether this is a text model that Transformers also loads from a multimodal checkpoint, by dropping a prefix."""
+    conversions = get_checkpoint_conversion_mapping(network.config.model_type) or ()
+    return not is_multimodal(network.config) and any(isinstance(each, PrefixChange) for each in conversions)
+
+
+def _ending(name: str) -> str:
+    return name.removeprefix("model.").removeprefix("language_model.")
+
+
+def name_modules_for_both(lora: Any, network: Any) -> None:
+    """Make a LoRA config name modules by the endings that they have in the text model and in the whole one."""
+    if isinstance(pattern := lora.target_modules, str) and "language_model" in pattern:
+        whole = (f"model.language_model.{_ending(name)}" for name, _ in network.named_modules())
+        lora.target_modules = {name for name in whole if re.fullmatch(pattern, name)} or pattern
+    if not isinstance(lora.target_modules, str | None):
+        lora.target_modules = set(map(_ending, lora.target_modules))
+    for key in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(by_name := getattr(lora, key), dict):
+            setattr(lora, key, {_ending(name): value for name, value in by_name.items()})
+
+
 def named_for_both(adapter: dict[str, Any]) -> dict[str, Any]:
     """An adapter of a text side that was loaded alone, with each tensor also under the whole model's name for it.
 
@@ -61,6 +86,6 @@ def named_for_both(adapter: dict[str, Any]) -> dict[str, Any]:
 
 def named_for(network: Any, adapter: dict[str, Any]) -> dict[str, Any]:
     """An adapter under the names of a network that may be the text side alone."""
-    if is_multimodal(network.config):
+    if not can_stand_for_whole(network):
         return adapter
     return {name.replace(TEXT_IN_WHOLE, TEXT_ALONE, 1): each for name, each in adapter.items()}
