@@ -16,6 +16,7 @@ from luthier import InputError
 from luthier.hardware import memory
 from luthier.model.activations import recurrent_bytes_per_token
 from luthier.model.building import training_skeleton
+from luthier.model.memory import MemoryNeed
 from luthier.recipe.loading import load_recipe
 from luthier.training import compatibility
 from luthier.training.plan import plan_training
@@ -55,6 +56,11 @@ def test_a_run_that_is_too_large_is_refused_with_settings_that_do_fit(tmp_path, 
     monkeypatch.setenv("WORLD_SIZE", str(ranks // 2))
     with pytest.raises(InputError, match="needs about"):
         plan_on_gpu(model, 40, {"runtime.shard": True}, method="full")
+
+
+def test_a_smaller_step_may_have_the_larger_pack():
+    need = MemoryNeed(0, 0, 1, 1, longest=200, step_tokens=(650, 800))
+    assert (need.pack(768), need._replace(step_tokens=(780, 800)).pack(768)) == (768, pytest.approx(460, abs=1))
 
 
 def test_a_spread_model_is_planned_within_its_gpus_alone(tmp_path):

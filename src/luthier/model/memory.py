@@ -64,14 +64,16 @@ class MemoryNeed(NamedTuple):
     per_token: float
     per_token_recomputing: float
     longest: int
-    step_tokens: int
-    """Tokens that one process computes in a large step."""
+    step_tokens: tuple[int, int]
+    """Tokens that one process computes in a small step, and in a large one."""
     floor: float = 0.0
     """What is needed before the model loads."""
 
     def pack(self, limit: int) -> int:
-        packs = -(-self.step_tokens // limit)
-        return max(self.longest, min(limit, int(1.15 * self.step_tokens / packs)))
+        fewest_packs, packs = (-(-tokens // limit) for tokens in self.step_tokens)
+        # A step that is just small enough for one pack less fills its packs.
+        filled = limit if fewest_packs < packs else min(limit, int(1.15 * self.step_tokens[1] / packs))
+        return max(self.longest, filled)
 
     def total(self, pack_tokens: int, recomputes: bool) -> float:
         per_token = self.per_token_recomputing if recomputes else self.per_token
@@ -92,11 +94,11 @@ class ExtraMemory(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """In tokens: a typical example, the longest group, a large step, and what a step's examples typically share."""
+    """In tokens: a typical example, the longest group, a small and a large step, and what a step typically shares."""
 
     typical: int
     longest: int
-    step_tokens: int
+    step_tokens: tuple[int, int]
     shared_prefix: int
     ranks: int
     group_size: int = 1
@@ -148,6 +150,7 @@ class Estimator(NamedTuple):
         slack = SHARDED_CPU_SLACK if self._is_sharded and kind == "cpu" else HEAP_SLACK[kind]
         weights = self._weight_bytes(blueprint, skeleton, layers)
         recurrent = recurrent_bytes_per_token(skeleton, blueprint, workload.typical)
+        small, large = workload.step_tokens
         largest = layer + max(recurrent, default=0)
         return MemoryNeed(
             fixed=LIBRARY_BYTES[kind] + weights + logits + extra.throughout,
@@ -155,7 +158,7 @@ class Estimator(NamedTuple):
             per_token=slack * (layer * layers + sum(recurrent) + largest),
             per_token_recomputing=slack * (3 * largest + layers * blueprint.width * 4),
             longest=workload.longest,
-            step_tokens=-(-workload.step_tokens // workload.ranks),
+            step_tokens=(-(-small // workload.ranks), -(-large // workload.ranks)),
             floor=LIBRARY_BYTES[kind] + extra.beforehand,
         )
 

@@ -164,10 +164,11 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
 def _workload(plan: DataPlan, ranks: int) -> memory.Workload:
     steps, blueprint = list(map(examples_of, plan.sampled_steps)), plan.blueprint
     is_padded = blueprint.has_recurrent_layers or blueprint.has_attention_sinks or not plan.recipe.runtime.fast_path
+    sizes = list(map(Packer(0, trees=not is_padded).size, steps))
     return memory.Workload(
         typical=int(np.median(plan.corpus.lengths)),
         longest=plan.corpus.longest * plan.objective.group_size,
-        step_tokens=max(map(Packer(0, trees=not is_padded).size, steps)),
+        step_tokens=(min(sizes), max(sizes)),
         shared_prefix=0 if is_padded else int(np.median([common_prefix(step) for step in steps])),
         ranks=ranks,
         group_size=plan.objective.group_size,
