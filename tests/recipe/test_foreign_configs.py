@@ -144,6 +144,60 @@ def test_the_rest_of_that_sample_is_honoured(tiny):
     assert {name.split(".")[-2] for name, _ in adapted if name.endswith(".lora_A")} == {"q_proj", "v_proj"}
 
 
+PAIRS = [{"ask": f"q{n}", "win": "blue", "lose": "red"} for n in range(4)]
+PREFERRING = [
+    (
+        axolotl,
+        {"rl": "dpo", "rl_beta": 0.3, "dpo_label_smoothing": 0.1, "rpo_alpha": 0.5},
+        "dpo",
+        {"beta": 0.3, "label_smoothing": 0.1, "supervised": 0.5},
+    ),
+    (axolotl, {"rl": "ipo"}, "dpo", {"beta": 0.1, "variant": "ipo"}),
+    (axolotl, {"rl": "orpo", "orpo_alpha": 0.2}, "orpo", {"beta": 0.2}),
+    (axolotl, {"rl": "kto", "rl_beta": 0.5, "kto_desirable_weight": 0.2}, "kto", {"beta": 0.5, "good_weight": 0.2}),
+    (
+        axolotl,
+        {"rl": "simpo", "rl_beta": 2, "cpo_alpha": 0, "simpo_gamma": 1},
+        "simpo",
+        {"beta": 2, "margin": 1, "supervised": 0},
+    ),
+    (llama_factory, {"stage": "dpo", "pref_beta": 0.2, "pref_ftx": 0.1}, "dpo", {"beta": 0.2, "supervised": 0.1}),
+    (llama_factory, {"stage": "dpo", "pref_loss": "orpo"}, "orpo", {"beta": 0.1, "supervised": 1}),
+    (llama_factory, {"stage": "kto", "kto_rejected_weight": 2}, "kto", {"beta": 0.1, "bad_weight": 2}),
+]
+
+
+@pytest.mark.parametrize(("write", "keys", "objective", "loss"), PREFERRING)
+def test_preference_configs_convert_and_read_their_pairs(tiny, write, keys, objective, loss):
+    Path("data").mkdir()
+    write_jsonl("data/a.jsonl", PAIRS)
+    if write is axolotl:
+        columns = {"field_prompt": "ask", "field_chosen": "win", "field_rejected": "lose"}
+        config = axolotl({"path": "data/a.jsonl", "type": columns}, base_model=tiny(), **keys)
+    else:
+        entry = {
+            "file_name": "a.jsonl",
+            "ranking": True,
+            "columns": {"prompt": "ask", "chosen": "win", "rejected": "lose"},
+        }
+        config = llama_factory(entry, model_name_or_path=tiny(), **keys)
+    recipe = load_recipe(config)
+    assert (recipe.objective, recipe.loss.model_dump(exclude_defaults=True), idle_keys(recipe)) == (objective, loss, "")
+    shown = luthier.inspect(config=config)["preview"][:2]
+    assert [(each["side"], each["trained"]) for each in shown] == [
+        ("chosen", "blue<|im_end|>"),
+        ("rejected", "red<|im_end|>"),
+    ]
+
+
+def test_a_preference_loss_that_luthier_lacks_is_refused():
+    assert "dpo_loss_type: Luthier has no" in refusal(
+        axolotl({"type": "chatml.intel"}, rl="dpo", dpo_loss_type=["hinge"])
+    )
+    assert "ref_model: Luthier has no" in refusal(llama_factory(stage="dpo", ref_model="owner/other"))
+    assert "pref_loss: Luthier has no" in refusal(llama_factory(stage="dpo", pref_loss="hinge"))
+
+
 JOB_CHANGING = [
     (axolotl, "diffusion", {"noise_schedule": "cosine"}),
     (axolotl, "qat", {"weight_dtype": "int4"}),
@@ -151,7 +205,7 @@ JOB_CHANGING = [
     (axolotl, "use_eaft", True),
     (axolotl, "liger_use_token_scaling", True),
     (axolotl, "embedding_lr", 1e-5),
-    (axolotl, "rl", "dpo"),
+    (axolotl, "rl", "ebft"),
     (axolotl, "plugins", ["axolotl.integrations.spectrum.SpectrumPlugin"]),
     (axolotl, "plugins", ["mine.NewPlugin"]),
     (axolotl, "adapter", "llama-adapter"),
@@ -166,7 +220,7 @@ JOB_CHANGING = [
     (llama_factory, "label_smoothing_factor", 0.1),
     (llama_factory, "rope_scaling", "yarn"),
     (llama_factory, "train_from_scratch", True),
-    (llama_factory, "stage", "dpo"),
+    (llama_factory, "stage", "rm"),
     (llama_factory, "finetuning_type", "freeze"),
     (llama_factory, "adapter_name_or_path", "first,second"),
     (lambda **keys: script("staged.yaml", None, **keys), "optim", "lion_8bit"),

@@ -82,4 +82,6 @@ class Monitor:
                 self._step(event)
             case "eval" if 0 < event["step"] < self.pace.total_steps and event["loss"] is not None:
                 scores = f"held-out loss {event['loss']:.3f}, exact match {event['exact_match']:.1%}"
+                if isinstance(accuracy := event.get("accuracy"), float):
+                    scores = f"held-out loss {event['loss']:.3f}, accuracy {accuracy:.1%}"
                 self._line(f"step {event['step']:,}: {scores}", always=True)

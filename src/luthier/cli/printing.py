@@ -65,6 +65,7 @@ def print_notes(console: Console, notes: Iterable[str]) -> None:
 
 def print_example(console: Console, example: Preview, title: str, limit: int) -> None:
     marked = "held out, with the scored part" if example.get("held_out") else "with the trained part"
+    title += f" ({example['side']})" if "side" in example else ""
     say(console, f"\n{title}, {marked} in ⟦ ⟧:", "bold")
     text, spans = Text(), example["spans"]
     for span in spans if len(spans) <= 9 else [*spans[:4], PreviewSpan(text=" … ", trained=False), *spans[-4:]]:
@@ -103,8 +104,9 @@ def _print_assessment(console: Console, result: Result | EvaluationReport) -> No
         for reason in reasons:
             say(console, reason)
         console.print()
-    print_table(console, *verdict_wording.task_table(result))
-    print_labelled(console, verdict_wording.detail_lines(result))
+    if "task" in result:
+        print_table(console, *verdict_wording.task_table(result))
+        print_labelled(console, verdict_wording.detail_lines(result))
 
 
 def print_evaluation(console: Console, report: EvaluationReport) -> None:
@@ -114,6 +116,7 @@ def print_evaluation(console: Console, report: EvaluationReport) -> None:
         console.print()
         print_table(console, *wording.evaluation_table(report))
         _print_labels(console, report.get("labels"))
+    if report.get("worst"):
         say(console, "\nWorst examples", "bold")
         _print_texts(console, *wording.worst_table(report["worst"]))
 

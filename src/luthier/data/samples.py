@@ -74,4 +74,12 @@ class TokenRow:
     """Leading tokens that may be cut before any target is."""
 
 
-Sample = Conversation | MarkedText | Document | TokenRow
+@dataclass
+class Feedback:
+    """A chosen and a rejected answer with their prompt, or one answer that is good or bad."""
+
+    sides: tuple[Conversation | MarkedText, ...]
+    are_good: tuple[bool, ...]
+
+
+Sample = Conversation | MarkedText | Document | TokenRow | Feedback

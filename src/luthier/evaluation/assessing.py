@@ -54,6 +54,15 @@ def retention(start: Sitting, tuned: Sitting) -> Retention | None:
     }
 
 
+def forgetting(kept: Retention | None, advice: str) -> list[str]:
+    if not kept or kept["score"] >= MOSTLY_FORGOTTEN:
+        return []
+    sample = kept["samples"][0]
+    return [
+        f"It has lost its general answers: to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}. {advice}"
+    ]
+
+
 class Assessor:
     def __init__(self, exam: Exam, metric: Metric | None = None) -> None:
         self.exam, self.questions, self.is_chosen = exam, exam.questions, metric is not None
@@ -124,11 +133,7 @@ class Assessor:
             caveats.append(f"{are_near.sum():,} of the {len(after):,} rows nearly repeat a trained one{others}.")
         if len(after) < self.exam.examples:
             caveats.append(f"To bound the time, {len(after):,} of {self.exam.examples:,} rows were answered.")
-        if kept and kept["score"] < MOSTLY_FORGOTTEN:
-            sample = kept["samples"][0]
-            said = f"to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}"
-            caveats.append(f"It has lost its general answers: {said}. If you need them, train with --replay 0.1.")
-        return caveats
+        return caveats + forgetting(kept, "If you need them, train with --replay 0.1.")
 
     def assess(self, start: Sitting | None, tuned: Sitting, caveats: Sequence[str] = ()) -> Assessment:
         """Without a `start` there is no verdict."""

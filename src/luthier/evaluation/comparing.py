@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from luthier.display import Progress, short_path
 from luthier.errors import InputError
 from luthier.evaluation.assessing import Assessor
-from luthier.evaluation.evaluating import Wishes, examples_for, precedents_for
-from luthier.evaluation.exam import Exam, set_exam
-from luthier.evaluation.run_answers import kept_exam, kept_sitting
+from luthier.evaluation.evaluating import Wishes, groups_for, objective_of_target
+from luthier.evaluation.exam import Exam, Extent, set_exam
+from luthier.evaluation.preference import likelier_wins, set_preference_exam
+from luthier.evaluation.preference_eval import sit_preference
+from luthier.evaluation.run_answers import kept_exam, kept_sitting, precedents_for
 from luthier.evaluation.sitting import Examiner, Sitting
 from luthier.evaluation.statistics import FEWEST_ROWS, Difference, RowScores, interval, paired
 from luthier.generation.target import Target
@@ -21,21 +24,30 @@ from luthier.recipe import keys
 from luthier.recipe.schema import Data, Recipe
 from luthier.runs.results import ComparedRun, Comparison, TaskScore
 from luthier.runs.verdict_wording import score_text
-from luthier.sequences.group import singly
+from luthier.sequences.group import examples_of, singly
 
 UNTELLING = ("out", "notes", "trackers", "markers", "checkpoints", "export")
 RowKey = tuple[str, str, int]
 
 
-def _sat(target: Target, data: Data, wishes: Wishes, progress: Progress) -> tuple[Exam, Sitting, list[str]]:
+def _sat(
+    target: Target, data: Data, wishes: Wishes, progress: Progress, *, wants_feedback: bool
+) -> tuple[Exam, Sitting, list[str]]:
     """A finished run has answered its held-out rows already."""
     run = target.run
     if not data.sources and run and target.folder == run.output:
         exam, sitting = kept_exam(run), kept_sitting(run, "end")
         if exam and sitting:
             return exam, sitting, []
-    examples, warnings = examples_for(target, data, progress)
-    exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
+    groups, warnings = groups_for(target, data, progress, wants_feedback=wants_feedback)
+    examples, precedents = examples_of(groups), precedents_for(run)
+    if groups[0].are_good:
+        warnings += target.speed_up(max(map(len, examples)), with_base=False)
+        exam = set_preference_exam(
+            groups, precedents, target.prompting, target.blueprint.vocabulary, Extent(rows=0), by_shift=False
+        )
+        return exam, sit_preference(target.model, target, groups, exam, progress)[1], warnings
+    exam = set_exam(examples, precedents, target.prompting, target.blueprint.vocabulary, wishes.extent)
     warnings += target.speed_up(max(map(len, examples)), with_base=False)
     model = target.model
     if exam.questions:
@@ -47,6 +59,8 @@ def _rows(exam: Exam, sitting: Sitting) -> dict[RowKey, int]:
     """Each row's place, by its text, which is the same under every tokenizer. Free text may be cut at other places."""
     places: dict[RowKey, int] = {}
     seen = Counter[tuple[str, str]]()
+    if exam.kind == "preference":
+        return {(name, "", exam.names[:place].count(name)): place for place, name in enumerate(exam.names)}
     for place, question in enumerate(exam.questions):
         seen[text := (question.message, question.expected[:60])] += 1
         places[*text, seen[text]] = place
@@ -77,17 +91,24 @@ def compare_targets(
 ) -> Comparison:
     """The targets are opened one at a time, so that one model is in memory."""
     names, recipes, sat, warnings, metric = [], [], [], list[str](), wishes.chosen_metric()
+    wants_feedback = bool(data.sources) and any(objective_of_target(opened()).feedback for opened in targets)
     for opened in targets:
         target = opened()
-        exam, sitting, said = _sat(target, data, wishes, progress)
+        exam, sitting, said = _sat(target, data, wishes, progress, wants_feedback=wants_feedback)
+        if exam.kind == "preference" and not exam.comparisons:
+            cause = "cannot be compared, since the answers that it is scored on are all good or all bad."
+            raise InputError(short_path(target.name), cause, "Name rows with both kinds, with --data FILE.")
         names.append(short_path(target.name))
         recipes.append(target.run.recipe if target.run else None)
         sat.append((exam, sitting))
         warnings += said
         if trained := sum(exam.were_trained()):
-            rows_seen = f"{trained:,} of the {len(exam.questions):,} rows"
+            rows_seen = f"{trained:,} of the {len(exam.were_trained()):,} rows"
             warnings.append(f"{names[-1]} was trained on {rows_seen}, so its score is too high for new ones.")
     rows, first = [_rows(*each) for each in sat], sat[0][0]
+    if len({exam.kind == "preference" for exam, _ in sat}) > 1:
+        cause = "Some of these runs are scored on feedback, and others on single answers."
+        raise InputError(cause=cause, fix="Name the rows for all of them, with --data FILE.")
     common = [key for key in rows[0] if all(key in others for others in rows)]
     if len(common) < min(FEWEST_ROWS, *map(len, rows)) or (first.kind == "tokens" and not data.sources):
         if data.sources:
@@ -97,19 +118,25 @@ def compare_targets(
         raise InputError(cause=cause, fix="Name rows that none was trained on, with --data FILE.")
     if len(common) < max(map(len, rows)):
         warnings.append(f"The runs were asked different rows, so only the {len(common):,} that they share count.")
+    if first.kind == "preference":
+        warnings.append("Each run is scored by which answer it finds likelier, which is the same rule for all.")
+        first = replace(first, questions=[])
     if metric:
         metric.require_something_to_score(first.questions)
     if metric and not first.questions:
-        warnings.append("--metric has no effect on rows without prompts, so token accuracy is compared.")
+        warnings.append("--metric has no effect, since no answers are generated for these rows.")
     metric = (metric or Assessor(first).metric) if first.questions else None
     scores: list[RowScores] = []
     for (exam, sitting), places in zip(sat, rows, strict=True):
         own = [places[key] for key in common]
-        if metric and exam.questions:
+        if exam.kind == "preference":
+            scores.append(likelier_wins(exam, sitting)[own])
+        elif metric and exam.questions:
             scores.append(metric([exam.questions[at] for at in own], [sitting.answers[at] for at in own]))
         else:
             scores.append(np.array(sitting.token_accuracies)[own])
-    task: TaskScore = {"kind": first.kind, "metric": metric.name if metric else "token_accuracy", "rows": len(common)}
+    usual = "preference_accuracy" if first.kind == "preference" else "token_accuracy"
+    task: TaskScore = {"kind": first.kind, "metric": metric.name if metric else usual, "rows": len(common)}
     best, runs, conclusions = int(np.argmax([each.mean() for each in scores])), list[ComparedRun](), []
     for at, (name, own_scores) in enumerate(zip(names, scores, strict=True)):
         lead = paired(scores[best], own_scores)

@@ -5,34 +5,39 @@ import math
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from luthier.data.corpus.preparing import read_held_out, with_sources
 from luthier.data.rows import Tally
+from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counting, short_path
 from luthier.errors import InputError, explain_os_error
 from luthier.evaluation import mistakes
 from luthier.evaluation.assessing import Assessor
-from luthier.evaluation.exam import Exam, Extent, Precedent, set_exam
+from luthier.evaluation.exam import Exam, Extent, set_exam
 from luthier.evaluation.held_out import held_out_of
 from luthier.evaluation.metrics import Metric, metric_named
-from luthier.evaluation.run_answers import caveats_of, kept_exam
+from luthier.evaluation.preference_eval import evaluate_feedback
+from luthier.evaluation.run_answers import caveats_of, precedents_for
 from luthier.evaluation.samples import last_message, split_at_answer
 from luthier.evaluation.sitting import Examiner, Sitting
 from luthier.generation.target import Target
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
 from luthier.model.work import packer_for
+from luthier.objectives.objective import Objective, objective_of
 from luthier.objectives.scoring import Scores, score_tokens, wilson_interval
+from luthier.recipe.resolved import Feedback
 from luthier.recipe.schema import METRIC_NAMES, Data
 from luthier.recipe.stages import split_stages
 from luthier.runs.event_log import finite
 from luthier.runs.report import write_report
 from luthier.runs.results import EvaluationReport, ScoreSummary
 from luthier.sequences.example import Example
-from luthier.sequences.group import examples_of, singly
+from luthier.sequences.group import Group, examples_of, singly
 from luthier.storage import cache_folder, digest, write_atomically, write_json
 
 FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
@@ -79,7 +84,14 @@ def _as_in_training(target: Target, given: Data) -> list[Data]:
     return [given.replace(**inherited, **columns), given.replace(**inherited)]
 
 
-def examples_for(target: Target, given: Data, progress: Progress) -> tuple[Sequence[Example], list[str]]:
+def objective_of_target(target: Target) -> type[Objective]:
+    return objective_of(split_stages(target.run.recipe)[-1]) if target.run else Objective
+
+
+def groups_for(
+    target: Target, given: Data, progress: Progress, *, wants_feedback: bool = False
+) -> tuple[Sequence[Group], list[str]]:
+    """A run that learnt from feedback is scored on feedback, if the data has any."""
     if not given.sources:
         held_out = held_out_of(target.run, target.blueprint, progress) if target.run else ()
         if not held_out:
@@ -89,26 +101,27 @@ def examples_for(target: Target, given: Data, progress: Progress) -> tuple[Seque
             f"data.{key} has no effect on the run's held-out rows, which are kept as tokens." for key in idle
         ]
 
-    def read(settings: Data) -> tuple[list[Example], Tally]:
+    def read(settings: Data, feedback: Feedback | None = None) -> tuple[list[Group], Tally]:
         resolved = with_sources(with_lengths(settings, target.blueprint, notices), settings.sources, settings.split)
-        groups = read_held_out(resolved, target.blueprint.vocabulary, progress)
-        return examples_of(groups), groups.stores.tally
+        groups = read_held_out(resolved.replace(feedback=feedback), target.blueprint.vocabulary, progress)
+        return list(groups), groups.stores.tally
 
     notices: list[str] = []
     with_columns, without = _as_in_training(target, given)
+    if wants_feedback or objective_of_target(target).feedback:
+        for settings in (with_columns, without):
+            with suppress(UnknownColumns):
+                groups, tally = read(settings, "thumbs")
+                return groups, list(dict.fromkeys(notices + tally.messages()))
     try:
-        examples, tally = read(with_columns)
+        groups, tally = read(with_columns)
     except InputError:
         if with_columns == without:
             raise
-        examples, tally = read(without)
+        groups, tally = read(without)
         columns = " | ".join(description for _, description in tally.shapes)
         notices.insert(0, f"The data does not fit the run's columns, so it is read as: {columns}.")
-    return examples, list(dict.fromkeys(notices + tally.messages()))
-
-
-def precedents_for(target: Target) -> list[Precedent]:
-    return exam.precedents if target.run and (exam := kept_exam(target.run)) else []
+    return groups, list(dict.fromkeys(notices + tally.messages()))
 
 
 class Judged(NamedTuple):
@@ -205,10 +218,33 @@ def _metric_of(target: Target, wishes: Wishes, warnings: list[str]) -> Metric | 
     return wishes._replace(metric=wishes.metric or (trained if trained in METRIC_NAMES else None)).chosen_metric()
 
 
+def _source_and_caveats(target: Target, data: Data) -> tuple[str, list[str]]:
+    names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
+    return names, caveats_of(split_stages(target.run.recipe)[-1].eval) if target.run and not data.sources else []
+
+
 def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progress) -> EvaluationReport:
-    (examples, warnings), generation = examples_for(target, data, progress), wishes.generation
+    groups, warnings = groups_for(target, data, progress)
+    names, caveats = _source_and_caveats(target, data)
+    if groups[0].are_good:
+        if wishes.generation or wishes.metric:
+            cause = "Feedback is scored by preference accuracy, and not by generated answers or a --metric."
+            raise InputError(cause=cause, fix="Leave those options out, or give rows with one answer each.")
+        by_shift = objective_of_target(target).has_reference
+        found = evaluate_feedback(target, groups, caveats, progress, with_base=wishes.with_base, by_shift=by_shift)
+    else:
+        found = _evaluate_answers(target, examples_of(groups), wishes, caveats, progress)
+    report: EvaluationReport = finite({**found, "data": names, "warnings": warnings + found["warnings"]})
+    _add_to_report(target, data, report)
+    return report
+
+
+def _evaluate_answers(
+    target: Target, examples: Sequence[Example], wishes: Wishes, caveats: list[str], progress: Progress
+) -> EvaluationReport:
+    warnings, generation = list[str](), wishes.generation
     metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
-    exam = set_exam(examples, precedents_for(target), target.prompting, target.blueprint.vocabulary, wishes.extent)
+    exam = set_exam(examples, precedents_for(target.run), target.prompting, target.blueprint.vocabulary, wishes.extent)
     if metric:
         metric.require_something_to_score(exam.questions)
     examination = Examination(target, examples, exam, generation, progress, may_sample=not (generation or metric))
@@ -220,9 +256,8 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     tuned, base = examination.judge(target.model), None
     progress("Looking at the mistakes")
     analysis = mistakes.Analysis(target.model, target.prompting, examples, tuned.scores, progress)
-    names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
     found = analysis.mistakes(examination.labels(), tuned.answers or exam.labels_answered(tuned.sitting.answers))
-    report: EvaluationReport = {**tuned.summary, **found, "data": names, "warnings": warnings}
+    report: EvaluationReport = {**tuned.summary, **found, "data": "", "warnings": warnings}
     if with_base:
         with target.base() as model:
             base = examination.judge(model, tuned.sitting)
@@ -230,11 +265,8 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     if generation and generation.save:
         examination.save_answers(generation.save, tuned, base)
     progress("Comparing with baselines")
-    caveats = caveats_of(split_stages(target.run.recipe)[-1].eval) if target.run and not data.sources else []
     assessment = Assessor(exam, metric).assess(base.sitting if base else None, tuned.sitting, caveats)
-    report = finite({**report, **assessment})
-    _add_to_report(target, data, report)
-    return report
+    return {**report, **assessment}
 
 
 def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None:

@@ -47,6 +47,14 @@ class Exam:
     examples: int
     """Of which the questions may be only some."""
     unasked_labels: tuple[str, ...] = ()
+    comparisons: Sequence[Sequence[int]] = ()
+    """Of preferences: the good example and the bad one."""
+    names: Sequence[str] = ()
+    """A digest of each comparison's question and answers, by which another run's exam knows it."""
+    trained_comparisons: Sequence[bool] = ()
+    lengths: Sequence[float] = ()
+    by_shift: bool = False
+    """Whether an answer's reward is how much likelier training made it, as for DPO and KTO."""
 
     @property
     def labels(self) -> list[str]:
@@ -54,7 +62,9 @@ class Exam:
         return sorted({*answers, *self.unasked_labels}) if self.kind == "labels" else []
 
     def were_trained(self) -> list[bool]:
-        """Whether each question is a trained row, word for word."""
+        """Whether each question, or each comparison's good answer, is a trained row, word for word."""
+        if self.kind == "preference":
+            return list(self.trained_comparisons)
         trained = set(self.precedents)
         return [Precedent(each.message, each.expected) in trained for each in self.questions]
 

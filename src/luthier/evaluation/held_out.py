@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from luthier.data.corpus.preparing import prepare_corpus
-from luthier.data.corpus.saved_examples import load_examples
+from luthier.data.corpus.saved_examples import load_groups
 from luthier.display import Progress, short_path
 from luthier.errors import InputError
+from luthier.objectives.objective import objective_of
 from luthier.recipe.resolved import resolve_data
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.run import Run
-from luthier.sequences.example import Example
-from luthier.sequences.group import examples_of
+from luthier.sequences.group import Group
 from luthier.weights.blueprint import Blueprint
 
 
@@ -23,13 +23,14 @@ def changed_data(stage: Recipe) -> str:
     return f"its data ({names}) has changed since the run began{misread}."
 
 
-def held_out_of(run: Run, blueprint: Blueprint, progress: Progress) -> Sequence[Example]:
+def held_out_of(run: Run, blueprint: Blueprint, progress: Progress) -> Sequence[Group]:
     if run.held_out_path.exists():
-        return load_examples(run.held_out_path)
+        return load_groups(run.held_out_path)
     # The first release kept none. They can be drawn again only from the very same data.
     stage = split_stages(with_moved_inputs(run, run.recipe))[-1]
-    corpus = prepare_corpus(stage, resolve_data(stage.data, blueprint.context), blueprint.vocabulary, progress)
+    data = objective_of(stage).reading(resolve_data(stage.data, blueprint.context))
+    corpus = prepare_corpus(stage, data, blueprint.vocabulary, progress)
     if corpus.fingerprint != run.required_record["identity"][-1]["data"]:
         cause = f"{changed_data(stage)} A new hold-out would have trained rows in it."
         raise InputError(run.path.name, cause, "Restore the data, or name a file of other rows to score on.")
-    return examples_of(corpus.held_out)
+    return corpus.held_out

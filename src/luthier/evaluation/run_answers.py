@@ -1,5 +1,6 @@
 """The answers that a run keeps in `answers/`, and the assessment that is made from them once its output is safe."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from luthier.errors import InputError
 from luthier.evaluation.assessing import Assessor
 from luthier.evaluation.exam import Exam, Precedent, Question
 from luthier.evaluation.metrics import metric_named
+from luthier.evaluation.preference import NOTHING_TO_COMPARE, assess_preference
 from luthier.evaluation.sitting import Sitting
 from luthier.prediction.writers import WRITERS, Table
 from luthier.recipe.schema import Evaluation
@@ -40,7 +42,11 @@ def kept_exam(run: Run) -> Exam | None:
         [Question(*each) for each in record["questions"]],
         [Precedent(*each) for each in record["precedents"]],
     )
-    return Exam(record["kind"], questions, precedents, record["examples"])
+    return replace(Exam(**record), questions=questions, precedents=precedents, unasked_labels=())
+
+
+def precedents_for(run: Run | None) -> list[Precedent]:
+    return exam.precedents if run and (exam := kept_exam(run)) else []
 
 
 def kept_sitting(run: Run, name: str) -> Sitting | None:
@@ -85,6 +91,12 @@ def assess_run(run: Run, settings: Evaluation) -> None:
         return
     run.begin_phase("Comparing with baselines")
     caveats = caveats_of(settings)
+    if exam.kind == "preference":
+        caveats += ["The starting model is the one that the last stage began with."] * (len(run.recipe.stages) > 1)
+        run.update_record(assessment=assess_preference(exam, start, tuned, caveats))
+        if not exam.comparisons:
+            run.notify(NOTHING_TO_COMPARE)
+        return
     try:
         assessor = Assessor(exam, metric_named(settings.metric) if settings.metric else None)
         assessment = assessor.assess(start, tuned, caveats)

@@ -120,5 +120,5 @@ class Examiner:
         )
         sitting.answers = [answers.get(each.number, each.expected) for each in exam.questions]
         sitting.ended = [ended.get(each.number, True) for each in exam.questions]
-        sitting.prompted = self.prompted(exam) if is_start and exam.questions else []
+        sitting.prompted = self.prompted(exam) if is_start and exam.questions and exam.kind != "preference" else []
         return sitting.scored(scores)

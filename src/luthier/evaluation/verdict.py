@@ -9,9 +9,10 @@ from luthier.runs.results import Outcome, TaskScore, Verdict
 from luthier.runs.verdict_wording import BASELINES, metric_title, score_text
 
 NEXT_STEPS = {
-    "majority": "Check that the answers belong to their prompts, or train for more --epochs.",
-    "linear": "Try more --epochs or a larger --model, or ship the linear model.",
+    "majority": "Check that the answers belong to their prompts, or train for more --epochs or --minutes.",
+    "linear": "Try more --epochs or --minutes, or a larger --model; or ship the linear model.",
     "prompted": "Try more rows or more --epochs, or use the starting model with such a prompt.",
+    **dict.fromkeys(("longer", "shorter"), "Try more pairs, or pairs whose answers are equally long."),
 }
 MOST_ROWS_ASKED_FOR = 20_000
 

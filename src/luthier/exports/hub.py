@@ -16,7 +16,7 @@ from luthier.recipe.schema import Export
 from luthier.recipe.stages import split_stages
 from luthier.runs.results import ExportReport
 from luthier.runs.verdict_wording import HEADLINES, detail_lines, task_table
-from luthier.runs.wording import METHODS, score_lines
+from luthier.runs.wording import METHODS, OBJECTIVES, score_lines
 from luthier.storage import read_json, write_json
 from luthier.weights.origin import ADAPTER_CONFIG
 
@@ -69,6 +69,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
         split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False
     ):
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
+        method += f", by {OBJECTIVES[stage.objective]}" if stage.objective in OBJECTIVES else ""
         for key, helper in stage.helper_models.items():
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""
         plus = "" if stage.optimizer.lora_plus in (None, 1) else f", LoRA+ x{stage.optimizer.lora_plus:g}"

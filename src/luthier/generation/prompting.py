@@ -19,7 +19,13 @@ from luthier.storage import read_stored, write_json
 
 FILE_NAME, VERSION = "luthier.json", 1
 Style = Literal["chat", "template", "text", "tokens"]
-STYLES: dict[str, Style] = {"template": "template", "text": "text", "tokens": "tokens", "pairs": "tokens"}
+STYLES: dict[str, Style] = {
+    "template": "template",
+    "text": "text",
+    "continuations": "text",
+    "tokens": "tokens",
+    "pairs": "tokens",
+}
 
 
 def _stop_tokens(style: Style, vocabulary: Vocabulary) -> tuple[int, ...]:
@@ -60,6 +66,8 @@ class Prompting:
         stops = _stop_tokens(style, vocabulary)
         if style not in ("chat", "template"):
             return cls(style, stops, answers=AnswerKind())
+        if corpus.feedback:  # Which answers are good says nothing of which are possible.
+            return cls(style, stops, system, template, tally.columns, AnswerKind())
         answers = kind_of_answers(corpus.in_file_order, stops, lambda each: reply_text(vocabulary, each, stops).strip())
         if answers.labels and corpus.is_stream:  # Only its first rows are known.
             answers = AnswerKind()

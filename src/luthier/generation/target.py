@@ -84,10 +84,10 @@ class Target:
         if self.is_adapter:
             bare = replace(self.blueprint, spec=self.blueprint.spec.replace(start_from=None))
             return build_frozen(*self.way_to_load()._replace(blueprint=bare))
-        return build_frozen(*self.way_to_load(read_blueprint(self._first_model)))
+        return build_frozen(*self.way_to_load(read_blueprint(self.first_model)))
 
     @cached_property
-    def _first_model(self) -> BaseModelSpec:
+    def first_model(self) -> BaseModelSpec:
         assert self.run is not None
         spec = self.run.recipe.model
         if (found := starting_weights(self.run, spec)) is None:

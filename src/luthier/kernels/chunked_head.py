@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -69,8 +69,41 @@ class _ChunkedHead(torch.autograd.Function):
         )
 
 
+class _FrozenLogProbs(torch.autograd.Function):
+    """Each target's slope by its hidden state is taken while the logits exist, and scaled once the loss is known."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Head, batch: Batch) -> Tensor:
+        weight, values, slopes = cast(Tensor, head.layer.weight), [], []
+        for chunk in batch.chunks:
+            log_probs = head(hidden[chunk.rows]).log_softmax(-1, dtype=torch.float32)
+            values.append(log_probs[chunk.target_rows, chunk.tokens])
+            # A row's first target is taken off before the product, where 16 bits would cancel a sure one's slope.
+            rows = torch.arange(len(log_probs), device=hidden.device)
+            firsts, probabilities = chunk.tokens[torch.searchsorted(chunk.target_rows, rows)], log_probs.exp_()
+            probabilities[rows, firsts] -= 1
+            away = (probabilities.to(weight.dtype) @ weight)[chunk.target_rows]
+            slopes.append(weight[chunk.tokens] - weight[firsts[chunk.target_rows]] - away)
+        rows = torch.cat([chunk.target_rows + chunk.rows.start for chunk in batch.chunks])
+        ctx.save_for_backward(torch.cat(slopes), rows)
+        ctx.scale, ctx.shape = head.scale, hidden.shape
+        return torch.cat(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        slopes, rows = ctx.saved_tensors
+        return grad.new_zeros(ctx.shape).index_add_(0, rows, (grad * ctx.scale)[:, None] * slopes), None, None
+
+
 def token_log_probs(head: Head, hidden: Tensor, batch: Batch) -> Tensor:
-    """Each target's log-probability, for any loss to be built on. The backward pass computes the logits again."""
+    """Each target's log-probability, for any loss to be built on.
+
+    Unless the head is a plain frozen matrix, the backward pass computes the logits again.
+    """
+    layer = head.layer
+    is_plain = type(layer) is nn.Linear and head.cap is None and layer.weight.device == hidden.device
+    if is_plain and hidden.requires_grad and not any(each.requires_grad for each in layer.parameters()):
+        return _FrozenLogProbs.apply(hidden, head, batch)
 
     def of_chunk(rows: Tensor, chunk: Chunk) -> Tensor:
         return head(rows).log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]

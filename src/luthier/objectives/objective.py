@@ -1,27 +1,29 @@
 """What the plan and the loop know about an objective. A new one needs only `pack_loss`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple, Self
+from itertools import chain, islice
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.feed import Corpus, Cursor
 from luthier.hardware.world import World
 from luthier.kernels.batch import Batch
 from luthier.model.memory import ExtraMemory
 from luthier.model.root import Model
 from luthier.model.work import Work, lay_out, packer_for, run_filler_packs
 from luthier.objectives.scoring import GROUPS_AT_ONCE, Scores, score_tokens
-from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
+from luthier.recipe.resolved import Feedback, ResolvedData, ResolvedRecipe, ResolvedRuntime
 from luthier.recipe.schema import Recipe
 from luthier.runs.run import Run
 from luthier.sequences.example import Example
 from luthier.sequences.group import Group
 from luthier.sequences.packer import Packer
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.loading import Start
 
 
 class StageContext(NamedTuple):
@@ -34,7 +36,18 @@ class StageContext(NamedTuple):
     run: Run
     check_stop: Callable[[], None]
     """Raises if the run has been asked to stop. All ranks must call it together."""
+    blueprint: Blueprint
+    start: Start
+    is_resumed: bool
     is_dry_run: bool = False
+
+    def groups_to_come(self) -> Iterator[Group]:
+        """Those that are held out or trained on, each at least once."""
+        steps = islice(self.corpus.feed.steps(self.recipe.training.batch_size, Cursor()), self.recipe.schedule.steps)
+        trained = (group for groups, _ in steps for group in groups)
+        return chain(
+            self.corpus.held_out, trained if self.recipe.data.mixed else islice(trained, self.corpus.per_epoch)
+        )
 
 
 class PackLoss(NamedTuple):
@@ -49,6 +62,16 @@ class Objective:
     """What a step reports, each summed and divided by `denominator`. The first is what is minimised."""
     group_size = 1
     """The examples that a row must give. With 1, every example is a group by itself."""
+    feedback: ClassVar[Feedback | None] = None
+    has_reference: ClassVar[bool] = False
+    """Whether it rewards a shift from the weights that the stage began with."""
+    study_share: ClassVar[float] = 0.0
+    """What `study` takes for a step's groups, as a share of that step's time."""
+
+    @classmethod
+    def reading(cls, data: ResolvedData) -> ResolvedData:
+        """The data's settings, with what a row has to give. Feedback is grouped as it is read."""
+        return data.replace(feedback=cls.feedback, group_size=1 if cls.feedback else cls.group_size)
 
     @classmethod
     def plan(cls, recipe: ResolvedRecipe, student: Blueprint, corpus: Corpus) -> Self:
@@ -73,6 +96,13 @@ class Objective:
     def load(self, stage: StageContext) -> Self:
         """The objective ready to run, before the student loads. A copy, if it holds weights: the plan outlives them."""
         return self
+
+    def adjust(self, student: Model) -> list[str]:
+        """Change the student before its first use. Returns notices."""
+        return []
+
+    def study(self, student: Model, groups: Iterable[Group]) -> None:
+        """Note what the untrained student makes of groups that are to come. Some may have been studied before."""
 
     def packer(self, student: Model) -> Packer:
         return packer_for(student)

@@ -37,6 +37,8 @@ class Scores:
     """For each example: its weight, its number of targets, and each term summed over them."""
     own: Mapping[str, float] = field(default_factory=dict)
     """The objective's own scores."""
+    are_wanted: NDArray[np.bool_] | None = None
+    """Of feedback: the good answers. The summary's scores of tokens are about those alone, if there are any."""
 
     def mean(self, name: str, over: str) -> float:
         return float(self.sums[name].sum()) / float(self.sums[over].sum())
@@ -46,10 +48,16 @@ class Scores:
         return self.sums["cross_entropy"] / self.sums["weight"]
 
     @property
+    def log_probs(self) -> NDArray[np.float64]:
+        return -self.sums["cross_entropy"]
+
+    @property
     def exact(self) -> NDArray[np.bool_]:
         return self.sums["correct"] == self.sums["targets"]
 
     def summary(self) -> ScoreSummary:
+        if self.are_wanted is not None and self.are_wanted.any():
+            return Scores({name: sums[self.are_wanted] for name, sums in self.sums.items()}, self.own).summary()
         loss = self.mean("cross_entropy", "weight")
         of_tokens: ScoreSummary = {
             "examples": len(self.exact),

@@ -25,6 +25,16 @@ class Regimen:
 
 
 @dataclass(frozen=True)
+class Preferring:
+    """How one preference objective is trained."""
+
+    lr_share: float
+    """Of the supervised learning rate."""
+    beta: float = 0.1
+    supervised: float = 0.0
+
+
+@dataclass(frozen=True)
 class Edition:
     """The numbers in the rules that docs/training.md lists."""
 
@@ -36,6 +46,7 @@ class Edition:
     many_examples: int
     fewest_steps_per_epoch: int
     regimens: Mapping[Kind, Regimen]
+    preferences: Mapping[str, Preferring]
     lr_times_width: float
     steps_per_warmup_step: int
     held_out_rows: int
@@ -43,6 +54,7 @@ class Edition:
 
 
 _PLAIN = Regimen(wanted_steps=150, most_epochs=5, epochs_given_time=2)
+FOR_FEEDBACK = Regimen(wanted_steps=60, most_epochs=3, epochs_given_time=2)
 _FIRST = Edition(
     settings={"data.detection": "names"},
     batch_size=8,
@@ -50,6 +62,12 @@ _FIRST = Edition(
     many_examples=10_000,
     fewest_steps_per_epoch=16,
     regimens={"labels": _PLAIN, "json": _PLAIN, "text": _PLAIN},
+    preferences={
+        "dpo": Preferring(0.2),
+        "kto": Preferring(0.6),
+        "orpo": Preferring(1.0, supervised=1.0),
+        "simpo": Preferring(0.2, beta=2.0),
+    },
     lr_times_width=0.6,
     steps_per_warmup_step=20,
     held_out_rows=100,

@@ -8,11 +8,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
-from luthier.recipe.editions import Edition, Kind, Regimen
-from luthier.recipe.schema import Data, Lora, Optimizer, Recipe, Runtime, Section, Training
+from luthier.recipe.editions import FOR_FEEDBACK, Edition, Kind, Regimen
+from luthier.recipe.schema import Data, Lora, Loss, Optimizer, Recipe, Runtime, Section, Training
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
 FEWEST_HELD_OUT_WITHIN_TOKENS = 8
+Feedback = Literal["pairs", "thumbs"]
+"""What an objective reads in place of answers to imitate. One that takes thumbs takes pairs too."""
 Narrow = TypeVar("Narrow", bound=Section)
 
 
@@ -21,6 +23,12 @@ class ResolvedData(Data):
     text_length: int
     group_size: int = Field(default=1, exclude=True)
     """The examples that the objective needs from each row. With 1, a row may give any number."""
+    feedback: Feedback | None = Field(default=None, exclude=True)
+
+
+class ResolvedLoss(Loss):
+    beta: float
+    supervised: float
 
 
 class ResolvedLora(Lora):
@@ -101,8 +109,18 @@ def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimize
     lr, lora_plus = recipe.optimizer.lr, _lora_plus(recipe, regimen)
     if lr is None:
         share = 0.1 if recipe.method == "full" else regimen.lr_share if lora_plus > 1 else 1.0
+        if preferring := recipe.edition.preferences.get(recipe.objective):
+            share *= preferring.lr_share
         lr = float(f"{share * min(1e-3, max(1e-4, recipe.edition.lr_times_width / width)):.2g}")
     return narrowed(recipe.optimizer, ResolvedOptimizer, lr=lr, lora_plus=lora_plus)
+
+
+def _loss(recipe: Recipe) -> Loss:
+    loss = recipe.loss
+    if (usual := recipe.edition.preferences.get(recipe.objective)) is None:
+        return loss
+    supervised = usual.supervised if loss.supervised is None or recipe.objective == "kto" else loss.supervised
+    return narrowed(loss, ResolvedLoss, beta=loss.beta or usual.beta, supervised=supervised)
 
 
 def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
@@ -136,7 +154,8 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
 
 def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
-    training, rules, regimen = recipe.training, recipe.edition, recipe.edition.regimens[kind]
+    training, rules = recipe.training, recipe.edition
+    regimen = FOR_FEEDBACK if data.feedback else rules.regimens[kind]
     batch_size, steps, epochs = training.batch_size or _batch_size(per_epoch, rules), training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
@@ -148,6 +167,7 @@ def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | Non
         recipe,
         ResolvedRecipe,
         data=data,
+        loss=_loss(recipe),
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
         training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise),
         optimizer=_optimizer(recipe, regimen, width),

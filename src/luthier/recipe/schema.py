@@ -36,6 +36,10 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _in_lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 def _null_as_empty(value: Any) -> Any:
     return {} if value is None else value
 
@@ -171,7 +175,7 @@ class Data(Section):
     prompt: Name | None = None
     """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
     answer: Name | None = None
-    """The answer column."""
+    """The answer column. For pairs also two, separated by a comma: the chosen, then the rejected."""
     detection: Annotated[Literal["values", "names"], Fact.FIXED] = "values"
     """`values` checks each guess about a file against its values. `names` guesses as with `defaults: 1`."""
     header: bool | None = None
@@ -341,13 +345,30 @@ class Teacher(Section):
         return f"{short_path(self.name)}, {divergence}, alpha {self.alpha:g}, temperature {self.temperature:g}"
 
 
+class Loss(Section):
+    beta: Positive | None = None
+    """The scale of rewards. With a reference, a higher one keeps the model nearer to it. Default: 0.1; 2 for SimPO."""
+    variant: Literal["sigmoid", "ipo"] = "sigmoid"
+    """For DPO: its own loss, or IPO's, which stops at a finite margin."""
+    label_smoothing: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
+    """For DPO and SimPO: the share of pairs that are taken to be judged the wrong way round."""
+    supervised: Annotated[Number, Field(ge=0)] | None = None
+    """For pairs: the weight of the chosen answers' cross-entropy. Default: 1 for ORPO, else 0."""
+    margin: Annotated[Number, Field(ge=0)] = 0.5
+    """For SimPO: the margin to reach."""
+    good_weight: Positive = 1.0
+    """For KTO: the weight of a good answer."""
+    bad_weight: Positive = 1.0
+    """For KTO: the weight of a bad answer."""
+
+
 class Training(Section):
     epochs: Positive | None = None
     """Passes over the data. May be a fraction."""
     steps: Count | None = None
     """Optimizer steps, in place of `epochs`."""
     batch_size: Count | None = None
-    """Examples per optimizer step, over all devices."""
+    """Examples, or pairs, per optimizer step, over all devices."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """Fixes the hold-out, the data order, the adapter's start and dropout."""
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
@@ -507,8 +528,11 @@ class Recipe(Section):
     """The edition of the defaults for all that is left unset. A recipe with `version` and without this has 1."""
     model: Annotated[BaseModelSpec, Fact.WHOLE_RUN] = BaseModelSpec()
     data: Data = Data()
-    objective: Annotated[Literal["sft"], Fact.FIXED] = "sft"
+    objective: Annotated[Literal["sft", "dpo", "kto", "orpo", "simpo"], BeforeValidator(_in_lower_case), Fact.FIXED] = (
+        "sft"
+    )
     """What is minimised. With a `teacher`, `sft` is distillation."""
+    loss: Annotated[Loss, Fact.FIXED] = Loss()
     method: Annotated[Literal["lora", "qlora", "full"], Fact.FIXED] = "lora"
     """Train an adapter, an adapter on quantized weights, or every weight."""
     lora: Annotated[Lora, Fact.FIXED] = Lora()

@@ -19,6 +19,19 @@ class Preview(TypedDict):
     trained: str
     spans: list[PreviewSpan]
     held_out: NotRequired[bool]
+    side: NotRequired[str]
+    """Of feedback: chosen, rejected, good or bad."""
+
+
+class FeedbackSummary(TypedDict):
+    pairs: int
+    good: int
+    bad: int
+    """These two count single answers."""
+    repeated: int
+    contradictory: int
+    chosen_is_longer: float | None
+    """A share of the pairs, in which equal lengths count half."""
 
 
 class DataSummary(TypedDict):
@@ -41,6 +54,7 @@ class DataSummary(TypedDict):
     prefix_saving: float
     warnings: list[str]
     preview: list[Preview]
+    feedback: NotRequired[FeedbackSummary]
 
 
 class HardwareSummary(TypedDict, total=False):
@@ -69,6 +83,8 @@ class PlanSummary(DataSummary, HardwareSummary):
     epochs: float | None
     batch_size: int
     lr: float
+    objective: NotRequired[str]
+    beta: NotRequired[float]
     lora_plus: NotRequired[float]
     prompt_noise: NotRequired[float]
     order: str

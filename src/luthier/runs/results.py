@@ -48,7 +48,7 @@ class Mistakes(TypedDict, total=False):
     worst: list[WorstExample]
 
 
-TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens"]
+TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens", "preference"]
 Outcome = Literal["better", "unclear", "worse", "broken"]
 
 
@@ -73,6 +73,11 @@ class TaskScore(TypedDict, total=False):
     per_label: list[LabelScore]
     parses: float
     right_name: float
+    # Of preferences. Each list has the figure before and after.
+    ranked_by: Literal["shift", "likelihood"]
+    chosen_is_likelier: list[float]
+    chosen_probability: list[float]
+    answer_characters: list[float]
 
 
 class Baseline(TypedDict):

@@ -15,12 +15,15 @@ TITLES = {
     "chrf": "chrF",
     "judge": "The share of wins against the expected answer",
     "token_accuracy": "Token accuracy",
+    "preference_accuracy": "Preference accuracy",
 }
 KINDS = {"json": "JSON", "number": "numbers", "tool_calls": "tool calls", "text": "free text", "tokens": "plain tokens"}
 BASELINES = {
     "majority": "the commonest answer",
     "linear": "TF-IDF with a linear model",
     "prompted": "the starting model with a proper prompt",
+    "longer": "picking the longer answer",
+    "shorter": "picking the shorter answer",
 }
 HEADLINES = {
     "better": "The model got better.",
@@ -73,6 +76,13 @@ def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
     details = [f"{title} {task[key]:.1%}" for key, title in DETAILS.items() if key in task and key != task["metric"]]
     lines = [("Also", ", ".join(details))] if details else []
+    if "chosen_probability" in task:
+        lines.append(("Chosen", "{:.1%} to {:.1%} probability a token".format(*task["chosen_probability"])))
+    if task.get("ranked_by") == "shift":
+        change = "{:.1%} to {:.1%} of the pairs".format(*task["chosen_is_likelier"])
+        lines.append(("Ranked", f"by what training made likelier; the chosen answer is likelier outright in {change}"))
+    if "answer_characters" in task:
+        lines.append(("Length", "{:,.0f} to {:,.0f} characters an answer".format(*task["answer_characters"])))
     if kept := assessment.get("retention"):
         lines.append(("Kept", f"{kept['score']:.0%} agreement with the starting model's answers to general prompts"))
     return lines

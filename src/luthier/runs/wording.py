@@ -5,7 +5,7 @@ from typing import Any
 
 from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path
 from luthier.recipe.schema import HELPER_MODELS
-from luthier.runs.plans import Estimate, PlanSummary
+from luthier.runs.plans import Estimate, FeedbackSummary, PlanSummary
 from luthier.runs.results import (
     METRICS,
     SHARES,
@@ -17,18 +17,30 @@ from luthier.runs.results import (
 )
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
+OBJECTIVES = {"dpo": "DPO", "kto": "KTO", "orpo": "ORPO", "simpo": "SimPO"}
 Lines = list[tuple[str, str]]
 Table = tuple[list[str], list[Any]]
+
+
+def _feedback_text(feedback: FeedbackSummary) -> str:
+    parts = [f"{feedback['good']:,} good and {feedback['bad']:,} bad answers"] * bool(
+        feedback["good"] + feedback["bad"]
+    )
+    if (longer := feedback["chosen_is_longer"]) is not None:
+        parts.insert(0, f"{counted(feedback['pairs'], 'pair')}, with the longer answer chosen in {longer:.0%}")
+    return "; ".join([*parts, f"{feedback['contradictory']:,} contradictory"])
 
 
 def _data_lines(plan: PlanSummary) -> Lines:
     rows = f"{plan['rows']:,} read, {sum(plan['dropped'].values()):,} dropped, {plan['truncated']:,} cut"
     tokens = f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained"
     lengths = "per example {min:,} to {max:,}, median {median:,}".format(**plan["lengths"])
+    judged = [("Feedback", _feedback_text(plan["feedback"]))] if "feedback" in plan else []
     return [
         ("Data", ", ".join(map(short_path, dict.fromkeys(plan["data"])))),
         ("Read as", f"{plan['format']} ({' | '.join(plan['columns'])})"),
         ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {plan['held_out']:,} held out"),
+        *judged,
         ("Tokens", f"{tokens}; {lengths}"),
         ("Repeats", f"{counted(plan['duplicates'], 'duplicate')}; sharing prefixes saves {plan['prefix_saving']:.0%}"),
     ]
@@ -48,7 +60,8 @@ def _hardware_lines(plan: PlanSummary) -> Lines:
 def steps_line(plan: PlanSummary) -> tuple[str, str]:
     epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
     order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
-    steps = f"{plan['steps']:,} of {counted(plan['batch_size'], 'example')}{epochs}"
+    unit = "pair" if "feedback" in plan and plan["feedback"]["pairs"] else "example"
+    steps = f"{plan['steps']:,} of {counted(plan['batch_size'], unit)}{epochs}"
     if "minutes" in plan:
         steps = f"as many as fit into {counted(plan['minutes'], 'minute')}, up to {steps}"
     plus = f" (LoRA+ x{plan['lora_plus']:g})" if plan.get("lora_plus", 1) != 1 else ""
@@ -61,6 +74,8 @@ def plan_lines(plan: PlanSummary) -> Lines:
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
+    if "beta" in plan:
+        helpers.append(("Learning", f"{OBJECTIVES[plan['objective']]}, beta {plan['beta']:g}"))
     hardware = _hardware_lines(plan) if "device" in plan else []
     return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan)]
 

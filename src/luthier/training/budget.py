@@ -13,7 +13,7 @@ from luthier.runs.run import Run
 from luthier.training.examining import Effort
 from luthier.training.identity import identify
 from luthier.training.learner import Learner
-from luthier.training.pacing import noise_discount, seconds_per_step
+from luthier.training.pacing import mean_step_share, seconds_per_step
 from luthier.training.plan import Plan
 from luthier.training.rough_time import step_flops
 from luthier.training.stage import Stage
@@ -135,7 +135,7 @@ def fit_to_budget(stage: Stage, learner: Learner, plans: Sequence[Plan], budget:
     first, effort, pace = stage.plan, budget.effort, budget.time_steps(stage, learner)
     paces = [pace, *(pace * step_flops(plan) / step_flops(first) for plan in plans[1:])]
     left = budget.left_for_steps(stage, len(plans))
-    paces = [each * noise_discount(plan, left / len(plans) / each) for plan, each in zip(plans, paces, strict=True)]
+    paces = [each * mean_step_share(plan, left / len(plans) / each) for plan, each in zip(plans, paces, strict=True)]
     notices: list[str | None] = [*thin_evaluations(plans, effort.evaluation, left)]
     steps = fitted_steps(plans, paces, effort.evaluation, left)
     spare = left - sum(count * seconds for count, seconds in zip(steps, paces, strict=True))

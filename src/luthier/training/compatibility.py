@@ -5,13 +5,33 @@ from collections.abc import Iterator
 import torch
 
 from luthier.errors import InputError, require
-from luthier.recipe.schema import Galore, Lora, Optimizer, Quantization, Recipe, Runtime
+from luthier.recipe.schema import Galore, Lora, Loss, Optimizer, Quantization, Recipe, Runtime
 from luthier.weights.blueprint import Blueprint
+
+LOSS_KEYS = {
+    "dpo": ("beta", "variant", "label_smoothing", "supervised"),
+    "kto": ("beta", "good_weight", "bad_weight"),
+    "orpo": ("beta", "supervised"),
+    "simpo": ("beta", "label_smoothing", "supervised", "margin"),
+}
+
+
+def _idle_loss_settings(recipe: Recipe) -> list[str]:
+    given = {key for key, value in recipe.loss if value not in (getattr(Loss(), key), 0)}
+    name, used = str(recipe.objective), set(LOSS_KEYS.get(recipe.objective, ()))
+    if (name, recipe.loss.variant) == ("dpo", "ipo"):
+        name, used = "dpo with the variant ipo", used - {"label_smoothing"}
+    return [f"loss.{key} has no effect, since the objective is {name}." for key in sorted(given - used)]
 
 
 def idle_settings(recipe: Recipe) -> list[str]:
     """A notice for each setting that has no effect."""
-    optimizer, lora, quantization, notices = recipe.optimizer, recipe.lora, recipe.quantization, []
+    optimizer, lora, quantization, notices = (
+        recipe.optimizer,
+        recipe.lora,
+        recipe.quantization,
+        _idle_loss_settings(recipe),
+    )
     if recipe.method == "full" and lora not in (Lora(), Lora(alpha=2 * lora.rank)):
         notices.append("The LoRA settings have no effect, since the method is full.")
     if recipe.method == "full" and optimizer.lora_plus not in (None, 1):

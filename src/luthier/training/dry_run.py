@@ -14,7 +14,7 @@ from luthier.sequences.group import examples_of
 from luthier.sequences.packs import tree_size
 from luthier.training.budget import fitted_steps, larger_model_notice, thin_evaluations
 from luthier.training.learner import Learner
-from luthier.training.pacing import noise_discount, seconds_per_step
+from luthier.training.pacing import mean_step_share, seconds_per_step
 from luthier.training.plan import Plan
 from luthier.training.replay import prepare_replay
 from luthier.training.session import first_start
@@ -49,7 +49,7 @@ def _fit(plans: Sequence[Plan], paces: Sequence[Pace], minutes: float, run: Run)
     evaluation, per_step = paces[-1].evaluation_seconds, [pace.step_seconds for pace in paces]
     around = START_SECONDS * len(plans) + min(VERDICT_EVALUATIONS * evaluation, 20 * minutes)
     share = (60 * minutes - around) / len(plans)
-    per_step = [each * noise_discount(plan, share / each) for plan, each in zip(plans, per_step, strict=True)]
+    per_step = [each * mean_step_share(plan, share / each) for plan, each in zip(plans, per_step, strict=True)]
     needed = sum(plan.steps * seconds for plan, seconds in zip(plans, per_step, strict=True)) / 2 + around
     if notice := larger_model_notice(plans[0], needed):
         run.notify(notice)

@@ -1,12 +1,14 @@
 """What the model is asked before and after training, for the verdict."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from luthier.evaluation.exam import Exam, Extent, precedents_of, set_exam
+from luthier.evaluation.exam import Exam, Extent, Precedent, precedents_of, set_exam
 from luthier.evaluation.mistakes import Analysis, label_set
+from luthier.evaluation.preference import set_preference_exam
 from luthier.evaluation.run_answers import keep, kept_exam
 from luthier.evaluation.samples import answer_samples, spread
 from luthier.evaluation.sitting import Examiner
@@ -38,16 +40,28 @@ class Effort(NamedTuple):
 
 
 def _sample_answers(learner: Learner, plan: Plan) -> list[SampleAnswer]:
-    return answer_samples(learner.model, plan.prompting, spread(plan.corpus.held_out, plan.recipe.eval.samples))
+    held_out = plan.corpus.held_out
+    good = [group for group in held_out if group.are_good[0]] if plan.corpus.feedback else held_out
+    return answer_samples(learner.model, plan.prompting, spread(good, plan.recipe.eval.samples))
 
 
-def _exam(plan: Plan, extent: Extent) -> Exam:
-    corpus, vocabulary = plan.corpus, plan.blueprint.vocabulary
+def _precedents(plan: Plan) -> list[Precedent]:
+    corpus = plan.corpus
     trained = np.flatnonzero(~corpus.held_in_file_order)
     most = MOST_LABELLED_PRECEDENTS if plan.prompting.answers and plan.prompting.answers.labels else MOST_PRECEDENTS
     chosen = np.sort(np.random.default_rng(0).permutation(trained)[:most]).tolist()
-    precedents = precedents_of((corpus.in_file_order[at].examples[0] for at in chosen), plan.prompting, vocabulary)
-    return set_exam(examples_of(corpus.held_out), precedents, plan.prompting, vocabulary, extent)
+    groups = (corpus.in_file_order[at] for at in chosen)
+    examples = (group.examples[0] for group in groups if not corpus.feedback or group.are_good[0])
+    return precedents_of(examples, plan.prompting, plan.blueprint.vocabulary)
+
+
+def _exam(plans: Sequence[Plan], extent: Extent) -> Exam:
+    plan = plans[-1]
+    held_out, vocabulary, by_shift = plan.corpus.held_out, plan.blueprint.vocabulary, plan.objective.has_reference
+    if not plan.corpus.feedback:
+        return set_exam(examples_of(held_out), _precedents(plan), plan.prompting, vocabulary, extent)
+    precedents = [precedent for each in plans for precedent in _precedents(each)]
+    return set_preference_exam(list(held_out), precedents, plan.prompting, vocabulary, extent, by_shift=by_shift)
 
 
 def _extent(plan: Plan, evaluation_seconds: float) -> Extent:
@@ -63,14 +77,18 @@ def _verdict_seconds(exam: Exam, answering_seconds: float) -> float:
     return TUNED_ANSWERING_SHARE.get(exam.kind, 0.5) * answering_seconds + baselines
 
 
-def record_beginning(stage: Stage, learner: Learner, last: Plan) -> Effort:
-    """Record the run's "before": the first model on the last stage's held-out data, so that "after" is comparable."""
+def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan]) -> Effort:
+    """Record the run's "before": the first model on the last stage's held-out data, so that "after" is comparable.
+
+    Feedback is judged against the model that its own stage began with, which is what it moves away from.
+    """
+    last = plans[-1]
     scores, run, held_out, began = None, stage.run, last.corpus.held_out, time.perf_counter()
     if stage.plan.corpus.held_out:
         run.begin_phase("Evaluating before training")
         scores = evaluate(stage, learner)
-    if stage.number > 1:
-        return Effort()
+    if stage.plan is not last if last.corpus.feedback else stage.number > 1:
+        return Effort(stage.world.largest([time.perf_counter() - began])[0])
     if last is not stage.plan:
         began = time.perf_counter()
         scores = score_tokens(learner.model, learner.accumulator.packer, held_out) if held_out else None
@@ -79,7 +97,7 @@ def record_beginning(stage: Stage, learner: Learner, last: Plan) -> Effort:
         return Effort()
     (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
     run.begin_phase("Answering before training")
-    keep(run, "exam", exam := _exam(last, _extent(last, evaluation_seconds)))
+    keep(run, "exam", exam := _exam(plans, _extent(last, evaluation_seconds)))
     began = time.perf_counter()
     keep(run, "start", Examiner(learner.model, last.prompting).sit(exam, scores, is_start=True))
     answers = [each["answer"] for each in _sample_answers(learner, last)]
@@ -96,6 +114,8 @@ def with_analysis(stage: Stage, outcome: StageOutcome, learner: Learner, scores:
         keep(stage.run, "end", sitting := Examiner(learner.model, prompting).sit(exam, scores, is_start=False))
         answers = exam.labels_answered(sitting.answers)
     samples = _sample_answers(learner, plan)
+    if plan.corpus.feedback:
+        return {**outcome, "samples": samples}
     labels = label_set(spread(plan.corpus.in_file_order, LABELS_SOUGHT_IN), prompting, plan.blueprint.vocabulary)
     mistakes = Analysis(learner.model, prompting, examples_of(plan.corpus.held_out), scores).mistakes(labels, answers)
     return {**outcome, "samples": samples, "known_labels": labels, **mistakes}

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from luthier.data.corpus.saved_examples import save_examples
+from luthier.data.corpus.saved_examples import save_groups
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.exports.exporting import check_planned_exports
@@ -22,7 +22,6 @@ from luthier.runs.plans import Estimate
 from luthier.runs.queue import join_queue, wait_for_turn
 from luthier.runs.results import Record
 from luthier.runs.run import Listener, Run
-from luthier.sequences.group import examples_of
 from luthier.training.dry_run import time_steps
 from luthier.training.identity import identify, provenance, require_unchanged
 from luthier.training.plan import Plan, plan_training
@@ -48,7 +47,7 @@ class Launch(NamedTuple):
 
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
     if world.leads and not run.held_out_path.exists():
-        save_examples(run.held_out_path, examples_of(plans[-1].corpus.held_out))
+        save_groups(run.held_out_path, plans[-1].corpus.held_out)
     if lock is not None and how.detach:
         if how.queue:
             join_queue(run)

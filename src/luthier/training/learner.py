@@ -1,8 +1,9 @@
 """A stage's model, objective and optimizer, and their trip to disk and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -48,16 +49,26 @@ class Learner:
         recipe = plan.recipe
         self.prompting = plan.prompting
         # First, so that a model that the objective needs only beforehand has left memory when this one comes.
-        objective = plan.objective.load(stage.context())
+        objective = plan.objective.load(stage.context(start, is_resumed=checkpoint is not None))
         run.begin_phase("Loading the model")
+        self._stage, self._start = stage, start
         start = Start(checkpoint) if checkpoint and recipe.method == "full" else start
         self.model, notices = build_model(recipe, plan.blueprint, self.world, start, plan.corpus.used_tokens.tolist())
-        for notice in notices + choose_fast_paths(self.model, plan.corpus.longest):
+        for notice in notices + objective.adjust(self.model) + choose_fast_paths(self.model, plan.corpus.longest):
             run.notify(notice)
         self.accumulator = Accumulator(self.model, objective, objective.packer(self.model), run.notify)
         self.updater = Updater(self.model.train(), recipe.optimizer)
         if checkpoint:
             self._restore(checkpoint)
+        elif recipe.minutes or stage.is_dry_run:  # How many steps will come is not known yet.
+            self.study(chain(plan.corpus.held_out, *plan.sampled_steps))
+        else:
+            self.study()
+
+    def study(self, groups: Iterable[Group] | None = None) -> None:
+        """Show the objective these groups, or all that are to come, while the model is untrained."""
+        upcoming = self._stage.context(self._start).groups_to_come() if groups is None else groups
+        self.accumulator.objective.study(self.model, upcoming)
 
     def reset_optimizer(self) -> None:
         del self.updater  # Its state goes before the next one's comes.

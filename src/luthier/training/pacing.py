@@ -37,9 +37,12 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
     return median(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
 
 
-def noise_discount(plan: Plan, affordable_steps: float) -> float:
-    """The mean step as a share of a timed one: those after the first epoch lose tokens to prompt noise."""
-    steps, sampled = min(plan.steps, affordable_steps), plan.sampled_steps
+def mean_step_share(plan: Plan, affordable_steps: float) -> float:
+    """The mean step as a share of a timed one. The first epoch's are also studied, and later ones are thinned."""
+    steps, sampled = max(1.0, min(plan.steps, affordable_steps)), plan.sampled_steps
+    if share := plan.objective.study_share:
+        unstudied = min(steps, plan.first_epoch_steps or steps) - len(sampled)
+        return 1 + share * max(0, unstudied) / steps
     if steps <= plan.first_epoch_steps:
         return 1.0
     thinned = with_noise(plan, ((groups, Cursor()) for groups in sampled), plan.first_epoch_steps)

@@ -1,7 +1,7 @@
 """Everything that is decided, and every refusal that is made, before weights load."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -99,6 +99,8 @@ class DataPlan:
             "prompt_noise": recipe.training.prompt_noise if self.steps > self.first_epoch_steps else 0.0,
             "order": recipe.data.order,
         }
+        if recipe.data.feedback and recipe.loss.beta:
+            summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
         if recipe.minutes:
             summary["minutes"] = recipe.minutes
         return cast(PlanSummary, summary | {key: each and each.summary for key, each in recipe.helper_models.items()})
@@ -115,14 +117,18 @@ class Plan(DataPlan):
         return {**super().describe(rows), **self.hardware}
 
 
-def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> DataPlan:
+def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group] = ()) -> DataPlan:
     require_timeable(asked)
     notices, blueprint = compatibility.idle_settings(asked), blueprint.with_chat_template(asked.data.chat_template)
     asked = compatibility.with_stored_quantization(asked, blueprint, notices)
     asked = with_hub_commits(asked.replace(model=blueprint.spec.replace(revision=blueprint.revision)))
     kind = objective_of(asked)
-    data = with_lengths(asked.data, blueprint, notices).replace(group_size=kind.group_size)
-    corpus = prepare_corpus(asked, data, blueprint.vocabulary, progress)
+    if kind.feedback and asked.data.train_on == "all":
+        raise InputError(
+            "--train-on all", "does not go with feedback on answers.", "Leave it out.", key="data.train_on"
+        )
+    data = kind.reading(with_lengths(asked.data, blueprint, notices))
+    corpus = prepare_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
     prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
@@ -143,7 +149,9 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress) -> Data
     if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
         cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")
-    if recipe.eval.metric and not corpus.held_out:
+    if recipe.eval.metric and corpus.feedback:
+        notices.append("--metric has no effect, since the verdict on feedback is preference accuracy.")
+    elif recipe.eval.metric and not corpus.held_out:
         notices.append("--metric has no effect, since nothing is held out.")
     return plan
 
@@ -153,7 +161,12 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
     progress("Reading the tokenizer")
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
         blueprint = read_blueprint(recipe.model)
-    plans = [_plan_stage(stage, blueprint, progress) for stage in split_stages(recipe)]
+    *earlier, last = split_stages(recipe)
+    if objective_of(last).feedback:  # An earlier stage would otherwise learn the chosen answers of the verdict.
+        final = _plan_stage(last, blueprint, progress)
+        plans = [*(_plan_stage(stage, blueprint, progress, final.corpus.held_out) for stage in earlier), final]
+    else:
+        plans = [_plan_stage(stage, blueprint, progress) for stage in (*earlier, last)]
     plans[0].notices += recipe.notes
     if blueprint.is_offline:
         name = blueprint.spec.name

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from luthier.data.corpus.feed import Cursor
-from luthier.data.corpus.saved_examples import load_examples, save_examples
+from luthier.data.corpus.saved_examples import load_groups, save_groups
 from luthier.evaluation.sitting import Examiner
 from luthier.sequences.example import Example
-from luthier.sequences.group import Group
+from luthier.sequences.group import Group, examples_of, singly
 from luthier.training.learner import Learner
 from luthier.training.stage import Stage
 
@@ -34,7 +34,7 @@ def prepare_replay(stage: Stage, learner: Learner) -> None:
         if job.tokens:
             examples.append(Example(np.array(job.prompt + job.tokens, np.int32), weights))
     if stage.world.leads:
-        save_examples(_path(stage), examples)
+        save_groups(_path(stage), singly(examples))
     stage.world.wait()
 
 
@@ -44,7 +44,10 @@ def with_replay(stage: Stage, steps: Steps, first_step: int) -> Steps:
     if not training.replay:
         yield from steps
         return
-    examples, per_step = load_examples(_path(stage)), training.batch_size * training.replay / (1 - training.replay)
+    examples, per_step = (
+        examples_of(load_groups(_path(stage))),
+        training.batch_size * training.replay / (1 - training.replay),
+    )
     order = np.random.default_rng(0).permutation(len(examples))
     for number, (groups, cursor) in zip(count(first_step), steps):
         weight = float(np.mean([group.examples[0].weights.sum() for group in groups]))

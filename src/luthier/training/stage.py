@@ -8,6 +8,7 @@ from luthier.runs.events import PlanEvent, Position
 from luthier.runs.run import Run
 from luthier.runs.stopping import Signals, Stopped
 from luthier.training.plan import Plan
+from luthier.weights.loading import Start
 
 
 @dataclass
@@ -37,6 +38,6 @@ class Stage:
         if self.can_stop and (signal or is_asked_to_stop):
             raise Stopped(int(signal) or None)
 
-    def context(self) -> StageContext:
-        recipe, runtime, corpus = self.plan.recipe, self.plan.runtime, self.plan.corpus
-        return StageContext(recipe, runtime, corpus, self.world, self.run, self.check_stop, self.is_dry_run)
+    def context(self, start: Start, *, is_resumed: bool = False) -> StageContext:
+        plan, beginning = self.plan, (self.plan.blueprint, start, is_resumed, self.is_dry_run)
+        return StageContext(plan.recipe, plan.runtime, plan.corpus, self.world, self.run, self.check_stop, *beginning)

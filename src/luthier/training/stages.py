@@ -93,7 +93,7 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
         run.log({"event": "resume", **stage.position(learner.state.step)})
     if checkpoint is None:
         stage.check_stop()
-        effort = record_beginning(stage, learner, plans[-1])
+        effort = record_beginning(stage, learner, plans)
         prepare_replay(stage, learner)
         if stage.plan.recipe.minutes:
             budget = budget_of(stage, effort, loading_seconds)
@@ -102,6 +102,7 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
 
                 budget = search_settings(stage, learner, budget)
             fit_to_budget(stage, learner, plans, budget)
+            learner.study()
     stage.check_stop()
     release_freed_memory()  # Steps and answers need blocks of different sizes, and neither would reuse the other's.
     run_steps(stage, learner)

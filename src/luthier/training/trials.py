@@ -36,6 +36,7 @@ class Trials:
             cause = "The rows are so alike that none can be set aside to choose the settings."
             raise InputError(cause=cause, fix="Use luthier train.", key="search")
         self.corpus = replace(corpus, feed=feed, per_epoch=sum(feed.counts))
+        learner.study(corpus.in_file_order)
         self._start = {name: each.detach().to("cpu", copy=True) for name, each in learner.model.trainable().items()}
 
     @property

@@ -11,11 +11,12 @@ import numpy as np
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
-from luthier.data.samples import Conversation, Document, MarkedText, Sample, Span, TokenRow
+from luthier.data.samples import Conversation, Document, Feedback, MarkedText, Sample, Span, TokenRow
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
 from luthier.sequences.example import Example
+from luthier.sequences.group import Group
 from luthier.sequences.packs import shared_length
 
 
@@ -24,6 +25,9 @@ class Kind(IntEnum):
     TEXT = 1
     """Plain text from its beginning, which may follow other text in a block."""
     TEXT_CONTINUED = 2
+    GOOD = 3
+    BAD = 4
+    """These two are feedback. A pair counts as a row of its own, which its good side starts."""
 
 
 class Parsed(NamedTuple):
@@ -37,6 +41,12 @@ class Encoded(NamedTuple):
     kind: Kind
     starts_row: bool
     sort_key: Any
+    prompt: str | None = None
+    """Of feedback, as text: its last token may differ by answer."""
+
+
+def group_of(examples: Iterable[Example], kinds: Iterable[int]) -> Group:
+    return Group(tuple(examples), are_good=tuple(kind == Kind.GOOD for kind in kinds if kind >= Kind.GOOD))
 
 
 def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
@@ -112,6 +122,7 @@ class Encoder:
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
             whole_pair = everything and sample.context
             return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
+        assert not isinstance(sample, Feedback), "its sides are rendered one by one"
         self._note_control_tokens([sample.text.rstrip().removesuffix(vocabulary.end_text)], tally)
         end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
         if isinstance(sample, Document):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luthier.data.rows import Tally
+from luthier.runs.plans import FeedbackSummary
 from luthier.sequences.group import Group
 
 
@@ -48,3 +49,4 @@ class Corpus:
     tally: Tally
     fingerprint: str
     is_stream: bool
+    feedback: FeedbackSummary | None = None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -12,13 +13,15 @@ from luthier.data.corpus.encoding import Parsed, reject
 from luthier.data.readers.any_file import read_rows
 from luthier.data.readers.data_file import DataFile
 from luthier.data.rows import BadRow, Drop, Row, ShownCell, Tally
-from luthier.data.samples import Conversation, TokenRow
+from luthier.data.samples import Conversation, Feedback, Sample, TokenRow
 from luthier.data.shapes import nested, threads
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.shapes.detection import announce, recognise
+from luthier.data.shapes.feedback import gathered_by_prompt, recognise_feedback
 from luthier.data.shapes.names import named_columns
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
 from luthier.data.sources.slices import sliced
+from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
 
 EVIDENCE_ROWS = 200
@@ -39,6 +42,16 @@ class Reading:
     vocabulary: Vocabulary
     read_rows: Callable[[DataFile, Data, Tally], Iterator[Row]] = read_rows
     recognise: Callable[[Evidence], Shape] = recognise
+    regroup: Callable[[Evidence, Iterable[Row]], Iterator[Row] | None] = lambda *_: None
+    """Makes other rows of a file's, if it has to."""
+
+    @classmethod
+    def to_train(cls, settings: ResolvedData, vocabulary: Vocabulary) -> "Reading":
+        if settings.feedback is None:
+            return cls(settings, vocabulary)
+        takes_thumbs = settings.feedback == "thumbs"
+        regroup = partial(gathered_by_prompt, takes_thumbs=takes_thumbs)
+        return cls(settings, vocabulary, read_rows, partial(recognise_feedback, takes_thumbs=takes_thumbs), regroup)
 
     def rows(self, file: DataFile, tally: Tally) -> Iterator[Row]:
         return with_columns_asked_for(self.read_rows(file, self.settings, tally), file.name, self.settings, tally)
@@ -101,6 +114,9 @@ def _one_example_a_row(
     if may_be_messages and (table := threads.find_message_table(reading.evidence(file, top))):
         tally.warn(f"{file.name} has one message a row. They are joined by {table.parent or table.identity}.")
         rows = threads.as_conversations(chain(top, rows), table)
+    elif top and (gathered := reading.regroup(reading.evidence(file, top), chain(top, rows))):
+        tally.warn(f"{file.name} has one answer a row. Those to one prompt are joined, and count as one row.")
+        rows = gathered
     elif columns := _lists_to_unnest(file, top, reading):
         tally.warn(f"{file.name}: each of the {' of the '.join(reversed(columns))} is a row.")
         rows = chain(top, rows)
@@ -192,13 +208,12 @@ def parse(files: Sequence[DataFile], reading: Reading, tally: Tally) -> Iterator
     return filter(None, islice(parsed, reading.settings.limit))
 
 
-def _size(row: Parsed) -> int:
-    return sum(
-        sum(len(turn.content) for turn in sample.turns)
-        if isinstance(sample, Conversation)
-        else len(sample.tokens if isinstance(sample, TokenRow) else sample.text)
-        for sample in row.samples
-    )
+def _size(sample: Sample) -> int:
+    if isinstance(sample, Feedback):
+        return sum(map(_size, sample.sides))
+    if isinstance(sample, Conversation):
+        return sum(len(turn.content) for turn in sample.turns)
+    return len(sample.tokens if isinstance(sample, TokenRow) else sample.text)
 
 
 def batches(rows: Iterable[Parsed]) -> Iterator[list[Parsed]]:
@@ -206,7 +221,7 @@ def batches(rows: Iterable[Parsed]) -> Iterator[list[Parsed]]:
     size = 0
     for row in rows:
         batch.append(row)
-        size += _size(row)
+        size += sum(map(_size, row.samples))
         if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

@@ -1,19 +1,22 @@
 """From a recipe's data settings to training and held-out examples."""
 
 import math
+from collections.abc import Sequence
 from itertools import chain, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.contradictions import report_contradictions
 from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.feedback_summary import summarize_feedback
 from luthier.data.corpus.holdout import choose_held_out
-from luthier.data.corpus.store import INDEX, index_entry
+from luthier.data.corpus.store import INDEX, index_entry, prompt_hash
 from luthier.data.corpus.stored import Selection, Settings, StoredFeed, Stores, require_examples
 from luthier.data.corpus.streamed import StreamFeed
 from luthier.data.rows import Tally
-from luthier.display import Progress
+from luthier.display import Progress, counted
 from luthier.errors import InputError, blaming
 from luthier.recipe.resolved import ResolvedData, rows_to_hold_out
 from luthier.recipe.schema import Recipe, Source
@@ -61,7 +64,16 @@ def _too_many(wanted: int, rows: int) -> InputError:
     return InputError(cause=cause, fix="Lower it.", key="eval.rows")
 
 
-def _stored(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Corpus:
+def _with_prompts_of(groups: Sequence[Group], index: NDArray[np.void]) -> NDArray[np.bool_]:
+    prompts = np.array(list(map(prompt_hash, examples_of(groups))), index["prompt"].dtype)
+    if isinstance(groups, Selection):  # Feedback knows a prompt by its text.
+        prompts = np.append(prompts, groups.stores.index["prompt"][groups.positions])
+    return np.isin(index["prompt"], prompts)
+
+
+def _stored(
+    recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group]
+) -> Corpus:
     stores = Stores(settings, vocabulary, progress)
     index, tally = stores.index, stores.tally
     held_out = _given_held_out(recipe, settings, vocabulary, progress, tally)
@@ -75,10 +87,20 @@ def _stored(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, prog
         held = held.reshape(-1, settings.group_size).all(1).repeat(settings.group_size)
         if not held.any():
             tally.warn(NO_HOLD_OUT)
+        elif recipe.eval.rows and settings.feedback:
+            if (count := index["starts_row"][held].sum()) != wanted:
+                tally.warn(f"{count} rows are held out, not {wanted}, so that each prompt stays on one side.")
         elif recipe.eval.rows and held.sum() < wanted:
             tally.warn(f"{held.sum()} rows are held out, not {wanted}, so that duplicates stay on one side.")
     held_out = held_out or Selection(stores, np.flatnonzero(held))
+    spared = _with_prompts_of(kept_back, index) & ~held
+    spared = spared.reshape(-1, settings.group_size).any(1).repeat(settings.group_size)
+    if spared.any() and not (held | spared).all():
+        count = counted(int(index["starts_row"][spared].sum()), "row")
+        tally.warn(f"This stage leaves out {count}, whose prompts the last stage holds out.")
+        held |= spared
     held_index = held_out.stores.index[held_out.positions]
+    held_index = held_index[held_out.starts] if settings.feedback else held_index
     overlap = int(np.isin(held_index["prompt"], index["prompt"][~held]).sum())
     if overlap:
         tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
@@ -86,6 +108,7 @@ def _stored(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, prog
     feed.report_mix(tally)
     report_contradictions(stores.index, stores.example, vocabulary, tally)
     whole = Selection(stores, np.arange(len(index)), as_blocks=True)
+    feedback = summarize_feedback(index, tally) if settings.feedback else None
     return Corpus(
         feed=feed,
         per_epoch=sum(feed.counts),
@@ -95,12 +118,13 @@ def _stored(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, prog
         lengths=whole.lengths,
         longest=int(max(part.lengths.max(initial=0) for part in (*feed.parts, held_out))),
         trained_tokens=whole.trained_tokens,
-        duplicates=len(index) - len(np.unique(index["content"])),
+        duplicates=feedback["repeated"] if feedback else len(index) - len(np.unique(index["content"])),
         overlap=overlap,
         used_tokens=np.unique(np.concatenate([store.used_tokens for store in stores.stores])),
         tally=tally,
         fingerprint=digest([stores.fingerprint(), held_out.stores.fingerprint()]),
         is_stream=False,
+        feedback=feedback,
     )
 
 
@@ -122,12 +146,12 @@ def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, pr
             tally.warn(NO_HOLD_OUT)
     # The schedule needs the number of steps, so without one the stream is read once to count it.
     feed.counted = recipe.training.steps is None
-    lengths, trained = [], 0
+    lengths, trained, per_epoch = [], 0, -len(first_rows)
     for block in chain([first_rows], islice(feed.blocks(tally), None if feed.counted else 1)):
         lengths.append(np.array(list(map(len, examples_of(block))), np.int32))
+        per_epoch += len(block)
         trained += sum(len(example.trained) for example in examples_of(block))
         progress(f"Counting the stream (--steps skips this): {tally.rows:,} rows")
-    per_epoch = sum(map(len, lengths[1:])) // settings.group_size
     if not per_epoch and first_rows:
         raise _too_many(feed.held_out_rows, tally.rows)
     require_examples(per_epoch, settings, tally)
@@ -135,6 +159,7 @@ def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, pr
         tally.warn(f"The counts cover only the first {tally.rows:,} rows of the stream.")
     index = np.array([index_entry(item) for item in top], INDEX)
     report_contradictions(index, lambda position: top[position].example, vocabulary, tally)
+    feedback = summarize_feedback(index, tally) if settings.feedback else None
     all_lengths = np.concatenate(lengths)
     is_text = all(name == "text" for name, _ in tally.shapes)
     shown = feed.as_groups(top)
@@ -148,7 +173,9 @@ def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, pr
         lengths=all_lengths,
         longest=int(max(bound, all_lengths.max(), given.lengths.max() if given else 0)),
         trained_tokens=trained,
-        duplicates=len(top) - len({item.example.tokens.tobytes() for item in top}),
+        duplicates=feedback["repeated"]
+        if feedback
+        else len(top) - len({item.example.tokens.tobytes() for item in top}),
         overlap=len(
             {example.tokens.tobytes() for example in examples_of(given or ())}
             & {i.example.tokens.tobytes() for i in top}
@@ -159,10 +186,16 @@ def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, pr
         tally=tally,
         fingerprint=digest([feed.fingerprint(), given and given.stores.fingerprint()]),
         is_stream=True,
+        feedback=feedback,
     )
 
 
-def prepare_corpus(recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Corpus:
+def prepare_corpus(
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group] = ()
+) -> Corpus:
+    """Rows with the prompts of `kept_back` are not trained on, unless they are streamed or there are no others."""
     settings = with_sources(data, data.sources, data.split)
     with blaming("data.sources"):
-        return (_streamed if settings.stream else _stored)(recipe, settings, vocabulary, progress)
+        if settings.stream:
+            return _streamed(recipe, settings, vocabulary, progress)
+        return _stored(recipe, settings, vocabulary, progress, kept_back)

@@ -11,7 +11,8 @@ import numpy as np
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.encoding import Encoded, Encoder, Kind
+from luthier.data.corpus.encoding import Encoded, Kind
+from luthier.data.corpus.feedback_encoding import encoder_for
 from luthier.data.corpus.parsing import Reading, batches, parse
 from luthier.data.readers.data_file import DataFile
 from luthier.data.rows import Tally
@@ -58,11 +59,15 @@ def content_hash(example: Example) -> int:
     return _hash(example.tokens, example.weights)
 
 
+def prompt_hash(example: Example) -> int:
+    return _hash(example.tokens[: example.last_answer[0]])
+
+
 def index_entry(item: Encoded, offset: int = 0) -> tuple[int, int, int, int, bool, int, int]:
     example = item.example
     content = content_hash(example)
-    start = example.last_answer[0]
-    prompt = _hash(example.tokens[:start]) if item.kind == Kind.ANSWERS and start > 1 else content
+    prompt = prompt_hash(example) if item.kind == Kind.ANSWERS and example.last_answer[0] > 1 else content
+    prompt = prompt if item.prompt is None else _hash(item.prompt.encode())
     return offset, len(example), int(np.count_nonzero(example.weights)), item.kind, item.starts_row, content, prompt
 
 
@@ -96,14 +101,14 @@ class Store:
 def _build(
     folder: Path, files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, progress: Progress
 ) -> None:
-    tally, encoder = Tally(), Encoder(vocabulary, settings)
+    tally, encoder = Tally(), encoder_for(vocabulary, settings)
     offset, count, sort_keys, used = 0, 0, [], np.zeros(vocabulary.size, bool)
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "weights").open("wb") as weights,
         (folder / "index").open("wb") as index,
     ):
-        for batch in batches(parse(files, Reading(settings, vocabulary), tally)):
+        for batch in batches(parse(files, Reading.to_train(settings, vocabulary), tally)):
             entries, batch_tokens = [], [np.empty(0, np.int32)]
             for item in encoder.encode(batch, tally):
                 entries.append(index_entry(item, offset))
@@ -134,6 +139,8 @@ def _key(contents: list[Any], settings: ResolvedData, vocabulary: Vocabulary, *,
         relevant["slice"] = bounds
     if settings.group_size > 1:
         relevant["group_size"] = settings.group_size
+    if settings.feedback:
+        relevant["feedback"] = settings.feedback
     code = FIRST_RELEASE_CODE if as_released else code_digest("data")
     return digest([contents, template, relevant, settings.sort_field, vocabulary.fingerprint, code])
 

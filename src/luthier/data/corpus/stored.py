@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.blocks import block_starts, join
-from luthier.data.corpus.encoding import Kind
+from luthier.data.corpus.encoding import Kind, group_of
 from luthier.data.corpus.feed import Cursor
 from luthier.data.corpus.holdout import choose_held_out
 from luthier.data.corpus.store import INDEX, Store, open_store
@@ -67,6 +67,7 @@ class Stores:
 
     def fingerprint(self) -> str:
         keys = repr([store.sort_keys for store in self.stores]).encode()
+        keys += self.index["kind"].tobytes() if self.settings.feedback else b""
         return hashlib.sha256(self.index["content"].tobytes() + keys).hexdigest()[:32]
 
     def sorted(self, positions: Positions) -> Positions:
@@ -92,6 +93,9 @@ class Selection(Sequence[Group]):
         self.stores, self.positions = stores, positions
         index, settings = stores.index[positions], stores.settings
         self.starts, self.lengths = np.arange(0, len(positions), settings.group_size), index["length"]
+        self.kinds = index["kind"]
+        if settings.feedback:
+            self.starts = np.flatnonzero(index["starts_row"])
         self._joins = as_blocks and settings.group_size == 1 and (index["kind"] == Kind.TEXT).any()
         if self._joins:
             self.starts = np.array(block_starts(index["length"].tolist(), index["kind"].tolist(), settings))
@@ -111,7 +115,9 @@ class Selection(Sequence[Group]):
         at = range(len(self))[at]
         end = self.starts[at + 1] if at + 1 < len(self) else None
         examples = [self.stores.example(position) for position in self.positions[self.starts[at] : end]]
-        return Group((join(examples),) if self._joins else tuple(examples))
+        return (
+            Group((join(examples),)) if self._joins else group_of(examples, self.kinds[self.starts[at] : end].tolist())
+        )
 
 
 class StoredFeed:

@@ -1,6 +1,6 @@
 """Sources that are read while training. Shuffling is within fixed blocks of rows, so a resumed run sees the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice, pairwise
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.blocks import block_starts, join
-from luthier.data.corpus.encoding import Encoded, Encoder, Parsed
+from luthier.data.corpus.encoding import Encoded, Parsed, group_of
 from luthier.data.corpus.feed import Cursor
+from luthier.data.corpus.feedback_encoding import encoder_for
 from luthier.data.corpus.parsing import Reading, batches, parse
 from luthier.data.corpus.store import content_hash
 from luthier.data.corpus.stored import for_source, limit_share, require_examples
@@ -23,13 +24,22 @@ from luthier.storage import digest
 BATCHES_PER_BLOCK = 4
 
 
+def _identity(item: Encoded) -> int | str:
+    """What a trained example must not share with a held-out one."""
+    return content_hash(item.example) if item.prompt is None else item.prompt
+
+
+def _as_group(items: list[Encoded]) -> Group:
+    return group_of((item.example for item in items), (item.kind for item in items))
+
+
 class StreamFeed:
     def __init__(self, settings: ResolvedData, vocabulary: Vocabulary, seed: int, tally: Tally) -> None:
         self.settings, self.vocabulary, self.seed = settings, vocabulary, seed
         self.files = [find_files(source, tally, stream=True) for source in settings.sources]
         self.held_out_rows = 0
         self.counted = False
-        self._held_out_contents: set[int] = set()
+        self._held_out_contents: set[int | str] = set()
         self._first_epoch = Tally()
 
     def fingerprint(self) -> str:
@@ -45,7 +55,7 @@ class StreamFeed:
 
     def _source_rows(self, source: int, limit: int | None, tally: Tally) -> Iterator[Parsed]:
         settings = for_source(self.settings, self.settings.sources[source], limit)
-        return parse(self.files[source], Reading(settings, self.vocabulary), tally)
+        return parse(self.files[source], Reading.to_train(settings, self.vocabulary), tally)
 
     def _joined(self, tally: Tally) -> Iterator[Parsed]:
         for source in range(len(self.files)):
@@ -75,29 +85,28 @@ class StreamFeed:
         return self._mixed(tally) if self.settings.mixed else self._joined(tally)
 
     def encode(self, rows: list[Parsed], tally: Tally) -> list[Encoded]:
-        encoder = Encoder(self.vocabulary, self.settings)
+        encoder = encoder_for(self.vocabulary, self.settings)
         return [item for batch in batches(rows) for item in encoder.encode(batch, tally)]
 
     def hold_out(self, rows: int, tally: Tally) -> list[Group]:
         items = self.encode(list(islice(self.rows(Tally()), rows)), tally)
-        self.held_out_rows, self._held_out_contents = rows, {content_hash(item.example) for item in items}
-        return [Group(tuple(item.example for item in group)) for group in self._grouped(items)]
+        self.held_out_rows, self._held_out_contents = rows, set(map(_identity, items))
+        return list(map(_as_group, self._grouped(items)))
 
     def _grouped(self, items: list[Encoded]) -> list[list[Encoded]]:
-        size = self.settings.group_size
-        return [items[start : start + size] for start in range(0, len(items), size)]
+        starts: Sequence[int] = range(0, len(items), self.settings.group_size)
+        if self.settings.feedback:
+            starts = [at for at, item in enumerate(items) if item.starts_row]
+        return [items[start:end] for start, end in pairwise([*starts, len(items)])]
 
     def without_held_out(self, items: list[Encoded]) -> list[Encoded]:
-        held = self._held_out_contents
-        kept = (
-            group for group in self._grouped(items) if held.isdisjoint(content_hash(item.example) for item in group)
-        )
+        kept = (group for group in self._grouped(items) if self._held_out_contents.isdisjoint(map(_identity, group)))
         return list(chain.from_iterable(kept))
 
     def as_groups(self, items: list[Encoded]) -> list[Group]:
         """The examples in their groups, or with short documents joined."""
-        if self.settings.group_size > 1:
-            return [Group(tuple(item.example for item in group)) for group in self._grouped(items)]
+        if self.settings.group_size > 1 or self.settings.feedback:
+            return list(map(_as_group, self._grouped(items)))
         starts = block_starts((len(item.example) for item in items), (item.kind for item in items), self.settings)
         return singly(
             join([item.example for item in items[start:end]]) for start, end in pairwise([*starts, len(items)])
@@ -105,7 +114,7 @@ class StreamFeed:
 
     def blocks(self, tally: Tally, first: int = 0) -> Iterator[list[Group]]:
         """The training groups of one epoch, block by block. Blocks before `first` are read but not tokenized."""
-        encoder = Encoder(self.vocabulary, self.settings)
+        encoder = encoder_for(self.vocabulary, self.settings)
         pending = batches(islice(self.rows(tally), self.held_out_rows, None))
         for number in count():
             block = list(islice(pending, BATCHES_PER_BLOCK))
@@ -116,8 +125,8 @@ class StreamFeed:
             if number >= first:
                 items = [item for batch in block for item in encoder.encode(batch, tally)]
                 kept = self.without_held_out(items)
-                for _ in range((len(items) - len(kept)) // self.settings.group_size):
-                    tally.drop("repeats a held-out row")
+                for _ in range(len(self._grouped(items)) - len(self._grouped(kept))):
+                    tally.drop("has a held-out row's prompt" if self.settings.feedback else "repeats a held-out row")
                 yield self.as_groups(kept)
 
     def _epoch(self, cursor: Cursor) -> Iterator[tuple[Group, Cursor]]:

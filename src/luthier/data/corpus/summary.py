@@ -32,6 +32,14 @@ def preview(example: Example, vocabulary: Vocabulary) -> Preview:
     }
 
 
+def _previews(group: Group, vocabulary: Vocabulary) -> list[Preview]:
+    previews = [preview(example, vocabulary) for example in group.examples]
+    words = ("rejected", "chosen") if len(previews) == 2 else ("bad", "good")
+    for shown, is_good in zip(previews, group.are_good, strict=False):
+        shown["side"] = words[is_good]
+    return previews
+
+
 def sample_steps(corpus: Corpus, batch_size: int, count: int = STEPS_SAMPLED) -> list[list[Group]]:
     """The first steps of the run; of a stream, steps made of its first rows."""
     if corpus.is_stream:
@@ -44,7 +52,7 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
     tally, lengths, steps = corpus.tally, corpus.lengths, list(map(examples_of, sampled))
     own_tokens = sum(len(example.inputs) for step in steps for example in step)
     shortest, median, high, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
-    return {
+    summary: DataSummary = {
         "format": "+".join(dict.fromkeys(name for name, _ in tally.shapes)),
         "columns": [description for _, description in tally.shapes],
         "prompt_columns": list(tally.columns.prompts),
@@ -62,8 +70,9 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
         "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
         "warnings": tally.messages(),
         "preview": [
-            {**preview(example, vocabulary), "held_out": bool(is_held)}
+            {**shown, "held_out": bool(is_held)}
             for group, is_held in zip(corpus.in_file_order[:rows], corpus.held_in_file_order, strict=False)
-            for example in group.examples
+            for shown in _previews(group, vocabulary)
         ],
     }
+    return {**summary, "feedback": corpus.feedback} if corpus.feedback else summary

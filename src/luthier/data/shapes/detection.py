@@ -91,10 +91,10 @@ FORCED = {"chat": _tree_or_chat, "alpaca": _pair, "prompt-answer": _pair, "prefe
 FORCED |= {"pasted": _pasted, "pairs": _tokens, "tokens": _tokens}
 
 
-def _shape_of(evidence: Evidence) -> Shape:
+def shape_of(evidence: Evidence) -> Shape:
     settings = evidence.settings
     if (column := evidence.first("instances")) and (flat := dialogue.with_instances(evidence, column)).rows:
-        return dialogue.instances_shape(_shape_of(flat), column)
+        return dialogue.instances_shape(shape_of(flat), column)
     if settings.prompt_template and settings.format not in ("text", "pairs", "tokens"):
         return template_shape(evidence, load_template(settings.prompt_template))
     prompts = columns.named_prompts(evidence)
@@ -132,6 +132,8 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         for column in (*verdicts, *weights, *unseen):
             if column in fields and is_false(fields[column]):
+                if column in verdicts:
+                    tally.warn("To learn from the answers that are marked as bad too: --objective kto")
                 raise Drop(f"marked as bad by {column}")
         for column in rejections:
             if is_true(fields.get(column)):
@@ -145,7 +147,7 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
 
 
 def recognise(evidence: Evidence) -> Shape:
-    return _skipping_rows_marked_bad(_shape_of(evidence), evidence)
+    return _skipping_rows_marked_bad(shape_of(evidence), evidence)
 
 
 def _unused_columns(shape: Shape, evidence: Evidence) -> list[str]:
@@ -168,7 +170,10 @@ def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
     if (shape.name, description) not in tally.shapes:
         tally.shapes.append((shape.name, description))
     if shape.name == "preference":
-        tally.warn("This is preference data: the chosen answer is trained, and the rejected one is not.")
+        tally.warn(
+            "This is preference data: the chosen answer is trained, and the rejected one is not. "
+            "To learn from both: --objective dpo"
+        )
     if shape.name in ("text", "tokens", "pairs"):
         idle = {"--system": settings.system, "--template": settings.template}
         idle |= {} if shape.name == "text" else {"--prompt": settings.prompt, "--answer": settings.answer}

@@ -293,7 +293,7 @@ def instances_shape(inner: Shape, column: str) -> Shape:
     return replace(inner, description=description, columns=[*inner.columns, column], convert=convert)
 
 
-def _transcript(text: str) -> list[Turn]:
+def transcript_turns(text: str) -> list[Turn]:
     _, *parts = TRANSCRIPT_TURN.split(text)
     roles = {"Human": "user", "Assistant": "assistant"}
     return [Turn(roles[speaker], said) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
@@ -315,7 +315,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         answer = embedded_json(field(fields, chosen)) if holds_turns(example) else field(fields, chosen)
         if isinstance(answer, str) and TRANSCRIPT_TURN.match(answer):
-            turns = _transcript(as_text(answer, chosen, tally))
+            turns = transcript_turns(as_text(answer, chosen, tally))
         else:
             prompt = read_prompt(fields, tally) if read_prompt else []
             turns = _exchange(prompt, answer, chosen, tally)

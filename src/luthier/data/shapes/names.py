@@ -29,6 +29,10 @@ ABOUT_THE_ROW = {
 }
 CHATS = ("messages", "conversations", "conversation", "contents", "chat", "dialog", "dialogue", "turns")
 CHOSEN = ("chosen", "preferred", "chosenresponse", "responsechosen", "preferredoutput", "chosenanswer")
+REJECTED = (
+    *("rejected", "rejectedresponse", "responserejected", "rejectedanswer", "rejectedoutput", "dispreferred"),
+    *("nonpreferredoutput", "nonpreferred"),
+)
 REASONING = ("reasoning", "reasoningcontent", "thinking", "cot", "complexcot")
 TOOLS = ("tools", "functions", "toolconfig")
 KNOWN = {*PROMPTS, *INPUTS, *CONTEXTS, *SOURCES, *ANSWERS, *TEXTS, *LABELS, *CHATS, *CHOSEN, *SYSTEMS, "id"}

@@ -2,14 +2,12 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 
-import torch
-
-from luthier.data.corpus.feed import Cursor
 from luthier.display import file_size, program, quoted_path, short_path
 from luthier.errors import InputError
 from luthier.hardware.devices import DTYPES
+from luthier.hardware.memory import empty_cache
 from luthier.model.building import build_frozen
 from luthier.model.memory import frozen_bytes
 from luthier.model.probe import choose_fast_paths
@@ -78,10 +76,7 @@ def load_teacher(settings: Teacher, blueprint: Blueprint, stage: StageContext) -
 
 def _segments(stage: StageContext) -> Iterator[list[Example]]:
     """Everything that the stage will score, in segments that are the same on every attempt."""
-    corpus, recipe = stage.corpus, stage.recipe
-    steps = islice(corpus.feed.steps(recipe.training.batch_size, Cursor()), recipe.schedule.steps)
-    trained = (group for groups, _ in steps for group in groups)
-    groups = chain(corpus.held_out, trained if recipe.data.mixed else islice(trained, corpus.per_epoch))
+    groups = stage.groups_to_come()
     while segment := examples_of(islice(groups, EXAMPLES_PER_SEGMENT)):
         yield segment
 
@@ -116,7 +111,7 @@ def filled_cache(settings: Teacher, blueprint: Blueprint, shared_tokens: int, st
         stage.check_stop()
     del model
     gc.collect()
-    torch.cuda.empty_cache()
+    empty_cache(stage.world.device)
     stage.world.wait()
     cache.refresh()
     _report(cache, stage)

@@ -1,13 +1,12 @@
-"""Axolotl's configs for supervised fine-tuning and continued pre-training."""
+"""Axolotl's configs for supervised fine-tuning, preference tuning and continued pre-training."""
 
 from typing import Any
 
-from luthier.recipe.foreign import axolotl_data, axolotl_keys, axolotl_model, report, trainer_arguments
+from luthier.recipe.foreign import axolotl_data, axolotl_keys, axolotl_model, preferences, report, trainer_arguments
 from luthier.recipe.foreign.axolotl_data import Dataset
 from luthier.recipe.foreign.translation import Translation
 
 OTHER_JOBS = {
-    "rl": "preference tuning or reinforcement learning",
     "reward_model": "reward modelling",
     "process_reward_model": "reward modelling",
 }
@@ -15,10 +14,10 @@ OVERLONG = {"drop": "drop", "truncate": "cut", "raise": "error"}
 WEIGHT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def _require_supervised(config: Translation) -> None:
+def _require_known_job(config: Translation) -> None:
     for key, feature in OTHER_JOBS.items():
         if config.is_on(key):
-            config.lacks(key, f"{feature}, only supervised fine-tuning", "Run this config in Axolotl.")
+            config.lacks(key, feature, "Run this config in Axolotl.")
     if config.refusals:
         report.require_supported(config)  # The data sets of such a job would only add noise to the message.
     for key in ("model_type", "type_of_model"):
@@ -44,7 +43,7 @@ def _data(config: Translation, datasets: list[Dataset], held_out: list[Dataset])
         "template": axolotl_data.template(config, datasets + held_out),
         "max_length": config.number("sequence_len"),
         "overlong": config.choice("excess_length_strategy", OVERLONG, "drop", "strategy"),
-        "train_on": "all" if config.switch("train_on_inputs") else "answers",
+        "train_on": "all" if config.switch("train_on_inputs") and not config.is_on("rl") else "answers",
         "order": "file" if config.switch("curriculum_sampling") and not is_merged else "shuffle",
         "stream": config.switch("streaming") or config.is_on("pretraining_dataset"),
     }
@@ -107,7 +106,8 @@ def _precision(config: Translation) -> str:
 
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     config.rules = axolotl_keys.RULES
-    _require_supervised(config)
+    objective = preferences.of_axolotl(config)
+    _require_known_job(config)
     key = "pretraining_dataset" if config.is_on("pretraining_dataset") else "datasets"
     config.required(key)
     config.ignore("datasets")  # Axolotl reads only the pre-training data if both are given.
@@ -116,8 +116,9 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
         raise config.refuse(key, "is empty.", "List a data set in it.")
     data, training = _data(config, datasets, held_out), _training(config, devices)
     return {
-        "model": axolotl_model.model(config, is_chat=data["format"] == "chat"),
+        "model": axolotl_model.model(config, is_chat=data["format"] == "chat" or bool(objective)),
         "data": data,
+        **objective,
         **axolotl_model.method(config),
         "training": training,
         "optimizer": _optimizer(config),

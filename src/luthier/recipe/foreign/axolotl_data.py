@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from luthier.recipe.foreign import axolotl_prompts, places, templates
+from luthier.recipe.foreign import axolotl_prompts, places, preferences, templates
 from luthier.recipe.foreign.axolotl_keys import DATASET_RULES
 from luthier.recipe.foreign.templates import Prompt
 from luthier.recipe.foreign.translation import Translation
@@ -116,9 +116,13 @@ def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Pr
     return "auto", None, {}
 
 
-def _dataset(dataset: Translation, key: str, trains_all: bool) -> Dataset:
+def _dataset(dataset: Translation, key: str, config: Translation) -> Dataset:
     kind = dataset.take("type") or ("pretrain" if key == "pretraining_dataset" else None)
-    row_format, prompt, fields = _reading(dataset, kind, trains_all)
+    row_format, prompt = "auto", None
+    if config.is_on("rl"):
+        fields = {"columns": preferences.axolotl_columns(dataset, kind), "turn_names": _turn_names(dataset)}
+    else:
+        row_format, prompt, fields = _reading(dataset, kind, config.switch("train_on_inputs"))
     locations = _locations(dataset, "test" if key == "test_datasets" else "train")
     return Dataset(dataset, [location | fields for location in locations], row_format, prompt)
 
@@ -130,7 +134,7 @@ def read(config: Translation, key: str) -> list[Dataset]:
         given = {"path": given}
     is_single = isinstance(given, Mapping) and "path" in given
     entries = [config.part(key, given, DATASET_RULES)] if is_single else config.items(key, DATASET_RULES)
-    return [_dataset(entry, key, config.switch("train_on_inputs")) for entry in entries]
+    return [_dataset(entry, key, config) for entry in entries]
 
 
 def sources(datasets: list[Dataset]) -> list[dict[str, Any]]:
@@ -156,6 +160,10 @@ def _chat_template(config: Translation, dataset: Translation) -> str | None:
     holder = dataset if any(own) else config
     if dataset.text("conversation"):
         return templates.named(dataset, "conversation")
+    if (style := str(dataset.peek("type")).partition(".")[0]) == "chatml" and config.is_on("rl"):
+        return templates.stored(config, templates.CHATML, ".jinja")
+    if style in ("llama3", "zephyr") and config.is_on("rl"):
+        return templates.named(dataset, "type")
     name = holder.text("chat_template", "jinja" if holder.take("chat_template_jinja") else "tokenizer_default")
     if name == "jinja":
         return _jinja(holder)

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's configs for supervised fine-tuning and continued pre-training."""
+"""LLaMA-Factory's configs for supervised fine-tuning, preference tuning and continued pre-training."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from luthier.recipe.foreign import (
     llama_factory_data,
     llama_factory_keys,
     lora_targets,
+    preferences,
     report,
     templates,
     trainer_arguments,
@@ -13,8 +14,6 @@ from luthier.recipe.foreign import (
 from luthier.recipe.foreign.translation import Translation
 
 OTHER_STAGES = {
-    "dpo": "preference tuning (DPO)",
-    "kto": "preference tuning (KTO)",
     "rm": "reward modelling",
     "ppo": "reinforcement learning (PPO)",
 }
@@ -25,9 +24,9 @@ NOT_TRAINING = "This config trains nothing. For its job, see `luthier chat`, `ge
 
 def _is_pretraining(config: Translation) -> bool:
     if feature := OTHER_STAGES.get(config.text("stage")):
-        config.lacks("stage", f"{feature}, only supervised fine-tuning", "Run this config in LLaMA-Factory.")
+        config.lacks("stage", feature, "Run this config in LLaMA-Factory.")
         report.require_supported(config)
-    return bool(config.choice("stage", {"sft": False, "pt": True}, "sft", "stage"))
+    return bool(config.choice("stage", {"sft": False, "dpo": False, "kto": False, "pt": True}, "sft", "stage"))
 
 
 def _require_training(config: Translation) -> None:
@@ -170,6 +169,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
             ],
         },
         "data": data,
+        **preferences.of_llama_factory(config, config.text("stage")),
         **method,
         "training": training,
         "optimizer": optimizer,

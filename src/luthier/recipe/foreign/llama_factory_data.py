@@ -33,6 +33,8 @@ OTHER_HOSTS = {
 def _columns(entry: Translation, is_text: bool) -> dict[str, str]:
     given = entry.part("columns", rules=COLUMN_RULES)
     others = {key: column for key in OTHER_COLUMNS if (column := given.text(key))}
+    if {"chosen", "rejected"} <= set(others):
+        entry.take("ranking")
     if entry.choice("formatting", IS_CHAT, "alpaca", "data format"):
         return {"messages": given.text("messages", "conversations")} | others
     prompt = given.text("prompt", "instruction")

@@ -63,7 +63,7 @@ V1_RULES = KeyRules(
         "mtp_config": "multi-token prediction",
         "optim_config": "optimizer plugins, only AdamW",
         "lr_scheduler_config": "schedule plugins, only --set optimizer.schedule",
-        "pref_loss pref_beta pref_ftx simpo_gamma dpo_label_smoothing ld_alpha": "preference tuning",
+        "pref_loss pref_beta pref_ftx simpo_gamma dpo_label_smoothing ld_alpha": "preference tuning from this format",
     },
     differing={"trust_remote_code": trainer_keys.RULES.differing["trust_remote_code"]},
     idle="""

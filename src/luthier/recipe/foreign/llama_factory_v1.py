@@ -20,7 +20,9 @@ def _source(entry: Translation, root: Path) -> dict[str, Any]:
     entry.required("path")
     path, is_local = entry.text("path"), entry.choice("source", IS_LOCAL, "hf_hub", "data source")
     if entry.text("converter") == "pair":
-        entry.lacks("converter", "preference tuning, only supervised fine-tuning", "Run this config in LLaMA-Factory.")
+        entry.lacks(
+            "converter", "preference tuning from this format", "Use LLaMA-Factory's usual one, with stage: dpo."
+        )
     else:
         entry.choice("converter", CONVERTERS, None, "converter")
     if entry.number("weight", 1) != 1:

@@ -1,0 +1,237 @@
+"""Rows of feedback, as pairs or as single answers with a thumb. Each answer is read as a supervised row's would be."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+from luthier.data.rows import BadRow, Drop, Row, Tally, as_text
+from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Span, Turn
+from luthier.data.shapes import names
+from luthier.data.shapes.calls import parse_tools
+from luthier.data.shapes.detection import VERDICTS, shape_of
+from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, transcript_turns
+from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json, field, has_content
+from luthier.data.shapes.turns import speaker_role
+from luthier.data.shapes.weights import is_false, is_true
+
+ANSWER = "chosen"
+"""The column that each of a row's answers is put into in turn."""
+THUMBS = (*VERDICTS, "thumb", "thumbs", "feedback", "vote", "liked", "rating")
+GOOD = ("up", "thumbsup", "good", "positive", "like", "desirable", "👍")
+BAD = ("down", "thumbsdown", "bad", "negative", "dislike", "undesirable", "👎", "-1.0")
+BESIDE_A_PROMPT = (*names.INPUTS, *names.CONTEXTS, *names.SYSTEMS, *names.TOOLS, "history")
+Side = Conversation | MarkedText
+
+
+def _thumb(value: Any) -> bool | None:
+    word = "".join(str(value).lower().replace("_", " ").split())
+    return True if is_true(value) or word in GOOD else False if is_false(value) or word in BAD else None
+
+
+def _thumb_column(evidence: Evidence) -> str | None:
+    def is_one(column: str) -> bool:
+        thumbs = [_thumb(value) is not None for value in evidence.values(column)]
+        is_a_scale = {"-1", "0"} <= {str(value).strip().removesuffix(".0") for value in evidence.values(column)}
+        return sum(thumbs) > 0.9 * len(thumbs) and not is_a_scale
+
+    return next(filter(is_one, evidence.named(THUMBS)), None)
+
+
+def _is_good(fields: Fields, column: str) -> bool:
+    if (thumb := _thumb(field(fields, column))) is None:
+        raise BadRow(f"{column} should be true or false, up or down, but is {fields[column]!r:.40}")
+    return thumb
+
+
+def _without(evidence: Evidence, columns: Iterable[str], **settings: Any) -> Evidence:
+    rows = [{key: value for key, value in row.items() if key not in set(columns)} for row in evidence.rows]
+    return replace(evidence, rows=rows, settings=evidence.settings.replace(**settings))
+
+
+def _side(inner: Shape, fields: Fields, tally: Tally) -> Side:
+    """One answer with its prompt. Only what follows the last question is judged."""
+    side, *others = inner.convert(fields, tally)
+    if others or not isinstance(side, Side):
+        raise BadRow("should have one prompt with an answer")
+    if isinstance(side, MarkedText):
+        return side
+    turns = side.turns
+    if (first := next(at for at, turn in enumerate(turns) if turn.role != "system")) == len(turns) - 2:
+        *earlier, last = transcript_turns(turns[first].content) or [turns[first]]
+        if TRANSCRIPT_TURN.match(turns[first].content) and last.role == "assistant" and last.is_empty:
+            turns = [*turns[:first], *earlier, replace(turns[-1], content=turns[-1].content.lstrip())]
+    last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    holders = (value for value in fields.values() if isinstance(value, dict) and "messages" in value)
+    tools = side.tools or next((parse_tools(each["tools"], "tools") for each in holders if each.get("tools")), [])
+    return Conversation(as_context(turns[:last_question]) + turns[last_question:], tools)
+
+
+def _as_turn(answer: Any) -> Any:
+    """A table holds ShareGPT's one turn as text."""
+    inner = embedded_json(answer)
+    return inner if isinstance(inner, dict) and speaker_role(inner) == "assistant" else answer
+
+
+def _said(turn: Turn) -> Turn:
+    return replace(turn, weight=1.0)
+
+
+def _pair(good: Side, bad: Side) -> Feedback:
+    """Whole conversations are compared from the turn at which they part."""
+    if not (isinstance(good, Conversation) and isinstance(bad, Conversation)):
+        return Feedback((good, bad), (True, False))
+    alike = [_said(ours) == _said(theirs) for ours, theirs in zip(good.turns, bad.turns, strict=False)]
+    if all(alike):
+        raise Drop("its two answers are the same" if len(good.turns) == len(bad.turns) else "one side has no answer")
+    parting = alike.index(False)
+    if {good.turns[parting].role, bad.turns[parting].role} != {"assistant"}:
+        raise Drop("its two sides have different prompts")
+    sides = []
+    for side in (good, bad):
+        is_early = any(turn.role == "user" for turn in side.turns[parting:])
+        after = list(map(_said, side.turns[parting:])) if is_early else side.turns[parting:]
+        sides.append(Conversation(as_context(side.turns[:parting]) + after, side.tools))
+    return Feedback(tuple(sides), (True, False))
+
+
+def _continuations(ratings: Ratings) -> Shape:
+    """Two texts that begin alike, as TRL's implicit prompts do. They go through no chat template."""
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        texts = [
+            as_text(text, column, tally)
+            for (text, _), column in zip(ratings.read(fields), ratings.columns, strict=True)
+        ]
+        if texts[0] == texts[1]:
+            raise Drop("its two answers are the same")
+        if (start := len(os.path.commonprefix(texts).rpartition(" ")[0])) == 0:  # noqa: RUF071
+            raise Drop("its two texts do not begin alike, and no column holds a prompt; name it with --prompt")
+        return [Feedback(tuple(MarkedText(text, [Span(start, len(text))]) for text in texts), (True, False))]
+
+    return Shape("continuations", f"{ratings.description}, after their common beginning", ratings.columns, convert)
+
+
+def _first_answer(ratings: Ratings, fields: Fields) -> Fields:
+    try:
+        best = max(ratings.read(fields), key=lambda rated: rated[1])[0]
+    except (BadRow, Drop, ValueError):  # It is reported when its turn comes.
+        return {}
+    return {ANSWER: str(best) if isinstance(best, int) else best}  # A whole number would pass for a mark.
+
+
+def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
+    view = _without(evidence, ratings.columns, answer=None, format="preference")
+    rows = [row | _first_answer(ratings, whole) for row, whole in zip(view.rows, evidence.rows, strict=True)]
+    try:
+        inner = shape_of(replace(view, rows=[*rows, *[{ANSWER: ""}] * all(ANSWER not in row for row in rows)]))
+    except UnknownColumns:
+        has_prompt = any(isinstance(view.typical(each), str) and not view.is_bookkeeping(each) for each in view.columns)
+        if has_prompt or not ratings.description.startswith("chosen"):
+            raise
+        return _continuations(ratings)
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        rated, reasons, others, noted = [], [], Tally(), tally.notes.copy()
+        for number, (answer, score) in enumerate(sorted(ratings.read(fields), key=lambda each: -each[1])):
+            try:  # What is noted about a row is counted once.
+                rated.append((_side(inner, fields | {ANSWER: _as_turn(answer)}, others if number else tally), score))
+            except Drop as drop:
+                reasons.append(str(drop))
+        for note in others.notes.keys() - (tally.notes - noted).keys():
+            tally.note(note.replace(ANSWER, "A worse answer", 1) if note.startswith(ANSWER) else note)
+        pairs: list[Sample] = []
+        for (good, high), (bad, low) in combinations(rated, 2):
+            try:
+                pairs += [_pair(good, bad)] * (high > low)
+            except Drop as drop:
+                reasons += [str(drop)] * (high > low)
+        if not pairs:
+            raise Drop(reasons[0] if reasons else "it has no two answers of which one is better")
+        for reason in set(reasons):
+            tally.note(f"Part of the row is left out: {reason}")
+        return pairs
+
+    prompts = f"prompt: {' + '.join(inner.trained.prompts)}, " if inner.trained.prompts else ""
+    trained = inner.trained._replace(answer=ratings.columns[0])
+    name = "template" if inner.name == "template" else "preference pairs"
+    return Shape(
+        name, prompts + ratings.description, [*inner.columns, *ratings.columns], convert, inner.remarks, trained
+    )
+
+
+def _thumbs_shape(evidence: Evidence, column: str) -> Shape:
+    is_forced = evidence.settings.format not in ("auto", "preference")
+    inner = shape_of(_without(evidence, [column], **{} if is_forced else {"format": "auto"}))
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        return [Feedback((_side(inner, fields, tally),), (_is_good(fields, column),))]
+
+    name, description = "template" if inner.name == "template" else "thumbs", f"{inner.description}, good if {column}"
+    return replace(inner, name=name, description=description, columns=[*inner.columns, column], convert=convert)
+
+
+def recognise_feedback(evidence: Evidence, *, takes_thumbs: bool) -> Shape:
+    if ratings := find_ratings(evidence):
+        return _pairs_shape(evidence, ratings)
+    if takes_thumbs and (column := _thumb_column(evidence)):
+        return _thumbs_shape(evidence, column)
+    thumbs = ", or a column label with true and false" if takes_thumbs else ""
+    raise UnknownColumns(
+        evidence.file,
+        f"does not say which answers are better. Found: {', '.join(evidence.columns[:30])}.",
+        f"\nIt needs columns chosen and rejected, or answers with scores{thumbs}. Name two columns with "
+        "--answer BETTER,WORSE. To train on the answers as they are, leave out --objective.",
+    )
+
+
+def _filled(fields: Fields, wanted: Iterable[str]) -> Fields:
+    return {key: value for key, value in fields.items() if names.plain_name(key) in wanted and has_content(value)}
+
+
+def gathered_by_prompt(evidence: Evidence, rows: Iterable[Row], *, takes_thumbs: bool) -> Iterator[Row] | None:
+    """Rows with one rated answer each, as a row for each prompt. `None` if these are other rows."""
+    named, thumb = evidence.settings.answer, _thumb_column(evidence)
+    if find_ratings(evidence) or (thumb and takes_thumbs):
+        return None
+    answer = evidence.chosen(named, "--answer") if named else evidence.first(*names.ANSWERS)
+    if not (answer and (score := thumb or evidence.first(*SCORES, *RANKS))):
+        return None
+    prompts = list(shape_of(_without(evidence, [score], answer=answer, format="auto")).trained.prompts)
+
+    def item_of(fields: Fields) -> Fields:
+        value = float(_is_good(fields, score)) if thumb else goodness(field(fields, score), score)
+        text, thoughts = field(fields, answer), _filled(fields, names.REASONING).values()
+        if thoughts and isinstance(text, str):
+            text = {"role": "assistant", "content": text, "reasoning_content": next(iter(thoughts))}
+        return {"answer": text, "score": value}
+
+    def gather() -> Iterator[Row]:
+        found: dict[str, Row] = {}
+        for row in rows:
+            try:
+                if row.problem:
+                    raise BadRow(row.problem)
+                item = item_of(row.fields)
+            except BadRow as error:
+                yield Row(row.place, {}, str(error))
+                continue
+            own = {
+                answer,
+                score,
+                *(_filled(row.fields, names.REASONING) if isinstance(row.fields[answer], str) else ()),
+            }
+            shared = {key: each for key, each in row.fields.items() if key not in own}
+            asked = [[shared.get(column) for column in prompts], _filled(shared, BESIDE_A_PROMPT)]
+            key = json.dumps(asked, default=str, sort_keys=True)
+            items = found.setdefault(key, Row(row.place, shared | {named or "answers": []})).fields[named or "answers"]
+            if len(items) < MOST_ANSWERS:
+                items.append(item)
+            else:
+                yield Row(row.place, {}, f"is one more answer to its prompt than the limit of {MOST_ANSWERS}")
+        yield from found.values()
+
+    return gather()

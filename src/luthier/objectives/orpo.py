@@ -1,0 +1,25 @@
+"""ORPO (arXiv 2403.07691): an odds ratio beside the supervised term, which here leaves the prompt out."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from luthier.objectives.preference import Answers, Preference
+
+NEARLY_CERTAIN = -1e-6
+"""A certain answer's odds would be infinite."""
+
+
+def _log_odds(answers: Answers) -> Tensor:
+    log_probs = answers.per_token.clamp(max=NEARLY_CERTAIN)
+    return log_probs - (-log_probs.expm1()).log()
+
+
+class Orpo(Preference):
+    def pair_losses(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, Tensor]:
+        beta = self.settings.beta
+        return -beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected)), beta * (
+            chosen.per_token - rejected.per_token
+        )
+
+
+OBJECTIVE = Orpo

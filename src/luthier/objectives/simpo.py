@@ -1,0 +1,16 @@
+"""SimPO (arXiv 2405.14734): an answer's reward is its mean log-probability, and there is no reference."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from luthier.objectives.preference import Answers, Preference
+
+
+class Simpo(Preference):
+    def pair_losses(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, Tensor]:
+        margins, doubt = self.settings.beta * (chosen.per_token - rejected.per_token), self.settings.label_smoothing
+        beyond = margins - self.settings.margin
+        return -(1 - doubt) * logsigmoid(beyond) - doubt * logsigmoid(-beyond), margins
+
+
+OBJECTIVE = Simpo
