@@ -12,6 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from luthier.hardware.heap import tuned_environment
+
 Figures = dict[str, Any]
 RESULT, OUTPUT = "figures.json", "output.txt"
 
@@ -21,8 +23,9 @@ def launch(function: Callable[..., Figures], arguments: Mapping[str, Any], folde
     module = sys.modules[function.__module__].__spec__
     assert module is not None, "run benchmarks with python -m"
     command = [sys.executable, "-m", __name__, module.name, function.__name__, json.dumps(arguments), folder / RESULT]
+    environment = {**tuned_environment(), "TMPDIR": str(folder)}  # Every side has the same allocator.
     with (folder / OUTPUT).open("wb") as output:
-        return subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, "TMPDIR": str(folder)})
+        return subprocess.Popen(command, stdout=output, stderr=output, env=environment)
 
 
 def figures_of(process: subprocess.Popen[bytes], function: Callable[..., Figures], folder: Path) -> Figures:

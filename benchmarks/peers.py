@@ -17,9 +17,7 @@ LEARNING_RATE, RANK, MAX_LENGTH = 2e-4, 16, 4096
 
 def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: int, **options: Any) -> Figures:
     import luthier
-    from luthier.hardware.heap import restart_with_tuned_heap
 
-    restart_with_tuned_heap()  # As `luthier train` does.
     with tempfile.TemporaryDirectory() as folder:
         options |= {"model": model, "method": method, "batch_size": batch_size, "epochs": epochs, "lr": LEARNING_RATE}
         run = luthier.train(data, out=Path(folder) / "run", eval_rows=0, **{"max_length": MAX_LENGTH} | options)
@@ -50,7 +48,7 @@ def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int,
     }
 
 
-def _plain_model(model: str, method: str, dtype: Any) -> tuple[Any, Any]:
+def plain_model(model: str, method: str, dtype: Any) -> tuple[Any, Any]:
     """With the adapter for TRL to add."""
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -95,7 +93,7 @@ def trl_trainer(
 
     datasets.disable_caching()
     dtype = DTYPES["fp32" if method == "full" else precision]
-    network, adapter = (_unsloth_model if "unsloth" in sys.modules else _plain_model)(model, method, dtype)
+    network, adapter = (_unsloth_model if "unsloth" in sys.modules else plain_model)(model, method, dtype)
     settings = SFTConfig(
         **{"learning_rate": LEARNING_RATE} | changes,
         output_dir=folder,
@@ -154,7 +152,7 @@ def peft_steps(
     from luthier.hardware.devices import DTYPES
 
     device = torch.accelerator.current_accelerator() or torch.device("cpu")
-    network, adapter = _plain_model(model, method, DTYPES["fp32" if method == "full" else precision])
+    network, adapter = plain_model(model, method, DTYPES["fp32" if method == "full" else precision])
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     network = (get_peft_model(network, adapter) if adapter else network).to(device).train()
     trained, tokenizer = (

@@ -1,7 +1,6 @@
 """Seconds per step and peak memory of Luthier beside tuned TRL; on a GPU also beside plain PEFT, and any Unsloth."""
 
 import argparse
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +16,6 @@ from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name, find_device
-from luthier.hardware.heap import tuned_environment
 from luthier.recipe.schema import Runtime
 from luthier.training.rough_time import matmul_rate
 
@@ -75,7 +73,6 @@ def main() -> None:
     parser.add_argument("--model", help="a model in place of each workload's own")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a recipe key for Luthier")
     arguments = parser.parse_args()
-    os.environ.update(tuned_environment())  # Every side has the same allocator.
     device = find_device("auto")
     print(f"{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     print("Pairs of figures are the peer's, then Luthier's.\n", flush=True)
