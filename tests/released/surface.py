@@ -30,6 +30,7 @@ FLAG_VALUES = {
     "alpha": 0.25,
     "metric": "chrf",
     "replay": 0.25,
+    "objective": "dpo",
 }
 KIND_VALUES = {str: "word", int: 3, float: 3.0, bool: True}
 
