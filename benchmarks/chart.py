@@ -62,8 +62,9 @@ def quality_chart() -> str:
     for label, score, minutes in rows:
         x, y, colour = across(minutes), down(score), OURS if label.startswith("Luthier,") else THEIRS
         anchor, gap = ("end", -10) if x > 2 * WIDTH / 3 else ("start", 10)
+        rise = 14 if x > 5 * WIDTH / 6 else 0  # Its label would cover the point before it.
         parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}"/>')
-        parts.append(f'<text x="{x + gap}" y="{y + 4}" text-anchor="{anchor}">{escape(label)}: {score}%</text>')
+        parts.append(f'<text x="{x + gap}" y="{y + 4 - rise}" text-anchor="{anchor}">{escape(label)}: {score}%</text>')
     return _framed("Accuracy on banking77's test rows, for the time spent", bottom + 52, parts)
 
 

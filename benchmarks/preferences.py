@@ -18,14 +18,14 @@ from benchmarks.workloads import SMALL, Row, short_rows, write_rows
 PAIRS_A_STEP = 8
 
 
-def pair_rows(path: Path, system: list[Row], count: int) -> list[Row]:
+def pair_rows(path: Path, system: list[Row], count: int | None = None) -> list[Row]:
     records = [each for each in map(json.loads, path.read_text(encoding="utf-8").splitlines()) if _is_pair(each)]
     return [
         {
             "prompt": [*system, {"role": "user", "content": f"{each['instruction']}\n\n{each['input']}".strip()}],
             **{side: [{"role": "assistant", "content": each[side]}] for side in ("chosen", "rejected")},
         }
-        for each in random.Random(0).sample(records, count)
+        for each in random.Random(0).sample(records, count or len(records))
     ]
 
 
@@ -50,7 +50,7 @@ def luthier_dpo(data: str, precision: str) -> Figures:
         return {"times": [began, *(step["time"] for step in run.events("step"))]}
 
 
-def trl_dpo(data: str, precision: str, micro_batch: int) -> Figures:
+def trl_dpo(data: str, precision: str, micro_batch: int, out: str | None = None) -> Figures:
     import datasets
     import torch
     from transformers import AutoTokenizer, TrainerCallback
@@ -85,7 +85,10 @@ def trl_dpo(data: str, precision: str, micro_batch: int) -> Figures:
         )
         rows, tokenizer = datasets.Dataset.from_json(data, cache_dir=folder), AutoTokenizer.from_pretrained(SMALL)
         options = {"train_dataset": rows, "processing_class": tokenizer, "peft_config": adapter}
-        DPOTrainer(network, args=settings, callbacks=[Clock()], **options).train()
+        trainer = DPOTrainer(network, args=settings, callbacks=[Clock()], **options)
+        trainer.train()
+        if out:
+            trainer.save_model(out)
     return {"times": times, "micro_batch": micro_batch}
 
 
