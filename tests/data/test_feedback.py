@@ -232,3 +232,13 @@ def test_an_earlier_stage_leaves_out_what_the_last_one_holds_out(tiny, first):
     assert len(trained) == earlier.corpus.per_epoch
     assert trained.isdisjoint(group.examples[0].tokens.tobytes() for group in last.corpus.held_out)
     assert "whose prompts the last stage holds out" in " ".join(earlier.describe()["warnings"])
+
+
+def test_rated_answers_point_to_dpo_unless_a_later_stage_does_that(inspect, tmp_path):
+    rows = [{"prompt": f"q{n}", "response_a": "red", "response_b": "blue", "winner": "a"} for n in range(4)]
+    with pytest.raises(InputError, match="--objective dpo"):
+        inspect(rows)
+    pairs = [{"prompt": f"q{n}", "chosen": "red", "rejected": "blue"} for n in range(4)]
+    said = " ".join(inspect(pairs, set={"stages": [{}, {"objective": "dpo"}]})["warnings"])
+    assert "the rejected one is not" in said
+    assert "--objective" not in said

@@ -12,6 +12,7 @@ import torch
 from luthier.data.corpus.feed import Corpus
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.summary import sample_steps, summarize
+from luthier.data.shapes.detection import TO_LEARN_FROM_BOTH
 from luthier.data.sources.files import with_hub_commits
 from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
@@ -165,6 +166,8 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
     if objective_of(last).feedback:  # An earlier stage would otherwise learn the chosen answers of the verdict.
         final = _plan_stage(last, blueprint, progress)
         plans = [*(_plan_stage(stage, blueprint, progress, final.corpus.held_out) for stage in earlier), final]
+        for tally in (plan.corpus.tally for plan in plans):
+            tally.warnings = [each.removesuffix(TO_LEARN_FROM_BOTH) for each in tally.warnings]
     else:
         plans = [_plan_stage(stage, blueprint, progress) for stage in (*earlier, last)]
     plans[0].notices += recipe.notes

@@ -10,7 +10,8 @@ from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.plain_text import text_shape
-from luthier.data.shapes.shape import Evidence, Fields, Shape
+from luthier.data.shapes.ratings import find_ratings
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns
 from luthier.data.shapes.templated import pasted_shape, template_shape
 from luthier.data.shapes.threads import tree_shape
 from luthier.data.shapes.turns import holds_turns, speaker_role
@@ -20,6 +21,8 @@ from luthier.errors import InputError
 
 VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
 REJECTIONS = ("rejected", "isrejected", "isbad")
+ONLY_THE_CHOSEN = "This is preference data: the chosen answer is trained, and the rejected one is not."
+TO_LEARN_FROM_BOTH = " To learn from both: --objective dpo"
 YES_OR_NO = {"true", "false", "0", "1", "0.0", "1.0", "yes", "no", "-1"}
 
 
@@ -147,7 +150,13 @@ def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
 
 
 def recognise(evidence: Evidence) -> Shape:
-    return _skipping_rows_marked_bad(shape_of(evidence), evidence)
+    try:
+        return _skipping_rows_marked_bad(shape_of(evidence), evidence)
+    except UnknownColumns as error:
+        if evidence.settings.answer or not find_ratings(evidence):
+            raise
+        fix = f"\n{error.fix}\nIts rows also say which answer is better. To learn from that: --objective dpo"
+        raise UnknownColumns(error.place, error.cause, fix) from None
 
 
 def _unused_columns(shape: Shape, evidence: Evidence) -> list[str]:
@@ -170,10 +179,7 @@ def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
     if (shape.name, description) not in tally.shapes:
         tally.shapes.append((shape.name, description))
     if shape.name == "preference":
-        tally.warn(
-            "This is preference data: the chosen answer is trained, and the rejected one is not. "
-            "To learn from both: --objective dpo"
-        )
+        tally.warn(ONLY_THE_CHOSEN + TO_LEARN_FROM_BOTH)
     if shape.name in ("text", "tokens", "pairs"):
         idle = {"--system": settings.system, "--template": settings.template}
         idle |= {} if shape.name == "text" else {"--prompt": settings.prompt, "--answer": settings.answer}
