@@ -85,7 +85,6 @@ def trl_trainer(
 ) -> Any:
     """TRL at its fastest settings: no activation checkpointing, rows grouped by length, 16-bit weights if fast."""
     import datasets
-    import torch
     from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
@@ -94,22 +93,8 @@ def trl_trainer(
     datasets.disable_caching()
     dtype = DTYPES["fp32" if method == "full" else precision]
     network, adapter = (_unsloth_model if "unsloth" in sys.modules else plain_model)(model, method, dtype)
-    settings = SFTConfig(
-        **{"learning_rate": LEARNING_RATE} | changes,
-        output_dir=folder,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=batch_size // micro_batch,
-        num_train_epochs=epochs,
-        max_length=MAX_LENGTH,
-        bf16=precision == "bf16",
-        fp16=precision == "fp16",
-        use_cpu=not torch.accelerator.is_available(),
-        gradient_checkpointing=False,
-        train_sampling_strategy="group_by_length",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    common = trl_settings(folder, precision, batch_size, micro_batch) | {"num_train_epochs": epochs} | changes
+    settings = SFTConfig(**common, max_length=MAX_LENGTH, train_sampling_strategy="group_by_length")
     return lambda: SFTTrainer(
         network,
         settings,
@@ -119,11 +104,29 @@ def trl_trainer(
     )
 
 
-def trl_steps(**job: Any) -> Figures:
+def trl_settings(folder: str, precision: str, batch_size: int, micro_batch: int) -> dict[str, Any]:
+    import torch
+
+    return {
+        "output_dir": folder,
+        "learning_rate": LEARNING_RATE,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch_size // micro_batch,
+        "num_train_epochs": 1,
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "use_cpu": not torch.accelerator.is_available(),
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def clock(times: list[float]) -> Any:
+    """A callback that notes when training begins and when each step ends."""
     import torch
     from transformers import TrainerCallback
-
-    times: list[float] = []
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -133,9 +136,14 @@ def trl_steps(**job: Any) -> Figures:
 
         on_step_end = on_train_begin
 
+    return Clock()
+
+
+def trl_steps(**job: Any) -> Figures:
+    times: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         trainer = trl_trainer(folder=folder, **job)()
-        trainer.add_callback(Clock())
+        trainer.add_callback(clock(times))
         trainer.train()
     return {"times": times, "micro_batch": job["micro_batch"]}
 

@@ -5,13 +5,11 @@ import json
 import os
 import random
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
-from benchmarks.peers import LEARNING_RATE, MAX_LENGTH, RANK, plain_model
+from benchmarks.peers import LEARNING_RATE, MAX_LENGTH, RANK, clock, plain_model, trl_settings
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import SMALL, Row, short_rows, write_rows
 
@@ -52,40 +50,18 @@ def luthier_dpo(data: str, precision: str) -> Figures:
 
 def trl_dpo(data: str, precision: str, micro_batch: int, out: str | None = None) -> Figures:
     import datasets
-    import torch
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import AutoTokenizer
     from trl import DPOConfig, DPOTrainer
 
     from luthier.hardware.devices import DTYPES
 
     times: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-            times.append(time.time())
-
-        on_step_end = on_train_begin
-
     network, adapter = plain_model(SMALL, "lora", DTYPES[precision])
     with tempfile.TemporaryDirectory() as folder:
-        settings = DPOConfig(
-            output_dir=folder,
-            learning_rate=LEARNING_RATE,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=PAIRS_A_STEP // micro_batch,
-            num_train_epochs=1,
-            max_length=MAX_LENGTH,
-            bf16=precision == "bf16",
-            fp16=precision == "fp16",
-            use_cpu=not torch.accelerator.is_available(),
-            gradient_checkpointing=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
+        settings = DPOConfig(**trl_settings(folder, precision, PAIRS_A_STEP, micro_batch), max_length=MAX_LENGTH)
         rows, tokenizer = datasets.Dataset.from_json(data, cache_dir=folder), AutoTokenizer.from_pretrained(SMALL)
         options = {"train_dataset": rows, "processing_class": tokenizer, "peft_config": adapter}
-        trainer = DPOTrainer(network, args=settings, callbacks=[Clock()], **options)
+        trainer = DPOTrainer(network, args=settings, callbacks=[clock(times)], **options)
         trainer.train()
         if out:
             trainer.save_model(out)
@@ -98,6 +74,15 @@ def fastest_precision() -> Figures:
 
     device = find_device("auto")
     return {"precision": fastest_products(device, 576)[0], "on_cpu": device.type == "cpu"}
+
+
+def print_sides(results: dict[str, Figures], precision: str) -> None:
+    ours = seconds_per_step(results["Luthier"], 1)
+    lines = (
+        [name, f"{(own := seconds_per_step(each, 1)):.3g}", f"{own / ours:.2f}x", f"{each['peak_bytes'] / 1e9:.2f}"]
+        for name, each in results.items()
+    )
+    print_table([f"Side and micro-batch, {precision}, rank {RANK}", "s/step", "Time", "Peak GB"], lines)
 
 
 def main() -> None:
@@ -114,12 +99,7 @@ def main() -> None:
         job = {"data": str(write_rows(rows, Path(folder, "pairs.jsonl"))), "precision": machine["precision"]}
         sides = {f"TRL {size}": partial(trl_dpo, **job, micro_batch=size) for size in arguments.micro_batch}
         results = measure_in_turns({"Luthier": partial(luthier_dpo, **job)} | sides, on_cpu=machine["on_cpu"])
-    ours = seconds_per_step(results["Luthier"], 1)
-    lines = (
-        [name, f"{(own := seconds_per_step(each, 1)):.3g}", f"{own / ours:.2f}x", f"{each['peak_bytes'] / 1e9:.2f}"]
-        for name, each in results.items()
-    )
-    print_table([f"Side and micro-batch, {job['precision']}, rank {RANK}", "s/step", "Time", "Peak GB"], lines)
+    print_sides(results, job["precision"])
 
 
 if __name__ == "__main__":

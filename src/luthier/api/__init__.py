@@ -47,14 +47,16 @@ def _as_sources(data: Any) -> Any:
     return str(store_rows(data))
 
 
-def build_recipe(data: Any, config: Config, overrides: Overrides, options: Mapping[str, Any]) -> Recipe:
+def build_recipe(
+    data: Any, config: Config, overrides: Overrides, options: Mapping[str, Any], *, runs: bool = False
+) -> Recipe:
     if isinstance(data, Recipe):
         if config is not None:
             cause = "is a whole recipe, and config is another."
             raise InputError("data", cause, "Give one, and changes to it with `set`.")
         data, config = None, data
     sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
-    recipe = load_recipe(config, {**options, **sources}, overrides)
+    recipe = load_recipe(config, {**options, **sources}, overrides, consent=runs)
     if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
         start = Path(recipe.model.start_from or recipe.model.name)
         if start.is_absolute() and not start.exists():
@@ -119,7 +121,7 @@ def dry_run(
     data: Any = None, *, config: Config = None, set: Overrides = (), on_event: Listener | None = None, **options: Any
 ) -> dict[str, Any]:
     """The plan, with the memory and time measured on a few real steps. Nothing is kept."""
-    recipe = build_recipe(data, config, set, options)
+    recipe = build_recipe(data, config, set, options, runs=True)
     require_inputs(recipe)
     with _taking_turns(on_event), libraries():
         from luthier.training import launch
@@ -145,7 +147,7 @@ def train(
     With `queue`, the run waits until the other runs in its folder have ended.
     """
     began = time.time()
-    return _begin(build_recipe(data, config, set, options), began, detach, queue, on_event)
+    return _begin(build_recipe(data, config, set, options, runs=True), began, detach, queue, on_event)
 
 
 @explaining_os_errors()
@@ -164,7 +166,7 @@ def tune(
     The trials are in `run.result["tuning"]`. The same call with the same `out` goes on with an unfinished search.
     """
     began = time.time()
-    recipe = with_search(build_recipe(data, config, set, options))
+    recipe = with_search(build_recipe(data, config, set, options, runs=True))
     require_searchable(recipe)
     out = Path(recipe.out).expanduser() if recipe.out else None
     if out and is_run(out) and Run(out).status != "done" and Run(out).record.get("asked") == digest_of(recipe):
@@ -204,7 +206,8 @@ def resume(
         if opened.writes:
             lock = stack.enter_context(locked(opened.path))
             drop_unfinished_line(opened.events_path)
-        recipe = with_moved_inputs(opened, load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set))
+        stored = load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set, opened.record.get("id") or True)
+        recipe = with_moved_inputs(opened, stored)
         if not has_log:
             opened.notify("events.jsonl was missing, so the run's curves begin where it goes on.")
         require_inputs(recipe)
@@ -256,6 +259,7 @@ def evaluate(
     max_new_tokens: int | None = None,
     base: bool = True,
     metric: str | None = None,
+    reward: str | Sequence[str] | None = None,
     set: Overrides = (),
     on_event: Listener | None = None,
     **options: Any,
@@ -264,7 +268,9 @@ def evaluate(
     require_at_least(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
     is_gguf = Path(target).suffix.lower() == ".gguf" and Path(target).is_file()
     recipe = target_recipe(Path(target).absolute().parent if is_gguf else target, data, set, options)
-    pattern, metric = _pattern(extract), load_recipe(None, {"metric": metric}).eval.metric
+    pattern, scoring = _pattern(extract), load_recipe(None, {"metric": metric, "reward": reward})
+    if is_gguf and reward:
+        raise InputError("--reward", "does not work on a GGUF file.", "Score the run that it was made from.")
     if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
         raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
     with libraries():
@@ -274,7 +280,7 @@ def evaluate(
 
         wanted = generate or pattern or save or max_new_tokens
         generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
-        wishes = Wishes(generation, metric, base)
+        wishes = Wishes(generation, scoring.eval.metric, base, scoring.rewards.use)
         if is_gguf:
             return evaluate_gguf(Path(target), recipe.data, wishes, _progress(on_event))
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)

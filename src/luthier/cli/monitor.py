@@ -1,5 +1,6 @@
 """A run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
 
+import math
 import time
 from contextlib import suppress
 from types import TracebackType
@@ -18,14 +19,14 @@ from luthier.runs import tuning_wording, wording
 from luthier.runs.events import Event, StepEvent
 from luthier.runs.pace import Pace
 
-SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_SAMPLES = 10, 60
 
 
 class Monitor:
     def __init__(self, console: Console) -> None:
         self.console, self.pace = console, Pace(0)
         self._live = Live(console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
-        self._last_line = time.monotonic()
+        self._last_line, self._last_sample = time.monotonic(), -math.inf
 
     def __enter__(self) -> Self:
         if self._live:
@@ -78,10 +79,17 @@ class Monitor:
                 print_export(self.console, event)
             case "notice":
                 print_notes(self.console, [event["text"]])
+            case "sample" if time.monotonic() - self._last_sample >= SECONDS_BETWEEN_SAMPLES:
+                self._last_sample = time.monotonic()
+                print_labelled(self.console, wording.drawn_lines(event, 100))
             case "step":
                 self._step(event)
             case "eval" if 0 < event["step"] < self.pace.total_steps and event["loss"] is not None:
-                scores = f"held-out loss {event['loss']:.3f}, exact match {event['exact_match']:.1%}"
-                if isinstance(accuracy := event.get("accuracy"), float):
-                    scores = f"held-out loss {event['loss']:.3f}, accuracy {accuracy:.1%}"
+                scores = f"held-out loss {event['loss']:.3f}"
+                if isinstance(reward := event.get("reward"), float):
+                    scores = f"held-out reward {reward:.3g}"
+                elif isinstance(accuracy := event.get("accuracy"), float):
+                    scores += f", accuracy {accuracy:.1%}"
+                else:
+                    scores += f", exact match {event['exact_match']:.1%}"
                 self._line(f"step {event['step']:,}: {scores}", always=True)

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from luthier.cli.parameters import print_json
 from luthier.display import program, quoted_path, short_path, shorten, visible
-from luthier.runs import tuning_wording, verdict_wording, wording
+from luthier.runs import samples, tuning_wording, verdict_wording, wording
 from luthier.runs.plans import Estimate, PlanSummary, Preview, PreviewSpan
 from luthier.runs.results import Comparison, EvaluationReport, ExportReport, LabelSummary, Result
 from luthier.runs.run import ROWS_TO_CHECK, Run
@@ -66,13 +66,16 @@ def print_notes(console: Console, notes: Iterable[str]) -> None:
 def print_example(console: Console, example: Preview, title: str, limit: int) -> None:
     marked = "held out, with the scored part" if example.get("held_out") else "with the trained part"
     title += f" ({example['side']})" if "side" in example else ""
-    say(console, f"\n{title}, {marked} in ⟦ ⟧:", "bold")
+    marked = f"{marked} in ⟦ ⟧" if "expected" not in example else "a prompt for the model to answer"
+    say(console, f"\n{title}, {marked}:", "bold")
     text, spans = Text(), example["spans"]
     for span in spans if len(spans) <= 9 else [*spans[:4], PreviewSpan(text=" … ", trained=False), *spans[-4:]]:
         content = visible(shorten(str(span["text"]), limit))
         text.append(f"⟦{content}⟧" if span["trained"] else content, "bold green" if span["trained"] else "dim")
     text.rstrip()
     console.print(text, soft_wrap=True)
+    if expected := example.get("expected"):
+        say(console, f"Expected, and not trained: {shorten(expected, limit)}")
 
 
 def print_plan(console: Console, plan: PlanSummary, stage: int, stages: int, limit: int = 400) -> None:
@@ -153,6 +156,8 @@ def _print_result(console: Console, run: Run) -> None:
     else:
         say(console, verdict_wording.verdict_lines(result)[0], "bold")
     lines = [("Loss", "from {} to {}".format(*wording.score_lines(before, after)[0][1:]))] if after else []
+    if after and "reward" in after:
+        lines = [("Drawn", short_path(samples.path_of(run)))]
     for sample in result["samples"]:
         prompt, answer = (shorten(" ".join(sample[key].split()), 44) for key in ("prompt", "after"))
         lines.append(("Sample", f"{prompt} → {answer}"))

@@ -16,7 +16,7 @@ from luthier.cli.parameters import (
     with_options,
 )
 from luthier.display import counted, program, quoted_path, short_path
-from luthier.recipe.options import DATA_OPTIONS, METRIC, PRECISION
+from luthier.recipe.options import DATA_OPTIONS, METRIC, PRECISION, REWARD
 from luthier.runs.results import Comparison, EvaluationReport, ExportReport
 
 PROMPT_OPTIONS = [
@@ -24,7 +24,7 @@ PROMPT_OPTIONS = [
 ]
 
 
-@with_options([*DATA_OPTIONS, METRIC, PRECISION])
+@with_options([*DATA_OPTIONS, METRIC, REWARD, PRECISION])
 def evaluate(
     target: TargetArgument,
     data: DataArgument = None,

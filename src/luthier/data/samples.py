@@ -1,12 +1,15 @@
 """What a row means, before tokenizing."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from luthier.sequences.group import Asked
 
 
 class Span(NamedTuple):
@@ -82,4 +85,20 @@ class Feedback:
     are_good: tuple[bool, ...]
 
 
-Sample = Conversation | MarkedText | Document | TokenRow | Feedback
+@dataclass
+class Prompt:
+    """A conversation or a filled template that ends where the model is to answer."""
+
+    content: Conversation | str
+    asked: Asked
+
+
+def as_messages(turns: Iterable[Turn]) -> list[dict[str, Any]]:
+    return [
+        {"role": turn.role, "content": turn.content, **turn.extras}
+        | ({"tool_calls": turn.tool_calls} if turn.tool_calls else {})
+        for turn in turns
+    ]
+
+
+Sample = Conversation | MarkedText | Document | TokenRow | Feedback | Prompt

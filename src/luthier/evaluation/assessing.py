@@ -13,10 +13,10 @@ from luthier.evaluation.damage import damage
 from luthier.evaluation.exam import Exam
 from luthier.evaluation.linear import Features
 from luthier.evaluation.metrics import Metric, metric_named
-from luthier.evaluation.reading import fields_of
 from luthier.evaluation.sitting import Sitting, general_prompts
 from luthier.evaluation.statistics import Difference, RowScores, interval, paired
 from luthier.evaluation.verdict import Findings, verdict
+from luthier.generation.reading import fields_of
 from luthier.runs.results import Assessment, LabelScore, Retention, TaskScore
 from luthier.runs.verdict_wording import score_text
 

@@ -14,6 +14,7 @@ from luthier.evaluation.evaluating import Wishes, groups_for, objective_of_targe
 from luthier.evaluation.exam import Exam, Extent, set_exam
 from luthier.evaluation.preference import likelier_wins, set_preference_exam
 from luthier.evaluation.preference_eval import sit_preference
+from luthier.evaluation.reward import rewards_of
 from luthier.evaluation.run_answers import kept_exam, kept_sitting, precedents_for
 from luthier.evaluation.sitting import Examiner, Sitting
 from luthier.evaluation.statistics import FEWEST_ROWS, Difference, RowScores, interval, paired
@@ -22,6 +23,7 @@ from luthier.model.work import packer_for
 from luthier.objectives.scoring import score_tokens
 from luthier.recipe import keys
 from luthier.recipe.schema import Data, Recipe
+from luthier.recipe.stages import split_stages
 from luthier.runs.results import ComparedRun, Comparison, TaskScore
 from luthier.runs.verdict_wording import score_text
 from luthier.sequences.group import examples_of, singly
@@ -40,6 +42,8 @@ def _sat(
         if exam and sitting:
             return exam, sitting, []
     groups, warnings = groups_for(target, data, progress, wants_feedback=wants_feedback)
+    if groups[0].asked:
+        raise InputError(short_path(target.name), "has not answered its held-out prompts.", "Name rows with --data.")
     examples, precedents = examples_of(groups), precedents_for(run)
     if groups[0].are_good:
         warnings += target.speed_up(max(map(len, examples)), with_base=False)
@@ -109,6 +113,15 @@ def compare_targets(
     if len({exam.kind == "preference" for exam, _ in sat}) > 1:
         cause = "Some of these runs are scored on feedback, and others on single answers."
         raise InputError(cause=cause, fix="Name the rows for all of them, with --data FILE.")
+    if any(exam.kind == "reward" for exam, _ in sat):
+        by_rewards = [split_stages(each)[-1].rewards if each else None for each in recipes]
+        if len({(exam.kind, rewards) for (exam, _), rewards in zip(sat, by_rewards, strict=True)}) > 1:
+            cause = "These runs are not scored by the same rewards."
+            raise InputError(cause=cause, fix="Name rows with answers, with --data FILE, or use luthier eval --reward.")
+        rows = [
+            {key: at for key, at in own.items() if each[1].rewards[at] is not None}
+            for own, each in zip(rows, sat, strict=True)
+        ]
     common = [key for key in rows[0] if all(key in others for others in rows)]
     if len(common) < min(FEWEST_ROWS, *map(len, rows)) or (first.kind == "tokens" and not data.sources):
         if data.sources:
@@ -125,7 +138,8 @@ def compare_targets(
         metric.require_something_to_score(first.questions)
     if metric and not first.questions:
         warnings.append("--metric has no effect, since no answers are generated for these rows.")
-    metric = (metric or Assessor(first).metric) if first.questions else None
+    if first.kind != "reward":
+        metric = (metric or Assessor(first).metric) if first.questions else None
     scores: list[RowScores] = []
     for (exam, sitting), places in zip(sat, rows, strict=True):
         own = [places[key] for key in common]
@@ -133,9 +147,11 @@ def compare_targets(
             scores.append(likelier_wins(exam, sitting)[own])
         elif metric and exam.questions:
             scores.append(metric([exam.questions[at] for at in own], [sitting.answers[at] for at in own]))
+        elif exam.kind == "reward":
+            scores.append(rewards_of(sitting)[own])
         else:
             scores.append(np.array(sitting.token_accuracies)[own])
-    usual = "preference_accuracy" if first.kind == "preference" else "token_accuracy"
+    usual = {"preference": "preference_accuracy", "reward": "reward"}.get(first.kind, "token_accuracy")
     task: TaskScore = {"kind": first.kind, "metric": metric.name if metric else usual, "rows": len(common)}
     best, runs, conclusions = int(np.argmax([each.mean() for each in scores])), list[ComparedRun](), []
     for at, (name, own_scores) in enumerate(zip(names, scores, strict=True)):

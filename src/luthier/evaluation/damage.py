@@ -43,7 +43,7 @@ def damage(exam: Exam, start: Sitting, tuned: Sitting) -> str | None:
     for sign, rows in _shares(exam, tuned).items():
         if rows >= max(MOST_ROWS, before[sign] + NEWLY):
             return f"{rows:.0%} of its answers {sign}" + (f", such as {answer!r:.50}." if answer else ".")
-    due = _commonest([each.expected for each in questions])[1]
+    due = _commonest([each.expected or str(each.number) for each in questions])[1]
     is_new = _commonest(start.answers)[1] < share or _commonest(start.answers)[0] != answer
     if share >= 0.95 and (share - due) * len(questions) >= FEWEST_ROWS and is_new:
         return f"It gives one answer to {share:.0%} of the rows: {answer!r:.50}."

@@ -21,6 +21,7 @@ from luthier.evaluation.exam import Exam, Extent, set_exam
 from luthier.evaluation.held_out import held_out_of
 from luthier.evaluation.metrics import Metric, metric_named
 from luthier.evaluation.preference_eval import evaluate_feedback
+from luthier.evaluation.reward_eval import evaluate_rewards, marker_for
 from luthier.evaluation.run_answers import caveats_of, precedents_for
 from luthier.evaluation.samples import last_message, split_at_answer
 from luthier.evaluation.sitting import Examiner, Sitting
@@ -28,6 +29,7 @@ from luthier.generation.target import Target
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
 from luthier.model.work import packer_for
+from luthier.objectives.grpo import Grpo
 from luthier.objectives.objective import Objective, objective_of
 from luthier.objectives.scoring import Scores, score_tokens, wilson_interval
 from luthier.recipe.resolved import Feedback
@@ -56,6 +58,7 @@ class Wishes(NamedTuple):
     generation: Generation | None = None
     metric: str | None = None
     with_base: bool = True
+    rewards: Sequence[str] = ()
 
     def chosen_metric(self) -> Metric | None:
         return metric_named(self.metric) if self.metric else None
@@ -89,7 +92,7 @@ def objective_of_target(target: Target) -> type[Objective]:
 
 
 def groups_for(
-    target: Target, given: Data, progress: Progress, *, wants_feedback: bool = False
+    target: Target, given: Data, progress: Progress, *, wants_feedback: bool = False, is_asked: bool = False
 ) -> tuple[Sequence[Group], list[str]]:
     """A run that learnt from feedback is scored on feedback, if the data has any."""
     if not given.sources:
@@ -103,12 +106,14 @@ def groups_for(
 
     def read(settings: Data, feedback: Feedback | None = None) -> tuple[list[Group], Tally]:
         resolved = with_sources(with_lengths(settings, target.blueprint, notices), settings.sources, settings.split)
-        groups = read_held_out(resolved.replace(feedback=feedback), target.blueprint.vocabulary, progress)
+        groups = read_held_out(
+            resolved.replace(feedback=feedback, is_asked=is_asked), target.blueprint.vocabulary, progress
+        )
         return list(groups), groups.stores.tally
 
     notices: list[str] = []
     with_columns, without = _as_in_training(target, given)
-    if wants_feedback or objective_of_target(target).feedback:
+    if not is_asked and (wants_feedback or objective_of_target(target).feedback):
         for settings in (with_columns, without):
             with suppress(UnknownColumns):
                 groups, tally = read(settings, "thumbs")
@@ -224,9 +229,18 @@ def _source_and_caveats(target: Target, data: Data) -> tuple[str, list[str]]:
 
 
 def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progress) -> EvaluationReport:
-    groups, warnings = groups_for(target, data, progress)
+    generation, learnt_rewards = wishes.generation, objective_of_target(target) is Grpo
+    wants_answers = wishes.metric or (generation and (generation.pattern or generation.save))
+    is_asked = bool(wishes.rewards) or (learnt_rewards and not wants_answers)
+    groups, warnings = groups_for(target, data, progress, is_asked=is_asked)
     names, caveats = _source_and_caveats(target, data)
-    if groups[0].are_good:
+    if (is_asked or groups[0].asked) and (wants_answers or not groups[0].asked):
+        cause = "Rewards are scored on prompts, and --metric, --extract and --save on rows with answers."
+        raise InputError(cause=cause, fix="Use one kind, and name a data file for it.")
+    if groups[0].asked:
+        marker = marker_for(target, wishes.rewards, groups, generation.max_new_tokens if generation else None)
+        found = evaluate_rewards(target, groups, marker, caveats, progress, with_base=wishes.with_base)
+    elif groups[0].are_good:
         if wishes.generation or wishes.metric:
             cause = "Feedback is scored by preference accuracy, and not by generated answers or a --metric."
             raise InputError(cause=cause, fix="Leave those options out, or give rows with one answer each.")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.evaluation.reading import calls_in, ends_in_number, fields_of
 from luthier.evaluation.samples import last_message, split_at_answer
 from luthier.generation.answer_kinds import MOST_LABELS, are_numbers
 from luthier.generation.prompting import Prompting, reply_text
+from luthier.generation.reading import calls_in, ends_in_number, fields_of
 from luthier.runs.results import TaskKind
 from luthier.sequences.example import Example
 
@@ -55,6 +55,8 @@ class Exam:
     lengths: Sequence[float] = ()
     by_shift: bool = False
     """Whether an answer's reward is how much likelier training made it, as for DPO and KTO."""
+    majority_rewards: Sequence[float | None] = ()
+    """What the commonest expected answer earns on each question."""
 
     @property
     def labels(self) -> list[str]:

@@ -1,63 +1,45 @@
 """A model as the metric. It compares each answer with the expected one in both orders, since judges favour a place."""
 
-import json
-import os
 import re
-import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from luthier.data.samples import Turn
-from luthier.errors import InputError, first_line
+from luthier.errors import InputError
 from luthier.evaluation.exam import Question
 from luthier.generation.conversation import prompt_for
 from luthier.generation.jobs import Sampling
 from luthier.generation.labels import LabelSearch, LabelTree
+from luthier.generation.remote import AT_ONCE, Server
 from luthier.generation.responder import Responder
 from luthier.generation.target import Target
+from luthier.recipe.addresses import remote_model
 from luthier.recipe.schema import BaseModelSpec
+from luthier.rewards.grader import KEY
 
-KEY, AT_ONCE, SECONDS = "LUTHIER_JUDGE_KEY", 4, 120
 QUESTION = (
     "Which reply to the message is better?\n\n<message>\n{}\n</message>\n\n<A>\n{}\n</A>\n\n<B>\n{}\n</B>\n\n"
     "Answer with the letter A or B, and nothing else."
 )
 
 
-class _StayThere(urllib.request.HTTPRedirectHandler):
-    """A redirect would take the key to another address."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
-
-
 class Judge:
     def __init__(self, given: str) -> None:
         """`given` is a model or a run, or MODEL@ADDRESS for an OpenAI-compatible server."""
-        remote = re.fullmatch(r"(.+?)@(https?://.+)", given)
+        remote = remote_model(given)
         self.place = f"--metric judge:{given}"
-        self.name: str = remote[1] if remote else given
-        self.address: str | None = remote[2] if remote else None
+        self.server = Server(remote, KEY, self.place) if remote else None
         self.target = None if remote else Target(BaseModelSpec(name=given))
         self._choices: dict[str, str] = {}
 
     def _ask_server(self, text: str) -> str:
-        body = {"model": self.name, "messages": [{"role": "user", "content": text}], "temperature": 0}
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {os.environ[KEY]}"} if os.environ.get(KEY) else {}
-        request = urllib.request.Request(
-            f"{str(self.address).rstrip('/')}/chat/completions", json.dumps(body).encode(), headers
-        )
-        try:
-            with urllib.request.build_opener(_StayThere).open(request, timeout=SECONDS) as response:
-                reply = str(json.load(response)["choices"][0]["message"]["content"])
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            fix = f"Check the model's name, the address (it mostly ends in /v1), and the key in {KEY}."
-            raise InputError(self.place, f"the judge did not answer ({first_line(error)}).", fix) from None
-        letters = set(re.findall(r"\b[AB]\b", reply.rpartition("</think>")[2]))
+        assert self.server is not None
+        written = self.server.ask({"messages": [{"role": "user", "content": text}]})
+        letters = set(re.findall(r"\b[AB]\b", written.text))
         if len(letters) != 1:
-            raise InputError(self.place, f"the judge answered {reply!r:.80}, not A or B.", "Pick another judge.")
+            cause = f"the judge answered {written.problem or written.text!r:.80}, not A or B."
+            raise InputError(self.place, cause, "Pick another judge.")
         return letters.pop()
 
     @cached_property
@@ -84,7 +66,7 @@ class Judge:
             if answer != row.expected
         }
         new = list(dict.fromkeys(text for pair in orders.values() for text in pair if text not in self._choices))
-        if self.address:
+        if self.server:
             with ThreadPoolExecutor(AT_ONCE) as pool:
                 self._choices |= dict(zip(new, pool.map(self._ask_server, new), strict=True))
         elif new:

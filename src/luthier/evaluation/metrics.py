@@ -12,8 +12,8 @@ import numpy as np
 
 from luthier.errors import InputError, did_you_mean, first_line
 from luthier.evaluation.exam import Question
-from luthier.evaluation.reading import calls_in, fields_of, final_number
 from luthier.evaluation.statistics import RowScores
+from luthier.generation.reading import calls_in, field_f1, final_number, same_number
 from luthier.recipe.schema import METRIC_NAMES
 
 USUAL = {"labels": "accuracy", "json": "field_f1", "number": "number", "tool_calls": "tool_calls", "text": "chrf"}
@@ -40,18 +40,6 @@ class Metric(NamedTuple):
 
 def row_by_row(score: Callable[[str, str], float]) -> ScoreRows:
     return lambda questions, answers: [score(a, q.expected) for q, a in zip(questions, answers, strict=True)]
-
-
-def field_f1(answer: str, expected: str) -> float:
-    found, wanted = fields_of(answer), fields_of(expected)
-    if found is None or wanted is None:
-        return answer == expected
-    return 2 * (found & wanted).total() / (found.total() + wanted.total()) if found or wanted else 1.0
-
-
-def same_number(answer: str, expected: str) -> float:
-    wanted = final_number(expected)
-    return answer == expected if wanted is None else final_number(answer) == wanted
 
 
 def same_calls(answer: str, expected: str) -> float:

@@ -29,7 +29,7 @@ def _stage_of(target: Target) -> int:
     return next((number for place, number in places.items() if folder.is_relative_to(place.resolve())), last)
 
 
-def _reference_of(target: Target, longest: int) -> AbstractContextManager[Model]:
+def reference_of(target: Target, longest: int) -> AbstractContextManager[Model]:
     """The weights that the target's stage began with. Unlike its base, they include an earlier adapter."""
     run, stage = target.run, _stage_of(target)
     if run is None or not (stage > 1 or run.recipe.model.start_from):
@@ -64,6 +64,6 @@ def evaluate_feedback(
     (summary, tuned), start = sit_preference(target.model, target, groups, exam, progress), None
     report: EvaluationReport = {**summary, "data": "", "warnings": warnings}
     if with_base:
-        with _reference_of(target, longest) as model:
+        with reference_of(target, longest) as model:
             report["base"], start = sit_preference(model, target, groups, exam, progress)
     return {**report, **assess_preference(exam, start, tuned, caveats)}

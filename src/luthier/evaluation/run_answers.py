@@ -10,6 +10,7 @@ from luthier.evaluation.assessing import Assessor
 from luthier.evaluation.exam import Exam, Precedent, Question
 from luthier.evaluation.metrics import metric_named
 from luthier.evaluation.preference import NOTHING_TO_COMPARE, assess_preference
+from luthier.evaluation.reward import assess_reward
 from luthier.evaluation.sitting import Sitting
 from luthier.prediction.writers import WRITERS, Table
 from luthier.recipe.schema import Evaluation
@@ -91,8 +92,12 @@ def assess_run(run: Run, settings: Evaluation) -> None:
         return
     run.begin_phase("Comparing with baselines")
     caveats = caveats_of(settings)
+    if exam.kind in ("preference", "reward") and len(run.recipe.stages) > 1:
+        caveats.append("The starting model is the one that the last stage began with.")
+    if exam.kind == "reward":
+        run.update_record(assessment=assess_reward(exam, start, tuned, caveats))
+        return
     if exam.kind == "preference":
-        caveats += ["The starting model is the one that the last stage began with."] * (len(run.recipe.stages) > 1)
         run.update_record(assessment=assess_preference(exam, start, tuned, caveats))
         if not exam.comparisons:
             run.notify(NOTHING_TO_COMPARE)

@@ -41,6 +41,7 @@ class Sitting:
     """Its answers when it is told the labels or shown examples."""
     places: list[int] | None = None
     """Among the exam's questions, if it was asked only some."""
+    rewards: list[float | None] = field(default_factory=list)
 
     def scored(self, scores: Scores) -> "Sitting":
         """With the examples' scores. A loss that is not finite counts as very high."""

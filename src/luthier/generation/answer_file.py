@@ -11,7 +11,7 @@ import numpy as np
 
 from luthier.data.corpus.prompts import read_prompts
 from luthier.data.rows import Tally
-from luthier.data.samples import Conversation
+from luthier.data.samples import Conversation, as_messages
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.generation.jobs import Job, Sampling
@@ -23,17 +23,8 @@ from luthier.storage import digest
 
 
 def _row(prompt: Conversation, answer: str, cut_off: bool, key: str) -> dict[str, Any]:
-    messages = [
-        {
-            "role": turn.role,
-            "content": turn.content,
-            **turn.extras,
-            **({"tool_calls": turn.tool_calls} if turn.tool_calls else {}),
-        }
-        # Earlier answers are context, not the model's own.
-        | ({"weight": 0} if turn.role == "assistant" else {})
-        for turn in prompt.turns
-    ]
+    # Earlier answers are context, not the model's own.
+    messages = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]
     tools = {"tools": prompt.tools} if prompt.tools else {}
     return {"id": key, "messages": [*messages, {"role": "assistant", "content": answer}], **tools, "cut_off": cut_off}
 

@@ -66,7 +66,9 @@ class Prompting:
         stops = _stop_tokens(style, vocabulary)
         if style not in ("chat", "template"):
             return cls(style, stops, answers=AnswerKind())
-        if corpus.feedback:  # Which answers are good says nothing of which are possible.
+        if (
+            corpus.feedback or corpus.in_file_order[0].asked
+        ):  # Which answers are good says nothing of which are possible.
             return cls(style, stops, system, template, tally.columns, AnswerKind())
         answers = kind_of_answers(corpus.in_file_order, stops, lambda each: reply_text(vocabulary, each, stops).strip())
         if answers.labels and corpus.is_stream:  # Only its first rows are known.

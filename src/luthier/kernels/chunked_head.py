@@ -24,12 +24,13 @@ class Head:
     layer: nn.Module
     scale: float = 1.0
     cap: float | None = None
+    temperature: float = 1.0
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = self.layer(hidden.unsqueeze(0)).squeeze(0).to(hidden.device)
         if self.cap is not None:
-            return torch.tanh(logits.float() * (self.scale / self.cap)) * self.cap
-        return logits if self.scale == 1 else logits.float() * self.scale
+            return torch.tanh(logits.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
+        return logits if self.scale == self.temperature else logits.float() * (self.scale / self.temperature)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -86,7 +87,7 @@ class _FrozenLogProbs(torch.autograd.Function):
             slopes.append(weight[chunk.tokens] - weight[firsts[chunk.target_rows]] - away)
         rows = torch.cat([chunk.target_rows + chunk.rows.start for chunk in batch.chunks])
         ctx.save_for_backward(torch.cat(slopes), rows)
-        ctx.scale, ctx.shape = head.scale, hidden.shape
+        ctx.scale, ctx.shape = head.scale / head.temperature, hidden.shape
         return torch.cat(values)
 
     @staticmethod

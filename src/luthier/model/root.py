@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -192,10 +193,10 @@ class Model(nn.Module):
             hidden, balance = self._layers(batch)
         return hidden.index_select(0, batch.slots), balance
 
-    def token_log_probs(self, batch: Batch) -> Tensor:
+    def token_log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
         """Each target's log-probability, with its gradient. A mixture of experts' balancing loss is not in it."""
         with self.autocast():
-            return token_log_probs(self.head, self.head_inputs(batch)[0], batch)
+            return token_log_probs(replace(self.head, temperature=temperature), self.head_inputs(batch)[0], batch)
 
     def plain_loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The summed loss of padded rows and the targets' logits, from the model and torch alone."""

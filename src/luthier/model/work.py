@@ -45,7 +45,7 @@ def packer_for(model: Model) -> Packer:
 def lay_out(model: Model, packer: Packer, groups: Sequence[Group]) -> Work:
     """Share the groups out, and pack this rank's. Every rank derives the same shares."""
     size = model.world.size
-    shares = split_among(groups, size, model.target_cost) if size > 1 else [list(range(len(groups)))]
+    shares = split_among(groups, size, model.target_cost) if size > 1 and groups else [list(range(len(groups)))] * size
 
     def packs(share: list[int]) -> list[Pack]:
         return packer.packs([groups[index] for index in share])

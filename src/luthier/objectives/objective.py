@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from itertools import chain, islice
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from luthier.data.corpus.feed import Corpus, Cursor
 from luthier.hardware.world import World
@@ -24,6 +24,9 @@ from luthier.sequences.group import Group
 from luthier.sequences.packer import Packer
 from luthier.weights.blueprint import Blueprint
 from luthier.weights.loading import Start
+
+NOISES = {"attention_dropout": "Dropout", "hidden_dropout": "Dropout", "dropout": "Dropout", "neftune_alpha": "NEFTune"}
+"""Rates that modules keep as plain numbers."""
 
 
 class StageContext(NamedTuple):
@@ -57,6 +60,30 @@ class PackLoss(NamedTuple):
     """Each of the objective's `terms`, summed over the pack."""
 
 
+class Drawn(list[Group]):
+    """What `prepare` returns if the model has written the step's answers. It may be empty."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.denominator = 1.0
+        self.figures: dict[str, float] = {}
+        """For the step's event."""
+        self.records: list[dict[str, Any]] = []
+        """Each answer, for people to read."""
+        self.warnings: list[str] = []
+
+
+def without_noise(model: Model) -> list[str]:
+    """Turn dropout and NEFTune off, and name those that were on."""
+    silenced = set()
+    for module in model.modules():
+        for name, noise in ({"p": "Dropout"} if isinstance(module, nn.Dropout) else NOISES).items():
+            if isinstance(rate := getattr(module, name, None), float | int) and rate:
+                setattr(module, name, 0.0)
+                silenced.add(noise)
+    return sorted(silenced)
+
+
 class Objective:
     terms: tuple[str, ...] = ("loss",)
     """What a step reports, each summed and divided by `denominator`. The first is what is minimised."""
@@ -67,6 +94,10 @@ class Objective:
     """Whether it rewards a shift from the weights that the stage began with."""
     study_share: ClassVar[float] = 0.0
     """What `study` takes for a step's groups, as a share of that step's time."""
+    answers, answer_tokens = 0, 0
+    """How many answers `prepare` draws for a group, and how long each may be."""
+    updates = 1
+    """Optimizer updates on each prepared step."""
 
     @classmethod
     def reading(cls, data: ResolvedData) -> ResolvedData:
@@ -81,6 +112,13 @@ class Objective:
     def pinned(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
         """The recipe with whatever else must be stored for the run to repeat."""
         return recipe
+
+    def describe(self) -> dict[str, Any]:
+        """What it adds to the plan's summary."""
+        return {}
+
+    def check_code(self) -> None:
+        """Load the user's code that it will run. `inspect` does not call this."""
 
     def fingerprints(self) -> dict[str, str]:
         """The fingerprint of each model that it reads, by recipe key. Resuming refuses a change."""
@@ -103,6 +141,9 @@ class Objective:
 
     def study(self, student: Model, groups: Iterable[Group]) -> None:
         """Note what the untrained student makes of groups that are to come. Some may have been studied before."""
+
+    def note_progress(self, steps_taken: int, steps: int, steps_per_epoch: int) -> None:
+        """Called before each step and evaluation."""
 
     def packer(self, student: Model) -> Packer:
         return packer_for(student)

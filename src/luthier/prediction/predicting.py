@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from luthier.data.corpus.preparing import with_sources
-from luthier.data.corpus.prompts import prompt_rows
 from luthier.data.corpus.stored import for_source
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.prompt_lines import prompt_rows
 from luthier.data.rows import Row, Tally
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.sources.files import find_files

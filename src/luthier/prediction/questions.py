@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.corpus.parsing import EVIDENCE_ROWS
-from luthier.data.corpus.prompts import prompt_shape
 from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation
 from luthier.data.shapes.names import is_known_name, plain_name
 from luthier.data.shapes.paths import opened_along
+from luthier.data.shapes.prompts import prompt_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
 from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.errors import InputError

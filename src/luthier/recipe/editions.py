@@ -26,7 +26,7 @@ class Regimen:
 
 @dataclass(frozen=True)
 class Preferring:
-    """How one preference objective is trained."""
+    """How an objective on preferences or rewards is trained."""
 
     lr_share: float
     """Of the supervised learning rate."""
@@ -67,6 +67,7 @@ _FIRST = Edition(
         "kto": Preferring(0.6),
         "orpo": Preferring(1.0, supervised=1.0),
         "simpo": Preferring(0.2, beta=2.0),
+        "grpo": Preferring(0.2, beta=0.0),
     },
     lr_times_width=0.6,
     steps_per_warmup_step=20,

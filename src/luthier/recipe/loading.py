@@ -10,6 +10,8 @@ from pydantic import ValidationError
 
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe import keys
+from luthier.recipe.addresses import SecretInAddress
+from luthier.recipe.consent import require_consent
 from luthier.recipe.editions import EDITIONS
 from luthier.recipe.facts import Fact
 from luthier.recipe.files import parse_yaml, read_config, to_settings
@@ -136,13 +138,23 @@ def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:
     return settings
 
 
-def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None, overrides: Overrides = ()) -> Recipe:
-    """Merge and validate the layers. `options` holds `data` and `TRAIN_OPTIONS`, where `None` sets nothing."""
+def load_recipe(
+    config: Config = None,
+    options: Mapping[str, Any] | None = None,
+    overrides: Overrides = (),
+    consent: bool | str = False,
+) -> Recipe:
+    """Merge and validate the layers. `options` holds `data` and `TRAIN_OPTIONS`, where `None` sets nothing.
+
+    A recipe that is about to run needs `consent` for what a file alone names. For a resumed one, it is the run's id.
+    """
     options = options or {}
     assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     devices = os.environ.get("WORLD_SIZE") or dict(assignments).get("runtime.devices") or options.get("devices")
     settings, origin = _config_layer(config, int(str(devices)) if str(devices).isdecimal() else 1)
     known = {option.name: (option.path, option.flag) for option in TRAIN_OPTIONS} | {"data": ("data.sources", "DATA")}
+    if str(options.get("objective") or settings.get("objective")).lower() == "grpo":
+        known["temperature"] = "sampling.temperature", "--temperature"
     origins: dict[str, str] = {}
     flags: dict[str, Any] = {}
     for name, value in options.items():
@@ -163,5 +175,10 @@ def load_recipe(config: Config = None, options: Mapping[str, Any] | None = None,
         recipe = Recipe.model_validate(map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd())))
     except ValidationError as error:
         raise keys.explain(error, origins, origin) from None
+    except SecretInAddress as error:
+        raise error.explained() from None
     split_stages(recipe, origin)
+    if consent and isinstance(config, str | os.PathLike):
+        given = [*options.values(), *(value for _, value in assignments)]
+        require_consent(recipe, origin, given, None if consent is True else consent)
     return recipe

@@ -34,6 +34,13 @@ DATA_OPTIONS = (
 )
 PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
 METRIC = Option("metric", "eval.metric", str, "NAME", "The task's score: a name, judge:MODEL or FILE.py:FUNCTION.")
+REWARD = Option(
+    "reward",
+    "rewards.use",
+    list[str],
+    "NAME",
+    "exact, number, json, regex:PATTERN, length, judge:MODEL or FILE.py:FUNCTION. Repeatable.",
+)
 TRAIN_OPTIONS = (
     Option("model", "model.name", str, "NAME_OR_DIR", "The base model. Default: SmolLM2-135M-Instruct."),
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
@@ -49,10 +56,13 @@ TRAIN_OPTIONS = (
     Option("epochs", "training.epochs", float, "X", "Passes over the data."),
     Option("steps", "training.steps", int, "N", "Optimizer steps, in place of --epochs."),
     Option("lr", "optimizer.lr", float, "X", "The peak learning rate."),
-    Option("batch_size", "training.batch_size", int, "N", "Examples or pairs per step, over all devices."),
+    Option("batch_size", "training.batch_size", int, "N", "Examples, pairs or prompts per step, over all devices."),
     Option("seed", "training.seed", int, "N", "The random seed."),
-    Option("objective", "objective", str, "NAME", "sft (default); for preferences dpo, kto, orpo or simpo."),
-    Option("beta", "loss.beta", float, "X", "The preference objective's beta."),
+    Option("objective", "objective", str, "NAME", "sft (default); dpo, kto, orpo or simpo for preferences; grpo."),
+    Option("beta", "loss.beta", float, "X", "The objective's beta."),
+    REWARD,
+    Option("samples", "sampling.samples", int, "N", "Answers drawn for each prompt. Default for grpo: 8."),
+    Option("max_new_tokens", "sampling.max_new_tokens", int, "N", "Most tokens in a drawn answer. Default: 256."),
     Option("method", "method", str, "NAME", "lora (default), qlora or full."),
     Option("rank", "lora.rank", int, "N", "LoRA's rank. Default: 16."),
     PRECISION,

@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
+from luthier.errors import InputError
 from luthier.recipe.editions import FOR_FEEDBACK, Edition, Kind, Regimen
 from luthier.recipe.schema import Data, Lora, Loss, Optimizer, Recipe, Runtime, Section, Training
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
-FEWEST_HELD_OUT_WITHIN_TOKENS = 8
+FEWEST_HELD_OUT_WITHIN_TOKENS, PROMPTS_A_STEP = 8, 4
 Feedback = Literal["pairs", "thumbs"]
 """What an objective reads in place of answers to imitate. One that takes thumbs takes pairs too."""
 Narrow = TypeVar("Narrow", bound=Section)
@@ -24,6 +25,8 @@ class ResolvedData(Data):
     group_size: int = Field(default=1, exclude=True)
     """The examples that the objective needs from each row. With 1, a row may give any number."""
     feedback: Feedback | None = Field(default=None, exclude=True)
+    is_asked: bool = Field(default=False, exclude=True)
+    """Whether rows are prompts for the model to answer."""
 
 
 class ResolvedLoss(Loss):
@@ -119,6 +122,8 @@ def _loss(recipe: Recipe) -> Loss:
     loss = recipe.loss
     if (usual := recipe.edition.preferences.get(recipe.objective)) is None:
         return loss
+    if loss.beta == 0 and usual.beta:
+        raise InputError("--beta", f"should be above 0 for {recipe.objective}.", key="loss.beta")
     supervised = usual.supervised if loss.supervised is None or recipe.objective == "kto" else loss.supervised
     return narrowed(loss, ResolvedLoss, beta=loss.beta or usual.beta, supervised=supervised)
 
@@ -155,8 +160,9 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
 def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
     training, rules = recipe.training, recipe.edition
-    regimen = FOR_FEEDBACK if data.feedback else rules.regimens[kind]
-    batch_size, steps, epochs = training.batch_size or _batch_size(per_epoch, rules), training.steps, None
+    regimen = FOR_FEEDBACK if data.feedback or data.is_asked else rules.regimens[kind]
+    usual_size = PROMPTS_A_STEP if data.is_asked else _batch_size(per_epoch, rules)
+    batch_size, steps, epochs = training.batch_size or usual_size, training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
         steps_per_epoch = math.ceil(per_epoch / batch_size)

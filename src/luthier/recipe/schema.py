@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from luthier.display import short_path
 from luthier.errors import InputError
+from luthier.recipe.addresses import remote_model, without_secrets
 from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
 from luthier.recipe.facts import PASSED_ON, Fact, RunsCode
 
@@ -17,6 +18,7 @@ SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
 HELPER_MODELS = ("teacher",)
 """The sections that name a model which an objective reads."""
 METRIC_NAMES = ("accuracy", "macro_f1", "field_f1", "number", "tool_calls", "chrf")
+REWARD_NAMES = ("exact", "number", "json", "regex", "length")
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
 
@@ -60,10 +62,32 @@ def _valid_metric(value: str) -> str:
     if value.lower() in METRIC_NAMES:
         return value.lower()
     if re.fullmatch(r"judge:.+", value):
-        return value
+        return without_secrets(value)
     if not (function := re.fullmatch(r"(.+\.py):(\w+)", value)):
         raise ValueError(f"should be {', '.join(METRIC_NAMES)}, judge:MODEL, judge:MODEL@ADDRESS or FILE.py:FUNCTION")
     return f"{Path(function[1]).expanduser().absolute()}:{function[2]}"
+
+
+def _valid_reward(value: str) -> str:
+    name, colon, argument = value.partition(":")
+    match name.lower(), argument:
+        case "exact" | "number" | "json" | "length", "" if not colon:
+            return name.lower()
+        case "length", tokens if re.fullmatch(r"[1-9]\d{0,8}", tokens):
+            return f"length:{tokens}"
+        case "regex", pattern if pattern:
+            return f"regex:{_valid_pattern(pattern)}"
+        case "judge", model if model:
+            return f"judge:{without_secrets(model)}"
+    if re.fullmatch(r".+\.py:\w+", value):
+        return _valid_metric(value)
+    raise ValueError("should be exact, number, json, regex:PATTERN, length, length:N, judge:MODEL or FILE.py:FUNCTION")
+
+
+def reaches_out(given: str | None) -> bool:
+    """Whether a metric or a reward is a Python file, or a judge that is sent rows and a key."""
+    name, _, argument = (given or "exact").partition(":")
+    return remote_model(argument) is not None if name == "judge" else name not in (*METRIC_NAMES, *REWARD_NAMES)
 
 
 def _known_edition(value: int) -> int:
@@ -102,6 +126,7 @@ ScheduleName = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+ObjectiveName = Literal["sft", "dpo", "kto", "orpo", "simpo", "grpo"]
 Searchable = Literal["optimizer.lr", "training.batch_size", "training.epochs", "training.prompt_noise"]
 Format = Literal["auto", "chat", "alpaca", "prompt-answer", "preference", "text", "pasted", "pairs", "tokens"]
 
@@ -346,8 +371,8 @@ class Teacher(Section):
 
 
 class Loss(Section):
-    beta: Positive | None = None
-    """The scale of rewards. With a reference, a higher one keeps the model nearer to it. Default: 0.1; 2 for SimPO."""
+    beta: Annotated[Number, Field(ge=0)] | None = None
+    """A higher one keeps the model nearer to its start. Default: 0.1; 2 for SimPO; 0 for GRPO, where it weighs a KL."""
     variant: Literal["sigmoid", "ipo"] = "sigmoid"
     """For DPO: its own loss, or IPO's, which stops at a finite margin."""
     label_smoothing: Annotated[Number, Field(ge=0, lt=0.5)] = 0.0
@@ -360,6 +385,51 @@ class Loss(Section):
     """For KTO: the weight of a good answer."""
     bad_weight: Positive = 1.0
     """For KTO: the weight of a bad answer."""
+    normalisation: Literal["tokens", "dr_grpo"] = "tokens"
+    """For GRPO: divide by the rewards' spread and the step's tokens, or as Dr. GRPO does by a constant."""
+    clip: tuple[Share, Positive] = (0.2, 0.2)
+    """For GRPO with several `sampling.updates`: how far a token's probability may fall and rise in them."""
+
+
+class Rewards(Section):
+    use: Annotated[
+        tuple[Annotated[str, AfterValidator(_valid_reward)], ...],
+        BeforeValidator(_as_list),
+        Fact.SHORT_FORM,
+        Fact.FIXED,
+        RunsCode(lambda names: any(name.partition(":")[0] not in REWARD_NAMES for name in names)),
+    ] = ()
+    """Built-in rewards, judges or `FILE.py:FUNCTION`. `rewards: [...]` is short for this. Default: by the answers."""
+    weights: Annotated[tuple[Number, ...], BeforeValidator(_as_list), Fact.FIXED] = ()
+    """One for each reward. Default: 1."""
+    criteria: Annotated[Name | None, Fact.FIXED] = None
+    """What a judge should look for."""
+    seconds: Annotated[Positive, Field(le=86_400)] = 120.0
+    """The longest that a function may take to load, or for one prompt's answers."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_names(cls, value: Any) -> Any:
+        return {"use": value} if isinstance(value, str | list | tuple) else value
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights and len(self.weights) != len(self.use):
+            raise ValueError(f"has {len(self.use)} to use and {len(self.weights)} weights; give one for each")
+        return self
+
+
+class Sampling(Section):
+    samples: Count | None = None
+    """Answers drawn for each prompt. Default: 8 for GRPO, and 1 for a teacher to score."""
+    max_new_tokens: Count = 256
+    """Most tokens in an answer that the model or its teacher writes."""
+    temperature: Positive = 1.0
+    """Answers are drawn at this temperature, and GRPO scores them at it."""
+    cut_off: Literal["train", "mask"] = "train"
+    """For GRPO: whether an answer that reaches `max_new_tokens` is trained on. Its reward counts either way."""
+    updates: Count = 1
+    """For GRPO: optimizer updates on each step's samples."""
 
 
 class Training(Section):
@@ -368,7 +438,7 @@ class Training(Section):
     steps: Count | None = None
     """Optimizer steps, in place of `epochs`."""
     batch_size: Count | None = None
-    """Examples, or pairs, per optimizer step, over all devices."""
+    """Examples, pairs or prompts to sample for, per optimizer step, over all devices."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """Fixes the hold-out, the data order, the adapter's start and dropout."""
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
@@ -528,11 +598,11 @@ class Recipe(Section):
     """The edition of the defaults for all that is left unset. A recipe with `version` and without this has 1."""
     model: Annotated[BaseModelSpec, Fact.WHOLE_RUN] = BaseModelSpec()
     data: Data = Data()
-    objective: Annotated[Literal["sft", "dpo", "kto", "orpo", "simpo"], BeforeValidator(_in_lower_case), Fact.FIXED] = (
-        "sft"
-    )
+    objective: Annotated[ObjectiveName, BeforeValidator(_in_lower_case), Fact.FIXED] = "sft"
     """What is minimised. With a `teacher`, `sft` is distillation."""
     loss: Annotated[Loss, Fact.FIXED] = Loss()
+    rewards: Rewards = Rewards()
+    sampling: Annotated[Sampling, Fact.FIXED] = Sampling()
     method: Annotated[Literal["lora", "qlora", "full"], Fact.FIXED] = "lora"
     """Train an adapter, an adapter on quantized weights, or every weight."""
     lora: Annotated[Lora, Fact.FIXED] = Lora()

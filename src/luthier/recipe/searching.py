@@ -39,6 +39,7 @@ def require_searchable(recipe: Recipe) -> None:
         return
     obstacles = (
         (not recipe.minutes, "needs a time budget.", "Add --minutes N."),
+        (recipe.objective == "grpo", "does not work on rewards.", "Use luthier train --minutes."),
         (recipe.stages, "works on one stage.", "Tune each stage by itself, with --start-from."),
         (recipe.data.stream, "needs the rows stored.", "Leave out --stream, and use --limit for a part of them."),
         (recipe.eval.rows == 0, "needs held-out rows to score the winner on.", "Leave out --eval-rows 0."),

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from luthier.errors import InputError
 from luthier.recipe import keys
+from luthier.recipe.addresses import SecretInAddress
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
 
@@ -22,6 +23,8 @@ def split_stages(recipe: Recipe, origin: str = "recipe") -> list[Recipe]:
             stages.append(Recipe.model_validate(keys.merge(top, changes)))
         except ValidationError as error:
             raise keys.explain(error, {}, place) from None
+        except SecretInAddress as error:
+            raise error.explained() from None
     return stages or [recipe]
 
 

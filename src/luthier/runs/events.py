@@ -43,6 +43,19 @@ class EvalEvent(Position, ScoreSummary):
     event: Literal["eval"]
 
 
+class ShownAnswer(TypedDict):
+    answer: str
+    reward: float | None
+
+
+class SampleEvent(Position):
+    """One of a step's prompts, with its best answer and its worst."""
+
+    event: Literal["sample"]
+    prompt: str
+    answers: list[ShownAnswer]
+
+
 class PositionEvent(Position):
     event: Literal["resume", "skipped", "checkpoint"]
     path: NotRequired[str]
@@ -94,6 +107,7 @@ Event = (
     | NoticeEvent
     | StepEvent
     | EvalEvent
+    | SampleEvent
     | PositionEvent
     | TrialEvent
     | ExportEvent

@@ -1,6 +1,8 @@
 """Recent loss, speed and time left, from a run's step events."""
 
 from collections import deque
+from statistics import fmean
+from typing import cast
 
 from luthier.display import duration, gigabytes
 from luthier.runs.events import StepEvent
@@ -29,7 +31,8 @@ class Pace:
     def line(self) -> str:
         last = self.recent[-1]
         loss = "not finite" if last["loss"] is None else f"{last['loss']:.3f}"
-        return (
-            f"loss {loss}  {self.tokens_per_second:,.0f} tokens/s  {gigabytes(last['memory_bytes'])}  "
-            f"{duration(self.seconds_left)} left"
-        )
+        figures = f"loss {loss}  {self.tokens_per_second:,.0f} tokens/s"
+        if "reward" in last:  # GRPO's loss says nothing of its progress.
+            rewards = [cast(dict[str, float], step)["reward"] for step in self.recent]
+            figures = f"reward {rewards[-1]:.3g}, lately {fmean(rewards):.3g}  {last['seconds']:.3g} s a step"
+        return f"{figures}  {gigabytes(last['memory_bytes'])}  {duration(self.seconds_left)} left"

@@ -21,6 +21,8 @@ class Preview(TypedDict):
     held_out: NotRequired[bool]
     side: NotRequired[str]
     """Of feedback: chosen, rejected, good or bad."""
+    expected: NotRequired[str | None]
+    """Only a prompt that the model is to answer has this."""
 
 
 class FeedbackSummary(TypedDict):
@@ -85,6 +87,9 @@ class PlanSummary(DataSummary, HardwareSummary):
     lr: float
     objective: NotRequired[str]
     beta: NotRequired[float]
+    sampling: NotRequired[str]
+    rewards: NotRequired[str]
+    """These two are for people."""
     lora_plus: NotRequired[float]
     prompt_noise: NotRequired[float]
     order: str

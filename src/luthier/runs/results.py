@@ -15,7 +15,7 @@ SHARES = ("accuracy", "agreement")
 
 
 class ScoreSummary(TypedDict):
-    """A model's scores on some examples. An objective adds its own."""
+    """A model's scores on some examples. An objective adds its own. Rewards give only `examples` and `loss`."""
 
     examples: int
     loss: float
@@ -48,7 +48,7 @@ class Mistakes(TypedDict, total=False):
     worst: list[WorstExample]
 
 
-TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens", "preference"]
+TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens", "preference", "reward"]
 Outcome = Literal["better", "unclear", "worse", "broken"]
 
 

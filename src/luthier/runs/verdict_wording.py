@@ -35,12 +35,20 @@ DETAILS = {"macro_f1": "macro F1", "parses": "answers that parse", "right_name":
 
 
 def metric_title(task: TaskScore) -> str:
-    return TITLES.get(task["metric"], task["metric"])
+    return "Reward" if task["metric"] == "reward" else TITLES.get(task["metric"], task["metric"])
 
 
 def score_text(task: TaskScore, score: float | None) -> str:
     """A user's own metric need not be a share."""
-    return "-" if score is None else f"{score:.1%}" if task["metric"] in TITLES else f"{score:.4g}"
+    return (
+        "-"
+        if score is None
+        else f"{score:.1%}"
+        if task["metric"] in TITLES
+        else f"{score:.3g}"
+        if task["metric"] == "reward"
+        else f"{score:.4g}"
+    )
 
 
 def verdict_lines(result: Mapping[str, Any]) -> list[str]:

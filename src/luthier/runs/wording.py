@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path
+from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path, shorten
 from luthier.recipe.schema import HELPER_MODELS
+from luthier.runs.events import SampleEvent
 from luthier.runs.plans import Estimate, FeedbackSummary, PlanSummary
 from luthier.runs.results import (
     METRICS,
@@ -17,7 +18,7 @@ from luthier.runs.results import (
 )
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
-OBJECTIVES = {"dpo": "DPO", "kto": "KTO", "orpo": "ORPO", "simpo": "SimPO"}
+OBJECTIVES = {"dpo": "DPO", "kto": "KTO", "orpo": "ORPO", "simpo": "SimPO", "grpo": "GRPO"}
 Lines = list[tuple[str, str]]
 Table = tuple[list[str], list[Any]]
 
@@ -34,6 +35,8 @@ def _feedback_text(feedback: FeedbackSummary) -> str:
 def _data_lines(plan: PlanSummary) -> Lines:
     rows = f"{plan['rows']:,} read, {sum(plan['dropped'].values()):,} dropped, {plan['truncated']:,} cut"
     tokens = f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained"
+    if "rewards" in plan:
+        tokens = f"{plan['tokens'] - plan['examples']:,} in prompts, and the model's own answers are trained"
     lengths = "per example {min:,} to {max:,}, median {median:,}".format(**plan["lengths"])
     judged = [("Feedback", _feedback_text(plan["feedback"]))] if "feedback" in plan else []
     return [
@@ -60,7 +63,7 @@ def _hardware_lines(plan: PlanSummary) -> Lines:
 def steps_line(plan: PlanSummary) -> tuple[str, str]:
     epochs = f" ({counted(plan['epochs'], 'epoch')})" if plan["epochs"] else ""
     order = "" if plan["order"] == "shuffle" else f", order {plan['order']}"
-    unit = "pair" if "feedback" in plan and plan["feedback"]["pairs"] else "example"
+    unit = "pair" if "feedback" in plan and plan["feedback"]["pairs"] else "prompt" if "rewards" in plan else "example"
     steps = f"{plan['steps']:,} of {counted(plan['batch_size'], unit)}{epochs}"
     if "minutes" in plan:
         steps = f"as many as fit into {counted(plan['minutes'], 'minute')}, up to {steps}"
@@ -76,6 +79,7 @@ def plan_lines(plan: PlanSummary) -> Lines:
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
     if "beta" in plan:
         helpers.append(("Learning", f"{OBJECTIVES[plan['objective']]}, beta {plan['beta']:g}"))
+    helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "rewards") if key in plan]
     hardware = _hardware_lines(plan) if "device" in plan else []
     return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan)]
 
@@ -99,7 +103,7 @@ def _own_metrics(scores: ScoreSummary) -> Iterator[tuple[str, str, str]]:
 def score_lines(*columns: ScoreSummary | None) -> list[tuple[str, ...]]:
     """One line per metric, with a cell per set of scores. Ranges are 95% intervals."""
     given = [scores for scores in columns if scores]
-    metrics = [metric for metric in METRICS if any(metric[0] in scores for scores in given)]
+    metrics = [metric for metric in METRICS if any(metric[0] in scores and "reward" not in scores for scores in given)]
     metrics += dict.fromkeys(metric for scores in given for metric in _own_metrics(scores))
     return [(label, *(_metric(scores, key, form) for scores in columns)) for key, label, form in metrics]
 
@@ -107,6 +111,14 @@ def score_lines(*columns: ScoreSummary | None) -> list[tuple[str, ...]]:
 def sample_table(samples: list[dict[str, str]]) -> Table:
     keys = ("prompt", "expected", "before", "after")
     return [key.capitalize() for key in keys], [[sample[key].strip() for key in keys] for sample in samples]
+
+
+def drawn_lines(event: SampleEvent, limit: int) -> Lines:
+    def brief(text: str) -> str:
+        return shorten(" ".join(text.split()), limit)
+
+    answers = (("Answer" if x["reward"] is None else f"Got {x['reward']:.3g}", x["answer"]) for x in event["answers"])
+    return [(label, brief(text)) for label, text in [("Prompt", event["prompt"]), *answers]]
 
 
 def evaluation_table(evaluation: EvaluationReport) -> Table:

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from luthier.sequences.example import Example
+
+
+class Asked(NamedTuple):
+    """A row whose answer the model is to write, as a reward sees it. All of it is JSON."""
+
+    place: str
+    prompt: str | list[dict[str, Any]]
+    """Turns, if the row has its prompt so."""
+    expected: str | None
+    columns: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +29,14 @@ class Group:
     """A number for each example that an objective has prepared, such as an advantage. It may be negative."""
     are_good: tuple[bool, ...] = ()
     """Of feedback: whether each example was chosen, or given a thumb up. A pair has its chosen answer first."""
+    asked: Asked | None = None
+    """With this, its one example is a prompt and an end token, which stands for the answer to come."""
+
+    @property
+    def prompt(self) -> list[int]:
+        """The tokens before its first example's last answer."""
+        example = self.examples[0]
+        return list(example.tokens[: example.last_answer[0]].tolist())
 
 
 def singly(examples: Iterable[Example]) -> list[Group]:

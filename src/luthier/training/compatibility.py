@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from luthier.errors import InputError, require
-from luthier.recipe.schema import Galore, Lora, Loss, Optimizer, Quantization, Recipe, Runtime
+from luthier.recipe.schema import Galore, Lora, Loss, Optimizer, Quantization, Recipe, Rewards, Runtime, Sampling
 from luthier.weights.blueprint import Blueprint
 
 LOSS_KEYS = {
@@ -13,6 +13,7 @@ LOSS_KEYS = {
     "kto": ("beta", "good_weight", "bad_weight"),
     "orpo": ("beta", "supervised"),
     "simpo": ("beta", "label_smoothing", "supervised", "margin"),
+    "grpo": ("beta", "normalisation", "clip"),
 }
 
 
@@ -24,13 +25,28 @@ def _idle_loss_settings(recipe: Recipe) -> list[str]:
     return [f"loss.{key} has no effect, since the objective is {name}." for key in sorted(given - used)]
 
 
+def _idle_sampling_settings(recipe: Recipe) -> Iterator[str]:
+    sampling, rewards, used = recipe.sampling, recipe.rewards, set[str]()
+    if recipe.objective == "grpo":
+        if recipe.loss.clip != Loss().clip and sampling.updates == 1:
+            yield "loss.clip has no effect, since each sample is used for one update. See sampling.updates."
+        if rewards.criteria and not any(name.startswith("judge:") for name in rewards.use):
+            yield "rewards.criteria has no effect, since no reward is a judge."
+        return
+    if rewards != Rewards():
+        yield f"--reward has no effect, since the objective is {recipe.objective}. It needs --objective grpo."
+    for key, value in sampling:
+        if key not in used and value != getattr(Sampling(), key):
+            yield f"sampling.{key} has no effect here. It is for --objective grpo."
+
+
 def idle_settings(recipe: Recipe) -> list[str]:
     """A notice for each setting that has no effect."""
     optimizer, lora, quantization, notices = (
         recipe.optimizer,
         recipe.lora,
         recipe.quantization,
-        _idle_loss_settings(recipe),
+        [*_idle_loss_settings(recipe), *_idle_sampling_settings(recipe)],
     )
     if recipe.method == "full" and lora not in (Lora(), Lora(alpha=2 * lora.rank)):
         notices.append("The LoRA settings have no effect, since the method is full.")

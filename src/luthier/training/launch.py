@@ -14,6 +14,7 @@ from luthier.errors import InputError, RunError
 from luthier.exports.exporting import check_planned_exports
 from luthier.hardware.devices import find_device
 from luthier.hardware.world import World, joined_world
+from luthier.recipe.consent import remember_consent
 from luthier.recipe.schema import Recipe
 from luthier.recipe.searching import digest_of
 from luthier.recipe.stages import join_stages
@@ -48,6 +49,7 @@ class Launch(NamedTuple):
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
     if world.leads and not run.held_out_path.exists():
         save_groups(run.held_out_path, plans[-1].corpus.held_out)
+    remember_consent(run.recipe, run.record["id"])
     if lock is not None and how.detach:
         if how.queue:
             join_queue(run)

@@ -16,6 +16,7 @@ from luthier.model.probe import choose_fast_paths
 from luthier.model.saving import save_model
 from luthier.model.sharding import laid_out_like, whole
 from luthier.model.work import Work
+from luthier.objectives.objective import Drawn
 from luthier.objectives.scoring import Scores
 from luthier.runs import checkpoints
 from luthier.runs.events import StepStats
@@ -48,6 +49,8 @@ class Learner:
         self.plan, self.world, self.state = plan, stage.world, LoopState()
         recipe = plan.recipe
         self.prompting = plan.prompting
+        self.drawn = Drawn()
+        """The answers that the last step drew."""
         # First, so that a model that the objective needs only beforehand has left memory when this one comes.
         objective = plan.objective.load(stage.context(start, is_resumed=checkpoint is not None))
         run.begin_phase("Loading the model")
@@ -74,28 +77,41 @@ class Learner:
         del self.updater  # Its state goes before the next one's comes.
         self.updater = Updater(self.model, self.plan.recipe.optimizer)
 
+    def _note_progress(self) -> None:
+        self.accumulator.objective.note_progress(self.state.step, self.plan.steps, self.plan.first_epoch_steps)
+
     def evaluate(self, groups: Sequence[Group]) -> Scores:
+        self._note_progress()
         return self.accumulator.objective.evaluate(self.model, self.accumulator.packer, groups)
+
+    def _update(self, work: Work, lr: float, seed: int) -> StepStats | None:
+        accumulator, updater, first_scale = self.accumulator, self.updater, self.updater.loss_scale
+        while True:
+            torch.manual_seed(seed)
+            terms, counts = accumulator.accumulate(work, updater.loss_scale)
+            norm = updater.gradient_norm() if work.groups else 0.0
+            if np.isfinite([terms["loss"], norm]).all():
+                if work.groups:
+                    updater.update(lr, norm)
+                return cast(StepStats, {**terms, **counts, "lr": lr, "grad_norm": norm})
+            if not (np.isfinite(terms["loss"]) and updater.lower_loss_scale()):
+                updater.loss_scale = first_scale
+                return None
 
     def learn(self, work: Work, lr: float, randomness: Sequence[int]) -> StepStats | None:
         """Take one step. One whose loss or gradient is not finite changes no weight, and gives `None`."""
-        accumulator, updater, first_scale = self.accumulator, self.updater, self.updater.loss_scale
         seed = self.plan.recipe.training.seed
         own, shared = (
             np.random.SeedSequence([seed, rank, *randomness]).generate_state(2) for rank in (self.world.rank, 0)
         )
         torch.manual_seed(int(shared[1]))
-        work = accumulator.prepared(work)
-        while True:
-            torch.manual_seed(int(own[0]))
-            terms, counts = accumulator.accumulate(work, updater.loss_scale)
-            norm = updater.gradient_norm()
-            if np.isfinite([terms["loss"], norm]).all():
-                updater.update(lr, norm)
-                return cast(StepStats, {**terms, **counts, "lr": lr, "grad_norm": norm})
-            if not (np.isfinite(terms["loss"]) and updater.lower_loss_scale()):
-                updater.loss_scale = first_scale
-                return None
+        self._note_progress()
+        work = self.accumulator.prepared(work)
+        self.drawn = work.groups if isinstance(work.groups, Drawn) else Drawn()
+        stats = self._update(work, lr, int(own[0]))
+        for _ in range(self.accumulator.objective.updates - 1 if stats else 0):
+            stats = self._update(work, lr, int(own[0])) or stats
+        return stats and cast(StepStats, {**stats, **self.drawn.figures})
 
     @contextmanager
     def _new_folder(self, path: Path) -> Iterator[Path]:

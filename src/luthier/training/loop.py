@@ -2,16 +2,20 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
 from luthier.data.corpus.feed import Cursor
+from luthier.display import program, quoted_path
 from luthier.errors import InputError, RunError
 from luthier.hardware.memory import memory_in_use
 from luthier.model.work import Work
 from luthier.objectives.scoring import Scores
+from luthier.rewards.marking import RewardFailed
 from luthier.runs import checkpoints
 from luthier.runs.events import StepStats
+from luthier.runs.samples import forget_after, log_samples
 from luthier.runs.stopping import Stopped
 from luthier.sequences.group import Group
 from luthier.training.learner import Learner
@@ -27,8 +31,19 @@ AHEAD_ON = ("cuda", "mps")
 """Devices that work on while the host lays out the next step."""
 
 
+@contextmanager
+def _saving_if_a_reward_fails(stage: Stage, learner: Learner) -> Iterator[None]:
+    try:
+        yield
+    except RewardFailed as error:
+        if learner.state.step:
+            _save(stage, learner)
+        raise RunError(f"{error} Mend that, and go on with: {program()} resume {quoted_path(stage.run.path)}") from None
+
+
 def evaluate(stage: Stage, learner: Learner) -> Scores:
-    scores = learner.evaluate(stage.plan.corpus.held_out)
+    with _saving_if_a_reward_fails(stage, learner):
+        scores = learner.evaluate(stage.plan.corpus.held_out)
     stage.run.log({"event": "eval", **stage.position(learner.state.step), **scores.summary()})
     return scores
 
@@ -104,12 +119,18 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Curs
     plan, state, recipe = stage.plan, learner.state, stage.plan.recipe
     rate, patience = learning_rates(recipe), recipe.eval.patience or math.inf
     last_learnt: Sequence[Group] = ()
-    last_saved = time.monotonic()
+    last_saved, warned = time.monotonic(), set[str]()
+    forget_after(stage.run, stage.position(state.step))
     stage.run.begin_phase("Training")
     while state.step < plan.steps and state.evaluations_since_best < patience:
         began, step = time.monotonic(), state.step + 1
         work, cursor = _next_work(stage, learner, steps)
-        stats = learner.learn(work, rate(step), (stage.number, step))
+        with _saving_if_a_reward_fails(stage, learner):
+            stats = learner.learn(work, rate(step), (stage.number, step))
+        log_samples(stage.run, stage.position(step), learner.drawn.records)
+        for warning in set(learner.drawn.warnings) - warned:
+            stage.run.notify(warning)
+            warned.add(warning)
         state.step, state.cursor = step, cursor
         state.skipped_in_a_row = 0 if stats else state.skipped_in_a_row + 1
         own = [*stage.stop_signs(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]

@@ -34,7 +34,8 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
         if len(per_token) >= MOST_STEPS or (len(per_token) >= FEWEST_STEPS and spent >= enough_seconds):
             break
     learner.reset_optimizer()
-    return median(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
+    typical = fmean if stage.plan.objective.answers else median  # Drawn answers differ in length from step to step.
+    return typical(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
 
 
 def mean_step_share(plan: Plan, affordable_steps: float) -> float:

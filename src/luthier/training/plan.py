@@ -102,6 +102,7 @@ class DataPlan:
         }
         if recipe.data.feedback and recipe.loss.beta:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
+        summary = cast(PlanSummary, summary | self.objective.describe())
         if recipe.minutes:
             summary["minutes"] = recipe.minutes
         return cast(PlanSummary, summary | {key: each and each.summary for key, each in recipe.helper_models.items()})
@@ -124,11 +125,10 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_ba
     asked = compatibility.with_stored_quantization(asked, blueprint, notices)
     asked = with_hub_commits(asked.replace(model=blueprint.spec.replace(revision=blueprint.revision)))
     kind = objective_of(asked)
-    if kind.feedback and asked.data.train_on == "all":
-        raise InputError(
-            "--train-on all", "does not go with feedback on answers.", "Leave it out.", key="data.train_on"
-        )
     data = kind.reading(with_lengths(asked.data, blueprint, notices))
+    if (data.feedback or data.is_asked) and data.train_on == "all":
+        cause = "does not go with feedback on answers."
+        raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
     corpus = prepare_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
     prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
@@ -138,6 +138,7 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_ba
             "An adapter cannot carry model.config. Outside Luthier, repeat those changes or export it merged."
         )
     objective, steps = kind.plan(recipe, blueprint, corpus), sample_steps(corpus, recipe.training.batch_size)
+    corpus.longest += objective.answer_tokens
     plan = DataPlan(objective.pinned(recipe), blueprint, corpus, prompting, objective, steps, notices)
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
@@ -152,6 +153,8 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_ba
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")
     if recipe.eval.metric and corpus.feedback:
         notices.append("--metric has no effect, since the verdict on feedback is preference accuracy.")
+    elif recipe.eval.metric and data.is_asked:
+        notices.append("--metric has no effect, since the verdict is on the rewards.")
     elif recipe.eval.metric and not corpus.held_out:
         notices.append("--metric has no effect, since nothing is held out.")
     return plan
@@ -163,7 +166,7 @@ def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
         blueprint = read_blueprint(recipe.model)
     *earlier, last = split_stages(recipe)
-    if objective_of(last).feedback:  # An earlier stage would otherwise learn the chosen answers of the verdict.
+    if last.objective != "sft":  # An earlier stage would otherwise learn the answers of the verdict.
         final = _plan_stage(last, blueprint, progress)
         plans = [*(_plan_stage(stage, blueprint, progress, final.corpus.held_out) for stage in earlier), final]
         for tally in (plan.corpus.tally for plan in plans):
@@ -181,10 +184,11 @@ def _workload(plan: DataPlan, ranks: int) -> memory.Workload:
     steps, blueprint = list(map(examples_of, plan.sampled_steps)), plan.blueprint
     is_padded = blueprint.has_recurrent_layers or blueprint.has_attention_sinks or not plan.recipe.runtime.fast_path
     sizes = list(map(Packer(0, trees=not is_padded).size, steps))
+    drawn = plan.recipe.training.batch_size * plan.objective.answers * plan.objective.answer_tokens
     return memory.Workload(
-        typical=int(np.median(plan.corpus.lengths)),
+        typical=int(np.median(plan.corpus.lengths)) + plan.objective.answer_tokens // 2,
         longest=plan.corpus.longest * plan.objective.group_size,
-        step_tokens=(min(sizes), max(sizes)),
+        step_tokens=(min(sizes), max(sizes) + drawn),
         shared_prefix=0 if is_padded else int(np.median([common_prefix(step) for step in steps])),
         ranks=ranks,
         group_size=plan.objective.group_size,
@@ -243,4 +247,7 @@ def plan_training(recipe: Recipe, progress: Progress) -> list[Plan]:
     device = find_device(recipe.runtime.device)
     if metric := split_stages(recipe)[-1].eval.metric:
         metric_named(metric)  # One that cannot be loaded is refused now, and not after training.
-    return [_plan_hardware(plan, device) for plan in plan_data(recipe, progress)]
+    plans = plan_data(recipe, progress)
+    for plan in plans:
+        plan.objective.check_code()
+    return [_plan_hardware(plan, device) for plan in plans]

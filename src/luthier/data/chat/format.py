@@ -158,9 +158,9 @@ class ChatFormat:
             text = text.replace(stand_in, original)
         return text
 
-    def prompt(self, conversation: Conversation) -> str:
+    def prompt(self, conversation: Conversation, tally: Tally | None = None) -> str:
         """The text after which the model replies, exactly as in training."""
-        fitted = fit_to_template(conversation, self.abilities, Tally())
+        fitted = fit_to_template(conversation, self.abilities, tally or Tally())
         return self.render(fitted.turns, fitted.tools, for_reply=True)
 
     def through_end_token(self, text: str) -> str:

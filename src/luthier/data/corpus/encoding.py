@@ -11,12 +11,12 @@ import numpy as np
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
-from luthier.data.samples import Conversation, Document, Feedback, MarkedText, Sample, Span, TokenRow
+from luthier.data.samples import Conversation, Document, Feedback, MarkedText, Prompt, Sample, Span, TokenRow
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
 from luthier.sequences.example import Example
-from luthier.sequences.group import Group
+from luthier.sequences.group import Asked, Group
 from luthier.sequences.packs import shared_length
 
 
@@ -43,10 +43,11 @@ class Encoded(NamedTuple):
     sort_key: Any
     prompt: str | None = None
     """Of feedback, as text: its last token may differ by answer."""
+    asked: Asked | None = None
 
 
-def group_of(examples: Iterable[Example], kinds: Iterable[int]) -> Group:
-    return Group(tuple(examples), are_good=tuple(kind == Kind.GOOD for kind in kinds if kind >= Kind.GOOD))
+def group_of(examples: Iterable[Example], kinds: Iterable[int], asked: Asked | None = None) -> Group:
+    return Group(tuple(examples), (), tuple(kind == Kind.GOOD for kind in kinds if kind >= Kind.GOOD), asked)
 
 
 def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
@@ -108,21 +109,24 @@ class Encoder:
         if found := next(filter(None, map(self._control_token.search, texts)), None):
             tally.note(f"The text holds {found[0]}, which the model reads as a control token")
 
+    def _note_conversation(self, conversation: Conversation, tally: Tally) -> None:
+        if not self.vocabulary.has_own_template:
+            tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
+        self._note_control_tokens(_texts_of(conversation), tally)
+        system = conversation.turns[0].content if conversation.turns[0].role == "system" else None
+        tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
+
     def _render(self, sample: Sample, tally: Tally) -> Sequence[MarkedText | Document | TokenRow]:
         vocabulary, everything = self.vocabulary, self.settings.train_on == "all"
         if isinstance(sample, Conversation):
-            if not vocabulary.has_own_template:
-                tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
-            self._note_control_tokens(_texts_of(sample), tally)
-            system = sample.turns[0].content if sample.turns[0].role == "system" else None
-            tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
+            self._note_conversation(sample, tally)
             return mark(vocabulary.chat, sample, self.settings.train_on, self._fits, tally)
         if isinstance(sample, TokenRow):
             if everything and not sample.context and not sample.weights[1:].all():
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
             whole_pair = everything and sample.context
             return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
-        assert not isinstance(sample, Feedback), "its sides are rendered one by one"
+        assert not isinstance(sample, Feedback | Prompt), "these have encoders of their own"
         self._note_control_tokens([sample.text.rstrip().removesuffix(vocabulary.end_text)], tally)
         end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
         if isinstance(sample, Document):

@@ -8,6 +8,7 @@ import numpy as np
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Encoded, Encoder, Kind, Parsed, reject
+from luthier.data.corpus.prompt_encoding import PromptEncoder
 from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Conversation, Feedback, MarkedText, Sample
 from luthier.recipe.resolved import ResolvedData
@@ -83,4 +84,6 @@ class FeedbackEncoder(Encoder):
 
 
 def encoder_for(vocabulary: Vocabulary, settings: ResolvedData) -> Encoder:
+    if settings.is_asked:
+        return PromptEncoder(vocabulary, settings)
     return (FeedbackEncoder if settings.feedback else Encoder)(vocabulary, settings)

@@ -12,13 +12,15 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Parsed, reject
 from luthier.data.readers.any_file import read_rows
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.prompt_lines import prompt_rows
 from luthier.data.rows import BadRow, Drop, Row, ShownCell, Tally
-from luthier.data.samples import Conversation, Feedback, Sample, TokenRow
+from luthier.data.samples import Conversation, Feedback, Prompt, Sample, TokenRow
 from luthier.data.shapes import nested, threads
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.shapes.detection import announce, recognise
 from luthier.data.shapes.feedback import gathered_by_prompt, recognise_feedback
 from luthier.data.shapes.names import named_columns
+from luthier.data.shapes.prompts import recognise_asked
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
 from luthier.data.sources.slices import sliced
 from luthier.recipe.resolved import ResolvedData
@@ -47,6 +49,8 @@ class Reading:
 
     @classmethod
     def to_train(cls, settings: ResolvedData, vocabulary: Vocabulary) -> "Reading":
+        if settings.is_asked:
+            return cls(settings, vocabulary, prompt_rows, recognise_asked)
         if settings.feedback is None:
             return cls(settings, vocabulary)
         takes_thumbs = settings.feedback == "thumbs"
@@ -209,6 +213,8 @@ def parse(files: Sequence[DataFile], reading: Reading, tally: Tally) -> Iterator
 
 
 def _size(sample: Sample) -> int:
+    if isinstance(sample, Prompt):
+        return len(str(sample.asked))
     if isinstance(sample, Feedback):
         return sum(map(_size, sample.sides))
     if isinstance(sample, Conversation):

@@ -106,7 +106,8 @@ def _stored(
         tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
     feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
     feed.report_mix(tally)
-    report_contradictions(stores.index, stores.example, vocabulary, tally)
+    if not settings.is_asked:
+        report_contradictions(stores.index, stores.example, vocabulary, tally)
     whole = Selection(stores, np.arange(len(index)), as_blocks=True)
     feedback = summarize_feedback(index, tally) if settings.feedback else None
     return Corpus(
@@ -158,7 +159,8 @@ def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, pr
     if not feed.counted:
         tally.warn(f"The counts cover only the first {tally.rows:,} rows of the stream.")
     index = np.array([index_entry(item) for item in top], INDEX)
-    report_contradictions(index, lambda position: top[position].example, vocabulary, tally)
+    if not settings.is_asked:
+        report_contradictions(index, lambda position: top[position].example, vocabulary, tally)
     feedback = summarize_feedback(index, tally) if settings.feedback else None
     all_lengths = np.concatenate(lengths)
     is_text = all(name == "text" for name, _ in tally.shapes)

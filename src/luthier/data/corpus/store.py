@@ -20,6 +20,7 @@ from luthier.display import Progress
 from luthier.errors import RunError
 from luthier.recipe.resolved import ResolvedData
 from luthier.sequences.example import Example
+from luthier.sequences.group import Asked
 from luthier.storage import (
     atomic_folder,
     cache_folder,
@@ -77,6 +78,7 @@ class Store:
         self.tally = Tally(**about["tally"])
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
         self.sort_keys: list[Any] = about["sort_keys"]
+        self.asked = [Asked(*each) for each in about.get("asked", ())]
         self.index = np.fromfile(folder / "index", INDEX)
         self.used_tokens = np.fromfile(folder / "used", "<i4")
         size = int(self.index["length"].sum())
@@ -102,6 +104,7 @@ def _build(
     folder: Path, files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, progress: Progress
 ) -> None:
     tally, encoder = Tally(), encoder_for(vocabulary, settings)
+    asked: list[Asked] = []
     offset, count, sort_keys, used = 0, 0, [], np.zeros(vocabulary.size, bool)
     with (
         (folder / "tokens").open("wb") as tokens,
@@ -118,12 +121,14 @@ def _build(
                 offset += len(item.example)
                 if settings.sort_field:
                     sort_keys.append(item.sort_key)
+                if item.asked:
+                    asked.append(item.asked)
             used[np.concatenate(batch_tokens)] = True
             index.write(np.array(entries, INDEX).tobytes())
             count += len(entries)
             progress(f"Preparing data: {tally.rows:,} rows, {offset:,} tokens")
     (folder / "used").write_bytes(np.flatnonzero(used).astype("<i4").tobytes())
-    write_json(folder / "about.json", {"examples": count, "tally": vars(tally), "sort_keys": sort_keys})
+    write_json(folder / "about.json", {"examples": count, "tally": vars(tally), "sort_keys": sort_keys, "asked": asked})
 
 
 def _checksum(folder: Path) -> str:
@@ -141,6 +146,8 @@ def _key(contents: list[Any], settings: ResolvedData, vocabulary: Vocabulary, *,
         relevant["group_size"] = settings.group_size
     if settings.feedback:
         relevant["feedback"] = settings.feedback
+    if settings.is_asked:
+        relevant["is_asked"] = True
     code = FIRST_RELEASE_CODE if as_released else code_digest("data")
     return digest([contents, template, relevant, settings.sort_field, vocabulary.fingerprint, code])
 

@@ -58,6 +58,7 @@ class Stores:
             self.stores.append(open_store(files, own, vocabulary, progress))
             self.tally.add(self.stores[-1].tally)
         self.index = np.concatenate([np.empty(0, INDEX), *(store.index for store in self.stores)])
+        self.asked = [each for store in self.stores for each in store.asked]
         self.bounds = np.cumsum([0, *(len(store.index) for store in self.stores)])
         require_examples(len(self.index), settings, self.tally)
 
@@ -68,6 +69,7 @@ class Stores:
     def fingerprint(self) -> str:
         keys = repr([store.sort_keys for store in self.stores]).encode()
         keys += self.index["kind"].tobytes() if self.settings.feedback else b""
+        keys += repr([each[1:] for each in self.asked]).encode() if self.asked else b""  # Files may move.
         return hashlib.sha256(self.index["content"].tobytes() + keys).hexdigest()[:32]
 
     def sorted(self, positions: Positions) -> Positions:
@@ -115,9 +117,10 @@ class Selection(Sequence[Group]):
         at = range(len(self))[at]
         end = self.starts[at + 1] if at + 1 < len(self) else None
         examples = [self.stores.example(position) for position in self.positions[self.starts[at] : end]]
-        return (
-            Group((join(examples),)) if self._joins else group_of(examples, self.kinds[self.starts[at] : end].tolist())
-        )
+        if self._joins:
+            return Group((join(examples),))
+        asked = self.stores.asked[self.positions[self.starts[at]]] if self.stores.asked else None
+        return group_of(examples, self.kinds[self.starts[at] : end].tolist(), asked)
 
 
 class StoredFeed:

@@ -30,7 +30,7 @@ def _identity(item: Encoded) -> int | str:
 
 
 def _as_group(items: list[Encoded]) -> Group:
-    return group_of((item.example for item in items), (item.kind for item in items))
+    return group_of((item.example for item in items), (item.kind for item in items), items[0].asked)
 
 
 class StreamFeed:
@@ -105,7 +105,7 @@ class StreamFeed:
 
     def as_groups(self, items: list[Encoded]) -> list[Group]:
         """The examples in their groups, or with short documents joined."""
-        if self.settings.group_size > 1 or self.settings.feedback:
+        if self.settings.group_size > 1 or self.settings.feedback or self.settings.is_asked:
             return list(map(_as_group, self._grouped(items)))
         starts = block_starts((len(item.example) for item in items), (item.kind for item in items), self.settings)
         return singly(

@@ -33,6 +33,10 @@ def preview(example: Example, vocabulary: Vocabulary) -> Preview:
 
 
 def _previews(group: Group, vocabulary: Vocabulary) -> list[Preview]:
+    if group.asked:
+        example = group.examples[0]
+        prompt = preview(Example(example.tokens[:-1], example.weights[:-1]), vocabulary)
+        return [{**prompt, "expected": group.asked.expected}]
     previews = [preview(example, vocabulary) for example in group.examples]
     words = ("rejected", "chosen") if len(previews) == 2 else ("bad", "good")
     for shown, is_good in zip(previews, group.are_good, strict=False):

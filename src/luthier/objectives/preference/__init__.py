@@ -6,14 +6,14 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from luthier.data.corpus.feed import Corpus
 from luthier.kernels.batch import Batch
 from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
 from luthier.model.work import Work
-from luthier.objectives.objective import Objective, PackLoss, StageContext
+from luthier.objectives.objective import Objective, PackLoss, StageContext, without_noise
 from luthier.objectives.preference.reference import Reference
 from luthier.objectives.scoring import Scores, score_tokens
 from luthier.recipe.resolved import Feedback, ResolvedLoss, ResolvedRecipe
@@ -24,8 +24,6 @@ from luthier.weights.blueprint import Blueprint
 
 TIE = 1e-4
 """A smaller margin is rounding, as every one is before the first update."""
-NOISES = {"attention_dropout": "Dropout", "hidden_dropout": "Dropout", "dropout": "Dropout", "neftune_alpha": "NEFTune"}
-"""Rates that modules keep as plain numbers."""
 
 
 class Answers(NamedTuple):
@@ -96,13 +94,7 @@ class Preference(Objective):
             self.reference.score(lambda: student, self.referred_to(groups))
 
     def adjust(self, student: Model) -> list[str]:
-        silenced = set()
-        for module in student.modules():
-            for name, noise in ({"p": "Dropout"} if isinstance(module, nn.Dropout) else NOISES).items():
-                if isinstance(rate := getattr(module, name, None), float | int) and rate:
-                    setattr(module, name, 0.0)
-                    silenced.add(noise)
-        return [f"{noise} is off, since its noise would count as a preference." for noise in sorted(silenced)]
+        return [f"{noise} is off, since its noise would count as a preference." for noise in without_noise(student)]
 
     def _terms(self, log_probs: Tensor, groups: Sequence[Group], step: Sequence[Group]) -> dict[str, Tensor]:
         """The supervised term is a mean over the whole step's chosen tokens, however the step is cut."""

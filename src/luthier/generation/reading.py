@@ -66,3 +66,15 @@ def ends_in_number(text: str) -> bool:
     """Not in a date, a time or a code, of which the last digits would say little."""
     last_word = re.split(r"[\s=#({*]|:(?<!\d:)", text.rstrip(" \n.%)}*$"))[-1]
     return NUMBER.fullmatch(last_word.removeprefix("\\")) is not None
+
+
+def field_f1(answer: str, expected: str) -> float:
+    found, wanted = fields_of(answer), fields_of(expected)
+    if found is None or wanted is None:
+        return answer == expected
+    return 2 * (found & wanted).total() / (found.total() + wanted.total()) if found or wanted else 1.0
+
+
+def same_number(answer: str, expected: str) -> float:
+    wanted = final_number(expected)
+    return answer == expected if wanted is None else final_number(answer) == wanted

@@ -1,0 +1,143 @@
+"""Rows whose prompts a model is to answer."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+from luthier.data.chat.prompt_template import load_template
+from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, json_text
+from luthier.data.samples import Conversation, MarkedText, Prompt, Sample, as_messages
+from luthier.data.shapes import columns, dialogue, names, options
+from luthier.data.shapes.detection import shape_of
+from luthier.data.shapes.leftovers import with_needed_prose
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns
+from luthier.data.shapes.templated import filled_prompt, variable_columns
+from luthier.data.shapes.turns import holds_turns
+from luthier.errors import InputError
+from luthier.sequences.group import Asked
+
+WITHOUT_PROMPTS = ("text", "tokens", "pairs")
+
+
+def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
+    """The columns that training would have shown the model, and remarks on them."""
+    if named := columns.named_prompts(evidence):
+        return named, ()
+    labelled = list(options.labels_among(evidence.columns))
+    prompts = dialogue.chat_columns(evidence)[:1] or columns.guess_prompts(evidence, labelled)
+    if not prompts and len(evidence.columns) == 1:
+        return evidence.columns, ()
+    if not prompts:
+        cause = f"cannot tell which column holds the prompts. Found: {', '.join(evidence.columns)}."
+        raise UnknownColumns(evidence.file, cause, "Name it with --prompt.")
+    prompts += [column for column in labelled if not names.has_word(column, names.ANSWER_WORDS[1:])]
+    return with_needed_prose(evidence, prompts, None, asks=False)
+
+
+def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None) -> Shape:
+    """The shape of rows to answer. Its columns are guessed, unless they are `known`."""
+    prompts, remarks = (list(known.prompts), ()) if known and known.prompts else _prompt_columns(evidence)
+    extras = dialogue.RowExtras(evidence, prompts)
+    read_prompt = dialogue.prompt_reader(evidence, prompts, (known and known.labels) or options.labels_among(prompts))
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        turns = read_prompt(fields, tally)
+        while turns and turns[-1].role == "assistant":
+            turns.pop()
+        if all(turn.is_empty for turn in turns):
+            raise Drop("no prompt")
+        return [extras.around(turns, fields, tally)]
+
+    used = [column for column in extras.columns if column != extras.reasoning]
+    chosen = TrainedColumns(prompts, extras=extras.before_the_prompt)
+    return Shape("prompts", f"prompt: {' + '.join(prompts)}", used, convert, remarks, chosen)
+
+
+def _template_shape(evidence: Evidence, name: str, answer: str | None) -> Shape:
+    template, system = load_template(name), evidence.settings.system
+    sources = variable_columns(evidence, template, answer or "")
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        return [MarkedText((f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally), [])]
+
+    trained = TrainedColumns(list(sources.values()), None, {column: name for name, column in sources.items()})
+    used = [*sources.values(), "variables"]
+    return Shape("template", f"template filled from {', '.join(sources.values())}", used, convert, trained=trained)
+
+
+def _taken_apart(sample: Sample) -> tuple[Conversation | str, str | None]:
+    """The prompt, and the answer if there is one."""
+    if isinstance(sample, MarkedText):
+        start = sample.spans[0].start if sample.spans else len(sample.text)
+        return sample.text[:start], sample.text[start:] or None
+    if not isinstance(sample, Conversation):
+        raise Drop("no prompt")
+    *earlier, last = sample.turns
+    if last.role != "assistant":
+        return sample, None
+    if not earlier or earlier[-1].role not in ("user", "tool"):
+        raise Drop("no prompt before its last answer")
+    calls = (json_text(call.get("function", call)) for call in last.tool_calls)
+    return Conversation(earlier, sample.tools), "\n".join([last.content, *calls]).strip() or None
+
+
+def _answered_shape(evidence: Evidence) -> Shape | None:
+    """How supervised training would read the rows, if they have answers."""
+    try:
+        shape = shape_of(evidence)
+    except UnknownColumns:
+        if evidence.settings.answer:
+            raise
+        return None
+    if shape.name in ("tokens", "pairs") or evidence.settings.format == "text":
+        raise InputError(
+            evidence.file, "is read without prompts, which rewards need.", "Give prompts as text or turns."
+        )
+    for fields in evidence.rows if shape.name != "text" else ():
+        with suppress(BadRow, Drop):
+            if _taken_apart(shape.convert(fields, Tally())[-1])[1]:
+                return shape
+    return None
+
+
+def recognise_asked(evidence: Evidence) -> Shape:
+    """Each row's prompt, with its expected answer if it has one, and all its columns for the rewards."""
+    settings = evidence.settings
+    if not settings.prompt and "prompt" in evidence.columns and not evidence.first(*names.INPUTS, *names.CONTEXTS):
+        # As in TRL, where any other column may give the answer away.
+        evidence = replace(evidence, settings=settings.replace(prompt="prompt"))
+    answered = _answered_shape(evidence)
+    known = answered.trained if answered else None
+    if settings.prompt_template:
+        bare = _template_shape(evidence, settings.prompt_template, known.answer if known else None)
+    else:
+        bare = answered if answered and not answered.trained.prompts else prompt_shape(evidence, known)
+    shape = answered or bare
+    has_turns = not shape.trained.prompts or any(holds_turns(evidence.typical(each)) for each in shape.trained.prompts)
+
+    def samples_of(fields: Fields, tally: Tally) -> list[Sample]:
+        try:
+            return shape.convert(fields, tally)
+        except (BadRow, Drop) as error:
+            if isinstance(error, BadRow) and shape.trained.answer in (*fields, None):
+                raise
+            return bare.convert(fields, tally)
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        cells = json.loads(json.dumps(dict.fromkeys(evidence.columns) | fields, default=str))
+        prompts: list[Sample] = []
+        for content, expected in map(_taken_apart, samples_of(fields, tally)):
+            if answered and expected is None:
+                tally.note("The row has no expected answer")
+            if isinstance(content, str):
+                prompts.append(Prompt(content, Asked(tally.place, content, expected, cells)))
+            else:
+                shown = as_messages(content.turns) if has_turns else content.turns[-1].content
+                prompts.append(Prompt(content, Asked(tally.place, shown, expected, cells)))
+        return prompts
+
+    others = [column for column in evidence.columns if column not in shape.columns]
+    description = shape.description.replace("answer: ", "expected: ")
+    description += f"; only for rewards: {', '.join(others[:30])}" if others else ""
+    name = "template" if settings.prompt_template else "prompts"
+    return Shape(name, description, evidence.columns, convert, shape.remarks, shape.trained)

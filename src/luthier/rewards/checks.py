@@ -1,0 +1,69 @@
+"""The built-in rewards. Each is from 0 to 1, or `None` for a row that gives it nothing to check against."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from luthier.generation.reading import ends_in_number, field_f1, fields_of, final_number
+
+MOSTLY, LONGEST_EXACT = 0.9, 120
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: list[int]
+    """As they were drawn, through the stop token."""
+    ended: bool
+
+
+Check = Callable[[Answer, str | None], float | None]
+
+
+def _exact(answer: Answer, expected: str | None) -> float | None:
+    return None if expected is None else float(answer.text.strip() == expected.strip())
+
+
+def _number(answer: Answer, expected: str | None) -> float | None:
+    wanted = final_number(expected or "")
+    return None if wanted is None else float(final_number(answer.text) == wanted)
+
+
+def _json(answer: Answer, expected: str | None) -> float:
+    """Where JSON is expected, parsing is worth half, and the rest is the F1 over its fields."""
+    if fields_of(answer.text) is None:
+        return 0.0
+    return 1.0 if expected is None or fields_of(expected) is None else (1 + field_f1(answer.text, expected)) / 2
+
+
+def _length(free: int, most: int) -> Check:
+    """1 up to `free` tokens, falling evenly to 0 at `most`."""
+    return lambda answer, _: min(1.0, max(0.0, 1 - (len(answer.tokens) - free) / max(1, most - free)))
+
+
+def check_named(given: str, most_tokens: int) -> Check:
+    name, _, argument = given.partition(":")
+    if name == "regex":
+        return lambda answer, _: float(re.search(argument, answer.text, re.DOTALL) is not None)
+    if name == "length":
+        return _length(int(argument or 0), most_tokens)
+    return {"exact": _exact, "number": _number, "json": _json}[name]
+
+
+def can_check(name: str, expected: Sequence[str | None]) -> bool:
+    """Whether a reward finds anything to go by in these rows."""
+    if name not in ("exact", "number"):
+        return True
+    return any(check_named(name, 0)(Answer("", [], True), each) is not None for each in expected)
+
+
+def fitting_check(expected: Sequence[str | None]) -> str | None:
+    answers = [each for each in expected if each]
+
+    def mostly(holds: Callable[[str], object]) -> bool:
+        return sum(bool(holds(each)) for each in answers) >= MOSTLY * len(expected)
+
+    if mostly(lambda each: fields_of(each) is not None):
+        return "json"
+    if mostly(ends_in_number):
+        return "number"
+    return "exact" if mostly(lambda each: len(each) <= LONGEST_EXACT) else None
