@@ -9,12 +9,13 @@ from tiny import make_model, make_tokenizer
 
 import luthier
 from luthier import InputError
+from luthier.objectives import distillation
 from luthier.objectives.distillation import Distillation
 from luthier.objectives.distillation import loss as distill
 from luthier.objectives.distillation import teacher as teaching
 from luthier.objectives.distillation.cache import TeacherCache
 from luthier.objectives.distillation.divergences import coarse_divergence, top_and_rest
-from luthier.recipe.schema import Teacher
+from luthier.recipe.resolved import ResolvedTeacher
 from luthier.sequences.group import singly
 
 KINDS = ["forward", "reverse", "js"]
@@ -43,7 +44,7 @@ def test_loss_and_gradients_equal_the_formula(tiny, monkeypatch, kind, sizes):
     loss = 0.7 * 9 * kl + 0.3 * cross_entropy
     loss.backward()
     objective = Distillation(
-        Teacher(name=folder, alpha=0.7, temperature=3, divergence=kind), teacher.blueprint, 320, teacher
+        ResolvedTeacher(name=folder, alpha=0.7, temperature=3, divergence=kind), teacher.blueprint, 320, teacher
     )
     stats = take_gradients(student, examples, objective)
     assert [stats[name] for name in objective.terms] == pytest.approx(
@@ -120,7 +121,32 @@ def test_a_finished_run_teaches_a_streamed_student_across_a_crash(train, crashed
     assert_same_weights(luthier.resume(crashed(at={"event": "step", "step": 7}, **options)).output, run.output)
 
 
-def test_other_tokens_are_refused_with_a_way_forward(train, tmp_path):
+def test_other_tokens_are_refused_where_they_cannot_be_lined_up(train, tmp_path):
     teacher = make_model(tmp_path / "teacher", tokenizer=make_tokenizer(words="quite other words quite other"))
-    with pytest.raises(InputError, match=r"(?s)Token \d+ is .* for the student and .*luthier generate"):
-        train(teacher=teacher)
+    with pytest.raises(InputError, match=r"(?s)Token \d+ is .* for the student and .*--unlabelled"):
+        train([{"input_ids": [5, 6, 300]}] * 4, teacher=teacher)
+    with pytest.raises(InputError, match="cannot be cached"):
+        train(teacher=teacher, set={"teacher.cache_top_k": 8})
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_a_teacher_s_edition_sets_its_defaults(inspect, tiny, data, on_policy):
+    said = [inspect(data, teacher=tiny(), on_policy=on_policy, set={"defaults": each})["teacher"] for each in (1, 2)]
+    assert [each[-1] for each in said] == ["1" if on_policy else "2", "1"]
+    assert ("reverse KL" in said[1]) == on_policy
+
+
+def test_on_policy_loss_is_the_reverse_kl_on_the_student_s_own_answers(train, crashed, tiny, tmp_path, monkeypatch):
+    seen, answered = [], distillation.answered
+    monkeypatch.setattr(distillation, "answered", lambda *given: seen.append(answered(*given)) or seen[-1])
+    folder = make_model(tmp_path / "teacher", seed=7)
+    options = {"teacher": folder, "on_policy": True, "samples": 2, "max_new_tokens": 5, "lr": 0.01, "save_every": 2}
+    run, total = train(**options, eval_rows=4), 0
+    for item in seen[:8]:
+        p, q = (plain_logits(plain_model(each), item).softmax(-1) for each in (folder, tiny()))
+        total += divergence(p, q, "reverse") @ torch.tensor(item.weights[1:])
+    first = run.events("step")[0]
+    assert first["loss"] == pytest.approx(total.item() / first["trained_tokens"], rel=1e-4)
+    assert first["answer_tokens"] * 8 == first["trained_tokens"]
+    resumed = luthier.resume(crashed(at={"event": "step", "step": 3}, eval_rows=4, **options))
+    assert_same_weights(resumed.output, run.output)

@@ -21,7 +21,8 @@ import os, time
 
 def even(completion_ids, log_extra, number, **_):
     log_extra("ids", completion_ids)
-    return [0.3 if n % 4 == 0 else sum(each % 2 == 0 for each in ids) / len(ids) for ids, n in zip(completion_ids, number)]
+    shares = [sum(each % 2 == 0 for each in ids) / len(ids) for ids in completion_ids]
+    return [0.3 if n % 4 == 0 else share for share, n in zip(shares, number)]
 
 def sometimes(completion_ids, **_):
     return [None if ids[0] % 3 == 0 else ids[-1] % 5 for ids in completion_ids]
@@ -58,7 +59,7 @@ def stopping(tmp_path_factory):
     folder = make_model(tmp_path_factory.mktemp("stopping"), tie_word_embeddings=False)
     network, tokenizer = plain_model(folder), AutoTokenizer.from_pretrained(folder)
     network.model.embed_tokens.weight.data[:, 0] = 2
-    network.lm_head.weight.data[tokenizer.convert_tokens_to_ids("<|im_end|>"), 0] = 1
+    network.lm_head.weight.data[tokenizer.convert_tokens_to_ids("<|im_end|>"), 0] = 1.3
     network.generation_config = GenerationConfig(do_sample=True, top_k=1, repetition_penalty=2.0)
     network.save_pretrained(folder)
     return str(folder)
@@ -90,9 +91,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_losses_and_weights_follow_the_formula(grpo, stopping, case, runtime):
     settings = CASES[case]
-    run = grpo(model=stopping, method="full", lr=0.05, steps=3, set={**settings, "runtime": runtime, **PLAIN_STEPS})
+    run = grpo(model=stopping, method="full", lr=0.01, steps=3, set={**settings, "runtime": runtime, **PLAIN_STEPS})
     tokenizer, network, start = AutoTokenizer.from_pretrained(stopping), plain_model(stopping), plain_model(stopping)
-    optimizer, expected, clipped = torch.optim.AdamW(network.parameters(), 0.05, eps=1.0, weight_decay=0), [], 0
+    optimizer, expected, clipped = torch.optim.AdamW(network.parameters(), 0.01, eps=1.0, weight_decay=0), [], 0
     is_dr, (fall, rise) = "loss.normalisation" in settings, settings.get("loss.clip", (1, 1))
 
     def log_probs(model, sample):
@@ -116,7 +117,7 @@ def test_losses_and_weights_follow_the_formula(grpo, stopping, case, runtime):
             optimizer.step()
         expected.append(loss.item())
     assert losses(run) == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    torch.testing.assert_close(plain_model(run.output).state_dict(), network.state_dict(), rtol=0, atol=2e-5)
+    torch.testing.assert_close(plain_model(run.output).state_dict(), network.state_dict(), rtol=0, atol=4e-6)
     assert clipped or case != "clipped"
     ended = [each["ids"][-1] for each in samples(run) if not each["cut_off"]]
     assert 0 < len(ended) < 48

@@ -7,9 +7,10 @@ from luthier.display import program
 from luthier.errors import InputError, blaming, nearest_neighbour, require
 from luthier.prediction.writers import WRITERS
 from luthier.recipe import keys
+from luthier.recipe.addresses import remote_model
 from luthier.recipe.facts import Fact
 from luthier.recipe.options import FLAGS
-from luthier.recipe.schema import Recipe, Runtime
+from luthier.recipe.schema import Recipe, Runtime, Source
 from luthier.recipe.stages import split_stages
 
 
@@ -53,8 +54,14 @@ def require_sources(recipe: Recipe) -> None:
 
 
 def require_inputs(recipe: Recipe) -> None:
+    from luthier.data.sources.files import require_present
+
     for stage in split_stages(recipe):
-        if not stage.data.sources:
+        teacher = stage.teacher
+        if teacher and teacher.unlabelled and not teacher.answers:
+            with blaming("teacher.unlabelled"):
+                require_present(Source(path=teacher.unlabelled))
+        if not (stage.data.sources or (teacher and (teacher.unlabelled or teacher.answers))):
             raise InputError(
                 cause="No data to train on.",
                 fix=f"Name a file, for example: {program()} train data.jsonl",
@@ -63,8 +70,9 @@ def require_inputs(recipe: Recipe) -> None:
         require_sources(stage)
         for key in keys.with_fact(Fact.MODEL):
             for name in filter(None, keys.values(stage, key)):
-                with blaming(key):
-                    require_model(name, FLAGS[key])
+                if not (key == "teacher.name" and remote_model(name)):
+                    with blaming(key):
+                        require_model(name, FLAGS[key])
 
 
 def runtime_to_try(recipe: Recipe) -> Runtime:

@@ -56,6 +56,7 @@ class Server:
             raw = self._client.chat.completions.with_raw_response.create(model=self.model.name, **request)
             choice = raw.http_response.json()["choices"][0]
             text, finish = choice["message"].get("content") or "", choice.get("finish_reason")
+            calls_tools = bool(choice["message"].get("tool_calls"))
             if not isinstance(text, str):
                 raise TypeError("its content is no text")
         except openai.BadRequestError as error:
@@ -65,6 +66,8 @@ class Server:
             if getattr(error, "status_code", 0) == 429 or getattr(error, "status_code", 0) >= 500:
                 fix = f"It was tried {RETRIES + 1} times. Check your quota, or try again later."
             raise InputError(self.place, f"did not answer ({self._without_key(error)}).", fix) from None
+        if calls_tools:
+            return Written("", False, "it is a tool call, and only a server's text is taken")
         if finish == "content_filter":
             return Written("", False, "the server's content filter withheld it")
         return Written(text.rpartition("</think>")[2].strip(), finish != "length")

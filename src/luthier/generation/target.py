@@ -14,7 +14,7 @@ from luthier.model.building import Frozen, build_frozen
 from luthier.model.precision import resolve_runtime
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
-from luthier.recipe.schema import BaseModelSpec, Runtime
+from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import run_holding, starting_weights
 from luthier.weights.adapter_files import stored_config
@@ -33,6 +33,8 @@ class Target:
         self.blueprint = read_blueprint(spec).with_chat_template(chat_template)
         self.folder = Path(self.blueprint.spec.start_from or self.blueprint.spec.name)
         self.prompting = Prompting.load(self.folder, self.blueprint.vocabulary)
+        self.quantization: Quantization | None = None
+        """In place of the one that it was trained with."""
         self._engines: dict[bool, Engine] = {}
 
     @property
@@ -65,7 +67,7 @@ class Target:
         """How to load the model, or one that it is compared with: on the base as that was quantized in training."""
         blueprint, device = blueprint or self.blueprint, find_device(self.runtime.device)
         runtime = resolve_runtime(self.runtime, blueprint, device, [])
-        return Frozen(blueprint, runtime, device, trained_quantization(blueprint.spec.start_from))
+        return Frozen(blueprint, runtime, device, self.quantization or trained_quantization(blueprint.spec.start_from))
 
     def load(self) -> Model:
         return build_frozen(*self.way_to_load())

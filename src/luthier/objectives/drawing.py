@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
-from luthier.errors import RunError
+from luthier.display import counted
+from luthier.errors import InputError, RunError
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import Sampling
 from luthier.generation.prompting import Prompting
@@ -15,7 +16,7 @@ from luthier.generation.running import CPU_TOKENS
 from luthier.generation.sampling import SampledJob
 from luthier.hardware.devices import DTYPES
 from luthier.model.root import Model
-from luthier.recipe.resolved import ResolvedRuntime
+from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
 from luthier.rewards.checks import Answer
 from luthier.sequences.example import Example
 from luthier.weights.blueprint import Blueprint
@@ -27,11 +28,6 @@ def answered(prompt: Sequence[int], answer: Answer) -> Example:
     """The very ids that were drawn: their text may be tokenized otherwise."""
     weights = np.repeat(np.array([0, 1], np.float32), [len(prompt), len(answer.tokens)])
     return Example(np.array([*prompt, *answer.tokens], np.int32), weights)
-
-
-def drawing_bytes(blueprint: Blueprint, runtime: ResolvedRuntime, tokens: int) -> float:
-    """The keys and values of a step's answers. With less memory, fewer are drawn at once."""
-    return min(tokens, CPU_TOKENS) * blueprint.cached_per_token * DTYPES[runtime.precision].itemsize
 
 
 def draw(
@@ -70,3 +66,44 @@ def draw(
             raise other_failure
         found = found | others
     return [found[at] for at in range(len(prompts))]
+
+
+class Drawing(NamedTuple):
+    """How a stage draws each step's answers."""
+
+    prompting: Prompting
+    sampling: Sampling
+    per_prompt: int
+    cached_numbers: int
+    """The keys and values of a step. With less memory, fewer answers are drawn at once."""
+
+    @classmethod
+    def plan(
+        cls, recipe: ResolvedRecipe, student: Blueprint, prompting: Prompting, longest: int, usual: int = 1
+    ) -> Self:
+        if not prompting.answers_prompts:
+            fix = "Give rows with prompts and answers, or a file of prompts as --unlabelled FILE."
+            raise InputError(
+                "--on-policy", "needs prompts, and the data is plain text or ids.", fix, key="teacher.on_policy"
+            )
+        if recipe.teacher and recipe.teacher.cache_top_k:
+            cause = "has new answers at every step, which teacher.cache_top_k cannot hold."
+            raise InputError("--on-policy", cause, "Unset that.", key="teacher.cache_top_k")
+        settings, count = recipe.sampling, recipe.sampling.samples or usual
+        tokens = min(CPU_TOKENS, recipe.training.batch_size * (longest + count * settings.max_new_tokens))
+        return cls(
+            prompting, Sampling(settings.max_new_tokens, settings.temperature), count, tokens * student.cached_per_token
+        )
+
+    @property
+    def description(self) -> str:
+        length = f"of up to {self.sampling.max_new_tokens:,} tokens, at temperature {self.sampling.temperature:g}"
+        return f"{counted(self.per_prompt, 'answer')} a prompt, {length}"
+
+    def bytes(self, runtime: ResolvedRuntime) -> float:
+        return self.cached_numbers * DTYPES[runtime.precision].itemsize
+
+    def draw(
+        self, model: Model, prompts: Sequence[Sequence[int]], then: Callable[[int, list[Answer]], Result]
+    ) -> list[Result]:
+        return draw(model, self.prompting, prompts, self.sampling, self.per_prompt, then)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from luthier.errors import InputError
-from luthier.recipe.addresses import remote_model
 from luthier.recipe.options import FLAGS
 from luthier.recipe.schema import Recipe, reaches_out
 from luthier.recipe.stages import split_stages
@@ -17,7 +16,7 @@ def _risks(recipe: Recipe) -> Iterator[tuple[str, str]]:
         yield from (("rewards.use", name) for name in stage.rewards.use if reaches_out(name))
         if stage.eval.metric and reaches_out(stage.eval.metric):
             yield "eval.metric", stage.eval.metric
-        if stage.teacher and remote_model(stage.teacher.name):
+        if stage.teacher and stage.teacher.is_remote and not stage.teacher.answers:
             yield "teacher.name", stage.teacher.name
 
 

@@ -51,6 +51,7 @@ class Edition:
     steps_per_warmup_step: int
     held_out_rows: int
     held_out_tokens: int
+    teacher_temperature: float
 
 
 _PLAIN = Regimen(wanted_steps=150, most_epochs=5, epochs_given_time=2)
@@ -73,11 +74,12 @@ _FIRST = Edition(
     steps_per_warmup_step=20,
     held_out_rows=100,
     held_out_tokens=16_000,
+    teacher_temperature=2.0,
 )
 _BY_KIND: Mapping[Kind, Regimen] = {
     "labels": Regimen(1800, 8, epochs_given_time=10, lora_plus=32, lr_share=0.35, prompt_noise=0.15),
     "json": Regimen(450, 5, epochs_given_time=5, lora_plus=16, lr_share=0.35),
     "text": _PLAIN,
 }
-EDITIONS = {1: _FIRST, 2: replace(_FIRST, settings={}, regimens=_BY_KIND)}
+EDITIONS = {1: _FIRST, 2: replace(_FIRST, settings={}, regimens=_BY_KIND, teacher_temperature=1.0)}
 LATEST_DEFAULTS = 2

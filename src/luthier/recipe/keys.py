@@ -122,6 +122,8 @@ def merge(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
         ("training", "epochs", "steps"),
         ("training", "steps", "epochs"),
         ("model", "name", "revision"),
+        ("teacher", "name", "answers"),
+        ("teacher", "unlabelled", "answers"),
     ):
         old, new = base.get(section, {}), layer.get(section, {})
         overridden = isinstance(old, dict) and isinstance(new, dict) and new.get(key) is not None

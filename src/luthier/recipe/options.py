@@ -66,9 +66,13 @@ TRAIN_OPTIONS = (
     Option("method", "method", str, "NAME", "lora (default), qlora or full."),
     Option("rank", "lora.rank", int, "N", "LoRA's rank. Default: 16."),
     PRECISION,
-    Option("teacher", "teacher.name", str, "NAME_OR_DIR", "Distil from this model or run."),
+    Option("teacher", "teacher.name", str, "NAME_OR_DIR", "Distil from this model, run or MODEL@ADDRESS."),
+    Option("unlabelled", "teacher.unlabelled", str, "FILE", "Prompts without answers, for the teacher to answer."),
+    Option("on_policy", "teacher.on_policy", bool, "", "The student answers, and the teacher scores those answers."),
     Option("alpha", "teacher.alpha", float, "X", "The teacher's share of the loss. Default: 0.5."),
-    Option("temperature", "teacher.temperature", float, "X", "The distillation temperature. Default: 2."),
+    Option(
+        "temperature", "teacher.temperature", float, "X", "The distillation temperature, or for grpo that of sampling."
+    ),
     Option("save_every", "checkpoints.every", float, "N", "Steps between checkpoints, or a fraction of the run."),
     Option("eval_every", "eval.every", float, "N", "Steps between evaluations, or a fraction of the run."),
     Option("devices", "runtime.devices", int, "N", "Data-parallel processes."),

@@ -8,9 +8,22 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
+from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.recipe.editions import FOR_FEEDBACK, Edition, Kind, Regimen
-from luthier.recipe.schema import Data, Lora, Loss, Optimizer, Recipe, Runtime, Section, Training
+from luthier.recipe.schema import (
+    Data,
+    Divergence,
+    Lora,
+    Loss,
+    Optimizer,
+    Recipe,
+    Runtime,
+    Section,
+    Source,
+    Teacher,
+    Training,
+)
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
 FEWEST_HELD_OUT_WITHIN_TOKENS, PROMPTS_A_STEP = 8, 4
@@ -32,6 +45,22 @@ class ResolvedData(Data):
 class ResolvedLoss(Loss):
     beta: float
     supervised: float
+
+
+class ResolvedTeacher(Teacher):
+    alpha: float
+    temperature: float
+    divergence: Divergence
+
+    @property
+    def summary(self) -> str:
+        divergence = {"forward": "forward KL", "reverse": "reverse KL", "js": "Jensen-Shannon"}[self.divergence]
+        share = "on the student's own answers" if self.on_policy else f"alpha {self.alpha:g}"
+        return f"{short_path(self.name)}, {divergence}, {share}, temperature {self.temperature:g}"
+
+
+class TaughtSource(Source):
+    """A teacher's answers, which are read as the chats that they are, whatever the settings of the data."""
 
 
 class ResolvedLora(Lora):
@@ -128,6 +157,18 @@ def _loss(recipe: Recipe) -> Loss:
     return narrowed(loss, ResolvedLoss, beta=loss.beta or usual.beta, supervised=supervised)
 
 
+def _teacher(recipe: Recipe) -> Teacher | None:
+    if (teacher := recipe.teacher) is None or not teacher.scores:
+        return teacher
+    if teacher.on_policy and teacher.alpha not in (None, 1):
+        cause = "would train on the student's own answers as if they were right."
+        raise InputError("--alpha with --on-policy", cause, "Leave it out.", key="teacher.alpha")
+    usual = (1.0, 1.0, "reverse") if teacher.on_policy else (0.5, recipe.edition.teacher_temperature, "forward")
+    names = "alpha", "temperature", "divergence"
+    open_ones = {name: value for name, value in zip(names, usual, strict=True) if getattr(teacher, name) is None}
+    return narrowed(teacher, ResolvedTeacher, **open_ones)
+
+
 def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
     """Whoever sets the learning rate, as every other tool's config does, gets plain training.
 
@@ -135,7 +176,7 @@ def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
     """
     if recipe.training.prompt_noise is not None:
         return recipe.training.prompt_noise
-    is_usual = recipe.optimizer.lr is None and recipe.teacher is None and recipe.can_thin_prompts
+    is_usual = recipe.optimizer.lr is None and recipe.objective_name == "sft" and recipe.can_thin_prompts
     return regimen.prompt_noise if is_usual else 0.0
 
 
@@ -174,6 +215,7 @@ def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | Non
         ResolvedRecipe,
         data=data,
         loss=_loss(recipe),
+        teacher=_teacher(recipe),
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
         training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise),
         optimizer=_optimizer(recipe, regimen, width),

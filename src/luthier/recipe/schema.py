@@ -126,6 +126,7 @@ ScheduleName = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+Divergence = Literal["forward", "reverse", "js"]
 ObjectiveName = Literal["sft", "dpo", "kto", "orpo", "simpo", "grpo"]
 Searchable = Literal["optimizer.lr", "training.batch_size", "training.epochs", "training.prompt_noise"]
 Format = Literal["auto", "chat", "alpaca", "prompt-answer", "preference", "text", "pasted", "pairs", "tokens"]
@@ -340,20 +341,35 @@ class Lora(Section):
 
 
 class Teacher(Section):
-    name: Annotated[Name, Fact.INPUT, Fact.MODEL, Fact.SHORT_FORM]
-    """A Hub name, folder, adapter or finished run. `teacher: NAME` is short for this."""
+    name: Annotated[
+        Name,
+        AfterValidator(without_secrets),
+        Fact.INPUT,
+        Fact.MODEL,
+        Fact.SHORT_FORM,
+        RunsCode(lambda name: remote_model(name) is not None),
+    ]
+    """A Hub name, folder, adapter, finished run or `MODEL@ADDRESS`. `teacher: NAME` is short for this."""
+    unlabelled: Annotated[Name | None, Fact.INPUT] = None
+    """Prompts for the teacher to answer. They are trained on beside the data, if there is any."""
+    system: Annotated[str | None, Fact.FIXED] = None
+    """What the teacher alone is told before each of them. Default: the data's labels, unless it has learnt some."""
+    answers: Annotated[Name | None, Fact.INPUT] = None
+    """Its answers to them, which a run stores here so that it repeats without asking again."""
+    on_policy: Annotated[bool, Fact.FIXED] = False
+    """The student writes the answers, and the teacher scores them."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
     trust_remote_code: Annotated[bool, RunsCode()] = False
     """Run the code that the teacher's repository brings."""
     quantization: Annotated[Quantization | None, Fact.FIXED] = None
     """Load the teacher in 4 or 8 bits."""
-    alpha: Annotated[Number, Field(ge=0, le=1), Fact.FIXED] = 0.5
-    """The divergence's share of the loss. Cross-entropy has the rest."""
-    temperature: Annotated[Positive, Fact.FIXED] = 2.0
-    """Softens both distributions."""
-    divergence: Annotated[Literal["forward", "reverse", "js"], Fact.FIXED] = "forward"
-    """KL(teacher || student), KL(student || teacher) or Jensen-Shannon."""
+    alpha: Annotated[Annotated[Number, Field(ge=0, le=1)] | None, Fact.FIXED] = None
+    """The divergence's share of the loss. Cross-entropy has the rest. Default: 0.5; 1 with `on_policy`."""
+    temperature: Annotated[Positive | None, Fact.FIXED] = None
+    """Softens both distributions. Default: 1; 2 with `defaults: 1`."""
+    divergence: Annotated[Divergence | None, Fact.FIXED] = None
+    """KL(teacher || student), KL(student || teacher) or Jensen-Shannon. Default: forward; reverse with `on_policy`."""
     cache_top_k: Annotated[Count | None, Fact.FIXED] = None
     """Cache this many of the teacher's likeliest tokens on disk, and train without the teacher in memory."""
 
@@ -365,9 +381,17 @@ class Teacher(Section):
         return {"name": value} if isinstance(value, str) else value
 
     @property
+    def is_remote(self) -> bool:
+        return remote_model(self.name) is not None
+
+    @property
+    def scores(self) -> bool:
+        """Whether its probabilities are trained on, and not only answers that it writes."""
+        return not (self.is_remote or (self.alpha == 0 and (self.unlabelled or self.answers)))
+
+    @property
     def summary(self) -> str:
-        divergence = {"forward": "forward KL", "reverse": "reverse KL", "js": "Jensen-Shannon"}[self.divergence]
-        return f"{short_path(self.name)}, {divergence}, alpha {self.alpha:g}, temperature {self.temperature:g}"
+        return f"{self.name if self.is_remote else short_path(self.name)}, whose written answers are trained on"
 
 
 class Loss(Section):
@@ -641,7 +665,7 @@ class Recipe(Section):
         """The module in `luthier.objectives` that trains this recipe."""
         if self.teacher and self.objective != "sft":
             raise InputError("teacher", f"cannot be combined with the objective {self.objective}.", key="teacher")
-        return "distillation" if self.teacher else self.objective
+        return "distillation" if self.teacher and self.teacher.scores else self.objective
 
     @property
     def can_thin_prompts(self) -> bool:

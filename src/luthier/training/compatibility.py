@@ -5,7 +5,18 @@ from collections.abc import Iterator
 import torch
 
 from luthier.errors import InputError, require
-from luthier.recipe.schema import Galore, Lora, Loss, Optimizer, Quantization, Recipe, Rewards, Runtime, Sampling
+from luthier.recipe.schema import (
+    Galore,
+    Lora,
+    Loss,
+    Optimizer,
+    Quantization,
+    Recipe,
+    Rewards,
+    Runtime,
+    Sampling,
+    Teacher,
+)
 from luthier.weights.blueprint import Blueprint
 
 LOSS_KEYS = {
@@ -35,9 +46,24 @@ def _idle_sampling_settings(recipe: Recipe) -> Iterator[str]:
         return
     if rewards != Rewards():
         yield f"--reward has no effect, since the objective is {recipe.objective}. It needs --objective grpo."
+    if (teacher := recipe.teacher) and teacher.on_policy:
+        used = {"samples", "max_new_tokens", "temperature"}
+    elif teacher and teacher.unlabelled:
+        used = {"max_new_tokens"}
     for key, value in sampling:
         if key not in used and value != getattr(Sampling(), key):
-            yield f"sampling.{key} has no effect here. It is for --objective grpo."
+            yield f"sampling.{key} has no effect, since it is for --objective grpo or --on-policy."
+
+
+def _idle_teacher_settings(teacher: Teacher | None) -> Iterator[str]:
+    if teacher and teacher.system is not None and not teacher.unlabelled:
+        yield "teacher.system has no effect without --unlabelled."
+    for key in ("temperature", "divergence", "cache_top_k") if teacher and not teacher.scores else ():
+        if getattr(teacher, key):
+            yield f"teacher.{key} has no effect, since only the teacher's written answers are trained on."
+    for key in ("alpha", "quantization", "revision") if teacher and teacher.is_remote else ():
+        if getattr(teacher, key):
+            yield f"teacher.{key} has no effect on a server."
 
 
 def idle_settings(recipe: Recipe) -> list[str]:
@@ -46,7 +72,7 @@ def idle_settings(recipe: Recipe) -> list[str]:
         recipe.optimizer,
         recipe.lora,
         recipe.quantization,
-        [*_idle_loss_settings(recipe), *_idle_sampling_settings(recipe)],
+        [*_idle_loss_settings(recipe), *_idle_sampling_settings(recipe), *_idle_teacher_settings(recipe.teacher)],
     )
     if recipe.method == "full" and lora not in (Lora(), Lora(alpha=2 * lora.rank)):
         notices.append("The LoRA settings have no effect, since the method is full.")

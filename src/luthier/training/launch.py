@@ -29,12 +29,14 @@ from luthier.training.plan import Plan, plan_training
 from luthier.training.session import carry_out
 
 
-def _plan_together(recipe: Recipe, world: World, progress: Progress) -> tuple[list[Plan], Recipe]:
+def _plan_together(
+    recipe: Recipe, world: World, progress: Progress, *, is_dry: bool = False
+) -> tuple[list[Plan], Recipe]:
     """Each stage's plan, and the recipe to store. The first rank makes the choices, and fills the caches, for all."""
     if world.size > 1 and recipe.runtime.devices > 1:
         cause = "torchrun has started the processes already."
         raise InputError(cause=cause, fix="Leave out --devices, or resume with --devices 1.", key="runtime.devices")
-    plans = plan_training(recipe, progress) if world.leads else []
+    plans = plan_training(recipe, progress, asks_teacher=not is_dry) if world.leads else []
     resolved = world.broadcast(plans and join_stages(recipe, [plan.recipe for plan in plans]))
     return plans or plan_training(resolved, progress), resolved
 
@@ -102,7 +104,7 @@ def _dry_run_on_ranks(recipe: Recipe, listener: Listener | None) -> Estimate:
 
 def dry_run(recipe: Recipe, listener: Listener | None, progress: Progress) -> Estimate:
     with joined_world(find_device(recipe.runtime.device)) as world:
-        plans, resolved = _plan_together(recipe, world, progress)
+        plans, resolved = _plan_together(recipe, world, progress, is_dry=True)
         # Under torchrun, the working directory is what the machines are likeliest to share.
         with tempfile.TemporaryDirectory(dir=Path.cwd() if world.size > 1 else None) as folder:
             if resolved.runtime.devices > 1:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,8 +14,9 @@ from luthier.data.corpus.feed import Corpus
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.shapes.detection import TO_LEARN_FROM_BOTH
+from luthier.data.shapes.shape import UnknownColumns
 from luthier.data.sources.files import with_hub_commits
-from luthier.display import Progress, gigabytes
+from luthier.display import Progress, gigabytes, short_path
 from luthier.errors import InputError, blaming
 from luthier.evaluation.metrics import metric_named
 from luthier.generation.prompting import Prompting
@@ -27,8 +29,8 @@ from luthier.model.lengths import with_lengths
 from luthier.model.notices import architecture_notices
 from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
-from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, resolve
-from luthier.recipe.schema import Recipe
+from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, TaughtSource, resolve
+from luthier.recipe.schema import Recipe, Teacher
 from luthier.recipe.searching import NOISE, require_searchable, require_timeable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
@@ -37,6 +39,7 @@ from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.training import compatibility
 from luthier.training.memory_advice import too_large
+from luthier.training.unlabelled import require_teachable, teacher_answers
 from luthier.training.updates import learning_rates
 from luthier.weights.blueprint import Blueprint, read_blueprint
 
@@ -85,11 +88,12 @@ class DataPlan:
 
     def describe(self, rows: int = 1) -> PlanSummary:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size
+        unlabelled = (recipe.teacher.unlabelled or recipe.teacher.answers) if recipe.teacher else None
         data = summarize(self.corpus, self.blueprint.vocabulary, self.sampled_steps, rows)
         summary: PlanSummary = {
             **data,
             "warnings": data["warnings"] + self.notices,
-            "data": [source.path for source in recipe.data.sources],
+            "data": [*(source.path for source in recipe.data.sources), *filter(None, [unlabelled])],
             "model": recipe.model.start_from or recipe.model.name,
             "method": recipe.method,
             "steps": self.steps,
@@ -102,10 +106,10 @@ class DataPlan:
         }
         if recipe.data.feedback and recipe.loss.beta:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
-        summary = cast(PlanSummary, summary | self.objective.describe())
         if recipe.minutes:
             summary["minutes"] = recipe.minutes
-        return cast(PlanSummary, summary | {key: each and each.summary for key, each in recipe.helper_models.items()})
+        helpers = {key: each and each.summary for key, each in recipe.helper_models.items()}
+        return cast(PlanSummary, summary | helpers | self.objective.describe())
 
 
 @dataclass
@@ -119,7 +123,38 @@ class Plan(DataPlan):
         return {**super().describe(rows), **self.hardware}
 
 
-def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group] = ()) -> DataPlan:
+def _with_teacher_answers(
+    asked: Recipe, data: ResolvedData, blueprint: Blueprint, progress: Progress, *, asks: bool
+) -> tuple[Teacher, list[str]]:
+    teacher = asked.teacher
+    assert teacher is not None
+    require_teachable(asked, teacher)
+    if teacher.answers:
+        return teacher, [f"The teacher's answers are those in teacher.answers, {short_path(teacher.answers)}."]
+    if not teacher.unlabelled:
+        return teacher, []
+    labelled = prepare_corpus(asked, data, blueprint.vocabulary, progress) if data.sources else None
+    path, notices = teacher_answers(asked, blueprint.vocabulary, labelled, progress, asks=asks)
+    return teacher.replace(answers=str(path)), notices
+
+
+def _corpus(
+    asked: Recipe, data: ResolvedData, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group]
+) -> Corpus:
+    if asked.teacher and asked.teacher.answers:
+        data = data.replace(sources=(*data.sources, TaughtSource(path=asked.teacher.answers)))
+    try:
+        return prepare_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
+    except UnknownColumns as error:
+        if not asked.teacher or asked.teacher.answers:
+            raise
+        fix = f"\n{error.fix}\nIf it holds only prompts, give it as --unlabelled FILE in place of DATA."
+        raise UnknownColumns(error.place, error.cause, fix, key=error.key) from None
+
+
+def _plan_stage(
+    asked: Recipe, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group] = (), *, asks_teacher: bool
+) -> DataPlan:
     require_timeable(asked)
     notices, blueprint = compatibility.idle_settings(asked), blueprint.with_chat_template(asked.data.chat_template)
     asked = compatibility.with_stored_quantization(asked, blueprint, notices)
@@ -129,7 +164,10 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_ba
     if (data.feedback or data.is_asked) and data.train_on == "all":
         cause = "does not go with feedback on answers."
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
-    corpus = prepare_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
+    if asked.teacher:
+        teacher, said = _with_teacher_answers(asked, data, blueprint, progress, asks=asks_teacher)
+        asked, notices = asked.replace(teacher=teacher), notices + said
+    corpus = _corpus(asked, data, blueprint, progress, kept_back)
     prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
@@ -160,19 +198,20 @@ def _plan_stage(asked: Recipe, blueprint: Blueprint, progress: Progress, kept_ba
     return plan
 
 
-def plan_data(recipe: Recipe, progress: Progress) -> list[DataPlan]:
+def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
     require_searchable(recipe)
     progress("Reading the tokenizer")
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
         blueprint = read_blueprint(recipe.model)
     *earlier, last = split_stages(recipe)
+    plan_stage = partial(_plan_stage, blueprint=blueprint, progress=progress, asks_teacher=asks_teacher)
     if last.objective != "sft":  # An earlier stage would otherwise learn the answers of the verdict.
-        final = _plan_stage(last, blueprint, progress)
-        plans = [*(_plan_stage(stage, blueprint, progress, final.corpus.held_out) for stage in earlier), final]
+        final = plan_stage(last)
+        plans = [*(plan_stage(stage, kept_back=final.corpus.held_out) for stage in earlier), final]
         for tally in (plan.corpus.tally for plan in plans):
             tally.warnings = [each.removesuffix(TO_LEARN_FROM_BOTH) for each in tally.warnings]
     else:
-        plans = [_plan_stage(stage, blueprint, progress) for stage in (*earlier, last)]
+        plans = [plan_stage(stage) for stage in (*earlier, last)]
     plans[0].notices += recipe.notes
     if blueprint.is_offline:
         name = blueprint.spec.name
@@ -243,11 +282,13 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     return Plan(**vars(plan), runtime=runtime, hardware=hardware)
 
 
-def plan_training(recipe: Recipe, progress: Progress) -> list[Plan]:
+def plan_training(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[Plan]:
+    if asks_teacher and any(x.teacher and x.teacher.unlabelled and not x.teacher.answers for x in split_stages(recipe)):
+        plan_training(recipe, progress)  # All that can be refused is refused before the teacher is paid.
     device = find_device(recipe.runtime.device)
     if metric := split_stages(recipe)[-1].eval.metric:
         metric_named(metric)  # One that cannot be loaded is refused now, and not after training.
-    plans = plan_data(recipe, progress)
+    plans = plan_data(recipe, progress, asks_teacher=asks_teacher)
     for plan in plans:
         plan.objective.check_code()
     return [_plan_hardware(plan, device) for plan in plans]

@@ -84,7 +84,7 @@ FOLDED = {
     "Teacher": (
         Field("teacher.name", "Teacher model or run", "none"),
         Field("teacher.alpha", "Teacher's share", "0.5"),
-        Field("teacher.temperature", "Temperature", "2"),
+        Field("teacher.temperature", "Temperature", "1"),
         Field("teacher.cache_top_k", "Top tokens to cache", "no cache"),
     ),
     "Trackers": (

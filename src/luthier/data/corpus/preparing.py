@@ -18,7 +18,7 @@ from luthier.data.corpus.streamed import StreamFeed
 from luthier.data.rows import Tally
 from luthier.display import Progress, counted
 from luthier.errors import InputError, blaming
-from luthier.recipe.resolved import ResolvedData, rows_to_hold_out
+from luthier.recipe.resolved import ResolvedData, TaughtSource, rows_to_hold_out
 from luthier.recipe.schema import Recipe, Source
 from luthier.sequences.group import Group, examples_of
 from luthier.storage import digest
@@ -27,8 +27,12 @@ NO_HOLD_OUT = "Too few different rows to hold any out, so there is no before and
 
 
 def with_sources(settings: Settings, sources: tuple[Source, ...], split: str | None) -> Settings:
-    filled = (each.replace(subset=each.subset or settings.subset, split=each.split or split) for each in sources)
-    return settings.replace(sources=tuple(filled))
+    def filled(source: Source) -> Source:
+        if isinstance(source, TaughtSource):
+            return source
+        return source.replace(subset=source.subset or settings.subset, split=source.split or split)
+
+    return settings.replace(sources=tuple(map(filled, sources)))
 
 
 def read_held_out(settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Selection:
@@ -77,13 +81,13 @@ def _stored(
     stores = Stores(settings, vocabulary, progress)
     index, tally = stores.index, stores.tally
     held_out = _given_held_out(recipe, settings, vocabulary, progress, tally)
-    held = np.zeros(len(index), bool)
+    held, labelled = np.zeros(len(index), bool), index[: stores.labelled]
     if held_out is None and recipe.eval.rows != 0:
-        rows = int(index["starts_row"].sum())
-        wanted = _wanted_rows(recipe, rows) or rows_to_hold_out(rows, int(index["length"].sum()), recipe.edition)
+        rows = int(labelled["starts_row"].sum())
+        wanted = _wanted_rows(recipe, rows) or rows_to_hold_out(rows, int(labelled["length"].sum()), recipe.edition)
         if wanted >= rows:
             raise _too_many(wanted, rows)
-        held = choose_held_out(index, wanted, recipe.training.seed)
+        held[: len(labelled)] = choose_held_out(labelled, wanted, recipe.training.seed)
         held = held.reshape(-1, settings.group_size).all(1).repeat(settings.group_size)
         if not held.any():
             tally.warn(NO_HOLD_OUT)
@@ -100,6 +104,10 @@ def _stored(
         tally.warn(f"This stage leaves out {count}, whose prompts the last stage holds out.")
         held |= spared
     held_index = held_out.stores.index[held_out.positions]
+    known = np.isin(index["prompt"][len(labelled) :], np.append(labelled["prompt"], held_index["prompt"]))
+    if known.any():
+        tally.warn(f"{counted(int(known.sum()), 'unlabelled prompt')} left out, since the data has the answers.")
+        held[len(labelled) :] |= known
     held_index = held_index[held_out.starts] if settings.feedback else held_index
     overlap = int(np.isin(held_index["prompt"], index["prompt"][~held]).sum())
     if overlap:
@@ -107,7 +115,7 @@ def _stored(
     feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
     feed.report_mix(tally)
     if not settings.is_asked:
-        report_contradictions(stores.index, stores.example, vocabulary, tally)
+        report_contradictions(labelled, stores.example, vocabulary, tally)
     whole = Selection(stores, np.arange(len(index)), as_blocks=True)
     feedback = summarize_feedback(index, tally) if settings.feedback else None
     return Corpus(

@@ -18,7 +18,7 @@ from luthier.data.rows import Tally
 from luthier.data.sources.files import find_files
 from luthier.display import Progress
 from luthier.errors import InputError
-from luthier.recipe.resolved import ResolvedData
+from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Data, Source
 from luthier.sequences.example import Example
 from luthier.sequences.group import Group
@@ -34,6 +34,9 @@ def limit_share(settings: ResolvedData, source: int) -> int | None:
 
 
 def for_source(settings: Settings, source: Source, limit: int | None) -> Settings:
+    if isinstance(source, TaughtSource):
+        unset = dict.fromkeys(("prompt", "answer", "system", "limit", "split", "encoding", "header"))
+        return settings.replace(sources=(source,), format="chat", **unset)
     limit = min(filter(None, (limit, source.limit)), default=None)
     return settings.replace(sources=(source,), limit=limit, split=source.split_name)
 
@@ -50,9 +53,9 @@ class Stores:
             limit = (
                 limit_share(settings, number) if settings.mixed else settings.limit and settings.limit - self.tally.rows
             )
-            if limit == 0:
+            if limit == 0 and not isinstance(source, TaughtSource):
                 self.tally.warn(f"{source.path} is not read: the row limit is reached before it.")
-                break
+                continue
             files = find_files(source, self.tally, held_out=held_out)
             own = for_source(settings, source, limit)
             self.stores.append(open_store(files, own, vocabulary, progress))
@@ -61,6 +64,12 @@ class Stores:
         self.asked = [each for store in self.stores for each in store.asked]
         self.bounds = np.cumsum([0, *(len(store.index) for store in self.stores)])
         require_examples(len(self.index), settings, self.tally)
+
+    @property
+    def labelled(self) -> int:
+        """How many examples come before a teacher's. If there are no others, those count."""
+        has_both = len(self.stores) > 1 and isinstance(self.settings.sources[-1], TaughtSource)
+        return int(self.bounds[-2 if has_both else -1])
 
     def example(self, position: int) -> Example:
         source = int(np.searchsorted(self.bounds, position, side="right")) - 1

@@ -13,7 +13,7 @@ from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
 from luthier.objectives.distillation.cache import TeacherCache
 from luthier.objectives.distillation.divergences import coarse_divergence, exact_divergence
-from luthier.recipe.schema import Teacher
+from luthier.recipe.resolved import ResolvedTeacher
 from luthier.sequences.example import Example
 from luthier.sequences.packs import side_by_side
 
@@ -49,7 +49,7 @@ def _head_inputs(teacher: Model, batches: Sequence[Batch]) -> Iterator[Tensor]:
 
 
 class Loss:
-    def __init__(self, settings: Teacher, teacher: Model | TeacherCache, shared_tokens: int) -> None:
+    def __init__(self, settings: ResolvedTeacher, teacher: Model | TeacherCache, shared_tokens: int) -> None:
         self.settings, self.teacher, self.shared_tokens = settings, teacher, shared_tokens
 
     def _with_model(self, teacher: Model, hidden: Tensor) -> Comparison:

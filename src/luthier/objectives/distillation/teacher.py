@@ -4,8 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from luthier.display import file_size, program, quoted_path, short_path
-from luthier.errors import InputError
+from luthier.display import file_size
 from luthier.hardware.devices import DTYPES
 from luthier.hardware.memory import empty_cache
 from luthier.model.building import build_frozen
@@ -14,6 +13,7 @@ from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.objectives.distillation.cache import CACHE_VERSION, TeacherCache
 from luthier.objectives.objective import StageContext
+from luthier.recipe.resolved import ResolvedTeacher
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime, Teacher
 from luthier.sequences.example import Example
 from luthier.sequences.group import examples_of
@@ -26,10 +26,12 @@ from luthier.weights.origin import trained_quantization
 EXAMPLES_PER_SEGMENT = 64
 
 
-def read_teacher(settings: Teacher, student: Blueprint, used_tokens: Sequence[int], longest: int) -> Blueprint:
-    teacher = read_blueprint(
-        BaseModelSpec(name=settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code)
-    )
+def read_teacher(settings: Teacher) -> Blueprint:
+    return read_blueprint(BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"})))
+
+
+def first_difference(teacher: Blueprint, student: Blueprint, used_tokens: Sequence[int]) -> str | None:
+    """A sentence on the first id that means something else to the teacher, if there is one."""
     ours, theirs = (
         {token: text for text, token in each.vocabulary.tokenizer.get_vocab().items()} for each in (student, teacher)
     )
@@ -38,20 +40,10 @@ def read_teacher(settings: Teacher, student: Blueprint, used_tokens: Sequence[in
     different += [
         token for token in used_tokens if token >= teacher.vocabulary.size or (token in ours and token not in theirs)
     ]
-    if different:
-        first = min(different)
-        raise InputError(
-            f"--teacher {short_path(settings.name)}",
-            f"has other tokens than the student. Token {first} is {ours.get(first)!r} for the student and "
-            f"{repr(theirs[first]) if first in theirs else 'unknown'} for the teacher.",
-            f"\nPick a teacher with the student's tokenizer, or train on its answers instead: {program()} generate "
-            f"{quoted_path(settings.name)} PROMPTS --out answers.jsonl",
-            key="teacher.name",
-        )
-    if teacher.context and not teacher.ropes and longest > teacher.context:
-        cause = f"has only {teacher.context:,} positions."
-        raise InputError(f"--teacher {settings.name}", cause, "Lower --max-length to that.", key="teacher.name")
-    return teacher
+    if (first := min(different, default=None)) is None:
+        return None
+    other = repr(theirs[first]) if first in theirs else "unknown"
+    return f"Token {first} is {ours.get(first)!r} for the student and {other} for the teacher."
 
 
 def teacher_quantization(settings: Teacher, teacher: Blueprint) -> Quantization | None:
@@ -65,11 +57,12 @@ def teacher_bytes(settings: Teacher, teacher: Blueprint, runtime: Runtime) -> fl
     return frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
 
 
-def load_teacher(settings: Teacher, blueprint: Blueprint, stage: StageContext) -> Model:
+def load_teacher(settings: Teacher, blueprint: Blueprint, stage: StageContext, stretch: float = 1) -> Model:
+    """`stretch` is how much longer the examples may be in its tokens."""
     stage.run.begin_phase("Loading the teacher")
     quantization = teacher_quantization(settings, blueprint)
     model = build_frozen(blueprint, stage.runtime, stage.world.device, quantization, generates=False)
-    for notice in choose_fast_paths(model, stage.corpus.longest):
+    for notice in choose_fast_paths(model, int(stretch * stage.corpus.longest)):
         stage.run.notify(f"Teacher: {notice}")
     return model
 
@@ -93,7 +86,9 @@ def _report(cache: TeacherCache, stage: StageContext) -> None:
     )
 
 
-def filled_cache(settings: Teacher, blueprint: Blueprint, shared_tokens: int, stage: StageContext) -> TeacherCache:
+def filled_cache(
+    settings: ResolvedTeacher, blueprint: Blueprint, shared_tokens: int, stage: StageContext
+) -> TeacherCache:
     assert settings.cache_top_k
     quantization = teacher_quantization(settings, blueprint)
     key: list[object] = [blueprint.fingerprint(), blueprint.spec.config, quantization and quantization.model_dump()]

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from luthier.data.corpus.feed import Corpus
 from luthier.errors import InputError, blaming
-from luthier.generation import jobs
 from luthier.generation.prompting import Prompting
 from luthier.hardware.devices import DTYPES
 from luthier.kernels.batch import Batch
@@ -22,7 +21,7 @@ from luthier.model.building import training_skeleton
 from luthier.model.memory import ExtraMemory, frozen_bytes
 from luthier.model.root import Model
 from luthier.model.work import Work, lay_out, run_filler_packs
-from luthier.objectives.drawing import answered, draw, drawing_bytes
+from luthier.objectives.drawing import Drawing, answered
 from luthier.objectives.grpo import start
 from luthier.objectives.grpo.held_out import answer_and_mark, reward_figures, row_of
 from luthier.objectives.objective import Drawn, Objective, PackLoss, StageContext, without_noise
@@ -62,10 +61,10 @@ def _spread(marked: Sequence[Marked]) -> float:
 
 
 class Grpo(Objective):
-    def __init__(self, recipe: ResolvedRecipe, student: Blueprint, prompting: Prompting, longest: int) -> None:
-        self.recipe, self.blueprint, self.prompting, self.longest = recipe, student, prompting, longest
+    def __init__(self, recipe: ResolvedRecipe, student: Blueprint, drawing: Drawing) -> None:
+        self.recipe, self.blueprint, self.drawing = recipe, student, drawing
         self.sampling, self.beta = recipe.sampling, recipe.loss.beta or 0.0
-        self.answers, self.answer_tokens = self.sampling.samples or SAMPLES, self.sampling.max_new_tokens
+        self.answers, self.answer_tokens = drawing.per_prompt, self.sampling.max_new_tokens
         self.terms, self.updates = ("loss", "kl") if self.beta else ("loss",), self.sampling.updates
         with blaming("rewards.use"):
             self.marker = Marker(recipe.rewards, self.answer_tokens)
@@ -85,14 +84,14 @@ class Grpo(Objective):
         groups = corpus.in_file_order
         rows = [row_of(groups[at]) for at in range(0, len(groups), len(groups) // ROWS_LOOKED_AT + 1)]
         recipe = recipe.replace(rewards=with_fitting_reward(recipe.rewards, rows))
-        return cls(recipe, student, Prompting.of(recipe, student.vocabulary, corpus), corpus.longest)
+        prompting = Prompting.of(recipe, student.vocabulary, corpus)
+        return cls(recipe, student, Drawing.plan(recipe, student, prompting, corpus.longest, SAMPLES))
 
     def pinned(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
         return recipe.replace(rewards=self.recipe.rewards, sampling=self.sampling.replace(samples=self.answers))
 
     def describe(self) -> dict[str, Any]:
-        drawn = f"{self.answers} answers a prompt, of up to {self.answer_tokens:,} tokens"
-        drawn += f", at temperature {self.sampling.temperature:g}"
+        drawn = self.drawing.description
         return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": describe(self.recipe.rewards)}
 
     def check_code(self) -> None:
@@ -100,8 +99,7 @@ class Grpo(Objective):
 
     def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
         size = DTYPES[runtime.precision].itemsize
-        tokens = self.recipe.training.batch_size * (self.longest + self.answers * self.answer_tokens)
-        needed = drawing_bytes(self.blueprint, runtime, tokens)
+        needed = self.drawing.bytes(runtime)
         for target in (grader.target for grader in self.marker.graders.values() if grader.target):
             needed += frozen_bytes(build_skeleton(target.blueprint).requires_grad_(False), size, None)
         if self.beta:
@@ -178,8 +176,7 @@ class Grpo(Objective):
         def mark(at: int, answers: list[Answer]) -> list[Marked]:
             return self.marker.mark(row_of(groups[at]), answers, self.trainer_state)
 
-        sampling, prompts = jobs.Sampling(self.answer_tokens, self.sampling.temperature), [x.prompt for x in groups]
-        step = self.step_of(groups, draw(model, self.prompting, prompts, sampling, self.answers, mark))
+        step = self.step_of(groups, self.drawing.draw(model, [group.prompt for group in groups], mark))
         samples = [each for each in step if isinstance(each, Sample)]
         if samples and self.updates > 1:
             self._note_log_probs(model, packer, samples, "drew")
@@ -216,7 +213,7 @@ class Grpo(Objective):
         return (self._scaled(self._terms(model, batch, samples), scale) for batch in work.batches)
 
     def evaluate(self, model: Model, packer: Packer, groups: Sequence[Group]) -> Scores:
-        return answer_and_mark(model, self.prompting, groups, self.marker, self.trainer_state)
+        return answer_and_mark(model, self.drawing.prompting, groups, self.marker, self.trainer_state)
 
 
 OBJECTIVE = Grpo

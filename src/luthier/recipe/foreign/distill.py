@@ -35,7 +35,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
         "teacher": {
             "name": models.required("teacher"),
             "alpha": loss.number("alpha"),
-            "temperature": loss.number("temperature"),
+            "temperature": loss.number("temperature", 2.0),
         },
         "method": "full",
         "data": {

@@ -1,0 +1,141 @@
+"""`--unlabelled`: the teacher answers prompts, and its answers become one more file to train on."""
+
+import json
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.prompts import read_prompts
+from luthier.data.rows import Tally
+from luthier.data.samples import Conversation, Turn, as_messages
+from luthier.data.shapes.shape import UnknownColumns
+from luthier.display import Progress, counted, short_path
+from luthier.errors import InputError, blaming
+from luthier.evaluation.samples import split_at_answer, spread
+from luthier.generation.prompting import Prompting, reply_text
+from luthier.generation.remote import Written
+from luthier.generation.teaching import Form, Writer
+from luthier.recipe.schema import Recipe, Source, Teacher
+from luthier.storage import cache_folder, digest, write_atomically
+
+STAND_IN, KEY = "(the teacher's answer)", "teacher.unlabelled"
+
+
+def require_teachable(recipe: Recipe, teacher: Teacher) -> None:
+    data = recipe.data
+    obstacles = (
+        (data.stream, "--stream"),
+        (data.mixed, "sources' weights"),
+        (data.sort_field, "--order by:FIELD"),
+        (data.prompt_template, "a prompt template"),
+    )
+    for holds, what in obstacles:
+        if holds and teacher.unlabelled:
+            fix = "Write the answers with luthier generate, and train on that file."
+            raise InputError("--unlabelled", f"does not go with {what}.", fix, key=KEY)
+    if teacher.is_remote and (teacher.on_policy or not (teacher.unlabelled or teacher.answers)):
+        cause = "is a server, which can write answers and cannot score any."
+        fix = "Give it prompts with --unlabelled FILE" + (", and leave out --on-policy." if teacher.on_policy else ".")
+        raise InputError(f"--teacher {teacher.name}", cause, fix, key="teacher.name")
+
+
+def _prompts(
+    recipe: Recipe, path: str, vocabulary: Vocabulary, known: Prompting | None, tally: Tally
+) -> list[Conversation]:
+    """By the labelled rows' columns if the file has them, and under their system prompt."""
+    settings = recipe.data.replace(sources=(Source(path=path),), answer=None)
+    if known is None:
+        return read_prompts(settings, vocabulary, tally)
+    settings = settings.replace(limit=None, subset=None, split=None, format="auto", header=None, prompt=None)
+    try:
+        found = Tally()
+        prompts = read_prompts(settings.replace(prompt=",".join(known.columns.prompts) or None), vocabulary, found)
+    except UnknownColumns:
+        prompts = read_prompts(settings, vocabulary, found := Tally())
+        if len(found.columns.prompts) < len(known.columns.prompts):
+            tally.warn(
+                f"Its prompts are {' + '.join(found.columns.prompts)}, and not {' + '.join(known.columns.prompts)}."
+            )
+    tally.add(found)
+    system = [] if known.system is None else [Turn("system", known.system)]
+    return [
+        each if each.turns[0].role == "system" else Conversation(system + each.turns, each.tools) for each in prompts
+    ]
+
+
+def _briefed(prompt: Conversation, briefing: str | None) -> Conversation:
+    if briefing is None:
+        return prompt
+    own = [turn.content for turn in prompt.turns[:1] if turn.role == "system"]
+    return Conversation([Turn("system", "\n\n".join([*own, briefing])), *prompt.turns[len(own) :]], prompt.tools)
+
+
+def _usable(answers: Sequence[Written], labels: Sequence[str], tally: Tally) -> list[str | None]:
+    spellings = {label.casefold().strip(" .\"'`*"): label for label in labels}
+
+    def usable(written: Written) -> str | None:
+        text = written.text if written.text in labels else spellings.get(written.text.casefold().strip(" .\"'`*"))
+        if written.problem or not written.text:
+            tally.drop("the teacher gave no answer", written.problem)
+        elif not written.ended:
+            tally.drop("the teacher's answer reached --max-new-tokens")
+        elif labels and text is None:
+            tally.drop("the teacher's answer is none of the labels", repr(written.text[:40]))
+        else:
+            return text or written.text
+        return None
+
+    kept = []
+    for number, written in enumerate(answers, 1):
+        tally.place = f"prompt {number:,}"
+        kept.append(usable(written))
+    return kept
+
+
+def _stored(prompts: Sequence[Conversation], answers: Sequence[str | None]) -> Path:
+    """Among the cached rows, which a run copies into itself."""
+    lines = []
+    for prompt, answer in zip(prompts, answers, strict=False):
+        earlier = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]
+        row = {"messages": [*earlier, {"role": "assistant", "content": answer}]}
+        if answer:
+            lines.append(json.dumps(row | ({"tools": prompt.tools} if prompt.tools else {}), ensure_ascii=False) + "\n")
+    write_atomically(path := cache_folder("rows") / f"model-written-{digest(lines)[:12]}.jsonl", "".join(lines))
+    return path
+
+
+def teacher_answers(
+    recipe: Recipe, vocabulary: Vocabulary, labelled: Corpus | None, progress: Progress, *, asks: bool
+) -> tuple[Path, list[str]]:
+    """The file, and notices. Unless it `asks`, answers of the labelled rows stand in, so that a plan costs nothing."""
+    teacher, tally = recipe.teacher, Tally()
+    assert teacher is not None and teacher.unlabelled is not None
+    known = Prompting.of(recipe, vocabulary, labelled) if labelled else None
+    if known and known.style != "chat":
+        raise InputError("--unlabelled", "needs DATA with prompts and answers, and not plain text or ids.", key=KEY)
+    with blaming(KEY):
+        prompts = _prompts(recipe, teacher.unlabelled, vocabulary, known, tally)
+    with blaming("teacher.name"):
+        writer = Writer(teacher, recipe.runtime)
+    name, stops = short_path(teacher.unlabelled), known.stop_tokens if known else ()
+    labels = [reply_text(vocabulary, x, stops).strip() for x in known.answers.labels] if known and known.answers else []
+    if not asks:
+        some = spread(labelled.in_file_order, 100) if labelled else []
+        stand_ins = cycle([reply_text(vocabulary, split_at_answer(each)[1], stops) for each in some] or [STAND_IN])
+        said = f"The teacher will answer the {counted(len(prompts), 'prompt')} of {name}. Here, other text stands in."
+        return _stored(prompts, [next(stand_ins) for _ in prompts]), [said, *tally.messages()]
+    briefing = teacher.system
+    if briefing is None and labels and not writer.knows_labels:
+        briefing = f"Classify the message. Answer with one of these labels, and nothing else: {', '.join(labels)}"
+    form = Form(recipe.sampling.max_new_tokens, labels)
+    with blaming("teacher.name"):
+        answers = _usable(writer.answers([_briefed(each, briefing) for each in prompts], form, progress), labels, tally)
+    notices = [f"{name}: {message}" for message in tally.messages()] + writer.notices()
+    if not any(answers):
+        raise InputError(f"--unlabelled {name}", " ".join(["no answer can be trained on.", *notices]), key=KEY)
+    said = f"The teacher has answered {sum(map(bool, answers)):,} of the {counted(len(prompts), 'prompt')} of {name}."
+    if not (labelled or recipe.eval.data):
+        said += " The held-out answers are its own too, so the verdict measures agreement with it."
+    return _stored(prompts, answers), [said, *notices]
