@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         train,
         tune,
     )
+    from luthier.api.synthesis import synthesize
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -41,11 +42,12 @@ __all__ = [
     "load",
     "predict",
     "resume",
+    "synthesize",
     "train",
     "tune",
 ]
 
-_HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run"}
+_HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run", "synthesize": "luthier.api.synthesis"}
 
 
 def __dir__() -> list[str]:

@@ -163,7 +163,7 @@ def test_a_pickle_is_never_run():
         ("a.parquet", "text", "cannot be read as .parquet"),
         ("a.xlsx", "text", "cannot be read as .xlsx"),
         ("a.csv", "", "has no rows"),
-        ("a.pdf", "x", "cannot read this type"),
+        ("a.odt", "x", "cannot read this type"),
     ],
     ids=lambda value: str(value)[:20],
 )

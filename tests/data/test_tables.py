@@ -157,7 +157,7 @@ def test_other_compressions(suffix, module):
 def test_a_pdf_gets_advice_that_helps_whatever_its_name(inspect):
     for name in ("a.pdf", "a.txt"):
         Path(name).write_bytes(b"%PDF-1.7\n1 0 obj\n")
-        with pytest.raises(InputError, match="Extract its text first") as refusal:
+        with pytest.raises(InputError, match=r"(?s)synthesize.*--format text|End its name in \.pdf") as refusal:
             inspect(name)
         assert "rename" not in str(refusal.value)
 

@@ -104,6 +104,9 @@ def test_losses_and_weights_follow_the_formula(grpo, stopping, case, runtime):
 
     for _, step in groupby(samples(run), lambda each: each["step"]):
         step = [each for each in with_advantages(step, not is_dr) if not (case == "masked" and each[0]["cut_off"])]
+        if not step:
+            expected.append(0)
+            continue
         leads = torch.tensor([lead for sample, lead in step for _ in sample["ids"]])
         old, first = (torch.cat([log_probs(each, x) for x, _ in step]).detach() for each in (network, start))
         for _ in range(settings.get("sampling.updates", 1)):

@@ -83,7 +83,7 @@ def _taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator
         yield
         return
     if not _RANDOM_STATE.acquire(blocking=False):
-        _progress(listener)("Waiting for the run in another thread")
+        progress_of(listener)("Waiting for the run in another thread")
         _RANDOM_STATE.acquire()
     try:
         yield
@@ -91,7 +91,7 @@ def _taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator
         _RANDOM_STATE.release()
 
 
-def _progress(listener: Listener | None) -> Callable[[str], None]:
+def progress_of(listener: Listener | None) -> Callable[[str], None]:
     return lambda text: listener({"event": "phase", "name": text}) if listener else None
 
 
@@ -112,7 +112,7 @@ def inspect(
     with libraries():
         from luthier.training.plan import plan_data
 
-        stages = [plan.describe(rows) for plan in plan_data(recipe, _progress(on_event))]
+        stages = [plan.describe(rows) for plan in plan_data(recipe, progress_of(on_event))]
     return {**stages[0], "stages": stages} if len(stages) > 1 else dict(stages[0])
 
 
@@ -126,7 +126,7 @@ def dry_run(
     with _taking_turns(on_event), libraries():
         from luthier.training import launch
 
-        return dict(finite(launch.dry_run(recipe, on_event, _progress(on_event))))
+        return dict(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
 
 
 @explaining_os_errors()
@@ -181,7 +181,7 @@ def _begin(recipe: Recipe, began: float, detach: bool, queue: bool, on_event: Li
     with _taking_turns(on_event, needed=not detach), libraries():
         from luthier.training import launch
 
-        return launch.begin(recipe, on_event, launch.Launch(_progress(on_event), detach, queue, began))
+        return launch.begin(recipe, on_event, launch.Launch(progress_of(on_event), detach, queue, began))
 
 
 @explaining_os_errors()
@@ -217,7 +217,7 @@ def resume(
         with libraries():
             from luthier.training import launch
 
-            launch.resume(opened, lock, recipe, launch.Launch(_progress(on_event), detach, queue and detach, began))
+            launch.resume(opened, lock, recipe, launch.Launch(progress_of(on_event), detach, queue and detach, began))
     return opened
 
 
@@ -282,9 +282,9 @@ def evaluate(
         generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
         wishes = Wishes(generation, scoring.eval.metric, base, scoring.rewards.use)
         if is_gguf:
-            return evaluate_gguf(Path(target), recipe.data, wishes, _progress(on_event))
+            return evaluate_gguf(Path(target), recipe.data, wishes, progress_of(on_event))
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return dict(evaluate_target(opened, recipe.data, wishes, _progress(on_event)))
+        return dict(evaluate_target(opened, recipe.data, wishes, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -308,7 +308,7 @@ def compare(
         from luthier.generation.target import Target
 
         opening = [partial(Target, each.model, each.runtime, each.data.chat_template) for each in recipes]
-        return dict(compare_targets(opening, recipes[0].data, Wishes(metric=metric), _progress(on_event)))
+        return dict(compare_targets(opening, recipes[0].data, Wishes(metric=metric), progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -337,7 +337,7 @@ def generate(
         from luthier.generation.jobs import Sampling
 
         responder, sampling = responder_for(recipe, constrain=False), Sampling(max_new_tokens, temperature, seed=seed)
-        return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, _progress(on_event)))
+        return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -360,7 +360,7 @@ def predict(
         from luthier.prediction.predicting import predict_file
 
         responder = responder_for(recipe, constrain=constrain)
-        return dict(predict_file(responder, recipe.data, path, max_new_tokens, _progress(on_event)))
+        return dict(predict_file(responder, recipe.data, path, max_new_tokens, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -418,4 +418,4 @@ def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Liste
     with _taking_turns(on_event), libraries():
         from luthier.diagnosis.report import diagnose
 
-        return dict(diagnose(runtime, _progress(on_event)))
+        return dict(diagnose(runtime, progress_of(on_event)))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import luthier
-from luthier.cli import chat, machine, results, runs, serving, training, ui
+from luthier.cli import chat, machine, results, runs, serving, synthesis, training, ui
 from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
@@ -51,6 +51,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat.chat,
     "export": results.export,
     "generate": results.generate,
+    "synthesize": synthesis.synthesize,
     "predict": serving.predict,
     "serve": serving.serve,
     "convert": training.convert,

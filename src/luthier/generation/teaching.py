@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from luthier.data.samples import Conversation, as_messages
-from luthier.display import Progress, counting
+from luthier.display import Progress, counting, short_path
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
 from luthier.generation.jobs import Job, Sampling
@@ -34,7 +34,8 @@ class Form(NamedTuple):
 
     most_tokens: int
     labels: Sequence[str] = ()
-    grammar: str | None = None
+    grammars: Sequence[str] = ()
+    """One for each prompt, which its text must imply."""
 
 
 class _Journal:
@@ -59,7 +60,12 @@ class _Journal:
                     file.write(json.dumps([key, self.most_tokens, written.text, written.ended]) + "\n")
 
 
-def _request(prompt: Conversation) -> dict[str, Any]:
+class _Request(NamedTuple):
+    prompt: Conversation
+    grammar: str
+
+
+def _body(prompt: Conversation) -> dict[str, Any]:
     messages = as_messages(prompt.turns)
     for message in (each for each in messages if "tool_calls" in each):  # The API wants their arguments as text.
         message["tool_calls"] = [
@@ -74,6 +80,7 @@ class Writer:
         remote, self.place = remote_model(settings.name), f"--teacher {settings.name}"
         self.server = Server(remote, KEY, self.place) if remote else None
         self.target, self.identity = None, [settings.name, None]
+        self.name = remote.name if remote else short_path(settings.name)
         self.reused, self.folder = 0, Path()
         if remote is None:
             spec = BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"}))
@@ -85,12 +92,10 @@ class Writer:
     def knows_labels(self) -> bool:
         return bool(self.target and self.target.prompting.answers and self.target.prompting.answers.labels)
 
-    def _ask_server(
-        self, prompts: dict[str, Conversation], form: Form, keep: Keep, count: Callable[[int], None]
-    ) -> None:
+    def _ask_server(self, prompts: dict[str, _Request], form: Form, keep: Keep, count: Callable[[int], None]) -> None:
         def ask(key: str) -> Written:
             assert self.server is not None
-            keep(key, written := self.server.ask(_request(prompts[key]), form.most_tokens))
+            keep(key, written := self.server.ask(_body(prompts[key].prompt), form.most_tokens))
             return written
 
         pool, refusals = ThreadPoolExecutor(AT_ONCE), 0
@@ -103,21 +108,19 @@ class Writer:
         finally:
             pool.shutdown(cancel_futures=True)  # Those under way are paid for, so they are waited for and kept.
 
-    def _ask_model(
-        self, prompts: dict[str, Conversation], form: Form, keep: Keep, count: Callable[[int], None]
-    ) -> None:
+    def _ask_model(self, prompts: dict[str, _Request], form: Form, keep: Keep, count: Callable[[int], None]) -> None:
         assert self.target is not None
         responder, sampling = Responder(self.target), Sampling(form.most_tokens)
         prompting, vocabulary, context = responder.prompting, responder.vocabulary, self.target.context
         paths = [(*vocabulary.encode(label), *prompting.stop_tokens[:1]) for label in form.labels]
         tree = LabelTree(paths) if paths and not self.knows_labels else None
 
-        def job_for(prompt: Conversation) -> Job:
-            tokens = prompting.tokens(prompt.turns, vocabulary, prompt.tools)
-            job = responder.free_job(tokens, sampling) if form.grammar else responder.job(tokens, sampling)
-            if form.grammar:
+        def job_for(request: _Request) -> Job:
+            tokens = prompting.tokens(request.prompt.turns, vocabulary, request.prompt.tools)
+            job = responder.free_job(tokens, sampling) if request.grammar else responder.job(tokens, sampling)
+            if request.grammar:
                 with suppress(ConstraintError):
-                    job = responder.free_job(tokens, sampling, responder.grammars.constraint(form.grammar))
+                    job = responder.free_job(tokens, sampling, responder.grammars.constraint(request.grammar))
             elif tree:
                 job = LabelSearch(tokens, job.sampling, job.decode, tree)
             if len(tokens) >= context:
@@ -130,10 +133,11 @@ class Writer:
             count(done)
 
     def answers(self, prompts: Sequence[Conversation], form: Form, progress: Progress) -> list[Written]:
-        held_to = form[1:] if self.target else None
+        held_to = form.labels if self.target else None
         self.folder = cache_folder("answers") / f"v{VERSION}-{digest([self.identity, held_to])}"
-        journal, keys = _Journal(self.folder, form.most_tokens), [digest(_request(prompt)) for prompt in prompts]
-        lacking = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in journal.known}
+        journal, keys = _Journal(self.folder, form.most_tokens), [digest(_body(prompt)) for prompt in prompts]
+        requests = map(_Request, prompts, form.grammars or [""] * len(prompts))
+        lacking = {key: each for key, each in zip(keys, requests, strict=True) if key not in journal.known}
         self.reused = sum(key not in lacking for key in keys)
         if lacking:
             progress("Asking the teacher")

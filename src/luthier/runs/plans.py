@@ -90,6 +90,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     sampling: NotRequired[str]
     rewards: NotRequired[str]
     """These two are for people."""
+    tip: NotRequired[str]
     lora_plus: NotRequired[float]
     prompt_noise: NotRequired[float]
     order: str

@@ -276,3 +276,14 @@ class AnswerFile(TypedDict):
     resumed_at: int
     cut_off: int
     warnings: list[str]
+
+
+class Synthesis(TypedDict):
+    out: str
+    files: int
+    passages: int
+    rows: int
+    dropped: dict[str, int]
+    resumed_at: int
+    """The passages whose reply was cached."""
+    warnings: list[str]

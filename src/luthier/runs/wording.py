@@ -81,7 +81,8 @@ def plan_lines(plan: PlanSummary) -> Lines:
         helpers.append(("Learning", f"{OBJECTIVES[plan['objective']]}, beta {plan['beta']:g}"))
     helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "rewards") if key in plan]
     hardware = _hardware_lines(plan) if "device" in plan else []
-    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan)]
+    tip = [("Tip", plan["tip"])] if "tip" in plan else []
+    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan), *tip]
 
 
 def _metric(scores: Mapping[str, Any] | None, key: str, form: str) -> str:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +15,8 @@ import torch
 from luthier.data.corpus.feed import Corpus
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.summary import sample_steps, summarize
+from luthier.data.readers.data_file import data_suffix
+from luthier.data.readers.documents import DOCUMENTS, synthesize_command
 from luthier.data.shapes.detection import TO_LEARN_FROM_BOTH
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.data.sources.files import with_hub_commits
@@ -47,6 +51,13 @@ FEWEST_TO_SEARCH = 20
 ROWS_ANSWERED_AT_ONCE, GENERAL_ANSWER_TOKENS = 64, 1024
 VERDICT_BYTES = 0.2e9
 """The baselines' libraries, and what answering leaves behind."""
+
+
+def _first_document(data: ResolvedData) -> str | None:
+    def holds_one(path: Path) -> bool:
+        return any(data_suffix(each.name) in DOCUMENTS for each in (path, *islice(path.glob("*"), 100)))
+
+    return next((source.path for source in data.sources if holds_one(Path(source.path))), None)
 
 
 @dataclass
@@ -106,6 +117,8 @@ class DataPlan:
         }
         if recipe.data.feedback and recipe.loss.beta:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
+        if self.prompting.style == "text" and recipe.data.format == "auto" and (name := _first_document(recipe.data)):
+            summary["tip"] = f"Plain text teaches a style. To teach answers about it: {synthesize_command(name)}"
         if recipe.minutes:
             summary["minutes"] = recipe.minutes
         helpers = {key: each and each.summary for key, each in recipe.helper_models.items()}

@@ -8,6 +8,7 @@ from luthier.data.readers.arrow import read_arrow
 from luthier.data.readers.data_file import DamagedFile, DataFile
 from luthier.data.readers.delimited import read_delimited
 from luthier.data.readers.dialects import is_table
+from luthier.data.readers.documents import LAID_OUT, read_document
 from luthier.data.readers.json_rows import read_json_rows
 from luthier.data.readers.tensors import read_tensors
 from luthier.data.readers.text import MARKUP, has_margin, looks_pasted, read_text
@@ -26,10 +27,9 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".pt", ".pth"), read_tensors),
 }
 CONVERSIONS = {
-    ".pdf": "Extract its text first, for example with pdftotext, and train on the .txt file.",
     **dict.fromkeys(
-        (".doc", ".docx", ".odt", ".rtf", ".html", ".htm", ".epub", ".pptx"),
-        "Save its text as a .txt file first, or convert it with pandoc.",
+        (".doc", ".odt", ".rtf", ".epub", ".pptx"),
+        "Save it as .docx, .pdf or .txt first, or convert it with pandoc.",
     ),
     **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Open it, and save it as .xlsx or .csv."),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name the folder."),
@@ -40,7 +40,7 @@ ROWS_BETWEEN_CHECKS = 256
 
 
 def require_known_type(name: str, suffix: str) -> None:
-    if suffix not in READERS:
+    if suffix not in READERS and suffix not in LAID_OUT:
         advice = CONVERSIONS.get(suffix, f"Save it as one of: {', '.join(READERS)}; or rename it, if it is one.")
         raise InputError(name, "cannot read this type of file.", advice)
 
@@ -54,7 +54,7 @@ def _holds_json(head: str) -> bool:
 
 
 @contextmanager
-def _naming_damage(file: DataFile) -> Iterator[None]:
+def naming_damage(file: DataFile) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):
@@ -69,13 +69,13 @@ def _naming_damage(file: DataFile) -> Iterator[None]:
 
 def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
     """The reader for what a file holds, which for text may not be what its name says."""
-    reader = READERS[file.suffix]
+    reader = READERS.get(file.suffix, read_document)
     if reader not in (read_text, read_delimited):
         return reader
-    with _naming_damage(file), file.open_text(settings.encoding, tally) as text:
+    with naming_damage(file), file.open_text(settings.encoding, tally) as text:
         head = text.read(1 << 20)
     if head.startswith("%PDF-"):
-        require_known_type(file.name, ".pdf")
+        raise InputError(file.name, "is a PDF.", "End its name in .pdf.")
     columns_are_named = bool(settings.prompt or settings.answer)
     if settings.format == "text" and not (columns_are_named and settings.checks_values):
         return reader
@@ -94,7 +94,7 @@ def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
 def read_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     """A file's rows. If it changes meanwhile, that is an error, whatever else the change has caused."""
     try:
-        with _naming_damage(file):
+        with naming_damage(file):
             for number, row in enumerate(reader_of(file, settings, tally)(file, settings, tally)):
                 if row.problem or number % ROWS_BETWEEN_CHECKS == 0:
                     file.require_unchanged()

@@ -9,6 +9,7 @@ from typing import Any
 
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
+from luthier.data.readers.documents import LAID_OUT
 from luthier.data.rows import Tally
 from luthier.data.sources.layout import natural_order, select_files
 from luthier.errors import InputError, first_line, hub_refusal, nearest_neighbour
@@ -22,7 +23,7 @@ def _names_hub_data(path: str) -> bool:
     match = HUB_NAME.fullmatch(path)
     if match is None or "://" in path:
         return match is not None
-    return data_suffix(match[1]) not in READERS and not Path(path.partition("/")[0]).exists()
+    return data_suffix(match[1]) not in READERS | LAID_OUT and not Path(path.partition("/")[0]).exists()
 
 
 def require_present(source: Source) -> None:

@@ -9,6 +9,7 @@ from fsspec.utils import glob_translate
 
 from luthier.data.readers.any_file import READERS
 from luthier.data.readers.data_file import data_suffix
+from luthier.data.readers.documents import LAID_OUT
 from luthier.data.rows import Tally
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.files import parse_yaml
@@ -131,10 +132,11 @@ def select_files(
         # `datasets` leaves its own intermediate results beside a saved data set.
         listing = [file for file in listing if not re.search(r"(^|/)cache-\w+\.arrow$", file)]
     files = [file for file in listing if data_suffix(file) in READERS]
+    files = files or [file for file in listing if data_suffix(file) in LAID_OUT]
     if not files:
         what = f"matches {source.files}" if source.files else f"has a type that can be read ({', '.join(READERS)})"
         raise InputError(name, f"no file in it {what}.")
-    if others := [file for file in listing if data_suffix(file) not in READERS]:
+    if others := sorted(set(listing) - set(files), key=natural_order):
         tally.warn(f"{name}: {len(others):,} files of other types are not read, such as {others[0]}.")
     if source.files and not (source.subset or source.split):
         return files

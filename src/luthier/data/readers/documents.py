@@ -1,0 +1,132 @@
+"""PDF, Word, HTML, Markdown and text as paragraphs and headings."""
+
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from luthier.data.readers.data_file import DataFile
+from luthier.data.rows import Row, Tally
+from luthier.display import counted, program, quoted_path
+from luthier.errors import InputError, require
+from luthier.recipe.schema import Data
+
+LARGEST_BYTES = 100_000_000
+HEADING, BREAK = "\ue000", "\ue001"
+"""Private characters, which mark places in a page's text."""
+BLOCK_TAGS = ("p", "div", "li", "dt", "dd", "pre", "blockquote", "section", "article", "figcaption", "table", "br")
+NOT_CONTENT = ("script", "style", "nav", "template", "noscript", "head", "svg")
+
+
+class Block(NamedTuple):
+    text: str
+    level: int = 0
+    """Of a heading."""
+    page: int | None = None
+
+
+def _content(file: DataFile) -> bytes:
+    with file.open_bytes() as stream:
+        content: bytes = stream.read(LARGEST_BYTES + 1)
+    if len(content) > LARGEST_BYTES:
+        raise InputError(file.name, f"is larger than the limit of {LARGEST_BYTES // 10**6} MB.", "Split it.")
+    return content
+
+
+def _text(file: DataFile, encoding: str | None, tally: Tally) -> str:
+    _content(file)
+    with file.open_text(encoding, tally) as stream:
+        text = stream.read()
+    if re.search("[\udc80-\udcff\0]", text):
+        raise InputError(file.name, "is not text in one encoding.", "Save it as UTF-8, or set data.encoding.")
+    return text
+
+
+def _table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each row with its columns' names, so that it can be read alone."""
+    header, *body = [[" ".join(cell.split()) for cell in row] for row in rows if row] or [[]]
+    if not body or any(len(row) != len(header) for row in body):
+        return [" | ".join(row) for row in (header, *body)]
+    pairs = (zip(header, row, strict=True) for row in body)
+    return ["; ".join(f"{name}: {cell}" if name else cell for name, cell in row if cell) for row in pairs]
+
+
+def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[Block]:
+    page = require("bs4", "Reading HTML and Markdown", "documents").BeautifulSoup(
+        markup, "html.parser", from_encoding=encoding
+    )
+    for tag in page(NOT_CONTENT):
+        tag.extract()
+    for tag in page(BLOCK_TAGS):
+        tag.insert_before(BREAK)
+        tag.insert_after(BREAK)
+    for tag in page("pre"):
+        tag.string = tag.get_text().replace("\n", BREAK)
+    for tag in page(re.compile("^h[1-6]$")):
+        tag.string = f"{BREAK}{HEADING}{tag.name[1]}{tag.get_text().replace(BREAK, ' ')}{BREAK}"
+    for table in reversed(page("table")):
+        rows = [[cell.get_text().replace(BREAK, " ") for cell in row(["th", "td"])] for row in table("tr")]
+        if table.th and HEADING not in table.get_text():  # Other tables may only lay the page out.
+            table.string = BREAK.join([table.caption.get_text() if table.caption else "", *_table_lines(rows)])
+    for cell in page(["td", "th", "tr"]):
+        cell.insert_after(BREAK if cell.name == "tr" else " ")
+    for text in (" ".join(piece.split()) for piece in page.get_text().split(BREAK)):
+        yield Block(text[2:].strip(), int(text[1])) if re.match(f"{HEADING}[1-6]", text) else Block(text)
+
+
+def _html(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+    return _page_blocks(_content(file), encoding)
+
+
+def _markdown(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+    # As HTML, a word such as <name> would vanish.
+    parser = require("markdown_it", "Reading Markdown", "documents").MarkdownIt("js-default")
+    return _page_blocks(parser.render(_text(file, encoding, tally)))
+
+
+def _plain(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+    return (Block(" ".join(each.split())) for each in re.split(r"\n\s*\n", _text(file, encoding, tally)))
+
+
+def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+    reader = require("pypdf", "Reading PDF", "documents").PdfReader(io.BytesIO(_content(file)))
+    texts = [" ".join(page.extract_text().encode(errors="replace").decode().split()) for page in reader.pages]
+    if blank := [number for number, text in enumerate(texts, 1) if not text]:
+        found = f"{counted(len(blank), 'page')} without text, such as page {blank[0]}"
+        tally.warn(f"{file.name} has {found}. A scan needs OCR first, for example with ocrmypdf.")
+    return (Block(text, page=number) for number, text in enumerate(texts, 1))
+
+
+def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+    document = require("docx", "Reading .docx", "documents").Document(io.BytesIO(_content(file)))
+    for part in document.iter_inner_content():
+        if hasattr(part, "rows"):
+            yield from map(Block, _table_lines([[cell.text for cell in row.cells] for row in part.rows]))
+        else:
+            heading: Any = re.fullmatch(r"Title|Heading (\d)", getattr(part.style, "name", None) or "")
+            yield Block(" ".join(part.text.split()), int(heading[1] or 1) if heading else 0)
+
+
+DocumentReader = Callable[[DataFile, str | None, Tally], Iterator[Block]]
+LAID_OUT: dict[str, DocumentReader] = {".pdf": _pdf, ".docx": _word, ".html": _html, ".htm": _html}
+"""Training reads these only when it is told to."""
+DOCUMENTS = LAID_OUT | {".md": _markdown, ".markdown": _markdown} | dict.fromkeys((".txt", ".text", ".rst"), _plain)
+
+
+def blocks_of(file: DataFile, encoding: str | None, tally: Tally) -> list[Block]:
+    return [block for block in DOCUMENTS[file.suffix](file, encoding, tally) if block.text]
+
+
+def synthesize_command(name: str) -> str:
+    return f"{program()} synthesize {quoted_path(name)} --teacher MODEL --out questions.jsonl"
+
+
+def read_document(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    if settings.format != "text":
+        fix = (
+            f"\nTo learn to answer questions about it, make rows first: {synthesize_command(file.name)}"
+            "\nTo learn to write like it, train on its plain text: --format text"
+        )
+        raise InputError(file.name, "is a document, and has no rows.", fix)
+    if blocks := blocks_of(file, settings.encoding, tally):
+        yield Row(file.name, {"text": "\n\n".join(block.text for block in blocks)})

@@ -1,0 +1,1 @@
+"""`luthier synthesize`: questions and answers from documents."""

@@ -1,0 +1,119 @@
+"""From passages to rows. The teacher's replies are cached, which is how an interrupted command goes on."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from luthier.data.rows import Tally
+from luthier.data.samples import Conversation, Turn
+from luthier.display import Progress, shorten
+from luthier.errors import InputError
+from luthier.generation.remote import Written
+from luthier.generation.teaching import Form, Writer
+from luthier.runs.results import Synthesis
+from luthier.storage import write_atomically
+from luthier.synthesis.passages import Passage
+from luthier.synthesis.vetting import objection, wording_of
+
+TOKENS_A_PAIR, CHARACTERS_A_QUESTION = 110, 120
+LABEL = r"^[\s>*#-]*(?:\d+[.)]\s*)?\**(?:{})\s*\d*\**\s*[:：]\**\s*"
+QUESTION, ANSWER = (re.compile(LABEL.format(x), re.IGNORECASE | re.MULTILINE) for x in ("Q|Question", "A|Answer"))
+
+
+class Wanted(NamedTuple):
+    questions: int
+    """The most for a passage."""
+    about: str | None = None
+
+
+def _request(passage: Passage, count: int, about: str | None) -> Conversation:
+    source = "".join(
+        f"{name}: {value}\n" for name, value in (("Subject", about), ("Section", passage.headings)) if value
+    )
+    text = (
+        "You write questions and answers that teach the facts in a passage. Each question is about another fact, and "
+        "names its subject, so that it makes sense without the passage. Each answer is one sentence, and says only "
+        "what the passage says. Write in the passage's language, in this form:\n\nQ: the question\nA: the answer\n\n"
+        f"{source}<passage>\n{passage.text}\n</passage>\n\nNumber of questions to write: {count}"
+    )
+    return Conversation([Turn("user", text)])
+
+
+def _grammar(count: int) -> str:
+    pair = r"Q: [^\n]{8,300}\nA: [^\n]{1,600}"
+    return rf"start: /{pair}(\n\n?{pair}){{{count - 1}}}/"
+
+
+def _pairs(written: Written) -> Iterator[tuple[str, str] | str]:
+    """Each question with its answer, or why it has none."""
+    parts = QUESTION.split(written.text)[1:]
+    if written.problem or not parts:
+        yield f"the teacher wrote no question{f' ({written.problem})' if written.problem else ''}"
+    for number, part in enumerate(parts, 1):
+        question, *answers = (each.strip().strip("*").strip() for each in ANSWER.split(part))
+        if number == len(parts) and not written.ended:
+            yield "the teacher's reply was cut off"
+        elif len(answers) != 1 or not (question and answers[0]):
+            yield "the question does not have one answer"
+        else:
+            yield question, answers[0].partition("\n\n")[0]
+
+
+def _rows(
+    passages: Sequence[Passage], replies: Sequence[Written], teacher: str, tally: Tally
+) -> Iterator[dict[str, Any]]:
+    asked = set[str]()
+    for passage, written in zip(passages, replies, strict=True):
+        tally.place = passage.place
+        for pair in _pairs(written):
+            if isinstance(pair, str):
+                tally.drop(pair)
+                continue
+            question, answer = pair
+            reason = objection(question, answer, f"{passage.headings}\n{passage.text}")
+            if reason or wording_of(question) in asked:
+                tally.drop(reason or "a duplicate question", shorten(f"{question} {answer}", 160))
+                continue
+            asked.add(wording_of(question))
+            yield {
+                "messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}],
+                # As a column of its own, the passage would be trained as part of the prompt.
+                "source": {
+                    "file": passage.file,
+                    "page": passage.page,
+                    "section": passage.headings,
+                    "passage": passage.text,
+                },
+                "origin": "model-written",
+                "teacher": teacher,
+            }
+
+
+def synthesize(
+    passages: Sequence[Passage], writer: Writer, wanted: Wanted, out: Path, tally: Tally, progress: Progress
+) -> Synthesis:
+    counts = [min(wanted.questions, 1 + len(each.text) // CHARACTERS_A_QUESTION) for each in passages]
+    requests = [_request(passage, count, wanted.about) for passage, count in zip(passages, counts, strict=True)]
+    form = Form(TOKENS_A_PAIR * wanted.questions, grammars=list(map(_grammar, counts)))
+    rows = list(_rows(passages, writer.answers(requests, form, progress), writer.name, tally))
+    if not rows:
+        raise InputError(
+            writer.place, " ".join(["wrote no row that can be kept.", *tally.messages()]), "Try a larger one."
+        )
+    content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    if out.exists() and out.read_bytes() != content.encode():
+        fix = "Pick a new name: the teacher's replies are cached, and will not be asked for again."
+        raise InputError(f"--out {out}", "holds other rows, and is never overwritten.", fix)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, content)
+    return {
+        "out": str(out),
+        "files": len({passage.file for passage in passages}),
+        "passages": len(passages),
+        "rows": len(rows),
+        "dropped": dict(tally.dropped),
+        "resumed_at": writer.reused,
+        "warnings": tally.messages() + writer.notices(),
+    }
