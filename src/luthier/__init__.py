@@ -9,6 +9,7 @@ from luthier.version import __version__ as __version__
 if TYPE_CHECKING:
     from luthier.api import (
         chat,
+        clean,
         compare,
         doctor,
         dry_run,
@@ -32,6 +33,7 @@ __all__ = [
     "Run",
     "RunError",
     "chat",
+    "clean",
     "compare",
     "doctor",
     "dry_run",

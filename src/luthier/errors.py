@@ -30,6 +30,10 @@ class InputError(ValueError):
         text = cause + (f" {fix}" if fix and not fix[0].isspace() else fix)
         super().__init__("\n".join([f"{place}: {text}" if place else text, *map(str, others)]))
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [f"InputError: {self}"]
+
     def with_others(self, others: Sequence[Self]) -> Self:
         return type(self)(self.place, self.cause, self._spaced_fix, key=self.key, others=others)
 
@@ -54,6 +58,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int, run: Path) -> None:
         super().__init__(signal_number, run)
         self.signal_number, self.run = signal_number, run
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"Stopped and saved. Go on with: luthier.resume({str(self.run)!r})"]
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -193,6 +193,20 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+@contextmanager
+def cache_lock(*, alone: bool = False) -> Iterator[bool]:
+    """Held by every command that uses the cache, so that `clean` leaves it be. Says whether it was got."""
+    with ExitStack() as stack:
+        is_held = not cache_root().exists()
+        with suppress(OSError):
+            cache_root().mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(cache_root(), os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+            is_held = True
+        yield is_held
+
+
 def remembered(name: str, key: Any, compute: Callable[[], Any]) -> Any:
     """A JSON value that is computed once per machine, so that every later run makes the same choice."""
     path = cache_root() / name / f"{digest(key)}.json"

@@ -221,6 +221,10 @@ def test_a_stored_recipe_runs_its_file_only_when_asked(grpo, crashed, monkeypatc
     assert luthier.inspect(config=recipe)["rewards"] == "even"
     with pytest.raises(InputError, match=r"not done unasked.*--reward \S*mine\.py:even"):
         luthier.train(config=recipe)
+    Path("other").mkdir()
+    Path("other/mine.py").write_text(REWARDS)
+    with pytest.raises(InputError, match="not done unasked"):
+        luthier.train(config=recipe, metric="other/mine.py:even")
     with pytest.raises(InputError, match=r"--set") as refusal:
         luthier.resume(run)
     assert not Path("ran").exists()

@@ -8,6 +8,7 @@ import torch
 from helpers import chat, plain_model
 from transformers import AutoTokenizer
 
+from luthier import InputError
 from luthier.recipe.schema import Rewards
 from luthier.rewards.checks import Answer
 from luthier.rewards.marking import Marker
@@ -30,6 +31,7 @@ def reward(name, text, expected=None, tokens=1):
         (("number", "3 and 4 make $1,200.", "so #### 1200.0"), 1),
         (("number", "1200 or 7", "1200"), 0),
         (("number", "7", "none"), None),
+        (("number", r"\frac{2}{3}", r"\frac{1}{3}"), 0),
         (("json", '{"a": 1}'), 1),
         (("json", "{a: 1}", "{}"), 0),
         (("json", '{"a": 1, "b": 3}', '{"b": 2, "a": 1}'), 0.75),
@@ -73,6 +75,11 @@ def test_every_layout_gives_the_prompt_alone(inspect, row, expected):
     assert (shown["text"], shown["trained"], shown["expected"]) == (OPENING, "", expected)
 
 
+def test_a_begun_answer_is_not_taken_for_the_expected_one(inspect):
+    with pytest.raises(InputError, match="begun answer"):
+        inspect([{"prompt": chat("sky", "<think>")["messages"], "answer": "3"}], objective="grpo")
+
+
 def test_a_text_file_has_a_prompt_a_line_and_a_template_is_filled(inspect):
     Path("prompts.txt").write_text("sky\n\nsea\n")
     assert len(inspect("prompts.txt", objective="grpo", reward="length")["preview"]) == 2
@@ -84,7 +91,7 @@ def test_a_text_file_has_a_prompt_a_line_and_a_template_is_filled(inspect):
     assert "no expected answer" in str(plan["warnings"])
 
 
-@pytest.mark.parametrize(("answer", "name"), [("12", "number"), ('{"a": 1}', "json"), ("blue", "exact")])
+@pytest.mark.parametrize(("answer", "name"), [("12", "number"), ('{"a": 1}', "json"), ("Gate 1", "exact")])
 def test_without_a_reward_one_is_chosen_by_the_answers(inspect, answer, name):
     assert inspect([{"prompt": "sky", "answer": answer}], objective="grpo")["rewards"] == name
 

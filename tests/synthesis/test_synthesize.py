@@ -15,7 +15,7 @@ import luthier
 from luthier import InputError
 from luthier.data.rows import Tally
 from luthier.synthesis.passages import LONGEST, find_documents, read_passages
-from luthier.synthesis.vetting import objection
+from luthier.synthesis.vetting import objection, wording_of
 
 FACT = "The café opens at 7 on weekdays, and serves rye bread from a stone oven."
 REPLY = """Here they are.
@@ -67,6 +67,7 @@ def test_every_format_gives_the_same_passage():
     document.add_heading("Shop", 1), document.add_heading("Hours", 2), document.add_paragraph(FACT)
     for cell, text in zip(document.add_table(2, 2)._cells, ("Day", "Loaves", "Monday", "40"), strict=True):
         cell.text = text
+    document.tables[0].rows[0]._tr.get_or_add_trPr().append(docx.oxml.OxmlElement("w:tblHeader"))
     document.save("a.docx")
     for name in ("a.md", "a.HTML", "a.docx"):
         assert passages(name) == ([(name, None, "Shop > Hours", f"{FACT}\n{table}")], "")
@@ -76,6 +77,24 @@ def test_every_format_gives_the_same_passage():
     found, said = passages("a.pdf")
     assert found == [("a.pdf", 2, "", FACT)]
     assert "OCR" in said
+
+
+def test_what_a_reader_sees_is_what_is_read():
+    rows = "<table><tr><th>Weight<td>10<sup>2</sup> kg<tr><th>Height<td>40 cm</table>"
+    Path("a.html").write_text(f"<html><head><title>x</title><body><p>{FACT}{rows}")
+    assert passages("a.html")[0][0].text == f"{FACT}\nWeight | 10^2 kg\nHeight | 40 cm"
+    Path("a.md").write_text(f"---\ntitle: x\n---\n<!-- private -->\n{FACT} Type <name>.\n<script>\nx()\n</script>\n")
+    assert passages("a.md")[0] == [("a.md", None, "", f"{FACT} Type <name>.")]
+    document, inserted = docx.Document(), docx.oxml.OxmlElement("w:ins")
+    paragraph = document.add_paragraph(FACT)
+    inserted.append(paragraph.add_run(" Not on Mondays.")._r)
+    paragraph._p.append(inserted)
+    document.save("a.docx")
+    assert passages("a.docx")[0][0].text == f"{FACT} Not on Mondays."
+
+
+def test_questions_that_differ_in_a_symbol_are_no_duplicates():
+    assert len(set(map(wording_of, ["What is C++?", "What is C#?", "What is C?", "what is  c"]))) == 3
 
 
 def test_long_text_is_cut_between_sentences_and_nothing_is_lost():
@@ -98,6 +117,9 @@ def test_long_text_is_cut_between_sentences_and_nothing_is_lost():
         ("When does the café open?", "It opens at 8 on weekdays.", "support"),
         ("What does the café serve?", "It serves croissants and bread.", "support"),
         ("What does the café serve?", "It does not serve rye bread.", "support"),
+        ("When does the café open?", "It opens at seven.", None),
+        ("When does the café open?", "It opens at ten on weekdays, and serves rye bread from a stone oven.", "support"),
+        ("When does the café open?", "At -7.", "support"),
         ("Does the café serve rye bread?", "Yes, it serves rye bread.", "adds nothing"),
         ("What is served, according to the passage?", "Rye bread.", "refers"),
     ],

@@ -49,7 +49,7 @@ def test_a_tuned_teacher_s_predictions_are_trained_and_never_held_out(train, pro
     luthier.predict(teacher, prompts, "predicted.jsonl")
     predicted = {x["body"]: x["prediction"] for x in map(json.loads, Path("predicted.jsonl").read_text().splitlines())}
     alone, run = train(eval_rows=10), train(teacher=teacher, unlabelled=prompts, eval_rows=10, epochs=1)
-    assert taught(run) == predicted
+    assert taught(run) == {key: value for key, value in predicted.items() if key[-2:] >= "40"}
     assert sum(step["examples"] for step in run.events("step")) == 30 + 20
     assert "2 unlabelled prompts" in warnings(run)
     assert run.held_out_path.read_bytes() == alone.held_out_path.read_bytes()
@@ -70,24 +70,24 @@ def test_a_server_is_retried_asked_once_and_its_key_is_stored_nowhere(train, ins
     def reply(messages):
         number = int(messages[-1]["content"].split()[-1])
         tries[number] += 1
-        if number in (38, 39) and tries[number] == 1:
+        if number in (40, 41) and tries[number] == 1:
             together.wait()
         if tries[number] <= number % 3:
             return (429, 503)[number % 2]
-        odd = {50: 401 if is_down else "Red.", 51: 400, 52: "mauve", 53: "red…"}
+        odd = {50: 401 if is_down else "Red.", 51: 413, 52: "mauve", 53: "red…"}
         return odd.get(number) or by_number(messages)
 
     with stand_in_teacher(reply) as server:
         options = {"teacher": server.name, "unlabelled": prompts, "system": "Colour"}
-        assert inspect(data, **options)["examples"] == 62
+        assert inspect(data, **options)["examples"] == 60
         assert not server.headers
         with pytest.raises(InputError, match=r"401.*LUTHIER_TEACHER_KEY") as refusal:
             train(**options)
         is_down = False
         run = train(**options)
-    assert len(server.answered) == len({str(each) for each in server.answered}) == 21
+    assert len(server.answered) == len({str(each) for each in server.answered}) == 19
     assert server.answered[0][0]["content"].startswith("Colour\n\nClassify the message.")
-    assert taught(run) == {f"what is {n}": LABELS[n % 2] for n in range(38, 60) if n not in (51, 52, 53)}
+    assert taught(run) == {f"what is {n}": LABELS[n % 2] for n in range(40, 60) if n not in (51, 52, 53)}
     assert all(text in warnings(run) for text in ("gave no answer", "'mauve'", "reached --max-new-tokens", "cached"))
     assert server.headers[0]["Authorization"] == "Bearer sesame"
     assert "not-for-others" not in str(server.headers)

@@ -9,6 +9,7 @@ from pathlib import Path
 import gradio as gr
 import pytest
 import torch
+from helpers import write_jsonl
 from steps import example, resolved
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,11 +20,13 @@ from luthier.model.building import training_skeleton
 from luthier.model.flops import useful_flops
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
-from luthier.runs.plot import loss_plot
+from luthier.runs.lock import locked
+from luthier.runs.plot import line_plot
 from luthier.web import form
 from luthier.web.commands import call_apart
 from luthier.web.confinement import require_confined
 from luthier.web.live import follow
+from luthier.web.models import objectives_for
 from luthier.web.new_run import NewRunTab
 from luthier.web.problems import RECIPE, locate
 from luthier.web.runs_tab import RunsTab
@@ -62,6 +65,9 @@ def test_the_browser_cannot_leave_the_workspace(workspace, setting):
     [
         "model.trust_remote_code=true",
         "model.attention=someone/kernel",
+        "rewards=mine.py:score",
+        "rewards=judge:a/b",
+        "teacher=big@http://127.0.0.1:1/v1",
         "model.config={_attn_implementation: someone/kernel}",
         "lora.options={megatron_core: os}",
         "stages=[{teacher: {name: a/b, trust_remote_code: true}}]",
@@ -157,10 +163,10 @@ def test_a_long_run_is_read_once_and_drawn_small(train):
     (first,) = run.events("step")
     with run.events_path.open("a") as log:
         log.writelines(json.dumps(first | {"step": step, "loss": 1e5 / step}) + "\n" for step in range(2, 100_001))
-    (training, _) = follow(run).curves
+    (training, _) = follow(run).curves["loss"]
     assert training.points[-1] == pytest.approx((1e5, 1), rel=2e-3)
-    assert len(loss_plot([training])) < 10_000
-    assert follow(run).curves[0] is training
+    assert len(line_plot([training], "Loss", "step")) < 10_000
+    assert follow(run).curves["loss"][0] is training
 
 
 @pytest.fixture
@@ -175,23 +181,87 @@ def test_an_uploaded_template_is_offered_at_once(new_run, tmp_path):
     assert "uploads/t.json" in shown[new_run.controls[form.TEMPLATE.path]]["choices"]
 
 
+def typed_into(tab, recipe, pasted="", **edits):
+    values = form.reconcile(recipe, form.EMPTY, form.EMPTY).values
+    typed = {control: edits.get(path.replace(".", "_"), values[path]) for path, control in tab.controls.items()}
+    return typed | {tab.yaml: recipe, tab.settled: json.dumps(values), tab.pasted: pasted}
+
+
+def test_a_late_preview_keeps_what_start_refused(new_run):
+    typed = typed_into(new_run, "{data: rows.csv, out: linked}")
+    with pytest.raises(InputError, match="already holds"):
+        new_run._start(typed)
+    assert "already holds" in next(new_run._preview(typed))[new_run.problems["Evaluation and saving"]]
+
+
+def test_the_box_s_text_is_the_data_until_other_data_is_chosen(new_run):
+    first = new_run._draft(typed_into(new_run, "data: rows.csv", "sky\n/\nblue"))
+    second = new_run._draft(typed_into(new_run, first.text, "sea\n/\ngreen"))
+    assert [Path(each.values["data.sources"]).read_text()[:3] for each in (first, second)] == ["sky", "sea"]
+    shown = new_run._settle(typed_into(new_run, second.text, "sea\n/\ngreen", data_sources="rows.csv"))
+    assert (shown[new_run.pasted], form.data_in(shown[new_run.yaml])) == ("", "rows.csv")
+
+
 @pytest.mark.parametrize(
-    ("recipe", "pasted", "section", "words"),
+    ("name", "header", "kept"),
     [
-        ("data: rows.csv", "sky\n/\nblue", "paste", "not the data yet"),
-        ("{data: rows.csv, out: linked}", "", "Evaluation and saving", "already holds"),
+        ("rows-2.csv", "prompt,answer", {"answer": "answer", "template": "alpaca"}),
+        ("others.csv", "id,answer", {"answer": "answer"}),
+        ("others.csv", "body,team", {}),
     ],
 )
-def test_a_late_preview_keeps_what_start_refused(new_run, recipe, pasted, section, words):
-    values = form.reconcile(recipe, form.EMPTY, form.EMPTY).values
-    typed = {control: values[path] for path, control in new_run.controls.items()}
-    typed |= {new_run.yaml: recipe, new_run.settled: json.dumps(values), new_run.pasted: pasted}
-    with pytest.raises(InputError, match=words):
-        new_run._start(typed)
-    assert words in next(new_run._preview(typed))[new_run.problems[section]]
-    if pasted:
-        new_run._take_pasted(pasted)
-        assert next(new_run._preview(typed))[new_run.problems[section]] == ""
+def test_columns_and_the_template_follow_the_data(new_run, name, header, kept):
+    Path(name).write_text(f"{header}\n1,2\n")
+    typed = typed_into(new_run, "data: {sources: rows.csv, answer: answer, template: alpaca}", data_sources=name)
+    assert new_run._draft(typed).settings == {"data": {"sources": name, **kept}}
+
+
+def test_going_on_from_a_run_shows_and_uses_its_model(new_run, train, tiny):
+    train(steps=1, out="first")
+    draft = new_run._draft(typed_into(new_run, "model: someone/else", model_start_from="first"))
+    assert (draft.settings, draft.values["model.name"]) == ({"model": {"start_from": "first"}}, tiny())
+    assert new_run._draft(typed_into(new_run, draft.text)).values["model.name"] == tiny()
+
+
+def test_what_is_typed_is_not_read_as_yaml():
+    typed = {"data.answer": "1e3", "data.subset": "010", "training.steps": "010", "rewards.use": "regex:a, b\nlength"}
+    draft = form.reconcile("", form.EMPTY | typed, form.EMPTY)
+    recipe = load_recipe(form.settings_in(draft.text))
+    assert (recipe.data.answer, recipe.data.subset, recipe.training.steps) == ("1e3", "010", 10)
+    assert recipe.rewards.use == ("regex:a, b", "length")
+
+
+@pytest.mark.parametrize(
+    ("row", "offered"),
+    [
+        ({"prompt": "sky", "answer": "blue"}, "sft grpo"),
+        ({"prompt": "sky", "chosen": "blue", "rejected": "red"}, "sft dpo kto orpo simpo grpo"),
+        ({"prompt": "sky", "completion": "blue", "label": True}, "sft kto grpo"),
+        ({"input_ids": [5, 6, 7]}, "sft"),
+    ],
+)
+def test_the_objectives_that_fit_the_data_are_offered(tiny, row, offered):
+    recipe = load_recipe({"data": write_jsonl("rows.jsonl", [row]), "model": tiny()})
+    assert objectives_for(recipe) == offered.split()
+
+
+def test_a_resumed_run_shows_its_checkpoint_s_step_at_once(crashed):
+    run = crashed(at={"event": "step", "step": 3}, save_every=2)
+    assert follow(run).state()["step"] == 3
+    with locked(run.path):
+        run.log({"event": "start"})
+        state = follow(run).state()
+    assert (state["step"], state["finishes"], state["phase"]) == (2, None, "Starting")
+    assert "1 step after the last checkpoint" in state["notices"][-1]
+
+
+def test_a_look_at_unchanged_runs_renders_nothing(workspace, train, monkeypatch):
+    train(steps=1, out="first")
+    with gr.Blocks(analytics_enabled=False):
+        tab = RunsTab(workspace)
+    sent = tab._look("first", [], "{}")[tab.sent]
+    monkeypatch.setattr(tab, "_views", lambda *_: pytest.fail("it was rendered again"))
+    assert list(tab._look("first", [], sent)) == [tab.sent]
 
 
 def test_errors_speak_of_the_form():

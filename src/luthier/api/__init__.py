@@ -8,23 +8,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
 from luthier.api.checks import require_inputs, require_model, require_new_table, require_sources, runtime_to_try
 from luthier.errors import InputError, did_you_mean, explaining_os_errors, require_at_least
 from luthier.recipe import keys
+from luthier.recipe.foreign.original import original_of
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, PRECISION
 from luthier.recipe.schema import Export, Recipe, Source
 from luthier.recipe.searching import digest_of, require_searchable, with_search
+from luthier.runs import notebook
 from luthier.runs.ending import restore_result
 from luthier.runs.event_log import drop_unfinished_line, finite
 from luthier.runs.lock import locked
 from luthier.runs.moves import with_moved_inputs, with_moved_model
 from luthier.runs.queue import wait_for_turn
 from luthier.runs.run import Listener, Run, is_run, require_unused
+from luthier.storage import cache_lock
 
 if TYPE_CHECKING:
     from luthier.generation.responder import Responder
@@ -72,7 +75,7 @@ def libraries() -> Iterator[None]:
     from luthier.quiet import quiet_libraries
 
     load_dotenv(Path.cwd() / ".env")
-    with quiet_libraries():
+    with quiet_libraries(), cache_lock():
         yield
 
 
@@ -113,7 +116,7 @@ def inspect(
         from luthier.training.plan import plan_data
 
         stages = [plan.describe(rows) for plan in plan_data(recipe, progress_of(on_event))]
-    return {**stages[0], "stages": stages} if len(stages) > 1 else dict(stages[0])
+    return notebook.Preview({**stages[0], "stages": stages} if len(stages) > 1 else stages[0])
 
 
 @explaining_os_errors()
@@ -126,7 +129,7 @@ def dry_run(
     with _taking_turns(on_event), libraries():
         from luthier.training import launch
 
-        return dict(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
+        return notebook.Preview(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
 
 
 @explaining_os_errors()
@@ -147,7 +150,7 @@ def train(
     With `queue`, the run waits until the other runs in its folder have ended.
     """
     began = time.time()
-    return _begin(build_recipe(data, config, set, options, runs=True), began, detach, queue, on_event)
+    return _begin(build_recipe(data, config, set, options, runs=True), config, _Start(began, detach, queue), on_event)
 
 
 @explaining_os_errors()
@@ -171,17 +174,26 @@ def tune(
     out = Path(recipe.out).expanduser() if recipe.out else None
     if out and is_run(out) and Run(out).status != "done" and Run(out).record.get("asked") == digest_of(recipe):
         return resume(out, detach=detach, queue=queue, on_event=on_event)
-    return _begin(recipe, began, detach, queue, on_event)
+    return _begin(recipe, config, _Start(began, detach, queue), on_event)
 
 
-def _begin(recipe: Recipe, began: float, detach: bool, queue: bool, on_event: Listener | None) -> Run:
+class _Start(NamedTuple):
+    began: float
+    detach: bool
+    queue: bool
+
+
+def _begin(recipe: Recipe, config: Config, start: _Start, on_event: Listener | None) -> Run:
+    began, detach, queue = start
+    on_event = on_event or (None if detach else notebook.live_progress())
+    original = original_of(Path(config)) if isinstance(config, str | os.PathLike) else None
     require_inputs(recipe)
     if os.environ.get("RANK", "0") == "0":
         require_unused(recipe.out)
     with _taking_turns(on_event, needed=not detach), libraries():
         from luthier.training import launch
 
-        return launch.begin(recipe, on_event, launch.Launch(progress_of(on_event), detach, queue, began))
+        return launch.begin(recipe, on_event, launch.Launch(progress_of(on_event), detach, queue, began), original)
 
 
 @explaining_os_errors()
@@ -201,6 +213,7 @@ def resume(
         opened.require_output()
         restore_result(opened)
         return opened
+    on_event = opened.listener = on_event or (None if detach else notebook.live_progress())
     with _taking_turns(on_event, needed=not detach), ExitStack() as stack:
         lock, has_log = None, opened.events_path.exists()
         if opened.writes:
@@ -282,9 +295,9 @@ def evaluate(
         generation = Generation(max_new_tokens, pattern, Path(save) if save else None) if wanted else None
         wishes = Wishes(generation, scoring.eval.metric, base, scoring.rewards.use)
         if is_gguf:
-            return evaluate_gguf(Path(target), recipe.data, wishes, progress_of(on_event))
+            return notebook.Evaluation(evaluate_gguf(Path(target), recipe.data, wishes, progress_of(on_event)))
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return dict(evaluate_target(opened, recipe.data, wishes, progress_of(on_event)))
+        return notebook.Evaluation(evaluate_target(opened, recipe.data, wishes, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -308,7 +321,9 @@ def compare(
         from luthier.generation.target import Target
 
         opening = [partial(Target, each.model, each.runtime, each.data.chat_template) for each in recipes]
-        return dict(compare_targets(opening, recipes[0].data, Wishes(metric=metric), progress_of(on_event)))
+        return notebook.Compared(
+            compare_targets(opening, recipes[0].data, Wishes(metric=metric), progress_of(on_event))
+        )
 
 
 @explaining_os_errors()
@@ -344,16 +359,23 @@ def generate(
 def predict(
     target: PathLike,
     data: Any,
-    out: PathLike,
+    out: PathLike | None = None,
     *,
     max_new_tokens: int = 512,
     constrain: bool = True,
     set: Overrides = (),
     on_event: Listener | None = None,
     **options: Any,
-) -> dict[str, Any]:
-    """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop."""
+) -> Any:
+    """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop.
+
+    Without `out`, `data` is a pandas DataFrame, and a new one is returned.
+    """
     require_at_least(1, max_new_tokens=max_new_tokens)
+    if out is None:
+        if not hasattr(data, "itertuples"):
+            raise InputError("out", "is missing.", "Name a file to write, or give a pandas DataFrame to get one back.")
+        return load(target, constrain=constrain, set=set, **options).predict_frame(data, max_new_tokens=max_new_tokens)
     recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
     require_new_table(path, has_data=bool(recipe.data.sources))
     with libraries():
@@ -419,3 +441,16 @@ def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Liste
         from luthier.diagnosis.report import diagnose
 
         return dict(diagnose(runtime, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def clean(folder: PathLike = ".", *, remove: bool = False) -> dict[str, Any]:
+    """What the caches and the checkpoints of the runs in `folder` take. With `remove`, what nothing needs goes."""
+    from dotenv import load_dotenv
+
+    from luthier.runs import cleaning
+
+    if not Path(folder).is_dir():
+        raise InputError(folder, "no such folder.", "Name the one that holds the runs.")
+    load_dotenv(Path.cwd() / ".env")  # It may say where the cache is.
+    return dict(cleaning.clean(Path(folder), remove=remove))

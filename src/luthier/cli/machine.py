@@ -1,4 +1,4 @@
-"""The command about this machine: `doctor`."""
+"""The commands about this machine: `doctor` and `clean`."""
 
 from typing import Annotated, cast
 
@@ -6,6 +6,7 @@ import typer
 
 import luthier
 from luthier.cli.parameters import JsonOption, print_json
+from luthier.display import file_size, program, quoted_path, short_path
 from luthier.recipe.options import PRECISION
 
 
@@ -37,3 +38,36 @@ def doctor(
         print_notes(console, found["warnings"])
     if not found["ok"]:
         raise typer.Exit(1)
+
+
+def clean(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the runs are. Default: here and in runs/.")] = ".",
+    remove: Annotated[bool, typer.Option("--remove", "--yes", help="Remove what nothing needs.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what caches and old checkpoints take. They are removed only with --remove."""
+    from luthier.cli.printing import open_console, print_table, say
+
+    report, console = luthier.clean(folder, remove=remove), open_console(stderr=as_json)
+    fate, size = "removed" if remove else "can go", file_size(report["removable_bytes"])
+    rows = [
+        [
+            item["what"],
+            short_path(item["path"]),
+            file_size(item["bytes"]),
+            f"kept: {item['kept']}" if item["kept"] else fate,
+        ]
+        for item in report["items"]
+    ]
+    if rows:
+        console.width = console.width if console.is_terminal else 1000
+        print_table(console, ["What", "Where", "Size", ""], rows)
+    if not report["removable_bytes"]:
+        say(console, "There is nothing to remove.")
+    elif remove:
+        say(console, f"Freed {size}.")
+    else:
+        where = "" if folder == "." else f" {quoted_path(folder)}"
+        say(console, f"Nothing was removed. To free {size}: {program()} clean{where} --remove")
+    if as_json:
+        print_json(report)

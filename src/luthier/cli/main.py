@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import luthier
 from luthier.cli import chat, machine, results, runs, serving, synthesis, training, ui
@@ -31,33 +32,40 @@ def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+BY_PURPOSE: dict[str, dict[str, Callable[..., None]]] = {
+    "Get started": {"train": training.train, "ui": ui.ui},
+    "Prepare data and settings": {
+        "inspect": training.inspect,
+        "synthesize": synthesis.synthesize,
+        "generate": results.generate,
+        "convert": training.convert,
+        "tune": training.tune,
+    },
+    "Follow runs": {"runs": runs.runs, "watch": runs.watch, "stop": runs.stop, "resume": runs.resume},
+    "Judge a model": {"eval": results.evaluate, "compare": results.compare, "chat": chat.chat},
+    "Put it to work": {"predict": serving.predict, "serve": serving.serve, "export": results.export},
+    "Look after the machine": {"doctor": machine.doctor, "clean": machine.clean},
+}
+COMMANDS = {name: command for commands in BY_PURPOSE.values() for name, command in commands.items()}
+
+
+class _ByPurpose(TyperGroup):
+    """Typer groups commands only in its Rich help, which is slow to import."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for purpose, names in BY_PURPOSE.items():
+            with formatter.section(purpose):
+                formatter.write_dl([(name.ljust(10), self.commands[name].get_short_help_str(100)) for name in names])
+
+
 app = typer.Typer(
+    cls=_ByPurpose,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-COMMANDS: dict[str, Callable[..., None]] = {
-    "train": training.train,
-    "tune": training.tune,
-    "inspect": training.inspect,
-    "resume": runs.resume,
-    "stop": runs.stop,
-    "runs": runs.runs,
-    "watch": runs.watch,
-    "eval": results.evaluate,
-    "compare": results.compare,
-    "chat": chat.chat,
-    "export": results.export,
-    "generate": results.generate,
-    "synthesize": synthesis.synthesize,
-    "predict": serving.predict,
-    "serve": serving.serve,
-    "convert": training.convert,
-    "ui": ui.ui,
-    "doctor": machine.doctor,
-}
 for name, command in COMMANDS.items():
     app.command(name)(_exiting_on_signal(command))
 

@@ -25,6 +25,7 @@ SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_SAMPLES = 10, 60
 class Monitor:
     def __init__(self, console: Console) -> None:
         self.console, self.pace = console, Pace(0)
+        self._every: int | None = None
         self._live = Live(console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
         self._last_line, self._last_sample = time.monotonic(), -math.inf
 
@@ -46,12 +47,13 @@ class Monitor:
         self.pace.add(event)
         total = self.pace.total_steps
         count, is_last = f"step {event['step']:,}/{total:,}", event["step"] == total
-        if self._live and not is_last:
+        is_due = is_last or bool(self._every and event["step"] % self._every == 0)
+        if self._live and not is_due:
             bar = Table.grid(padding=(0, 2))
             bar.add_row(ProgressBar(total, event["step"], width=18), Text(f"{count}  {self.pace.line()}"))
             self._live.update(bar)
-        else:
-            self._line(f"{count}  {self.pace.line()}", always=is_last or len(self.pace.recent) == 1)
+        elif is_due or not self._every:
+            self._line(f"{count}  {self.pace.line()}", always=is_due or len(self.pace.recent) == 1)
 
     def __call__(self, event: Event) -> None:
         with suppress(OSError):  # A closed terminal or pipe must not end a run.
@@ -60,7 +62,7 @@ class Monitor:
     def _show(self, event: Event) -> None:
         match event["event"]:
             case "plan":
-                self.pace = Pace(event["steps"])
+                self.pace, self._every = Pace(event["steps"]), event.get("log_every")
                 if event.get("revised"):
                     print_labelled(self.console, [wording.steps_line(event)])
                 else:

@@ -132,8 +132,7 @@ def print_comparison(console: Console, report: Comparison) -> None:
     print_table(console, *verdict_wording.comparison_table(report))
     console.print()
     if report["settings"]:
-        header = ["Settings that differ", *(each["run"] for each in report["runs"])]
-        print_table(console, header, ([key, *values] for key, values in report["settings"].items()))
+        print_table(console, *verdict_wording.settings_table(report))
     else:
         say(console, "No settings differ.")
 

@@ -234,7 +234,9 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
     is_asked = bool(wishes.rewards) or (learnt_rewards and not wants_answers)
     groups, warnings = groups_for(target, data, progress, is_asked=is_asked)
     names, caveats = _source_and_caveats(target, data)
-    if (is_asked or groups[0].asked) and (wants_answers or not groups[0].asked):
+    if is_asked and not groups[0].asked:
+        raise InputError("--reward", "needs rows, and this run keeps only its held-out tokens.", "Name a data file.")
+    if groups[0].asked and wants_answers:
         cause = "Rewards are scored on prompts, and --metric, --extract and --save on rows with answers."
         raise InputError(cause=cause, fix="Use one kind, and name a data file for it.")
     if groups[0].asked:

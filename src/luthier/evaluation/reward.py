@@ -92,6 +92,9 @@ def assess_reward(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Se
         caveats.append(f"{(~count).sum():,} of {len(count):,} rows got no reward, and are left out.")
     are_new, when_new = ~np.array(exam.were_trained(), bool)[count], None
     if not are_new.all():
+        caveats.append(
+            f"It was trained on {(~are_new).sum():,} of the {len(are_new):,} prompts, so the score flatters."
+        )
         when_new = paired(after[are_new], before[are_new]) if are_new.any() else Difference(0, 0, 0, rows=0)
     gain, broken = paired(after, before), damage(exam, start, tuned)
     findings = Findings(task, gain, Difference(0, 0, 0, 0), leads.get("majority"), when_new, leads, broken)

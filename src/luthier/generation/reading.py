@@ -54,6 +54,7 @@ def calls_in(text: str) -> list[tuple[str, Fields]]:
 
 def final_number(text: str) -> Decimal | None:
     """The first number after a "####", or else the last one. 1,000 and 1000.0 are equal, as are 1/2 and .5."""
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     numbers = NUMBER.findall(text.partition("####")[2])[:1] or NUMBER.findall(text)[-1:]
     if not numbers:
         return None

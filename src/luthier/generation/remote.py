@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from luthier.errors import InputError, first_line
 from luthier.recipe.addresses import RemoteModel
 
+ABOUT_ONE_REQUEST = (400, 413, 422)
 AT_ONCE, RETRIES, SECONDS = 8, 6, 300
 
 
@@ -59,9 +60,9 @@ class Server:
             calls_tools = bool(choice["message"].get("tool_calls"))
             if not isinstance(text, str):
                 raise TypeError("its content is no text")
-        except openai.BadRequestError as error:
-            return Written("", False, self._without_key(error))
         except (openai.OpenAIError, ValueError, LookupError, TypeError, AttributeError) as error:
+            if getattr(error, "status_code", 0) in ABOUT_ONE_REQUEST:
+                return Written("", False, self._without_key(error))
             fix = f"Check the model's name, the address (it mostly ends in /v1), and the key in {self.key_name}."
             if getattr(error, "status_code", 0) == 429 or getattr(error, "status_code", 0) >= 500:
                 fix = f"It was tried {RETRIES + 1} times. Check your quota, or try again later."

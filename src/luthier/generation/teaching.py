@@ -48,7 +48,7 @@ class _Journal:
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # A kill may tear the last one.
                     key, limit, text, ended = json.loads(line)
-                    if limit == most_tokens or (ended and limit < most_tokens):
+                    if limit == most_tokens or (ended and min(limit, len(text.encode(errors="replace"))) < most_tokens):
                         self.known.setdefault(key, Written(text, ended))
 
     def keep(self, key: str, written: Written) -> None:

@@ -60,6 +60,14 @@ class LoadedModel:
             for row, each in zip(given, found, strict=True)
         ]
 
+    def predict_frame(self, frame: Any, *, max_new_tokens: int = 512) -> Any:
+        """A copy of a pandas DataFrame, with its index and types, and the three new columns."""
+        if not hasattr(frame, "itertuples"):
+            raise InputError("frame", "should be a pandas DataFrame.", "For other rows, use predict.")
+        rows, names = self.predict(frame, max_new_tokens=max_new_tokens), kept_names(map(str, frame.columns))
+        kept = frame.rename(columns={name: new for name, new in names.items() if new != name})
+        return kept.assign(**{column: [row[column] for row in rows] for column in COLUMNS})
+
     def chat(
         self,
         messages: str | Sequence[Mapping[str, Any]],

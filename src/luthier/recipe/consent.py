@@ -30,12 +30,25 @@ def remember_consent(recipe: Recipe, run_id: str) -> None:
         _mark(run_id, name).touch()
 
 
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _exactly(name: str) -> str:
+    """A function by its file's real path, and anything else as it is."""
+    file, _, function = name.rpartition(":")
+    return f"{Path(file).expanduser().resolve()}:{function}" if file.endswith(".py") and "://" not in name else name
+
+
 def require_consent(recipe: Recipe, origin: object, given: Iterable[object], run_id: str | None = None) -> None:
     """`given` are the values that the user has set over the stored recipe."""
-    risks, typed = list(_risks(recipe)), " ".join(map(str, given))
+    risks, typed = list(_risks(recipe)), set(map(_exactly, _texts_in(list(given))))
     for key, name in risks:
-        is_named = (name if "://" in name else Path(name).name) in typed
-        if not (is_named or (run_id and _mark(run_id, name).exists())):
+        if not (_exactly(name) in typed or (run_id and _mark(run_id, name).exists())):
             names = list(dict.fromkeys(each for other, each in risks if other == key))
             names = list(recipe.rewards.use) or names if key == "rewards.use" else names
             again = " ".join(f"{FLAGS[key]} {shlex.quote(each)}" for each in names)

@@ -26,10 +26,15 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """It quotes text that the loader would take for a number."""
+
+
 # PyYAML follows YAML 1.1, where 3e-4 is text.
-_StrictLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+for _side in (_StrictLoader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+    )
 
 
 def _refuse_expansion(value: Any, place: str) -> None:
@@ -99,9 +104,12 @@ def to_settings(recipe: Recipe, *, complete: bool = True) -> dict[str, Any]:
 
 
 def to_yaml(recipe: Recipe, *, complete: bool = True) -> str:
-    settings = to_settings(recipe, complete=complete)
-    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return settings_yaml(to_settings(recipe, complete=complete))
+
+
+def settings_yaml(settings: dict[str, Any]) -> str:
+    text = yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     if parse_yaml(text, "recipe") == settings:
         return text
-    # Text such as "1e3" is written bare by PyYAML and would be read back as a number.
+    # Unescaped, some of Unicode's line breaks are read back as spaces.
     return yaml.safe_dump(settings, sort_keys=False, default_style='"')

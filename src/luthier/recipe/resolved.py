@@ -91,6 +91,7 @@ class Schedule(NamedTuple):
     warmup: int
     save_every: int | None
     eval_every: int | None
+    log_every: int | None = None
 
 
 class ResolvedRecipe(Recipe):
@@ -195,6 +196,7 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
         steps // recipe.edition.steps_per_warmup_step if warmup is None else in_steps(warmup),
         in_steps(save_every) if save_every else None,
         in_steps(eval_every) if eval_every else None,
+        in_steps(recipe.trackers.every) if recipe.trackers.every else None,
     )
 
 

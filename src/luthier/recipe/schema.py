@@ -545,13 +545,17 @@ class Checkpoints(Section):
 class Wandb(Section):
     project: Name = "luthier"
     """The Weights & Biases project."""
+    name: Name | None = None
+    """The run's name there. Default: its folder's."""
     group: Name | None = None
     """The run's group."""
     tags: Names = ()
-    """The run's tags."""
+    """Tags, beside those for the model, the method and the objective."""
 
 
 class Trackers(Section):
+    every: Interval | None = None
+    """Report the mean of this many steps, or this fraction of a stage, to the trackers and as a line of output."""
     tensorboard: bool = False
     """Write TensorBoard logs into the run."""
     wandb: Wandb | None = None

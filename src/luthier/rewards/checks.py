@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from luthier.generation.reading import ends_in_number, field_f1, fields_of, final_number
+from luthier.generation.reading import NUMBER, field_f1, fields_of, final_number
 
 MOSTLY, LONGEST_EXACT = 0.9, 120
 
@@ -64,6 +64,7 @@ def fitting_check(expected: Sequence[str | None]) -> str | None:
 
     if mostly(lambda each: fields_of(each) is not None):
         return "json"
-    if mostly(ends_in_number):
+    # In "Gate 1" or "x = 2, y = 3", the last number is only part of the answer.
+    if mostly(lambda each: NUMBER.fullmatch(each.rpartition("####")[2].strip())):
         return "number"
     return "exact" if mostly(lambda each: len(each) <= LONGEST_EXACT) else None

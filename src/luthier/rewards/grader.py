@@ -54,6 +54,8 @@ class Grader:
         assert self.server is not None
         reply = self.server.ask({"messages": [{"role": "user", "content": question}]})
         grades = set(re.findall(r"(?<![\d.])[1-5](?!\.?\d)", re.sub(r"(/|out of )\s*5", "", reply.text)))
+        if leading := re.match(r"\W*([1-5])(?![.,]?\d)", reply.text):  # A reason may follow, with numbers of its own.
+            grades = {leading[1]}
         if len(grades) != 1:
             raise FunctionFailed(reply.problem or f"the judge answered {reply.text!r:.60}, and not a grade from 1 to 5")
         return (int(grades.pop()) - 1) / 4

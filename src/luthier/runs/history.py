@@ -1,8 +1,9 @@
 """A run's curves on one step axis, built up from its events."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from luthier.runs.events import EvalEvent, Event, PlanEvent, StepEvent
+from luthier.runs.events import EvalEvent, Event, PlanEvent, SampleEvent, StepEvent
 
 Point = tuple[float, float]
 
@@ -13,6 +14,8 @@ class History:
         self.steps: dict[tuple[int, int], StepEvent] = {}
         self.evaluations: dict[tuple[int, int], EvalEvent] = {}
         self.notices: list[str] = []
+        self.samples: list[SampleEvent] = []
+        """The last few."""
         self.phase = ""
         self.add(events)
 
@@ -26,14 +29,18 @@ class History:
                     self.phase = "Training"
                 case "eval":
                     self.evaluations[event["stage"], event["step"]] = event
+                case "sample":
+                    self.samples = [*self.samples[-2:], event]
                 case "phase":
                     self.phase = event["name"]
                 case "notice" if event["text"] not in self.notices:
                     self.notices.append(event["text"])
                 case "resume":  # What came after the checkpoint is about to happen again.
-                    last = event["stage"], event["step"]
-                    self.steps = {key: each for key, each in self.steps.items() if key <= last}
-                    self.evaluations = {key: each for key, each in self.evaluations.items() if key <= last}
+                    self.forget_after(event["stage"], event["step"])
+
+    def forget_after(self, stage: int, step: int) -> None:
+        self.steps = {key: each for key, each in self.steps.items() if key <= (stage, step)}
+        self.evaluations = {key: each for key, each in self.evaluations.items() if key <= (stage, step)}
 
     @property
     def stage_lengths(self) -> dict[int, int]:
@@ -47,21 +54,23 @@ class History:
             for stage in {*self.plans, *lengths}
         }
 
-    def _curve(self, events: Mapping[tuple[int, int], StepEvent | EvalEvent]) -> list[Point]:
+    def curve(self, name: str, *, held_out: bool = False) -> list[Point]:
+        """One figure of the steps or the evaluations. A loss beside a reward says nothing, and is left out."""
         starts = self.stage_starts()
+        events: Mapping[tuple[int, int], Mapping[str, Any]] = self.evaluations if held_out else self.steps
         return [
-            (starts.get(stage, 0) + step, each["loss"])
+            (starts.get(stage, 0) + step, each[name])
             for (stage, step), each in events.items()
-            if each["loss"] is not None
+            if each.get(name) is not None and not (name == "loss" and "reward" in each)
         ]
 
     @property
     def training_loss(self) -> list[Point]:
-        return self._curve(self.steps)
+        return self.curve("loss")
 
     @property
     def held_out_loss(self) -> list[Point]:
-        return self._curve(self.evaluations)
+        return self.curve("loss", held_out=True)
 
 
 def thinned(points: Sequence[Point], most: int = 500) -> list[Point]:

@@ -5,7 +5,10 @@ from typing import TypedDict, cast
 from luthier.errors import InputError
 from luthier.runs.event_log import last_events
 from luthier.runs.events import StepEvent
+from luthier.runs.results import Assessment, TaskScore
 from luthier.runs.run import Run
+
+HEADLINE = ("kind", "metric", "rows", "before", "after", "interval")
 
 
 class Overview(TypedDict):
@@ -17,6 +20,9 @@ class Overview(TypedDict):
     steps: int | None
     loss: float | None
     held_out_loss: float | None
+    outcome: str | None
+    task: TaskScore | None
+    """These two are the verdict's."""
     model: str | None
     created: float | None
 
@@ -30,6 +36,8 @@ def overview(run: Run) -> Overview:
         record = {}
     status, stages = run.status, record.get("stages")
     after = stages[-1].get("after") if stages and status == "done" else None
+    assessment = record.get("assessment", {}) if status == "done" else Assessment()
+    task = assessment.get("task", {})
     return {
         "name": run.path.name,
         "path": str(run.path),
@@ -38,7 +46,9 @@ def overview(run: Run) -> Overview:
         "step": step.get("step", 0),
         "steps": step.get("steps"),
         "loss": step.get("loss"),
-        "held_out_loss": after["loss"] if after else None,
+        "held_out_loss": after["loss"] if after and "reward" not in after else None,
+        "outcome": assessment["verdict"]["outcome"] if "verdict" in assessment else None,
+        "task": cast(TaskScore, {key: value for key, value in task.items() if key in HEADLINE}) or None,
         "model": record["provenance"]["base"]["name"] if "provenance" in record else None,
         "created": record.get("created"),
     }

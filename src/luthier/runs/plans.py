@@ -91,6 +91,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     rewards: NotRequired[str]
     """These two are for people."""
     tip: NotRequired[str]
+    log_every: NotRequired[int]
     lora_plus: NotRequired[float]
     prompt_noise: NotRequired[float]
     order: str

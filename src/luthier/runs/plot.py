@@ -1,13 +1,21 @@
 """Curves as SVG, which needs no script and follows the page's text colour."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from luthier.runs.history import Point, thinned
+from luthier.runs.history import History, Point, thinned
 
 COLOURS = ("#2f7ed8", "#e07b1a", "#2aa876", "#c94f7c", "#8a6fd1", "#8c8c2a")
+FIGURES = {
+    "reward": "Reward",
+    "accuracy": "Preference accuracy",
+    "margin": "Margin",
+    "loss": "Loss",
+    "answer_tokens": "Tokens in an answer",
+}
+"""By their key in events."""
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 280, 48, 20, 12, 40
 
 
@@ -27,8 +35,21 @@ def _ticks(bottom: float, top: float, *, whole: bool = False) -> list[float]:
     return [index * step for index in range(math.floor(bottom / step), math.ceil(top / step - 1e-9) + 1)]
 
 
-def loss_plot(curves: Sequence[Curve]) -> str:
-    return line_plot(curves, "Loss", "step")
+def curves(history: History, name: str = "loss") -> list[Curve]:
+    return [
+        Curve("training", history.curve(name), COLOURS[0]),
+        Curve("held out", history.curve(name, held_out=True), COLOURS[1], marked=True),
+    ]
+
+
+def step_plots(by_figure: Mapping[str, Sequence[Curve]]) -> list[tuple[str, str]]:
+    """The title and the plot of each figure that has points."""
+    drawn = ((FIGURES[name], line_plot(each, FIGURES[name], "step")) for name, each in by_figure.items())
+    return [(title, svg) for title, svg in drawn if svg]
+
+
+def plots(history: History) -> list[tuple[str, str]]:
+    return step_plots({name: curves(history, name) for name in FIGURES})
 
 
 def line_plot(curves: Sequence[Curve], y_name: str, x_name: str, *, from_zero: bool = True) -> str:
@@ -38,7 +59,7 @@ def line_plot(curves: Sequence[Curve], y_name: str, x_name: str, *, from_zero: b
     last = max(1, *(x for curve in curves for x, _ in curve.points))
     heights = [y for curve in curves for _, y in curve.points]
     top = max(1e-6, *heights)
-    y_ticks = _ticks(0 if from_zero else min(*heights, 0.95 * top), top)
+    y_ticks = _ticks(min(0, *heights) if from_zero else min(*heights, 0.95 * top), top)
 
     def across(x: float) -> str:
         return f"{LEFT + x / last * (WIDTH - LEFT - RIGHT):.1f}"

@@ -77,6 +77,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_html_(self) -> str:
+        from luthier.runs import notebook
+
+        return notebook.run_html(self)
+
     def __fspath__(self) -> str:
         return str(self.path)
 

@@ -26,10 +26,13 @@ def catching_signals() -> Iterator[Signals]:
     signals = Signals()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if signals.received and number == signal.SIGINT:
+        if "ipykernel" in sys.modules:  # Exiting would take the notebook's variables along.
+            if signals.received and number == signal.SIGINT:
+                raise KeyboardInterrupt
+        elif signals.received and number == signal.SIGINT:
             os.write(2, b"\x1b[?25h\n" if sys.stderr.isatty() else b"")  # The progress bar hid the cursor.
             os._exit(128 + number)
-        if not signals.received and number == signal.SIGINT:
+        elif number == signal.SIGINT:
             os.write(2, b"\nSaving at the next step. Press Ctrl-C again to exit at once.\n")
         signals.received = signals.received or number
 

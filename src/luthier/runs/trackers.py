@@ -1,16 +1,19 @@
 """TensorBoard and Weights & Biases, fed from a run's events. One that fails is dropped, and training goes on."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from luthier.errors import first_line, require
 from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
 from luthier.runs.events import Event
 from luthier.runs.run import Run
 
+LONGEST_TAG = 64
 NOT_METRICS = {"time", "step", "stage", "steps", "overall_step"}
 
 
@@ -36,6 +39,11 @@ def _has_wandb_login() -> bool:
     return bool(os.environ.get("WANDB_API_KEY")) or (netrc.is_file() and "wandb" in netrc.read_text())
 
 
+def _tags(recipe: Recipe, given: Sequence[str]) -> list[str]:
+    own = [tag for stage in split_stages(recipe) for tag in (stage.method, stage.objective_name)]
+    return list(dict.fromkeys([*given, Path(recipe.model.name).name[:LONGEST_TAG], *own]))
+
+
 def _wandb(run: Run, recipe: Recipe) -> Tracker:
     wandb, settings = require("wandb", "Weights & Biases", "wandb"), recipe.trackers.wandb
     assert settings is not None
@@ -45,8 +53,8 @@ def _wandb(run: Run, recipe: Recipe) -> Tracker:
     session = wandb.init(
         project=settings.project,
         group=settings.group,
-        tags=list(settings.tags),
-        name=run.path.name,
+        tags=_tags(recipe, settings.tags),
+        name=settings.name or run.path.name,
         id=run.record["id"],
         resume="allow",
         dir=str(run.path),
@@ -66,6 +74,8 @@ def _wandb(run: Run, recipe: Recipe) -> Tracker:
 @contextmanager
 def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
     trackers: dict[str, Tracker] = {}
+    unreported: list[dict[str, float]] = []
+    every = 1
 
     def guarded(name: str, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -75,18 +85,27 @@ def tracking(run: Run, recipe: Recipe) -> Iterator[None]:
             run.notify(f"{name} failed and is left out; training goes on. {first_line(error)}")
 
     def forward(event: Event) -> None:
+        nonlocal every
         if listener:
             listener(event)
         if event["event"] == "plan":
+            every = event.get("log_every", 1)
             for name, tracker in list(trackers.items()):
                 guarded(name, tracker.revise)
         if event["event"] == "step" or event["event"] == "eval":
             prefix = "train" if event["event"] == "step" else "eval"
-            metrics = {
+            metrics: dict[str, float] = {
                 f"{prefix}/{key}": value
                 for key, value in event.items()
                 if isinstance(value, int | float) and key not in NOT_METRICS
             }
+            if event["event"] == "step":
+                unreported.append(metrics)
+                if event["step"] % every and event["step"] < event["steps"]:
+                    return
+                means = {key: fmean(each[key] for each in unreported if key in each) for key in metrics}
+                metrics = means | {"train/lr": event["lr"]}
+                unreported.clear()
             for name, tracker in list(trackers.items()):
                 guarded(name, tracker.log, metrics, event["overall_step"])
 

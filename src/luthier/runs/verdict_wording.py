@@ -1,7 +1,7 @@
 """An assessment as lines and tables, for the terminal, the report, the page and the model card alike."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from luthier.runs.results import Assessment, Comparison, Retention, TaskScore
 from luthier.runs.wording import Lines, Table
@@ -80,6 +80,31 @@ def task_table(assessment: Assessment) -> Table:
     return _header(task), rows
 
 
+class Bar(NamedTuple):
+    name: str
+    text: str
+    span: tuple[float, float]
+    """Its left edge and its width, in percent of the chart."""
+    interval: tuple[float, float] | None
+
+
+def score_bars(assessment: Assessment) -> list[Bar]:
+    task = assessment["task"]
+    scores = [task["after"], *([] if task["before"] is None else [task["before"]])]
+    scores += [baseline["score"] for baseline in assessment["baselines"]]
+    low, high = min(0, *scores, *task["interval"]), max(1, *scores, *task["interval"])
+
+    def span(first: float, second: float) -> tuple[float, float]:
+        return round(100 * (min(first, second) - low) / (high - low), 1), round(
+            100 * abs(second - first) / (high - low), 1
+        )
+
+    rows = enumerate(zip(task_table(assessment)[1], scores, strict=True))
+    return [
+        Bar(name, text, span(0, score), None if at else span(*task["interval"])) for at, ((name, text), score) in rows
+    ]
+
+
 def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
     details = [f"{title} {task[key]:.1%}" for key, title in DETAILS.items() if key in task and key != task["metric"]]
@@ -100,6 +125,11 @@ def comparison_table(comparison: Comparison) -> Table:
     task = comparison["task"]
     rows = [[each["run"], _with_interval(task, each["score"], each["interval"])] for each in comparison["runs"]]
     return _header(task), rows
+
+
+def settings_table(comparison: Comparison) -> Table:
+    header = ["Settings that differ", *(each["run"] for each in comparison["runs"])]
+    return header, [[key, *values] for key, values in comparison["settings"].items()]
 
 
 def retention_table(kept: Retention) -> Table:

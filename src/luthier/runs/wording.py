@@ -118,7 +118,7 @@ def drawn_lines(event: SampleEvent, limit: int) -> Lines:
     def brief(text: str) -> str:
         return shorten(" ".join(text.split()), limit)
 
-    answers = (("Answer" if x["reward"] is None else f"Got {x['reward']:.3g}", x["answer"]) for x in event["answers"])
+    answers = (("Answer" if x["reward"] is None else f"Got {x['reward']:.2g}", x["answer"]) for x in event["answers"])
     return [(label, brief(text)) for label, text in [("Prompt", event["prompt"]), *answers]]
 
 

@@ -58,7 +58,7 @@ def _pairs(written: Written) -> Iterator[tuple[str, str] | str]:
         elif len(answers) != 1 or not (question and answers[0]):
             yield "the question does not have one answer"
         else:
-            yield question, answers[0].partition("\n\n")[0]
+            yield question, answers[0]
 
 
 def _rows(

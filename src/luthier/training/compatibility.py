@@ -41,6 +41,9 @@ def _idle_sampling_settings(recipe: Recipe) -> Iterator[str]:
     if recipe.objective == "grpo":
         if recipe.loss.clip != Loss().clip and sampling.updates == 1:
             yield "loss.clip has no effect, since each sample is used for one update. See sampling.updates."
+        for name in (name for name in rewards.use if name.startswith("length:")):
+            if int(name.removeprefix("length:")) >= sampling.max_new_tokens:
+                yield f"The reward {name} has no effect, since --max-new-tokens is {sampling.max_new_tokens}."
         if rewards.criteria and not any(name.startswith("judge:") for name in rewards.use):
             yield "rewards.criteria has no effect, since no reward is a judge."
         return

@@ -19,10 +19,12 @@ from luthier.recipe.schema import Recipe
 from luthier.recipe.searching import digest_of
 from luthier.recipe.stages import join_stages
 from luthier.runs import processes
+from luthier.runs.cleaning import register
 from luthier.runs.plans import Estimate
 from luthier.runs.queue import join_queue, wait_for_turn
 from luthier.runs.results import Record
 from luthier.runs.run import Listener, Run
+from luthier.storage import write_atomically
 from luthier.training.dry_run import time_steps
 from luthier.training.identity import identify, provenance, require_unchanged
 from luthier.training.plan import Plan, plan_training
@@ -51,7 +53,10 @@ class Launch(NamedTuple):
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
     if world.leads and not run.held_out_path.exists():
         save_groups(run.held_out_path, plans[-1].corpus.held_out)
-    remember_consent(run.recipe, run.record["id"])
+    if world.leads:
+        remember_consent(run.recipe, run.record["id"])
+        register(run)
+        (run.path / "report.html").unlink(missing_ok=True)  # That of an earlier ending is no longer true.
     if lock is not None and how.detach:
         if how.queue:
             join_queue(run)
@@ -66,7 +71,8 @@ def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, ho
         carry_out(plans, run, world)
 
 
-def begin(recipe: Recipe, listener: Listener | None, how: Launch) -> Run:
+def begin(recipe: Recipe, listener: Listener | None, how: Launch, original: tuple[str, str] | None = None) -> Run:
+    """`original` is the name and text of another tool's config, for the run to keep."""
     with joined_world(find_device(recipe.runtime.device)) as world, ExitStack() as stack:
         if how.detach and world.size > 1:
             cause = "--detach does not work under torchrun, which has to see its processes end."
@@ -79,6 +85,8 @@ def begin(recipe: Recipe, listener: Listener | None, how: Launch) -> Run:
             if recipe.search:
                 record["asked"] = digest_of(recipe)
             run, lock = stack.enter_context(Run.create(resolved, record, listener))
+            if original:
+                write_atomically(run.path / original[0], original[1])
         path = world.broadcast(world.leads and run.path)
         run = run if world.leads else Run(path, writes=False)
         if how.detach and listener:

@@ -119,6 +119,8 @@ class DataPlan:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
         if self.prompting.style == "text" and recipe.data.format == "auto" and (name := _first_document(recipe.data)):
             summary["tip"] = f"Plain text teaches a style. To teach answers about it: {synthesize_command(name)}"
+        if recipe.schedule.log_every:
+            summary["log_every"] = recipe.schedule.log_every
         if recipe.minutes:
             summary["minutes"] = recipe.minutes
         helpers = {key: each and each.summary for key, each in recipe.helper_models.items()}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 from luthier.data.chat.vocabulary import Vocabulary
@@ -65,6 +65,16 @@ def _prompts(
     ]
 
 
+def _not_in(labelled: Corpus, prompts: list[Conversation], vocabulary: Vocabulary, tally: Tally) -> list[Conversation]:
+    known = {hash(tuple(group.prompt)) for group in chain(labelled.in_file_order, labelled.held_out)}
+    new = [each for each in prompts if hash(tuple(vocabulary.encode(vocabulary.chat.prompt(each)))) not in known]
+    if count := len(prompts) - len(new):
+        tally.warn(f"{counted(count, 'unlabelled prompt')} left out, since the data has the answers.")
+    if not new:
+        raise InputError("--unlabelled", "has no prompt that the data lacks.", "Name other prompts.", key=KEY)
+    return new
+
+
 def _briefed(prompt: Conversation, briefing: str | None) -> Conversation:
     if briefing is None:
         return prompt
@@ -117,6 +127,7 @@ def teacher_answers(
         raise InputError("--unlabelled", "needs DATA with prompts and answers, and not plain text or ids.", key=KEY)
     with blaming(KEY):
         prompts = _prompts(recipe, teacher.unlabelled, vocabulary, known, tally)
+        prompts = _not_in(labelled, prompts, vocabulary, tally) if labelled else prompts
     with blaming("teacher.name"):
         writer = Writer(teacher, recipe.runtime)
     name, stops = short_path(teacher.unlabelled), known.stop_tokens if known else ()
@@ -131,7 +142,10 @@ def teacher_answers(
         briefing = f"Classify the message. Answer with one of these labels, and nothing else: {', '.join(labels)}"
     form = Form(recipe.sampling.max_new_tokens, labels)
     with blaming("teacher.name"):
-        answers = _usable(writer.answers([_briefed(each, briefing) for each in prompts], form, progress), labels, tally)
+        written = writer.answers([_briefed(each, briefing) for each in prompts], form, progress)
+    if teacher.on_policy:  # These answers are not trained on, so one that is cut off must not cost its prompt.
+        written = [each._replace(ended=True) for each in written]
+    answers = _usable(written, labels, tally)
     notices = [f"{name}: {message}" for message in tally.messages()] + writer.notices()
     if not any(answers):
         raise InputError(f"--unlabelled {name}", " ".join(["no answer can be trained on.", *notices]), key=KEY)

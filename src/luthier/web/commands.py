@@ -1,29 +1,34 @@
 """Luthier's functions in processes of their own, which give their memory back when they end."""
 
 import json
+import os
 import subprocess
 import sys
-from contextlib import redirect_stdout
-from typing import Any
+import tempfile
+from typing import Any, TextIO
 
 import luthier
+from luthier.display import Progress
 from luthier.errors import InputError, RunError
+from luthier.runs.events import Event
 
 
-def call_apart(function: str, **arguments: Any) -> dict[str, Any]:
-    process = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, function],
-        input=json.dumps(arguments),
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+def call_apart(function: str, progress: Progress | None = None, **arguments: Any) -> dict[str, Any]:
+    command, answer = [sys.executable, "-P", "-m", __name__, function], dict[str, Any]()
+    with tempfile.TemporaryFile() as printed:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=printed) as process:
+            assert process.stdin and process.stdout
+            with process.stdin:
+                process.stdin.write(json.dumps({"arguments": arguments, "reports": bool(progress)}).encode())
+            for answer in map(json.loads, process.stdout):
+                if progress and "phase" in answer:
+                    progress(answer["phase"])
+        printed.seek(0)
+        last_line = printed.read().decode(errors="replace").strip().rpartition("\n")[2]
     if process.returncode < 0:
         raise RunError("It was killed, perhaps for its memory.")
-    last_line = (process.stderr if process.returncode else process.stdout).strip().rpartition("\n")[2]
     if process.returncode:
         raise RunError(f"Something unforeseen went wrong ({last_line}).")
-    answer = json.loads(last_line)
     if "refusal" in answer:
         first, *others = (InputError(**fields) for fields in answer["refusal"])
         raise first.with_others(others)
@@ -32,11 +37,17 @@ def call_apart(function: str, **arguments: Any) -> dict[str, Any]:
     return dict(answer["result"])
 
 
-def _answer(function: str) -> dict[str, Any]:
+def _answer(function: str, replies: TextIO) -> dict[str, Any]:
     """Call the function. An error is passed on as data, since among printed progress it could not be found."""
+
+    def report(event: Event) -> None:
+        if event["event"] == "phase":
+            print(json.dumps({"phase": event["name"]}), file=replies, flush=True)
+
+    request = json.load(sys.stdin)
+    arguments = request["arguments"] | ({"on_event": report} if request["reports"] else {})
     try:
-        with redirect_stdout(sys.stderr):
-            return {"result": getattr(luthier, function)(**json.load(sys.stdin))}
+        return {"result": getattr(luthier, function)(*arguments.pop("runs", ()), **arguments)}
     except InputError as error:
         names = ("key", "place", "cause", "fix")
         return {"refusal": [{name: getattr(each, name) for name in names} for each in (error, *error.others)]}
@@ -45,4 +56,6 @@ def _answer(function: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print("\n" + json.dumps(_answer(sys.argv[1])))
+    with os.fdopen(os.dup(1), "w") as own_output:
+        os.dup2(2, 1)  # What libraries print must not pass for a reply.
+        print(json.dumps(_answer(sys.argv[1], own_output)), file=own_output)

@@ -1,13 +1,13 @@
 """The form's fields, and how they and the recipe's YAML are kept in step."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, get_args
-
-import yaml
 
 from luthier.errors import InputError, blaming
 from luthier.recipe import keys
-from luthier.recipe.files import parse_yaml
+from luthier.recipe.files import parse_yaml, settings_yaml
 from luthier.recipe.loading import escape_separator, holds_text, unescape_separator
 from luthier.recipe.schema import DEFAULT_MODEL
 
@@ -38,6 +38,19 @@ class Field(NamedTuple):
 
 DATA, MODEL, TEMPLATE = Field("data.sources", "Data"), Field("model.name", "Model"), Field("data.template", "Template")
 PROMPT, ANSWER = Field("data.prompt", "Prompt column"), Field("data.answer", "Answer column")
+OBJECTIVE, MINUTES = Field("objective", "Learn from"), Field("minutes", "Minutes to spend", "no limit")
+START_FROM, REWARDS = (
+    Field("model.start_from", "Run, checkpoint or adapter"),
+    Field("rewards.use", "Rewards, one a line", "by the answers"),
+)
+OBJECTIVES = {
+    "sft": "The answers (SFT)",
+    "dpo": "Better and worse answers (DPO)",
+    "kto": "Good and bad answers (KTO)",
+    "orpo": "Better and worse, imitating too (ORPO)",
+    "simpo": "Better and worse, by the token (SimPO)",
+    "grpo": "Its own tries, rewarded (GRPO)",
+}
 SEPARATORS = (
     Field("data.separators.examples", "Between examples", r"\n####\n"),
     Field("data.separators.answer", "Before the output", r"\n/\n"),
@@ -65,7 +78,6 @@ FOLDED = {
         Field("data.bad_rows", "Unreadable rows"),
     ),
     "Batch and schedule": (
-        Field("minutes", "Minutes to spend", "no limit"),
         Field("training.epochs", "Epochs", "automatic"),
         Field("training.steps", "Steps", "from the epochs"),
         Field("training.batch_size", "Batch size", "automatic"),
@@ -81,8 +93,16 @@ FOLDED = {
         Field("checkpoints.keep", "Checkpoints to keep", "2"),
         Field("out", "Run folder", "new, in runs/"),
     ),
+    "Preferences and rewards": (
+        REWARDS,
+        Field("loss.beta", "Beta", "the objective's own"),
+        Field("sampling.samples", "Samples for a prompt", "8"),
+        Field("sampling.max_new_tokens", "Most tokens in a sample", "256"),
+    ),
     "Teacher": (
         Field("teacher.name", "Teacher model or run", "none"),
+        Field("teacher.unlabelled", "File of prompts for it to answer", "none"),
+        Field("teacher.on_policy", "Score the student's own answers"),
         Field("teacher.alpha", "Teacher's share", "0.5"),
         Field("teacher.temperature", "Temperature", "1"),
         Field("teacher.cache_top_k", "Top tokens to cache", "no cache"),
@@ -91,9 +111,16 @@ FOLDED = {
         Field("trackers.tensorboard", "TensorBoard"),
         Field("trackers.wandb.project", "Weights & Biases project", "off"),
     ),
-    "Continue earlier work": (Field("model.start_from", "Run, checkpoint or adapter"),),
+    "Continue earlier work": (START_FROM,),
 }
-SECTIONS = {"data": (DATA,), "paste": SEPARATORS, "columns": (PROMPT, ANSWER, TEMPLATE), "model": (MODEL,), **FOLDED}
+SECTIONS = {
+    "data": (DATA,),
+    "paste": SEPARATORS,
+    "columns": (PROMPT, ANSWER, TEMPLATE),
+    "model": (MODEL,),
+    "goal": (OBJECTIVE, MINUTES),
+    **FOLDED,
+}
 FIELDS = {field.path: field for fields in SECTIONS.values() for field in fields}
 EMPTY: Values = {path: field.empty for path, field in FIELDS.items()}
 SOURCES, NAME_LISTS = ("data.sources", "eval.data"), ("lora.target_modules", "lora.modules_to_save")
@@ -107,7 +134,9 @@ def _shown(field: Field, settings: Mapping[str, Any]) -> Any:
     if field.choices and str(value) not in field.choices:
         return field.empty  # The list cannot show it. It stays in the YAML, where validation finds it.
     if isinstance(value, list):
-        return ", ".join(str(each.get("path", "") if isinstance(each, dict) else each) for each in value)
+        return ("\n" if field == REWARDS else ", ").join(
+            str(each.get("path", "") if isinstance(each, dict) else each) for each in value
+        )
     return escape_separator(str(value)) if field in SEPARATORS else str(value)
 
 
@@ -120,10 +149,12 @@ def _meant(field: Field, shown: Any) -> Any:
         return shown.replace(",", " ").split()
     if field.path in SOURCES or holds_text(keys.fields()[field.path].annotation):
         return shown if field in (PROMPT, ANSWER) else shown.strip()
-    try:
-        return parse_yaml(shown, field.label)
-    except InputError:
-        return shown  # Validation then says what the field should hold.
+    if field == REWARDS:
+        return [line.strip() for line in shown.splitlines() if line.strip()]
+    for kind in (int, float):  # As YAML, 010 would be eight.
+        with suppress(ValueError):
+            return kind(shown)
+    return shown  # Validation then says what the field should hold.
 
 
 def _write(settings: dict[str, Any], parts: list[str], value: Any) -> None:
@@ -139,23 +170,56 @@ def _write(settings: dict[str, Any], parts: list[str], value: Any) -> None:
 
 
 class Draft(NamedTuple):
+    """The one state, from which the fields, the YAML, the preview and the run all come."""
+
     settings: dict[str, Any]
     text: str
     values: Values
 
 
-def reconcile(text: str, values: Values, settled: Values) -> Draft:
-    """Bring the fields and the YAML into step. Fields that differ from `settled` were edited, and win."""
+class Lookups(NamedTuple):
+    columns_of: Callable[[str], list[str]] = lambda _: []
+    model_of: Callable[[str], str] = lambda _: DEFAULT_MODEL
+    """The model that a run, checkpoint or adapter stands on."""
+
+
+def settings_in(text: str) -> dict[str, Any]:
     with blaming(""):
         settings = parse_yaml(text, "recipe") or {}
     if not isinstance(settings, dict):
         raise InputError("recipe", "should hold keys with values, such as 'data: train.jsonl'.", key="")
-    settings = keys.expand(settings)
+    return keys.expand(settings)
+
+
+def data_in(text: str) -> str:
+    return str(_shown(DATA, settings_in(text)))
+
+
+def _outdated_by(data: str, settings: Mapping[str, Any], lookups: Lookups) -> list[Field]:
+    """The choices that were made for other data. A file that is uploaded again has a number in its name."""
+    before = _shown(DATA, settings)
+    if not before or len({re.sub(r"-\d+(?=\.)", "", name) for name in (before, data)}) == 1:
+        return []
+    columns = lookups.columns_of(data)
+    lost = [each for each in (PROMPT, ANSWER) if _shown(each, settings) not in ("", *columns)]
+    return [*([PROMPT, ANSWER] if lost else []), TEMPLATE, OBJECTIVE]
+
+
+def reconcile(text: str, values: Values, settled: Values, lookups: Lookups = Lookups()) -> Draft:  # noqa: B008
+    """Bring the fields and the YAML into step. Fields that differ from `settled` were edited, and win."""
+    settings = settings_in(text)
     edited = {path: value or FIELDS[path].empty for path, value in values.items() if value != settled.get(path)}
-    if DATA.path in edited:  # Column names belong to the file that they were picked for.
-        edited = {PROMPT.path: "", ANSWER.path: ""} | edited
+    outdated = _outdated_by(edited[DATA.path], settings, lookups) if DATA.path in edited else []
+    if edited.get(START_FROM.path) and MODEL.path not in edited:
+        _write(settings, MODEL.path.split("."), None)
+    start = edited.get(START_FROM.path, _shown(START_FROM, settings))
+    empty = EMPTY | {MODEL.path: lookups.model_of(start) if start else DEFAULT_MODEL}
+    edited = {field.path: field.empty for field in outdated} | edited
     for path, value in edited.items():
-        _write(settings, path.split("."), None if value == FIELDS[path].empty else _meant(FIELDS[path], value))
+        _write(settings, path.split("."), None if value == empty[path] else _meant(FIELDS[path], value))
     if edited:
-        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).strip() if settings else FIRST_YAML
-    return Draft(settings, text, {path: _shown(field, settings) for path, field in FIELDS.items()} | edited)
+        text = settings_yaml(settings).strip() if settings else FIRST_YAML
+    shown = {path: _shown(field, settings) for path, field in FIELDS.items()}
+    if keys.lookup(settings, MODEL.path.split(".")) is None:
+        shown[MODEL.path] = empty[MODEL.path]
+    return Draft(settings, text, shown | edited)

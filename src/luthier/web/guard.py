@@ -1,5 +1,8 @@
 """Requests that are turned away before Gradio sees them."""
 
+from pathlib import Path
+from urllib.parse import quote
+
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,6 +14,11 @@ DOWNLOADS = f"/gradio_api/file={EXPORTS}/"
 FETCHING_ROUTES = ("/gradio_api/file", "/gradio_api/proxy")
 """Gradio would also serve its own folders through these, and fetch other sites."""
 POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
+
+
+def download(export: Path, root: Path) -> tuple[str, str, int]:
+    """The name, address and size of a file among the exports."""
+    return export.name, DOWNLOADS[1:] + quote(export.relative_to(root / EXPORTS).as_posix()), export.stat().st_size
 
 
 class Guard:

@@ -6,13 +6,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
-from luthier.display import amount, duration, gigabytes
+from luthier.display import amount, counted, duration, gigabytes
 from luthier.runs.event_log import EventReader
 from luthier.runs.events import EvalEvent, Event, PlanEvent, StepEvent
 from luthier.runs.history import History, thinned
 from luthier.runs.pace import Pace
-from luthier.runs.plot import Curve
-from luthier.runs.report import curves
+from luthier.runs.plot import FIGURES, Curve, curves
 from luthier.runs.run import Run
 
 LOG_LINES, PRINTED_BYTES = 200, 3000
@@ -24,6 +23,8 @@ def _loss(event: StepEvent | EvalEvent, digits: int) -> str:
 
 def _log_line(event: Event) -> str | None:
     match event["event"]:
+        case "step" | "eval" if isinstance(reward := event.get("reward"), float):
+            return f"step {event['step']:,}: {'held-out ' if event['event'] == 'eval' else ''}reward {reward:.3g}"
         case "step":
             return f"step {event['step']:,}/{event['steps']:,}: loss {_loss(event, 4)}, learning rate {event['lr']:.3g}"
         case "eval":
@@ -43,26 +44,49 @@ class LiveRun:
     def __init__(self, path: Path) -> None:
         self.run, self.history, self.pace = Run(path), History(), Pace(0)
         self.plan = cast(PlanEvent, {})
-        self.curves: list[Curve] = []
+        self.curves: dict[str, list[Curve]] = {}
+        """By figure."""
+        self.step, self.lost_steps, self._saved = 0, 0, (1, 0)
         self._reader, self._lock = EventReader(self.run.events_path), threading.Lock()
         self._recent: deque[Event] = deque(maxlen=LOG_LINES)
+
+    def _go_back_to(self, stage: int, step: int) -> None:
+        if self.step > step:
+            self.lost_steps = self.step - step
+        self.history.forget_after(stage, step)
+        self.step, self.pace = step, Pace(self.pace.total_steps)
+
+    def _take(self, event: Event) -> None:
+        self.history.add([event])
+        match event["event"]:
+            case "plan" if event.get("revised") or event["stage"] != self.plan.get("stage"):
+                self.plan, self.pace, self.step = event, Pace(event["steps"]), 0
+                self._saved = max(self._saved, (event["stage"], 0))
+            case "step":
+                self.pace.add(event)
+                self.step = event["step"]
+            case "checkpoint":
+                self._saved = event["stage"], event["step"]
+            case "queued" | "start":  # Loading comes before the resumed run says where it goes on.
+                self.history.phase = ""
+                self._go_back_to(*self._saved)
+            case "resume":
+                self._go_back_to(event["stage"], event["step"])
+            case "done":
+                self.step = max(self.step, self.history.stage_lengths.get(self.plan.get("stage", 1), 0))
 
     def catch_up(self) -> "LiveRun":
         with self._lock:
             offset, events = self._reader.offset, self._reader.read()
             try:
-                self.history.add(events)
+                for event in events:
+                    self._take(event)
             except (KeyError, TypeError):
                 self._reader.offset = offset  # Or the next look would show the run without these events.
                 raise
             self._recent.extend(events)
-            for event in events:
-                if event["event"] == "plan" and (event.get("revised") or event["stage"] != self.plan.get("stage")):
-                    self.plan, self.pace = event, Pace(event["steps"])
-                elif event["event"] == "step":
-                    self.pace.add(event)
-            if events:
-                self.curves = [curve._replace(points=thinned(curve.points)) for curve in curves(self.history)]
+            for name in FIGURES if events else ():
+                self.curves[name] = [each._replace(points=thinned(each.points)) for each in curves(self.history, name)]
         return self
 
     def log(self) -> list[tuple[float, str]]:
@@ -90,18 +114,23 @@ class LiveRun:
                     finishes = last["time"] + pace.seconds_left
                     in_stage = " in this stage" if plan["stage"] < plan["stages"] else ""
                     facts.append((f"Time left{in_stage}", duration(pace.seconds_left)))
-                facts += [("Loss", _loss(last, 3)), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
+                if isinstance(reward := last.get("reward"), float):
+                    facts += [("Reward", f"{reward:.3g}"), ("Speed", f"{last['seconds']:.3g} s a step")]
+                else:
+                    facts += [("Loss", _loss(last, 3)), ("Speed", f"{pace.tokens_per_second:,.0f} tokens/s")]
                 facts.append(("Memory", gigabytes(last["memory_bytes"])))
             if plan:
                 facts.append(("Trainable", f"{amount(plan['trainable_parameters'])} of {amount(plan['parameters'])}"))
+            lost = f"The {counted(self.lost_steps, 'step')} after the last checkpoint will be taken again."
             return {
                 "status": status,
                 "phase": self._phase(status),
                 "plan": plan,
-                "step": pace.step,
+                "step": self.step,
                 "facts": facts,
                 "finishes": finishes,
-                "notices": list(self.history.notices[-5:]),
+                "notices": [*self.history.notices[-5:], *([lost] if self.lost_steps and status != "done" else [])],
+                "samples": list(self.history.samples),
                 "result": self.run.result if status in ("done", "failed") else {},
             }
 

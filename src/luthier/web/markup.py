@@ -9,7 +9,7 @@ from jinja2 import ChoiceLoader, PackageLoader
 
 from luthier import display
 from luthier.errors import InputError, RunError, first_line
-from luthier.runs.report import templates
+from luthier.runs.templating import templates
 
 Update = dict[Any, Any]
 """New values by component, as Gradio takes them from a handler."""
@@ -35,3 +35,9 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{display.short_path(error.filename or 'The workspace')}: {error.strerror}."
     return f"Something unforeseen went wrong ({type(error).__name__}: {first_line(error)})."
+
+
+def upload_box(label: str, megabytes: int, name: str, **options: Any) -> Any:
+    """page.js refuses a file that is too large beside the box, where Gradio would only show a passing toast."""
+    classes = ["upload", f"limit-{megabytes}"]
+    return gr.File(label=f"{label}, up to {megabytes:,} MB", height=132, elem_id=name, elem_classes=classes, **options)

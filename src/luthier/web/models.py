@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from luthier.api import libraries
 from luthier.api.checks import require_inputs
 from luthier.data.samples import Turn
+from luthier.errors import InputError
 from luthier.recipe.schema import BaseModelSpec, Recipe
 from luthier.runs.plans import PlanSummary
 
@@ -48,6 +49,15 @@ def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
         plans = plan_training(recipe, lambda _: None)
         seconds = min(sum(map(rough_seconds, plans)), 60 * (recipe.minutes or math.inf))
         return [plan.describe(EXAMPLES_SHOWN) for plan in plans], seconds
+
+
+def objectives_for(recipe: Recipe) -> list[str]:
+    with using_libraries(), suppress(InputError):
+        from luthier.web.columns import fitting_objectives
+        from luthier.weights.blueprint import read_blueprint
+
+        return fitting_objectives(recipe.data, read_blueprint(recipe.model).vocabulary)
+    return ["sft"]
 
 
 @lru_cache(maxsize=1)

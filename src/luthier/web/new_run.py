@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,47 +22,50 @@ from luthier.web.columns import column_names
 from luthier.web.commands import call_apart
 from luthier.web.confinement import require_confined
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
-from luthier.web.new_run_layout import NewRunLayout
-from luthier.web.problems import Problem, UnusedPaste, locate
+from luthier.web.new_run_layout import NewRunLayout, objective_choices
+from luthier.web.problems import Problem, locate
 from luthier.web.workspace import Workspace
 
 # The page reloads itself when the server comes back, which must not empty the form.
 KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"
-RECALL_DRAFT = "(text) => sessionStorage.getItem('luthier-recipe') ?? text"
+KEEP_PASTED = """(text) => {
+  try { sessionStorage.setItem('luthier-pasted', text); } catch { sessionStorage.removeItem('luthier-pasted'); }
+}"""
+RECALL_DRAFT = """(text, pasted) => [
+  sessionStorage.getItem('luthier-recipe') ?? text, sessionStorage.getItem('luthier-pasted') ?? pasted]"""
 SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
-  document.querySelector('#form [role=alert]')?.scrollIntoView({block: 'center', behavior: 'smooth'});
+  document.querySelector('#new-run [role=alert]')?.scrollIntoView({block: 'center', behavior: 'smooth'});
 }, 300); }"""
 
 
-def _unsettled(text: str) -> tuple[str, str]:
-    """The recalled draft, with every filled-in field counted as edited so that it wins over the draft."""
-    return text, json.dumps(form.EMPTY)
+def _has_data(recipe: Recipe) -> bool:
+    return bool(recipe.data.sources or recipe.stages or (recipe.teacher and recipe.teacher.unlabelled))
 
 
 class NewRunTab(NewRunLayout):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
         self.workspace, self.data = workspace, self.controls[form.DATA.path]
-        self.inputs = {self.yaml, self.settled, *self.controls.values()}
+        self.inputs = {self.yaml, self.settled, self.pasted, *self.controls.values()}
         self.notices = {*self.problems.values(), *(fold for folds in self.folds.values() for fold in folds)}
 
     def connect(self, page: Any, show_run: Any) -> None:
         """Wire up the controls. `show_run` is a component that takes the name of a run that has been started."""
-        edits = [self.yaml.blur]
+        edits = [self.yaml.blur, self.pasted.blur, self.use_pasted.click]
         for control in self.controls.values():
             edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.change]
         panels = {self.preview, self.estimate, self.columns, self.measure, self.measured}
         latest = AS_TYPED | {"trigger_mode": "always_last"}
         settling = self._settle, self.inputs, self.inputs | {self.previewed}
         gr.on(edits, *settling, **latest)
-        recalled = page.load(_unsettled, self.yaml, [self.yaml, self.settled], js=RECALL_DRAFT, **AS_TYPED)
+        kept = [self.yaml, self.pasted]
+        recalled = page.load(self._recalled, kept, {*kept, self.settled, self.paste_fold}, js=RECALL_DRAFT, **AS_TYPED)
         recalled.then(*settling, **AS_TYPED)
-        everything = self.inputs | {self.pasted}
-        self.previewed.change(self._preview, everything, self.notices | panels | self._pickers(), **latest)
+        self.pasted.change(None, self.pasted, js=KEEP_PASTED)
+        self.previewed.change(self._preview, self.inputs, self.notices | panels | self._pickers(), **latest)
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
-        taken = self.notices | {self.data, self.controls[form.TEMPLATE.path]}
-        self.upload.upload(self._take_upload, self.upload, taken | {self.upload}, **QUIETLY)
-        self.use_pasted.click(self._take_pasted, self.pasted, taken, **QUIETLY)
+        taken = {self.upload, self.upload_problem, self.data, self.controls[form.TEMPLATE.path]}
+        self.upload.upload(self._take_upload, self.upload, taken, **QUIETLY)
         self.measure.click(self._measure, self.inputs, {self.measure, self.measured}, **AS_TYPED)
 
         def start(typed: Update) -> Iterator[Update]:
@@ -72,12 +76,18 @@ class NewRunTab(NewRunLayout):
             except Exception as error:
                 yield ready | self._show(locate(error))
 
-        self.start.click(start, everything, self.notices | {self.start, show_run}, **AS_TYPED).then(
+        self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED).then(
             None, js=SCROLL_TO_PROBLEM
         )
 
+    def _recalled(self, text: str, pasted: str) -> Update:
+        """The draft from before a reload. Every filled-in field counts as edited, so that it wins over that."""
+        shown = {self.yaml: text, self.settled: json.dumps(form.EMPTY)}
+        return shown | ({self.pasted: pasted, self.paste_fold: gr.update(open=True)} if pasted else {})
+
     def _pickers(self) -> set[Any]:
-        return {self.controls[field.path] for field in form.SECTIONS["columns"]}
+        """The lists whose choices depend on the data."""
+        return {self.controls[field.path] for field in (*form.SECTIONS["columns"], form.OBJECTIVE)}
 
     @property
     def listings(self) -> set[Any]:
@@ -97,8 +107,25 @@ class NewRunTab(NewRunLayout):
     def _values(self, typed: Update) -> form.Values:
         return {path: typed[control] or form.EMPTY[path] for path, control in self.controls.items()}
 
+    def _columns_of(self, name: str) -> list[str]:
+        with suppress(InputError):
+            return column_names(self._allowed_recipe({"data": name}).data)
+        return []
+
+    def _pasted_is_data(self, typed: Update) -> bool:
+        """It is for as long as the box holds text, unless other data has just been chosen."""
+        before = json.loads(typed[self.settled])[form.DATA.path]
+        is_replaced = self._values(typed)[form.DATA.path] != before or (
+            before and form.data_in(typed[self.yaml] or "") != before
+        )
+        return bool((typed[self.pasted] or "").strip()) and not is_replaced
+
     def _draft(self, typed: Update) -> form.Draft:
-        return form.reconcile(typed[self.yaml] or "", self._values(typed), json.loads(typed[self.settled]))
+        values, settled = self._values(typed), json.loads(typed[self.settled])
+        if self._pasted_is_data(typed):
+            values[form.DATA.path] = self.workspace.add_pasted(typed[self.pasted])
+        lookups = form.Lookups(self._columns_of, self.workspace.model_of)
+        return form.reconcile(typed[self.yaml] or "", values, settled, lookups)
 
     def _allowed_recipe(self, settings: dict[str, Any]) -> Recipe:
         recipe = load_recipe(settings)
@@ -115,44 +142,49 @@ class NewRunTab(NewRunLayout):
     def _settle(self, typed: Update) -> Update:
         try:
             draft, values = self._draft(typed), self._values(typed)
-        except InputError:
-            return {self.previewed: typed[self.yaml]}  # The preview says what is wrong with it.
+        except InputError:  # The preview says what is wrong with it.
+            return {self.previewed: f"{typed[self.yaml]}\n"}
         changed = {self.controls[path]: value for path, value in draft.values.items() if value != values[path]}
         for picker in self._pickers() & changed.keys():  # The preview then offers the other choices.
-            changed[picker] = gr.update(value=changed[picker], choices=[("Automatic", ""), changed[picker]])
+            value, is_objective = changed[picker], picker is self.controls[form.OBJECTIVE.path]
+            choices = objective_choices(["sft", value]) if is_objective else [("Automatic", ""), *filter(None, [value])]
+            changed[picker] = gr.update(value=value, choices=choices)
+        if typed[self.pasted] and not self._pasted_is_data(typed) and typed[self.pasted].strip():
+            self.workspace.add_pasted(typed[self.pasted])  # It stays among the uploads.
+            changed[self.pasted] = ""
         changed |= {self.yaml: draft.text} if draft.text != typed[self.yaml] else {}
         return changed | {self.settled: json.dumps(draft.values), self.previewed: draft.text}
 
-    def _take(self, add: Any, given: Any, section: str) -> Update:
+    def _take_upload(self, uploaded: str) -> Update:
+        """It speaks only of the upload. Other problems hold until the preview finds them mended."""
+        emptied = {self.upload: None, self.upload_problem: ""}
         try:
-            name = add(given)
+            name = self.workspace.add_upload(Path(uploaded))
         except (InputError, OSError) as error:
-            return self._show(Problem(section, explain(error)))
+            return emptied | {self.upload_problem: html().problem(explain(error))}
+        finally:
+            Path(uploaded).unlink()
         data, templates = self.workspace.files()
         if name in templates:
             note = f"{name} is a prompt template. Choose your data, then pick it under Template."
-            return self._show(None) | self._offer_templates(templates) | {self.problems[section]: html().note(note)}
-        return self._show(None) | {self.data: gr.update(value=name, choices=data)}
-
-    def _take_upload(self, uploaded: str) -> Update:
-        taken = self._take(self.workspace.add_upload, Path(uploaded), "data")
-        Path(uploaded).unlink()
-        return taken | {self.upload: None}
-
-    def _take_pasted(self, text: str) -> Update:
-        return self._take(self.workspace.add_pasted, text or "", "paste")
+            return emptied | self._offer_templates(templates) | {self.upload_problem: html().note(note)}
+        return emptied | {self.data: gr.update(value=name, choices=data)}
 
     def _offer_columns(self, recipe: Recipe, plan: PlanSummary | None) -> Update:
         detected = (" + ".join(plan["prompt_columns"]) or None, plan["answer_column"]) if plan else (None, None)
         data, names = recipe.data, column_names(recipe.data)
-        offers: Update = {self.columns: gr.update(visible=True)}
+        fitting = objective_choices([*models.objectives_for(recipe), recipe.objective])
+        offers: Update = {
+            self.columns: gr.update(visible=True),
+            self.controls[form.OBJECTIVE.path]: gr.update(choices=fitting),
+        }
         for field, chosen, found in zip((form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected, strict=True):
             found = None if chosen else found
             others = dict.fromkeys(name for name in (*names, chosen) if name and name != found)
             offers[self.controls[field.path]] = gr.update(
                 choices=[(found or "Automatic", ""), *others],
                 label=field.label.replace("column", "(detected)") if found else field.label,
-                visible=bool(found or others),
+                visible=True if found or others else "hidden",
             )
         return offers | self._offer_templates([*self.workspace.files()[1], data.template and short_path(data.template)])
 
@@ -160,19 +192,17 @@ class NewRunTab(NewRunLayout):
         names = dict.fromkeys(filter(None, ["alpaca", *templates]))
         return {self.controls[form.TEMPLATE.path]: gr.update(choices=[("Model's own", ""), *names])}
 
-    def _require_ready(self, recipe: Recipe, typed: Update) -> None:
-        if not self.workspace.has_pasted(typed[self.pasted] or ""):
-            raise UnusedPaste
-        if not recipe.data.sources and not recipe.stages:
+    def _require_ready(self, recipe: Recipe) -> None:
+        if not _has_data(recipe):
             raise InputError(
                 cause="No data yet.", fix="Drop a file, choose one, or paste some text.", key="data.sources"
             )
         require_unused(recipe.out)
 
-    def _obstacle(self, recipe: Recipe, typed: Update) -> Update:
+    def _obstacle(self, recipe: Recipe) -> Update:
         """What Start would say. The preview of an edit can arrive after Start's answer, and must not wipe it."""
         try:
-            self._require_ready(recipe, typed)
+            self._require_ready(recipe)
         except InputError as error:
             return self._show(locate(error))
         return self._show(None)
@@ -182,10 +212,10 @@ class NewRunTab(NewRunLayout):
         recipe = None
         try:
             recipe = self._allowed_recipe(self._draft(typed).settings)
-            if not recipe.data.sources and not recipe.stages:
+            if not _has_data(recipe):
                 yield cleared | self._show(None) | {self.preview: html().welcome()}
                 return
-            yield self._obstacle(recipe, typed) | {self.estimate: html().busy("Reading the data…")}
+            yield self._obstacle(recipe) | {self.estimate: html().busy("Reading the data…")}
             plans, seconds = models.describe_plans(recipe)
         except Exception as error:
             problem = locate(error)
@@ -214,7 +244,7 @@ class NewRunTab(NewRunLayout):
 
     def _start(self, typed: Update) -> str:
         settings = self._draft(typed).settings
-        self._require_ready(self._allowed_recipe(settings), typed)
+        self._require_ready(self._allowed_recipe(settings))
         models.release_memory()
         with models.using_libraries():
             return self.workspace.name_of(luthier.train(config=settings, detach=True, queue=True))

@@ -1,15 +1,17 @@
-"""The four tabs as one page."""
+"""The tabs as one page."""
 
 from importlib.resources import files
 from typing import Any
 
 import gradio as gr
 
+from luthier.web.documents_tab import DocumentsTab
 from luthier.web.export_tab import ExportTab
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, html, panel
 from luthier.web.new_run import NewRunTab
 from luthier.web.runs_tab import RunsTab
 from luthier.web.try_tab import TryTab
+from luthier.web.use_tab import UseTab
 from luthier.web.workspace import Workspace
 
 KEEP_IN_ADDRESS = "(run) => { if (run) history.replaceState(null, '', '?run=' + encodeURIComponent(run)); }"
@@ -32,43 +34,79 @@ def look() -> dict[str, Any]:
     }
 
 
+class Page:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        panel(html().heading(workspace.root.name))
+        with gr.Tabs() as self.tabs:
+            with gr.Tab("New run", id="new") as self.new_tab:
+                self.new_run = NewRunTab(workspace)
+            with gr.Tab("Runs", id="runs") as self.runs_tab:
+                self.runs = RunsTab(workspace)
+            with gr.Tab("Try it", id="try") as self.try_tab:
+                self.trial = TryTab(workspace)
+            with gr.Tab("Put to work", id="use") as self.use_tab:
+                self.use = UseTab(workspace)
+            with gr.Tab("Export", id="export") as self.export_tab:
+                self.export = ExportTab(workspace)
+            with gr.Tab("From documents", id="documents") as self.documents_tab:
+                self.documents = DocumentsTab(workspace)
+        self.started = gr.Textbox(visible="hidden")
+
+    def _open_run(self, name: str) -> Update:
+        return {self.runs.selected: name, self.tabs: gr.Tabs(selected="runs"), self.runs.timer: gr.Timer(active=True)}
+
+    def _arrive(self, request: gr.Request) -> Update:
+        name = request.query_params.get("run")
+        return self.new_run.list_choices() | (self._open_run(name) if name in self.workspace.runs() else {})
+
+    def _offer_runs(self, picked: str | None, selected: str) -> Any:
+        """What has been picked stays. Until then it is the run that is open under Runs."""
+        names = [name for name, run in self.workspace.runs().items() if self.workspace.latest_weights(run)]
+        return gr.update(
+            choices=names, value=next((name for name in (picked, selected, *names) if name in names), None)
+        )
+
+    def _train_on_made_rows(self) -> Update:
+        data = gr.update(value=self.documents.made, choices=self.workspace.files()[0])
+        return {self.new_run.data: data, self.tabs: gr.Tabs(selected="new")}
+
+    def _connect_visits(self) -> None:
+        runs, use = self.runs, self.use
+        others = self.new_tab, self.try_tab, self.use_tab, self.export_tab, self.documents_tab
+        gr.on([tab.select for tab in others], lambda: gr.Timer(active=False), None, runs.timer, **QUIETLY)
+        self.runs_tab.select(
+            lambda name: (runs.shown_run(name), gr.Timer(active=True)),
+            runs.selected,
+            [runs.selected, runs.timer],
+            **QUIETLY,
+        ).then(None, runs.selected, js=KEEP_IN_ADDRESS)
+        for tab, picker in (
+            (self.try_tab, self.trial.run),
+            (self.use_tab, use.run),
+            (self.export_tab, self.export.run),
+        ):
+            tab.select(self._offer_runs, [picker, runs.selected], picker, **AS_TYPED)
+        self.new_tab.select(self.new_run.list_choices, None, self.new_run.listings, **QUIETLY)
+        self.use_tab.select(use.list_files, None, use.file, **QUIETLY)
+        self.use_tab.select(use.serving.look, None, use.server_views, **QUIETLY)
+        self.export_tab.select(self.export.list_downloads, None, self.export.downloads, **QUIETLY)
+        self.documents_tab.select(self.documents.list_documents, None, self.documents.files, **QUIETLY)
+
+    def connect(self, page: Any) -> None:
+        self.new_run.connect(page, self.started)
+        self.trial.connect()
+        for tab in (self.runs, self.use, self.export, self.documents):
+            tab.connect(page)
+        opened = {self.runs.selected, self.tabs, self.runs.timer}
+        page.load(self._arrive, None, self.new_run.listings | opened, **QUIETLY)
+        self.started.change(self._open_run, self.started, opened, **QUIETLY)
+        self.runs.selected.change(None, self.runs.selected, js=KEEP_IN_ADDRESS)
+        self.documents.train.click(self._train_on_made_rows, None, {self.new_run.data, self.tabs}, **QUIETLY)
+        self._connect_visits()
+
+
 def build_page(workspace: Workspace) -> Any:
     with gr.Blocks(title="Luthier", analytics_enabled=False) as page:
-        panel(html().heading(workspace.root.name))
-        with gr.Tabs() as tabs:
-            with gr.Tab("New run", id="new") as new_tab:
-                new_run = NewRunTab(workspace)
-            with gr.Tab("Runs", id="runs") as runs_tab:
-                runs = RunsTab(workspace)
-            with gr.Tab("Try it", id="try") as try_tab:
-                trial = TryTab(workspace)
-            with gr.Tab("Export", id="export") as export_tab:
-                export = ExportTab(workspace)
-        started = gr.Textbox(visible="hidden")
-
-        def open_run(name: str) -> Update:
-            return {runs.selected: name, tabs: gr.Tabs(selected="runs")}
-
-        def arrive(request: gr.Request) -> Update:
-            name = request.query_params.get("run")
-            return new_run.list_choices() | (open_run(name) if name in workspace.runs() else {})
-
-        def offer_runs(selected: str) -> Any:
-            names = [name for name, run in workspace.runs().items() if workspace.latest_weights(run)]
-            return gr.update(choices=names, value=selected if selected in names else next(iter(names), None))
-
-        new_run.connect(page, started)
-        runs.connect(page)
-        trial.connect()
-        export.connect()
-        page.load(arrive, None, new_run.listings | {runs.selected, tabs}, **QUIETLY)
-        started.change(open_run, started, {runs.selected, tabs}, **QUIETLY)
-        runs.selected.change(None, runs.selected, js=KEEP_IN_ADDRESS)
-        runs_tab.select(runs.shown_run, runs.selected, runs.selected, **QUIETLY).then(
-            None, runs.selected, js=KEEP_IN_ADDRESS
-        )
-        new_tab.select(new_run.list_choices, None, new_run.listings, **QUIETLY)
-        try_tab.select(offer_runs, runs.selected, trial.run, **AS_TYPED)
-        export_tab.select(offer_runs, runs.selected, export.run, **AS_TYPED)
-        export_tab.select(export.list_downloads, None, export.downloads, **QUIETLY)
+        Page(workspace).connect(page)
     return page

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from luthier.data.readers.documents import NoRows
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.errors import InputError
 from luthier.recipe import keys
@@ -17,11 +18,6 @@ SECTION_OF = {field.path: section for section, fields in SECTIONS.items() for fi
 class Problem(NamedTuple):
     section: str
     text: str
-
-
-class UnusedPaste(InputError):
-    def __init__(self) -> None:
-        super().__init__(cause="This text is not the data yet.", fix='Press "Use this text", or empty the box.')
 
 
 def _glossary(fix: str) -> str:
@@ -43,11 +39,13 @@ def _field_of(key: str) -> str | None:
 
 
 def locate(error: Exception) -> Problem:
-    if isinstance(error, UnusedPaste):
-        return Problem("paste", explain(error))
     if isinstance(error, UnknownColumns):
-        asked = InputError(error.place, error.cause, "\nPick the prompt and the answer column here.")
+        other = ' Or change "Learn from".' if "--objective" in error.fix else ""
+        asked = InputError(error.place, error.cause, f"\nPick the prompt and the answer column here.{other}")
         return Problem("columns", explain(asked))
+    if isinstance(error, NoRows):
+        fix = 'Make rows of it under From documents, or set "Row shape" to text, under More settings.'
+        return Problem("data", explain(InputError(error.place, error.cause, fix)))
     if not isinstance(error, InputError) or error.key is None:
         return Problem(START, explain(error))
     if (path := _field_of(error.key)) is None:

@@ -1,41 +1,68 @@
 """The Runs tab: every run in the workspace, and one of them live."""
 
+import csv
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
+from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from markupsafe import Markup
 
 import luthier
+from luthier.display import Progress
 from luthier.errors import InputError, first_line
+from luthier.runs.lock import is_locked
 from luthier.runs.overview import overview
-from luthier.runs.plot import COLOURS, Curve, loss_plot
-from luthier.runs.run import Run
+from luthier.runs.plot import COLOURS, FIGURES, Curve, step_plots
+from luthier.runs.run import ROWS_TO_CHECK, Run
 from luthier.storage import digest
 from luthier.web import models
+from luthier.web.commands import call_apart
 from luthier.web.confinement import require_no_remote_code
+from luthier.web.guard import download
+from luthier.web.jobs import Job
 from luthier.web.live import LiveRun, follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel
 from luthier.web.workspace import Workspace
 
-SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 1.5, len(COLOURS) - 1
+SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
 PICK_A_RUN = """element.addEventListener('click', (event) => {
   const row = event.target.closest('[data-run]');
   if (row) trigger('click', {run: row.dataset.run});
 });"""
 
 
-def overlay(runs: Sequence[LiveRun]) -> list[Curve]:
-    """One colour a run: a line for its training loss, and dots for its held-out loss."""
+KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
+RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
+ROWS_TO_MEND = 10
+
+
+def overlay(runs: Sequence[LiveRun]) -> dict[str, list[Curve]]:
+    """By figure, one colour a run: a line for its training, and dots for its held-out rows."""
     if len(runs) == 1:
         return runs[0].curves
-    return [
-        curve._replace(colour=colour, label=f"{live.run.path.name}, held out" if curve.marked else live.run.path.name)
-        for live, colour in zip(runs, cycle(COLOURS))
-        for curve in live.curves
-    ]
+    return {
+        name: [
+            curve._replace(colour=colour, label=live.run.path.name + (", held out" if curve.marked else ""))
+            for live, colour in zip(runs, cycle(COLOURS))
+            for curve in live.curves.get(name, ())
+        ]
+        for name in FIGURES
+    }
+
+
+def _stamp(run: Run) -> list[object]:
+    """It changes whenever anything does that is shown of the run."""
+    paths = run.events_path, run.path / "report.html", run.path / "stop"
+    return [is_locked(run.path), *(path.stat().st_mtime_ns if path.exists() else 0 for path in paths)]
+
+
+def _rows_to_mend(path: Path | None) -> list[list[str]]:
+    if path is None:
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return [row[:4] for row in islice(csv.reader(file), 1, ROWS_TO_MEND + 1)]
 
 
 def _listed(run: Run) -> Mapping[str, object]:
@@ -58,28 +85,42 @@ class RunsTab:
                     self.stop = gr.Button("Stop", variant="stop", size="md", visible=False)
                     self.resume = gr.Button("Resume", variant="primary", size="md", visible=False)
                 self.problem = panel()
+                self.outcome = panel(elem_id="outcome")
                 self.plot = panel(elem_id="plot")
                 self.others = gr.Dropdown(
                     [], value=[], multiselect=True, max_choices=MOST_OVERLAID, label="Overlay other runs"
                 )
-                self.outcome = panel(elem_id="outcome")
+                self.side_by_side = panel(elem_id="side-by-side")
+                with gr.Column(visible="hidden") as self.comparer:
+                    self.comparing = Job("Compare them on the same rows", "compare")
                 with gr.Accordion("Log", open=False):
                     self.log = panel(elem_id="log")
                 with gr.Accordion("What is trained", open=False):
                     self.plan = panel()
         self.sent = gr.Textbox("{}", visible="hidden")
         """A digest of what each view holds in this browser."""
+        self.timer = gr.Timer(SECONDS_BETWEEN_LOOKS, active=False)
+        """It runs only while this tab is open."""
 
     def connect(self, page: Any) -> None:
-        def pick(event: gr.EventData) -> tuple[str, str]:
-            return str(event.run), ""
+        def pick(selected: str, others: list[str] | None, event: gr.EventData) -> tuple[str, list[str], str]:
+            """A run that is overlaid changes places with the one that was shown."""
+            before, name = self.shown_run(selected), str(event.run)
+            return name, [each for each in (before if x == name else x for x in others or ()) if each], ""
 
-        looks = [gr.Timer(SECONDS_BETWEEN_LOOKS).tick, self.selected.change, self.others.change, page.load]
+        def recall(stored: str) -> Any:
+            names = list(self.workspace.runs())
+            return gr.update(choices=names, value=[name for name in json.loads(stored) if name in names])
+
+        looks = [self.timer.tick, self.selected.change, self.others.change, page.load]
         views = {self.list, self.details, self.progress, self.plot, self.outcome, self.log, self.plan}
-        views |= {self.stop, self.resume, self.others, self.sent}
+        views |= {self.stop, self.resume, self.others, self.side_by_side, self.comparer, self.sent}
         inputs = [self.selected, self.others, self.sent]
         gr.on(looks, self._look, inputs, views, trigger_mode="always_last", concurrency_limit=4, **AS_TYPED)
-        self.list.click(pick, None, [self.selected, self.problem], **QUIETLY)
+        self.list.click(pick, [self.selected, self.others], [self.selected, self.others, self.problem], **AS_TYPED)
+        page.load(recall, self.sent, self.others, js=RECALL_OVERLAY, **AS_TYPED)
+        self.others.change(None, self.others, js=KEEP_OVERLAY)
+        self.comparing.connect(page, [self.selected, self.others], self._compare)
         self.stop.click(self._stop, self.selected, self.problem, **QUIETLY)
         self.resume.click(self._resume, self.selected, [self.problem, self.resume], **QUIETLY)
 
@@ -90,8 +131,12 @@ class RunsTab:
 
     def _look(self, selected: str, others: list[str] | None, sent: str) -> Update:
         """The views that have changed. The others are not sent, so that an open list is left alone."""
-        views, before = self._views(selected, others), json.loads(sent)
-        now = {str(view._id): digest(content)[:8] for view, content in views.items()}
+        before, runs = json.loads(sent), self.workspace.runs()
+        stamp = digest([selected, others, {name: _stamp(run) for name, run in runs.items()}])
+        if before.get("stamp") == stamp:
+            return {self.sent: gr.skip()}
+        views = self._views(selected, others)
+        now = {str(view._id): digest(content)[:8] for view, content in views.items()} | {"stamp": stamp}
         changed = {view: content for view, content in views.items() if before.get(str(view._id)) != now[str(view._id)]}
         return changed | {self.sent: json.dumps(now)}
 
@@ -111,7 +156,7 @@ class RunsTab:
             cause = explain(error)
             if not isinstance(error, InputError):
                 cause = f"{name}: cannot be shown, since its files are damaged ({first_line(error)})."
-            shown |= dict.fromkeys((self.plot, self.outcome, self.log, self.plan), "")
+            shown |= dict.fromkeys((self.plot, self.outcome, self.log, self.plan, self.side_by_side), "")
             shown |= {button: gr.update(visible=False) for button in (self.stop, self.resume)}
             return shown | {self.progress: html().problem(cause)}
 
@@ -122,16 +167,31 @@ class RunsTab:
                 compared.append(follow(other))
             except Exception:
                 problems += str(html().problem(f"{other.path.name}: cannot be overlaid, since its files are damaged."))
-        status = state["status"]
+        status, figures = state["status"], {run.path.name: _listed(run) for run in (live.run, *others)}
+        report, mend = (self.workspace.shared_copy(live.run, name) for name in ("report.html", ROWS_TO_CHECK))
+        links = [path and download(path, self.workspace.root) for path in (report, mend)]
         return {
-            self.progress: html().progress(live.run.path.name, state),
-            self.plot: str(html().plot(Markup(loss_plot(overlay([live, *compared]))))) + problems,
-            self.outcome: html().outcome(state["result"]) if status == "done" else "",
+            self.progress: html().progress(live.run.path.name, state, links[0]),
+            self.plot: str(html().plots(step_plots(overlay([live, *compared])), state["samples"])) + problems,
+            self.side_by_side: html().side_by_side(figures) if others else "",
+            self.comparer: gr.update(visible=True if others else "hidden"),
+            self.outcome: html().outcome(state["result"], _rows_to_mend(mend), links[1]) if status == "done" else "",
             self.log: html().log(live.log(), live.printed() if status in ("crashed", "failed") else ""),
             self.plan: html().trained(state["plan"], (live.run.path / "recipe.yaml").read_text(errors="replace")),
             self.stop: gr.update(visible=status in ("running", "queued"), interactive=not live.run.stop_requested),
             self.resume: gr.update(visible=status in ("stopped", "failed", "crashed")),
         }
+
+    def _compare(self, progress: Progress, selected: str, others: list[str] | None) -> str:
+        names = dict.fromkeys([self.shown_run(selected), *(others or ())])
+        runs = [self.workspace.run(name) for name in names]
+        if unfinished := [run.path.name for run in runs if run.status != "done"]:
+            raise InputError(unfinished[0], "is not done yet.", "Only finished runs can be compared.")
+        try:
+            return str(html().comparison(call_apart("compare", progress, runs=[str(run.path) for run in runs])))
+        except InputError as error:
+            fix = "In a terminal, luthier compare can score them on a file of other rows."
+            raise InputError(cause=f"{error.place} {error.cause}".strip(), fix=fix) from None
 
     def _stop(self, selected: str) -> str:
         try:

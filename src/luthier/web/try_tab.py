@@ -15,6 +15,8 @@ from luthier.web.workspace import Workspace
 Exchange = dict[str, Any]
 """A message, each side's reply to it, and which replies were cut off."""
 SIDES = ("tuned", "base")
+SAY_IF_IT_WAITS = """() => document.querySelector('#conversation [data-replying]')
+  ? '<p class="note" role="status">Your message is sent when these replies have ended.</p>' : ''"""
 
 
 def _turns(exchanges: list[Exchange], side: str) -> list[Turn]:
@@ -48,7 +50,8 @@ class TryTab:
         replying = self.message.submit(
             self._reply, inputs, {*views, self.message}, trigger_mode="always_last", **QUIETLY
         )
-        fresh = [self.clear.click, self.run.change]
+        self.message.submit(None, None, self.problem, js=SAY_IF_IT_WAITS)
+        fresh = [self.clear.click, self.run.input]
         gr.on(fresh, lambda: ([], html().conversation([]), ""), None, views, cancels=[replying], **AS_TYPED)
 
     def _reply(self, typed: Update) -> Iterator[Update]:
@@ -60,7 +63,7 @@ class TryTab:
             folder = self.workspace.weights(typed[self.run])
             if not message.strip():
                 raise InputError(cause="The message is empty.", fix="Write one first.")
-            yield {self.conversation: html().conversation(exchanges), self.message: "", self.problem: ""}
+            yield {self.conversation: html().conversation(exchanges, True), self.message: "", self.problem: ""}
             for side in SIDES:
                 options |= {"base": side == "base", "max_new_tokens": int(typed[self.length])}
                 pieces = models.stream_reply(str(folder), folder.stat().st_mtime, _turns(exchanges, side), **options)
@@ -69,7 +72,7 @@ class TryTab:
                         exchange[side] = text or None
                         if is_cut and side not in exchange["cut"]:
                             exchange["cut"].append(side)
-                        yield {self.conversation: html().conversation(exchanges)}
+                        yield {self.conversation: html().conversation(exchanges, True)}
                 exchange[side] = exchange[side] or ""
         except Exception as error:
             shown = {self.conversation: html().conversation(exchanges[:-1]), self.message: message}

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -14,10 +14,12 @@ from pathlib import Path
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import data_suffix
+from luthier.data.readers.documents import DOCUMENTS
+from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.run import Run, find_runs, is_run
-from luthier.storage import CONFIGS, numbered, partial_path, publish
+from luthier.storage import CONFIGS, digest, numbered, partial_path, publish, read_json
 
 UPLOADS, EXPORTS = "uploads", "exports"
 MEGABYTE = 2**20
@@ -52,19 +54,22 @@ class Workspace:
     def name_of(self, path: str | os.PathLike[str]) -> str:
         return Path(path).relative_to(self.root).as_posix()
 
-    def _walk(self) -> Iterator[Path]:
+    def _walk(self, suffixes: Container[str] = READERS) -> Iterator[Path]:
         for folder, folders, files in islice(os.walk(self.root), MOST_FOLDERS):
             if Path(folder) != self.root and any(name in files for name in NOT_DATA):
                 folders.clear()
                 continue
             folders[:] = sorted(name for name in folders if name[0] != "." and name not in (EXPORTS, "node_modules"))
-            paths = (Path(folder, name) for name in sorted(files) if data_suffix(name) in READERS)
+            paths = (Path(folder, name) for name in sorted(files) if data_suffix(name) in suffixes)
             yield from filter(self.holds, paths)
 
     def files(self) -> tuple[list[str], list[str]]:
         """The data files and the prompt templates. Any others can still be typed in."""
         templates = {self.name_of(path): _is_template(path) for path in islice(self._walk(), MOST_LISTED)}
         return [name for name in templates if not templates[name]], [name for name in templates if templates[name]]
+
+    def documents(self) -> list[str]:
+        return [self.name_of(path) for path in islice(self._walk(DOCUMENTS), MOST_LISTED)]
 
     def runs(self) -> dict[str, Run]:
         """The runs by name, newest first."""
@@ -77,6 +82,13 @@ class Workspace:
             raise InputError(name, "is not a run in this workspace.")
         return Run.open(self.root / name)
 
+    def file(self, name: str | None, field: str) -> Path:
+        if not name:
+            raise InputError(field, "is empty.", "Drop a file above, or choose one.")
+        if not (self.holds(name) and (self.root / name).is_file()):
+            raise InputError(field, f"{name} is no file in the workspace.", "Drop it above, or choose another.")
+        return self.root / name
+
     def latest_weights(self, run: Run) -> Path | None:
         """Its output, or else its newest checkpoint, unless it is running and may remove that."""
         if run.output.is_dir():
@@ -87,6 +99,31 @@ class Workspace:
         if (folder := self.latest_weights(self.run(name))) is None:
             raise InputError(name, "has no weights to use yet.", "Let it finish, or stop it.")
         return folder
+
+    def model_of(self, start: str) -> str:
+        """The model that a run, checkpoint or adapter here stands on, or is."""
+        folder = self.root / start / ("output" if self.holds(start) and is_run(self.root / start) else "")
+        with suppress(OSError, ValueError, KeyError):
+            if self.holds(start):
+                return short_path(read_json(folder / "adapter_config.json")["base_model_name_or_path"])
+        return f"that of {start}"
+
+    def new_export(self, stem: str, endings: Sequence[str] = ("", ".zip", ".gguf", ".Modelfile")) -> Path:
+        """A path among the exports that is free with each of the endings."""
+        (folder := self.root / EXPORTS).mkdir(exist_ok=True)
+        names = numbered(stem.lstrip(".") or "run")
+        return folder / next(name for name in names if not any(os.path.lexists(folder / (name + x)) for x in endings))
+
+    def shared_copy(self, run: Run, name: str) -> Path | None:
+        """A copy of one of a run's files among the exports, which alone can be downloaded."""
+        source = run.path / name
+        if not (source.is_file() and self.holds(source)):
+            return None
+        copy = self.root / EXPORTS / "reports" / digest(self.name_of(run))[:8] / f"{run.path.name}-{name}"
+        if not copy.exists() or copy.stat().st_mtime_ns != source.stat().st_mtime_ns:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source, copy)
+        return copy
 
     def _keep(self, staging: Path, name: str) -> str:
         """Keep an upload, under a new name if its own is taken: a run may depend on the earlier file."""
@@ -110,19 +147,13 @@ class Workspace:
         staging = Path(shutil.copyfile(uploaded, self._staging()))
         return self._keep(staging, name if name[0].isalnum() and name not in CONFIGS else f"data-{name}")
 
-    def has_pasted(self, text: str) -> bool:
-        """Whether it is blank, or has been saved as a file."""
-        content, files = text.encode(errors="backslashreplace"), (self.root / UPLOADS).glob("pasted*")
-        alike = (path for path in files if path.is_file() and path.stat().st_size == len(content))
-        return not text.strip() or any(path.read_bytes() == content for path in alike)
-
     def add_pasted(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
-        if not text.strip():
-            raise InputError(cause="The box is empty.", fix="Paste some rows into it first.")
         if len(content) > self.upload_mb * MEGABYTE:
             cause = f"The text is over {self.upload_mb:,} MB."
-            raise InputError(cause=cause, fix="Put it in the workspace as a file instead.")
+            raise InputError(
+                cause=cause, fix="Put it in the workspace as a file instead.", key="data.separators.examples"
+            )
         staging = self._staging()
         staging.write_bytes(content)
         return self._keep(staging, "pasted.json" if _is_json(text.strip()) else "pasted.txt")

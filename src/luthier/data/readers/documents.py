@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from luthier.data.readers.data_file import DataFile
@@ -15,7 +16,14 @@ LARGEST_BYTES = 100_000_000
 HEADING, BREAK = "\ue000", "\ue001"
 """Private characters, which mark places in a page's text."""
 BLOCK_TAGS = ("p", "div", "li", "dt", "dd", "pre", "blockquote", "section", "article", "figcaption", "table", "br")
+HIDDEN_IN_MARKDOWN = re.compile(
+    r"\A---\n\w+:.*?\n---\n|(?<!`)<!--.*?-->|^<(script|style)\b.*?</\1>", re.DOTALL | re.MULTILINE
+)
 NOT_CONTENT = ("script", "style", "nav", "template", "noscript", "head", "svg")
+
+
+class NoRows(InputError):
+    """A document was given where rows are needed."""
 
 
 class Block(NamedTuple):
@@ -42,21 +50,25 @@ def _text(file: DataFile, encoding: str | None, tally: Tally) -> str:
     return text
 
 
-def _table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Each row with its columns' names, so that it can be read alone."""
-    header, *body = [[" ".join(cell.split()) for cell in row] for row in rows if row] or [[]]
-    if not body or any(len(row) != len(header) for row in body):
+def _table_lines(table: Any) -> list[str]:
+    """Where the columns have names, each row has them too, so that it can be read alone."""
+    cells = [row(["th", "td"], recursive=False) for row in table("tr")]
+    header, *body = [[" ".join(x.get_text().replace(BREAK, " ").split()) for x in row] for row in cells if row] or [[]]
+    has_names = bool(body) and all(cell.name == "th" for cell in cells[0])
+    if not has_names or any(len(row) != len(header) for row in body):
         return [" | ".join(row) for row in (header, *body)]
     pairs = (zip(header, row, strict=True) for row in body)
     return ["; ".join(f"{name}: {cell}" if name else cell for name, cell in row if cell) for row in pairs]
 
 
 def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[Block]:
-    page = require("bs4", "Reading HTML and Markdown", "documents").BeautifulSoup(
-        markup, "html.parser", from_encoding=encoding
-    )
+    purpose = "Reading HTML, Markdown and Word"
+    require("html5lib", purpose, "documents")  # It closes the tags that a page may leave open, as browsers do.
+    page = require("bs4", purpose, "documents").BeautifulSoup(markup, "html5lib", from_encoding=encoding)
     for tag in page(NOT_CONTENT):
         tag.extract()
+    for tag in page("sup"):
+        tag.insert_before("^")
     for tag in page(BLOCK_TAGS):
         tag.insert_before(BREAK)
         tag.insert_after(BREAK)
@@ -65,23 +77,25 @@ def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[B
     for tag in page(re.compile("^h[1-6]$")):
         tag.string = f"{BREAK}{HEADING}{tag.name[1]}{tag.get_text().replace(BREAK, ' ')}{BREAK}"
     for table in reversed(page("table")):
-        rows = [[cell.get_text().replace(BREAK, " ") for cell in row(["th", "td"])] for row in table("tr")]
-        if table.th and HEADING not in table.get_text():  # Other tables may only lay the page out.
-            table.string = BREAK.join([table.caption.get_text() if table.caption else "", *_table_lines(rows)])
-    for cell in page(["td", "th", "tr"]):
-        cell.insert_after(BREAK if cell.name == "tr" else " ")
+        if HEADING not in table.get_text():  # Otherwise it only lays the page out.
+            table.string = BREAK.join([table.caption.get_text() if table.caption else "", *_table_lines(table)])
+    for cell in page(["td", "th"]):
+        cell.insert_after(BREAK)
     for text in (" ".join(piece.split()) for piece in page.get_text().split(BREAK)):
         yield Block(text[2:].strip(), int(text[1])) if re.match(f"{HEADING}[1-6]", text) else Block(text)
 
 
 def _html(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
-    return _page_blocks(_content(file), encoding)
+    content = _content(file)
+    with suppress(UnicodeDecodeError):  # A page that names no encoding would be taken for Windows-1252.
+        return _page_blocks(content.decode("utf-8-sig"))
+    return _page_blocks(content, encoding)
 
 
 def _markdown(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
     # As HTML, a word such as <name> would vanish.
     parser = require("markdown_it", "Reading Markdown", "documents").MarkdownIt("js-default")
-    return _page_blocks(parser.render(_text(file, encoding, tally)))
+    return _page_blocks(parser.render(HIDDEN_IN_MARKDOWN.sub("", _text(file, encoding, tally))))
 
 
 def _plain(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
@@ -98,13 +112,9 @@ def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
 
 
 def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
-    document = require("docx", "Reading .docx", "documents").Document(io.BytesIO(_content(file)))
-    for part in document.iter_inner_content():
-        if hasattr(part, "rows"):
-            yield from map(Block, _table_lines([[cell.text for cell in row.cells] for row in part.rows]))
-        else:
-            heading: Any = re.fullmatch(r"Title|Heading (\d)", getattr(part.style, "name", None) or "")
-            yield Block(" ".join(part.text.split()), int(heading[1] or 1) if heading else 0)
+    mammoth = require("mammoth", "Reading .docx", "documents")
+    options = {"style_map": "p.Title => h1:fresh", "convert_image": lambda _: []}
+    return _page_blocks(mammoth.convert_to_html(io.BytesIO(_content(file)), **options).value)
 
 
 DocumentReader = Callable[[DataFile, str | None, Tally], Iterator[Block]]
@@ -127,6 +137,6 @@ def read_document(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]
             f"\nTo learn to answer questions about it, make rows first: {synthesize_command(file.name)}"
             "\nTo learn to write like it, train on its plain text: --format text"
         )
-        raise InputError(file.name, "is a document, and has no rows.", fix)
+        raise NoRows(file.name, "is a document, and has no rows.", fix)
     if blocks := blocks_of(file, settings.encoding, tally):
         yield Row(file.name, {"text": "\n\n".join(block.text for block in blocks)})

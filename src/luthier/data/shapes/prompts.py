@@ -10,9 +10,9 @@ from luthier.data.samples import Conversation, MarkedText, Prompt, Sample, as_me
 from luthier.data.shapes import columns, dialogue, names, options
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.leftovers import with_needed_prose
-from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json
 from luthier.data.shapes.templated import filled_prompt, variable_columns
-from luthier.data.shapes.turns import holds_turns
+from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.errors import InputError
 from luthier.sequences.group import Asked
 
@@ -116,6 +116,8 @@ def recognise_asked(evidence: Evidence) -> Shape:
     has_turns = not shape.trained.prompts or any(holds_turns(evidence.typical(each)) for each in shape.trained.prompts)
 
     def samples_of(fields: Fields, tally: Tally) -> list[Sample]:
+        if holds_turns(turns := embedded_json(fields.get("prompt"))) and speaker_role(turns[-1]) == "assistant":
+            raise BadRow("its prompt ends in an assistant's turn, and Luthier does not go on with a begun answer")
         try:
             return shape.convert(fields, tally)
         except (BadRow, Drop) as error:

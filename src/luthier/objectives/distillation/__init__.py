@@ -69,7 +69,8 @@ class Distillation(Supervised):
         if not (difference := first_difference(blueprint, student, corpus.used_tokens.tolist())):
             if blueprint.context and not blueprint.ropes and longest > blueprint.context:
                 cause = f"has only {blueprint.context:,} positions."
-                raise InputError(place, cause, "Lower --max-length to fit.", key="teacher.name")
+                fix = f"Lower --max-length{' and --max-new-tokens, which together have' if drawing else ''} to fit."
+                raise InputError(place, cause, fix, key="teacher.name")
             return planned
         cause = f"has other tokens than the student. {difference}"
         if prompting.style == "tokens" or None in (student.vocabulary.backend, blueprint.vocabulary.backend):

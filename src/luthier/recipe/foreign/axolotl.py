@@ -93,7 +93,7 @@ def _chores(config: Translation, training: dict[str, Any], held_out: list[Datase
         "patience": trainer_arguments.patience(config, "early_stopping_patience", chores["eval"]),
     }
     if project := config.text("wandb_project"):
-        chores["trackers"]["wandb"] = {"project": project}
+        chores["trackers"]["wandb"] = {"project": project, "name": config.text("wandb_name") or None}
     chores["trackers"]["tensorboard"] |= config.switch("use_tensorboard")
     return chores
 

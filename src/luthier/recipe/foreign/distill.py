@@ -15,7 +15,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     names = ("models", "dataset", "distillation", "training", "training_aux")
     models, dataset, loss, arguments, auxiliary = map(config.part, names)
     arguments.rules = trainer_keys.RULES
-    auxiliary.ignore("logging_steps_fraction")
+    logging = _share_of_run(auxiliary, "logging_steps_fraction")
     config.ignore("project_name")
     config.part("model_config").ignore("use_flash_attention")
     training = trainer_arguments.training(arguments, devices, num_train_epochs=auxiliary.number("num_train_epochs", 3))
@@ -23,8 +23,9 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     chores["eval"]["rows"] = dataset.number("eval_samples")
     for section, key in (("eval", "eval_steps_fraction"), ("checkpoints", "save_steps_fraction")):
         chores[section]["every"] = _share_of_run(auxiliary, key) or chores[section]["every"]
+    chores["trackers"]["every"] = logging or chores["trackers"]["every"]
     if chores["trackers"]["wandb"] is not None:
-        chores["trackers"]["wandb"] = {"project": config.take("project_name")}
+        chores["trackers"]["wandb"]["project"] = config.take("project_name")
     subsets = [
         {"path": corpus, "subset": each.required("name"), "split": each.take("split")}
         for each in dataset.items("subsets")

@@ -33,6 +33,10 @@ def _translator(keys: set[str]) -> Translator | None:
     return next((translator for marks, translator in FORMATS if marks & keys), None)
 
 
+def is_foreign(settings: dict[str, Any]) -> bool:
+    return _translator(set(settings)) is not None
+
+
 def _without_nulls(settings: Any) -> Any:
     if isinstance(settings, dict):
         return {key: _without_nulls(value) for key, value in settings.items() if value is not None}

@@ -51,7 +51,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
         "eval": {"data": dataset.take("testpath")},
         "method": "qlora" if config.switch("load_in_4bit") else "lora",
         "runtime": {"precision": precision},
-        "trackers": {"wandb": project and {"project": project}},
+        "trackers": {"wandb": project and {"project": project, "name": str(name)}},
         "stages": [_stage(stage, devices, defaults) for stage in config.items("stages")],
         "export": [
             {"to": "adapter", "out": f"{name}-lora"},

@@ -132,7 +132,8 @@ def schedule_of_chores(config: Translation, length: dict[str, Any], **defaults: 
         },
         "trackers": {
             "tensorboard": bool({"tensorboard", "all"} & set(reports)),
-            "wandb": {} if {"wandb", "all"} & set(reports) else None,
+            "wandb": {"name": config.text("run_name") or None} if {"wandb", "all"} & set(reports) else None,
+            "every": config.number("logging_steps") or None,
         },
     }
 

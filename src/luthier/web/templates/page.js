@@ -15,3 +15,31 @@ customElements.define("local-time", class extends HTMLElement {
 document.addEventListener("click", (event) => {
   if (event.target.closest('[data-tab-id="new"]')) history.replaceState(null, "", location.pathname);
 });
+
+// Gradio would refuse a large file with a toast that passes, so it is refused here first, beside its box.
+for (const kind of ["change", "drop"]) {
+  document.addEventListener(kind, (event) => {
+    const box = event.target.closest?.(".upload");
+    const files = event.dataTransfer?.files ?? event.target.files;
+    if (!box || !files?.length) return;
+    const megabytes = Number(box.className.match(/limit-(\d+)/)[1]);
+    const large = [...files].find((file) => file.size > megabytes * 2 ** 20);
+    if (box.nextElementSibling?.matches(".too-large")) box.nextElementSibling.remove();
+    if (!large) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+    const problem = Object.assign(document.createElement("p"), { className: "too-large", role: "alert" });
+    problem.textContent = `${large.name}: is over the limit of ${megabytes} MB. ` +
+      "Put it into the workspace and choose it below, or start luthier ui with a higher --upload-mb.";
+    box.after(problem);
+    if (kind === "change") event.target.value = "";
+  }, true);
+}
+
+document.addEventListener("click", async (event) => {
+  if (!event.target.matches("button.copy")) return;
+  const snippet = event.target.parentElement.nextElementSibling;
+  getSelection().selectAllChildren(snippet);  // Without HTTPS there is no clipboard, and this is left to copy.
+  await navigator.clipboard?.writeText(snippet.textContent);
+  if (navigator.clipboard) event.target.textContent = "Copied";
+});

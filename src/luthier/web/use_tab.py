@@ -1,0 +1,110 @@
+"""The Put to work tab: a file with predictions, and the server."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from luthier.data.rows import Tally
+from luthier.display import Progress
+from luthier.errors import InputError
+from luthier.prediction.answering import COLUMNS
+from luthier.prediction.writers import WRITERS, Table
+from luthier.storage import atomic_file
+from luthier.web import models
+from luthier.web.commands import call_apart
+from luthier.web.guard import download
+from luthier.web.jobs import Job
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel, upload_box
+from luthier.web.serving import ModelServer
+from luthier.web.workspace import Workspace
+
+ROWS_SHOWN = 10
+
+
+def _least_sure_first(answered: Path, out: Path, tally: Tally) -> list[dict[str, Any]]:
+    """Write the rows again in that order, those without an answer at the top."""
+    with answered.open("rb") as file:
+        rows = sorted(map(json.loads, file), key=lambda row: -1 if row["confidence"] is None else row["confidence"])
+    columns = [*dict.fromkeys(key for row in rows for key in row if key not in COLUMNS), *COLUMNS]
+    with atomic_file(out) as staging:
+        WRITERS[out.suffix](staging, Table(columns, lambda: iter(rows)), tally)
+    return rows
+
+
+class UseTab:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self.server = workspace, ModelServer()
+        self.run = gr.Dropdown([], value=None, label="Run to use", filterable=False, interactive=True)
+        with gr.Row():
+            with gr.Column(scale=3, min_width=320):
+                panel(
+                    html().section("Answer a file", "Every row comes back with its prediction, the least sure first.")
+                )
+                self.upload = upload_box("Rows to answer", workspace.upload_mb, "rows-upload")
+                self.problem = panel(elem_id="problem-rows")
+                with gr.Row():
+                    self.file = gr.Dropdown([], value=None, label="File to answer", allow_custom_value=True, scale=2)
+                    self.column = gr.Textbox(label="Its prompt column", placeholder="as in training")
+                self.predicting = Job("Predict", "predict")
+            with gr.Column(scale=2, min_width=320):
+                panel(html().section("Serve it", "OpenAI's API, for programs on the machine that Luthier runs on."))
+                self.port = gr.Textbox("8000", label="Port")
+                self.serving = Job("Start the server", "serve")
+                self.stop = gr.Button("Stop the server", variant="stop", size="lg", visible=False)
+
+    def connect(self, page: Any) -> None:
+        self.upload.upload(self._take, self.upload, {self.upload, self.file, self.problem}, **QUIETLY)
+        self.predicting.connect(page, [self.run, self.file, self.column], self._predict)
+        self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, ({self.stop}, self._state))
+        self.stop.click(self._stop, None, self.server_views, **AS_TYPED)
+
+    def list_files(self) -> Any:
+        return gr.update(choices=self.workspace.files()[0])
+
+    def _take(self, uploaded: str) -> Update:
+        try:
+            name = self.workspace.add_upload(Path(uploaded))
+        except (InputError, OSError) as error:
+            return {self.upload: None, self.problem: html().problem(explain(error))}
+        finally:
+            Path(uploaded).unlink()
+        return {self.upload: None, self.problem: "", self.file: self.list_files() | {"value": name}}
+
+    def _predict(self, progress: Progress, name: str, file: str | None, column: str | None) -> str:
+        weights, source = self.workspace.weights(name), self.workspace.file(file, "File to answer")
+        suffix = source.suffix.lower() if source.suffix.lower() in WRITERS else ".csv"
+        out = self.workspace.new_export(f"{Path(name).name}-{source.name.partition('.')[0]}-predictions", [suffix])
+        answered, out, tally = out.with_name(f".{out.name}.jsonl"), out.with_name(out.name + suffix), Tally()
+        answered.unlink(missing_ok=True)
+        models.release_memory()
+        arguments = {"target": str(weights), "data": str(source), "out": str(answered)}
+        try:
+            report = call_apart("predict", progress, **arguments, prompt=(column or "").strip() or None)
+        except InputError as error:
+            raise InputError(str(error).replace("--prompt", '"Its prompt column"')) from None
+        rows = _least_sure_first(answered, out, tally)[:ROWS_SHOWN]
+        answered.unlink()
+        return str(html().predicted(report, tally.messages(), rows, download(out, self.workspace.root)))
+
+    def _serve(self, progress: Progress, name: str, port: str | None) -> str:
+        run, weights, port = self.workspace.run(name), self.workspace.weights(name), (port or "").strip()
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError("Port", "should be a number from 1 to 65535.")
+        progress(f"Loading {name}…")
+        models.release_memory()
+        self.server.start(run.path if weights == run.output else weights, int(port))
+        return str(html().serving(name, self.server.snippets()))
+
+    def _state(self) -> Update:
+        if failure := self.server.failure():
+            self.serving.shown = html().problem(f"The server has ended. {failure}")
+        is_up = self.server.is_up
+        shown = {self.stop: gr.update(visible=is_up), self.serving.view: self.serving.shown}
+        return shown | {self.serving.button: gr.update(visible=not is_up, interactive=not self.serving.is_busy)}
+
+    def _stop(self) -> Update:
+        self.server.stop()
+        self.serving.shown = ""
+        return self.serving.look()
