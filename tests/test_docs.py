@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +56,15 @@ def test_the_audio_script_leaves_existing_pairs_alone():
     process = subprocess.run([sys.executable, ROOT / "examples/make_audio_pairs.py"], capture_output=True, text=True)
     assert (process.returncode, "exists already" in process.stderr) == (1, True)
     assert not any(Path("final_rvq_pairs").iterdir())
+
+
+def test_the_guides_commands_run(cli, tiny):
+    """On a tiny model, for two steps. Other tests run the server, and GGUF needs a real tokenizer."""
+    Path("examples").symlink_to(ROOT / "examples")
+    text = (ROOT / "docs/guides.md").read_text(encoding="utf-8")
+    commands = [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("luthier ")]
+    briefly = ["--model", tiny(max_position_embeddings=2048), "--steps", 2]
+    for command in (each for each in commands if "serve" not in each and "gguf" not in each):
+        status, _, message = cli(*command, *(briefly if command[0] == "train" else ()))
+        assert status == 0, (command, message)
+    assert len(list(Path("runs").iterdir())) == 7

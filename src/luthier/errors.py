@@ -3,7 +3,7 @@
 import errno
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral, Real
@@ -119,10 +119,25 @@ def require_at_least(least: float, **arguments: object) -> None:
             raise InputError(name, f"should be {name_of_kind} of at least {least:g}, but is {value!r:.40}.")
 
 
+def _install_command(extra: str) -> str:
+    """From where Luthier itself was installed. Its bare name would fetch a stranger's package from PyPI."""
+    import json
+    import shlex
+    from importlib import metadata
+
+    with suppress(metadata.PackageNotFoundError, ValueError, KeyError):
+        origin = json.loads(metadata.distribution("luthier").read_text("direct_url.json") or "")
+        if "dir_info" not in origin:
+            commit = origin.get("vcs_info", {}).get("commit_id")
+            address = f"git+{origin['url']}@{commit}" if commit else origin["url"]
+            return f"pip install {shlex.quote(f'luthier[{extra}] @ {address}')}"
+    return f"in the clone, pip install '.[{extra}]'"
+
+
 def require(module: str, purpose: str, extra: str) -> Any:
     """Import an optional dependency, or say how to install it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        fix = f"Install Luthier's '{extra}' extra; in a clone: pip install '.[{extra}]'"
+        fix = f"Install Luthier's '{extra}' extra: {_install_command(extra)}"
         raise InputError(cause=f"{purpose} needs {error.name}, which is not installed.", fix=fix) from None

@@ -1,6 +1,9 @@
 """The web page in real Chromium, served by the real command."""
 
+import csv
 import io
+import json
+import shlex
 import shutil
 import zipfile
 from datetime import UTC, datetime, timedelta
@@ -63,9 +66,9 @@ def pick(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
 
 
-def upload(page, name, text):
+def upload(page, name, text, box="#upload"):
     file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
-    page.locator("#upload input[type=file]").set_input_files(file)
+    page.locator(f"{box} input[type=file]").set_input_files(file)
 
 
 def first_screen_is_simple(page):
@@ -78,7 +81,7 @@ def hold_back_the_recalled_draft(page):
 
     def hold_once(route):
         data = route.request.post_data_json["data"]
-        if not held and len(data) == 1 and str(data[0]).startswith("# Any key"):
+        if not held and len(data) == 2 and str(data[0]).startswith("# Any key"):
             held.append(route)
         else:
             route.continue_()
@@ -107,11 +110,16 @@ def bad_input_is_explained_in_place(page):
     expect(page.locator("#preview pre mark").first).to_have_text(f"{HTML}<|im_end|>")
     expect(page.get_by_label("Prompt (detected)")).to_have_value("body")
     expect(page.locator("#estimate")).to_contain_text("GB")
+    assert page.locator("#form :is(input, textarea, select, button):visible").count() <= 8
+    choices_outlast_a_reload_and_a_second_upload(page)
     unfold(page, "More settings", "Batch and schedule", "Recipe as YAML")
     type_in(page, "Steps", "many")
     press(page, "Start")
     expect(page.locator("#problem-batch")).to_contain_text("Steps: should be a valid integer")
     expect(page.get_by_label("Steps", exact=True)).to_have_value("many")
+    upload(page, "my rows.csv", Path("workspace/uploads/my-rows.csv").read_text())
+    expect(page.locator("#upload input[type=file]")).to_be_attached()
+    expect(page.locator("#problem-batch")).to_contain_text("Steps: should be a valid integer")
 
 
 def yaml_and_fields_follow_each_other(page):
@@ -132,6 +140,45 @@ def shows_kathmandu_time(page):
     finish = page.locator("#progress local-time")
     there = datetime.fromtimestamp(int(finish.get_attribute("at")), UTC) + timedelta(hours=5, minutes=45)
     assert finish.evaluate("element => element.shadowRoot.textContent").endswith(f"{there:%H:%M}")
+
+
+def choices_outlast_a_reload_and_a_second_upload(page):
+    text = Path("workspace/uploads/my-rows.csv").read_text()
+    pick(page, "Template", "alpaca")
+    expect(page.locator("pre.command")).to_contain_text("--template alpaca")
+    page.reload()
+    upload(page, "my rows.csv", text + "1,what is more,red\n")
+    expect(page.locator("pre.command")).to_contain_text("my-rows-2.csv --model tiny --answer team --template alpaca")
+    expect(page.get_by_label("Answer column")).to_have_value("team")
+    expect(page.get_by_label("Template", exact=True)).to_have_value("alpaca")
+    upload(page, "huge.csv", "a" * (2**20 + 1))
+    expect(page.locator("#form .too-large")).to_contain_text("huge.csv: is over the limit of 1 MB")
+    upload(page, "other.csv", text)
+    expect(page.locator("pre.command")).to_have_text("luthier train uploads/other.csv --model tiny --answer team")
+    expect(page.get_by_label("Template", exact=True)).to_have_value("Model's own")
+    expect(page.locator(".too-large")).to_have_count(0)
+    type_in(page, "Data", "uploads/my-rows.csv")
+    expect(page.locator("pre.command")).to_contain_text("my-rows.csv")
+
+
+def an_overlay_is_kept_and_compared(page, run):
+    pick(page, "Overlay other runs", "unbroken")
+    expect(page.locator("#plot polyline")).to_have_count(2)
+    page.reload()
+    expect(page.locator("#side-by-side td:first-child")).to_have_text([run.path.name, "unbroken"])
+    page.locator("button.run", has_text="unbroken").click()
+    expect(page.locator("#side-by-side td:first-child")).to_have_text(["unbroken", run.path.name])
+    page.locator("#compare").click()
+    expect(page.locator("#compare-report")).to_contain_text("These rows do not tell")
+    page.locator(f"button.run[data-run='runs/{run.path.name}']").click()
+    expect(page.locator("#progress h2")).to_have_text(run.path.name)
+
+
+def the_report_is_one_click_away(page):
+    with page.expect_popup() as report:
+        page.get_by_role("link", name="Open the report").click()
+    expect(report.value.locator("body")).to_contain_text("Status: done")
+    report.value.close()
 
 
 def guards_hold(address, workspace):
@@ -188,8 +235,8 @@ def test_from_a_file_to_a_download(page, workspace, train):
         assert len(run.events("stopped")) == 1
         assert_same_weights(run.output, from_terminal.output)
         expect(page.locator("button.run", has_text="done")).to_have_count(3)
-        pick(page, "Overlay other runs", "unbroken")
-        expect(page.locator("#plot polyline")).to_have_count(2)
+        an_overlay_is_kept_and_compared(page, run)
+        the_report_is_one_click_away(page)
 
         page.get_by_role("tab", name="New run").click()
         expect(page.get_by_label("Data", exact=True)).to_have_value("uploads/my-rows.csv")
@@ -204,13 +251,108 @@ def test_from_a_file_to_a_download(page, workspace, train):
             luthier.chat(workspace / "tiny", HTML, max_new_tokens=16)[:8]
         )
 
+        page.get_by_role("tab", name="Runs").click()
+        page.locator("button.run", has_text="unbroken").click()
+        expect(page.locator("#progress h2")).to_have_text("unbroken")
+        page.get_by_role("tab", name="Try it").click()
         page.get_by_role("tab", name="Export").click()
+        pick(page, "Run to export", f"runs/{run.path.name}")
+        page.get_by_role("tab", name="Try it").click()
+        expect(page.get_by_label("Run", exact=True)).to_have_value(f"runs/{run.path.name}")
+        expect(page.locator("p.message")).to_have_text(HTML)
+        page.get_by_role("tab", name="Export").click()
+        page.get_by_label("Private repository").check()
+        page.locator("#export").click()
+        expect(page.locator("#export-report")).to_contain_text("Repository: is empty")
         expect(page.get_by_label("Run to export")).to_have_value(f"runs/{run.path.name}")
         page.get_by_label("Adapter alone").check()
         page.locator("#export").click()
+        expect(page.locator("#export-report")).to_contain_text("Exporting")
+        page.reload()
+        page.get_by_role("tab", name="Export").click()
+        expect(page.locator("#export-report")).to_contain_text("Exported")
         with page.expect_download() as download:
-            page.locator("a.download").click()
+            page.locator("#downloads a").click()
         zipfile.ZipFile(io.BytesIO(download.value.path().read_bytes())).extractall("downloaded")
     assert_same_weights(next(Path("downloaded").iterdir()), run.output)
     assert page.evaluate("window.ran") is None
     assert [url for url in page.asked if not url.removeprefix("blob:").startswith((address, "data:"))] == []
+
+
+def pasted_text_is_the_data_and_outlasts_a_reload(page):
+    rows = [{"prompt": f"what is {n}", "chosen": "blue sky", "rejected": "red"} for n in range(8)]
+    type_in(page, "Model", "tiny")
+    unfold(page, "Paste text instead")
+    page.get_by_label("Rows", exact=True).fill(json.dumps(rows[:7]))
+    page.wait_for_function("sessionStorage.getItem('luthier-pasted')")
+    page.reload()
+    expect(page.locator("#preview")).to_contain_text("7 read")
+    pick(page, "Learn from", "Better and worse answers (DPO)")
+    expect(page.locator("#preview")).to_contain_text("7 pairs")
+    page.get_by_label("Rows", exact=True).fill(json.dumps(rows))
+    press(page, "Start")
+    expect(page.locator("#plot h3")).to_have_text(["Preference accuracy", "Margin", "Loss"])
+    (run,) = (each for each in find_runs("workspace") if each.recipe.objective == "dpo")
+    assert run.events("plan")[0]["rows"] == 8
+
+
+def a_file_comes_back_least_sure_first(page, run):
+    texts = ["what is 3", HTML, "the sky is blue", "=1+1"]
+    upload(page, "new.csv", "id,prompt\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts)), "#rows-upload")
+    expect(page.get_by_label("File to answer")).to_have_value("uploads/new.csv")
+    page.locator("#predict").click()
+    with page.expect_download() as download:
+        page.locator("#predict-report a").click()
+    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig"))))
+    expected = sorted(enumerate(luthier.load(run).predict(texts)), key=lambda pair: pair[1]["confidence"])
+    assert [(int(row["id"]), row["prediction"]) for row in rows] == [(n, each["prediction"]) for n, each in expected]
+
+
+def the_server_answers_its_snippet_and_stops(page):
+    type_in(page, "Port", str(free_port()))
+    page.locator("#serve").click()
+    _, address, _, body = shlex.split(page.locator("#serve-report pre").first.inner_text())
+    assert httpx.post(address, content=body, trust_env=False, timeout=60).json()["model"] == "sorter"
+    press(page, "Stop the server")
+    expect(page.locator("#serve")).to_be_visible()
+    with pytest.raises(httpx.ConnectError):
+        httpx.post(address, content=body, trust_env=False)
+
+
+def rows_from_a_document_are_read_and_then_trained(page, workspace):
+    """A random model writes no row that is kept, so the one that it is taken to have written is put in its cache."""
+    page.get_by_role("tab", name="From documents").click()
+    upload(page, "notes.txt", "The shop sells rye bread and opens at 7 on every weekday.", "#documents-upload")
+    expect(page.get_by_role("tabpanel").get_by_text("uploads/notes.txt")).to_be_visible()
+    type_in(page, "Model that writes", "tiny")
+    page.locator("#synthesize").click()
+    expect(page.locator("#synthesize-report")).to_contain_text("no row that can be kept")
+    (journal,) = (workspace.parent / "cache").glob("answers/*/*.jsonl")
+    journal.write_text(
+        json.dumps([*json.loads(journal.read_text())[:2], f"Q: What is sold? {HTML}\nA: Rye bread.", True])
+    )
+    page.locator("#synthesize").click()
+    expect(page.locator("#made-rows b")).to_have_text(f"What is sold? {HTML}")
+    press(page, "Train on these rows")
+    expect(page.locator("#preview pre mark")).to_have_text(["Rye bread.<|im_end|>"])
+    expect(page.get_by_label("Learn from")).to_have_value("The answers (SFT)")
+
+
+def test_preferences_predictions_the_server_and_documents(page, workspace, train, monkeypatch):
+    monkeypatch.setenv("LUTHIER_CACHE", str(workspace.parent / "cache"))
+    run = train(steps=20, lr=0.01, eval_rows=12, out=workspace / "sorter")
+    train(objective="grpo", reward="regex:e", samples=4, max_new_tokens=6, steps=2, out=workspace / "sampled")
+    with served(workspace, port := free_port()):
+        page.goto(f"http://127.0.0.1:{port}")
+        pasted_text_is_the_data_and_outlasts_a_reload(page)
+        page.locator("button.run", has_text="sampled").click()
+        expect(page.locator("#plot h3")).to_have_text(["Reward", "Tokens in an answer", "The latest samples"])
+        page.locator("button.run", has_text="sorter").click()
+        expect(page.locator("#progress p").first).to_contain_text(run.result["verdict"]["reasons"][0])
+        expect(page.locator("#outcome h3")).to_contain_text(["Accuracy", "Confusions", "forgotten", "Rows to mend"])
+        expect(page.locator(".bars .track")).to_have_count(2 + len(run.result["baselines"]))
+        page.get_by_role("tab", name="Put to work").click()
+        a_file_comes_back_least_sure_first(page, run)
+        the_server_answers_its_snippet_and_stops(page)
+        rows_from_a_document_are_read_and_then_trained(page, workspace)
+    assert page.evaluate("window.ran") is None

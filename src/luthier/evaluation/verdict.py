@@ -87,4 +87,8 @@ def _winning_baseline(findings: Findings) -> Iterator[str]:
 
 def verdict(findings: Findings, caveats: Sequence[str]) -> Verdict:
     outcome, reason = _outcome(findings)
-    return {"outcome": outcome, "reasons": [reason, *_winning_baseline(findings), *caveats]}
+    said = f" {NEXT_STEPS['majority']}" if reason.endswith(NEXT_STEPS["majority"]) else ""
+    return {
+        "outcome": outcome,
+        "reasons": [reason, *(x.removesuffix(said) for x in _winning_baseline(findings)), *caveats],
+    }

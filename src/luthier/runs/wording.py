@@ -130,7 +130,7 @@ def evaluation_table(evaluation: EvaluationReport) -> Table:
 
 
 def label_lines(labels: LabelSummary) -> Lines:
-    baseline = f"always answering {labels['majority']} would score {labels['majority_baseline']:.1%}"
+    baseline = f"the commonest in these rows is {labels['majority']}, with {labels['majority_baseline']:.1%}"
     lines = [("Labels", f"{labels['count']:,}; {baseline}")]
     if "invalid" in labels:
         lines.append(("Invalid", f"{labels['invalid']:.1%} of the answers are not a label"))

@@ -54,7 +54,7 @@ class NewRunTab(NewRunLayout):
         edits = [self.yaml.blur, self.pasted.blur, self.use_pasted.click]
         for control in self.controls.values():
             edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.change]
-        panels = {self.preview, self.estimate, self.columns, self.measure, self.measured}
+        panels = {self.preview, self.estimate, self.measure, self.measured}
         latest = AS_TYPED | {"trigger_mode": "always_last"}
         settling = self._settle, self.inputs, self.inputs | {self.previewed}
         gr.on(edits, *settling, **latest)
@@ -175,7 +175,6 @@ class NewRunTab(NewRunLayout):
         data, names = recipe.data, column_names(recipe.data)
         fitting = objective_choices([*models.objectives_for(recipe), recipe.objective])
         offers: Update = {
-            self.columns: gr.update(visible=True),
             self.controls[form.OBJECTIVE.path]: gr.update(choices=fitting),
         }
         for field, chosen, found in zip((form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected, strict=True):

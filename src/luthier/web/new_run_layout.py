@@ -38,7 +38,7 @@ class NewRunLayout:
                 self._problem(START)
                 self._folded()
             with gr.Column(scale=3, min_width=320):
-                with gr.Row(visible="hidden", elem_id="columns") as self.columns:
+                with gr.Row(elem_id="columns"):
                     for field in form.SECTIONS["columns"]:
                         self._dropdown(field, [("Automatic", "")], typed=False, min_width=200)
                 self._problem("columns")

@@ -28,6 +28,12 @@ def look() -> dict[str, Any]:
             button_primary_background_fill_dark="*primary_700",
             button_primary_background_fill_hover_dark="*primary_600",
             color_accent="*primary_600",
+            **dict.fromkeys(
+                ("body_text_color_subdued", "block_title_text_color", "block_label_text_color"), "*neutral_600"
+            ),
+            body_text_color_subdued_dark="*neutral_300",
+            input_placeholder_color="*neutral_500",
+            input_placeholder_color_dark="*neutral_400",
         ),
         "css": (shared / "parts.css").read_text() + (own / "page.css").read_text(),
         "head": f"<script>{(own / 'page.js').read_text()}</script>",

@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     text: str
 
 
-def _glossary(fix: str) -> str:
+def glossary(fix: str) -> str:
     """What the form calls each flag in a piece of advice."""
     words, lines = {word.strip(".,:;") for word in fix.split()}, ""
     for path in (path for path in FIELDS if FLAGS.get(path) in words):
@@ -49,7 +49,7 @@ def locate(error: Exception) -> Problem:
     if not isinstance(error, InputError) or error.key is None:
         return Problem(START, explain(error))
     if (path := _field_of(error.key)) is None:
-        return Problem(RECIPE, explain(error) + _glossary(error.fix))
+        return Problem(RECIPE, explain(error) + glossary(error.fix))
     if isinstance(error, InvalidSetting):
         error = InputError(FIELDS[path].label, error.cause, error.fix, others=error.others)
-    return Problem(SECTION_OF[path], explain(error) + _glossary(error.fix))
+    return Problem(SECTION_OF[path], explain(error) + glossary(error.fix))

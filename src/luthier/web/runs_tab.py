@@ -3,7 +3,7 @@
 import csv
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from luthier.runs.lock import is_locked
 from luthier.runs.overview import overview
 from luthier.runs.plot import COLOURS, FIGURES, Curve, step_plots
 from luthier.runs.run import ROWS_TO_CHECK, Run
+from luthier.runs.verdict_wording import verdict_lines
 from luthier.storage import digest
 from luthier.web import models
 from luthier.web.commands import call_apart
@@ -24,6 +25,7 @@ from luthier.web.guard import download
 from luthier.web.jobs import Job
 from luthier.web.live import LiveRun, follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel
+from luthier.web.problems import glossary
 from luthier.web.workspace import Workspace
 
 SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
@@ -35,7 +37,7 @@ PICK_A_RUN = """element.addEventListener('click', (event) => {
 
 KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
 RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
-ROWS_TO_MEND = 10
+ROWS_OF_A_KIND = 5
 
 
 def overlay(runs: Sequence[LiveRun]) -> dict[str, list[Curve]]:
@@ -62,7 +64,8 @@ def _rows_to_mend(path: Path | None) -> list[list[str]]:
     if path is None:
         return []
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        return [row[:4] for row in islice(csv.reader(file), 1, ROWS_TO_MEND + 1)]
+        kinds = groupby(islice(csv.reader(file), 1, None), lambda row: row[0])
+        return [row[:4] for _, rows in kinds for row in islice(rows, ROWS_OF_A_KIND)]
 
 
 def _listed(run: Run) -> Mapping[str, object]:
@@ -79,7 +82,7 @@ class RunsTab:
         with gr.Row(elem_id="runs"):
             with gr.Column(scale=1, min_width=270):
                 self.list = panel(js_on_load=PICK_A_RUN, elem_id="run-list")
-            with gr.Column(scale=3, min_width=320, visible="hidden") as self.details:
+            with gr.Column(scale=3, min_width=320, elem_id="details"):
                 self.progress = panel(elem_id="progress")
                 with gr.Row(elem_classes="actions"):
                     self.stop = gr.Button("Stop", variant="stop", size="md", visible=False)
@@ -91,7 +94,7 @@ class RunsTab:
                     [], value=[], multiselect=True, max_choices=MOST_OVERLAID, label="Overlay other runs"
                 )
                 self.side_by_side = panel(elem_id="side-by-side")
-                with gr.Column(visible="hidden") as self.comparer:
+                with gr.Column(elem_id="comparer"):
                     self.comparing = Job("Compare them on the same rows", "compare")
                 with gr.Accordion("Log", open=False):
                     self.log = panel(elem_id="log")
@@ -113,8 +116,8 @@ class RunsTab:
             return gr.update(choices=names, value=[name for name in json.loads(stored) if name in names])
 
         looks = [self.timer.tick, self.selected.change, self.others.change, page.load]
-        views = {self.list, self.details, self.progress, self.plot, self.outcome, self.log, self.plan}
-        views |= {self.stop, self.resume, self.others, self.side_by_side, self.comparer, self.sent}
+        views = {self.list, self.progress, self.plot, self.outcome, self.log, self.plan}
+        views |= {self.stop, self.resume, self.others, self.side_by_side, self.sent}
         inputs = [self.selected, self.others, self.sent]
         gr.on(looks, self._look, inputs, views, trigger_mode="always_last", concurrency_limit=4, **AS_TYPED)
         self.list.click(pick, [self.selected, self.others], [self.selected, self.others, self.problem], **AS_TYPED)
@@ -144,7 +147,6 @@ class RunsTab:
         runs, name = self.workspace.runs(), self.shown_run(selected)
         shown: Update = {
             self.list: html().run_list({key: _listed(run) for key, run in runs.items()}, name),
-            self.details: gr.update(visible=True if name else "hidden"),
         }
         if name is None:
             return shown
@@ -171,10 +173,11 @@ class RunsTab:
         report, mend = (self.workspace.shared_copy(live.run, name) for name in ("report.html", ROWS_TO_CHECK))
         links = [path and download(path, self.workspace.root) for path in (report, mend)]
         return {
-            self.progress: html().progress(live.run.path.name, state, links[0]),
+            self.progress: html().progress(
+                live.run.path.name, state, links[0], glossary(" ".join(verdict_lines(state["result"])))
+            ),
             self.plot: str(html().plots(step_plots(overlay([live, *compared])), state["samples"])) + problems,
             self.side_by_side: html().side_by_side(figures) if others else "",
-            self.comparer: gr.update(visible=True if others else "hidden"),
             self.outcome: html().outcome(state["result"], _rows_to_mend(mend), links[1]) if status == "done" else "",
             self.log: html().log(live.log(), live.printed() if status in ("crashed", "failed") else ""),
             self.plan: html().trained(state["plan"], (live.run.path / "recipe.yaml").read_text(errors="replace")),

@@ -31,6 +31,8 @@ def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int
     with tempfile.TemporaryDirectory(prefix="luthier-ui-") as incoming, suppress(KeyboardInterrupt):
         os.environ["GRADIO_TEMP_DIR"] = incoming
         page = build_page(Workspace(root, upload_mb))
+        # Gradio looks for work a thousand times a second, and each look takes a core from a run's threads.
+        page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.05, 1.0
         page.launch(
             server_name=address,
             server_port=port,

@@ -1,0 +1,52 @@
+"""`luthier clean`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_weights
+
+import luthier
+from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.lock import locked
+from luthier.storage import cache_folder, cache_lock
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("LUTHIER_CACHE", str(tmp_path / "cache"))
+
+
+def steps_kept(run):
+    return [each.step for each in list_checkpoints(run.path)]
+
+
+def test_it_removes_only_when_asked_and_only_what_nothing_needs(train, crashed, cli, tmp_path):
+    done, parent, live = (train(save_every=2, out=f"runs/{name}") for name in ("done", "parent", "live"))
+    child = train(start_from=parent.path / "checkpoints/stage-1-step-2", out=tmp_path / "far" / "away" / "child")
+    broken = crashed(at={"event": "step", "step": 3}, save_every=2)
+    (paid := cache_folder("answers") / "paid").write_text("for")
+    before = {path: path.stat().st_size for path in Path().rglob("*") if path.is_file()}
+    with locked(live.path):
+        status, printed, _ = cli("clean")
+        assert (status, "clean --remove" in printed, "child stands on it" in printed) == (0, True, True)
+        assert all(path.exists() for path in before)
+        report = json.loads(cli("clean", "--remove", "--json")[1])
+    assert list(map(steps_kept, (done, parent, live, broken))) == [[], [2], [4, 2], [2]]
+    assert report["removable_bytes"] == sum(size for path, size in before.items() if not path.exists())
+    assert (paid.exists(), Path("cache/examples").exists(), child.status) == (True, False, "done")
+    assert_same_weights(luthier.resume(broken).output, done.output)
+
+
+def test_the_cache_stays_while_a_command_uses_it(train):
+    train()
+    with cache_lock():
+        (item,) = luthier.clean(remove=True)["items"]
+    assert ("is using" in item["kept"], Path(item["path"]).exists()) == (True, True)
+
+
+def test_a_run_of_the_first_edition_keeps_its_tokens_until_it_is_done(crashed):
+    run = crashed(at={"event": "step"}, set={"defaults": 1})
+    assert luthier.clean()["removable_bytes"] == 0
+    luthier.resume(run)
+    assert luthier.clean()["removable_bytes"] > 0
