@@ -269,6 +269,7 @@ def test_from_a_file_to_a_download(page, workspace, train):
         page.locator("#export").click()
         expect(page.locator("#export-report")).to_contain_text("Exporting")
         page.reload()
+        expect(page.locator("#progress h2")).to_be_visible()  # A reload returns to the run in the address.
         page.get_by_role("tab", name="Export").click()
         expect(page.locator("#export-report")).to_contain_text("Exported")
         with page.expect_download() as download:

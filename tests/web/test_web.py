@@ -191,7 +191,7 @@ def test_a_late_preview_keeps_what_start_refused(new_run):
     typed = typed_into(new_run, "{data: rows.csv, out: linked}")
     with pytest.raises(InputError, match="already holds"):
         new_run._start(typed)
-    assert "already holds" in next(new_run._preview(typed))[new_run.problems["Evaluation and saving"]]
+    assert "already holds" in next(new_run._preview(typed[new_run.yaml]))[new_run.problems["Evaluation and saving"]]
 
 
 def test_the_box_s_text_is_the_data_until_other_data_is_chosen(new_run):

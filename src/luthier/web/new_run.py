@@ -51,21 +51,22 @@ class NewRunTab(NewRunLayout):
 
     def connect(self, page: Any, show_run: Any) -> None:
         """Wire up the controls. `show_run` is a component that takes the name of a run that has been started."""
+        # Only the user's own edits count. Gradio applies a reply control by control, and `change` would fire in
+        # between, when those still to come look as if they had been edited.
         edits = [self.yaml.blur, self.pasted.blur, self.use_pasted.click]
         for control in self.controls.values():
-            edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.change]
+            edits += [control.blur, control.submit] if isinstance(control, gr.Textbox) else [control.input]
         panels = {self.preview, self.estimate, self.measure, self.measured}
         latest = AS_TYPED | {"trigger_mode": "always_last"}
-        settling = self._settle, self.inputs, self.inputs | {self.previewed}
-        gr.on(edits, *settling, **latest)
+        gr.on(edits, *self._settling, **latest)
         kept = [self.yaml, self.pasted]
         recalled = page.load(self._recalled, kept, {*kept, self.settled, self.paste_fold}, js=RECALL_DRAFT, **AS_TYPED)
-        recalled.then(*settling, **AS_TYPED)
+        self.settle_after(recalled)
         self.pasted.change(None, self.pasted, js=KEEP_PASTED)
-        self.previewed.change(self._preview, self.inputs, self.notices | panels | self._pickers(), **latest)
+        self.previewed.change(self._preview, self.previewed, self.notices | panels | self._pickers(), **latest)
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
         taken = {self.upload, self.upload_problem, self.data, self.controls[form.TEMPLATE.path]}
-        self.upload.upload(self._take_upload, self.upload, taken, **QUIETLY)
+        self.settle_after(self.upload.upload(self._take_upload, self.upload, taken, **QUIETLY))
         self.measure.click(self._measure, self.inputs, {self.measure, self.measured}, **AS_TYPED)
 
         def start(typed: Update) -> Iterator[Update]:
@@ -79,6 +80,14 @@ class NewRunTab(NewRunLayout):
         self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED).then(
             None, js=SCROLL_TO_PROBLEM
         )
+
+    @property
+    def _settling(self) -> tuple[Any, set[Any], set[Any]]:
+        return self._settle, self.inputs, self.inputs | {self.previewed, self.problems["paste"]}
+
+    def settle_after(self, event: Any) -> None:
+        """For an event that sets a field on the user's behalf."""
+        event.then(*self._settling, **AS_TYPED)
 
     def _recalled(self, text: str, pasted: str) -> Update:
         """The draft from before a reload. Every filled-in field counts as edited, so that it wins over that."""
@@ -142,8 +151,10 @@ class NewRunTab(NewRunLayout):
     def _settle(self, typed: Update) -> Update:
         try:
             draft, values = self._draft(typed), self._values(typed)
-        except InputError:  # The preview says what is wrong with it.
-            return {self.previewed: f"{typed[self.yaml]}\n"}
+        except InputError as error:
+            if (problem := locate(error)).section == "paste":
+                return {self.problems["paste"]: html().problem(problem.text)}
+            return {self.previewed: typed[self.yaml]}  # The preview says what is wrong with it.
         changed = {self.controls[path]: value for path, value in draft.values.items() if value != values[path]}
         for picker in self._pickers() & changed.keys():  # The preview then offers the other choices.
             value, is_objective = changed[picker], picker is self.controls[form.OBJECTIVE.path]
@@ -206,11 +217,11 @@ class NewRunTab(NewRunLayout):
             return self._show(locate(error))
         return self._show(None)
 
-    def _preview(self, typed: Update) -> Iterator[Update]:
+    def _preview(self, text: str) -> Iterator[Update]:
         cleared = {self.estimate: "", self.measured: "", self.measure: gr.update(visible=False)}
         recipe = None
         try:
-            recipe = self._allowed_recipe(self._draft(typed).settings)
+            recipe = self._allowed_recipe(form.settings_in(text))
             if not _has_data(recipe):
                 yield cleared | self._show(None) | {self.preview: html().welcome()}
                 return

@@ -108,7 +108,8 @@ class Page:
         page.load(self._arrive, None, self.new_run.listings | opened, **QUIETLY)
         self.started.change(self._open_run, self.started, opened, **QUIETLY)
         self.runs.selected.change(None, self.runs.selected, js=KEEP_IN_ADDRESS)
-        self.documents.train.click(self._train_on_made_rows, None, {self.new_run.data, self.tabs}, **QUIETLY)
+        chosen = self.documents.train.click(self._train_on_made_rows, None, {self.new_run.data, self.tabs}, **QUIETLY)
+        self.new_run.settle_after(chosen)
         self._connect_visits()
 
 
