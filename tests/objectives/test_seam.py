@@ -85,8 +85,12 @@ def test_two_ranks_give_the_result_of_one(options, shard, monkeypatch):
     assert two.result["after"]["loss"] == pytest.approx(one.result["after"]["loss"], rel=1e-3)
 
 
-def test_only_distillation_the_recipe_and_the_clients_name_a_teacher():
+def test_the_loop_the_model_and_the_verdict_know_of_no_teacher():
     source = Path(luthier.__file__).parent
     naming = [path for path in source.rglob("*.py") if re.search("teacher", path.read_text(), re.IGNORECASE)]
-    rooms = {path.parent.relative_to(source).as_posix() for path in naming}
-    assert rooms <= {"objectives/distillation", "recipe", "recipe/foreign", "cli", "web"}
+    rooms = ("objectives/distillation/", "recipe/", "synthesis/", "api/", "cli/", "web/")
+    others = {name for path in naming if not (name := path.relative_to(source).as_posix()).startswith(rooms)}
+    # Answers that a teacher writes are data, which is fetched and planned before any objective runs.
+    writing = {"generation/teaching.py", "training/unlabelled.py", "training/plan.py", "training/launch.py"}
+    in_words = {"training/compatibility.py", "data/corpus/stored.py", "data/readers/documents.py", "runs/cleaning.py"}
+    assert others <= {*writing, *in_words, "objectives/drawing.py"}

@@ -32,7 +32,7 @@ FLAG_VALUES = {
     "replay": 0.25,
     "objective": "dpo",
 }
-KIND_VALUES = {str: "word", int: 3, float: 3.0, bool: True}
+KIND_VALUES = {str: "word", int: 3, float: 3.0, bool: True, list[str]: ["exact"]}
 
 
 def _parameters(function):

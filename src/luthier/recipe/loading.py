@@ -124,7 +124,21 @@ def _with_edition(settings: dict[str, Any]) -> dict[str, Any]:
     edition = EDITIONS.get(settings["defaults"]) if isinstance(settings.get("defaults"), int) else None
     for path, value in edition.settings.items() if edition else ():
         defaults = keys.assign(defaults, path, value)
+    if edition is EDITIONS[1] and (teacher := _plain_teacher(settings)):
+        # Programs written for that release read these from the recipe, where later ones leave them to the plan.
+        usual = {"alpha": 0.5, "temperature": edition.teacher_temperature, "divergence": "forward"}
+        settings = settings | {"teacher": usual | teacher}
     return keys.merge(defaults, settings)
+
+
+def _plain_teacher(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """The teacher's settings, if it only scores the data's own answers, in every stage."""
+    holders = [settings, *(stages if isinstance(stages := settings.get("stages"), list) else ())]
+    for name in ("on_policy", "unlabelled", "answers"):
+        if any(holder[key] for holder, key in keys.slots(holders, f"teacher.{name}")):
+            return None
+    teacher = settings.get("teacher")
+    return {"name": teacher} if isinstance(teacher, str) else teacher if isinstance(teacher, dict) else None
 
 
 def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:

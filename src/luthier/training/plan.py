@@ -13,14 +13,12 @@ import psutil
 import torch
 
 from luthier.data.corpus.feed import Corpus
-from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.readers.data_file import data_suffix
 from luthier.data.readers.documents import DOCUMENTS, synthesize_command
 from luthier.data.shapes.detection import TO_LEARN_FROM_BOTH
-from luthier.data.shapes.shape import UnknownColumns
 from luthier.data.sources.files import with_hub_commits
-from luthier.display import Progress, gigabytes, short_path
+from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
 from luthier.evaluation.metrics import metric_named
 from luthier.generation.prompting import Prompting
@@ -33,8 +31,8 @@ from luthier.model.lengths import with_lengths
 from luthier.model.notices import architecture_notices
 from luthier.model.precision import resolve_runtime
 from luthier.objectives.objective import Objective, objective_of
-from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, TaughtSource, resolve
-from luthier.recipe.schema import Recipe, Teacher
+from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, resolve
+from luthier.recipe.schema import Recipe
 from luthier.recipe.searching import NOISE, require_searchable, require_timeable
 from luthier.recipe.stages import split_stages
 from luthier.runs.plans import HardwareSummary, PlanSummary
@@ -43,7 +41,7 @@ from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.training import compatibility
 from luthier.training.memory_advice import too_large
-from luthier.training.unlabelled import require_teachable, teacher_answers
+from luthier.training.unlabelled import lacks_answers, whole_corpus, with_answers
 from luthier.training.updates import learning_rates
 from luthier.weights.blueprint import Blueprint, read_blueprint
 
@@ -138,35 +136,6 @@ class Plan(DataPlan):
         return {**super().describe(rows), **self.hardware}
 
 
-def _with_teacher_answers(
-    asked: Recipe, data: ResolvedData, blueprint: Blueprint, progress: Progress, *, asks: bool
-) -> tuple[Teacher, list[str]]:
-    teacher = asked.teacher
-    assert teacher is not None
-    require_teachable(asked, teacher)
-    if teacher.answers:
-        return teacher, [f"The teacher's answers are those in teacher.answers, {short_path(teacher.answers)}."]
-    if not teacher.unlabelled:
-        return teacher, []
-    labelled = prepare_corpus(asked, data, blueprint.vocabulary, progress) if data.sources else None
-    path, notices = teacher_answers(asked, blueprint.vocabulary, labelled, progress, asks=asks)
-    return teacher.replace(answers=str(path)), notices
-
-
-def _corpus(
-    asked: Recipe, data: ResolvedData, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group]
-) -> Corpus:
-    if asked.teacher and asked.teacher.answers:
-        data = data.replace(sources=(*data.sources, TaughtSource(path=asked.teacher.answers)))
-    try:
-        return prepare_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
-    except UnknownColumns as error:
-        if not asked.teacher or asked.teacher.answers:
-            raise
-        fix = f"\n{error.fix}\nIf it holds only prompts, give it as --unlabelled FILE in place of DATA."
-        raise UnknownColumns(error.place, error.cause, fix, key=error.key) from None
-
-
 def _plan_stage(
     asked: Recipe, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group] = (), *, asks_teacher: bool
 ) -> DataPlan:
@@ -179,10 +148,9 @@ def _plan_stage(
     if (data.feedback or data.is_asked) and data.train_on == "all":
         cause = "does not go with feedback on answers."
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
-    if asked.teacher:
-        teacher, said = _with_teacher_answers(asked, data, blueprint, progress, asks=asks_teacher)
-        asked, notices = asked.replace(teacher=teacher), notices + said
-    corpus = _corpus(asked, data, blueprint, progress, kept_back)
+    asked, said = with_answers(asked, data, blueprint.vocabulary, progress, asks=asks_teacher)
+    notices += said
+    corpus = whole_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
     prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
@@ -298,7 +266,7 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
 
 
 def plan_training(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[Plan]:
-    if asks_teacher and any(x.teacher and x.teacher.unlabelled and not x.teacher.answers for x in split_stages(recipe)):
+    if asks_teacher and any(map(lacks_answers, split_stages(recipe))):
         plan_training(recipe, progress)  # All that can be refused is refused before the teacher is paid.
     device = find_device(recipe.runtime.device)
     if metric := split_stages(recipe)[-1].eval.metric:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.prompts import read_prompts
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation, Turn, as_messages
@@ -17,13 +18,15 @@ from luthier.evaluation.samples import split_at_answer, spread
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.generation.remote import Written
 from luthier.generation.teaching import Form, Writer
+from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Recipe, Source, Teacher
+from luthier.sequences.group import Group
 from luthier.storage import cache_folder, digest, write_atomically
 
 STAND_IN, KEY = "(the teacher's answer)", "teacher.unlabelled"
 
 
-def require_teachable(recipe: Recipe, teacher: Teacher) -> None:
+def _require_teachable(recipe: Recipe, teacher: Teacher) -> None:
     data = recipe.data
     obstacles = (
         (data.stream, "--stream"),
@@ -116,7 +119,7 @@ def _stored(prompts: Sequence[Conversation], answers: Sequence[str | None]) -> P
     return path
 
 
-def teacher_answers(
+def _teacher_answers(
     recipe: Recipe, vocabulary: Vocabulary, labelled: Corpus | None, progress: Progress, *, asks: bool
 ) -> tuple[Path, list[str]]:
     """The file, and notices. Unless it `asks`, answers of the labelled rows stand in, so that a plan costs nothing."""
@@ -153,3 +156,38 @@ def teacher_answers(
     if not (labelled or recipe.eval.data):
         said += " The held-out answers are its own too, so the verdict measures agreement with it."
     return _stored(prompts, answers), [said, *notices]
+
+
+def with_answers(
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, *, asks: bool
+) -> tuple[Recipe, list[str]]:
+    """The recipe with `teacher.answers` filled in where it has prompts to answer, and notices."""
+    if (teacher := recipe.teacher) is None:
+        return recipe, []
+    _require_teachable(recipe, teacher)
+    if teacher.answers:
+        return recipe, [f"The teacher's answers are those in teacher.answers, {short_path(teacher.answers)}."]
+    if not teacher.unlabelled:
+        return recipe, []
+    labelled = prepare_corpus(recipe, data, vocabulary, progress) if data.sources else None
+    path, notices = _teacher_answers(recipe, vocabulary, labelled, progress, asks=asks)
+    return recipe.replace(teacher=teacher.replace(answers=str(path))), notices
+
+
+def lacks_answers(recipe: Recipe) -> bool:
+    return bool(recipe.teacher and recipe.teacher.unlabelled and not recipe.teacher.answers)
+
+
+def whole_corpus(
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group]
+) -> Corpus:
+    """The recipe's own rows, and any that its teacher answered."""
+    if recipe.teacher and recipe.teacher.answers:
+        data = data.replace(sources=(*data.sources, TaughtSource(path=recipe.teacher.answers)))
+    try:
+        return prepare_corpus(recipe, data, vocabulary, progress, kept_back)
+    except UnknownColumns as error:
+        if not recipe.teacher or recipe.teacher.answers:
+            raise
+        fix = f"\n{error.fix}\nIf it holds only prompts, give it as --unlabelled FILE in place of DATA."
+        raise UnknownColumns(error.place, error.cause, fix, key=error.key) from None
