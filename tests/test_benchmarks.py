@@ -1,11 +1,11 @@
 import os
-import time
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from benchmark_sides import fails, signs, waits_for
 from helpers import shared
 
 from benchmarks import peers, turns
@@ -20,22 +20,6 @@ HERE = Path(__file__).parent
 def quick_turns(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(HERE), str(HERE.parent)]))
     monkeypatch.setattr(turns, "TURN_SECONDS", 0.05)
-
-
-def signs(book):
-    with Path(book).open("a") as file:
-        file.write("x")
-    return {"times": [time.time()]}
-
-
-def waits_for(book, signatures):
-    while not Path(book).exists() or len(Path(book).read_text()) < signatures:
-        time.sleep(0.01)
-    return {"times": [time.time()], "seen": len(Path(book).read_text())}
-
-
-def fails():
-    raise ValueError("no such peer")
 
 
 @pytest.mark.parametrize(("moment", "seconds"), [(9, 0), (10.5, 0.5), (12, 1), (14, 2), (99, 3)])

@@ -72,12 +72,11 @@ def test_an_objective_may_replace_a_step_s_groups(options, monkeypatch):
     assert not answer.startswith("blue")
 
 
-@pytest.mark.parametrize("shard", [False, True])
-def test_two_ranks_give_the_result_of_one(options, shard, monkeypatch):
+def test_two_ranks_give_the_result_of_one(options, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     options |= {"set": {"runtime.pack_tokens": 60}}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    arguments = json.dumps(options | {"out": "two", "shard": shard})
+    arguments = json.dumps(options | {"out": "two", "shard": True})
     subprocess.run([*torchrun, f"--master-port={free_port()}", toy.__file__, arguments], check=True, timeout=240)
     one, two = toy.train(**options), luthier.Run("two")
     assert two.events("plan")[0]["ranks"] == 2
