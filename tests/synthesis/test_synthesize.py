@@ -146,6 +146,7 @@ def test_rows_name_their_source_and_train_without_it(cli, inspect):
     (shown,) = inspect("rows.jsonl")["preview"]
     assert shown["trained"] == f"It opens at 7 on weekdays.{END}"
     assert "stone oven" not in shown["text"]
+    assert not [each for each in inspect("rows.jsonl")["warnings"] if "--prompt" in each]
 
 
 def test_it_goes_on_after_a_failure_and_overwrites_nothing():

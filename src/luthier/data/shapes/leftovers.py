@@ -98,6 +98,8 @@ def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | No
     values, name = evidence.values(column), names.plain_name(column)
     if name in READ_ELSEWHERE:
         return Use.NONE
+    if name == "source" and isinstance(evidence.typical(column), dict) and "model-written" in evidence.values("origin"):
+        return Use.NONE  # The passage behind a row from `synthesize`, which holds the answer.
     if typical_words(values) < 2:
         is_structure = names.has_word(column, names.STRUCTURE_WORDS) and not evidence.is_bookkeeping(column)
         return Use.REMARK if is_structure and values else Use.NONE
