@@ -15,7 +15,8 @@ from luthier.objectives.distillation import loss as distill
 from luthier.objectives.distillation import teacher as teaching
 from luthier.objectives.distillation.cache import TeacherCache
 from luthier.objectives.distillation.divergences import coarse_divergence, top_and_rest
-from luthier.recipe.resolved import ResolvedTeacher
+from luthier.recipe.loading import load_recipe
+from luthier.recipe.resolved import ResolvedTeacher, resolve, resolve_data
 from luthier.sequences.group import singly
 
 KINDS = ["forward", "reverse", "js"]
@@ -134,6 +135,12 @@ def test_a_teacher_s_edition_sets_its_defaults(inspect, tiny, data, on_policy):
     said = [inspect(data, teacher=tiny(), on_policy=on_policy, set={"defaults": each})["teacher"] for each in (1, 2)]
     assert [each[-1] for each in said] == ["1" if on_policy else "2", "1"]
     assert ("reverse KL" in said[1]) == on_policy
+
+
+def test_on_policy_gets_a_fifth_of_the_plain_rate_even_on_labels(tiny):
+    recipe = load_recipe({"data": "rows.csv", "teacher": {"name": str(tiny()), "on_policy": True}})
+    optimizer = resolve(recipe, resolve_data(recipe.data, 512), 576, 260, "labels").optimizer
+    assert (optimizer.lr, optimizer.lora_plus) == (2e-4, 1)
 
 
 def test_on_policy_loss_is_the_reverse_kl_on_the_student_s_own_answers(train, crashed, tiny, tmp_path, monkeypatch):

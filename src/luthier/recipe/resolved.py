@@ -128,6 +128,11 @@ def _batch_size(per_epoch: int | None, rules: Edition) -> int:
     return min(rules.batch_size, max(2, per_epoch // rules.fewest_steps_per_epoch))
 
 
+def _is_on_policy(recipe: Recipe) -> bool:
+    """At the supervised rates a student's own answers go astray, so it gets GRPO's."""
+    return bool(recipe.teacher and recipe.teacher.on_policy)
+
+
 def _lora_plus(recipe: Recipe, regimen: Regimen) -> float:
     """The default was found for one size of update. Whoever sets what changes that size gets plain LoRA."""
     if recipe.optimizer.lora_plus:
@@ -135,14 +140,14 @@ def _lora_plus(recipe: Recipe, regimen: Regimen) -> float:
     lora, usual = recipe.lora, Lora()
     is_rescaled = lora.alpha not in (None, 2 * lora.rank) or lora.rank > usual.rank or lora.rslora or lora.options
     is_plain = recipe.method == "full" or recipe.optimizer.lr is not None or is_rescaled or lora.loftq
-    return 1.0 if is_plain else regimen.lora_plus
+    return 1.0 if is_plain or _is_on_policy(recipe) else regimen.lora_plus
 
 
 def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimizer:
     lr, lora_plus = recipe.optimizer.lr, _lora_plus(recipe, regimen)
     if lr is None:
         share = 0.1 if recipe.method == "full" else regimen.lr_share if lora_plus > 1 else 1.0
-        if preferring := recipe.edition.preferences.get(recipe.objective):
+        if preferring := recipe.edition.preferences.get("grpo" if _is_on_policy(recipe) else recipe.objective):
             share *= preferring.lr_share
         lr = float(f"{share * min(1e-3, max(1e-4, recipe.edition.lr_times_width / width)):.2g}")
     return narrowed(recipe.optimizer, ResolvedOptimizer, lr=lr, lora_plus=lora_plus)
