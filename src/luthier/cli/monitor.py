@@ -1,8 +1,10 @@
 """A run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
 
 import math
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Self
 
@@ -95,3 +97,14 @@ class Monitor:
                 else:
                     scores += f", exact match {event['exact_match']:.1%}"
                 self._line(f"step {event['step']:,}: {scores}", always=True)
+
+
+@contextmanager
+def resumable(console: Console) -> Iterator[Monitor]:
+    """A monitor for a command that goes on where it stopped when it is repeated."""
+    try:
+        with Monitor(console) as monitor:
+            yield monitor
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -44,17 +43,13 @@ def predict(
     **options: Any,
 ) -> None:
     """Answer every row of a file. Repeat the command to go on after an interruption."""
-    from luthier.cli.monitor import Monitor
+    from luthier.cli.monitor import resumable
     from luthier.cli.printing import open_console, print_labelled, print_notes
 
     options |= {"max_new_tokens": max_new_tokens, "constrain": constrain}
     console = open_console(stderr=as_json)
-    try:
-        with Monitor(console) as monitor:
-            report = luthier.predict(target, data, out, set=overrides or (), on_event=monitor, **options)
-    except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
-        raise
+    with resumable(console) as monitor:
+        report = luthier.predict(target, data, out, set=overrides or (), on_event=monitor, **options)
     print_notes(console, report["warnings"])
     earlier = f", of which {report['resumed_at']:,} were answered earlier" if report["resumed_at"] else ""
     written = f"{short_path(out)}: {counted(report['rows'], 'row')}{earlier}, in {duration(report['seconds'])}"

@@ -1,6 +1,5 @@
 """The command `synthesize`."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -28,17 +27,13 @@ def synthesize(
     **options: Any,
 ) -> None:
     """Make questions and answers from documents. Repeat the command to go on after an interruption."""
-    from luthier.cli.monitor import Monitor
+    from luthier.cli.monitor import resumable
     from luthier.cli.printing import open_console, print_labelled, print_notes
 
     options |= {"questions": questions, "about": about, "limit": limit, "set": overrides or ()}
     console = open_console(stderr=as_json)
-    try:
-        with Monitor(console) as monitor:
-            report = luthier.synthesize(documents, teacher, out, on_event=monitor, **options)
-    except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
-        raise
+    with resumable(console) as monitor:
+        report = luthier.synthesize(documents, teacher, out, on_event=monitor, **options)
     print_notes(console, report["warnings"])
     earlier = f", of which {report['resumed_at']:,} were done earlier" if report["resumed_at"] else ""
     written = f"{counted(report['rows'], 'model-written row')}; {sum(report['dropped'].values()):,} dropped"

@@ -101,4 +101,11 @@ def as_messages(turns: Iterable[Turn]) -> list[dict[str, Any]]:
     ]
 
 
+def answered_row(prompt: Conversation, answer: str) -> dict[str, Any]:
+    """A row that trains only this answer: earlier ones are context, and not the model's own."""
+    earlier = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]
+    tools = {"tools": prompt.tools} if prompt.tools else {}
+    return {"messages": [*earlier, {"role": "assistant", "content": answer}], **tools}
+
+
 Sample = Conversation | MarkedText | Document | TokenRow | Feedback | Prompt

@@ -11,7 +11,7 @@ import numpy as np
 
 from luthier.data.corpus.prompts import read_prompts
 from luthier.data.rows import Tally
-from luthier.data.samples import Conversation, as_messages
+from luthier.data.samples import Conversation, answered_row
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.generation.jobs import Job, Sampling
@@ -23,10 +23,7 @@ from luthier.storage import digest
 
 
 def _row(prompt: Conversation, answer: str, cut_off: bool, key: str) -> dict[str, Any]:
-    # Earlier answers are context, not the model's own.
-    messages = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]
-    tools = {"tools": prompt.tools} if prompt.tools else {}
-    return {"id": key, "messages": [*messages, {"role": "assistant", "content": answer}], **tools, "cut_off": cut_off}
+    return {"id": key, **answered_row(prompt, answer), "cut_off": cut_off}
 
 
 def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:

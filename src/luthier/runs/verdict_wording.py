@@ -40,15 +40,11 @@ def metric_title(task: TaskScore) -> str:
 
 def score_text(task: TaskScore, score: float | None) -> str:
     """A user's own metric need not be a share."""
-    return (
-        "-"
-        if score is None
-        else f"{score:.1%}"
-        if task["metric"] in TITLES
-        else f"{score:.3g}"
-        if task["metric"] == "reward"
-        else f"{score:.4g}"
-    )
+    if score is None:
+        return "-"
+    if task["metric"] in TITLES:
+        return f"{score:.1%}"
+    return f"{score:.3g}" if task["metric"] == "reward" else f"{score:.4g}"
 
 
 def verdict_lines(result: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from luthier.data.corpus.feed import Corpus
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.data.corpus.prompts import read_prompts
 from luthier.data.rows import Tally
-from luthier.data.samples import Conversation, Turn, as_messages
+from luthier.data.samples import Conversation, Turn, answered_row
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, short_path
 from luthier.errors import InputError, blaming
@@ -109,12 +109,8 @@ def _usable(answers: Sequence[Written], labels: Sequence[str], tally: Tally) -> 
 
 def _stored(prompts: Sequence[Conversation], answers: Sequence[str | None]) -> Path:
     """Among the cached rows, which a run copies into itself."""
-    lines = []
-    for prompt, answer in zip(prompts, answers, strict=False):
-        earlier = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]
-        row = {"messages": [*earlier, {"role": "assistant", "content": answer}]}
-        if answer:
-            lines.append(json.dumps(row | ({"tools": prompt.tools} if prompt.tools else {}), ensure_ascii=False) + "\n")
+    rows = (answered_row(prompt, answer) for prompt, answer in zip(prompts, answers, strict=False) if answer)
+    lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
     write_atomically(path := cache_folder("rows") / f"model-written-{digest(lines)[:12]}.jsonl", "".join(lines))
     return path
 

@@ -16,8 +16,6 @@ from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.errors import InputError
 from luthier.sequences.group import Asked
 
-WITHOUT_PROMPTS = ("text", "tokens", "pairs")
-
 
 def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
     """The columns that training would have shown the model, and remarks on them."""
