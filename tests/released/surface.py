@@ -32,6 +32,8 @@ FLAG_VALUES = {
     "replay": 0.25,
     "objective": "dpo",
 }
+RUN_MEMBERS = ("events", "follow", "open", "output", "recipe", "result", "status", "stop", "wait")
+"""Those that the manual documents."""
 KIND_VALUES = {str: "word", int: 3, float: 3.0, bool: True, list[str]: ["exact"]}
 
 
@@ -55,9 +57,9 @@ def python_names():
         else:
             bases = [base for base in value.__mro__[1:] if base.__module__ == "builtins"]
             names[name] = {"bases": {base.__name__: True for base in bases}}
-    for name in ("__init__", "__fspath__", "open", "stop", "wait", "follow", "events"):
+    for name in ("__fspath__", "open", "stop", "wait", "follow", "events"):
         names[f"Run.{name}"] = _parameters(getattr(luthier.Run, name))
-    names["Run attributes"] = {name: True for name in dir(luthier.Run(".")) if not name.startswith("_")}
+    names["Run attributes"] = {name: True for name in RUN_MEMBERS if name in dir(luthier.Run)}
     return names
 
 
@@ -99,9 +101,9 @@ def recipe_keys():
     return dict.fromkeys(keys.fields(), True)
 
 
-def recipe_defaults():
+def recipe_defaults(**edition):
     """What a recipe of format 1 means by the settings that it leaves out."""
-    return load_recipe({"version": 1, "teacher": "name", "trackers": {"wandb": {}}}).model_dump(mode="json")
+    return load_recipe({"version": 1, **edition, "teacher": "name", "trackers": {"wandb": {}}}).model_dump(mode="json")
 
 
 def outline(value):
@@ -177,6 +179,29 @@ def behaviour(inputs):
     }
 
 
+def later_behaviour(inputs):
+    """The same for the commands and objectives that release 0.2 added."""
+    rows, brief = inputs / "rows.csv", ["--model", inputs / "base", "--steps", 2, "--eval-rows", 12]
+    rewarded = ["--objective", "grpo", "--reward", "length", "--samples", 2, "--max-new-tokens", 3]
+    calls = {
+        "train": ["train", rows, *brief, "--lr", 0.01, "--out", "first"],
+        "train again": ["train", rows, *brief, "--lr", 0.02, "--out", "second"],
+        "dpo": ["train", inputs / "pairs.jsonl", *brief, "--objective", "dpo", "--out", "dpo"],
+        "grpo": ["train", rows, *brief, *rewarded, "--out", "grpo"],
+        "eval": ["eval", "first"],
+        "compare": ["compare", "first", "second"],
+        "predict": ["predict", "first", rows, "--out", "predicted.jsonl"],
+        "export merged": ["export", "first", "--to", "merged", "--out", "merged"],
+        "clean": ["clean"],
+    }
+    printed = {name: json.loads(_run(*arguments, "--json")[1]) for name, arguments in calls.items()}
+    return {
+        "json": {name: outline(document) for name, document in printed.items()},
+        "predicted row": outline(json.loads(Path("predicted.jsonl").read_text().splitlines()[0])),
+        "steps": {name: outline(luthier.Run(name).events("step")[0]) for name in ("dpo", "grpo")},
+    }
+
+
 def _stopped_and_resumed(inputs):
     def stop(event):
         if event["event"] == "step":
@@ -205,4 +230,5 @@ def declarations():
         "options": option_meanings(),
         "recipe keys": recipe_keys(),
         "recipe defaults": recipe_defaults(),
+        "recipe defaults of edition 2": recipe_defaults(defaults=2),
     }

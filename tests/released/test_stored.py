@@ -1,6 +1,5 @@
-"""What release af594e7 stored opens, evaluates, exports, resumes and repeats. `freeze.py` made the files."""
+"""What release 0.1, commit af594e7, stored opens, evaluates, exports, resumes and repeats."""
 
-import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from freeze import FINISHED, ORIGIN, STOPPED
 from helpers import assert_same_weights, losses, plain_logits, plain_model, weights
+from laying import ROUNDING, assert_scores_as_released, lay_out
 from steps import example
 from transformers import AutoTokenizer
 
@@ -19,28 +18,15 @@ from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Regimen
 from luthier.recipe.schema import Lora, Optimizer, Recipe
 
 RELEASE = Path(__file__).parent / "af594e7"
-ROUNDING = 2e-4
-"""Another processor rounds otherwise, and Adam magnifies that. A step moves a weight by about 0.01."""
+STOPPED = ("stopped", "streamed", "misread")
+"""Each was trained twice: stopped at step 6, and to its end as NAME-unbroken."""
+FINISHED = ["lora", "qlora", "full", "continued", "tokens", "staged", "distilled"]
+FINISHED += [f"{name}-unbroken" for name in STOPPED]
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """The files as they would be had the release written them in this test's folder."""
-    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
-    for path in [*tmp_path.rglob("*.json*"), *tmp_path.rglob("*.yaml")]:
-        path.write_bytes(path.read_bytes().replace(bytes(ORIGIN), bytes(tmp_path)))
-    for path in tmp_path.rglob("checkpoint.json"):
-        manifest, config = json.loads(path.read_text()), path.with_name("adapter_config.json")
-        manifest["files"][config.name] = hashlib.sha256(config.read_bytes()).hexdigest()[:32]
-        path.write_text(json.dumps(manifest))
-    monkeypatch.setenv("LUTHIER_CACHE", str(tmp_path / "cache"))
-    return lambda name: luthier.Run.open(f"runs/{name}")
-
-
-def assert_scores_as_released(name):
-    then, now = json.loads((RELEASE / "scores.json").read_text())[name], luthier.evaluate(f"runs/{name}")
-    assert (now["examples"], now["loss"]) == (then["examples"], pytest.approx(then["loss"], rel=1e-3))
-    assert now["base"]["loss"] == pytest.approx(then["base"]["loss"], rel=1e-3)
+    return lay_out(RELEASE, tmp_path, monkeypatch)
 
 
 def test_the_files_stay_small():
@@ -57,7 +43,7 @@ def test_runs_are_listed_and_shown(stored, cli):
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_finished_run_scores_what_it_did(stored, name):
-    assert_scores_as_released(name)
+    assert_scores_as_released(RELEASE, name)
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -118,8 +104,12 @@ def change_defaults(monkeypatch):
     def change():
         regimens = dict.fromkeys(EDITIONS[1].regimens, Regimen(10, 1, 1, lora_plus=3, prompt_noise=0.4))
         rules = {"batch_size": 3, "regimens": regimens, "lr_times_width": 0.001, "steps_per_warmup_step": 2}
-        monkeypatch.setitem(EDITIONS, 3, replace(EDITIONS[LATEST_DEFAULTS], **rules, held_out_rows=2))
-        later = {"defaults": 3, "optimizer": Optimizer(schedule="cosine", weight_decay=0.1), "lora": Lora(rank=4)}
+        monkeypatch.setitem(EDITIONS, LATEST_DEFAULTS + 1, replace(EDITIONS[LATEST_DEFAULTS], **rules, held_out_rows=2))
+        later = {
+            "defaults": LATEST_DEFAULTS + 1,
+            "optimizer": Optimizer(schedule="cosine", weight_decay=0.1),
+            "lora": Lora(rank=4),
+        }
         for name, value in later.items():
             monkeypatch.setattr(Recipe.model_fields[name], "default", value)
         Recipe.model_rebuild(force=True)
@@ -141,7 +131,7 @@ def test_stored_recipes_repeat_their_runs_after_the_defaults_change(stored, chan
 
 def test_the_release_s_choice_of_columns_needs_no_cache(stored):
     shutil.rmtree("cache")
-    assert_scores_as_released("stopped-unbroken")
+    assert_scores_as_released(RELEASE, "stopped-unbroken")
     assert_repeats(stored("stopped-unbroken"))
     assert_same_weights(luthier.resume(stored("stopped")).output, stored("stopped-unbroken").output, ROUNDING)
 
@@ -154,7 +144,7 @@ def test_the_teacher_cache_is_used(stored, monkeypatch):
 def test_the_whole_folder_can_have_been_moved(tmp_path):
     shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("cache"))
     for name in ("lora", "continued", "staged"):
-        assert_scores_as_released(name)
+        assert_scores_as_released(RELEASE, name)
     assert luthier.evaluate("runs/staged/checkpoints/stage-2-step-4")["loss"] == pytest.approx(
         luthier.evaluate("runs/staged")["loss"], rel=1e-4
     )

@@ -8,7 +8,8 @@ import pytest
 import surface
 
 RELEASE = Path(__file__).parent / "af594e7"
-RELEASED = json.loads((RELEASE / "surface.json").read_text())
+SECOND_RELEASE = RELEASE.with_name("1f5a75e")
+RELEASED, RELEASED_SECOND = (json.loads((each / "surface.json").read_text()) for each in (RELEASE, SECOND_RELEASE))
 
 
 def differences(released, now, place=""):
@@ -29,19 +30,24 @@ def test_only_removals_and_changes_count():
     assert list(differences(released, now)) == ["/gone is gone", "/changed/0/type was 'text', and is 'number'"]
 
 
-def test_verbs_flags_and_recipe_keys():
+@pytest.mark.parametrize("released", [RELEASED, RELEASED_SECOND], ids=["0.1", "0.2"])
+def test_verbs_flags_and_recipe_keys(released):
     now = surface.declarations()
-    assert not list(differences(RELEASED["declarations"], now))
-    for name, parameters in RELEASED["declarations"]["commands"].items():
+    assert not list(differences(released["declarations"], now))
+    for name, parameters in released["declarations"]["commands"].items():
         added = [facts for spelling, facts in now["commands"][name].items() if spelling not in parameters]
         assert not any(facts["required"] for facts in added), name
-    for name, parameters in RELEASED["declarations"]["python"].items():
+    for name, parameters in released["declarations"]["python"].items():
         added = [facts for key, facts in now["python"][name].items() if key not in parameters and facts is not True]
         assert not any(facts["default"] == "required" for facts in added), name
 
 
 def test_json_keys_events_statuses_and_figures():
     assert not list(differences(RELEASED["behaviour"], surface.behaviour(RELEASE)))
+
+
+def test_json_keys_of_the_second_release():
+    assert not list(differences(RELEASED_SECOND["behaviour"], surface.later_behaviour(SECOND_RELEASE)))
 
 
 def test_routes(tmp_path):
