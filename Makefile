@@ -26,7 +26,6 @@ ollama: .tools/ollama
 
 # make benchmark MATHS=gsm8k.jsonl SHORT=banking77.csv
 benchmark: .venv/dev
-	$(PIP) --group benchmarks
 	$(BIN)/python -m benchmarks.training --maths $(MATHS) --short $(SHORT)
 
 .venv/base: pyproject.toml constraints.txt

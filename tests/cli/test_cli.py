@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import write_jsonl
-
-from luthier.weights import loading
+from transformers import PreTrainedModel
 
 
 def test_train_prints_the_plan_the_progress_and_the_result(cli, tiny, data):
@@ -32,6 +31,18 @@ def test_users_text_is_shown_as_text(cli, tiny):
     assert ":smile:" in out
 
 
+@pytest.fixture
+def no_weights(tiny, monkeypatch):
+    """Patched on Transformers' class, so that it holds whichever module of Luthier does the loading."""
+    tiny()
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))
+
+
+def test_the_guard_against_loading_can_fail(cli, tiny, data, no_weights):
+    with pytest.raises(pytest.fail.Exception, match="weights were loaded"):
+        cli("train", data, "--model", tiny())
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -52,8 +63,7 @@ def test_users_text_is_shown_as_text(cli, tiny):
         (["pairs.jsonl", "--config", "none.yaml"], "none.yaml: cannot be read"),
     ],
 )
-def test_bad_input_is_refused_before_weights_load(cli, tiny, data, monkeypatch, arguments, message):
-    monkeypatch.setattr(loading, "load_network", lambda *_: pytest.fail("weights were loaded"))
+def test_bad_input_is_refused_before_weights_load(cli, tiny, data, no_weights, arguments, message):
     Path("taken").mkdir()
     Path("taken/notes.txt").write_text("mine")
     Path("tickets.csv").write_text("id,body,team,priority\n1,My parcel is late,post,high\n")

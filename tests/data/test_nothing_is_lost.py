@@ -1,22 +1,23 @@
 """For generated rows and templates: all supplied text is trained, shown or reported, after the generation prompt.
 
-To try a folder of real templates too: CHAT_TEMPLATES=FOLDER pytest tests/test_nothing_is_lost.py -k real
+The template that is saved with a model gives that same prompt by itself. The real templates are those that TRL ships.
 """
 
-import os
 import re
 import shlex
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from jinja2 import TemplateError
 from tiny import make_tokenizer
 
 from luthier import InputError
+from luthier.data.chat import saved_template
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Encoder
 from luthier.data.corpus.parsing import Reading, parse
@@ -29,7 +30,11 @@ from luthier.recipe.schema import Data
 
 PIECE = re.compile(r"Piece\d+X")
 ENDINGS = st.sampled_from(["", " é音", ' "so"', "\nmore", " a\\b", " "])
-REAL_TEMPLATES = sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja")) if "CHAT_TEMPLATES" in os.environ else []
+REAL_TEMPLATES = [
+    path
+    for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
+    if not path.stem.endswith("_training")  # TRL's own variants of the makers' templates.
+]
 
 
 @st.composite
@@ -140,12 +145,15 @@ def check_conversation(row, vocabulary):
     is_plain = (
         "tools" not in row and "think" not in str(row) and "reasoning" not in str(row) and "system turn" not in said
     )
+    saved = saved_template.for_chat(vocabulary.chat, None)
     for index, message in enumerate(row["messages"]):
         if message["role"] != "assistant":
             continue
         prompt = vocabulary.chat.prompt(Conversation(conversation.turns[:index], conversation.tools))
         if is_plain:
             assert prompt == plain_prompt(row["messages"][:index], vocabulary.tokenizer)
+        sent = {"conversation": row["messages"][:index], "tools": row.get("tools"), "chat_template": saved}
+        assert vocabulary.tokenizer.apply_chat_template(**sent, add_generation_prompt=True, tokenize=False) == prompt
         answers = [answer for example in examples if (answer := trained_after(example, prompt))]
         assert answers, f"no example trains turn {index} after its generation prompt"
         assert set(PIECE.findall(answers[0])) <= set(PIECE.findall(str(message))), "only the answer is trained"
@@ -171,9 +179,11 @@ def test_real_templates(path):
     tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(controls))})
     vocabulary = Vocabulary(tokenizer, len(tokenizer))
 
-    @settings(phases=[Phase.generate])
+    @settings(phases=[Phase.generate], max_examples=15)
     @given(conversations())
     def check(row):
+        if path.stem == "gptoss":  # It refuses a turn that has text and reasoning beside a call, which is a bad row.
+            assume(not any(each["content"] and each.get("tool_calls") for each in row["messages"]))
         check_conversation(row, vocabulary)
 
     check()

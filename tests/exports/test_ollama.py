@@ -7,8 +7,10 @@ from pathlib import Path
 
 import httpx
 import pytest
+from data.test_nothing_is_lost import REAL_TEMPLATES
+from exports.test_gguf import gemma_tokenizer
 from helpers import ROOT, free_port, wait_for
-from tiny import CHATML
+from tiny import CHATML, make_model
 
 import luthier
 
@@ -52,7 +54,7 @@ def ollama(tmp_path_factory):
 
     def create(modelfile):
         subprocess.run([program, "create", "tuned", "-f", modelfile], env=environment, check=True, capture_output=True)
-        options = {"temperature": 0, "num_thread": 1, "num_predict": 200}
+        options = {"num_thread": 1, "num_predict": 200}
         return lambda **body: client.post(
             "/api/chat", json={"model": "tuned", "stream": False, "options": options, **body}
         ).json()
@@ -89,3 +91,26 @@ def test_a_model_trained_on_tools_calls_them_in_ollama(ollama, train, tiny):
     )
     (call,) = reply["message"]["tool_calls"]
     assert (call["function"]["name"], call["function"]["arguments"]) == ("weather", {"city": "sky", "days": 2})
+
+
+def test_ollama_answers_greedily_unless_it_is_told_otherwise(ollama, train):
+    chat = ollama(luthier.export(train(steps=1), "gguf", "tuned.gguf", quant="F32")["modelfile"])
+    assert len({chat(messages=TURNS[:1])["message"]["content"] for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v2"])
+def test_gemma_4_is_prompted_as_in_training_and_does_not_think(ollama, train, inspect, tmp_path, name):
+    tokenizer = gemma_tokenizer()
+    tokenizer.chat_template = next(path for path in REAL_TEMPLATES if path.stem == name).read_text()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|turn>", "<turn|>", "<|channel>", "<channel|>"]})
+    base = make_model(
+        tmp_path / "base", "gemma4_text", tokenizer=tokenizer, vocab_size=336, vocab_size_per_layer_input=336
+    )
+    options = {"model": base, "system": 'Say "red"'}
+    report = luthier.export(train(steps=1, **options), "gguf", "tuned.gguf", quant="F32")
+    (item,) = inspect([{"messages": [TURNS[0], TURNS[6]]}], **options)["preview"]
+    prompt = ollama(report["modelfile"])(messages=TURNS[:1], _debug_render_only=True)["_debug_info"][
+        "rendered_template"
+    ]
+    assert prompt.removeprefix("<bos>") == item["spans"][0]["text"].removeprefix(tokenizer.bos_token)
+    assert not [each for each in report["warnings"] if "Ollama" in each]

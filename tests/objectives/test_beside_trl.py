@@ -1,14 +1,14 @@
-"""Losses and updates beside TRL's, wherever the definitions agree. They need the `benchmarks` group."""
+"""Losses and updates beside TRL's, wherever the definitions agree."""
 
+import datasets
 import pytest
 import torch
+import trl
 from helpers import losses, plain_model
 from objectives.test_preferences import PLAIN_STEPS, rows
 from tiny import CHATML, make_model, make_tokenizer
 from transformers import AutoTokenizer
 
-trl = pytest.importorskip("trl")
-datasets = pytest.importorskip("datasets")
 PAIRS, RATE, STEPS = 6, 0.05, 3
 
 

@@ -153,14 +153,19 @@ def test_a_probe_that_runs_out_of_memory_is_not_remembered(train, monkeypatch, c
     assert "is off" not in notices(train())
 
 
-def test_the_probe_s_cache_follows_the_code(train, monkeypatch, cache):
+def test_the_probe_s_cache_follows_the_code_and_the_libraries(train, monkeypatch, cache):
     train(steps=1)
-    monkeypatch.setattr(luthier, "__version__", "9")
     train(steps=1)
     assert len(list(cache.glob("probes/*"))) == 1
-    monkeypatch.setattr(probe, "code_digest", lambda *_: "edited")
+    monkeypatch.setattr(probe.transformers, "__version__", "9")
     train(steps=1)
     assert len(list(cache.glob("probes/*"))) == 2
+    monkeypatch.setattr(probe.peft, "__version__", "9")
+    train(steps=1)
+    assert len(list(cache.glob("probes/*"))) == 3
+    monkeypatch.setattr(probe, "code_digest", lambda *_: "edited")
+    train(steps=1)
+    assert len(list(cache.glob("probes/*"))) == 4
 
 
 def test_the_probe_notices_a_mistake_in_the_loss_code(train, monkeypatch):

@@ -59,7 +59,7 @@ def build_recipe(
             raise InputError("data", cause, "Give one, and changes to it with `set`.")
         data, config = None, data
     sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
-    recipe = load_recipe(config, {**options, **sources}, overrides, consent=runs)
+    recipe = load_recipe(config, {**options, **sources}, overrides, "train" if runs else "plan")
     if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
         start = Path(recipe.model.start_from or recipe.model.name)
         if start.is_absolute() and not start.exists():
@@ -219,7 +219,7 @@ def resume(
         if opened.writes:
             lock = stack.enter_context(locked(opened.path))
             drop_unfinished_line(opened.events_path)
-        stored = load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set, opened.record.get("id") or True)
+        stored = load_recipe(opened.path / "recipe.yaml", {"devices": devices}, set, "train", opened.record.get("id"))
         recipe = with_moved_inputs(opened, stored)
         if not has_log:
             opened.notify("events.jsonl was missing, so the run's curves begin where it goes on.")

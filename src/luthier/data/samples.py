@@ -101,6 +101,17 @@ def as_messages(turns: Iterable[Turn]) -> list[dict[str, Any]]:
     ]
 
 
+def with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as OpenAI's API takes it."""
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
 def answered_row(prompt: Conversation, answer: str) -> dict[str, Any]:
     """A row that trains only this answer: earlier ones are context, and not the model's own."""
     earlier = [each | ({"weight": 0} if each["role"] == "assistant" else {}) for each in as_messages(prompt.turns)]

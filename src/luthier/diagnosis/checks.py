@@ -28,7 +28,7 @@ from luthier.training.step import Accumulator
 from luthier.training.updates import Updater
 
 LONGEST, STEPS, RATE, LEAST_FALL = 512, 8, 2e-3, 0.2
-NO_BITSANDBYTES = "it needs bitsandbytes: pip install 'luthier[quantization]'"
+NO_BITSANDBYTES = "it needs bitsandbytes, from the extra 'quantization'"
 
 
 def _outcome(name: str, objection: str | None) -> Finding:

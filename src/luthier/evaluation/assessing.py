@@ -15,7 +15,7 @@ from luthier.evaluation.linear import Features
 from luthier.evaluation.metrics import Metric, metric_named
 from luthier.evaluation.sitting import Sitting, general_prompts
 from luthier.evaluation.statistics import Difference, RowScores, interval, paired
-from luthier.evaluation.verdict import Findings, verdict
+from luthier.evaluation.verdict import Findings, Reason, verdict
 from luthier.generation.reading import fields_of
 from luthier.runs.results import Assessment, LabelScore, Retention, TaskScore
 from luthier.runs.verdict_wording import score_text
@@ -54,13 +54,12 @@ def retention(start: Sitting, tuned: Sitting) -> Retention | None:
     }
 
 
-def forgetting(kept: Retention | None, advice: str) -> list[str]:
+def forgetting(kept: Retention | None, advice: str) -> list[Reason]:
     if not kept or kept["score"] >= MOSTLY_FORGOTTEN:
         return []
     sample = kept["samples"][0]
-    return [
-        f"It has lost its general answers: to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}. {advice}"
-    ]
+    example = f": to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}"
+    return [Reason("forgetting", "It has lost its general answers", advice, example)]
 
 
 class Assessor:
@@ -125,17 +124,24 @@ class Assessor:
             details["right_name"] = float(np.mean(list(map(metrics.same_tools, answers, expected))))
         return details
 
-    def _caveats(self, task: TaskScore, after: RowScores, kept: Retention | None) -> list[str]:
+    def _caveats(self, task: TaskScore, after: RowScores, kept: Retention | None) -> list[Reason]:
         caveats, are_near = [], np.array(self.features.near_duplicates() if self.features else [], bool)
         task["near_duplicates"] = int(are_near.sum())
         if are_near.any():
             others = "" if are_near.all() else f"; the others score {score_text(task, after[~are_near].mean())}"
-            caveats.append(f"{are_near.sum():,} of the {len(after):,} rows nearly repeat a trained one{others}.")
+            caveats.append(
+                Reason(
+                    "near_duplicates",
+                    f"{are_near.sum():,} of the {len(after):,} rows nearly repeat a trained one{others}",
+                )
+            )
         if len(after) < self.exam.examples:
-            caveats.append(f"To bound the time, {len(after):,} of {self.exam.examples:,} rows were answered.")
+            caveats.append(
+                Reason("sampled", f"To bound the time, {len(after):,} of {self.exam.examples:,} rows were answered")
+            )
         return caveats + forgetting(kept, "If you need them, train with --replay 0.1.")
 
-    def assess(self, start: Sitting | None, tuned: Sitting, caveats: Sequence[str] = ()) -> Assessment:
+    def assess(self, start: Sitting | None, tuned: Sitting, caveats: Sequence[Reason] = ()) -> Assessment:
         """Without a `start` there is no verdict."""
         after, before = self.scores(tuned), self.scores(start) if start else None
         task: TaskScore = {
@@ -156,10 +162,14 @@ class Assessor:
             score = float(baselines[name].mean())
             assessment["baselines"].append({"name": name, "score": score, "lead": [lead.low, lead.high]})
         if self.metric is None and self.is_chosen:
-            caveats = [*caveats, "--metric has no effect, since these rows have no answers to generate."]
+            caveats = [
+                *caveats,
+                Reason("idle_metric", "--metric has no effect, since these rows have no answers to generate"),
+            ]
         caveats = [*caveats, *self._caveats(task, after, kept)]
         if start and start.places:
-            caveats.append(f"The starting model is so far behind that it was asked only {len(start.places)} rows.")
+            asked = f"The starting model is so far behind that it was asked only {len(start.places)} rows"
+            caveats.append(Reason("start_sampled", asked))
         if start is not None and before is not None:
             by_chance = self._by_chance(tuned)
             findings = Findings(

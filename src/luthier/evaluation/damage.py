@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from luthier.evaluation.exam import Exam
 from luthier.evaluation.sitting import Sitting
+from luthier.evaluation.verdict import Reason
 
 FEWEST_ROWS, MOST_ROWS, NEWLY = 3, 0.5, 0.3
 
@@ -36,15 +37,17 @@ def _commonest(answers: Sequence[str]) -> tuple[str, float]:
     return answer, count / len(answers)
 
 
-def damage(exam: Exam, start: Sitting, tuned: Sitting) -> str | None:
+def damage(exam: Exam, start: Sitting, tuned: Sitting) -> Reason | None:
     if len(questions := exam.questions) < FEWEST_ROWS:
         return None
     (answer, share), before = _commonest(tuned.answers), _shares(exam.only(start.places), start)
     for sign, rows in _shares(exam, tuned).items():
         if rows >= max(MOST_ROWS, before[sign] + NEWLY):
-            return f"{rows:.0%} of its answers {sign}" + (f", such as {answer!r:.50}." if answer else ".")
+            return Reason(
+                "broken", f"{rows:.0%} of its answers {sign}", example=f", such as {answer!r:.50}" if answer else ""
+            )
     due = _commonest([each.expected or str(each.number) for each in questions])[1]
     is_new = _commonest(start.answers)[1] < share or _commonest(start.answers)[0] != answer
     if share >= 0.95 and (share - due) * len(questions) >= FEWEST_ROWS and is_new:
-        return f"It gives one answer to {share:.0%} of the rows: {answer!r:.50}."
+        return Reason("one_answer", f"It gives one answer to {share:.0%} of the rows", example=f": {answer!r:.50}")
     return None

@@ -25,6 +25,7 @@ from luthier.evaluation.reward_eval import evaluate_rewards, marker_for
 from luthier.evaluation.run_answers import caveats_of, precedents_for
 from luthier.evaluation.samples import last_message, split_at_answer
 from luthier.evaluation.sitting import Examiner, Sitting
+from luthier.evaluation.verdict import Reason
 from luthier.generation.target import Target
 from luthier.model.lengths import with_lengths
 from luthier.model.root import Model
@@ -223,7 +224,7 @@ def _metric_of(target: Target, wishes: Wishes, warnings: list[str]) -> Metric | 
     return wishes._replace(metric=wishes.metric or (trained if trained in METRIC_NAMES else None)).chosen_metric()
 
 
-def _source_and_caveats(target: Target, data: Data) -> tuple[str, list[str]]:
+def _source_and_caveats(target: Target, data: Data) -> tuple[str, list[Reason]]:
     names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
     return names, caveats_of(split_stages(target.run.recipe)[-1].eval) if target.run and not data.sources else []
 
@@ -256,7 +257,7 @@ def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progre
 
 
 def _evaluate_answers(
-    target: Target, examples: Sequence[Example], wishes: Wishes, caveats: list[str], progress: Progress
+    target: Target, examples: Sequence[Example], wishes: Wishes, caveats: list[Reason], progress: Progress
 ) -> EvaluationReport:
     warnings, generation = list[str](), wishes.generation
     metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base

@@ -8,10 +8,10 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.preparing import read_held_out, with_sources
 from luthier.display import Progress, short_path
 from luthier.errors import InputError, first_line, require
+from luthier.evaluation import llama_cpp
 from luthier.evaluation.assessing import Assessor
 from luthier.evaluation.evaluating import Wishes
 from luthier.evaluation.exam import set_exam
-from luthier.evaluation.llama_cpp import gguf_answers, require_installed
 from luthier.generation.prompting import Prompting
 from luthier.recipe.resolved import resolve_data
 from luthier.recipe.schema import Data
@@ -28,7 +28,7 @@ def _vocabulary(file: Path) -> Vocabulary:
 
 
 def evaluate_gguf(file: Path, data: Data, wishes: Wishes, progress: Progress) -> dict[str, object]:
-    require_installed(str(file))
+    llama_cpp.require_installed(str(file))
     if not data.sources:
         raise InputError(short_path(file), "has no held-out rows of its own.", "Name a data file after it.")
     if wishes.generation and (wishes.generation.pattern or wishes.generation.save):
@@ -39,7 +39,8 @@ def evaluate_gguf(file: Path, data: Data, wishes: Wishes, progress: Progress) ->
         raise InputError(short_path(file), "can be scored only on prompts with answers.", "Evaluate its run instead.")
     prompting = Prompting.for_chat(vocabulary)
     exam = set_exam(examples_of(groups), [], prompting, vocabulary, wishes.extent)
-    sitting = gguf_answers(file, exam.questions, vocabulary.decode, prompting.stop_tokens, progress)
+    with llama_cpp.serving(file, exam.questions) as server:
+        sitting = llama_cpp.answers(server, exam.questions, vocabulary.decode, prompting.stop_tokens, progress)
     names = ", ".join(Path(source.path).name for source in data.sources)
     facts = {"examples": exam.examples, "data": names, "warnings": groups.stores.tally.messages()}
     return {**facts, **Assessor(exam, metric).assess(None, sitting)}

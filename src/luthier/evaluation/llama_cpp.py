@@ -15,12 +15,16 @@ from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
+from luthier.data.samples import with_arguments_as_text
 from luthier.display import Progress, short_path
 from luthier.errors import InputError, RunError, first_line
+from luthier.evaluation.chats import Chat
 from luthier.evaluation.exam import Question
 from luthier.evaluation.sitting import Sitting
 
 PROGRAM, SLOTS, SECONDS = "llama-server", 4, 600
+Server = Callable[..., Any]
+"""Takes a route and the fields of its body."""
 
 
 def is_installed() -> bool:
@@ -34,7 +38,8 @@ def require_installed(file: str) -> None:
 
 
 @contextmanager
-def _server(file: Path, longest: int) -> Iterator[Callable[..., Any]]:
+def serving(file: Path, questions: Sequence[Question]) -> Iterator[Server]:
+    longest = max(len(each.prompt) + each.limit for each in questions)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, key = free.getsockname()[1], secrets.token_hex()
 
@@ -45,6 +50,7 @@ def _server(file: Path, longest: int) -> Iterator[Callable[..., Any]]:
             return json.load(response)
 
     options = f"--host 127.0.0.1 --port {port} --parallel {SLOTS} --ctx-size {SLOTS * (longest + 256)} --no-warmup"
+    options += " --jinja"
     command, environment = (
         [PROGRAM, "--model", str(file.absolute()), *options.split()],
         os.environ | {"LLAMA_API_KEY": key},
@@ -61,37 +67,38 @@ def _server(file: Path, longest: int) -> Iterator[Callable[..., Any]]:
                 said = [line for line in log.read().decode(errors="replace").splitlines() if "error" in line.lower()]
                 raise RunError(f"{short_path(file)}: llama.cpp cannot load it ({(said or ['it has ended'])[0][:200]}).")
             yield ask
+        except OSError as error:
+            raise RunError(f"{short_path(file)}: llama.cpp did not answer ({first_line(error)}).") from None
         finally:
             process.kill()
 
 
-def gguf_answers(
-    file: Path,
+def answers(
+    ask: Server,
     questions: Sequence[Question],
     text_of: Callable[[list[int]], str],
     stops: Sequence[int],
-    progress: Progress,
+    progress: Progress = lambda _: None,
+    chats: Sequence[Chat | None] = (),
 ) -> Sitting:
-    """Greedy answers. The prompts go in as text, so that the file's own tokenizer is tried too."""
-    sitting = Sitting([], [])
-    with (
-        _server(file, max(len(each.prompt) + each.limit for each in questions)) as ask,
-        ThreadPoolExecutor(SLOTS) as pool,
-    ):
+    """Greedy answers, through the file's own tokenizer, and through its template where a question's chat is known."""
 
-        def answer(question: Question) -> list[int]:
+    def answer(question: Question, chat: Chat | None) -> list[int]:
+        if chat is None:
             prompt = ask("tokenize", content=text_of(question.prompt), parse_special=True)["tokens"]
-            settings = {"n_predict": question.limit, "temperature": 0, "return_tokens": True}
-            return list(ask("completion", prompt=prompt, **settings)["tokens"])
+        else:
+            tools = {"tools": chat.tools} if chat.tools else {}
+            prompt = ask("apply-template", messages=list(map(with_arguments_as_text, chat.messages)), **tools)["prompt"]
+        settings = {"n_predict": question.limit, "temperature": 0, "return_tokens": True}
+        return list(ask("completion", prompt=prompt, **settings)["tokens"])
 
-        try:
-            for tokens in pool.map(answer, questions):
-                end = next((at for at, token in enumerate(tokens) if token in stops), None)
-                sitting.answers.append(text_of(tokens[:end]).strip())
-                sitting.ended.append(end is not None)
-                progress(f"Answering with llama.cpp: {len(sitting.answers):,} of {len(questions):,}")
-        except OSError as error:
-            raise RunError(f"{short_path(file)}: llama.cpp did not answer ({first_line(error)}).") from None
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    sitting, pool = Sitting([], []), ThreadPoolExecutor(SLOTS)
+    try:
+        for tokens in pool.map(answer, questions, chats or [None] * len(questions)):
+            end = next((at for at, token in enumerate(tokens) if token in stops), None)
+            sitting.answers.append(text_of(tokens[:end]).strip())
+            sitting.ended.append(end is not None)
+            progress(f"Answering with llama.cpp: {len(sitting.answers):,} of {len(questions):,}")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     return sitting

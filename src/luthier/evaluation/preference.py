@@ -14,7 +14,7 @@ from luthier.evaluation.exam import Exam, Extent, Precedent, Question, precedent
 from luthier.evaluation.samples import last_message
 from luthier.evaluation.sitting import Sitting
 from luthier.evaluation.statistics import Difference, RowScores, paired
-from luthier.evaluation.verdict import Findings, verdict
+from luthier.evaluation.verdict import Findings, Reason, verdict
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.objectives.scoring import wilson_interval
 from luthier.runs.results import Assessment, TaskScore
@@ -94,18 +94,20 @@ def _chosen_loss(exam: Exam, sitting: Sitting) -> float:
     return float(np.average(np.array(sitting.losses)[good], weights=np.array(exam.lengths)[good]))
 
 
-def _side_effects(exam: Exam, start: Sitting, tuned: Sitting, task: TaskScore) -> Iterator[str]:
+def _side_effects(exam: Exam, start: Sitting, tuned: Sitting, task: TaskScore) -> Iterator[Reason]:
     before, after = (float(np.exp(-_chosen_loss(exam, each))) for each in (start, tuned))
     task["chosen_probability"] = [before, after]
     if after < before * np.exp(-COLLAPSE):
-        yield (
-            f"The chosen answers' own probability has collapsed, from {before:.1%} to {after:.1%} a token. Read its "
-            "answers, and try a lower --lr, a higher --beta or --set loss.supervised=0.2."
+        yield Reason(
+            "collapse",
+            f"The chosen answers' own probability has collapsed, from {before:.1%} to {after:.1%} a token",
+            "Read its answers, and try a lower --lr, a higher --beta or --set loss.supervised=0.2.",
         )
     if start.answers and tuned.answers:
         before, after = task["answer_characters"] = [float(np.mean(list(map(len, x.answers)))) for x in (start, tuned)]
         if after > MUCH_LONGER * before + 20:
-            yield f"Its answers have grown much longer, from {before:,.0f} to {after:,.0f} characters on average."
+            growth = f"from {before:,.0f} to {after:,.0f} characters on average"
+            yield Reason("longer_answers", f"Its answers have grown much longer, {growth}")
 
 
 def _gain_when_new(exam: Exam, after: RowScores, before: RowScores) -> Difference | None:
@@ -115,14 +117,16 @@ def _gain_when_new(exam: Exam, after: RowScores, before: RowScores) -> Differenc
     return paired(after[are_new], before[are_new]) if are_new.any() else Difference(0, 0, 0, rows=0)
 
 
-def _sampling_caveats(exam: Exam) -> Iterator[str]:
+def _sampling_caveats(exam: Exam) -> Iterator[Reason]:
     if trained := sum(exam.were_trained()):
-        yield f"It was trained on {trained:,} of the {len(exam.comparisons):,} chosen answers, so the score flatters."
+        share = f"{trained:,} of the {len(exam.comparisons):,} chosen answers"
+        yield Reason("trained_rows", f"It was trained on {share}, so the score flatters")
     if unmatched := exam.examples - 2 * len(exam.comparisons):
-        yield f"Each good answer is set against one bad one, which leaves {unmatched:,} of {exam.examples:,} unscored."
+        left = f"{unmatched:,} of {exam.examples:,}"
+        yield Reason("unmatched", f"Each good answer is set against one bad one, which leaves {left} unscored")
 
 
-def assess_preference(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Sequence[str] = ()) -> Assessment:
+def assess_preference(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Sequence[Reason] = ()) -> Assessment:
     """Nothing, if no good answer has a bad one to be set against. Without a `start` there is no verdict."""
     if not exam.comparisons:
         return {}

@@ -9,6 +9,7 @@ from luthier.evaluation.exam import Exam, Extent
 from luthier.evaluation.preference import NOTHING_TO_COMPARE, assess_preference, set_preference_exam
 from luthier.evaluation.run_answers import precedents_for
 from luthier.evaluation.sitting import Examiner, Sitting
+from luthier.evaluation.verdict import Reason
 from luthier.generation.target import Target
 from luthier.model.root import Model
 from luthier.model.work import packer_for
@@ -53,7 +54,13 @@ def sit_preference(
 
 
 def evaluate_feedback(
-    target: Target, groups: Sequence[Group], caveats: list[str], progress: Progress, *, with_base: bool, by_shift: bool
+    target: Target,
+    groups: Sequence[Group],
+    caveats: list[Reason],
+    progress: Progress,
+    *,
+    with_base: bool,
+    by_shift: bool,
 ) -> EvaluationReport:
     longest, vocabulary = max(map(len, examples_of(groups))), target.blueprint.vocabulary
     exam = set_preference_exam(

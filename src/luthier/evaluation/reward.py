@@ -12,7 +12,7 @@ from luthier.evaluation.exam import Exam, Precedent, Question
 from luthier.evaluation.samples import last_message
 from luthier.evaluation.sitting import GENERAL_TOKENS, Examiner, Sitting
 from luthier.evaluation.statistics import Difference, RowScores, interval, paired
-from luthier.evaluation.verdict import Findings, verdict
+from luthier.evaluation.verdict import Findings, Reason, verdict
 from luthier.generation.prompting import Prompting
 from luthier.objectives.grpo.held_out import Rewarded, row_of
 from luthier.rewards.checks import Answer
@@ -64,7 +64,7 @@ def rewards_of(sitting: Sitting) -> RowScores:
     return np.array(sitting.rewards, float)
 
 
-def assess_reward(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Sequence[str] = ()) -> Assessment:
+def assess_reward(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Sequence[Reason] = ()) -> Assessment:
     after, before = rewards_of(tuned), rewards_of(start or tuned)
     if not (count := ~np.isnan(after + before)).any():
         return {}
@@ -89,12 +89,13 @@ def assess_reward(exam: Exam, start: Sitting | None, tuned: Sitting, caveats: Se
         assessment["retention"] = kept
     caveats = [*forgetting(kept, "Try a lower --lr, or --beta 0.04."), *caveats]
     if not count.all():
-        caveats.append(f"{(~count).sum():,} of {len(count):,} rows got no reward, and are left out.")
+        caveats.append(
+            Reason("unrewarded", f"{(~count).sum():,} of {len(count):,} rows got no reward, and are left out")
+        )
     are_new, when_new = ~np.array(exam.were_trained(), bool)[count], None
     if not are_new.all():
-        caveats.append(
-            f"It was trained on {(~are_new).sum():,} of the {len(are_new):,} prompts, so the score flatters."
-        )
+        share = f"{(~are_new).sum():,} of the {len(are_new):,} prompts"
+        caveats.append(Reason("trained_rows", f"It was trained on {share}, so the score flatters"))
         when_new = paired(after[are_new], before[are_new]) if are_new.any() else Difference(0, 0, 0, rows=0)
     gain, broken = paired(after, before), damage(exam, start, tuned)
     findings = Findings(task, gain, Difference(0, 0, 0, 0), leads.get("majority"), when_new, leads, broken)

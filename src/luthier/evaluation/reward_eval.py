@@ -9,6 +9,7 @@ from luthier.evaluation.preference_eval import reference_of
 from luthier.evaluation.reward import assess_reward, set_reward_exam, sit_rewarded
 from luthier.evaluation.run_answers import precedents_for
 from luthier.evaluation.sitting import Examiner, Sitting
+from luthier.evaluation.verdict import Reason
 from luthier.generation.target import Target
 from luthier.model.root import Model
 from luthier.objectives.grpo.held_out import answer_and_mark, row_of
@@ -33,7 +34,13 @@ def marker_for(target: Target, named: Sequence[str], groups: Sequence[Group], mo
 
 
 def evaluate_rewards(
-    target: Target, groups: Sequence[Group], marker: Marker, caveats: list[str], progress: Progress, *, with_base: bool
+    target: Target,
+    groups: Sequence[Group],
+    marker: Marker,
+    caveats: list[Reason],
+    progress: Progress,
+    *,
+    with_base: bool,
 ) -> EvaluationReport:
     def sit(model: Model, name: str) -> tuple[ScoreSummary, Sitting]:
         progress(f"Answering with the {name}")

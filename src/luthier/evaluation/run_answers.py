@@ -12,6 +12,7 @@ from luthier.evaluation.metrics import metric_named
 from luthier.evaluation.preference import NOTHING_TO_COMPARE, assess_preference
 from luthier.evaluation.reward import assess_reward
 from luthier.evaluation.sitting import Sitting
+from luthier.evaluation.verdict import Reason
 from luthier.prediction.writers import WRITERS, Table
 from luthier.recipe.schema import Evaluation
 from luthier.runs.run import ROWS_TO_CHECK, Run
@@ -79,10 +80,11 @@ def _write_rows_to_check(run: Run, assessor: Assessor, tuned: Sitting) -> None:
             )
 
 
-def caveats_of(settings: Evaluation) -> list[str]:
+def caveats_of(settings: Evaluation) -> list[Reason]:
     """About a run's own held-out rows."""
     if settings.every and (settings.keep_best or settings.patience):
-        return ["These rows also chose the checkpoint, which flatters it a little. Score other rows with luthier eval."]
+        finding = "These rows also chose the checkpoint, which flatters it a little"
+        return [Reason("chose_checkpoint", finding, "Score other rows with luthier eval.")]
     return []
 
 
@@ -93,7 +95,7 @@ def assess_run(run: Run, settings: Evaluation) -> None:
     run.begin_phase("Comparing with baselines")
     caveats = caveats_of(settings)
     if exam.kind in ("preference", "reward") and len(run.recipe.stages) > 1:
-        caveats.append("The starting model is the one that the last stage began with.")
+        caveats.append(Reason("last_stage", "The starting model is the one that the last stage began with"))
     if exam.kind == "reward":
         run.update_record(assessment=assess_reward(exam, start, tuned, caveats))
         return
@@ -108,6 +110,7 @@ def assess_run(run: Run, settings: Evaluation) -> None:
     except InputError as error:  # The user's metric must not cost the run its verdict.
         run.notify(str(error))
         assessor = Assessor(exam)
-        assessment = assessor.assess(start, tuned, ["--metric failed, so this is the task's usual score.", *caveats])
+        failure = Reason("metric_failed", "--metric failed, so this is the task's usual score")
+        assessment = assessor.assess(start, tuned, [failure, *caveats])
     run.update_record(assessment=assessment)
     _write_rows_to_check(run, assessor, tuned)

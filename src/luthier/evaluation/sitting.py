@@ -9,7 +9,7 @@ import numpy as np
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.samples import Turn
 from luthier.display import Progress
-from luthier.evaluation.exam import Exam, Question
+from luthier.evaluation.exam import Exam, Precedent, Question
 from luthier.generation.engine import Engine
 from luthier.generation.frames import frame_of
 from luthier.generation.jobs import Job, Sampling
@@ -69,17 +69,21 @@ class Examiner:
 
     def _help(self, exam: Exam) -> str:
         """What a person would write before the message, to get the task done without training."""
+        escape = self.vocabulary.escape
         if exam.labels:
-            return f"Classify the message. Answer with one of these labels: {', '.join(exam.labels)}\n\nMessage: "
+            return (
+                f"Classify the message. Answer with one of these labels: {escape(', '.join(exam.labels))}\n\nMessage: "
+            )
         short = [each for each in exam.precedents if len(each.message + each.answer) <= LONGEST_SHOT]
-        shots = [short[at] for at in np.random.default_rng(0).permutation(len(short))[:SHOTS]]
+        shots = [Precedent(*map(escape, short[at])) for at in np.random.default_rng(0).permutation(len(short))[:SHOTS]]
         if self.prompting.style != "chat":
             return "".join(f"{each.message}\n{each.answer}\n\n" for each in shots)
         frame = frame_of(self.prompting, self.vocabulary)
         return "".join(each.message + frame.before_earlier_answer + each.answer + frame.after_answer for each in shots)
 
     def _helped(self, question: Question, help_text: str) -> list[int]:
-        before, message, after = self.vocabulary.decode(question.prompt).rpartition(question.message or "\0")
+        prompt, asked = self.vocabulary.decode_escaped(question.prompt), self.vocabulary.escape(question.message)
+        before, message, after = prompt.rpartition(asked or "\0")
         return self.vocabulary.encode(before + help_text + message + after) if message else question.prompt
 
     def prompted(self, exam: Exam) -> list[str]:

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, RunError, explain_os_error
+from luthier.exports.checking import with_answers_checked
 from luthier.exports.gguf.writing import export_gguf, require_convertible
 from luthier.exports.hub import export_to_hub, require_repository_name
-from luthier.exports.merged import copy_weights, export_merged
-from luthier.exports.same_answers import with_answers_checked
+from luthier.exports.merged import export_adapter, export_merged, require_plain_adapter
 from luthier.generation.target import Target
 from luthier.recipe.schema import BaseModelSpec, Export, Recipe
+from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.results import ExportReport
 from luthier.runs.run import Run
-from luthier.storage import atomic_folder, read_json, write_json
+from luthier.storage import atomic_folder, write_json
 from luthier.weights.blueprint import Blueprint
-from luthier.weights.origin import ADAPTER_CONFIG
 
 RUN = "{run}"
 
@@ -25,7 +25,7 @@ def _is_taken(path: Path) -> bool:
     return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
 
 
-def _check(settings: Export, blueprint: Blueprint) -> None:
+def _check(settings: Export, blueprint: Blueprint, *, is_adapter: bool) -> None:
     applies_to = {"dtype": ("merged", "hub"), "quant": ("gguf",), "merge": ("hub",), "public": ("hub",)}
     for option in settings.model_dump(exclude_defaults=True).keys() & applies_to.keys():
         if settings.to not in applies_to[option]:
@@ -35,20 +35,14 @@ def _check(settings: Export, blueprint: Blueprint) -> None:
     elif RUN not in settings.out and _is_taken(Path(settings.out).expanduser()):
         cause = "exists already, and an export overwrites nothing."
         raise InputError(short_path(settings.out), cause, "Pick a new name.")
+    if is_adapter and (settings.to == "adapter" or (settings.to == "hub" and not settings.merge)):
+        require_plain_adapter(blueprint)
     if settings.to == "gguf":
         require_convertible(blueprint, settings.quant)
 
 
-def _copy_adapter(target: Target, folder: Path) -> None:
-    """Copy an adapter, naming its base where that is now. The project may have been moved."""
-    copy_weights(target.folder, folder)
-    config, base = read_json(folder / ADAPTER_CONFIG), target.blueprint.spec.name
-    if config.get("base_model_name_or_path") != base:
-        write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": base})
-
-
 def export_target(target: Target, settings: Export) -> ExportReport:
-    _check(settings, target.blueprint)
+    _check(settings, target.blueprint, is_adapter=target.is_adapter)
     out, details = Path(settings.out).expanduser().absolute(), ExportReport()
     if settings.to == "hub":
         return {"to": "hub", **export_to_hub(target, settings)}
@@ -65,9 +59,9 @@ def export_target(target: Target, settings: Export) -> ExportReport:
                 if settings.to == "merged":
                     details = export_merged(target, folder, settings.dtype)
                 elif settings.to == "tokenizer":
-                    target.blueprint.vocabulary.save(folder)
+                    target.prompting.save_tokenizer(folder, target.blueprint.vocabulary)
                 elif target.is_adapter:
-                    _copy_adapter(target, folder)
+                    export_adapter(target, folder)
                 else:
                     raise InputError(
                         short_path(target.name),
@@ -80,13 +74,15 @@ def export_target(target: Target, settings: Export) -> ExportReport:
             f"{short_path(out)}: cannot be written. {explain_os_error(error)} Nothing was left there."
         ) from error
     report: ExportReport = {"to": settings.to, "out": str(out), **details}
-    return with_answers_checked(target, report) if settings.to in ("merged", "gguf") else report
+    if settings.to in ("tokenizer", "recipe"):
+        return report
+    return with_answers_checked(target, report, Path(report.get("file", out)))
 
 
 def check_planned_exports(recipe: Recipe, blueprint: Blueprint) -> tuple[Export, ...]:
     """Refuse before training what would fail after it. Returns the exports with absolute paths, for a resume."""
     for settings in recipe.export:
-        _check(settings, blueprint)
+        _check(settings, blueprint, is_adapter=split_stages(recipe)[-1].method != "full")
     return tuple(
         each if each.to == "hub" or RUN in each.out else each.replace(out=str(Path(each.out).expanduser().absolute()))
         for each in recipe.export

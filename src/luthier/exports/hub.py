@@ -10,11 +10,13 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from luthier.errors import InputError, RunError, first_line
-from luthier.exports.merged import copy_weights, export_merged
+from luthier.exports.checking import with_answers_checked
+from luthier.exports.merged import export_adapter, export_merged
 from luthier.generation.target import Target
+from luthier.recipe.addresses import remote_model
 from luthier.recipe.schema import Export
 from luthier.recipe.stages import split_stages
-from luthier.runs.results import ExportReport
+from luthier.runs.results import ExportReport, Verdict
 from luthier.runs.verdict_wording import HEADLINES, detail_lines, task_table
 from luthier.runs.wording import METHODS, OBJECTIVES, score_lines
 from luthier.storage import read_json, write_json
@@ -30,7 +32,20 @@ def require_repository_name(name: str) -> None:
 
 
 def _public_name(name: str) -> str:
+    """A model's or a file's name, without the folder or the address that it has here."""
+    if remote := remote_model(name):
+        return remote.name
     return Path(name).name if Path(name).is_absolute() else name
+
+
+def _findings(verdict: Verdict) -> list[str]:
+    if "findings" in verdict:
+        return [each["text"] for each in verdict["findings"]]
+    # Release 0.2 stored only the reasons. In these three, what follows the finding quotes an answer.
+    quoting = (
+        r"(It has lost its general answers|It gives one answer to \S+ of the rows|\S+ of its answers [a-z ]+)[:,] "
+    )
+    return [f"{found[1]}." if (found := re.match(quoting, each)) else each for each in verdict["reasons"]]
 
 
 def _cell(text: str) -> str:
@@ -82,8 +97,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
     assessment = record.get("assessment") if after else None
     if assessment:
         titles, rows = task_table(assessment)
-        # Reasons may quote a model's answer, and with it a row.
-        reasons = [each for each in assessment["verdict"]["reasons"] if not re.search("['\"]", each)]
+        reasons = _findings(assessment["verdict"])
         lines += ["", "## Verdict", "", " ".join([HEADLINES[assessment["verdict"]["outcome"]], *reasons])]
         lines += ["", f"| {' | '.join(titles)} |", "|---|---|", *(f"| {' | '.join(row)} |" for row in rows)]
         lines += [f"\n{label}: {text}." for label, text in detail_lines(assessment)]
@@ -138,9 +152,10 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
     with tempfile.TemporaryDirectory() as name:
         folder, details = Path(name), ExportReport()
         if is_adapter:
-            copy_weights(target.folder, folder)
+            export_adapter(target, folder)
         else:
             details = export_merged(target, folder, settings.dtype)
+        details = with_answers_checked(target, details, folder)
         _remove_paths(folder)
         (folder / "README.md").write_text(model_card(target, is_adapter), encoding="utf-8")
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
@@ -156,5 +171,5 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
                 f"The upload to {settings.out} failed ({first_line(error)}). Nothing here has changed. "
                 "Check the connection and that HF_TOKEN may write, then repeat the command."
             ) from error
-    warnings += details.get("warnings", [])
+    warnings = details.get("warnings", []) + warnings
     return {**details, "out": str(address), "commit": commit.oid, "private": not settings.public, "warnings": warnings}

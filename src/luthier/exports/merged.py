@@ -1,25 +1,42 @@
-"""A model with its adapter folded in, checked against the adapter."""
+"""A folder of weights for Transformers: an adapter, or a model with its adapter folded in."""
 
+import re
 import shutil
 from pathlib import Path
 
 import torch
 
-from luthier.errors import RunError
+from luthier.errors import InputError, RunError
 from luthier.generation.target import Target
 from luthier.hardware.devices import DTYPES
 from luthier.model.probe import SENTENCE
 from luthier.runs.checkpoints import TRAINING_FILES
 from luthier.runs.results import ExportReport
-from luthier.weights.blueprint import read_blueprint
+from luthier.storage import read_json, write_json
+from luthier.weights.blueprint import Blueprint, read_blueprint
 from luthier.weights.merging import load_mapped, mapped_logits, write_merged
+from luthier.weights.origin import ADAPTER_CONFIG
 
+ONLY_FOR_TRAINING = re.compile("drop|use_cache|output_router_logits|router_aux_loss_coef|router_jitter_noise")
+"""Keys of a model's config that change no answer."""
 LARGEST_DIFFERENCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.2}
 """Relative to the size of the logits. More than this is no longer rounding."""
 
 
-def copy_weights(source: Path, destination: Path) -> None:
-    shutil.copytree(source, destination, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"), dirs_exist_ok=True)
+def require_plain_adapter(blueprint: Blueprint) -> None:
+    """Refuse to ship an adapter that plain PEFT would load onto another model than it was trained on."""
+    if lost := [key for key in blueprint.spec.config if not ONLY_FOR_TRAINING.search(key)]:
+        cause = f"An adapter cannot carry model.config ({', '.join(lost)}), so it would answer otherwise in PEFT."
+        raise InputError(cause=cause, fix="Export it with --to merged, or to the Hub with --merge.", key="export.to")
+
+
+def export_adapter(target: Target, folder: Path) -> None:
+    """Copy an adapter, naming its base where that is now. The project may have been moved."""
+    shutil.copytree(target.folder, folder, ignore=shutil.ignore_patterns(*TRAINING_FILES, ".*"), dirs_exist_ok=True)
+    config, base = read_json(folder / ADAPTER_CONFIG), target.blueprint.spec.name
+    if config.get("base_model_name_or_path") != base:
+        write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": base})
+    target.prompting.save_for_other_tools(folder, target.blueprint.vocabulary)
 
 
 def _stored_dtype(target: Target) -> torch.dtype:
@@ -34,6 +51,7 @@ def export_merged(target: Target, folder: Path, dtype_name: str) -> ExportReport
     expected, rounds_inputs = mapped_logits(network, tokens), getattr(network, "is_loaded_in_8bit", False)
     left_out = write_merged(network, blueprint, folder, dtype)
     del network
+    target.prompting.save_for_other_tools(folder, blueprint.vocabulary)
     written = read_blueprint(type(blueprint.spec)(name=str(folder), trust_remote_code=blueprint.spec.trust_remote_code))
     logits = mapped_logits(load_mapped(written), tokens)
     relative = float((logits - expected).norm() / expected.norm())

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from luthier.data.chat import saved_template
 from luthier.data.chat.format import Tools
 from luthier.data.chat.prompt_template import PromptTemplate, load_template
 from luthier.data.chat.vocabulary import Vocabulary
@@ -15,9 +16,19 @@ from luthier.errors import InputError
 from luthier.generation.answer_kinds import AnswerKind, kind_of_answers
 from luthier.recipe.editions import Kind
 from luthier.recipe.schema import Recipe
-from luthier.storage import read_stored, write_json
+from luthier.storage import read_json, read_stored, write_json
 
 FILE_NAME, VERSION = "luthier.json", 1
+CHANGE_THE_ANSWER = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+)
+"""The base model's own ways to decode. The verdict is on greedy answers."""
 Style = Literal["chat", "template", "text", "tokens"]
 STYLES: dict[str, Style] = {
     "template": "template",
@@ -106,7 +117,29 @@ class Prompting:
         """As opposed to going on with a text or with token ids."""
         return self.style in ("chat", "template")
 
-    def save(self, folder: Path) -> None:
+    def chat_template(self, vocabulary: Vocabulary) -> saved_template.Templates:
+        """The template with which any other tool prompts the model as `text` does."""
+        if self.style == "chat":
+            return saved_template.for_chat(vocabulary.chat, self.system)
+        if self.template:
+            tokenizer, start = vocabulary.tokenizer, vocabulary.start_text
+            return saved_template.for_prompt_template(tokenizer, self.template, self.system, start)
+        own: saved_template.Templates = vocabulary.tokenizer.chat_template
+        return own
+
+    def save_tokenizer(self, folder: Path, vocabulary: Vocabulary) -> None:
+        vocabulary.with_chat_template(self.chat_template(vocabulary)).save(folder)
+
+    def save_for_other_tools(self, folder: Path, vocabulary: Vocabulary) -> None:
+        """Make the model in the folder prompt, decode and stop as it did for its verdict, wherever it is loaded."""
+        self.save_tokenizer(folder, vocabulary)
+        path = folder / "generation_config.json"
+        if path.is_file():
+            settings = {key: value for key, value in read_json(path).items() if key not in CHANGE_THE_ANSWER}
+            write_json(path, settings | {"do_sample": False})
+
+    def save(self, folder: Path, vocabulary: Vocabulary) -> None:
+        self.save_for_other_tools(folder, vocabulary)
         records = {"columns": self.columns._asdict(), "answers": self.answers and self.answers._asdict()}
         write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self), **records})
 
@@ -124,7 +157,7 @@ class Prompting:
         text = turns[-1].content
         if self.template:
             text = (f"{self.system}\n\n" if self.system else "") + self.template.fill(
-                {self.template.variables[0]: text}
+                {self.template.variables[0]: vocabulary.escape(text)}
             )
         return text
 

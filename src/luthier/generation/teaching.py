@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from luthier.data.samples import Conversation, as_messages
+from luthier.data.samples import Conversation, as_messages, with_arguments_as_text
 from luthier.display import Progress, counting, short_path
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
@@ -66,12 +66,7 @@ class _Request(NamedTuple):
 
 
 def _body(prompt: Conversation) -> dict[str, Any]:
-    messages = as_messages(prompt.turns)
-    for message in (each for each in messages if "tool_calls" in each):  # The API wants their arguments as text.
-        message["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-            for call in message["tool_calls"]
-        ]
+    messages = list(map(with_arguments_as_text, as_messages(prompt.turns)))
     return {"messages": messages, **({"tools": prompt.tools} if prompt.tools else {})}
 
 

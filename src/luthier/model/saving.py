@@ -68,7 +68,6 @@ def save_model(model: Model, folder: Path, stop_tokens: Sequence[int], quantizat
     except SafetensorError as error:
         raise OSError(str(error)) from None
     if model.world.leads:
-        model.blueprint.vocabulary.save(folder)
         copy_companions(model.blueprint, folder, model.transformer.config)
         generation = deepcopy(model.transformer.generation_config)
         own_stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]

@@ -106,7 +106,9 @@ class Questioner:
         self.prompt_columns = list(sources.values()) or ["variables"]
 
         def read(fields: Fields, tally: Tally) -> list[int]:
-            text = (f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally)
+            text = (f"{system}\n\n" if system else "") + filled_prompt(
+                template, sources, fields, self.vocabulary, tally
+            )
             return list(self.vocabulary.with_start(self.vocabulary.encode(text)).tolist())
 
         return read

@@ -26,10 +26,18 @@ class Fact(Enum):
 
 
 @dataclass(frozen=True)
-class RunsCode:
-    """With the values that `when` accepts, a setting can run code from elsewhere. The web page refuses those."""
+class NeedsConsent:
+    """With the values that `when` accepts, a setting does what a recipe from elsewhere must not do unasked.
 
+    `when` is given each item of a list or a mapping by itself. See `consent.py`.
+    """
+
+    does: str
+    """It follows the key in a sentence, and {} stands for the value."""
     when: Callable[[Any], bool] = bool
+    only_in_training: bool = False
+    """`inspect` does not act on it."""
 
 
-PASSED_ON = RunsCode(lambda options: any(map(NAMES_CODE.search, options)))
+PASSED_ON = NeedsConsent("can load code through {}", lambda option: any(map(NAMES_CODE.search, option)))
+REMOTE_CODE = NeedsConsent("runs the Python files that come with the model")

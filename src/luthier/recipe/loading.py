@@ -156,11 +156,12 @@ def load_recipe(
     config: Config = None,
     options: Mapping[str, Any] | None = None,
     overrides: Overrides = (),
-    consent: bool | str = False,
+    purpose: Literal["read", "plan", "train"] = "read",
+    run_id: str | None = None,
 ) -> Recipe:
     """Merge and validate the layers. `options` holds `data` and `TRAIN_OPTIONS`, where `None` sets nothing.
 
-    A recipe that is about to run needs `consent` for what a file alone names. For a resumed one, it is the run's id.
+    Unless it is only to be read, a file needs consent for its risky settings. A resumed run has that under its id.
     """
     options = options or {}
     assignments = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
@@ -192,7 +193,7 @@ def load_recipe(
     except SecretInAddress as error:
         raise error.explained() from None
     split_stages(recipe, origin)
-    if consent and isinstance(config, str | os.PathLike):
-        given = [*options.values(), *(value for _, value in assignments)]
-        require_consent(recipe, origin, given, None if consent is True else consent)
+    if purpose != "read" and isinstance(config, str | os.PathLike):
+        typed = [(path, _as_in_a_file(value)) for path, value in (*flags.items(), *assignments)]
+        require_consent(recipe, origin, typed, run_id, trains=purpose == "train")
     return recipe

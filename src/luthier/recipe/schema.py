@@ -10,7 +10,7 @@ from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.recipe.addresses import remote_model, without_secrets
 from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
-from luthier.recipe.facts import PASSED_ON, Fact, RunsCode
+from luthier.recipe.facts import PASSED_ON, REMOTE_CODE, Fact, NeedsConsent
 
 RECIPE_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -88,6 +88,15 @@ def reaches_out(given: str | None) -> bool:
     """Whether a metric or a reward is a Python file, or a judge that is sent rows and a key."""
     name, _, argument = (given or "exact").partition(":")
     return remote_model(argument) is not None if name == "judge" else name not in (*METRIC_NAMES, *REWARD_NAMES)
+
+
+def _is_remote_judge(given: str | None) -> bool:
+    return bool(given and given.startswith("judge:")) and reaches_out(given)
+
+
+ASKS_A_JUDGE = NeedsConsent("sends rows to {}", _is_remote_judge, only_in_training=True)
+RUNS_A_FILE = NeedsConsent("runs {}", lambda x: reaches_out(x) and not _is_remote_judge(x), only_in_training=True)
+FETCHES_A_KERNEL = NeedsConsent("can fetch the code of {} from the Hub", lambda x: x not in (None, "eager", "sdpa"))
 
 
 def _known_edition(value: int) -> int:
@@ -281,11 +290,11 @@ class BaseModelSpec(Section):
     """A run, checkpoint or PEFT adapter to go on from. It brings its own base model unless `name` is set."""
     tokenizer: Annotated[Name | None, Fact.INPUT] = None
     """A tokenizer other than the model's own."""
-    attention: Annotated[Name | None, RunsCode(lambda name: name not in (None, "eager", "sdpa"))] = None
+    attention: Annotated[Name | None, FETCHES_A_KERNEL] = None
     """The Transformers attention implementation. It serves wherever prefix-tree attention does not."""
     config: Annotated[dict[str, JsonValue], Fact.FIXED, PASSED_ON] = Field(default_factory=dict)
     """Changes to the model's config, such as `rope_scaling`, applied before loading."""
-    trust_remote_code: Annotated[bool, RunsCode()] = False
+    trust_remote_code: Annotated[bool, REMOTE_CODE] = False
     """Run the code that the model's repository brings."""
     add_tokens: Annotated[tuple[Name, ...], Fact.FIXED] = ()
     """Tokens to add to the vocabulary."""
@@ -347,7 +356,7 @@ class Teacher(Section):
         Fact.INPUT,
         Fact.MODEL,
         Fact.SHORT_FORM,
-        RunsCode(lambda name: remote_model(name) is not None),
+        NeedsConsent("sends rows to {}", lambda name: remote_model(name) is not None, only_in_training=True),
     ]
     """A Hub name, folder, adapter, finished run or `MODEL@ADDRESS`. `teacher: NAME` is short for this."""
     unlabelled: Annotated[Name | None, Fact.INPUT] = None
@@ -360,7 +369,7 @@ class Teacher(Section):
     """The student writes the answers, and the teacher scores them."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
-    trust_remote_code: Annotated[bool, RunsCode()] = False
+    trust_remote_code: Annotated[bool, REMOTE_CODE] = False
     """Run the code that the teacher's repository brings."""
     quantization: Annotated[Quantization | None, Fact.FIXED] = None
     """Load the teacher in 4 or 8 bits."""
@@ -421,7 +430,8 @@ class Rewards(Section):
         BeforeValidator(_as_list),
         Fact.SHORT_FORM,
         Fact.FIXED,
-        RunsCode(lambda names: any(name.partition(":")[0] not in REWARD_NAMES for name in names)),
+        RUNS_A_FILE,
+        ASKS_A_JUDGE,
     ] = ()
     """Built-in rewards, judges or `FILE.py:FUNCTION`. `rewards: [...]` is short for this. Default: by the answers."""
     weights: Annotated[tuple[Number, ...], BeforeValidator(_as_list), Fact.FIXED] = ()
@@ -513,9 +523,7 @@ class Evaluation(Section):
     """Rows to hold out of the training data (below 1: their share), or to read from `eval.data`. 0 turns
     evaluation off.
     """
-    metric: Annotated[
-        Annotated[str, AfterValidator(_valid_metric)] | None, RunsCode(lambda name: name not in (None, *METRIC_NAMES))
-    ] = None
+    metric: Annotated[Annotated[str, AfterValidator(_valid_metric)] | None, RUNS_A_FILE, ASKS_A_JUDGE] = None
     """The task's score, in place of the one that fits the data: a name, a judge, or `FILE.py:FUNCTION`."""
     samples: Annotated[Whole, Field(ge=0)] = 3
     """Held-out prompts to answer before and after training."""
@@ -580,7 +588,7 @@ class Export(Section):
     """The GGUF type: F16, F32, Q8_0, Q4_0, or with `llama-quantize` a K-quant such as Q4_K_M."""
     merge: bool = False
     """Upload the merged model instead of the adapter."""
-    public: bool = False
+    public: Annotated[bool, NeedsConsent("publishes the model on the Hub")] = False
     """Create the Hub repository as public."""
 
 

@@ -93,9 +93,17 @@ class Retention(TypedDict):
     samples: list[dict[str, str]]
 
 
+class Finding(TypedDict):
+    code: str
+    text: str
+    """What was found. It quotes no row and no answer, so it can be published."""
+
+
 class Verdict(TypedDict):
     outcome: Outcome
     reasons: list[str]
+    """Each finding, with any example and advice."""
+    findings: NotRequired[list[Finding]]
 
 
 class Assessment(TypedDict, total=False):
@@ -247,9 +255,15 @@ class ExportReport(TypedDict, total=False):
     quant: str
     bytes: int
     weight_error: float
-    # Of either, where it could be run:
+    # Of any weights, where they could be run:
     same_answers: int
     compared_answers: int
+    through_template: int
+    """Of those, the ones whose prompt the export's own chat template made. The others were given as tokens."""
+    metric: str
+    score: float
+    run_score: float
+    """These three are there if an answer differs."""
     not_compared: str
     """Why not, where it could not be run."""
     # Of an upload:

@@ -159,7 +159,13 @@ def export_lines(report: ExportReport) -> Lines:
         lines.append(("Checked", f"{report['dtype']}: {difference}; {agreement}"))
     if "same_answers" in report:
         same = f"{report['same_answers']} of {report['compared_answers']} held-out answers equal the run's"
+        if as_tokens := report["compared_answers"] - report.get("through_template", 0):
+            same += f"; {as_tokens} were prompted with the run's tokens, and not through the export's chat template"
         lines.append(("Answers", same))
+    if "score" in report:
+        lines.append(
+            ("Score", f"{report['metric']} {report['score']:.1%}, against the run's {report['run_score']:.1%}")
+        )
     if "not_compared" in report:
         lines.append(("Answers", f"not compared with the run's: {report['not_compared']}"))
     if "modelfile" in report:

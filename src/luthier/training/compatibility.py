@@ -18,6 +18,7 @@ from luthier.recipe.schema import (
     Teacher,
 )
 from luthier.weights.blueprint import Blueprint
+from luthier.weights.quantization import require_offline
 
 LOSS_KEYS = {
     "dpo": ("beta", "variant", "label_smoothing", "supervised"),
@@ -171,8 +172,8 @@ def require_compatible(recipe: Recipe, blueprint: Blueprint, device: torch.devic
     for key, cause, fix in _conflicts(recipe, blueprint, device, ranks):
         raise InputError(cause=cause, fix=fix, key=key)
     if recipe.method == "qlora" or "8bit" in recipe.optimizer.name:
-        require("bitsandbytes", "Training with 4 or 8 bits", "quantization")
+        require_offline("bitsandbytes", "Training with 4 or 8 bits", "quantization")
     if recipe.search:
         require("optuna", "A search", "tune")
     if "galore" in recipe.optimizer.name:
-        require("galore_torch", "GaLore", "galore")
+        require_offline("galore_torch", "GaLore", "galore")

@@ -125,7 +125,7 @@ class Learner:
     def _write_model(self, folder: Path) -> None:
         save_model(self.model, folder, self.prompting.stop_tokens, self.plan.recipe.applied_quantization)
         if self.world.leads:
-            self.prompting.save(folder)
+            self.prompting.save(folder, self.plan.blueprint.vocabulary)
 
     def save_output(self, path: Path) -> None:
         with self._new_folder(path) as folder:

@@ -10,6 +10,7 @@ from luthier.model.root import Model
 from luthier.model.sharding import laid_out_like, whole
 from luthier.recipe.schema import Optimizer
 from luthier.weights.loading import decoder_blocks
+from luthier.weights.quantization import require_offline
 from luthier.weights.tensor_files import TensorFiles
 
 
@@ -52,6 +53,7 @@ def build_optimizer(model: Model, settings: Optimizer) -> Any:
         )
         optimizer.register_step_post_hook(_lay_projections_out_as_stored)
         return optimizer
+    require_offline("bitsandbytes", "An 8-bit optimizer", "quantization")
     from bitsandbytes import optim
 
     return (optim.AdamW8bit if name == "adamw_8bit" else optim.PagedAdamW8bit)(groups, **adam)

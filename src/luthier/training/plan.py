@@ -155,9 +155,7 @@ def _plan_stage(
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     if asked.model.config and asked.method != "full":
-        notices.append(
-            "An adapter cannot carry model.config. Outside Luthier, repeat those changes or export it merged."
-        )
+        notices.append("An adapter cannot carry model.config. To use the model outside Luthier, export it merged.")
     objective, steps = kind.plan(recipe, blueprint, corpus), sample_steps(corpus, recipe.training.batch_size)
     corpus.longest += objective.answer_tokens
     plan = DataPlan(objective.pinned(recipe), blueprint, corpus, prompting, objective, steps, notices)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from luthier.generation.prompting import Prompting
 from luthier.hardware.heap import release_freed_memory
 from luthier.model.building import way_to_continue
 from luthier.objectives.scoring import Scores
@@ -35,6 +36,8 @@ def merge_into(destination: Path, blueprint: Blueprint, start: Start) -> None:
     blueprint = replace(blueprint, spec=blueprint.spec.replace(start_from=str(start.adapter)))
     with atomic_folder(destination) as folder:
         write_merged(load_mapped(blueprint, start.weights), blueprint, folder, torch.float32)
+        vocabulary = blueprint.vocabulary
+        Prompting.load(Path(str(start.adapter)), vocabulary).save_for_other_tools(folder, vocabulary)
 
 
 def prepare_start(stage: Stage, start: Start, folder: Path) -> Start:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from luthier.errors import InputError, blaming
 from luthier.recipe import keys
-from luthier.recipe.facts import Fact, RunsCode
+from luthier.recipe.consent import risks_in
+from luthier.recipe.facts import Fact
 from luthier.recipe.keys import InvalidSetting
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
@@ -13,15 +14,15 @@ from luthier.storage import glob_matches
 from luthier.web.workspace import Workspace
 
 
-def require_no_remote_code(recipe: Recipe) -> None:
-    facts = [
-        (key, fact) for key, field in keys.fields().items() for fact in field.metadata if isinstance(fact, RunsCode)
-    ]
-    for stage, (key, fact) in product(split_stages(recipe), facts):
-        if any(map(fact.when, keys.values(stage, key))):
-            raise InputError(
-                f"recipe: {key}", "can run code from elsewhere, so it works only from a terminal.", key=key
-            )
+def require_no_risks(recipe: Recipe) -> None:
+    """The page cannot tell who wrote a recipe, so it refuses all that a terminal would ask consent for."""
+    for risk in risks_in(recipe):
+        raise InputError(f"recipe: {risk.key}", f"{risk.deed}, so it works only from a terminal.", key=risk.key)
+    for stage, key in product(split_stages(recipe), ("rewards.use", "eval.metric")):
+        (names,) = keys.values(stage, key)
+        if any(str(name).startswith("judge:") for name in (names if isinstance(names, list) else [names])):
+            cause = "names a judge, which may lie outside the workspace, so it works only from a terminal."
+            raise InputError(f"recipe: {key}", cause, key=key)
 
 
 def require_confined(recipe: Recipe, workspace: Workspace) -> None:
@@ -30,7 +31,7 @@ def require_confined(recipe: Recipe, workspace: Workspace) -> None:
             raise InputError(name, "is hidden or outside the workspace.", "Copy it into the workspace, or upload it.")
         return name
 
-    require_no_remote_code(recipe)
+    require_no_risks(recipe)
     for stage in split_stages(recipe):
         for key in keys.with_fact(Fact.INPUT):
             with blaming(key):

@@ -20,7 +20,7 @@ from luthier.runs.verdict_wording import verdict_lines
 from luthier.storage import digest
 from luthier.web import models
 from luthier.web.commands import call_apart
-from luthier.web.confinement import require_no_remote_code
+from luthier.web.confinement import require_no_risks
 from luthier.web.guard import download
 from luthier.web.jobs import Job
 from luthier.web.live import LiveRun, follow
@@ -208,7 +208,7 @@ class RunsTab:
         problem = ""
         try:
             run = self.workspace.run(self.shown_run(selected))
-            require_no_remote_code(run.recipe)
+            require_no_risks(run.recipe)
             models.release_memory()
             with models.using_libraries():
                 luthier.resume(run, detach=True, queue=True)

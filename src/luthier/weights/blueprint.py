@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from luthier.data.chat.prompt_template import load_chat_template
+from luthier.data.chat.saved_template import own_template
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.errors import InputError, did_you_mean, first_line, hub_refusal
 from luthier.recipe.schema import BaseModelSpec
@@ -228,6 +229,14 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
     return config
 
 
+def _forget_hub_kernels(config: Any) -> None:
+    """A config.json can name a kernel, which Transformers would fetch from the Hub and run. Its own give the same."""
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        for name in ("_attn_implementation_internal", "_experts_implementation_internal"):
+            if getattr(part, name, None) not in (None, "eager", "sdpa"):
+                setattr(part, name, None)
+
+
 def _commit(spec: BaseModelSpec) -> str | None:
     if Path(spec.name).is_dir():
         return None
@@ -247,6 +256,7 @@ def read_blueprint(spec: BaseModelSpec) -> Blueprint:
         raise _cannot_load(spec.name, "config", error) from None
     if auto_class(config) is None:
         raise InputError(spec.name, f"is a {config.model_type} model, not a causal language model.", "Pick another.")
+    _forget_hub_kernels(config)
     config, revision, source = _changed(config, spec.config), _commit(spec), spec.tokenizer or spec.name
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision if source == spec.name else None, **options)
@@ -254,5 +264,6 @@ def read_blueprint(spec: BaseModelSpec) -> Blueprint:
             raise OSError("it has no tokenizer files")
     except Exception as error:
         raise _cannot_load(source, "tokenizer", error) from None
+    tokenizer.chat_template = own_template(tokenizer.chat_template)
     size, new_rows = grow_tokenizer(tokenizer, spec, config.get_text_config().vocab_size)
     return Blueprint(spec, config, Vocabulary(tokenizer, size), revision, new_rows, is_offline)

@@ -18,7 +18,7 @@ from luthier.weights.adapter_files import attach
 from luthier.weights.blueprint import Blueprint
 from luthier.weights.new_tokens import grow_tables
 from luthier.weights.offline import has_cached_weights
-from luthier.weights.quantization import make_trainable_through, quantization_config
+from luthier.weights.quantization import make_trainable_through, quantization_config, require_offline
 from luthier.weights.reading import unmapped
 from luthier.weights.towers import auto_class, is_multimodal, tower_names
 
@@ -83,6 +83,8 @@ def load_network(
     if quantization and (weights or not blueprint.is_quantized):
         kept = _unquantized_modules(blueprint)
         options["quantization_config"] = quantization_config(quantization, dtype or torch.float32, kept)
+    elif blueprint.stored_quantization.get("quant_method") == "bitsandbytes":
+        require_offline("bitsandbytes", "A quantized checkpoint", "quantization")
     try:
         config = _config_to_load(blueprint, weights)
         with unmapped(device.type == "cpu" and (bool(quantization) or dtype not in (None, config.dtype))):

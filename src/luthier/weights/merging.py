@@ -124,7 +124,7 @@ def _whole_config(text: Any, blueprint: Blueprint) -> Any:
 
 
 def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> list[str]:
-    """Write the whole model in its checkpoint's layout. Returns the names of tensors that had to be left out."""
+    """Write the whole model in its checkpoint's layout, but for its tokenizer. Returns the tensors left out."""
     skeleton, config, shapes, tensors = merge(network, blueprint, dtype)
     unloaded = Unloaded(skeleton, blueprint)
     write_tensors(folder, "model", unloaded.after(as_stored(tensors, network, skeleton, blueprint), dtype))
@@ -136,7 +136,6 @@ def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.
     for name in COMPANIONS:
         if (source := Path(blueprint.spec.start_from or blueprint.spec.name, name)).is_file():
             shutil.copyfile(source, folder / name)
-    blueprint.vocabulary.save(folder)
     copy_companions(blueprint, folder, config)
     return unloaded.left_out
 

@@ -7,6 +7,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 
 from luthier.display import quoted_path, short_path
 from luthier.errors import InputError
+from luthier.recipe.facts import NAMES_CODE
 from luthier.recipe.schema import BaseModelSpec, Quantization
 from luthier.runs import moves
 from luthier.runs.run import Run, is_run
@@ -111,6 +112,17 @@ def _own_base(adapter: str, base: str) -> str:
     return found
 
 
+def _require_no_code(adapter: str, settings: dict[str, Any], spec: BaseModelSpec) -> None:
+    """An adapter's files can hold the same keys as a recipe's `model.config` and `lora.options`."""
+    changes = {key: value for key, value in base_notes(adapter).get("config", {}).items() if key not in spec.config}
+    named = [key for key in changes if NAMES_CODE.search(key)] + ["megatron_config"] * bool(
+        settings.get("megatron_config")
+    )
+    if named and not spec.trust_remote_code:
+        cause = f"can load code through its setting {named[0]}, which is not done unasked."
+        raise InputError(short_path(adapter), cause, "If you trust it, add: --set model.trust_remote_code=true")
+
+
 def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
     """The spec with a `name` that has weights of its own, and a `start_from` that is an adapter or `None`."""
     named_base = "name" in spec.model_fields_set
@@ -136,6 +148,7 @@ def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
     if adapter.get("peft_type") != "LORA":
         cause = f"is a {adapter.get('peft_type')} adapter, and only LoRA is read."
         raise InputError(start, cause, "Merge it with PEFT first.")
+    _require_no_code(start, adapter, spec)
     base = adapter.get("base_model_name_or_path")
     if not (named_base or base):
         raise InputError(start, "does not name its base model.", "Give it as --start-from, and the base as --model.")

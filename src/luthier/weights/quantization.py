@@ -1,5 +1,7 @@
 """4- and 8-bit bases, through bitsandbytes."""
 
+import logging
+import sys
 from typing import Any
 
 import torch
@@ -12,8 +14,27 @@ from luthier.recipe.schema import Quantization
 LARGEST_EXACT_SVD = 2048
 
 
+def require_offline(module: str, purpose: str, extra: str) -> None:
+    """Import bitsandbytes, or a module that imports it.
+
+    On a CPU with AVX512-BF16 that import fetches a kernel from the Hub and runs it, if it finds the `kernels` package.
+    """
+    if "bitsandbytes" in sys.modules:
+        require(module, purpose, extra)
+        return
+    hidden, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    logger.disabled = True  # It would advise installing that package.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        require(module, purpose, extra)
+    finally:
+        del sys.modules["kernels"]
+        if hidden:
+            sys.modules["kernels"] = hidden
+
+
 def quantization_config(settings: Quantization, dtype: torch.dtype, kept_modules: list[str] | None = None) -> Any:
-    require("bitsandbytes", "Quantization", "quantization")
+    require_offline("bitsandbytes", "Quantization", "quantization")
     if settings.bits == 8:
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=kept_modules)
     return BitsAndBytesConfig(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from luthier.data.chat.control_tokens import TurnEscaper
 from luthier.data.chat.fallbacks import Abilities, fit_to_template
 from luthier.data.rows import BadRow, Tally, TypedNumber, json_text
 from luthier.data.samples import Conversation, Turn
@@ -14,6 +15,7 @@ MARK = "LuthierProbeText"
 HIDDEN_THINK_END = "\ue000think\ue000"
 FIRST_STAND_IN = 739_184_652_000_000
 QUESTION, ANSWER = Turn("user", "Question"), Turn("assistant", "Answer")
+ESCAPED = "The text spells one of the model's control tokens, which is read as plain text"
 Tools = Sequence[dict[str, Any]]
 
 
@@ -61,10 +63,10 @@ def _direct_renderer(tokenizer: Any) -> Callable[..., str] | None:
 class ChatFormat:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._render_directly = tokenizer, _direct_renderer(tokenizer)
-        self._strips_thinking = self.takes_arguments_as_text = self._takes_parts = False
+        self._strips_thinking = self.takes_arguments_as_text = self.takes_parts = False
         if not self._shows([QUESTION, Turn("assistant", MARK)]):
-            self._takes_parts = True  # Templates for pictures and text read content only as a list of parts.
-            self._takes_parts = self._shows([QUESTION, Turn("assistant", MARK)])
+            self.takes_parts = True  # Templates for pictures and text read content only as a list of parts.
+            self.takes_parts = self._shows([QUESTION, Turn("assistant", MARK)])
         try:
             _, found, ending = self.render([QUESTION, Turn("assistant", MARK)]).partition(MARK)
         except BadRow as error:
@@ -82,6 +84,8 @@ class ChatFormat:
         self.takes_arguments_as_text = not self._writes_calls()
         self.abilities = self._find_abilities()
         self._strips_thinking = not self._shows([QUESTION, Turn("assistant", f"<think>\n{MARK}\n</think>\n\nAnswer")])
+        turns = [Turn("system", MARK)] * self.abilities.system + [QUESTION, ANSWER, QUESTION]
+        self._escape = TurnEscaper(tokenizer, self._tried(turns) + self.end_token)
 
     def _tried(self, turns: list[Turn], tools: Tools = ()) -> str:
         try:
@@ -138,13 +142,13 @@ class ChatFormat:
         if self._strips_thinking:
             messages[-1]["content"] = messages[-1]["content"].replace("</think>", HIDDEN_THINK_END)
             hidden[HIDDEN_THINK_END] = "</think>"
-        for message in messages if self._takes_parts else ():
+        for message in messages if self.takes_parts else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             if (
                 self._render_directly
                 and not tools
-                and not self._takes_parts
+                and not self.takes_parts
                 and all(len(each) == 2 for each in messages)
             ):
                 text = self._render_directly(messages=messages, add_generation_prompt=for_reply)
@@ -158,9 +162,16 @@ class ChatFormat:
             text = text.replace(stand_in, original)
         return text
 
+    def fitted(self, conversation: Conversation, tally: Tally) -> Conversation:
+        """The conversation as the template can take it, with any control token in its text escaped."""
+        escaped = self._escape(conversation)
+        if escaped != conversation:
+            tally.note(ESCAPED)
+        return fit_to_template(escaped, self.abilities, tally)
+
     def prompt(self, conversation: Conversation, tally: Tally | None = None) -> str:
         """The text after which the model replies, exactly as in training."""
-        fitted = fit_to_template(conversation, self.abilities, tally or Tally())
+        fitted = self.fitted(conversation, tally or Tally())
         return self.render(fitted.turns, fitted.tools, for_reply=True)
 
     def through_end_token(self, text: str) -> str:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from luthier.data.chat import weighted_parts
-from luthier.data.chat.fallbacks import fit_to_template
 from luthier.data.chat.format import MARK, QUESTION, ChatFormat
 from luthier.data.chat.lost_text import report_lost_text
 from luthier.data.rows import BadRow, Tally
@@ -148,7 +147,7 @@ def mark(
 ) -> list[MarkedText]:
     """The texts to train for one conversation. `fits` says whether a prompt is within the length limit."""
     bracketed = weighted_parts.bracket(conversation, everything=train_on == "all")
-    fitted = fit_to_template(bracketed, chat.abilities, tally)
+    fitted = chat.fitted(bracketed, tally)
     whole = chat.render(fitted.turns, fitted.tools)
     if chat.lacks_end_token:
         tally.warn(f"The chat template ends answers with no token of its own, so {chat.end_token} is added.")

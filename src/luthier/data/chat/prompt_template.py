@@ -19,7 +19,12 @@ class PromptTemplate:
     def fill(self, values: Mapping[str, str]) -> str:
         given = [name for name in self.variables if values.get(name, "").strip()]
         prompt = self.prompts.get("_".join(["prompt_with", *given]), self.prompts["default"])
-        return "".join(text + values.get(name or "", "") for text, name, _, _ in Formatter().parse(prompt))
+        return "".join(text + values.get(name, "") for text, name in self.pieces(prompt))
+
+    @staticmethod
+    def pieces(prompt: str) -> list[tuple[str, str]]:
+        """Each stretch of fixed text, with the name of the variable after it."""
+        return [(text, name or "") for text, name, _, _ in Formatter().parse(prompt)]
 
     def as_json(self) -> dict[str, Any]:
         return {

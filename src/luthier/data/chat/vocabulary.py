@@ -1,20 +1,28 @@
 """A model's tokenizer, with the limits that its examples must respect."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from luthier.data.chat.control_tokens import BREAK, Escaper, break_removing, special_tokens
 from luthier.data.chat.format import ChatFormat
+from luthier.data.chat.saved_template import Templates
 from luthier.data.chat.splitting import Splitter
 from luthier.data.rows import BadRow
 from luthier.data.samples import Turn
 from luthier.errors import InputError
 from luthier.storage import digest
+
+PIECE_CHARACTERS = 20_000
+TOKENS_AT_A_CUT = 64
+"""More than a cut inside a word can add."""
 
 
 @dataclass
@@ -67,7 +75,7 @@ class Vocabulary:
         """The turns of a text that is a conversation in this model's own template."""
         return self._splitter.split(text) if self._splitter else None
 
-    def with_chat_template(self, template: str) -> "Vocabulary":
+    def with_chat_template(self, template: Templates) -> "Vocabulary":
         tokenizer = copy(self.tokenizer)
         tokenizer.chat_template = template
         return Vocabulary(tokenizer, self.size)
@@ -88,8 +96,54 @@ class Vocabulary:
         start = [self.tokenizer.bos_token_id] if self.start_text else []
         return np.asarray(tokens if list(tokens[:1]) == start else np.concatenate([start, tokens]), np.int32)
 
+    @cached_property
+    def escape(self) -> Escaper:
+        """Makes a user's text stay text, where no chat template is between it and the tokenizer."""
+        return Escaper(special_tokens(self.tokenizer))
+
+    @cached_property
+    def _backend_for_escapes(self) -> Any:
+        return break_removing(self.backend)
+
+    def encodings(self, texts: list[str]) -> Sequence[Any]:
+        """Each text's ids with their offsets. A tokenizer that has no offsets gives the texts back."""
+        if self.backend is None:
+            return texts
+        found = self.backend.encode_batch(texts, add_special_tokens=False)
+        for at, text in enumerate(texts):
+            if BREAK in text:
+                found[at] = self._backend_for_escapes.encode(text, add_special_tokens=False)
+        return list(found)
+
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+        if BREAK not in text:
+            return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+        if self.backend is None:
+            return [token for piece in text.split(BREAK) for token in self.encode(piece)]
+        return list(self._backend_for_escapes.encode(text, add_special_tokens=False).ids)
+
+    def is_surely_longer(self, text: str, limit: int) -> bool:
+        """Whether the text has far more tokens than the limit. It reads no more of a huge text than that takes."""
+        count = 0
+        for start in range(0, len(text) - PIECE_CHARACTERS, PIECE_CHARACTERS):
+            count += len(self.encode(text[start : start + PIECE_CHARACTERS])) - TOKENS_AT_A_CUT
+            if count > limit:
+                return True
+        return False
+
+    @cached_property
+    def markers(self) -> list[int]:
+        """The added tokens, of which a template builds its turns."""
+        return [token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()]
+
+    def decode_escaped(self, tokens: Sequence[int]) -> str:
+        """Text that encodes to these tokens again: a control token that was only spelt stays so."""
+        runs = groupby(tokens, set(self.markers).__contains__)
+        pieces = [
+            self.decode(list(run)) if is_marker else self.escape(self.decode(list(run))) for is_marker, run in runs
+        ]
+        # Decoded apart, a piece may lose its leading space.
+        return "".join(pieces) if any(BREAK in piece for piece in pieces) else self.decode(tokens)
 
     def decode(self, tokens: Any) -> str:
         """The tokens as text. Ids without any, such as audio codes, are shown as numbers."""

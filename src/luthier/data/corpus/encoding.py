@@ -1,8 +1,8 @@
 """Samples to examples: tokenize whole texts in batches, weigh by character span, and fit to the length limit."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
+from luthier.data.rows import BadRow, Drop, Tally, TooLong
 from luthier.data.samples import Conversation, Document, Feedback, MarkedText, Prompt, Sample, Span, TokenRow
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
@@ -62,20 +62,10 @@ def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
         raise InputError(tally.place, f"{error}.", "\nFix the row, or leave such rows out with --bad-rows skip.")
 
 
-def _texts_of(conversation: Conversation) -> Iterator[str]:
-    for turn in conversation.turns:
-        yield from (turn.content, turn.reasoning, *turn.extras.values())
-        yield from map(json_text, turn.tool_calls)
-    if conversation.tools:
-        yield conversation.tools_text
-
-
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, settings: ResolvedData) -> None:
         self.vocabulary, self.settings = vocabulary, settings
         self.max_length, self.text_length = settings.max_length, settings.text_length
-        controls = [token.content for token in vocabulary.tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_token = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._previous_token: list[int] = []
 
     def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
@@ -87,8 +77,7 @@ class Encoder:
             except BadRow as error:
                 reject(error, self.settings, tally)
         texts = [item.text for _, items in rendered for item in items if not isinstance(item, TokenRow)]
-        backend = self.vocabulary.backend
-        encodings = iter(backend.encode_batch(texts, add_special_tokens=False) if backend else texts)
+        encodings = iter(self.vocabulary.encodings(texts))
         for row, items in rendered:
             tally.place = row.place
             paired = [(item, None if isinstance(item, TokenRow) else next(encodings)) for item in items]
@@ -105,14 +94,18 @@ class Encoder:
     def _fits(self, text: str) -> bool:
         return len(self.vocabulary.encode(text)) < self.max_length
 
-    def _note_control_tokens(self, texts: Iterable[str], tally: Tally) -> None:
-        if found := next(filter(None, map(self._control_token.search, texts)), None):
-            tally.note(f"The text holds {found[0]}, which the model reads as a control token")
+    def _without_own_end(self, conversation: Conversation, tally: Tally) -> Conversation:
+        *earlier, last = conversation.turns
+        said = last.content.rstrip()
+        for end in (self.vocabulary.chat.end_token, self.vocabulary.tokenizer.eos_token):
+            if end and last.role == "assistant" and said.endswith(end) and said != end and not last.parts:
+                tally.note(f"An answer ends in {end} already, and gets no second one")
+                return Conversation([*earlier, replace(last, content=said.removesuffix(end))], conversation.tools)
+        return conversation
 
     def _note_conversation(self, conversation: Conversation, tally: Tally) -> None:
         if not self.vocabulary.has_own_template:
             tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
-        self._note_control_tokens(_texts_of(conversation), tally)
         system = conversation.turns[0].content if conversation.turns[0].role == "system" else None
         tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
 
@@ -120,14 +113,19 @@ class Encoder:
         vocabulary, everything = self.vocabulary, self.settings.train_on == "all"
         if isinstance(sample, Conversation):
             self._note_conversation(sample, tally)
-            return mark(vocabulary.chat, sample, self.settings.train_on, self._fits, tally)
+            return mark(
+                vocabulary.chat, self._without_own_end(sample, tally), self.settings.train_on, self._fits, tally
+            )
         if isinstance(sample, TokenRow):
             if everything and not sample.context and not sample.weights[1:].all():
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
             whole_pair = everything and sample.context
             return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
         assert not isinstance(sample, Feedback | Prompt), "these have encoders of their own"
-        self._note_control_tokens([sample.text.rstrip().removesuffix(vocabulary.end_text)], tally)
+        inner = sample.text.rstrip().removesuffix(vocabulary.end_text)
+        if isinstance(sample, Document) and vocabulary.escape(inner) != inner:
+            # Plain text is given as the model is to read it: many files end each story with the end token.
+            tally.note("The plain text holds a control token, which is trained as that token")
         end = "" if sample.text.rstrip().endswith(vocabulary.end_text) else vocabulary.end_text
         if isinstance(sample, Document):
             return [Document(sample.text + end * sample.last_part, sample.first_part, sample.last_part)]

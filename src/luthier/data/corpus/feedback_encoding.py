@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Encoded, Encoder, Kind, Parsed, reject
 from luthier.data.corpus.prompt_encoding import PromptEncoder
 from luthier.data.rows import BadRow, Drop, Tally
-from luthier.data.samples import Conversation, Feedback, MarkedText, Sample
+from luthier.data.samples import Feedback, MarkedText, Sample
 from luthier.recipe.resolved import ResolvedData
 from luthier.sequences.example import Example
 from luthier.sequences.packs import shared_length
@@ -27,25 +26,13 @@ def _with_one_boundary(examples: list[Example]) -> list[Example]:
 
 
 class FeedbackEncoder(Encoder):
-    def _without_own_end(self, side: Sample, tally: Tally) -> Sample:
-        if not isinstance(side, Conversation):
-            return side
-        said = side.turns[-1].content.rstrip()
-        for end in {self.vocabulary.chat.end_token, self.vocabulary.end_text}:
-            if end and said.endswith(end):
-                tally.note(f"An answer ends in {end} already, and gets no second one")
-                last = replace(side.turns[-1], content=said.removesuffix(end), parts=[])
-                return Conversation([*side.turns[:-1], last], side.tools)
-        return side
-
     def _side(self, side: Sample, tally: Tally) -> tuple[Example, str]:
         """The example, and its prompt's text."""
-        text, *others = self._render(self._without_own_end(side, tally), tally)
+        text, *others = self._render(side, tally)
         if others:
             raise Drop("the chat template rewrites earlier turns, so a side of several answers cannot be scored")
         assert isinstance(text, MarkedText)
-        backend = self.vocabulary.backend
-        encoding = backend.encode(text.text, add_special_tokens=False) if backend else text.text
+        (encoding,) = self.vocabulary.encodings([text.text])
         ((example, _),) = self._examples([(text, encoding)], tally)
         return example, text.text[: text.spans[0].start]
 

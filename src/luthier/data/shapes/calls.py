@@ -78,7 +78,13 @@ def _untagged(turn: Turn) -> list[Turn]:
 
 def with_tags_read(turns: list[Turn]) -> list[Turn]:
     """The turns, with calls and results that are written as Hermes's tags read as such."""
-    return [each for turn in turns for each in _untagged(turn)]
+    read: list[Turn] = []
+    for turn in turns:
+        answers_a_call = bool(read and read[-1].tool_calls) and not TAGGED_RESULTS.sub("", turn.content).strip()
+        read += _untagged(
+            replace(turn, role="tool") if answers_a_call and turn.role == "user" and turn.content else turn
+        )
+    return read
 
 
 def _goes_on(earlier: Turn, turn: Turn) -> bool:

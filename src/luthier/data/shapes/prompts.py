@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 
+from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, json_text
 from luthier.data.samples import Conversation, MarkedText, Prompt, Sample, as_messages
@@ -56,7 +57,8 @@ def _template_shape(evidence: Evidence, name: str, answer: str | None) -> Shape:
     sources = variable_columns(evidence, template, answer or "")
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        return [MarkedText((f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally), [])]
+        prompt = filled_prompt(template, sources, fields, evidence.vocabulary, tally)
+        return [MarkedText((f"{system}\n\n" if system else "") + prompt, [])]
 
     trained = TrainedColumns(list(sources.values()), None, {column: name for name, column in sources.items()})
     used = [*sources.values(), "variables"]
@@ -130,7 +132,7 @@ def recognise_asked(evidence: Evidence) -> Shape:
             if answered and expected is None:
                 tally.note("The row has no expected answer")
             if isinstance(content, str):
-                prompts.append(Prompt(content, Asked(tally.place, content, expected, cells)))
+                prompts.append(Prompt(content, Asked(tally.place, without_breaks(content), expected, cells)))
             else:
                 shown = as_messages(content.turns) if has_turns else content.turns[-1].content
                 prompts.append(Prompt(content, Asked(tally.place, shown, expected, cells)))

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from luthier.data.chat.format import ESCAPED
 from luthier.data.chat.prompt_template import PromptTemplate
+from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text
 from luthier.data.samples import Conversation, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import columns, names
@@ -52,13 +54,17 @@ def variable_columns(evidence: Evidence, template: PromptTemplate, answer: str) 
     return sources
 
 
-def filled_prompt(template: PromptTemplate, sources: dict[str, str], fields: Fields, tally: Tally) -> str:
+def filled_prompt(
+    template: PromptTemplate, sources: dict[str, str], fields: Fields, vocabulary: Vocabulary, tally: Tally
+) -> str:
     values = {name: optional_text(fields, column, tally) for name, column in sources.items()}
     if fields.get("variables") is not None:
         values |= _listed_variables(fields["variables"], template.variables, tally)
     if not "".join(values.values()).strip():
         raise Drop("no prompt")
-    return template.fill(values)
+    if (escaped := vocabulary.escape(values)) != values:
+        tally.note(ESCAPED)
+    return template.fill(escaped)
 
 
 def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
@@ -68,7 +74,9 @@ def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         if not (reply := answer_text(field(fields, answer), answer, tally)).strip():
             raise Drop("no answer")
-        prompt = (f"{system}\n\n" if system else "") + filled_prompt(template, sources, fields, tally)
+        prompt = (f"{system}\n\n" if system else "") + filled_prompt(
+            template, sources, fields, evidence.vocabulary, tally
+        )
         return [MarkedText(prompt + reply, [Span(len(prompt), len(prompt) + len(reply))])]
 
     filled = ", ".join(name if name == column else f"{name}: {column}" for name, column in sources.items())

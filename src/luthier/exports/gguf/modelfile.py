@@ -87,16 +87,40 @@ def _chat(frame: Frame, around_system: tuple[str, str], tools: ToolFrame | None)
     return opening + messages + _if('ne $previous "assistant"', before_reply)
 
 
-def modelfile(file_name: str, prompting: Prompting, vocabulary: Vocabulary) -> str:
+def can_state_system(system: str) -> bool:
+    """A Modelfile has no escapes."""
+    return '"""' not in system and "\r" not in system
+
+
+def _gemma4_lines(frame: Frame) -> list[str]:
+    """Ollama prompts Gemma 4 with code of its own, whatever TEMPLATE says, and by default lets it think first."""
+    closes_thinking = frame.before_reply.rstrip().endswith("<channel|>")  # The larger models' template does.
+    return [f"RENDERER gemma4-{'large' if closes_thinking else 'small'}", "PARSER gemma4-no-thinking"]
+
+
+def modelfile(file_name: str, prompting: Prompting, vocabulary: Vocabulary, architecture: str) -> str:
     frame = frame_of(prompting, vocabulary)
     if frame.around_system is None:
         template = _text(frame.opening) + _do(".Prompt") + _text(frame.before_reply)
     else:
         template = _chat(frame, frame.around_system, tool_frame_of(prompting, vocabulary))
     lines = [f"FROM ./{file_name}", f'TEMPLATE """{template}"""']
-    # The template falls back to the same system prompt, so one that cannot be quoted is not lost.
-    if prompting.style == "chat" and prompting.system and '"' not in prompting.system and "\r" not in prompting.system:
+    if architecture == "gemma4":
+        lines += _gemma4_lines(frame)
+    # The template falls back to the same system prompt, so one that cannot be stated is not lost.
+    if prompting.style == "chat" and prompting.system and can_state_system(prompting.system):
         lines.append(f'SYSTEM """{prompting.system}"""')
     stops = [vocabulary.decode([token]) for token in prompting.stop_tokens]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if not re.search(r'["\n\r]', stop)]
-    return "\n".join([*lines, "PARAMETER repeat_penalty 1"]) + "\n"
+    # The verdict is on greedy answers.
+    return "\n".join([*lines, "PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]) + "\n"
+
+
+def modelfile_warnings(prompting: Prompting, vocabulary: Vocabulary, architecture: str) -> list[str]:
+    if architecture == "gemma4":
+        is_usual = prompting.style == "chat" and "<|turn>" in frame_of(prompting, vocabulary).before_reply
+        if not (is_usual and can_state_system(prompting.system or "")):
+            return ["Ollama prompts Gemma 4 in its own way, which is not how this model was trained. Use llama.cpp."]
+    elif prompting.style == "chat" and not tool_frame_of(prompting, vocabulary):
+        return ["The Modelfile cannot write tools as this chat template does, so it has none. llama.cpp can."]
+    return []

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from luthier.data.chat.saved_template import as_one
 from luthier.errors import InputError, RunError, require
 from luthier.exports.gguf import tokenizer
 from luthier.exports.gguf.architecture import Architecture
-from luthier.exports.gguf.chat_template import chat_template
 from luthier.exports.gguf.families import FAMILIES
-from luthier.exports.gguf.modelfile import modelfile
-from luthier.generation.frames import tool_frame_of
+from luthier.exports.gguf.modelfile import modelfile, modelfile_warnings
 from luthier.generation.target import Target
 from luthier.runs.results import ExportReport
 from luthier.storage import atomic_folder, publish, staging_folder
@@ -83,6 +82,13 @@ def _gguf_names(names: Iterable[str], architecture: Architecture) -> dict[str, s
     return renamed
 
 
+def _chat_template(target: Target) -> str:
+    """llama.cpp's server takes only messages, so a model of plain text is handed the last one as it is."""
+    if not target.prompting.answers_prompts:
+        return "{{ messages[-1]['content'] }}"
+    return as_one(target.prompting.chat_template(target.blueprint.vocabulary))
+
+
 def _write(target: Target, path: Path, quant: str) -> Rows:
     """Write the file. Returns each tensor's first rows, to check it against."""
     import gguf
@@ -102,7 +108,8 @@ def _write(target: Target, path: Path, quant: str) -> Rows:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.describe(writer)
         tokenizer.describe(writer, vocabulary, target.prompting, gguf)
-        writer.add_chat_template(chat_template(target.prompting, vocabulary))
+        writer.add_chat_template(_chat_template(target))
+        writer.add_sampling_temp(0.0)  # The verdict is on greedy answers.
         kinds = {name: gguf.GGMLQuantizationType[_type_of(name, shape, quant)] for name, shape in layout.items()}
         for name, shape in layout.items():
             block, size = gguf.GGML_QUANT_SIZES[kinds[name]]
@@ -153,12 +160,11 @@ def _convert(target: Target, path: Path, quant: str) -> float:
 
 
 def _warnings(target: Target) -> list[str]:
-    warnings = _architecture(target.blueprint).warnings()
+    architecture = _architecture(target.blueprint)
+    warnings = architecture.warnings()
     if is_multimodal(target.blueprint.config):
         warnings.append("The GGUF holds the model's text side alone.")
-    if target.prompting.style == "chat" and not tool_frame_of(target.prompting, target.blueprint.vocabulary):
-        warnings.append("The Modelfile cannot write tools as this chat template does, so it has none. llama.cpp can.")
-    return warnings
+    return warnings + modelfile_warnings(target.prompting, target.blueprint.vocabulary, architecture.name)
 
 
 def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
@@ -174,7 +180,8 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
     with staging_folder(out) if is_file else atomic_folder(out) as staging:
         error = _convert(target, Path(staging, model.name), quant)
         Path(staging, recipe.name).write_text(
-            modelfile(model.name, target.prompting, target.blueprint.vocabulary), encoding="utf-8"
+            modelfile(model.name, target.prompting, target.blueprint.vocabulary, _architecture(target.blueprint).name),
+            encoding="utf-8",
         )
         for path in (recipe, model) if is_file else ():
             publish(Path(staging, path.name), path)

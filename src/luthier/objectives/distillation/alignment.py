@@ -57,7 +57,7 @@ class Alignment:
 
     def _prompt(self, tokens: NDArray[np.int32]) -> list[int]:
         """In the teacher's own template, if the turns can be read back, and otherwise as the same text."""
-        text = self.student.decode(tokens)
+        text = self.student.decode_escaped(tokens.tolist())
         turns = (self.student.split_chat(text + "x") or [])[:-1] if self.prompting.answers_prompts else []
         if len(turns) > 1 and turns[0].role == "system" and self.student.chat.prompt(Conversation(turns[1:])) == text:
             turns = turns[1:]  # The student's template has added it.
@@ -71,7 +71,7 @@ class Alignment:
         spelt = b"".join(ours)
         tokens = [self.prompting.stop_tokens[0]] * len(ours)
         if ours[0] != END:
-            tokens = self.teacher.encode(spelt.decode(errors="replace"))
+            tokens = self.teacher.encode(self.teacher.escape(spelt.decode(errors="replace")))
         theirs = [self.theirs[token] for token in tokens]
         added = int(b"".join(theirs) == b" " + spelt)  # Some tokenizers put a space before every text.
         edges, covers, start = list(accumulate(map(len, theirs), initial=-added)), {}, 0
