@@ -204,7 +204,7 @@ def test_a_jinja_file_is_the_chat_template_and_goes_with_the_output(train):
     Path("mine.jinja").write_text("!" + CHATML)
     run = train(template="mine.jinja", steps=1)
     assert run.events("plan")[0]["preview"][0]["text"].startswith("!<|im_start|>")
-    assert AutoTokenizer.from_pretrained(run.output).chat_template == "!" + CHATML
+    assert AutoTokenizer.from_pretrained(run.output).chat_template.endswith("#}!" + CHATML)
 
 
 @pytest.mark.parametrize("train_on", ["answers", "all"])

@@ -202,7 +202,7 @@ def test_an_input_that_comes_late_tells_prompts_apart(inspect):
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        ([{"prompt": Q, "response1": GOOD, "response2": BAD, "preference": -1}], "should be 1, 2 or tie"),
+        ([{"prompt": Q, "response1": GOOD, "response2": BAD, "preference": -1}], "cannot tell which answer wins"),
         ([{"prompt": Q, "responses": [GOOD, BAD], "scores": ["1,200", "950"]}], "thousands or decimals"),
         ([{"prompt": Q, "answer": f"blue {n}", "score": n} for n in range(17)], "line 17.* limit of 16"),
     ],

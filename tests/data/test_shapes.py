@@ -176,7 +176,7 @@ def test_a_bad_row_stops_the_run_or_is_counted(inspect, row, message):
 def test_overlong_rows_are_cut_dropped_or_refused(inspect):
     rows = [chat("a", "b"), chat("a", "b" * 50), chat("a" * 50, "b")]
     cut, dropped = inspect(rows, max_length=30), inspect(rows, max_length=30, overlong="drop")
-    assert (cut["examples"], cut["truncated"], sum(cut["dropped"].values())) == (2, 1, 1)
+    assert (cut["examples"], cut["truncated"], cut["preview"][2]["trained"]) == (3, 2, f"b{END}")
     assert END not in cut["preview"][1]["trained"], "a cut answer must not teach the model to stop there"
     assert (dropped["examples"], dropped["truncated"]) == (1, 0)
     with pytest.raises(InputError, match=r"line 2: has \d+ tokens.*\nRaise --max-length"):
@@ -230,7 +230,7 @@ def test_plain_text_is_split_and_packed_and_none_is_lost(inspect):
     documents = ["ab", "cd", "x" * 70, "ef", "gh", "ij"]
     plan = inspect([{"text": text} for text in documents], max_length=16)
     assert (plan["truncated"], plan["dropped"], plan["lengths"]["max"]) == (0, {}, 16)
-    assert plan["preview"][0]["text"] == f"ab{END}cd{END}"
+    assert ([item["text"] for item in plan["preview"][:2]], plan["examples"]) == ([f"ab{END}", f"cd{END}"], 7)
     assert "".join(item["trained"] for item in plan["preview"]).count("x") == 69, "all but a first token are targets"
     assert plan["trained_tokens"] == sum(sum(item["weights"]) for item in plan["preview"])
     assert inspect([{"text": "ab"}, {"text": "cd"}], set={"data.pack_text": False})["examples"] == 2

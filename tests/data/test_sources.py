@@ -98,7 +98,7 @@ def test_subsets_without_a_card_are_folders(answers):
 
 def test_a_folder_of_notes_says_what_it_leaves_out(inspect):
     plan = inspect(write_folder("notes", {"a.md": b"one", "deep/b.txt": b"two", "c.pdf": b""}))
-    assert plan["preview"][0]["text"] == "one<|im_end|>two<|im_end|>"
+    assert [item["text"] for item in plan["preview"]] == ["one<|im_end|>", "two<|im_end|>"]
     assert "c.pdf" in plan["warnings"][0]
 
 

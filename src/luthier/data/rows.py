@@ -33,6 +33,11 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     problem: str = ""
     """Why the row could not be parsed. Readers yield it instead of raising, so that reading can go on."""
+    original: dict[str, Any] | None = None
+    """The fields as the file has them, if `fields` has been changed for reading."""
+
+    def with_fields(self, fields: dict[str, Any]) -> "Row":
+        return self._replace(fields=fields, original=self.original or self.fields)
 
 
 class TrainedColumns(NamedTuple):
@@ -86,6 +91,7 @@ class Tally:
     shapes: list[tuple[str, str]] = field(default_factory=list)
     """The name and description of each shape met."""
     has_unused_columns: bool = False
+    has_cut_prompts: bool = False
     empty_lines: int = 0
     """Above or between rows. They matter only where an output should line up with its input."""
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
@@ -115,6 +121,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
         self.truncated += other.truncated
+        self.has_cut_prompts |= other.has_cut_prompts
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places

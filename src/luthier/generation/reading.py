@@ -14,6 +14,7 @@ NUMBER = re.compile(
     (?: (?P<exponent>[eE][-+]?\d{1,3}) (?!\w) | /(?P<divisor>[1-9]\d*) (?!\.?\d) )?""",
     re.VERBOSE,
 )
+ANNOUNCEMENT = re.compile(r"(?i)\banswer(?: is:?|:) *(.+?)\.?\Z")
 CALL_START = re.compile(r'\{\s*"(?:name|arguments|parameters)"\s*:')
 Fields = Counter[tuple[tuple[str, ...], str]]
 
@@ -52,9 +53,39 @@ def calls_in(text: str) -> list[tuple[str, Fields]]:
     return calls
 
 
+def boxed(text: str) -> str | None:
+    """What the last \\boxed{...} holds, which is how a worked solution marks its result."""
+    _, found, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for at, character in enumerate(rest if found else ""):
+        depth += {"{": 1, "}": -1}.get(character, 0)
+        if not depth:
+            return rest[:at].strip()
+    return None
+
+
+def stated_result(text: str) -> str | None:
+    """The result of a worked solution, if it is boxed, follows "####" or is announced at the end."""
+    if (inside := boxed(text)) is not None:
+        return inside
+    if "####" in text:
+        return text.rpartition("####")[2].strip()
+    announced = ANNOUNCEMENT.search(text[-200:].strip())
+    return announced[1] if announced else None
+
+
+def _without_latex(text: str) -> str:
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return text.replace("{,}", ",").replace(",\\!", ",").replace("\\$", "$")
+
+
+def is_one_number(text: str) -> bool:
+    return NUMBER.fullmatch(_without_latex(text).strip()) is not None
+
+
 def final_number(text: str) -> Decimal | None:
-    """The first number after a "####", or else the last one. 1,000 and 1000.0 are equal, as are 1/2 and .5."""
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    """The boxed number, the first after a "####", or else the last. 1,000 and 1000.0 are equal, as are 1/2 and .5."""
+    text = _without_latex(boxed(text) or text)
     numbers = NUMBER.findall(text.partition("####")[2])[:1] or NUMBER.findall(text)[-1:]
     if not numbers:
         return None

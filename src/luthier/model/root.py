@@ -193,10 +193,16 @@ class Model(nn.Module):
             hidden, balance = self._layers(batch)
         return hidden.index_select(0, batch.slots), balance
 
-    def token_log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
-        """Each target's log-probability, with its gradient. A mixture of experts' balancing loss is not in it."""
+    def log_probs_and_balance(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor | float]:
+        """Each target's log-probability, and the balancing loss if the model is a mixture of experts that has one."""
         with self.autocast():
-            return token_log_probs(replace(self.head, temperature=temperature), self.head_inputs(batch)[0], batch)
+            hidden, balance = self.head_inputs(batch)
+            log_probs = token_log_probs(replace(self.head, temperature=temperature), hidden, batch)
+        return log_probs, 0.0 if balance is None else balance
+
+    def token_log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """Each target's log-probability, with its gradient."""
+        return self.log_probs_and_balance(batch, temperature)[0]
 
     def plain_loss(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The summed loss of padded rows and the targets' logits, from the model and torch alone."""

@@ -49,6 +49,6 @@ def shard(model: Model) -> None:
         policy = MixedPrecisionPolicy(model.compute_dtype if narrows else None, torch.float32, None, False)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=quantized, mp_policy=policy)
         release_pages(mapped)
-    for method in ("plain_loss", "token_log_probs"):
+    for method in ("plain_loss", "log_probs_and_balance"):
         register_fsdp_forward_method(model, method)
     model.sharded = True

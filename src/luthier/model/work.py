@@ -9,7 +9,7 @@ from luthier.kernels.batch import Batch
 from luthier.kernels.cross_entropy import cross_entropy
 from luthier.model.root import Model
 from luthier.sequences.example import Example
-from luthier.sequences.group import Group, singly
+from luthier.sequences.group import Group, singly, without_blocks
 from luthier.sequences.packer import Packer
 from luthier.sequences.packs import Pack
 from luthier.sequences.shares import split_among
@@ -44,7 +44,7 @@ def packer_for(model: Model) -> Packer:
 
 def lay_out(model: Model, packer: Packer, groups: Sequence[Group]) -> Work:
     """Share the groups out, and pack this rank's. Every rank derives the same shares."""
-    size = model.world.size
+    size, groups = model.world.size, without_blocks(groups)
     shares = split_among(groups, size, model.target_cost) if size > 1 and groups else [list(range(len(groups)))] * size
 
     def packs(share: list[int]) -> list[Pack]:

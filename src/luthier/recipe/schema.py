@@ -42,6 +42,10 @@ def _in_lower_case(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _tab_by_name(value: Any) -> Any:
+    return "\t" if value in ("tab", "\\t") else value
+
+
 def _null_as_empty(value: Any) -> Any:
     return {} if value is None else value
 
@@ -121,6 +125,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
 Steps = Annotated[Number, Field(ge=0), AfterValidator(_whole_or_fraction)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Character = Annotated[str, Field(pattern=r"^[^\r\n\x00]$")]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Split = Annotated[Name, AfterValidator(_valid_split)]
 Interval = Annotated[Steps, Field(gt=0)]
@@ -226,9 +231,9 @@ class Data(Section):
     text_length: Annotated[Length | None, Fact.FIXED] = None
     """Tokens in a block of plain text. Default: `max_length` if you set that, else 1,024."""
     overlong: Annotated[Literal["cut", "drop", "error"], Fact.FIXED] = "cut"
-    """What happens to a longer example. Plain text is always split instead."""
+    """What happens to a longer example. `cut` shortens a long prompt, or else the end. Plain text is always split."""
     pack_text: Annotated[bool, Fact.FIXED] = True
-    """Join short plain-text documents into blocks of up to `text_length` tokens."""
+    """Count short plain-text documents in blocks of up to `text_length` tokens. Each is still read alone."""
     order: Annotated[str, AfterValidator(_valid_order), Fact.FIXED] = "shuffle"
     """`shuffle`, `file` or `by:FIELD`."""
     limit: Annotated[Count | None, Fact.FIXED] = None
@@ -239,6 +244,14 @@ class Data(Section):
     """Stop at a row that cannot be read, or skip and count it."""
     encoding: Name | None = None
     """The text encoding of the files, such as `cp1251`."""
+    delimiter: Annotated[Character | None, BeforeValidator(_tab_by_name)] = None
+    """What separates a table's cells, such as `;` or `tab`. Default: judged from the rows."""
+    quote: Character | Literal["none"] | None = None
+    """What stands around a table's cell that holds the delimiter, or `none`. Default: judged from the rows."""
+    winners: dict[Name, Annotated[tuple[JsonValue, ...], BeforeValidator(_as_list)]] = Field(default_factory=dict)
+    """For each answer's column, the values of the winner's column with which it wins: `{left: [0], right: [1]}`."""
+    row_weights: Annotated[bool | None, Fact.FIXED] = None
+    """Whether a column called `weight` scales its row's loss. Default: yes, unless it stands among other measures."""
     separators: Separators = Separators()
 
     @model_validator(mode="before")
@@ -478,7 +491,7 @@ class Training(Section):
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
     """The strength of NEFTune's noise on the embeddings."""
     prompt_noise: Annotated[Number, Field(ge=0, le=0.5)] | None = None
-    """The chance that a token of a prompt is left out, drawn anew in each epoch after the first."""
+    """The chance that a token of a prompt is left out, anew in each epoch after the first. Default: 0."""
     replay: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
     """The share of examples that are the starting model's own answers to general prompts, on top of the data."""
 

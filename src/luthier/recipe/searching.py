@@ -16,9 +16,10 @@ def with_search(recipe: Recipe) -> Recipe:
     """Search all that the recipe leaves open, unless it names what to search."""
     if recipe.search:
         return recipe
-    open_keys = [key for key in get_args(Searchable) if keys.values(recipe, key) == [None]]
+    # Prompt noise can change what a row means, so it is searched only where `search` names it.
+    open_keys = [key for key in get_args(Searchable) if key != NOISE and keys.values(recipe, key) == [None]]
     search = tuple(key for key in open_keys if not (recipe.training.steps and key in WITH_LENGTH))
-    if search in ((), (NOISE,)):  # Noise alone is seldom worth a search.
+    if not search:
         fix = "Leave out --lr, --batch-size or --epochs, or use luthier train."
         raise InputError(cause="Every setting that is worth a search is given.", fix=fix, key="search")
     return recipe.replace(search=search)

@@ -4,7 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from luthier.generation.reading import NUMBER, field_f1, fields_of, final_number
+from luthier.data.shapes.values import is_prose
+from luthier.generation.reading import (
+    boxed,
+    ends_in_number,
+    field_f1,
+    fields_of,
+    final_number,
+    is_one_number,
+    stated_result,
+)
 
 MOSTLY, LONGEST_EXACT = 0.9, 120
 
@@ -19,8 +28,18 @@ class Answer(NamedTuple):
 Check = Callable[[Answer, str | None], float | None]
 
 
+def _unspaced(result: str) -> str:
+    return "".join(result.split()).strip("$").replace("\\dfrac", "\\frac").replace("\\left", "").replace("\\right", "")
+
+
 def _exact(answer: Answer, expected: str | None) -> float | None:
-    return None if expected is None else float(answer.text.strip() == expected.strip())
+    if expected is None:
+        return None
+    wanted = stated_result(expected)
+    said = boxed(answer.text) if wanted is None else stated_result(answer.text)
+    if said is None and wanted is None:
+        return float(answer.text.strip() == expected.strip())
+    return float(_unspaced(answer.text if said is None else said) == _unspaced(expected if wanted is None else wanted))
 
 
 def _number(answer: Answer, expected: str | None) -> float | None:
@@ -65,6 +84,11 @@ def fitting_check(expected: Sequence[str | None]) -> str | None:
     if mostly(lambda each: fields_of(each) is not None):
         return "json"
     # In "Gate 1" or "x = 2, y = 3", the last number is only part of the answer.
-    if mostly(lambda each: NUMBER.fullmatch(each.rpartition("####")[2].strip())):
+    results = {each: each if (result := stated_result(each)) is None else result for each in answers}
+    if all(is_one_number(results[each]) for each in answers if boxed(each)) and mostly(
+        lambda x: is_one_number(results[x])
+    ):
         return "number"
-    return "exact" if mostly(lambda each: len(each) <= LONGEST_EXACT) else None
+    if is_prose(list(results.values())):  # Nobody would write such a sentence again word for word.
+        return "number" if mostly(ends_in_number) else None
+    return "exact" if mostly(lambda each: len(results[each]) <= LONGEST_EXACT) else None

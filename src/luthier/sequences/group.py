@@ -1,6 +1,6 @@
 """The examples that must stay together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Group:
     """Of feedback: whether each example was chosen, or given a thumb up. A pair has its chosen answer first."""
     asked: Asked | None = None
     """With this, its one example is a prompt and an end token, which stands for the answer to come."""
+    is_block: bool = False
+    """Its examples are short documents, which share a step and need not share a pack."""
 
     @property
     def prompt(self) -> list[int]:
@@ -41,6 +43,12 @@ class Group:
 
 def singly(examples: Iterable[Example]) -> list[Group]:
     return [Group((example,)) for example in examples]
+
+
+def without_blocks(groups: Sequence[Group]) -> Sequence[Group]:
+    if not any(group.is_block for group in groups):
+        return groups
+    return [each for group in groups for each in (singly(group.examples) if group.is_block else [group])]
 
 
 def examples_of(groups: Iterable[Group]) -> list[Example]:

@@ -15,7 +15,7 @@ MARK = "LuthierProbeText"
 HIDDEN_THINK_END = "\ue000think\ue000"
 FIRST_STAND_IN = 739_184_652_000_000
 QUESTION, ANSWER = Turn("user", "Question"), Turn("assistant", "Answer")
-ESCAPED = "The text spells one of the model's control tokens, which is read as plain text"
+ESCAPED = "The text is read as plain text where it spells a control token"
 Tools = Sequence[dict[str, Any]]
 
 

@@ -1,12 +1,11 @@
-"""Joining short plain-text documents into blocks."""
+"""Gathering short plain-text documents into blocks, so that every step has about as many tokens."""
 
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from luthier.data.corpus.encoding import Kind
 from luthier.recipe.resolved import ResolvedData
 from luthier.sequences.example import Example
+from luthier.sequences.group import Group
 
 
 def block_starts(lengths: Iterable[int], kinds: Iterable[int], settings: ResolvedData) -> list[int]:
@@ -21,10 +20,6 @@ def block_starts(lengths: Iterable[int], kinds: Iterable[int], settings: Resolve
     return starts
 
 
-def join(documents: Sequence[Example]) -> Example:
-    if len(documents) == 1:
-        return documents[0]
-    tokens = np.concatenate([document.tokens for document in documents])
-    weights = np.ones(len(tokens), np.float32)
-    weights[0] = 0
-    return Example(tokens, weights)
+def block_of(documents: Sequence[Example]) -> Group:
+    """They count as one example of the batch, and each is read alone."""
+    return Group(tuple(documents), is_block=True)

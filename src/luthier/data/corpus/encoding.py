@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from luthier.data.chat.long_prompts import prompt_limit, tokens_to_cut
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, TooLong
@@ -34,6 +35,7 @@ class Parsed(NamedTuple):
     place: str
     samples: list[Sample]
     sort_key: Any = None
+    weight: float = 1.0
 
 
 class Encoded(NamedTuple):
@@ -66,6 +68,8 @@ class Encoder:
     def __init__(self, vocabulary: Vocabulary, settings: ResolvedData) -> None:
         self.vocabulary, self.settings = vocabulary, settings
         self.max_length, self.text_length = settings.max_length, settings.text_length
+        # A pair's sides need one prompt, whatever their answers' lengths.
+        self.cuts_prompts = settings.overlong == "cut" and not settings.feedback
         self._previous_token: list[int] = []
 
     def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
@@ -87,6 +91,8 @@ class Encoder:
                 reject(error, self.settings, tally)
                 continue
             for index, (example, kind) in enumerate(examples):
+                if row.weight != 1:
+                    example = Example(example.tokens, example.weights * np.float32(row.weight))
                 yield Encoded(
                     example, kind, index == 0 or (kind != Kind.ANSWERS and self.settings.group_size == 1), row.sort_key
                 )
@@ -134,7 +140,8 @@ class Encoder:
 
     def _examples(self, paired: list[tuple[Any, Any]], tally: Tally) -> list[tuple[Example, Kind]]:
         examples: list[tuple[Example, Kind]] = []
-        reasons, was_cut = [], False
+        reasons: list[str] = []
+        was_cut = was_shortened = False
         for item, encoding in paired:
             ids = item.tokens if encoding is None else self._ids(encoding)
             tokens = self._checked(np.asarray(ids, np.int64))
@@ -145,6 +152,13 @@ class Encoder:
             if isinstance(item, MarkedText) and not item.templated:
                 tokens = self.vocabulary.with_start(tokens)
                 weights = np.pad(weights, (len(tokens) - len(weights), 0))
+            if isinstance(item, MarkedText) and len(tokens) > self.max_length and self.cuts_prompts:
+                cut = self._cut_from_prompt(tokens, weights)
+                tokens, weights, was_shortened = (
+                    np.delete(tokens, cut),
+                    np.delete(weights, cut),
+                    was_shortened or bool(cut),
+                )
             try:
                 examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS))
                 was_cut |= len(tokens) > self.max_length
@@ -156,10 +170,24 @@ class Encoder:
             raise Drop(reasons[0] if reasons else f"the objective needs {self.settings.group_size} examples from a row")
         for reason in set(reasons):
             tally.note(f"Part of the row is left out: {reason}")
+        tally.truncated += was_cut or was_shortened
+        if was_shortened:
+            tally.has_cut_prompts = True
+            tally.note(f"The prompt's middle is cut to fit {self.max_length:,} tokens; raise --max-length to keep it")
         if was_cut:
-            tally.truncated += 1
             tally.note(f"Cut to {self.max_length:,} tokens; raise --max-length to keep all of it")
         return examples
+
+    def _cut_from_prompt(self, tokens: Any, weights: Any) -> range:
+        """The tokens to take out of a long prompt, so that its answer is not what is lost."""
+        trained = np.flatnonzero(weights)
+        if not len(trained) or trained[-1] < self.max_length:
+            return range(0)
+        prompt, answer, markers = tokens[: trained[0]], int(trained[-1] + 1 - trained[0]), self.vocabulary.markers
+        cut = tokens_to_cut(prompt, prompt_limit(self.max_length, answer), markers)
+        # Under a very low limit, the template itself may take the room that was to be left for answers.
+        is_whole = len(prompt) <= self.max_length // 2
+        return cut if cut or is_whole else tokens_to_cut(prompt, self.max_length - answer, markers)
 
     def _ids(self, encoding: Any) -> list[int]:
         return self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids

@@ -20,7 +20,7 @@ from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.shapes.detection import announce, recognise
 from luthier.data.shapes.feedback import gathered_by_prompt, recognise_feedback
 from luthier.data.shapes.names import named_columns
-from luthier.data.shapes.prompts import recognise_asked
+from luthier.data.shapes.prompts import as_json, recognise_asked
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
 from luthier.data.sources.slices import sliced
 from luthier.recipe.resolved import ResolvedData
@@ -182,7 +182,11 @@ class _Converter:
         if not self.filled.issuperset(row.fields):
             self._notice_new_columns(row.fields)
         key = _sort_key(field(row.fields, self.sort_column), self.sort_column) if self.sort_column else None
-        return Parsed(row.place, self.shape.convert(row.fields, self.tally), key)
+        samples = self.shape.convert(row.fields, self.tally)
+        for sample in samples:
+            if isinstance(sample, Prompt) and row.original:  # A reward also gets the columns that a path led through.
+                sample.asked = sample.asked._replace(columns=as_json(row.original) | sample.asked.columns)
+        return Parsed(row.place, samples, key, self.shape.weight(row.fields) if self.shape.weight else 1.0)
 
 
 def _parse_file(file: DataFile, rows: Iterator[Row], reading: Reading, tally: Tally) -> Iterator[Parsed | None]:

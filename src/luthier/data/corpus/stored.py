@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.blocks import block_starts, join
+from luthier.data.corpus.blocks import block_of, block_starts
 from luthier.data.corpus.encoding import Kind, group_of
 from luthier.data.corpus.feed import Cursor
 from luthier.data.corpus.holdout import choose_held_out
@@ -111,7 +111,7 @@ class Selection(Sequence[Group]):
         if self._joins:
             self.starts = np.array(block_starts(index["length"].tolist(), index["kind"].tolist(), settings))
             self.lengths = np.add.reduceat(index["length"], self.starts)
-        self.trained_tokens = int(index["trained"].sum()) + len(positions) - len(self.lengths)
+        self.trained_tokens = int(index["trained"].sum())
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -127,7 +127,7 @@ class Selection(Sequence[Group]):
         end = self.starts[at + 1] if at + 1 < len(self) else None
         examples = [self.stores.example(position) for position in self.positions[self.starts[at] : end]]
         if self._joins:
-            return Group((join(examples),))
+            return block_of(examples)
         asked = self.stores.asked[self.positions[self.starts[at]]] if self.stores.asked else None
         return group_of(examples, self.kinds[self.starts[at] : end].tolist(), asked)
 

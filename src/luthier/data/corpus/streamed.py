@@ -7,7 +7,7 @@ import numpy as np
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.blocks import block_starts, join
+from luthier.data.corpus.blocks import block_of, block_starts
 from luthier.data.corpus.encoding import Encoded, Parsed, group_of
 from luthier.data.corpus.feed import Cursor
 from luthier.data.corpus.feedback_encoding import encoder_for
@@ -18,7 +18,7 @@ from luthier.data.rows import Tally
 from luthier.data.sources.files import find_files
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
-from luthier.sequences.group import Group, singly
+from luthier.sequences.group import Group
 from luthier.storage import digest
 
 BATCHES_PER_BLOCK = 4
@@ -45,7 +45,9 @@ class StreamFeed:
     def fingerprint(self) -> str:
         """A digest of the files and settings. `bad_rows` is left out, so that a run may resume with `skip`."""
         settings = self.settings
-        reading = settings.model_dump(exclude={"sources", "template", "bad_rows", "detection"}, exclude_defaults=True)
+        reading = settings.model_dump(
+            exclude={"sources", "template", "bad_rows", "detection", "row_weights"}, exclude_defaults=True
+        )
         sources = [
             source.model_dump(exclude={"path", "revision"}, exclude_defaults=True) for source in settings.sources
         ]
@@ -108,9 +110,7 @@ class StreamFeed:
         if self.settings.group_size > 1 or self.settings.feedback or self.settings.is_asked:
             return list(map(_as_group, self._grouped(items)))
         starts = block_starts((len(item.example) for item in items), (item.kind for item in items), self.settings)
-        return singly(
-            join([item.example for item in items[start:end]]) for start, end in pairwise([*starts, len(items)])
-        )
+        return [block_of([item.example for item in items[start:end]]) for start, end in pairwise([*starts, len(items)])]
 
     def blocks(self, tally: Tally, first: int = 0) -> Iterator[list[Group]]:
         """The training groups of one epoch, block by block. Blocks before `first` are read but not tokenized."""

@@ -1,5 +1,6 @@
 """What `inspect` and the plan say about a corpus."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
@@ -8,7 +9,7 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.feed import Corpus, Cursor
 from luthier.runs.plans import DataSummary, Preview, PreviewSpan
 from luthier.sequences.example import Example
-from luthier.sequences.group import Group, examples_of
+from luthier.sequences.group import Group, examples_of, without_blocks
 from luthier.sequences.packs import tree_size
 
 STEPS_SAMPLED = 20
@@ -44,6 +45,12 @@ def _previews(group: Group, vocabulary: Vocabulary) -> list[Preview]:
     return previews
 
 
+def _first_groups(corpus: Corpus) -> Iterator[tuple[Group, bool]]:
+    """Each with whether it is held out. The documents of a block are read alone, and so are shown alone."""
+    for group, is_held in zip(corpus.in_file_order, corpus.held_in_file_order, strict=False):
+        yield from ((each, bool(is_held)) for each in without_blocks([group]))
+
+
 def sample_steps(corpus: Corpus, batch_size: int, count: int = STEPS_SAMPLED) -> list[list[Group]]:
     """The first steps of the run; of a stream, steps made of its first rows."""
     if corpus.is_stream:
@@ -74,8 +81,8 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
         "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
         "warnings": tally.messages(),
         "preview": [
-            {**shown, "held_out": bool(is_held)}
-            for group, is_held in zip(corpus.in_file_order[:rows], corpus.held_in_file_order, strict=False)
+            {**shown, "held_out": is_held}
+            for group, is_held in islice(_first_groups(corpus), rows)
             for shown in _previews(group, vocabulary)
         ],
     }

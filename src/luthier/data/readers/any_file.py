@@ -85,6 +85,8 @@ def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
     may_be_table = reader is read_text and file.suffix not in MARKUP and settings.checks_values
     may_be_table = may_be_table and (columns_are_named or not has_margin(head))
     is_pasted = settings.format == "pasted" or looks_pasted(head, settings)
+    if settings.delimiter:
+        return read_delimited
     if may_be_table and not is_pasted and is_table(head, columns_are_named):
         tally.warn(f"{file.name} holds a table, and is read as one. For plain text, use --format text.")
         return read_delimited

@@ -1,6 +1,7 @@
 """A file to read, wherever it is, and its text however it was saved."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from luthier.data.readers.encodings import detect_encoding, marked_encoding
+from luthier.data.readers.encodings import detect_encoding
 from luthier.data.rows import Tally
 from luthier.display import short_path
 from luthier.errors import InputError
@@ -24,6 +25,7 @@ else:
     from backports import zstd
 
 SNIFF_BYTES = 1 << 20
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
@@ -67,6 +69,13 @@ class DataFile:
             fix = "Start again when nothing is writing to it, or restore it to resume a run that streams it."
             raise InputError(self.name, "has changed while it was being read.", fix)
 
+    def require_unlocked(self) -> None:
+        """Office keeps a file that has a password in its old container, and not in a zip."""
+        with self.open_bytes() as stream:
+            if stream.read(8) == b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1":
+                cause = "is locked with a password, or is in Office's old format."
+                raise InputError(self.name, cause, f"Open it, and save a copy as {self.suffix} without a password.")
+
     @property
     def suffix(self) -> str:
         return data_suffix(self.name)
@@ -86,7 +95,10 @@ class DataFile:
             head = stream.read(SNIFF_BYTES)
             stream.seek(0)
             whole_lines = head.rpartition(b"\n")[0] if len(head) == SNIFF_BYTES and b"\0" not in head else head
-            encoding = marked_encoding(head) or encoding or detect_encoding(whole_lines or head, self.name, tally)
+            encoding = (
+                None if head.startswith(BYTE_ORDER_MARKS) else encoding
+            )  # A file's own mark outranks the setting.
+            encoding = encoding or detect_encoding(whole_lines or head, self.name, tally)
             try:
                 text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
             except LookupError:

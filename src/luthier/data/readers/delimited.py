@@ -7,7 +7,7 @@ from itertools import islice
 from typing import IO, Any
 
 from luthier.data.readers.data_file import DataFile
-from luthier.data.readers.dialects import find_delimiter, spaces_follow, tabs_are_unquoted
+from luthier.data.readers.dialects import Dialect, find_dialect, spaces_follow, tabs_are_unquoted
 from luthier.data.readers.tables import Line, table_rows
 from luthier.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, Tally
 from luthier.errors import InputError
@@ -15,7 +15,12 @@ from luthier.recipe.schema import Data
 
 SAMPLE_CHARACTERS = 200_000
 LINES_READ_AHEAD = 20_000
-OPEN_QUOTE = 'has a quotation mark that is not closed where its cell ends. Inside quotes, write " as ""'
+DECLARATION = re.compile(r"\Asep=(.)\n")
+"""Excel's way to name the delimiter."""
+OPEN_QUOTE = (
+    'has a quotation mark that is not closed where its cell ends. Inside quotes, write " as "". '
+    "If the file has no quoting, set data.quote=none"
+)
 
 
 def _physical_lines(text: IO[str], name: str, skipped: int) -> Iterator[str]:
@@ -63,21 +68,30 @@ def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tall
         yield Line(place, cells)
 
 
+def dialect_of(sample: str, suffix: str, settings: Data) -> Dialect:
+    declared = DECLARATION.match(sample)
+    found = find_dialect(DECLARATION.sub("", sample), suffix, settings.delimiter or (declared[1] if declared else None))
+    return found._replace(quote=settings.quote or found.quote)
+
+
 def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with file.open_text(settings.encoding, tally) as text:
         sample = text.read(SAMPLE_CHARACTERS)
-        declared = re.match(r"sep=(.)\n", sample)
-        delimiter = declared[1] if declared else find_delimiter(sample, file.suffix)
+        (delimiter, quote), declared = dialect_of(sample, file.suffix, settings), DECLARATION.match(sample)
         text.seek(0)
         # Of a file that may never be read to its end, later quotation marks are reported instead.
-        lines = islice(
+        lines: Iterator[str] = islice(
             _physical_lines(text, file.name, 0), LINES_READ_AHEAD if settings.stream or settings.limit else None
         )
-        unquoted = delimiter == "\t" and tabs_are_unquoted(line for line in lines if not line.startswith("sep="))
+        lines = (line for line in lines if not line.startswith("sep="))
+        if delimiter == "\t" and not settings.quote and tabs_are_unquoted(lines):
+            quote = "none"
         text.seek(0)
         if declared:
             text.readline()
-        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL}
-        dialect["skipinitialspace"] = spaces_follow(sample, delimiter)
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaces_follow(sample, delimiter)}
+        dialect |= {"quoting": csv.QUOTE_NONE} if quote == "none" else {"quotechar": quote}
+        if quote == "'" and not settings.quote:
+            tally.warn(f"{file.name} has its cells in single quotes. If those are text: --set 'data.quote=\"'")
         yield from table_rows(_lines(text, file.name, dialect, int(bool(declared)), tally), file.name, settings, tally)

@@ -3,14 +3,18 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile, islice
+from typing import NamedTuple
+
+import clevercsv
 
 from luthier.data.shapes.names import TEXTS, is_known_name, plain_name
 
 MOST_TITLE_LINES = 3
+DELIMITERS = ",;\t|"
+SNIFFED_CHARACTERS = 20_000
 QUOTED_CELL = re.compile(r'"([^"]|"")*+"')
 
 
@@ -21,22 +25,23 @@ def _records(sample: str, delimiter: str) -> list[list[str]]:
     return records
 
 
-def _regularity(sample: str, delimiter: str) -> tuple[bool, int]:
-    """Whether the delimiter splits a header as it splits most lines, and how many lines agree."""
-    widths = [len(cells) for cells in _records(sample, delimiter)]
-    split = Counter(width for width in widths if width > 1)
-    if not split:
-        return False, 0
-    width, agreeing = split.most_common(1)[0]
-    return widths[0] == width and (agreeing > 1 or len(widths) == 1), agreeing
+class Dialect(NamedTuple):
+    delimiter: str
+    quote: str
 
 
-def find_delimiter(sample: str, suffix: str) -> str:
-    candidates = ",;\t|" if suffix == ".csv" else "\t,;|"
-    first_line = sample.lstrip().partition("\n")[0]
-    if plain_name(first_line) in TEXTS:
-        return candidates[0]
-    return max(candidates, key=lambda delimiter: _regularity(sample, delimiter))
+def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> Dialect:
+    """By CleverCSV, which picks the delimiter and the quotation mark that give the most regular table."""
+    usual = Dialect(delimiter or ("," if suffix == ".csv" else "\t"), '"')
+    if plain_name(sample.lstrip().partition("\n")[0]) in TEXTS:  # One column, whose texts may hold any sign.
+        return usual
+    top = sample[:SNIFFED_CHARACTERS].encode(errors="replace").decode()  # Broken bytes fail their own rows, later.
+    whole_lines = top.rpartition("\n")[0] if len(sample) > SNIFFED_CHARACTERS else top
+    found = clevercsv.Detector().detect(whole_lines or top, delimiters=list(delimiter or DELIMITERS))
+    if found is None or not found.delimiter:
+        return usual
+    # No program quotes a TSV file with apostrophes, and many texts begin with one.
+    return Dialect(found.delimiter, "'" if found.quotechar == "'" and found.delimiter != "\t" else '"')
 
 
 def spaces_follow(sample: str, delimiter: str) -> bool:
@@ -71,7 +76,7 @@ def is_table(sample: str, columns_are_named: bool) -> bool:
     """Whether a text that was not saved as CSV is a table all the same."""
     if sample.startswith("sep="):
         return True
-    delimiter = find_delimiter(sample, ".txt")
+    delimiter = find_dialect(sample, ".txt").delimiter
     records = [cells for cells in _records(sample, delimiter) if "".join(cells).strip()]
     titles = next((at for at, cells in enumerate(records[: MOST_TITLE_LINES + 1]) if len(cells) > 1), None)
     if titles is None or len(records) < titles + 2:

@@ -2,11 +2,14 @@
 
 import io
 import re
+import unicodedata
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.word import with_plain_runs
 from luthier.data.rows import Row, Tally
 from luthier.display import counted, program, quoted_path
 from luthier.errors import InputError, require
@@ -19,6 +22,9 @@ BLOCK_TAGS = ("p", "div", "li", "dt", "dd", "pre", "blockquote", "section", "art
 HIDDEN_IN_MARKDOWN = re.compile(
     r"\A---\n\w+:.*?\n---\n|(?<!`)<!--.*?-->|^<(script|style)\b.*?</\1>", re.DOTALL | re.MULTILINE
 )
+LIGATURE = re.compile("[\ufb00-\ufb06]")
+BROKEN_WORD = re.compile(r"\b(\w+)[-\u2010] *\n\s*(\w+)")
+UNREAD_ELEMENT = re.compile(r"unrecognised element was ignored: (?:\{.*\})?(\S+)")
 NOT_CONTENT = ("script", "style", "nav", "template", "noscript", "head", "svg")
 
 
@@ -67,6 +73,17 @@ def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[B
     page = require("bs4", purpose, "documents").BeautifulSoup(markup, "html5lib", from_encoding=encoding)
     for tag in page(NOT_CONTENT):
         tag.extract()
+    for tag in page("math"):  # Its parts would run together, as x2 for a square.
+        source = tag.find("annotation")
+        if written := tag.get("alttext") or (source and source.get_text()):
+            tag.string = written
+    for name, sign in (("msup", "^"), ("msub", "_"), ("mfrac", "/")):
+        for tag in page(name):
+            for part in tag(True, recursive=False)[1:]:
+                part.insert_before(sign)
+            for part in tag("mrow", recursive=False):
+                part.insert(0, "(")
+                part.append(")")
     for tag in page("sup"):
         tag.insert_before("^")
     for tag in page(BLOCK_TAGS):
@@ -102,9 +119,26 @@ def _plain(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block
     return (Block(" ".join(each.split())) for each in re.split(r"\n\s*\n", _text(file, encoding, tally)))
 
 
+def _as_written(pages: list[str]) -> list[str]:
+    """The pages without what typesetting did: ligatures, and hyphens at the ends of lines."""
+    pages = [LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), page) for page in pages]
+    compounds = set(re.findall(r"(?=\b(\w+-\w+))", " ".join(pages).lower()))
+
+    def joined(found: re.Match[str]) -> str:
+        start, rest = found.groups()
+        has_own_hyphen = f"{start}-{rest}".lower() in compounds or not (start[-1].isalpha() and rest[0].islower())
+        return f"{start}- {rest}" if rest in ("and", "or", "und", "oder") else start + "-" * has_own_hyphen + rest
+
+    return [BROKEN_WORD.sub(joined, re.sub("\xad\\s*", "", page)) for page in pages]
+
+
 def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
     reader = require("pypdf", "Reading PDF", "documents").PdfReader(io.BytesIO(_content(file)))
-    texts = [" ".join(page.extract_text().encode(errors="replace").decode().split()) for page in reader.pages]
+    if reader.is_encrypted and not reader.decrypt(""):  # Many are locked only against editing, with no password.
+        fix = "Save a copy without one, for example with: qpdf --password=PASSWORD --decrypt FILE COPY"
+        raise InputError(file.name, "is locked with a password.", fix)
+    pages = _as_written([page.extract_text().encode(errors="replace").decode() for page in reader.pages])
+    texts = [" ".join(page.split()) for page in pages]
     if blank := [number for number, text in enumerate(texts, 1) if not text]:
         found = f"{counted(len(blank), 'page')} without text, such as page {blank[0]}"
         tally.warn(f"{file.name} has {found}. A scan needs OCR first, for example with ocrmypdf.")
@@ -113,8 +147,17 @@ def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
 
 def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
     mammoth = require("mammoth", "Reading .docx", "documents")
-    options = {"style_map": "p.Title => h1:fresh", "convert_image": lambda _: []}
-    return _page_blocks(mammoth.convert_to_html(io.BytesIO(_content(file)), **options).value)
+    file.require_unlocked()
+    archive = zipfile.ZipFile(io.BytesIO(_content(file)))
+    if sum(part.file_size for part in archive.infolist()) > 5 * LARGEST_BYTES:
+        raise InputError(file.name, f"unpacks to more than the limit of {5 * LARGEST_BYTES // 10**6} MB.", "Split it.")
+    options = {"style_map": "p.Title => h1:fresh", "convert_image": mammoth.images.img_element(lambda _: {})}
+    converted = mammoth.convert_to_html(with_plain_runs(archive), **options)
+    pictures = converted.value.count("<img")
+    unread = [found[1] for each in converted.messages if (found := UNREAD_ELEMENT.search(each.message))]
+    if left_out := [*[counted(pictures, "picture")] * bool(pictures), *unread]:
+        tally.warn(f"{file.name}: these parts are not text, and are left out: {', '.join(left_out)}.")
+    return _page_blocks(converted.value)
 
 
 DocumentReader = Callable[[DataFile, str | None, Tally], Iterator[Block]]

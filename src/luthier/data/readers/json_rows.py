@@ -4,11 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from typing import IO, Any
 
 from luthier.data.readers.data_file import DamagedFile, DataFile
+from luthier.data.readers.tables import LINES_COMPARED_WITH_HEADER, is_header
 from luthier.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, Tally, TypedNumber
 from luthier.data.rows import nests_too_deeply as too_deep
+from luthier.data.shapes.names import name_words
 from luthier.data.shapes.turns import holds_turns
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
@@ -17,6 +20,7 @@ MAX_OBJECT_CHARACTERS = 500_000_000
 MOST_SKIPPED_CHARACTERS = 4 * MAX_ROW_CHARACTERS
 CHUNK = 1 << 20
 ROW_FIELDS = {"messages", "conversations", "conversation", "contents", "instances", "tools", "history", "functions"}
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "eval", "data", "rows"}
 SPACE = re.compile(r"[ \t\n\r\ufeff]*")
 
 
@@ -31,6 +35,30 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=float, object_pairs_hook=_object, strict=False)
 
 
+def _is_array_row(value: Any) -> bool:
+    """Whether a value is a row without names, such as ["text", "label"]. Its columns go by number."""
+    return isinstance(value, list) and len(value) > 1 and any(isinstance(cell, str) for cell in value)
+
+
+def _with_header(rows: Iterator[Row], settings: Data) -> Iterator[Row]:
+    """Rows without names under those of the first, if that is a header."""
+    top = list(islice(rows, LINES_COMPARED_WITH_HEADER))
+    lines = [list(map(str, row.fields.values())) for row in top]
+    are_arrays = all(list(row.fields) == [str(at + 1) for at in range(len(lines[0]))] for row in top)
+    if (
+        top
+        and lines[0]
+        and are_arrays
+        and len(set(lines[0])) == len(lines[0])
+        and is_header(lines[0], lines[1:], settings)
+    ):
+        names = dict(zip(top.pop(0).fields, lines[0], strict=True))
+        return (
+            x._replace(fields={names.get(key, key): cell for key, cell in x.fields.items()}) for x in chain(top, rows)
+        )
+    return chain(top, rows)
+
+
 def as_row(place: str, value: Any, *, check_depth: bool = True) -> Row:
     if check_depth and too_deep(value):
         return Row(place, {}, TOO_DEEP)
@@ -38,6 +66,8 @@ def as_row(place: str, value: Any, *, check_depth: bool = True) -> Row:
         return Row(place, {"text": value})
     if holds_turns(value):
         return Row(place, {"messages": value})
+    if _is_array_row(value):
+        return Row(place, {str(number): cell for number, cell in enumerate(value, 1)})
     if not isinstance(value, dict):
         return Row(place, {}, f"should be an object with named fields, but is {value!r:.40}")
     return Row(place, value)
@@ -137,11 +167,32 @@ def _is_row_list(key: str, value: Any) -> bool:
     return rows and not holds_turns(value) and (key not in ROW_FIELDS or any(map(holds_turns, value[0].values())))
 
 
+def _are_splits(whole: dict[str, Any]) -> bool:
+    """Whether the keys name splits of rows, which may well be equally long, and not columns."""
+    words = {word for key in whole for word in name_words(key)[-1:]}
+    return words <= SPLIT_NAMES and all(isinstance(value, list) and value for value in whole.values())
+
+
+def _rows_under_header(whole: dict[str, Any]) -> str | None:
+    """The key of the rows, in a table as pandas writes it with orient="split"."""
+
+    def holds(key: str, kind: type) -> bool:
+        return isinstance(whole.get(key), list) and all(isinstance(item, kind) for item in whole[key])
+
+    return next((key for key in ("data", "rows") if holds("columns", str) and holds(key, list)), None)
+
+
 def unwrap(whole: dict[str, Any], name: str, split: str | None, tally: Tally) -> Iterator[Row]:
     """The rows in a file that is one object: under a key, as columns, by id, or the object itself."""
     values = list(whole.values())
     lists = [key for key, value in whole.items() if _is_row_list(key, value)]
-    if lists:
+    lists = lists or (list(whole) if _are_splits(whole) else [])
+    if not lists and (key := _rows_under_header(whole)):
+        header = whole["columns"]
+        for index, cells in enumerate(whole[key]):
+            problem = "" if len(cells) == len(header) else f"has {len(cells)} cells for {len(header)} columns"
+            yield Row(f"{name}, {key}[{index}]", dict(zip(header, cells, strict=False)), problem)
+    elif lists:
         key = lists[0] if len(lists) == 1 else split or "train"
         if key not in lists:
             raise InputError(name, f"holds several lists of rows: {', '.join(lists)}.", "Pick one with --split.")
@@ -176,6 +227,13 @@ def _is_json_lines(text: IO[str], named_so: bool) -> bool:
 
 
 def read_json_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    rows = _rows(file, settings, tally)
+    first = next(rows, None)
+    rows = chain([first] if first else [], rows)
+    yield from _with_header(rows, settings) if first and "1" in first.fields else rows
+
+
+def _rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     with file.open_text(settings.encoding, tally) as text:
         if _is_json_lines(text, file.suffix != ".json"):
             yield from _lines(text, file.name)

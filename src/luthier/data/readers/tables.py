@@ -15,6 +15,10 @@ from luthier.recipe.schema import Data
 LINES_SEARCHED_FOR_HEADER = 20
 LINES_COMPARED_WITH_HEADER = 200
 ROWS_TO_COMPARE = 8
+QUOTING_ADVICE = (
+    ". Put quotes around a cell that holds the separator or a line break. "
+    "If the separator or the quotation mark was misjudged, set data.delimiter or data.quote"
+)
 TOTALS = ("total", "totals", "total:", "grand total", "sum")
 NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
@@ -57,7 +61,7 @@ def _is_unlike_its_column(cell: str, below: list[str]) -> bool:
     return lacks_digits or (word_count(cell) == 1 and min(map(word_count, below)) >= SENTENCE_WORDS)
 
 
-def _is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
+def is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     """Whether a table's first line names its columns."""
     if settings.header is not None:
         return settings.header
@@ -121,7 +125,7 @@ def table_rows(
     if broken := next((line for line in top[: start + 1] if line.problem), None):
         raise InputError(broken.place, f"{broken.problem}.")
     first, rest = top[start], top[start + 1 :]
-    has_header = _is_header(first.cells, [line.cells for line in rest], settings)
+    has_header = is_header(first.cells, [line.cells for line in rest], settings)
     if start:
         role = "is the header" if has_header else "begins the table"
         tally.warn(f"{first.place} {role}; the title above it, {''.join(top[0].cells)!r:.60}, is skipped.")
@@ -137,7 +141,7 @@ def table_rows(
         if not problem and (len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :])):
             expected = f"the header has {len(header)}: {', '.join(header[:12])}"
             problem = f"has {len(cells)} cells, but {expected if has_header else f'the first row has {len(header)}'}"
-            problem += "" if ragged else ". Put quotes around a cell that holds the separator or a line break"
+            problem += "" if ragged else QUOTING_ADVICE
         if has_header and cells[: len(header)] == first.cells[: len(header)] and len(header) > 1:
             tally.warn(f"{name} repeats its header further down; those lines are skipped.")
             continue

@@ -74,6 +74,7 @@ def _choose_sheet(workbook: Any, file: DataFile, settings: Data, tally: Tally) -
 
 def read_workbook(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     openpyxl = require("openpyxl", f"Reading {file.name}", "xlsx")
+    file.require_unlocked()
     with file.open_bytes() as first, file.open_bytes() as second:
         values = openpyxl.load_workbook(first, read_only=True, data_only=True)
         formulas = openpyxl.load_workbook(second, read_only=True)

@@ -9,7 +9,19 @@ from luthier.data.shapes import names
 from luthier.data.shapes.paths import with_objects_opened
 from luthier.data.shapes.shape import Evidence, UnknownColumns
 from luthier.data.shapes.turns import holds_turns, is_speaker
-from luthier.data.shapes.values import SENTENCE_WORDS, is_constant, is_prose, text_in, word_count
+from luthier.data.shapes.values import (
+    PHRASE_WORDS,
+    SENTENCE_WORDS,
+    is_constant,
+    is_number,
+    is_prose,
+    text_in,
+    typical_words,
+    word_count,
+)
+from luthier.data.shapes.weights import is_yes_or_no
+
+TEXT_PAIRS = (("premise", "hypothesis"), ("claim", "evidence"), ("text", "textpair"))
 
 
 def flags(prompts: list[str], answer: str | None) -> str:
@@ -32,6 +44,61 @@ def _are_categories(values: list[Any]) -> bool:
     return not is_prose(values) and len(set(map(str, values))) <= max(3, len(values) / 2)
 
 
+def _holds_marks(evidence: Evidence, column: str) -> bool:
+    """Whether a column holds only numbers, or only yes and no."""
+    values = evidence.values(column)
+    return bool(values) and all(is_number(str(each).replace(",", ".")) or is_yes_or_no(each) for each in values)
+
+
+def _are_many_marks(evidence: Evidence, columns: list[str]) -> bool:
+    """Such columns are one answer together, as tags are, and any one of them is another task."""
+    return sum(_holds_marks(evidence, column) for column in columns) > 1
+
+
+def _scores(evidence: Evidence) -> list[str]:
+    """A column called score is mostly about its row, but beside two texts it may be what to predict."""
+    named = evidence.named(("score",))
+    return [each for each in named if _holds_marks(evidence, each) and not is_constant(evidence.values(each))]
+
+
+def _two_texts(evidence: Evidence) -> list[str]:
+    """Two columns whose names make them a pair to be judged together, as sentence1 and sentence2."""
+    texts = [each for each in evidence.columns if typical_words(evidence.values(each)) >= 1]
+    by_name = {names.plain_name(each): each for each in texts if not evidence.is_bookkeeping(each)}
+    numbered = [
+        (name, name[:-1] + second) for name in by_name for first, second in ("12", "ab", "01") if name[-1:] == first
+    ]
+    for first, second in (*TEXT_PAIRS, *numbered):
+        if first in by_name and second in by_name and len(first) > 2:
+            pair = [by_name[first], by_name[second]]
+            if not any(names.has_word(each, (*names.ANSWER_WORDS, *names.OPTION_WORDS, "model")) for each in pair):
+                return pair
+    return []
+
+
+def _judged_pair(evidence: Evidence, texts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
+    others = [each for each in evidence.columns if each not in texts and _could_be_trained(evidence, each)]
+    candidates = [x for x in others if _holds_marks(evidence, x) or typical_words(evidence.values(x)) < PHRASE_WORDS]
+    labels = [each for each in candidates if names.has_word(each, ("label", "duplicate", "similar"))]
+    found = answers or labels or _scores(evidence) or candidates
+    return (_with_passages(evidence, texts, found[0]), found[0]) if len(found) == 1 and found[0] not in texts else None
+
+
+def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str, usable: list[str]) -> list[str]:
+    """The prompt's columns, with the other texts that a label or a score may be about."""
+    if not (_holds_marks(evidence, answer) or _are_categories(evidence.values(answer))):
+        return prompts
+    texts = [
+        column
+        for column in usable
+        if column.partition(".")[0] not in (*prompts, answer)
+        and column not in (*prompts, answer)
+        and typical_words(evidence.values(column)) >= 3
+        and not names.has_word(column, (*names.ANSWER_WORDS, *names.REMARK_WORDS, "parse"))
+    ]
+    return [*prompts, *texts]
+
+
 def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
     """The column to offer as the answer. `None` among equals: a wrong guess would be copied, and trained."""
     worded = [column for column in candidates if names.has_word(column, ("answer", "correct", "reply", "response"))]
@@ -40,10 +107,15 @@ def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
     )
     if named or len(candidates) == 1:
         return (named or candidates)[0]
+    if _are_many_marks(evidence, candidates):
+        return None
     texts = [column for column in candidates if text_in(evidence.values(column))]
     categories = [column for column in texts if not column.isdecimal() and _are_categories(evidence.values(column))]
+    categories.sort(key=lambda column: typical_words(evidence.values(column)) >= 3)  # A sentence may recur too.
     # Where all are categories, predicting any of them is a sensible task.
-    return next(iter(_by_last_name(texts, names.TEXTS) or (categories if categories == candidates else ())), None)
+    return next(
+        iter(_by_last_name(texts, names.TEXTS) or (categories if len(categories) == len(candidates) else ())), None
+    )
 
 
 def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
@@ -63,6 +135,8 @@ def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[
 
 
 def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
+    if (pair := _two_texts(evidence)) and set(prompts) <= set(pair):
+        return _judged_pair(evidence, pair, answers)
     usable = [column for column in evidence.columns if _could_be_trained(evidence, column)]
     usable = [column for column in usable if names.plain_name(column) not in names.SYSTEMS]
     answers = answers or _by_last_name(
@@ -80,7 +154,10 @@ def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -
         column for column in others if len(others) > 1 and names.plain_name(column.partition(".")[0]) in names.CHOICES
     ]
     answer = _likeliest_answer(evidence, [column for column in others if column not in options])
-    return ([*_with_passages(evidence, prompts, answer), *options], answer) if answer else None
+    is_guessed = answer and not answers and not names.has_word(answer, names.ANSWER_WORDS)
+    if answer is None or (is_guessed and _scores(evidence) and is_prose(evidence.values(answer))):
+        return None  # Beside a score, the second text may be the answer or be judged with the first.
+    return _with_all_texts(evidence, [*_with_passages(evidence, prompts, answer), *options], answer, usable), answer
 
 
 def _header_advice(evidence: Evidence, has_header: bool) -> list[str]:
@@ -102,7 +179,7 @@ def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause:
     lines = _header_advice(evidence, has_header)
     if pair := _sensible_pair(evidence, prompts, answers):
         lines.append(f"Name them, for example: {flags(*pair)}")
-    elif len(usable := [column for column in evidence.columns if _could_be_trained(evidence, column)]) > 2:
+    elif len(usable := [x for x in evidence.columns if _could_be_trained(evidence, x)] + _scores(evidence)) > 2:
         lines += [f"  {column}: {evidence.values(column)[0]!r:.60}" for column in usable[:12]]
         lines.append("Name the prompt's columns with --prompt, and the answer's with --answer.")
     else:
@@ -111,7 +188,9 @@ def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause:
         )
     prose = [column for column in evidence.columns if is_prose(evidence.values(column))]
     texts = evidence.named(names.TEXTS) or (evidence.columns if len(evidence.columns) == 1 else [] if pair else prose)
-    if texts and isinstance(evidence.values(texts[0])[:1] and evidence.values(texts[0])[0], str):
+    labels = [column for column in evidence.columns if column not in texts and _could_be_trained(evidence, column)]
+    is_labelled = _two_texts(evidence) or _are_many_marks(evidence, labels) or (len(prose) > 1 and _scores(evidence))
+    if texts and not is_labelled and isinstance(evidence.values(texts[0])[:1] and evidence.values(texts[0])[0], str):
         lines.append(f"{'Or' if pair else 'To'} train on plain text: --format text --answer {shlex.quote(texts[0])}")
     cause = f"cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}."
     return UnknownColumns(evidence.file, cause, "".join(f"\n{line}" for line in lines))

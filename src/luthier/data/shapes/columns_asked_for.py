@@ -28,12 +28,12 @@ def _renamed(rows: Iterator[Row], name: str, source: Source, tally: Tally) -> It
             column: [_renamed_turn(turn, source) for turn in value] if isinstance(value, list) else value
             for column, value in (picked or row.fields).items()
         }
-        yield row._replace(fields=fields)
+        yield row.with_fields(fields)
 
 
 def with_columns_asked_for(rows: Iterator[Row], name: str, settings: Data, tally: Tally) -> Iterator[Row]:
     source = settings.sources[0]
     named = (*named_columns(settings), settings.sort_field or "", *source.columns.values())
     if paths := [column for column in named if "." in column]:
-        rows = (row._replace(fields=opened_along(row.fields, paths)) for row in rows)
+        rows = (row.with_fields(opened_along(row.fields, paths)) for row in rows)
     return _renamed(rows, name, source, tally) if source.columns or source.turn_names else rows

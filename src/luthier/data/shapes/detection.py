@@ -1,29 +1,23 @@
 """Recognising a file's shape from its rows. When two readings are plausible, the user is asked."""
 
-from dataclasses import replace
-
 from luthier.data.chat.prompt_template import load_template
-from luthier.data.rows import MOST_NAMED, Drop, Tally
-from luthier.data.samples import Sample
+from luthier.data.rows import MOST_NAMED, Tally
 from luthier.data.shapes import columns, dialogue, names, token_ids
 from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.leftovers import with_needed_prose
+from luthier.data.shapes.marks import with_marks_read
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.plain_text import text_shape
 from luthier.data.shapes.ratings import find_ratings
-from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns
+from luthier.data.shapes.shape import Evidence, Shape, UnknownColumns
 from luthier.data.shapes.templated import pasted_shape, template_shape
 from luthier.data.shapes.threads import tree_shape
 from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.data.shapes.values import is_prose
-from luthier.data.shapes.weights import is_false, is_true
 from luthier.errors import InputError
 
-VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
-REJECTIONS = ("rejected", "isrejected", "isbad")
 ONLY_THE_CHOSEN = "This is preference data: the chosen answer is trained, and the rejected one is not."
 TO_LEARN_FROM_BOTH = " To learn from both: --objective dpo"
-YES_OR_NO = {"true", "false", "0", "1", "0.0", "1.0", "yes", "no", "-1"}
 
 
 def _tokens(evidence: Evidence) -> Shape | None:
@@ -115,43 +109,9 @@ def shape_of(evidence: Evidence) -> Shape:
     raise ambiguous(evidence, prompts, [], "" if settings.format == "auto" else f" as {settings.format}")
 
 
-def _skipping_rows_marked_bad(shape: Shape, evidence: Evidence) -> Shape:
-    def switches(known: tuple[str, ...]) -> list[str]:
-        return [
-            column
-            for column in evidence.named(known)
-            if column not in shape.columns
-            and {str(value).strip().lower() for value in evidence.values(column)} <= YES_OR_NO
-        ]
-
-    verdicts = [] if shape.name == "text" else switches(VERDICTS)
-    rejections, weights = (
-        switches(REJECTIONS),
-        [column for column in evidence.named(["weight"]) if column not in shape.columns],
-    )
-    # A mark may first appear far below the rows that were looked at.
-    unseen = [name for name in ("label", "weight") if name not in evidence.columns and shape.name != "text"]
-
-    def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        for column in (*verdicts, *weights, *unseen):
-            if column in fields and is_false(fields[column]):
-                if column in verdicts:
-                    tally.warn("To learn from the answers that are marked as bad too: --objective kto")
-                raise Drop(f"marked as bad by {column}")
-        for column in rejections:
-            if is_true(fields.get(column)):
-                raise Drop(f"marked as bad by {column}")
-        for column in weights:
-            if str(fields.get(column)) not in ("1", "1.0", "None", ""):
-                tally.note(f"A row's {column} other than 0 has no effect; weigh single turns instead")
-        return shape.convert(fields, tally)
-
-    return replace(shape, convert=convert, columns=[*shape.columns, *verdicts, *rejections, *weights])
-
-
 def recognise(evidence: Evidence) -> Shape:
     try:
-        return _skipping_rows_marked_bad(shape_of(evidence), evidence)
+        return with_marks_read(shape_of(evidence), evidence)
     except UnknownColumns as error:
         if evidence.settings.answer or not find_ratings(evidence):
             raise

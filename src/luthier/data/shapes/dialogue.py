@@ -41,6 +41,7 @@ class RowExtras:
 
         self.system, self.history = first(*names.SYSTEMS), first("history")
         self.tools, self.reasoning = first(*names.TOOLS), first(*names.REASONING)
+        self.taken = taken
         self.columns = [*taken, self.system, self.history, self.tools, self.reasoning]
         self.system_text, self.reads_tags = evidence.settings.system, evidence.settings.checks_values
 
@@ -76,11 +77,23 @@ class RowExtras:
             tally.note("The row has its own system prompt, which is used in place of --system")
         history = self._history(fields.get(self.history), tally) if self.history else []
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []
+        tools = tools or self._tools_beside_turns(fields)
         turns = [*systems, *history, *(turns[1:] if turns[0].role == "system" else turns)]
         conversation = Conversation(with_calls_joined(with_tags_read(turns) if self.reads_tags else turns), tools)
         if tools:
             require_valid_text(conversation.tools_text, str(self.tools))
         return conversation
+
+    def _tools_beside_turns(self, fields: Fields) -> list[dict[str, Any]]:
+        """Those of a column that holds a whole request, as {"messages": [...], "tools": [...]}."""
+        for column in self.taken:
+            value = fields.get(column)
+            value = (
+                embedded_json(value) if isinstance(value, str) and value[:1] == "{" and '"tools"' in value else value
+            )
+            if isinstance(value, dict) and value.get("tools") and holds_turns(turns_in(value)):
+                return parse_tools(value["tools"], f"{column}.tools")
+        return []
 
     def _history(self, value: Any, tally: Tally) -> list[Turn]:
         value, name = embedded_json(value) or [], str(self.history)
@@ -97,6 +110,7 @@ class RowExtras:
 def chat_columns(evidence: Evidence) -> list[str]:
     def is_chat(column: str) -> bool:
         value = evidence.typical(column)
+        value = value if evidence.named(names.ANSWERS) else turns_in(value)
         return holds_turns(value) or (plain_name(column) in names.CHATS and holds_exchanges(value))
 
     others = {*names.CHOSEN, "rejected", "history", "nonpreferredoutput", *names.ANSWERS}
@@ -113,11 +127,11 @@ def _with_texts(turns: list[Turn], before: list[str], after: list[str]) -> list[
     return [*turns[:first], replace(turns[first], content=content, parts=[]), *turns[first + 1 :]]
 
 
-def _turns_in(value: Any) -> Any:
+def turns_in(value: Any) -> Any:
     """The value's turns if it plainly holds some, also as text; and otherwise the value."""
     with suppress(BadRow):
-        inner = embedded_json(value)
-        inner = inner.get("messages", []) if isinstance(inner, dict) else inner
+        inner: Any = embedded_json(value)
+        inner = inner.get("messages", inner.get("conversations", [])) if isinstance(inner, dict) else inner
         if holds_turns(inner) and (not isinstance(value, str) or speaker_role(inner[0]) or "parts" in inner[0]):
             return inner
     return value
@@ -125,7 +139,7 @@ def _turns_in(value: Any) -> Any:
 
 def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, str]) -> ReadTurns:
     """A function from a row to the turns in its prompt columns. One may hold turns, and the others join them."""
-    with_turns = [column for column in prompts if holds_turns(_turns_in(evidence.typical(column)))]
+    with_turns = [column for column in prompts if holds_turns(turns_in(evidence.typical(column)))]
     main = next(iter(with_turns), None)
     # The other columns may be missing from a row, as a context often is.
     required = main or max(prompts, key=lambda each: (plain_name(each) in names.PROMPTS, len(evidence.values(each))))
@@ -142,7 +156,7 @@ def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, s
         return texts
 
     def read(fields: Fields, tally: Tally) -> list[Turn]:
-        value = _turns_in(field(fields, required))
+        value = turns_in(field(fields, required))
         if not holds_turns(value):
             if main and isinstance(value, str) and value.lstrip().startswith("[{"):
                 raise BadRow(f"{main} should be a list of turns, but is {value!r:.40}")
@@ -171,8 +185,8 @@ def chat_shape(evidence: Evidence, column: str, prompts: list[str]) -> Shape:
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         value = field(fields, column)
-        joins = len(prompts) > 1 and holds_turns(_turns_in(value))
-        turns = read_turns(fields, tally) if joins else parse_turns(value, column, tally)
+        joins = len(prompts) > 1 and holds_turns(turns_in(value))
+        turns = read_turns(fields, tally) if joins else parse_turns(turns_in(value), column, tally)
         return [extras.conversation(turns, fields, tally)]
 
     return Shape("chat", f"conversations in {' + '.join(prompts)}", extras.columns, convert, remarks)
@@ -209,7 +223,7 @@ def _exchange(prompt: list[Turn], answer: Any, column: str, tally: Tally) -> lis
 
 def _answer_value(value: Any, prompt_has_turns: bool) -> Any:
     """An answer's value. Text that holds turns is read as turns, unless the model may be meant to write it."""
-    if not isinstance(value, str) or value.lstrip()[:1] != "[" or not holds_turns(turns := _turns_in(value)):
+    if not isinstance(value, str) or value.lstrip()[:1] != "[" or not holds_turns(turns := turns_in(value)):
         return value
     return turns if prompt_has_turns or all(speaker_role(turn) == "assistant" for turn in turns) else value
 
@@ -301,7 +315,7 @@ def transcript_turns(text: str) -> list[Turn]:
 
 def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     prompts = columns.named_prompts(evidence) or chat_columns(evidence)[:1] or columns.guess_prompts(evidence, [chosen])
-    example = evidence.typical(chosen)
+    example = turns_in(evidence.typical(chosen))
     if not (prompts or holds_turns(example) or TRANSCRIPT_TURN.match(str(example))):
         raise ambiguous(evidence, [], [chosen])
     remarks: tuple[str, ...] = ()
@@ -313,7 +327,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     read_prompt = prompt_reader(evidence, prompts, {}) if prompts else None
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        answer = embedded_json(field(fields, chosen)) if holds_turns(example) else field(fields, chosen)
+        answer = turns_in(embedded_json(field(fields, chosen))) if holds_turns(example) else field(fields, chosen)
         if isinstance(answer, str) and TRANSCRIPT_TURN.match(answer):
             turns = transcript_turns(as_text(answer, chosen, tally))
         else:

@@ -10,12 +10,13 @@ from typing import Any
 from luthier.data.rows import BadRow, Drop, Row, Tally, as_text
 from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import names
-from luthier.data.shapes.calls import parse_tools
-from luthier.data.shapes.detection import VERDICTS, shape_of
+from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, transcript_turns
+from luthier.data.shapes.marks import VERDICTS, without_weights
 from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json, field, has_content
 from luthier.data.shapes.turns import speaker_role
+from luthier.data.shapes.values import UNSPACED_LETTER
 from luthier.data.shapes.weights import is_false, is_true
 
 ANSWER = "chosen"
@@ -65,9 +66,7 @@ def _side(inner: Shape, fields: Fields, tally: Tally) -> Side:
         if TRANSCRIPT_TURN.match(turns[first].content) and last.role == "assistant" and last.is_empty:
             turns = [*turns[:first], *earlier, replace(turns[-1], content=turns[-1].content.lstrip())]
     last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-    holders = (value for value in fields.values() if isinstance(value, dict) and "messages" in value)
-    tools = side.tools or next((parse_tools(each["tools"], "tools") for each in holders if each.get("tools")), [])
-    return Conversation(as_context(turns[:last_question]) + turns[last_question:], tools)
+    return Conversation(as_context(turns[:last_question]) + turns[last_question:], side.tools)
 
 
 def _as_turn(answer: Any) -> Any:
@@ -98,6 +97,13 @@ def _pair(good: Side, bad: Side) -> Feedback:
     return Feedback(tuple(sides), (True, False))
 
 
+def _end_of_common_words(texts: list[str]) -> int:
+    """Where two texts part, or the space before that. Scripts without spaces part at any character."""
+    common = os.path.commonprefix(texts)  # noqa: RUF071
+    words, _, last = common.rpartition(" ")
+    return len(common) if UNSPACED_LETTER.search(last) else len(words) or len(common.rpartition("\n")[0])
+
+
 def _continuations(ratings: Ratings) -> Shape:
     """Two texts that begin alike, as TRL's implicit prompts do. They go through no chat template."""
 
@@ -108,7 +114,7 @@ def _continuations(ratings: Ratings) -> Shape:
         ]
         if texts[0] == texts[1]:
             raise Drop("its two answers are the same")
-        if (start := len(os.path.commonprefix(texts).rpartition(" ")[0])) == 0:  # noqa: RUF071
+        if (start := _end_of_common_words(texts)) == 0:
             raise Drop("its two texts do not begin alike, and no column holds a prompt; name it with --prompt")
         return [Feedback(tuple(MarkedText(text, [Span(start, len(text))]) for text in texts), (True, False))]
 
@@ -176,15 +182,16 @@ def _thumbs_shape(evidence: Evidence, column: str) -> Shape:
 
 def recognise_feedback(evidence: Evidence, *, takes_thumbs: bool) -> Shape:
     if ratings := find_ratings(evidence):
-        return _pairs_shape(evidence, ratings)
+        return without_weights(_pairs_shape(evidence, ratings), evidence)
     if takes_thumbs and (column := _thumb_column(evidence)):
-        return _thumbs_shape(evidence, column)
+        return without_weights(_thumbs_shape(evidence, column), evidence)
     thumbs = ", or a column label with true and false" if takes_thumbs else ""
     raise UnknownColumns(
         evidence.file,
         f"does not say which answers are better. Found: {', '.join(evidence.columns[:30])}.",
-        f"\nIt needs columns chosen and rejected, or answers with scores{thumbs}. Name two columns with "
-        "--answer BETTER,WORSE. To train on the answers as they are, leave out --objective.",
+        f"\nIt needs columns chosen and rejected, or answers with scores or a winner{thumbs}. If one column always "
+        "holds the better answer and another the worse, name them with --answer BETTER,WORSE. To train on the answers "
+        "as they are, leave out --objective.",
     )
 
 

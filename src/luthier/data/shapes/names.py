@@ -31,7 +31,7 @@ CHATS = ("messages", "conversations", "conversation", "contents", "chat", "dialo
 CHOSEN = ("chosen", "preferred", "chosenresponse", "responsechosen", "preferredoutput", "chosenanswer")
 REJECTED = (
     *("rejected", "rejectedresponse", "responserejected", "rejectedanswer", "rejectedoutput", "dispreferred"),
-    *("nonpreferredoutput", "nonpreferred"),
+    *("nonpreferredoutput", "nonpreferred", "rejectedmessages", "rejectedcompletion"),
 )
 REASONING = ("reasoning", "reasoningcontent", "thinking", "cot", "complexcot")
 TOOLS = ("tools", "functions", "toolconfig")

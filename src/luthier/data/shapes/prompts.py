@@ -11,11 +11,16 @@ from luthier.data.samples import Conversation, MarkedText, Prompt, Sample, as_me
 from luthier.data.shapes import columns, dialogue, names, options
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.leftovers import with_needed_prose
+from luthier.data.shapes.marks import without_weights
+from luthier.data.shapes.paths import opened_along, with_objects_opened
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json
 from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.data.shapes.turns import holds_turns, speaker_role
+from luthier.data.shapes.values import is_prose
 from luthier.errors import InputError
 from luthier.sequences.group import Asked
+
+TRUTHS = ("finalanswer", "expectedanswer", "groundtruth", "correctanswer", "goldanswer", "answer")
 
 
 def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
@@ -100,13 +105,42 @@ def _answered_shape(evidence: Evidence) -> Shape | None:
     return None
 
 
+def _truth_column(evidence: Evidence) -> str | None:
+    """The column with the bare result. A worked solution beside it is what supervised training would take."""
+    opened = replace(evidence, rows=[with_objects_opened(row, depth=1) for row in evidence.rows])
+    for name in TRUTHS:
+        for column in opened.columns:
+            values = opened.values(column)
+            is_short = all(isinstance(each, str | int | float) for each in values) and not is_prose(values)
+            if names.plain_name(column.rpartition(".")[2]) == name and values and is_short:
+                return None if evidence.named(names.ANSWERS) == [column] else column
+    return None
+
+
+def _shape_with_truth(evidence: Evidence, column: str) -> Shape | None:
+    chats = dialogue.chat_columns(evidence)[:1]
+    if chats and holds_turns(turns := evidence.typical(chats[0])) and speaker_role(turns[-1]) == "assistant":
+        return None
+    settings = evidence.settings.replace(answer=column, prompt=evidence.settings.prompt or next(iter(chats), None))
+    try:
+        shape = shape_of(replace(evidence, rows=[opened_along(x, [column]) for x in evidence.rows], settings=settings))
+    except UnknownColumns:
+        return None
+    return replace(shape, convert=lambda fields, tally: shape.convert(opened_along(fields, [column]), tally))
+
+
+def as_json(fields: Fields) -> Fields:
+    return dict(json.loads(json.dumps(fields, default=str)))
+
+
 def recognise_asked(evidence: Evidence) -> Shape:
     """Each row's prompt, with its expected answer if it has one, and all its columns for the rewards."""
     settings = evidence.settings
     if not settings.prompt and "prompt" in evidence.columns and not evidence.first(*names.INPUTS, *names.CONTEXTS):
         # As in TRL, where any other column may give the answer away.
         evidence = replace(evidence, settings=settings.replace(prompt="prompt"))
-    answered = _answered_shape(evidence)
+    truth = None if settings.answer else _truth_column(evidence)
+    answered = (truth and _shape_with_truth(evidence, truth)) or _answered_shape(evidence)
     known = answered.trained if answered else None
     if settings.prompt_template:
         bare = _template_shape(evidence, settings.prompt_template, known.answer if known else None)
@@ -126,7 +160,7 @@ def recognise_asked(evidence: Evidence) -> Shape:
             return bare.convert(fields, tally)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        cells = json.loads(json.dumps(dict.fromkeys(evidence.columns) | fields, default=str))
+        cells = as_json(dict.fromkeys(evidence.columns) | fields)
         prompts: list[Sample] = []
         for content, expected in map(_taken_apart, samples_of(fields, tally)):
             if answered and expected is None:
@@ -142,4 +176,4 @@ def recognise_asked(evidence: Evidence) -> Shape:
     description = shape.description.replace("answer: ", "expected: ")
     description += f"; only for rewards: {', '.join(others[:30])}" if others else ""
     name = "template" if settings.prompt_template else "prompts"
-    return Shape(name, description, evidence.columns, convert, shape.remarks, shape.trained)
+    return without_weights(Shape(name, description, evidence.columns, convert, shape.remarks, shape.trained), evidence)

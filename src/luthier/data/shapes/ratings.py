@@ -5,11 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from luthier.data.rows import BadRow, Drop, ShownCell
+from luthier.data.rows import BadRow, Drop, ShownCell, Tally, as_text
 from luthier.data.shapes import names
+from luthier.data.shapes.dialogue import turns_in
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json, field, has_content
-from luthier.data.shapes.weights import is_false, is_true
+from luthier.data.shapes.turns import holds_turns, speaker_role
+from luthier.data.shapes.weights import is_true, is_yes_or_no
+from luthier.data.shapes.winners import Winners
 
 SIDES = (
     (names.CHOSEN, names.REJECTED),
@@ -17,13 +20,17 @@ SIDES = (
     *(((f"better{kind}",), (f"worse{kind}",)) for kind in ("", "answer", "response")),
     (("accepted",), names.REJECTED),
     (("winner",), ("loser",)),
+    (("response", "answer", "output", "completion"), names.REJECTED),
 )
 LISTS = ("answers", "responses", "completions", "outputs", "candidates", "generations")
 SCORES = ("score", "overallscore", "rating", "reward", "scores", "ratings", "rewards")
 RANKS = ("rank", "ranks")
-WINNERS = ("winner", "preferred", "preference", "better", "best", "choice", "chosen", "betterresponseid", "label")
-TIES = ("tie", "draw", "equal", "both", "neither", "same")
-NUMBERED = re.compile(r"(response|answer|output|completion|reply)([a-h]|\d{1,2})")
+WINNERS = (
+    *("winner", "preferred", "preference", "better", "best", "choice", "chosen", "betterresponseid"),
+    *("overallpreference", "preferencestrength", "humanpreference", "vote", "label", "labels"),
+)
+WON = "(winner|wins|won|preferred|chosen|better)"
+NUMBERED = re.compile(r"(response|answer|output|completion|reply|conversation|summary|humanref)([a-h]|\d{1,2})")
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 MOST_ANSWERS = 16
 Rated = list[tuple[Any, float]]
@@ -55,7 +62,9 @@ def _by(column: str) -> str:
 
 def _are_sides(evidence: Evidence, good: str, bad: str) -> bool:
     """Columns of these names may also mark a row's one answer, or say which of several won."""
-    are_marks = all(is_true(value) or is_false(value) for value in (*evidence.values(good), *evidence.values(bad)))
+    if plain_name(good) in names.ANSWERS and all(map(is_yes_or_no, evidence.values(bad))):
+        return False
+    are_marks = all(map(is_yes_or_no, (*evidence.values(good), *evidence.values(bad))))
     others = set(evidence.named((*names.ANSWERS, *names.CHATS, *names.TEXTS))) - {good, bad}
     has_others = bool(others) or any(NUMBERED.fullmatch(plain_name(each)) for each in evidence.columns)
     return not (are_marks and (has_others or plain_name(good) not in names.CHOSEN))
@@ -120,23 +129,58 @@ def _in_a_list(evidence: Evidence) -> Ratings | None:
     return Ratings([column, scores], f"answers: {column} {_by(scores)}", read)
 
 
-def _with_winner(answers: dict[str, str], column: str) -> Ratings:
+def _as_conversation(prompt: Any, answer: Any) -> Any:
+    """An answer; or the turns, if it lists a reply to each of a list of prompts, as Chatbot Arena's files do."""
+    prompts, replies = embedded_json(prompt), embedded_json(answer)
+    if not (isinstance(prompts, list) and isinstance(replies, list) and len(prompts) == len(replies)):
+        return answer
+    exchanges = (zip(("user", "assistant"), texts, strict=True) for texts in zip(prompts, replies, strict=True))
+    return [{"role": role, "content": text or ""} for exchange in exchanges for role, text in exchange]
+
+
+def _with_listed_prompts(evidence: Evidence, ratings: Ratings) -> Ratings:
+    prompt = evidence.first(*names.PROMPTS)
+    values = [evidence.typical(column) for column in (prompt, ratings.columns[0]) if column]
+    if prompt is None or not all(isinstance(each, list) and each and isinstance(each[0], str) for each in values):
+        return ratings
+    return Ratings(
+        [*ratings.columns, prompt],
+        f"prompts: {prompt}, {ratings.description}",
+        lambda row: [(_as_conversation(field(row, prompt), answer), score) for answer, score in ratings.read(row)],
+    )
+
+
+def _with_winner(evidence: Evidence, answers: dict[str, str], column: str) -> Ratings:
+    winner_of = Winners(evidence, answers, column)
+
     def read(row: Fields) -> Rated:
-        said = plain_name(str(field(row, column)).removesuffix(".0"))
-        if said.startswith(TIES):
-            raise Drop("a tie")
-        winner = re.sub("^(model|response|answer|output|completion|reply)", "", said)
-        if winner not in answers or str(row[column]).strip().startswith(("-", "\N{MINUS SIGN}")):
-            raise BadRow(f"{column} should be {', '.join(answers)} or tie, but is {row[column]!r:.40}")
-        return [(field(row, each), suffix == winner) for suffix, each in answers.items()]
+        winner = winner_of(field(row, column))
+        return [(field(row, each), each == winner) for each in answers.values()]
 
     return Ratings([*answers.values(), column], f"answers: {', '.join(answers.values())}, won as in {column}", read)
 
 
-def _numbered(evidence: Evidence) -> Ratings | None:
-    answers = {found[2]: each for each in evidence.columns if (found := NUMBERED.fullmatch(plain_name(each)))}
-    if len(answers) < 2:
-        return None
+def _with_flags(evidence: Evidence, answers: dict[str, str]) -> Ratings | None:
+    """A column for each answer that says whether it won, as winner_model_a and winner_model_b."""
+    flags = {}
+    for end, answer in answers.items():
+        pattern = re.compile(f"(is)?({WON}(model|response|answer)?{end}|(model|response|answer)?{end}(is)?{WON})")
+        found = [each for each in evidence.columns if pattern.fullmatch(plain_name(each))]
+        if not (found and all(map(is_yes_or_no, evidence.values(found[0])))):
+            return None
+        flags[answer] = found[0]
+
+    def read(row: Fields) -> Rated:
+        rated: Rated = [(field(row, answer), is_true(field(row, flag))) for answer, flag in flags.items()]
+        if len({score for _, score in rated}) == 1:
+            raise Drop("a tie")
+        return rated
+
+    columns = [*flags, *flags.values(), *evidence.named(("winnertie", "tie"))]
+    return Ratings(columns, f"answers: {', '.join(flags)}, won as in {', '.join(flags.values())}", read)
+
+
+def _with_scores(evidence: Evidence, answers: dict[str, str]) -> Ratings | None:
     scores = {
         answer: column
         for suffix, answer in answers.items()
@@ -144,7 +188,7 @@ def _numbered(evidence: Evidence) -> Ratings | None:
         if (column := evidence.first(kind + suffix, plain_name(answer) + kind))
     }
     if len(scores) < len(answers):
-        return _with_winner(answers, winner) if (winner := evidence.first(*WINNERS)) else None
+        return None
 
     def read(row: Fields) -> Rated:
         kinds = {each: "rank" if "rank" in plain_name(each) else each for each in scores.values()}
@@ -154,5 +198,56 @@ def _numbered(evidence: Evidence) -> Ratings | None:
     return Ratings([*scores, *scores.values()], f"answers: {', '.join(scores)} by {', '.join(scores.values())}", read)
 
 
+def _answers_side_by_side(evidence: Evidence) -> dict[str, str]:
+    """The answers' columns, each under the letter or number that ends its name."""
+    listed = [evidence.chosen(name, "data.winners") for name in evidence.settings.winners if name != "tie"]
+    if listed:
+        return {str(number): column for number, column in enumerate(listed)}
+    return {found[2]: each for each in evidence.columns if (found := NUMBERED.fullmatch(plain_name(each)))}
+
+
+def _side_by_side(evidence: Evidence) -> Ratings | None:
+    answers, named = _answers_side_by_side(evidence), (evidence.settings.answer or "").split(",")
+    if len(named) == 2 and not {column for name in named for column in evidence.find(name.strip())} <= {
+        *answers.values()
+    }:
+        return None
+    if len(answers) < 2:
+        return None
+    winner = next((each for each in evidence.named(WINNERS) if each not in answers.values()), None)
+    with_winner = _with_winner(evidence, answers, winner) if winner else None
+    if not evidence.settings.winners:
+        with_winner = _with_scores(evidence, answers) or _with_flags(evidence, answers) or with_winner
+    return with_winner and _with_listed_prompts(evidence, with_winner)
+
+
+def _beside_a_chat(evidence: Evidence) -> Ratings | None:
+    """A conversation that ends in the chosen answer, with the rejected one in a column of its own."""
+    bad, chats = evidence.first(*names.REJECTED), evidence.named(names.CHATS)
+    if not (bad and chats) or all(map(is_yes_or_no, evidence.values(bad))):
+        return None
+    if not holds_turns(example := evidence.typical(chats[0])) or speaker_role(example[-1]) != "assistant":
+        return None
+
+    def read(row: Fields) -> Rated:
+        turns, rejected = embedded_json(field(row, chats[0])), field(row, bad)
+        if not holds_turns(turns):
+            raise BadRow(f"{chats[0]} should be a list of turns, but is {turns!r:.40}")
+        others = turns_in(rejected)
+        if not holds_turns(others):
+            others = [
+                others if speaker_role(others) else {"role": "assistant", "content": as_text(rejected, bad, Tally())}
+            ]
+        if speaker_role(others[0]) == "assistant":
+            asked = max((at for at, turn in enumerate(turns) if speaker_role(turn) in ("user", "tool")), default=0)
+            others = [*turns[: asked + 1], *others]
+        return [(turns, 1), (others, 0)]
+
+    return Ratings([chats[0], bad], f"chosen: the last answer in {chats[0]}, rejected: {bad}", read)
+
+
 def find_ratings(evidence: Evidence) -> Ratings | None:
-    return _two_columns(evidence) or _in_a_list(evidence) or _numbered(evidence)
+    if "," in (evidence.settings.answer or "") or evidence.settings.winners:
+        # Where a column says which of the two has won, that counts, and not the order in which they were named.
+        return _side_by_side(evidence) or _two_columns(evidence)
+    return _two_columns(evidence) or _in_a_list(evidence) or _side_by_side(evidence) or _beside_a_chat(evidence)

@@ -31,6 +31,8 @@ class Shape:
     remarks: tuple[str, ...] = ()
     """Choices that the user should hear of."""
     trained: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
+    weight: Callable[[Fields], float] | None = None
+    """What a row's loss is multiplied by."""
 
 
 class UnknownColumns(InputError):

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 WORD = re.compile(r"(?<!\S)[^\w\s]*+[^\W\d_]")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 """Of scripts that put no space between words."""
 PHRASE_WORDS, SENTENCE_WORDS, CHARACTERS_COUNTED = 4, 8, 400
@@ -34,6 +35,10 @@ def is_prose(values: Sequence[Any]) -> bool:
     """Whether the values are sentences, or phrases that mostly differ. Phrases that recur are categories."""
     words = typical_words(values)
     return words >= SENTENCE_WORDS or (words >= PHRASE_WORDS and 2 * len(set(map(text_in, values))) > len(values))
+
+
+def is_number(value: Any) -> bool:
+    return NUMBER.fullmatch(str(value).strip()) is not None
 
 
 def is_constant(values: Sequence[Any]) -> bool:

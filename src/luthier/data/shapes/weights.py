@@ -22,7 +22,11 @@ def is_true(value: Any) -> bool:
     return str(value).strip().lower() in ("true", "1", "1.0", "yes")
 
 
-def _factor(value: Any, where: str) -> float:
+def is_yes_or_no(value: Any) -> bool:
+    return is_true(value) or is_false(value)
+
+
+def weight_factor(value: Any, where: str) -> float:
     try:
         if 0 <= float(value) <= 1e6:
             return float(value)
@@ -39,7 +43,7 @@ def weight_of(item: dict[str, Any], where: str) -> float:
         return 0.0
     weight = 1.0
     for key in FACTORS:
-        weight *= 1.0 if item.get(key) is None else _factor(item[key], f"{where}.{key}")
+        weight *= 1.0 if item.get(key) is None else weight_factor(item[key], f"{where}.{key}")
     return weight
 
 

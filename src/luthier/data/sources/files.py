@@ -11,18 +11,22 @@ from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.readers.documents import LAID_OUT
 from luthier.data.rows import Tally
-from luthier.data.sources.layout import natural_order, select_files
+from luthier.data.sources.layout import in_one_format, names_a_split, natural_order, select_files, without_twins
 from luthier.errors import InputError, first_line, hub_refusal, nearest_neighbour
 from luthier.recipe.schema import Recipe, Source
 from luthier.storage import glob_matches, remembered
 
-HUB_NAME = re.compile(r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?")
+HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[/@].*)?")
+HUB_LINK = re.compile(r"hf://|(https?://)?(www\.)?(huggingface\.co|hf\.co)/")
+VIEWER = re.compile(r"/viewer(?:/([^/?#]+))?(?:/([^/?#]+))?/?(?:[?#].*)?$")
+"""The Hub's page of rows, with its subset and split."""
 
 
 def _names_hub_data(path: str) -> bool:
-    match = HUB_NAME.fullmatch(path)
-    if match is None or "://" in path:
-        return match is not None
+    if HUB_LINK.match(path):
+        return True
+    if (match := HUB_NAME.fullmatch(path)) is None:
+        return False
     return data_suffix(match[1]) not in READERS | LAID_OUT and not Path(path.partition("/")[0]).exists()
 
 
@@ -50,9 +54,11 @@ def _folder_files(folder: Path, source: Source, tally: Tally, held_out: bool) ->
         return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
 
     listing = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    return [
-        DataFile.local(folder / name) for name in select_files(shown(folder), listing, readme, source, tally, held_out)
-    ]
+    names = select_files(shown(folder), listing, readme, source, tally, held_out)
+    # A folder of one's own may well hold a.csv and b.jsonl, with other rows in each.
+    is_data_set = all(map(names_a_split, names))
+    names = in_one_format(shown(folder), names, tally) if is_data_set else without_twins(shown(folder), names, tally)
+    return [DataFile.local(folder / name) for name in names]
 
 
 @contextmanager
@@ -85,12 +91,37 @@ def _comes_from_hub(path: str) -> bool:
     return _names_hub_data(path) and not Path(path).exists() and not _expand(path)
 
 
+def _on_the_hub(source: Source) -> tuple[str, Source]:
+    """The repository, and the source with what its name or link says of the revision, files, subset and split."""
+    from huggingface_hub.errors import HfUriError
+    from huggingface_hub.utils import parse_hf_uri
+
+    link = source.path if HUB_LINK.match(source.path) else f"hf://datasets/{source.path}"
+    if not link.startswith("hf://") and (viewer := VIEWER.search(link)):
+        subset = None if viewer[1] == "default" else viewer[1]
+        link, source = (
+            link[: viewer.start()],
+            source.replace(subset=source.subset or subset, split=source.split or viewer[2]),
+        )
+    fix = "Give the link of a data set, or of a file or folder in one, or its name as owner/name."
+    try:
+        found = parse_hf_uri(link)
+    except HfUriError as error:
+        raise InputError(source.path, f"cannot be read as a link to the Hub ({first_line(error)}).", fix) from None
+    if found.type != "dataset":
+        raise InputError(source.path, f"is a link to a {found.type}, and not to a data set.", fix)
+    # A stored recipe has the commit that the link's revision stood for.
+    return found.id, source.replace(
+        revision=source.revision or found.revision, files=found.path_in_repo or source.files
+    )
+
+
 def _with_commit(source: Source) -> Source:
-    name = HUB_NAME.fullmatch(source.path)
-    if not name or not _comes_from_hub(source.path):
+    if not _comes_from_hub(source.path):
         return source
+    repository, named = _on_the_hub(source)
     with _asking_the_hub(source):
-        return source.replace(revision=_commit_and_listing(name[1], source.revision)[0])
+        return source.replace(revision=_commit_and_listing(repository, named.revision)[0])
 
 
 def with_hub_commits(recipe: Recipe) -> Recipe:
@@ -104,8 +135,7 @@ def with_hub_commits(recipe: Recipe) -> Recipe:
 def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> list[DataFile]:
     from huggingface_hub import HfFileSystem, hf_hub_download
 
-    repository, inside = HUB_NAME.fullmatch(source.path).groups()  # type: ignore[union-attr]
-    source = source.replace(files=inside or source.files)
+    repository, source = _on_the_hub(source)
     with _asking_the_hub(source):
         commit, listing = _commit_and_listing(repository, source.revision)
 
@@ -115,7 +145,7 @@ def _hub_files(source: Source, stream: bool, tally: Tally, held_out: bool) -> li
         def readme() -> str:
             return download("README.md").read_text(encoding="utf-8") if "README.md" in listing else ""
 
-        names = select_files(repository, listing, readme, source, tally, held_out)
+        names = in_one_format(repository, select_files(repository, listing, readme, source, tally, held_out), tally)
         if not stream:
             return [DataFile.local(download(name), f"{repository}/{name}") for name in names]
     remote, root = HfFileSystem(), f"datasets/{repository}@{commit}"

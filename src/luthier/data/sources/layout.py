@@ -1,6 +1,7 @@
 """Which files of a data set folder or repository hold a given subset and split, by the Hub's conventions."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,11 +12,14 @@ from luthier.data.readers.any_file import READERS
 from luthier.data.readers.data_file import data_suffix
 from luthier.data.readers.documents import LAID_OUT
 from luthier.data.rows import Tally
+from luthier.display import counted
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.files import parse_yaml
 from luthier.recipe.schema import Source
 
 NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict|state|config)(\.\w+)?$", re.IGNORECASE)
+FAVOURITE_FORMATS = (".csv", ".json", ".jsonl", ".arrow", ".parquet")
+"""As in `datasets`, the later one wins between formats with equally many files."""
 SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev"),
@@ -81,6 +85,39 @@ def _split_of(file: str, wanted: str | None) -> str:
     return in_shard or next(iter(_splits_named_in(name, words)), "")
 
 
+def names_a_split(file: str) -> bool:
+    return bool(_split_of(file, None))
+
+
+def _commonest_format(files: list[str]) -> str:
+    counts = Counter(map(data_suffix, files))
+    return max(
+        counts, key=lambda each: (counts[each], each in FAVOURITE_FORMATS and FAVOURITE_FORMATS.index(each) + 1, each)
+    )
+
+
+def _without(name: str, files: list[str], others: list[str], tally: Tally) -> list[str]:
+    if others:
+        what = f"{counted(len(others), 'file')} in another format, such as {others[0]}"
+        tally.warn(f"{name}: not read: {what}, which would repeat the rows. To read them, name them with a glob.")
+    return [file for file in files if file not in others]
+
+
+def in_one_format(name: str, files: list[str], tally: Tally) -> list[str]:
+    """The files of the format that `datasets` would pick. Many data sets offer their rows in several."""
+    chosen = _commonest_format(files)
+    return _without(name, files, [file for file in files if data_suffix(file) != chosen], tally)
+
+
+def without_twins(name: str, files: list[str], tally: Tally) -> list[str]:
+    """One of the files that differ only in their format, as rows.csv and rows.xlsx."""
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[file.lower().rpartition(data_suffix(file))[0]].append(file)
+    others = [x for twins in by_stem.values() for x in twins if data_suffix(x) != _commonest_format(twins)]
+    return _without(name, files, others, tally)
+
+
 def _by_split(files: list[str], wanted: str | None, inside: str = "") -> dict[str, list[str]]:
     """Files by split. The folder that they were picked `inside` says nothing about that."""
     splits: dict[str, list[str]] = {}
@@ -138,7 +175,8 @@ def select_files(
         raise InputError(name, f"no file in it {what}.")
     if others := sorted(set(listing) - set(files), key=natural_order):
         tally.warn(f"{name}: {len(others):,} files of other types are not read, such as {others[0]}.")
-    if source.files and not (source.subset or source.split):
+    is_a_folder = any(file.startswith(f"{(source.files or '').rstrip('/')}/") for file in files)
+    if source.files and not (source.subset or source.split or is_a_folder):
         return files
     if not source.files and (configs := _declared(readme(), name)):
         names = [str(config.get("config_name", "default")) for config in configs]

@@ -190,7 +190,8 @@ class Grpo(Objective):
         return groups.denominator
 
     def _terms(self, model: Model, batch: Batch, samples: Sequence[Any]) -> dict[str, Tensor]:
-        log_probs, targets = model.token_log_probs(batch, self.sampling.temperature), batch.pack.targets
+        log_probs, balance = model.log_probs_and_balance(batch, self.sampling.temperature)
+        targets = batch.pack.targets
         owners = [samples[at] for at in targets.examples]
 
         def per_target(values: list[float]) -> Tensor:
@@ -202,6 +203,7 @@ class Grpo(Objective):
         leads, (fall, rise) = per_target([each.values[0] for each in owners]), self.recipe.loss.clip
         ratios = (log_probs - (noted("drew") if self.updates > 1 else log_probs.detach())).exp()
         loss = -torch.minimum(ratios * leads, ratios.clamp(1 - fall, 1 + rise) * leads).sum()
+        loss = loss + balance * len(log_probs)  # By the pack's share of the step.
         if not self.beta:
             return {"loss": loss}
         gaps = (noted("start") - log_probs).clamp(max=LARGEST_LOG_RATIO)

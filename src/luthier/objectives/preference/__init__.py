@@ -109,8 +109,11 @@ class Preference(Objective):
 
     def pack_losses(self, model: Model, work: Work, scale: float) -> Iterator[PackLoss]:
         def of_pack(batch: Batch) -> PackLoss:
-            log_probs = batch.sum_by_example(model.token_log_probs(batch))
-            return self._scaled(self._terms(log_probs, work.groups_in(batch), work.groups), scale)
+            log_probs, balance = model.log_probs_and_balance(batch)
+            groups = work.groups_in(batch)
+            terms = self._terms(batch.sum_by_example(log_probs), groups, work.groups)
+            terms["loss"] = terms["loss"] + balance * self.denominator(groups)  # By the pack's share of the step.
+            return self._scaled(terms, scale)
 
         return map(of_pack, work.batches)
 

@@ -1,0 +1,28 @@
+"""Shortening a prompt so that its answer fits the length limit, in the same way in training and in `predict`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+MOST_ROOM = 256
+"""Tokens that are left for an answer, unless it needs more."""
+FEWEST_KEPT = 8
+
+
+def prompt_limit(max_length: int, answer: int = 0) -> int:
+    """The length that a prompt is cut to. All short answers get the same, or it would tell the model the label."""
+    return max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
+
+
+def tokens_to_cut(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
+    """The middle of the last turn that is long enough, since a question stands at a text's start or at its end.
+
+    The template's `markers` tell the turns apart, and all stay. The range is empty if no turn is long enough.
+    """
+    excess = len(prompt) - limit
+    edges = [-1, *np.flatnonzero(np.isin(prompt, markers)).tolist(), len(prompt)]
+    for before, after in zip(edges[-2::-1], edges[:0:-1], strict=True):
+        if excess > 0 and (kept := after - before - 1 - excess) >= FEWEST_KEPT:
+            start = before + 1 + (kept + 1) // 2
+            return range(start, start + excess)
+    return range(0)

@@ -1,0 +1,130 @@
+"""Columns that say how much of a row to train: marks of bad and of unfinished answers, and weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from luthier.data.rows import BadRow, Drop, Tally
+from luthier.data.samples import Conversation, MarkedText, Sample
+from luthier.data.shapes import names
+from luthier.data.shapes.names import plain_name
+from luthier.data.shapes.shape import Evidence, Fields, Shape, has_content
+from luthier.data.shapes.values import is_number
+from luthier.data.shapes.weights import is_false, is_true, is_yes_or_no, weight_factor
+from luthier.errors import InputError
+
+VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
+REJECTIONS = ("rejected", "isrejected", "isbad")
+UNFINISHED = ("cutoff", "truncated", "istruncated")
+ENDINGS = ("finishreason", "stopreason", "donereason")
+WEIGHTS = ("sampleweight", "lossweight", "exampleweight", "rowweight", "weight")
+MEASURES = ("height", "width", "depth", "price", "age", "size", "bmi", "quantity", "volume", "unit", "sku")
+"""Beside one of these, a column called weight says how heavy something is."""
+
+
+def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[str]:
+    columns = (column for column in evidence.named(known) if column not in shape.columns)
+    return [column for column in columns if all(map(is_yes_or_no, evidence.values(column)))]
+
+
+def _exchanges(shape: Shape, evidence: Evidence) -> Iterator[tuple[Fields, str, str]]:
+    """Each row with its prompt and its last answer."""
+    for fields in evidence.rows:
+        with suppress(BadRow, Drop):
+            sample = shape.convert(fields, Tally())[-1]
+            if isinstance(sample, Conversation):
+                yield fields, repr(sample.turns[:-1]), sample.turns[-1].content
+            elif isinstance(sample, MarkedText):
+                yield fields, sample.text[: sample.spans[0].start], sample.text[sample.spans[0].start :]
+
+
+def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
+    """Whether the column is the answer again as a number, as 0 is for every "unhappy" and 1 for every "happy"."""
+    answers, prompts = defaultdict(set), defaultdict(set)
+    for fields, prompt, answer in _exchanges(shape, evidence):
+        answers[str(fields.get(column))].add(answer)
+        prompts[prompt].add(answer)
+    is_one_each = all(len(each) == 1 for each in (*answers.values(), *prompts.values()))
+    return is_one_each and len(answers) == len(set().union(*answers.values())) < len(prompts)
+
+
+def _judges_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
+    """Whether a column with such a name says which answers are good, and is no class of its own."""
+    answer = plain_name(shape.trained.answer or "completion")
+    is_reply = answer in (*names.ANSWERS, *names.CHOSEN) or names.has_word(answer, names.ANSWER_WORDS[:6])
+    if shape.name == "text" or (answer in names.LABELS and answer != "summary"):
+        return False
+    if plain_name(column) != "label":
+        return True
+    is_thumb = shape.trained.answer and answer in ("completion", "response")  # As TRL and others write them for KTO.
+    return is_reply and bool(is_thumb or not _numbers_the_answers(shape, evidence, column))
+
+
+def _weight_column(shape_columns: list[str | None], evidence: Evidence) -> str | None:
+    for column in evidence.named(WEIGHTS):
+        is_a_measure = plain_name(column) == "weight" and any(names.has_word(x, MEASURES) for x in evidence.columns)
+        values = evidence.values(column)
+        are_numbers = 2 * sum(is_number(each) or is_yes_or_no(each) for each in values) >= len(values)
+        if column not in shape_columns and are_numbers and (evidence.settings.row_weights or not is_a_measure):
+            return column
+    return None
+
+
+def _weight_in(fields: Fields, column: str | None) -> float:
+    if column is None or not has_content(value := fields.get(column)) or is_true(value):
+        return 1.0
+    if is_false(value):
+        raise Drop(f"marked as bad by {column}")
+    return weight_factor(value, column)
+
+
+def _is_unfinished(fields: Fields, column: str) -> bool:
+    value = fields.get(column)
+    return is_true(value) or plain_name(str(value)) in ("length", "maxtokens", "maxoutputtokens")
+
+
+def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
+    """The shape of rows with one answer, less those marked as bad or unfinished, and with their weights."""
+    verdicts = [each for each in _switches(shape, evidence, VERDICTS) if _judges_answers(shape, evidence, each)]
+    if "label" not in evidence.columns and _judges_answers(shape, evidence, "label"):
+        verdicts.append("label")  # It may first appear far below the rows that were looked at.
+    rejections, weight = _switches(shape, evidence, REJECTIONS), _weight_column(list(shape.columns), evidence)
+    endings = [] if shape.name == "text" else [*_switches(shape, evidence, UNFINISHED), *evidence.named(ENDINGS)]
+    endings = [column for column in endings if column not in shape.columns]
+    scales = weight is not None and evidence.settings.row_weights is not False
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        for column in verdicts:
+            if is_false(fields.get(column)):
+                tally.warn("To learn from the answers that are marked as bad too: --objective kto")
+                raise Drop(f"marked as bad by {column}")
+        for column in rejections:
+            if is_true(fields.get(column)):
+                raise Drop(f"marked as bad by {column}")
+        for column in endings:
+            if _is_unfinished(fields, column):
+                raise Drop(f"{column} marks its answer as unfinished")
+        if weight and is_false(fields.get(weight)):
+            raise Drop(f"marked as bad by {weight}")
+        if weight and scales and _weight_in(fields, weight) != 1:
+            tally.note(f"The row's {weight} scales its loss; to ignore it, add --set data.row_weights=false")
+        return shape.convert(fields, tally)
+
+    read = [*shape.columns, *verdicts, *rejections, *endings, weight if scales else None]
+    return replace(shape, convert=convert, columns=read, weight=lambda row: _weight_in(row, weight if scales else None))
+
+
+def without_weights(shape: Shape, evidence: Evidence) -> Shape:
+    """The shape for an objective that cannot weigh rows. A weight of 0 drops its row, and any other is refused."""
+    column = _weight_column([*shape.trained.prompts, shape.trained.answer], evidence)
+    if column is None or evidence.settings.row_weights is False:
+        return shape
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        if _weight_in(fields, column) != 1:
+            cause = f"its {column} is {fields[column]}, and only supervised training can weigh rows."
+            raise InputError(tally.place, cause, "To count every row alike, add: --set data.row_weights=false")
+        return shape.convert(fields, tally)
+
+    return replace(shape, convert=convert, columns=[*shape.columns, column])
