@@ -35,6 +35,21 @@ def partial_path(path: Path) -> Path:
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
 
 
+def abandoned_in(folder: Path) -> Iterator[Path]:
+    """The half-written files and folders that killed processes left. A living process holds the lock on its own."""
+    for path in sorted(folder.glob(f"{PARTIAL}{'[0-9a-f]' * 8}-*")):
+        with ExitStack() as stack:
+            if _lock(path, stack, wait=False):
+                yield path
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def numbered(name: str) -> Iterator[str]:
     """The name, then `name-2`, `name-3` and so on, for when it is taken."""
     return chain([name], (f"{name}-{number}" for number in count(2)))
@@ -52,11 +67,12 @@ def publish(staging: Path, path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a path to write to. The file appears at `path` only if the block succeeds."""
     staging = partial_path(path)
-    try:
+    with ExitStack() as stack:
+        stack.callback(staging.unlink, missing_ok=True)
+        staging.touch()
+        _lock(staging, stack, wait=True)
         yield staging
         publish(staging, path)
-    finally:
-        staging.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -85,23 +101,15 @@ def read_stored(path: Path, fix: str) -> Any:
     raise InputError(short_path(path), f"{cause}.", fix)
 
 
-def _lock_folder(path: Path, stack: ExitStack, *, wait: bool) -> bool:
-    """Hold a lock on the folder until the stack closes. False if another process has it, or if none can be taken."""
+def _lock(path: Path, stack: ExitStack, *, wait: bool) -> bool:
+    """Hold a lock on a file or folder until the stack closes. False if another has it, or if none can be taken."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         stack.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError:
         return False
     return True
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """Remove the staging folders of processes that were killed. A living process holds the lock on its own."""
-    for path in folder.glob(f"{PARTIAL}????????-*"):
-        with ExitStack() as stack:
-            if _lock_folder(path, stack, wait=False):
-                shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
@@ -111,10 +119,11 @@ def staging_folder(path: Path) -> Iterator[Path]:
     staging.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as own:
         with ExitStack() as parent:  # So that nobody takes the new folder for abandoned before it is locked.
-            if _lock_folder(staging.parent.resolve(), parent, wait=True):
-                _remove_abandoned(staging.parent)
+            if _lock(staging.parent.resolve(), parent, wait=True):
+                for left in filter(Path.is_dir, abandoned_in(staging.parent)):
+                    remove(left)
             staging.mkdir()
-            _lock_folder(staging, own, wait=True)
+            _lock(staging, own, wait=True)
         try:
             yield staging
         finally:

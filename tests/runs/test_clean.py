@@ -9,7 +9,7 @@ from helpers import assert_same_weights
 import luthier
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.lock import locked
-from luthier.storage import cache_folder, cache_lock
+from luthier.storage import atomic_file, cache_folder, cache_lock, partial_path
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +50,21 @@ def test_a_run_of_the_first_edition_keeps_its_tokens_until_it_is_done(crashed):
     assert luthier.clean()["removable_bytes"] == 0
     luthier.resume(run)
     assert luthier.clean()["removable_bytes"] > 0
+
+
+def test_what_killed_commands_left_is_removed_and_what_live_ones_write_is_not(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("LUTHIER_CACHE", str(tmp_path / "cache"))
+    run = train(steps=1, save_every=1, out="runs/first")
+    Path("out").mkdir()
+    files = [partial_path(each) for each in (Path("labelled.csv"), Path("out/labelled.csv"), run.path / "result.json")]
+    folders = [partial_path(each) for each in (run.path / "checkpoints/stage-1-step-9", tmp_path / "cache/teachers")]
+    for folder in folders:
+        folder.mkdir()
+    for file in (*files, *(folder / "half" for folder in folders), Path(".partial-notes"), Path("a.csv.unfinished")):
+        file.write_text("half")
+    with atomic_file(Path("live.csv")) as live:
+        listed = {Path(each["path"]) for each in luthier.clean(".", remove=True)["items"] if "Partial" in each["what"]}
+        live.write_text("whole")
+    assert listed == {each.resolve() for each in (*files, *folders)}
+    assert [path.name for path in tmp_path.rglob(".partial-*")] == [".partial-notes"]
+    assert (Path("live.csv").read_text(), Path("a.csv.unfinished").exists()) == ("whole", True)

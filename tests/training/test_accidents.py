@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import chat, free_port, losses
+from helpers import assert_same_weights, chat, free_port, losses
 from huggingface_hub import constants
 from transformers import PreTrainedTokenizerBase
 
@@ -240,3 +240,25 @@ def test_an_emptied_record_is_called_damaged(crashed):
     (run.path / "run.json").write_text("{}")
     with pytest.raises(InputError, match=r"run\.json: is damaged"):
         luthier.resume(run.path)
+
+
+def fill_the_disk(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("full_at", "said", "steps_again"),
+    [
+        (["luthier.training.stages.with_analysis"], "The checkpoint of step 4 is kept", 0),
+        (["luthier.training.session.assess_run"], "The trained model is saved", 0),
+        (["luthier.training.stages.with_analysis", "luthier.training.learner.write_tensors"], "will begin again", 4),
+    ],
+)
+def test_a_full_disk_in_the_verdict_says_truly_what_is_kept(train, monkeypatch, full_at, said, steps_again):
+    with monkeypatch.context() as patch, pytest.raises(luthier.RunError, match=said):
+        for name in full_at:
+            patch.setattr(name, fill_the_disk)
+        train(out="run", eval_rows=4)
+    run = luthier.resume("run")
+    assert (len(run.events("step")) - 4, "verdict" in run.result) == (steps_again, True)
+    assert_same_weights(run.output, train(eval_rows=4).output)

@@ -46,6 +46,7 @@ def synthesize(
     recipe = load_recipe(None, {"teacher": os.fspath(teacher), "precision": precision}, set)
     assert recipe.teacher is not None
     usable = {"teacher": {"name", "revision", "quantization", "trust_remote_code"}, "data": {"encoding"}}
+    usable["sampling"] = {"max_new_tokens"}
     usable["runtime"] = {"device", "precision", "fast_path"}
     if recipe.model_dump(exclude_unset=True) != recipe.model_dump(exclude_unset=True, include=usable):
         names = ", ".join(f"{section}.{key}" for section, keys in usable.items() for key in sorted(keys))
@@ -64,5 +65,6 @@ def synthesize(
         from luthier.generation.teaching import Writer
         from luthier.synthesis import synthesizing
 
-        writer, wanted = Writer(recipe.teacher, recipe.runtime), synthesizing.Wanted(questions, about)
+        most_tokens = recipe.sampling.max_new_tokens if recipe.sampling.model_fields_set else None
+        writer, wanted = Writer(recipe.teacher, recipe.runtime), synthesizing.Wanted(questions, about, most_tokens)
         return dict(synthesizing.synthesize(passages[:limit], writer, wanted, path, tally, progress))

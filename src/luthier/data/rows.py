@@ -63,13 +63,17 @@ class TypedNumber(float):
 
 
 class ShownCell(str):
-    """A spreadsheet's number or date as it is shown, with the value to sort it by."""
+    """A spreadsheet's number, date or truth value as it is shown."""
 
     value: float | str
+    """What to sort it by."""
+    stored: Any
+    number_format: str
+    """These two are as the sheet has them, for writing the cell out again."""
 
-    def __new__(cls, shown: str, value: float | str) -> "ShownCell":
+    def __new__(cls, shown: str, value: float | str, stored: Any, number_format: str) -> "ShownCell":
         cell = super().__new__(cls, shown)
-        cell.value = value
+        cell.value, cell.stored, cell.number_format = value, stored, number_format
         return cell
 
 

@@ -26,16 +26,18 @@ def _row(prompt: Conversation, answer: str, cut_off: bool, key: str) -> dict[str
     return {"id": key, **answered_row(prompt, answer), "cut_off": cut_off}
 
 
-def _already_written(file: IO[bytes], keys: list[str], name: str) -> list[bool]:
+def _already_written(file: IO[bytes], keys: list[str], earlier_keys: list[str], name: str) -> list[bool]:
     """Whether each finished row was cut off. Only a last line that was left unfinished is removed."""
     file.seek(0)
     *lines, unfinished = file.read().split(b"\n")
     try:
         rows = [json.loads(line) for line in lines]
+        either = list(zip(keys, earlier_keys, strict=True))
         # The id comes first, which tells a torn line from another file's last line.
-        opening = json.dumps({"id": keys[len(rows)]}).encode()[:-1] if len(rows) < len(keys) else b"\n"
-        is_ours = [row["id"] for row in rows] == keys[: len(rows)] and opening.startswith(unfinished[: len(opening)])
-    except (ValueError, KeyError, TypeError):
+        openings = [json.dumps({"id": key}).encode()[:-1] for pair in either[len(rows) : len(rows) + 1] for key in pair]
+        is_ours = all(row["id"] in either[at] for at, row in enumerate(rows))
+        is_ours &= not unfinished or any(each.startswith(unfinished[: len(each)]) for each in openings)
+    except (ValueError, LookupError, TypeError):
         is_ours = False
     if not is_ours:
         cause = "holds something other than these prompts' answers with these settings."
@@ -50,7 +52,10 @@ def write_answers(
     target, tally, prompting, vocabulary = responder.target, Tally(), responder.prompting, responder.vocabulary
     prompts = read_prompts(data, vocabulary, tally)
     settings = [target.blueprint.fingerprint(), sampling.max_new_tokens, sampling.temperature, sampling.seed]
-    keys = [digest([settings, index, repr(prompt)])[:16] for index, prompt in enumerate(prompts)]
+    # The ids of release 0.2 leave out the conditions.
+    earlier_keys = [digest([settings, index, repr(prompt)])[:16] for index, prompt in enumerate(prompts)]
+    conditions = target.conditions(data.system)
+    keys = [digest([key, conditions])[:16] for key in earlier_keys]
 
     def job_for(index: int) -> Job:
         tokens = prompting.tokens(prompts[index].turns, vocabulary, prompts[index].tools)
@@ -62,7 +67,7 @@ def write_answers(
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"--out {out}", "another process is writing it.", "Wait for that one.") from None
-        cut_off = _already_written(file, keys, str(out))
+        cut_off = _already_written(file, keys, earlier_keys, str(out))
         found = len(cut_off)
         if found < len(prompts):
             engine = responder.engine
@@ -83,7 +88,6 @@ def write_answers(
     warnings = tally.messages()
     if any(cut_off):
         warnings.append(
-            f"{sum(cut_off):,} answers reached --max-new-tokens and are marked cut_off. Training on "
-            "them teaches stopping early."
+            f"{sum(cut_off):,} answers reached --max-new-tokens. They are marked cut_off, and are not trained on."
         )
     return {"out": str(out), "rows": len(prompts), "resumed_at": found, "cut_off": sum(cut_off), "warnings": warnings}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,8 @@ from luthier.data.chat.vocabulary import Vocabulary
 
 SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 """Bounded, or a model that is denied its first choice may write spaces until its tokens run out."""
+MOST_GRAMMAR_CHARACTERS = 200_000
+GRAMMARS_KEPT = 8
 
 
 class ConstraintError(Exception):
@@ -54,14 +56,18 @@ class Matching:
         return bool(self.matcher.is_accepting())
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The part of a Lark grammar that stands for a value with this JSON Schema."""
-    return f"%json {json.dumps({**schema, 'x-guidance': SPACING})}"
+def json_rule(schema: Mapping[str, Any], *, loosely: bool = False) -> str:
+    """The part of a Lark grammar that stands for a value with this JSON Schema.
+
+    `loosely` passes over the keywords that no grammar can follow, such as uniqueItems, where they are else refused.
+    """
+    options = SPACING | ({"lenient": True, "coerce_one_of": True} if loosely else {})
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
-def json_grammar(schema: Mapping[str, Any]) -> str:
+def json_grammar(schema: Mapping[str, Any], *, loosely: bool = False) -> str:
     # After some prompts, tokenizers write the first brace with a space before it.
-    return f'start: " "? value\nvalue: {json_rule(schema)}'
+    return f'start: " "? value\nvalue: {json_rule(schema, loosely=loosely)}'
 
 
 class Grammars:
@@ -69,6 +75,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary, stop_tokens: Sequence[int]) -> None:
         self.vocabulary, self.stop_tokens = vocabulary, stop_tokens
+        self._compiled = lru_cache(GRAMMARS_KEPT)(self._compile)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -82,10 +89,18 @@ class Grammars:
         except ValueError as error:
             raise ConstraintError(f"llguidance cannot read this model's tokenizer ({error})") from None
 
-    def constraint(self, lark_grammar: str) -> Matching:
+    def _compile(self, lark_grammar: str) -> Any:
         from llguidance import LLMatcher
 
-        return Matching(LLMatcher(self.tokenizer, lark_grammar, log_level=0))
+        if len(lark_grammar) > MOST_GRAMMAR_CHARACTERS:
+            raise ConstraintError(f"it is longer than the limit of {MOST_GRAMMAR_CHARACTERS:,} characters")
+        matcher = LLMatcher(self.tokenizer, lark_grammar, log_level=0)
+        Matching(matcher).allowed(1)  # Many a grammar that cannot be followed fails only at its first token.
+        return matcher
+
+    def constraint(self, lark_grammar: str) -> Matching:
+        """A new one at its start. A grammar is compiled once, however many answers follow it."""
+        return Matching(self._compiled(lark_grammar).deep_copy())
 
     def bytes_of(self, token: int) -> bytes:
         """What a token spells, which may be part of a character."""

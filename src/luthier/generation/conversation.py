@@ -9,6 +9,7 @@ from luthier.data.samples import Turn
 from luthier.data.shapes.turns import parse_turns
 from luthier.errors import InputError, RunError
 from luthier.generation.jobs import Sampling
+from luthier.generation.prompting import PromptTooLong
 from luthier.generation.sampling import SampledJob
 from luthier.generation.target import Target
 
@@ -17,10 +18,6 @@ class ChatSettings(NamedTuple):
     system: str | None = None
     max_new_tokens: int = 512
     temperature: float = 0.0
-
-
-class ConversationTooLong(InputError):
-    """It leaves the model no room to reply."""
 
 
 class Reply(NamedTuple):
@@ -46,12 +43,12 @@ def prompt_for(target: Target, turns: Sequence[Turn], system: str | None = None,
     """The tokens after which the model replies to the last turn."""
     if system is not None and turns[0].role == "system":
         raise InputError("system", "is given twice, since the turns begin with one too.", "Leave out either.")
-    prompt = target.prompting.with_system(system).tokens(turns, target.blueprint.vocabulary, tools)
+    prompt = target.prompting.with_system(system).tokens(turns, target.blueprint.vocabulary, tools, target.context)
     if not prompt:
         raise InputError(cause="The message is empty.", fix="Write something for the model to go on from.")
     if len(prompt) >= target.context:
         cause = f"The conversation has {len(prompt):,} tokens, and the model reads {target.context:,}."
-        raise ConversationTooLong(cause=cause, fix="Start a new one.")
+        raise PromptTooLong(cause=cause, fix="Start a new one.")
     return prompt
 
 

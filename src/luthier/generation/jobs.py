@@ -24,6 +24,9 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_k: int = 0
+    min_p: float = 0.0
+    """For these two, 0 is no limit."""
 
     @property
     def changes_scores(self) -> bool:
@@ -44,6 +47,8 @@ class Job:
         """The answer so far, with its stop token if it has reached one."""
         self.finish: Finish | None = None
         self.problem = ""
+        self.breaks_constraint = False
+        """Its problem is that the grammar cannot be followed, and not one of the model."""
         self.on_update: Callable[[Job], None] | None = None
         """Called by the engine whenever the answer has grown or ended."""
         self.context = list(prompt)

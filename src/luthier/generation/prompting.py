@@ -1,7 +1,7 @@
 """How a model was prompted in training. Stored beside it, so that chat and exports prompt and stop the same way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -55,6 +55,10 @@ def decoder_after(prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[li
     return lambda tokens: vocabulary.decode(before + tokens).removeprefix(vocabulary.decode(before))
 
 
+class PromptTooLong(InputError):
+    """It leaves the model no room to reply."""
+
+
 @dataclass(frozen=True)
 class Prompting:
     style: Style
@@ -64,9 +68,11 @@ class Prompting:
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
     answers: AnswerKind | None = None
     """`None` for a model from elsewhere, or from the first release."""
+    max_length: int | None = field(default=None, repr=False)
+    """The length limit, if training cut prompts to fit it. A teacher's cached answers are filed under the repr."""
 
     @classmethod
-    def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus) -> "Prompting":
+    def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus, max_length: int | None = None) -> "Prompting":
         tally = corpus.tally
         styles = [STYLES.get(name, "chat") for name, _ in tally.shapes]
         style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
@@ -84,7 +90,9 @@ class Prompting:
         answers = kind_of_answers(corpus.in_file_order, stops, lambda each: reply_text(vocabulary, each, stops).strip())
         if answers.labels and corpus.is_stream:  # Only its first rows are known.
             answers = AnswerKind()
-        return cls(style, stops, system, template, tally.columns, answers)
+        return cls(
+            style, stops, system, template, tally.columns, answers, max_length if tally.has_cut_prompts else None
+        )
 
     @classmethod
     def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
@@ -102,7 +110,8 @@ class Prompting:
         if answers:
             answers = AnswerKind(answers["name"], tuple(map(tuple, answers["labels"])), tuple(answers["json_types"]))
         columns = TrainedColumns(**stored.get("columns", {}))
-        return cls(stored["style"], tuple(stored["stop_tokens"]), stored["system"], template, columns, answers)
+        stops = tuple(stored["stop_tokens"])
+        return cls(stored["style"], stops, stored["system"], template, columns, answers, stored.get("max_length"))
 
     @classmethod
     def for_chat(cls, vocabulary: Vocabulary) -> "Prompting":
@@ -165,9 +174,20 @@ class Prompting:
         """From a reply's tokens to its text."""
         return decoder_after(prompt if self.style != "chat" else [], vocabulary)
 
-    def tokens(self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = ()) -> list[int]:
-        words = turns[-1].content.replace(",", " ").strip("[] ").split()
-        if self.style == "tokens" and words and all(word.isdecimal() and int(word) < vocabulary.size for word in words):
-            return [int(word) for word in words]
-        tokens = vocabulary.encode(self.text(turns, vocabulary, tools))
+    def given_ids(self, turns: Sequence[Turn], vocabulary: Vocabulary) -> list[int]:
+        """For a model that was trained on token ids, those that the last turn lists."""
+        words = turns[-1].content.replace(",", " ").strip("[] ").split() if self.style == "tokens" else []
+        return [int(word) for word in words] if all(x.isdecimal() and int(x) < vocabulary.size for x in words) else []
+
+    def encode(self, text: str, vocabulary: Vocabulary, limit: int | None = None) -> list[int]:
+        """A prompt's tokens. One that is far past the limit is refused before all of it is tokenized."""
+        if limit and vocabulary.is_surely_longer(text, limit):
+            cause = f"The prompt has {len(text):,} characters, which is far more than the limit of {limit:,} tokens."
+            raise PromptTooLong(cause=cause)
+        tokens = vocabulary.encode(text)
         return tokens if self.style == "chat" else list(vocabulary.with_start(tokens).tolist())
+
+    def tokens(
+        self, turns: Sequence[Turn], vocabulary: Vocabulary, tools: Tools = (), limit: int | None = None
+    ) -> list[int]:
+        return self.given_ids(turns, vocabulary) or self.encode(self.text(turns, vocabulary, tools), vocabulary, limit)

@@ -49,8 +49,13 @@ class SampledJob(Job):
         if not self.sampling.temperature:
             return int(scores.argmax())
         probs, tokens = ((scores - scores.max()) / max(self.sampling.temperature, 1e-30)).softmax(-1), None
+        if 0 < self.sampling.top_k < len(probs):
+            probs = probs * (probs >= probs.topk(self.sampling.top_k).values[-1])
+            probs /= probs.sum()
         if self.sampling.top_p < 1:
             probs, tokens = _nucleus(probs, self.sampling.top_p)
+        if self.sampling.min_p:
+            probs = probs * (probs >= self.sampling.min_p * probs.max())
         totals = probs.cpu().double().cumsum(0)
         index = int(torch.searchsorted(totals, totals[-1] * self._random.random(), right=True))
         return index if tokens is None else int(tokens[index])
@@ -71,6 +76,7 @@ class SampledJob(Job):
             if self.constraint:
                 self.constraint.advance(token)
         except ConstraintError as error:
+            self.breaks_constraint = True
             self.fail(str(error))
             return
         self.drawn.append(Drawn(token, float(log_probs[0, token]), self.alternatives(log_probs[0])))

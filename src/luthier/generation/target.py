@@ -17,6 +17,7 @@ from luthier.model.root import Model
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import run_holding, starting_weights
+from luthier.storage import digest
 from luthier.weights.adapter_files import stored_config
 from luthier.weights.blueprint import Blueprint, read_blueprint
 from luthier.weights.origin import changed_base, trained_quantization
@@ -68,6 +69,17 @@ class Target:
         blueprint, device = blueprint or self.blueprint, find_device(self.runtime.device)
         runtime = resolve_runtime(self.runtime, blueprint, device, [])
         return Frozen(blueprint, runtime, device, self.quantization or trained_quantization(blueprint.spec.start_from))
+
+    def conditions(self, system: str | None) -> dict[str, str]:
+        """What decides its answers beside its weights, for telling whether unfinished work can go on."""
+        prompting, way = self.prompting.with_system(system), self.way_to_load()
+        return {
+            "precision": f"{way.runtime.precision}{f', {way.quantization.bits} bits' if way.quantization else ''}",
+            "template or tokenizer": digest([self.blueprint.vocabulary.fingerprint, repr(prompting.template)]),
+            "system prompt": digest(prompting.system),
+            "way of prompting": digest([repr(replace(prompting, system=None, template=None)), prompting.max_length]),
+            "model config": digest(self.blueprint.spec.config),
+        }
 
     def load(self) -> Model:
         return build_frozen(*self.way_to_load())

@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -16,7 +17,7 @@ from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
 from luthier.generation.jobs import Job, Sampling
 from luthier.generation.labels import LabelSearch, LabelTree
-from luthier.generation.remote import AT_ONCE, Server, Written
+from luthier.generation.remote import AT_ONCE, SPENT_THINKING, Server, Written
 from luthier.generation.responder import Responder
 from luthier.generation.target import Target
 from luthier.hardware.heap import release_freed_memory
@@ -26,6 +27,9 @@ from luthier.recipe.schema import BaseModelSpec, Runtime, Teacher
 from luthier.storage import cache_folder, digest, writing_to_cache
 
 KEY, VERSION = "LUTHIER_TEACHER_KEY", 1
+MOST_FAILURES_IN_A_ROW = 50
+"""Failed requests may be paid for too. Before any has succeeded, fewer are tried."""
+MORE_TOKENS = "Give it more, with --set sampling.max_new_tokens=4000, or pick a model that does not reason."
 Keep = Callable[[str, Written], None]
 
 
@@ -48,6 +52,8 @@ class _Journal:
             for line in path.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # A kill may tear the last one.
                     key, limit, text, ended = json.loads(line)
+                    if not text:
+                        continue  # Release 0.2 kept the empty answers of a model that had spent its limit.
                     if limit == most_tokens or (ended and min(limit, len(text.encode(errors="replace"))) < most_tokens):
                         self.known.setdefault(key, Written(text, ended))
 
@@ -88,20 +94,32 @@ class Writer:
         return bool(self.target and self.target.prompting.answers and self.target.prompting.answers.labels)
 
     def _ask_server(self, prompts: dict[str, _Request], form: Form, keep: Keep, count: Callable[[int], None]) -> None:
-        def ask(key: str) -> Written:
-            assert self.server is not None
-            keep(key, written := self.server.ask(_body(prompts[key].prompt), form.most_tokens))
-            return written
+        problems: list[str] = []  # Those since the last answer.
+        answered, lock = self.reused, threading.Lock()
 
-        pool, refusals = ThreadPoolExecutor(AT_ONCE), 0
+        def ask(key: str) -> None:
+            nonlocal answered
+            assert self.server is not None
+            if len(problems) >= (MOST_FAILURES_IN_A_ROW if answered else AT_ONCE):
+                keep(key, Written("", False, f"it was not asked, after so many failures in a row ({problems[-1]})"))
+                return
+            keep(key, written := self.server.ask(_body(prompts[key].prompt), form.most_tokens))
+            with lock:
+                answered += not written.problem
+                problems[:] = [*problems, written.problem] if written.problem else []
+
+        pool = ThreadPoolExecutor(AT_ONCE)
         try:
-            for done, future in enumerate(as_completed([pool.submit(ask, key) for key in prompts]), 1):
-                refusals += bool(problem := future.result().problem)
-                if refusals == done and (done == 2 * AT_ONCE or (done == len(prompts) and not self.reused)):
-                    raise InputError(self.place, f"refuses every prompt ({problem}).", "Check the model's name.")
+            # The keys are digests. In their order, many failures in a row mean that nearly all would fail.
+            for done, future in enumerate(as_completed([pool.submit(ask, key) for key in sorted(prompts)]), 1):
+                future.result()
                 count(done)
         finally:
             pool.shutdown(cancel_futures=True)  # Those under way are paid for, so they are waited for and kept.
+        if not answered:
+            problem, _ = Counter(problems).most_common(1)[0]
+            fix = MORE_TOKENS if problem.startswith(SPENT_THINKING) else "Check that this model takes such prompts."
+            raise InputError(self.place, f"refuses or fails every prompt ({problem}).", fix)
 
     def _ask_model(self, prompts: dict[str, _Request], form: Form, keep: Keep, count: Callable[[int], None]) -> None:
         assert self.target is not None

@@ -61,6 +61,8 @@ class CallRules(NamedTuple):
     is_begun: bool
     """Whether the prompt ends where a call's name is due."""
     allows_several: bool
+    loose: frozenset[str] = frozenset()
+    """The tools whose schemas need be followed only as far as a grammar can."""
 
 
 class ValidCalls:
@@ -81,7 +83,7 @@ class ValidCalls:
             head = name + self.frame.before_arguments
             if head.startswith(written) and head != written:
                 choices.append(f"{json.dumps(head.removeprefix(written))} arguments{index}")
-                values.append(f"arguments{index}: {json_rule(schema)}")
+                values.append(f"arguments{index}: {json_rule(schema, loosely=name in self.rules.loose)}")
         start = f"start: ({' | '.join(choices)}) {json.dumps(self._ending) if self._ending else ''}"
         return self.grammars.constraint("\n".join([start, *values])) if choices else None
 

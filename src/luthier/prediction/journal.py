@@ -4,36 +4,48 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.prediction.answering import Prediction
 
-VERSION, SECONDS_BETWEEN_SYNCS = 1, 5
+VERSION, SECONDS_BETWEEN_SYNCS = 2, 5
+OPENING = b'{"luthier_predictions"'
+
+
+def _change(stored_line: bytes, header: Mapping[str, Any]) -> str | None:
+    """What the stored predictions were made with that is otherwise now. Version 1 did not record the conditions."""
+    with suppress(ValueError, LookupError, TypeError):
+        stored = json.loads(stored_line)
+        if stored["luthier_predictions"] <= VERSION and stored["of"] == header["of"]:
+            then = stored.get("conditions", header["conditions"])
+            changed = [name for name, now in header["conditions"].items() if then[name] != now]
+            was = f" ({then['precision']})" if changed == ["precision"] else ""
+            return f"another {' and '.join(changed)}{was}" if changed else None
+    return "other data, another model or other settings"
 
 
 class Journal:
     """A first line that says whose it is, then a line for each row in order."""
 
-    def __init__(self, file: IO[bytes], path: Path, identity: str) -> None:
+    def __init__(self, file: IO[bytes], path: Path, identity: str, conditions: Mapping[str, str]) -> None:
         self.file, self.count, self._synced = file, 0, time.monotonic()
-        self._header = (json.dumps({"luthier_predictions": VERSION, "of": identity}) + "\n").encode()
+        header = {"luthier_predictions": VERSION, "of": identity, "conditions": dict(conditions)}
         file.seek(0)
-        first = file.readline(1000)
-        if first != self._header:
-            is_unused = first.startswith(b'{"luthier_predictions"') and not file.read(1)
-            if not (is_unused or self._header.startswith(first)):
-                cause = "holds unfinished predictions for other data, another model or other settings."
-                raise InputError(
-                    short_path(path), cause, "Repeat that command, remove this file, or pick another --out."
-                )
+        self._header = file.readline(10_000)
+        has_rows, is_ours = bool(file.read(1)), OPENING.startswith(self._header[: len(OPENING)])
+        if is_ours and not has_rows:
+            self._header = (json.dumps(header) + "\n").encode()
             file.truncate(0)
             file.write(self._header)
             file.flush()
+        elif change := _change(self._header, header):
+            fix = "Repeat that command as it was, remove this file, or pick another --out."
+            raise InputError(short_path(path), f"holds unfinished predictions for {change}.", fix)
         end = len(self._header)
         for _ in self:
             self.count, end = self.count + 1, file.tell()
@@ -63,7 +75,7 @@ def journal_path(out: Path) -> Path:
 
 
 @contextmanager
-def open_journal(out: Path, identity: str) -> Iterator[Journal]:
+def open_journal(out: Path, identity: str, conditions: Mapping[str, str]) -> Iterator[Journal]:
     """It is removed if the block succeeds, or has added nothing to keep."""
     path = journal_path(out)
     with path.open("a+b") as file:
@@ -73,7 +85,7 @@ def open_journal(out: Path, identity: str) -> Iterator[Journal]:
             raise InputError(
                 f"--out {short_path(out)}", "another process is writing it.", "Wait for that one."
             ) from None
-        journal = Journal(file, path, identity)
+        journal = Journal(file, path, identity, conditions)
         try:
             yield journal
         except BaseException:

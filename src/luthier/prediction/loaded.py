@@ -50,7 +50,7 @@ class LoadedModel:
             given.append(Row(f"rows[{index}]", fields or {}, problem))
         tally, names = Tally(), kept_names(dict.fromkeys(key for row in given for key in row.fields))
         with self._lock:
-            questions = Questioner(self._responder.target, self._settings, tally).questions("rows", given)
+            questions = Questioner(self._responder.target, self._settings, tally).questions("rows", given, names)
             found = list(predictions(self._responder, questions, max_new_tokens))
         report_outcome(found, tally)
         for message in tally.messages():

@@ -2,16 +2,19 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from luthier.data.chat.prompt_template import load_template
 from luthier.data.corpus.preparing import with_sources
 from luthier.data.corpus.stored import for_source
+from luthier.data.readers.arrow import schema_of
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.delimited import TextForm, form_of
 from luthier.data.readers.prompt_lines import prompt_rows
 from luthier.data.rows import Row, Tally
 from luthier.data.shapes.columns_asked_for import with_columns_asked_for
@@ -30,9 +33,10 @@ from luthier.storage import atomic_file, digest
 
 IDLE_SETTINGS = {
     "train_on": "--train-on has no effect, since nothing is trained.",
-    "overlong": "--overlong has no effect: a prompt that is too long gets a problem.",
     "bad_rows": "--bad-rows has no effect: a row that cannot be read gets a problem.",
 }
+LATER_SETTINGS = {"delimiter", "quote", "winners", "row_weights"}
+"""These came after version 1 of the journal, whose identity has to stay as it was."""
 
 
 def _file_rows(settings: Data, file: DataFile, tally: Tally) -> Iterator[Row]:
@@ -48,6 +52,7 @@ class Input:
             (for_source(self.settings, each, None), find_files(each, tally)) for each in self.settings.sources
         ]
         self.counts: Counter[DataFile] = Counter()
+        self.columns: dict[DataFile, dict[str, None]] = defaultdict(dict)
 
     def _rows(self, tally: Tally) -> Iterator[tuple[DataFile, Row]]:
         for settings, files in self.sources:
@@ -67,24 +72,23 @@ class Input:
     def choose_columns(self, questioner: Questioner) -> None:
         """Of every file now, so that a later file's refusal does not come hours late."""
         for file, rows in islice(self._rows_to_ask(questioner.tally), len(self.counts)):
-            questioner.questions(file.name, rows)
+            questioner.questions(file.name, rows, self.columns[file])
 
     def questions(self, questioner: Questioner, skipped: int) -> Iterator[Question]:
         for file, rows in self._rows_to_ask(questioner.tally):
-            yield from questioner.questions(file.name, rows, skipped)
+            yield from questioner.questions(file.name, rows, self.columns[file], skipped)
             skipped = max(0, skipped - self.counts[file])
 
     def survey(self, tally: Tally, progress: Progress) -> list[str]:
         """Count the rows, and return all their columns."""
-        columns: dict[str, None] = {}
         for number, (file, row) in enumerate(self.rows(tally), 1):
             self.counts[file] += 1
-            columns |= dict.fromkeys(row.fields)
+            self.columns[file] |= dict.fromkeys(row.fields)
             if number % 10_000 == 0:
                 progress(f"Counting the rows: {number:,}")
         if not self.counts:
             raise InputError(short_path(self.settings.sources[0].path), "has no rows to answer.", "Check the file.")
-        return list(columns)
+        return list(dict.fromkeys(column for columns in self.columns.values() for column in columns))
 
 
 def _answer(journal: Journal, answers: Iterator[Any], total: int, progress: Progress) -> None:
@@ -98,19 +102,39 @@ def _answer(journal: Journal, answers: Iterator[Any], total: int, progress: Prog
             shown = now
 
 
+def _arrow_schema(files: list[DataFile]) -> Any:
+    """The types of the input's columns, if it is Parquet or Arrow, and all its files agree on them."""
+    if any(file.suffix not in (".parquet", ".arrow", ".feather") for file in files):
+        return None
+    first, *others = map(schema_of, files)
+    return first if all(first == each for each in others) else None
+
+
+def _text_form(given: Input, out: Path) -> TextForm:
+    first = next(iter(given.counts))
+    if first.suffix not in (".csv", ".tsv"):
+        return TextForm()
+    form = form_of(first, given.settings)
+    return form if first.suffix == out.suffix.lower() else TextForm(form.encoding, line_end=form.line_end)
+
+
 def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, tally: Tally) -> None:
+    schema = _arrow_schema(list(given.counts)) if out.suffix.lower() == ".parquet" else None
+    if schema is not None:
+        names = {name: names.get(name, name) for name in schema.names}
+
     def rows() -> Iterator[dict[str, Any]]:
-        for (_, row), prediction in zip(given.rows(Tally()), journal, strict=True):
+        for (file, row), prediction in zip(given.rows(Tally()), journal, strict=True):
             tally.place = row.place
-            yield {names[key]: value for key, value in row.fields.items()} | dict(
-                zip(COLUMNS, prediction, strict=False)
-            )
+            fields = row.fields if schema is None else row.original or row.fields
+            if file.suffix in (".xlsx", ".xlsm"):
+                fields = {key: None if cell == "" else cell for key, cell in fields.items()}
+            yield {names[key]: value for key, value in fields.items()} | dict(zip(COLUMNS, prediction, strict=False))
 
     is_csv = all(file.suffix in (".csv", ".tsv") for file in given.counts)
+    table = Table([*names.values(), *COLUMNS], rows, names.values() if is_csv else (), _text_form(given, out), schema)
     with atomic_file(out) as staging:
-        WRITERS[out.suffix.lower()](
-            staging, Table([*names.values(), *COLUMNS], rows, names.values() if is_csv else ()), tally
-        )
+        WRITERS[out.suffix.lower()](staging, table, tally)
         if os.path.lexists(out):
             cause = "has appeared meanwhile, and is not overwritten."
             raise InputError(f"--out {short_path(out)}", cause, "Move it away, and repeat the command.")
@@ -134,10 +158,13 @@ def predict_file(
     if responder.labels and max_new_tokens < responder.labels.longest:
         tally.warn("--max-new-tokens has no effect, since a label is always written whole.")
     given.choose_columns(questioner)
-    settings = [data.model_dump(exclude={"sources"}), max_new_tokens, responder.kind, total]
+    settings = [data.model_dump(exclude={"sources", *LATER_SETTINGS}), max_new_tokens, responder.kind, total]
     identity = digest([target.blueprint.fingerprint(), [file.fingerprint() for file in given.counts], settings])
+    template = data.prompt_template and repr(load_template(data.prompt_template))
+    reading = [data.model_dump(include=LATER_SETTINGS), template, questioner.cut_to]
+    conditions = target.conditions(data.system) | {"way of reading the rows": digest(reading)}
     out.parent.mkdir(parents=True, exist_ok=True)
-    with open_journal(out, identity) as journal:
+    with open_journal(out, identity, conditions) as journal:
         if (found := journal.count) < total:
             progress("Loading the model")
             for notice in responder.engine.notices:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
+from luthier.data.chat.long_prompts import tokens_to_cut
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.corpus.parsing import EVIDENCE_ROWS
 from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation
-from luthier.data.shapes.names import is_known_name, plain_name
+from luthier.data.shapes.advice import flags
+from luthier.data.shapes.names import SYSTEMS, TOOLS, is_known_name, plain_name
 from luthier.data.shapes.paths import opened_along
 from luthier.data.shapes.prompts import prompt_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
@@ -45,7 +47,36 @@ class Questioner:
         if settings.prompt_template:
             self.prompting = replace(self.prompting, style="template", template=load_template(settings.prompt_template))
         self.longest = min(target.context - 1, settings.max_length or target.context)
+        cuts = settings.overlong == "cut" and ("overlong" in settings.model_fields_set or self.prompting.max_length)
+        self.cut_to = (
+            min(target.context, settings.max_length or self.prompting.max_length or target.context) if cuts else None
+        )
+        """The length limit, if a longer prompt is shortened as in training."""
         self.prompt_columns: list[str] = []
+
+    def _tokens(self, text: str, tally: Tally) -> list[int]:
+        prompting, vocabulary = self.prompting, self.vocabulary
+        if self.cut_to is None:
+            return prompting.encode(text, vocabulary, self.longest)
+        tokens = prompting.encode(vocabulary.ends_of(text, self.cut_to), vocabulary)
+        answer = max(map(len, prompting.answers.labels), default=1) if prompting.answers else 1
+        if cut := tokens_to_cut(tokens, answer, self.cut_to, vocabulary.markers):
+            tally.note(f"The prompt's middle is cut to fit {self.cut_to:,} tokens")
+        return tokens[: cut.start] + tokens[cut.stop :]
+
+    def _needed_extras(self) -> list[str]:
+        """The columns of tools, and of system prompts if those differed by row."""
+        kinds = (*TOOLS, *(SYSTEMS if self.prompting.system is None else ()))
+        return [column for column in self.trained.extras or () if plain_name(column) in kinds]
+
+    def _lacking(self, missing: list[str], found: list[str], evidence: Evidence) -> InputError:
+        trained = " + ".join([*self._needed_extras(), *self.trained.prompts])
+        cause = f"has no {' and no '.join(missing)}, and the model's prompts were made of {trained}."
+        others = (
+            f"answer without it: {flags(found, None)}" if found else "name the columns in that order with --prompt."
+        )
+        fix = f"Found: {', '.join(evidence.columns[:30])}. Add or rename the column, or {others}"
+        return InputError(evidence.file, cause, fix, key="data.prompt")
 
     def _as_trained(self, evidence: Evidence) -> TrainedColumns:
         """The trained columns under this file's names. There are none if the user chose others, or it has none."""
@@ -54,11 +85,16 @@ class Questioner:
             name: evidence.find(name) for name in trained.prompts if not name.isdecimal() or name in evidence.columns
         }
         names = {name: columns[0] for name, columns in found.items() if len(columns) == 1}
-        if self.settings.prompt or not names:
+        if self.settings.prompt:
             return TrainedColumns()
-        if missing := [name for name in trained.prompts if name not in names]:
-            had = f"The model's prompts were made of {' + '.join(trained.prompts)}"
-            self.tally.warn(f"{had}, but {evidence.file} has no {' and no '.join(missing)}. To name others: --prompt")
+        # One column may go under another name, and a file of one column holds whole prompts.
+        is_whole = not names and (len(trained.prompts) < 2 or evidence.columns in (["prompt"], ["messages"]))
+        missing = [] if is_whole else [name for name in trained.prompts if name not in names]
+        missing += [name for name in self._needed_extras() if not evidence.find(name)]
+        if missing:
+            raise self._lacking(missing, list(names.values()), evidence)
+        if not names:
+            return TrainedColumns()
         labels = {names[name]: label for name, label in trained.labels.items() if name in names}
         return TrainedColumns(list(names.values()), None, labels)
 
@@ -109,7 +145,7 @@ class Questioner:
             text = (f"{system}\n\n" if system else "") + filled_prompt(
                 template, sources, fields, self.vocabulary, tally
             )
-            return list(self.vocabulary.with_start(self.vocabulary.encode(text)).tolist())
+            return self._tokens(text, tally)
 
         return read
 
@@ -126,7 +162,10 @@ class Questioner:
         def read(fields: Fields, tally: Tally) -> list[int]:
             (conversation,) = shape.convert(fields, tally)
             assert isinstance(conversation, Conversation)
-            return self.prompting.tokens(conversation.turns, self.vocabulary, conversation.tools)
+            ids = self.prompting.given_ids(conversation.turns, self.vocabulary)
+            return ids or self._tokens(
+                self.prompting.text(conversation.turns, self.vocabulary, conversation.tools), tally
+            )
 
         return read
 
@@ -144,13 +183,18 @@ class Questioner:
             return Question(row, [], f"the prompt has {len(prompt):,} tokens, and the limit is {self.longest:,}")
         return Question(row, prompt)
 
-    def questions(self, name: str, rows: Iterable[Row], skipped: int = 0) -> Iterator[Question]:
-        """One for each of a file's rows after the first `skipped`. Its columns are chosen at once, from its top."""
+    def questions(self, name: str, rows: Iterable[Row], columns: Iterable[str], skipped: int = 0) -> Iterator[Question]:
+        """One for each of a file's rows after the first `skipped`. `columns` are all that any of its rows has."""
         paths = [column for column in self.trained.prompts if "." in column]
         rows = (row._replace(fields=opened_along(row.fields, paths)) if paths else row for row in rows)
         top = list(islice(rows, EVIDENCE_ROWS))
         while all(row.problem for row in top[-EVIDENCE_ROWS:]) and (more := list(islice(rows, EVIDENCE_ROWS))):
             top += more
         sound = [row.fields for row in top if not row.problem]
+        known = {column for fields in sound for column in fields}
+        if sound and (
+            late := [each for each in columns if each not in known and _is_among(each, self.trained.prompts)]
+        ):
+            sound.append(dict.fromkeys(late))
         read = self._reader(Evidence(name, sound, self.settings, self.vocabulary)) if sound else None
         return (self._question(row, read) for row in islice(chain(top, rows), skipped, None))

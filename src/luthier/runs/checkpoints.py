@@ -1,13 +1,12 @@
 """A run's checkpoint folders: finding, verifying and pruning them."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from luthier.errors import InputError
-from luthier.storage import PARTIAL, digest, file_digest, partial_path, read_json, write_json
+from luthier.storage import PARTIAL, digest, file_digest, partial_path, read_json, remove, write_json
 
 CHECKPOINT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -61,9 +60,9 @@ def damage(folder: Path) -> str | None:
 
 
 def discard(path: Path) -> None:
-    """Remove a folder. It is renamed first, so that a crash leaves no half of a folder under its name."""
+    """Remove a folder or file. It is renamed first, so that a crash leaves no half of a folder under its name."""
     if path.exists():
-        shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
+        remove(path if path.name.startswith(PARTIAL) else path.rename(partial_path(path)))
 
 
 def prune(run: Path, keep: int, protected: tuple[int, int] | None) -> None:

@@ -13,7 +13,7 @@ from luthier.runs import checkpoints
 from luthier.runs.lock import locked
 from luthier.runs.moves import places_of_weights
 from luthier.runs.run import Run, find_runs, is_run
-from luthier.storage import cache_folder, cache_lock, cache_root, write_atomically
+from luthier.storage import abandoned_in, cache_folder, cache_lock, cache_root, write_atomically
 
 CACHES = {
     "examples": "Tokenized data",
@@ -62,7 +62,7 @@ def _inputs(run: Run) -> Iterator[Path]:
 
 def _size(path: Path) -> int:
     total = 0
-    for file in path.rglob("*"):
+    for file in (path, *path.rglob("*")):
         with suppress(OSError):
             total += file.lstat().st_size if file.is_file() else 0
     return total
@@ -121,11 +121,26 @@ def _cache_items(needs: _Needs, is_in_use: bool) -> Iterator[Item]:
             yield {"what": what, "path": str(path), "bytes": size, "kept": kept}
 
 
+def _leftover_items(folder: Path, is_in_use: bool) -> Iterator[Item]:
+    """What killed commands left half written or half removed."""
+    places = {folder, *folder.glob("[!.]*/"), *folder.glob("[!.]*/[!.]*/")}
+    for run in find_runs(folder):
+        places -= {place for place in places if place.resolve().is_relative_to(run.path.resolve())}
+        if run.status not in ("running", "queued"):
+            places |= {run.path, *(path for path in run.path.iterdir() if path.is_dir())}
+    if not is_in_use:
+        places |= {cache_root(), *cache_root().glob("[!.]*"), *cache_root().glob("teachers/[!.]*")}
+    for path in dict.fromkeys(each.resolve() for place in sorted(places) for each in abandoned_in(place)):
+        yield {"what": "Partial file", "path": str(path), "bytes": _size(path), "kept": ""}
+
+
 def clean(folder: Path, *, remove: bool) -> Cleaning:
     with ExitStack() as held:
         is_free, needs = held.enter_context(cache_lock(alone=True)), _Needs(_known_runs(folder))
+        leftovers = list(_leftover_items(folder, is_in_use=not is_free))  # First, since a locked run looks live.
         items = [item for run in find_runs(folder) for item in _checkpoint_items(run, needs, held if remove else None)]
         items += _cache_items(needs, is_in_use=not is_free)
+        items += leftovers
         removable = [item for item in items if not item["kept"]]
         for item in removable if remove else ():
             checkpoints.discard(Path(item["path"]))

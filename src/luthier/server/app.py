@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -83,6 +83,8 @@ class Exchange:
 class Routes:
     def __init__(self, responders: Mapping[str, Responder], worker: Worker) -> None:
         self.responders, self.worker, self.started = responders, worker, int(time.time())
+        self._compiling = asyncio.Lock()
+        """Grammars are compiled one at a time, so that they leave the model a core."""
 
     def _served(self, name: str | None) -> str:
         if name is None and len(self.responders) == 1:
@@ -98,8 +100,11 @@ class Routes:
     ) -> Response:
         name = self._served(request.model)
         responder = self.responders[name]
-        self.worker.require_room(request.n)
-        order = await run_in_threadpool(make_order, request, responder)
+        with self.worker.reserving(request.n):
+            async with self._compiling if request.has_grammar else nullcontext():
+                if await connection.is_disconnected():
+                    return Response(status_code=CLIENT_LEFT)
+                order = await run_in_threadpool(make_order, request, responder)
         self.worker.require_room(len(order.jobs))
         exchange = Exchange(connection, Reply(request, order, responder, name))
         self.worker.submit(responder.engine, order.jobs)

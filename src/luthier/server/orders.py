@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError, json_grammar
-from luthier.generation.conversation import ConversationTooLong, prompt_for, turns_of
+from luthier.generation.conversation import prompt_for, turns_of
 from luthier.generation.jobs import Job, Sampling
-from luthier.generation.prompting import decoder_after
+from luthier.generation.prompting import PromptTooLong, decoder_after
 from luthier.generation.responder import Responder
 from luthier.generation.sampling import SampledJob
 from luthier.generation.tool_calls import CallFormat, CallRules, ValidCalls
 from luthier.server.errors import ApiError
-from luthier.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Request, Tool
+from luthier.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Function, JsonSchema, Request, Tool
 
 CHAT_TOKENS, COMPLETION_TOKENS = 1024, 16
 MakeJob = Callable[[list[int], Sampling], Job]
@@ -43,6 +43,8 @@ def _samplings(request: Request, room: int, asked: int | None, default: int) -> 
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias=request.logit_bias,
+        top_k=max(0, request.top_k),
+        min_p=request.min_p,
     )
     seeds = [None if request.seed is None else [request.seed % 2**64, index] for index in range(request.n)]
     return [replace(sampling, seed=seed) for seed in seeds]
@@ -64,8 +66,24 @@ def _chat_prompt(request: ChatRequest, responder: Responder) -> list[int]:
                 raise InputError("messages", "this model was not trained on conversations.", "Send one user message.")
         return prompt_for(responder.target, turns, system, tools if request.tool_choice != "none" else [])
     except InputError as error:
-        code = "context_length_exceeded" if isinstance(error, ConversationTooLong) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise ApiError(400, str(error), "messages", code) from None
+
+
+def unfit_schema(problem: object, *, of_tools: bool) -> ApiError:
+    param = "tools" if of_tools else "response_format"
+    return ApiError(400, f"{param}: answers cannot be held to this schema ({problem}). Make it simpler.", param)
+
+
+def _arguments_schema(function: Function, *, is_required: bool) -> dict[str, Any]:
+    given = function.parameters
+    if not given.get("properties") and given.keys() <= {"type", "properties", "required", "title", "description"}:
+        return {"type": "object", "properties": {}, "additionalProperties": False}
+    # A schema also fixes the order of the arguments, which a model that calls of its own accord may not know.
+    if not (function.strict or is_required):
+        return {"type": "object"}
+    # JSON Schema allows other arguments unless it is told not to, but no function takes them.
+    return {"type": "object"} | ({"additionalProperties": False} if given.get("properties") else {}) | given
 
 
 def _call_rules(request: ChatRequest) -> CallRules:
@@ -75,11 +93,9 @@ def _call_rules(request: ChatRequest) -> CallRules:
     if not functions:
         raise ApiError(400, "tool_choice: asks for a call of a tool that is not in tools.", "tool_choice")
     is_required = choice != "auto"
-    # A schema also fixes the order of the arguments, which a model that calls of its own accord may not know.
-    schemas = {
-        each.name: {"type": "object"} | (each.parameters if each.strict or is_required else {}) for each in functions
-    }
-    return CallRules(schemas, is_required, request.parallel_tool_calls and not isinstance(choice, Tool))
+    schemas = {each.name: _arguments_schema(each, is_required=is_required) for each in functions}
+    loose = frozenset(each.name for each in functions if not each.strict)
+    return CallRules(schemas, is_required, request.parallel_tool_calls and not isinstance(choice, Tool), loose)
 
 
 def _calling(request: ChatRequest, responder: Responder) -> tuple[MakeJob, CallFormat, str]:
@@ -102,7 +118,8 @@ def _answering(request: ChatRequest, responder: Responder) -> MakeJob:
     wanted = request.response_format
     if wanted is None or wanted.type == "text":
         return responder.job if request.constrain else responder.free_job
-    grammar = json_grammar(wanted.json_schema.rules if wanted.json_schema else {"type": "object"})
+    schema = wanted.json_schema or JsonSchema.model_validate({})
+    grammar = json_grammar(schema.rules, loosely=not schema.strict)
     return lambda prompt, sampling: responder.free_job(prompt, sampling, responder.grammars.constraint(grammar))
 
 
@@ -121,8 +138,7 @@ def chat_order(request: ChatRequest, responder: Responder) -> Order:
     try:
         jobs = [make(prompt, replace(each, alternatives=request.top_logprobs)) for each in samplings]
     except ConstraintError as error:
-        param = "tools" if calls else "response_format"
-        raise ApiError(400, f"{param}: answers cannot be held to this schema: {error}", param) from None
+        raise unfit_schema(error, of_tools=calls is not None) from None
     return Order(jobs, len(prompt), [beginning] * len(jobs), calls)
 
 
@@ -142,6 +158,11 @@ def completion_order(request: CompletionRequest, responder: Responder) -> Order:
     for prompt in prompts:
         if not prompt:
             raise ApiError(400, "prompt: is empty.", "prompt")
+        if isinstance(prompt, str) and vocabulary.is_surely_longer(prompt, context := responder.target.context):
+            message = (
+                f"prompt: has {len(prompt):,} characters, far more than the model's context of {context:,} tokens."
+            )
+            raise ApiError(400, message, "prompt", "context_length_exceeded")
         tokens = vocabulary.with_start(vocabulary.encode(prompt)).tolist() if isinstance(prompt, str) else prompt
         _require_tokens(tokens, responder, "prompt")
         prompt_tokens += len(tokens)

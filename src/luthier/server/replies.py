@@ -10,7 +10,7 @@ from luthier.generation.jobs import Drawn, Job
 from luthier.generation.responder import Responder
 from luthier.generation.tool_calls import Call
 from luthier.server.errors import ApiError
-from luthier.server.orders import Order
+from luthier.server.orders import Order, unfit_schema
 from luthier.server.requests import ChatRequest, CompletionRequest
 
 Body = dict[str, Any]
@@ -71,6 +71,8 @@ class Reply:
     def _news(self, index: int, job: Job) -> Body | None:
         """The part of a choice that has not been given out, if there is one."""
         finish = job.finish  # First, since the engine's thread may go on with the job meanwhile.
+        if finish == "failed" and job.breaks_constraint:
+            raise unfit_schema(job.problem, of_tools=self.order.calls is not None)
         if finish == "failed":
             raise ApiError(500, f"There is no answer: {job.problem}.")
         text, calls, form = self.order.beginnings[index] + job.text, list[Call](), self.order.calls

@@ -24,7 +24,7 @@ class Fields(BaseModel):
 
 class StreamOptions(Fields):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False
 
 
 class Request(Fields):
@@ -32,6 +32,9 @@ class Request(Fields):
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=1, le=1)
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     seed: int | None = None
     stop: list[StopString] = Field([], max_length=16)
@@ -41,6 +44,10 @@ class Request(Fields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return False
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -52,7 +59,7 @@ class JsonSchema(Fields):
     name: str = ""
     description: str = ""
     rules: dict[str, Any] = Field({"type": "object"}, alias="schema")
-    strict: bool = True
+    strict: bool = False
 
 
 class ResponseFormat(Fields):
@@ -95,8 +102,16 @@ class ChatRequest(Request):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     service_tier: str | None = None
-    store: Literal[False] = False
+    prompt_cache_retention: str | None = None
+    prediction: dict[str, Any] | None = None
+    reasoning_effort: Literal["none"] = "none"
+    verbosity: Literal["medium"] = "medium"
+    store: bool = False
     modalities: list[Literal["text"]] = []
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools or self.response_format)
 
 
 class CompletionRequest(Request):

@@ -2,7 +2,8 @@
 
 import logging
 import queue
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from luthier.errors import first_line
 from luthier.generation.engine import Engine
@@ -26,16 +27,27 @@ class Worker:
         self.engines = engines
         self._inbox: queue.SimpleQueue[tuple[Engine, Sequence[Job]] | None] = queue.SimpleQueue()
         self._admitted: list[Job] = []
+        self._reserved = 0
 
     @property
     def unfinished(self) -> int:
         self._admitted = [job for job in self._admitted if not job.finish]
-        return len(self._admitted)
+        return len(self._admitted) + self._reserved
 
     def require_room(self, jobs: int) -> None:
         if self.unfinished + jobs > MOST_JOBS:
             message = f"The server has {self.unfinished} answers to write, and takes {MOST_JOBS}. Try again shortly."
             raise ApiError(429, message, code="rate_limit_exceeded")
+
+    @contextmanager
+    def reserving(self, jobs: int) -> Iterator[None]:
+        """Count a request's answers while it is being prepared, which can take longer than writing them."""
+        self.require_room(jobs)
+        self._reserved += jobs
+        try:
+            yield
+        finally:
+            self._reserved -= jobs
 
     def submit(self, engine: Engine, jobs: Sequence[Job]) -> None:
         self._admitted += jobs

@@ -26,6 +26,8 @@ class Wanted(NamedTuple):
     questions: int
     """The most for a passage."""
     about: str | None = None
+    most_tokens: int | None = None
+    """For a reply, in place of what its questions need. A teacher that reasons needs more room."""
 
 
 def _request(passage: Passage, count: int, about: str | None) -> Conversation:
@@ -96,7 +98,7 @@ def synthesize(
 ) -> Synthesis:
     counts = [min(wanted.questions, 1 + len(each.text) // CHARACTERS_A_QUESTION) for each in passages]
     requests = [_request(passage, count, wanted.about) for passage, count in zip(passages, counts, strict=True)]
-    form = Form(TOKENS_A_PAIR * wanted.questions, grammars=list(map(_grammar, counts)))
+    form = Form(wanted.most_tokens or TOKENS_A_PAIR * wanted.questions, grammars=list(map(_grammar, counts)))
     rows = list(_rows(passages, writer.answers(requests, form, progress), writer.name, tally))
     if not rows:
         raise InputError(

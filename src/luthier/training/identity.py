@@ -7,13 +7,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
 
+from luthier.data.corpus.preparing import with_held_out
+from luthier.data.corpus.saved_examples import load_groups
 from luthier.errors import InputError
 from luthier.evaluation.held_out import changed_data
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
+from luthier.runs.moves import with_moved_inputs
 from luthier.runs.results import Identity, Provenance
 from luthier.runs.run import Run, is_run
+from luthier.storage import glob_matches
 from luthier.training.plan import Plan
 from luthier.version import __version__
 
@@ -53,11 +58,41 @@ def _require_same_search(run: Run, recipe: Recipe) -> None:
             raise InputError(run.path.name, cause, "Leave it as it was, or begin a new run.", key=key)
 
 
-def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
+def _is_only_read_otherwise(run: Run, plan: Plan, number: int) -> bool:
+    """Whether a stage's data and its settings are as they were, so that only a later Luthier has changed its rows."""
+    record, stored = run.required_record, split_stages(with_moved_inputs(run, run.recipe))[number]
+    data = plan.recipe.data
+    if record["provenance"]["versions"]["luthier"] == __version__ or data.stream or not run.held_out_path.exists():
+        return False
+    if any(value != getattr(data, key) for key, value in stored.data if key not in ("max_length", "text_length")):
+        return False
+    names = [source.path for source in (*data.sources, *stored.eval.data)] + [data.template, stored.model.tokenizer]
+    # Hub data is tied to its commit, and matches no file here.
+    paths = [
+        Path(match) for name in filter(None, names) for match in (name, *glob_matches(name)) if Path(match).exists()
+    ]
+    return all(each.stat().st_mtime < record["created"] for path in paths for each in (path, *path.rglob("*")))
+
+
+def go_on_with_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
+    """Let a run from an earlier release train on its data as that is read now, and keep its own held-out rows.
+
+    Returns the numbers of the stages whose rows differ.
+    """
+    stages = enumerate(zip(run.required_record["identity"], plans, strict=False))
+    changed = [(at, plan) for at, (then, plan) in stages if then["data"] != plan.corpus.fingerprint]
+    mended = [at for at, plan in changed if _is_only_read_otherwise(run, plan, at)]
+    if len(plans) - 1 in mended:
+        last = plans[-1]
+        last.corpus = with_held_out(last.corpus, load_groups(run.held_out_path), last.recipe.training.seed)
+    return mended
+
+
+def require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int] = ()) -> None:
     stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
     if len(stored) != len(plans):
         raise InputError(run.path.name, f"its recipe had {len(stored)} stages.", f"Change it back, {fix}")
-    for then, plan in zip(stored, plans, strict=True):
+    for number, (then, plan) in enumerate(zip(stored, plans, strict=True)):
         recipe = plan.recipe
         if recipe.minutes and "training.steps" in then["settings"]:
             cause = "its steps are settled, so minutes cannot be set any more."
@@ -72,7 +107,7 @@ def require_unchanged(run: Run, plans: Sequence[Plan]) -> None:
                 name = _setting(recipe, f"{part}.name") or recipe.model.start_from or recipe.model.name
                 cause = f"its {part} ({name}) has changed since the run began."
                 raise InputError(run.path.name, cause, f"Restore it, {fix}")
-        if then["data"] != plan.corpus.fingerprint:
+        if then["data"] != plan.corpus.fingerprint and number not in mended:
             raise InputError(run.path.name, changed_data(recipe), f"Restore it, {fix}", key="data.sources")
 
 

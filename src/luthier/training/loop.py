@@ -3,8 +3,10 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
+
+import torch
 
 from luthier.data.corpus.feed import Cursor
 from luthier.display import program, quoted_path
@@ -39,6 +41,18 @@ def _saving_if_a_reward_fails(stage: Stage, learner: Learner) -> Iterator[None]:
         if learner.state.step:
             _save(stage, learner)
         raise RunError(f"{error} Mend that, and go on with: {program()} resume {quoted_path(stage.run.path)}") from None
+
+
+@contextmanager
+def saving_if_it_fails(stage: Stage, learner: Learner) -> Iterator[None]:
+    """Around what follows the last step, so that a full disk or a lack of memory there does not cost the training."""
+    try:
+        yield
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        if stage.world.size == 1:  # The other ranks would not join in.
+            with suppress(OSError):
+                _save(stage, learner)
+        raise
 
 
 def evaluate(stage: Stage, learner: Learner) -> Scores:

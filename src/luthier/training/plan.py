@@ -151,7 +151,7 @@ def _plan_stage(
     asked, said = with_answers(asked, data, blueprint.vocabulary, progress, asks=asks_teacher)
     notices += said
     corpus = whole_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
-    prompting = Prompting.of(asked, blueprint.vocabulary, corpus)
+    prompting = Prompting.of(asked, blueprint.vocabulary, corpus, data.max_length)
     recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     if asked.model.config and asked.method != "full":

@@ -72,8 +72,18 @@ def _marked(name: str | None) -> Iterator[None]:
                     Path(name).unlink()
 
 
+def _what_is_kept(run: Run) -> str:
+    if run.output.is_dir():
+        return "The trained model is saved"
+    finished = len(list(run.path.glob("stages/[0-9]")))
+    newest = next((each for each in checkpoints.list_checkpoints(run.path) if each.stage > finished), None)
+    if newest:
+        return f"The checkpoint of step {newest.step:,} is kept"
+    return f"No checkpoint could be saved, so {'this stage' if finished else 'training'} will begin again"
+
+
 def _explained(error: Exception, run: Run) -> Exception:
-    resume = f"The last checkpoint is kept; then: {program()} resume {quoted_path(run.path)}"
+    resume = f"{_what_is_kept(run)}; then: {program()} resume {quoted_path(run.path)}"
     if isinstance(error, OSError):
         return RunError(f"{explain_os_error(error)} {resume}")
     if is_out_of_memory(error):

@@ -18,7 +18,7 @@ from luthier.storage import atomic_folder
 from luthier.training.budget import budget_of, fit_to_budget
 from luthier.training.examining import record_beginning, with_analysis
 from luthier.training.learner import Learner, LoopState
-from luthier.training.loop import evaluate, run_steps
+from luthier.training.loop import evaluate, run_steps, saving_if_it_fails
 from luthier.training.plan import Plan
 from luthier.training.replay import prepare_replay
 from luthier.training.stage import Stage
@@ -112,8 +112,9 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
     release_freed_memory()
     outcome: StageOutcome = {"steps": learner.state.step, "kept_step": learner.state.step, "after": None}
     if held_out:
-        run.begin_phase("Evaluating after training")
-        scores = evaluate(stage, learner)
+        with saving_if_it_fails(stage, learner):
+            run.begin_phase("Evaluating after training")
+            scores = evaluate(stage, learner)
         if best := _better_checkpoint(stage, learner.state, scores):
             del learner
             gc.collect()
@@ -121,7 +122,8 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
             outcome["kept_step"], scores = learner.state.step, learner.evaluate(held_out)
             run.notify(f"The output is step {learner.state.step:,}, which had the lowest held-out loss.")
         outcome["after"] = scores.summary()
-        if stage.plan is plans[-1]:
+    with saving_if_it_fails(stage, learner):
+        if held_out and stage.plan is plans[-1]:
             outcome = with_analysis(stage, outcome, learner, scores)
-    run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
-    learner.save_output(destination)
+        run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
+        learner.save_output(destination)

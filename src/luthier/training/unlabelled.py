@@ -58,9 +58,9 @@ def _prompts(
     except UnknownColumns:
         prompts = read_prompts(settings, vocabulary, found := Tally())
         if len(found.columns.prompts) < len(known.columns.prompts):
-            tally.warn(
-                f"Its prompts are {' + '.join(found.columns.prompts)}, and not {' + '.join(known.columns.prompts)}."
-            )
+            own, needed = " + ".join(found.columns.prompts), " + ".join(known.columns.prompts)
+            cause = f"has only {own}, and the data's prompts are made of {needed}."
+            raise InputError(short_path(path), cause, "Give it the same columns.", key=KEY) from None
     tally.add(found)
     system = [] if known.system is None else [Turn("system", known.system)]
     return [

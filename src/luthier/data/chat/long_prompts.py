@@ -9,12 +9,12 @@ MOST_ROOM = 256
 FEWEST_KEPT = 8
 
 
-def prompt_limit(max_length: int, answer: int = 0) -> int:
+def _prompt_limit(max_length: int, answer: int) -> int:
     """The length that a prompt is cut to. All short answers get the same, or it would tell the model the label."""
     return max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
 
 
-def tokens_to_cut(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
+def _middle_of_a_turn(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
     """The middle of the last turn that is long enough, since a question stands at a text's start or at its end.
 
     The template's `markers` tell the turns apart, and all stay. The range is empty if no turn is long enough.
@@ -26,3 +26,12 @@ def tokens_to_cut(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> 
             start = before + 1 + (kept + 1) // 2
             return range(start, start + excess)
     return range(0)
+
+
+def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, markers: Sequence[int]) -> range:
+    """The tokens to take out of a prompt, if it leaves too little room for an answer of this length."""
+    if len(prompt) + answer <= max_length or len(prompt) <= max_length // 2:
+        return range(0)
+    cut = _middle_of_a_turn(prompt, _prompt_limit(max_length, answer), markers)
+    # Under a very low limit, the template itself may take the room that was to be left for answers.
+    return cut or _middle_of_a_turn(prompt, max_length - answer, markers)

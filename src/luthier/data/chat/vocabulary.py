@@ -131,6 +131,15 @@ class Vocabulary:
                 return True
         return False
 
+    def ends_of(self, text: str, limit: int) -> str:
+        """A huge text without its middle. Each end that is left has more tokens than the limit."""
+        size = 2 * PIECE_CHARACTERS
+        while 2 * size < len(text):
+            if self.is_surely_longer(text[:size], limit) and self.is_surely_longer(text[-size:], limit):
+                return text[:size] + text[-size:]
+            size *= 2
+        return text
+
     @cached_property
     def markers(self) -> list[int]:
         """The added tokens, of which a template builds its turns."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from luthier.data.chat.long_prompts import prompt_limit, tokens_to_cut
+from luthier.data.chat.long_prompts import tokens_to_cut
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, TooLong
@@ -181,13 +181,10 @@ class Encoder:
     def _cut_from_prompt(self, tokens: Any, weights: Any) -> range:
         """The tokens to take out of a long prompt, so that its answer is not what is lost."""
         trained = np.flatnonzero(weights)
-        if not len(trained) or trained[-1] < self.max_length:
+        if not len(trained):
             return range(0)
-        prompt, answer, markers = tokens[: trained[0]], int(trained[-1] + 1 - trained[0]), self.vocabulary.markers
-        cut = tokens_to_cut(prompt, prompt_limit(self.max_length, answer), markers)
-        # Under a very low limit, the template itself may take the room that was to be left for answers.
-        is_whole = len(prompt) <= self.max_length // 2
-        return cut if cut or is_whole else tokens_to_cut(prompt, self.max_length - answer, markers)
+        answer = int(trained[-1] + 1 - trained[0])
+        return tokens_to_cut(tokens[: trained[0]], answer, self.max_length, self.vocabulary.markers)
 
     def _ids(self, encoding: Any) -> list[int]:
         return self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
@@ -20,6 +21,7 @@ from luthier.display import Progress, counted
 from luthier.errors import InputError, blaming
 from luthier.recipe.resolved import ResolvedData, TaughtSource, rows_to_hold_out
 from luthier.recipe.schema import Recipe, Source
+from luthier.sequences.example import Example
 from luthier.sequences.group import Group, examples_of
 from luthier.storage import digest
 
@@ -135,6 +137,27 @@ def _stored(
         is_stream=False,
         feedback=feedback,
     )
+
+
+def with_held_out(corpus: Corpus, held_out: Sequence[Group], seed: int) -> Corpus:
+    """A stored corpus with these rows held out in place of its own choice, and none of their prompts trained on."""
+    whole = corpus.in_file_order
+    assert isinstance(whole, Selection)
+    prompts = set(map(_prompt_or_text, examples_of(held_out)))
+    held = np.array([_prompt_or_text(whole.stores.example(position)) in prompts for position in whole.positions])
+    if whole.stores.settings.feedback:
+        held = np.logical_or.reduceat(held, whole.starts).repeat(np.diff([*whole.starts, len(held)]))
+    feed = StoredFeed(whole.stores, np.flatnonzero(~held), seed)
+    longest = max([corpus.longest, *map(len, examples_of(held_out))])
+    held = np.logical_and.reduceat(held, whole.starts)
+    return replace(
+        corpus, feed=feed, per_epoch=sum(feed.counts), held_out=held_out, held_in_file_order=held, longest=longest
+    )
+
+
+def _prompt_or_text(example: Example) -> bytes:
+    start = example.last_answer[0]
+    return example.tokens[: start if start > 1 else None].tobytes()
 
 
 def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Corpus:

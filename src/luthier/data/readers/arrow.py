@@ -53,6 +53,11 @@ def _batches(stream: Any, suffix: str) -> tuple[Any, Iterator[Any]]:
     return reader.schema, iter(reader)
 
 
+def schema_of(file: DataFile) -> Any:
+    with file.open_bytes() as stream:
+        return _batches(stream, file.suffix)[0]
+
+
 def read_arrow(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     with file.open_bytes() as stream:
         schema, batches = _batches(stream, file.suffix)
@@ -65,4 +70,4 @@ def read_arrow(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
                     number += 1
                     fields = {key: without_padding_keys(value) for key, value in record.items()}
                     fields.pop("__index_level_0__", None)
-                    yield Row(f"{file.name}, row {number}", name_classes(fields, names))
+                    yield Row(f"{file.name}, row {number}", name_classes(fields, names), original=record)

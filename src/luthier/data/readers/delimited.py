@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from luthier.data.readers.data_file import DataFile
 from luthier.data.readers.dialects import Dialect, find_dialect, spaces_follow, tabs_are_unquoted
@@ -68,17 +68,36 @@ def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tall
         yield Line(place, cells)
 
 
-def dialect_of(sample: str, suffix: str, settings: Data) -> Dialect:
+def _dialect_of(sample: str, suffix: str, settings: Data) -> Dialect:
     declared = DECLARATION.match(sample)
     found = find_dialect(DECLARATION.sub("", sample), suffix, settings.delimiter or (declared[1] if declared else None))
     return found._replace(quote=settings.quote or found.quote)
+
+
+class TextForm(NamedTuple):
+    """How a table was saved, so that another can be saved alike."""
+
+    encoding: str = "utf-8"
+    delimiter: str | None = None
+    line_end: str = "\r\n"
+    declares_delimiter: bool = False
+    has_decimal_commas: bool = False
+
+
+def form_of(file: DataFile, settings: Data) -> TextForm:
+    with file.open_text(settings.encoding, Tally()) as text:
+        sample = text.read(SAMPLE_CHARACTERS)
+        line_end = "\n" if text.newlines == "\n" else "\r\n"
+        delimiter = _dialect_of(sample, file.suffix, settings).delimiter
+        has_commas = delimiter == ";" and re.search(r"(^|;)-?\d+,\d+(;|$)", sample, re.MULTILINE) is not None
+        return TextForm(text.encoding, delimiter, line_end, DECLARATION.match(sample) is not None, has_commas)
 
 
 def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with file.open_text(settings.encoding, tally) as text:
         sample = text.read(SAMPLE_CHARACTERS)
-        (delimiter, quote), declared = dialect_of(sample, file.suffix, settings), DECLARATION.match(sample)
+        (delimiter, quote), declared = _dialect_of(sample, file.suffix, settings), DECLARATION.match(sample)
         text.seek(0)
         # Of a file that may never be read to its end, later quotation marks are reported instead.
         lines: Iterator[str] = islice(

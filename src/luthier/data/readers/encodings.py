@@ -35,7 +35,9 @@ def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
     start = max(0, next((at for at, character in enumerate(text) if not character.isascii()), 0) - 12)
     example = repr(text[start : start + 40])
     if found["confidence"] < LEAST_CONFIDENCE:
-        raise InputError(name, f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}.", fix)
+        raise InputError(
+            name, f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}.", fix
+        )
     tally.warn(
         f"{name} is not UTF-8 and is read as {encoding}, which gives {example}. If that is wrong, set data.encoding."
     )

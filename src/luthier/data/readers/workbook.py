@@ -20,14 +20,15 @@ def _cell_text(cell: Any) -> str:
         return ""
     if cell.data_type == "e":
         return ErrorCell(value)
+    code = cell.number_format
     if isinstance(value, bool):
-        return "TRUE" if value else "FALSE"
+        return ShownCell(str(value).upper(), str(value).upper(), value, code)
     if isinstance(value, datetime.datetime | datetime.time):
-        return ShownCell(cell_formats.show_date(value, cell.number_format), cell_formats.iso_date(value))
+        return ShownCell(cell_formats.show_date(value, code), cell_formats.iso_date(value), value, code)
     if isinstance(value, datetime.timedelta):
-        return ShownCell(cell_formats.show_duration(value, cell.number_format), value.total_seconds())
+        return ShownCell(cell_formats.show_duration(value, code), value.total_seconds(), value, code)
     if isinstance(value, int | float):
-        return ShownCell(cell_formats.show_number(value, cell.number_format), value)
+        return ShownCell(cell_formats.show_number(value, code), value, value, code)
     return str(value).replace("_x000D_\n", "\n").replace("\r\n", "\n")
 
 

@@ -23,6 +23,8 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
         raise BadRow(f"{where} should be a tool call with a name and arguments")
     key = first_key(function, ("arguments", "args", "input", "parameters"))
     arguments = embedded_json(function[key] or {}) if key else {}
+    if isinstance(arguments, str) and arguments.strip() in ("", "null", "None"):  # As clients write "no arguments".
+        arguments = {}
     if not isinstance(arguments, dict):
         raise BadRow(f"{where} has arguments that are not a JSON object: {arguments!r:.60}")
     if key is None and (unread := [name for name, value in function.items() if value and isinstance(value, dict)]):

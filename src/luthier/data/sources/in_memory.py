@@ -1,13 +1,12 @@
 """Rows that were passed in Python become a file, so that the run can be repeated and resumed."""
 
 import json
-import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from luthier.errors import InputError, first_line
-from luthier.storage import cache_folder, file_digest, writing_to_cache
+from luthier.storage import cache_folder, cache_lock, file_digest, partial_path, writing_to_cache
 
 
 def _plain(value: Any) -> Any:
@@ -33,9 +32,9 @@ def rows_of(data: Any) -> Iterable[Any]:
 
 
 def store_rows(data: Any) -> Path:
-    staging = cache_folder("rows") / f".{uuid.uuid4().hex}"
+    staging = partial_path(cache_folder("rows") / "rows.jsonl")
     try:
-        with writing_to_cache(), staging.open("w", encoding="utf-8") as file:
+        with cache_lock(), writing_to_cache(), staging.open("w", encoding="utf-8") as file:
             for index, row in enumerate(rows_of(data)):
                 try:
                     file.write(json.dumps(dict(row) if isinstance(row, Mapping) else row, default=_plain) + "\n")
