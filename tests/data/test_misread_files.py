@@ -425,3 +425,52 @@ def test_a_folder_is_read_in_one_format_only_where_the_rows_would_repeat(inspect
         write_csv(f"own/{name}.csv", pairs(3))
     write_jsonl("own/april.jsonl", pairs(3))
     assert (inspect("clone")["rows"], inspect("own")["rows"]) == (5, 6)
+
+
+WRITTEN_OUT = {
+    "guanaco": "### System: Be brief### Human: the sky### Assistant: blue### Human: the grass### Assistant: green",
+    "llama 2": "<s>[INST] <<SYS>>\nBe brief\n<</SYS>>\n\nthe sky [/INST] blue </s>"
+    "<s>[INST] the grass [/INST] green </s>",
+    "llama 3": "<|begin_of_text|>"
+    + "".join(
+        f"<|start_header_id|>{role}<|end_header_id|>\n\n{said}<|eot_id|>"
+        for role, said in zip(
+            ["system", *["user", "assistant"] * 2], ["Be brief", "the sky", "blue", "the grass", "green"], strict=True
+        )
+    ),
+    "zephyr": "<|system|>\nBe brief</s>\n<|user|>\nthe sky</s>\n<|assistant|>\nblue</s>\n"
+    "<|user|>\nthe grass</s>\n<|assistant|>\ngreen</s>\n",
+}
+
+
+@pytest.mark.parametrize("text", WRITTEN_OUT.values(), ids=WRITTEN_OUT)
+def test_a_conversation_in_another_models_format_trains_as_its_turns(inspect, text):
+    said = [("system", "Be brief"), ("user", "the sky"), ("assistant", "blue"), ("user", "the grass")]
+    turns = [{"role": role, "content": content} for role, content in [*said, ("assistant", "green")]]
+    assert inspect([{"text": text}])["preview"] == inspect([{"messages": turns}])["preview"]
+    for as_it_is in ({"format": "text"}, {"set": {"defaults": 2}}):
+        assert inspect([{"text": text}], **as_it_is)["format"] == "text"
+
+
+def test_alpacas_text_column_trains_as_its_other_columns(inspect):
+    text = (
+        "Below is an instruction that describes a task, paired with an input that provides further context. Write a "
+        "response that appropriately completes the request.\n\n### Instruction:\nName it\n\n### Input:\nthe sky\n\n"
+        "### Response:\nblue"
+    )
+    columns = {"instruction": "Name it", "input": "the sky", "output": "blue"}
+    assert inspect([{"text": text}])["preview"] == inspect([columns])["preview"]
+
+
+@pytest.mark.parametrize("text", ["Write [INST] the sky [/INST] blue.", "### Response: blue### Instruction: sky"])
+def test_a_text_that_only_has_such_marks_in_it_stays_a_text(inspect, text):
+    assert inspect([{"text": text}])["format"] == "text"
+
+
+def test_both_sides_of_a_pair_lose_the_same_part_of_a_long_prompt(inspect):
+    row = {"prompt": "first " + "the sky " * 200 + "last", "chosen": "blue", "rejected": "green and red " * 4}
+    chosen, rejected = inspect([row], objective="dpo", max_length=96)["preview"]
+    assert (chosen["trained"], rejected["trained"]) == (f"blue{END}", row["rejected"] + END)
+    prompt = chosen["text"].partition("blue")[0]
+    assert "first" in prompt and "last" in prompt
+    assert rejected["text"].startswith(prompt) and len(rejected["tokens"]) <= 96

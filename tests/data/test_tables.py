@@ -31,10 +31,28 @@ def test_quotation_marks_that_swallow_rows_of_a_csv_are_reported(inspect):
     assert "line 2: quotation marks join 3 lines" in inspect("a.csv")["warnings"][0]
 
 
-def test_a_row_of_totals_and_an_empty_question_are_reported(inspect):
-    Path("a.csv").write_text("context,question,answer\nThe shop,How many?,7\nTotal,,7\n")
-    totals, empty = inspect("a.csv")["warnings"]
-    assert "line 3 looks like a row of totals" in totals and "question is empty" in empty
+def test_quotation_marks_that_swallow_labelled_rows_are_refused_until_they_are_confirmed(inspect):
+    Path("a.csv").write_text('q,a\nIs it?,yes\nWas it?,no\n"Stradivari made it,no\nSay so,yes\nIs it 14",yes\n')
+    with pytest.raises(InputError, match="line 4: quotation marks join 3 lines"):
+        inspect("a.csv")
+    assert len(inspect("a.csv", set={"data.quote": '"'})["preview"]) == 3
+
+
+@pytest.mark.parametrize("totals", ["Total,,7", 'Grand total:,2,"$1,207.00"'])
+def test_a_row_of_totals_is_dropped(inspect, totals):
+    Path("a.csv").write_text(f"context,question,answer\nThe shop,How many?,7\nThe shop,And?,1200\n{totals}\n")
+    plan = inspect("a.csv")
+    assert (len(plan["preview"]), plan["dropped"]) == (2, {"a row of totals": 1})
+
+
+def test_the_word_total_beside_a_label_is_a_row(trained):
+    Path("a.csv").write_text("text,label\nadd these up,1\nhello,0\ntotal,1\n")
+    assert len(trained("a.csv")) == 3
+
+
+def test_an_empty_question_is_reported(inspect):
+    Path("a.csv").write_text("context,question,answer\nThe shop,How many?,7\nThe bench,,7\n")
+    assert any("question is empty" in each for each in inspect("a.csv")["warnings"])
 
 
 def test_a_table_in_a_text_file_is_a_table(trained, inspect, tmp_path):

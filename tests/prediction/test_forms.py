@@ -176,3 +176,10 @@ def test_predict_cuts_a_long_prompt_as_training_did(train, inspect, run, monkeyp
     assert sum(tokenized) < 500_000 < len(huge["text"])
     assert luthier.predict(run, write_jsonl("in.jsonl", [huge]), "refused.csv")["problems"] == 1
     assert luthier.predict(run, "in.jsonl", "cut.csv", overlong="cut")["problems"] == 0
+
+
+def test_a_cell_that_excel_would_cut_is_refused_before_any_answer(run):
+    write_jsonl("in.jsonl", [{"text": "the sky", "notes": "x" * 40_000}])
+    with pytest.raises(InputError, match=r"line 1: has a cell of over 32,767"):
+        luthier.predict(run, "in.jsonl", "out.xlsx")
+    assert not list(Path().glob("out.*"))

@@ -26,7 +26,7 @@ from luthier.generation.responder import Responder
 from luthier.prediction.answering import COLUMNS, kept_names, predictions, report_outcome
 from luthier.prediction.journal import Journal, open_journal
 from luthier.prediction.questions import Question, Questioner
-from luthier.prediction.writers import EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Table
+from luthier.prediction.writers import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Table, cell_text
 from luthier.recipe.schema import Data
 from luthier.runs.results import PredictionReport
 from luthier.storage import atomic_file, digest
@@ -35,7 +35,7 @@ IDLE_SETTINGS = {
     "train_on": "--train-on has no effect, since nothing is trained.",
     "bad_rows": "--bad-rows has no effect: a row that cannot be read gets a problem.",
 }
-LATER_SETTINGS = {"delimiter", "quote", "winners", "row_weights"}
+LATER_SETTINGS = {"delimiter", "quote", "winners", "row_weights", "split_chats"}
 """These came after version 1 of the journal, whose identity has to stay as it was."""
 
 
@@ -53,6 +53,8 @@ class Input:
         ]
         self.counts: Counter[DataFile] = Counter()
         self.columns: dict[DataFile, dict[str, None]] = defaultdict(dict)
+        self.too_long_for_excel = ""
+        """The place of the first cell that is."""
 
     def _rows(self, tally: Tally) -> Iterator[tuple[DataFile, Row]]:
         for settings, files in self.sources:
@@ -84,6 +86,10 @@ class Input:
         for number, (file, row) in enumerate(self.rows(tally), 1):
             self.counts[file] += 1
             self.columns[file] |= dict.fromkeys(row.fields)
+            if not self.too_long_for_excel and any(
+                len(cell_text(each)) > EXCEL_CHARACTERS for each in row.fields.values()
+            ):
+                self.too_long_for_excel = row.place
             if number % 10_000 == 0:
                 progress(f"Counting the rows: {number:,}")
         if not self.counts:
@@ -151,6 +157,9 @@ def predict_file(
     if out.suffix.lower() == ".xlsx" and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
         cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(COLUMNS):,} columns."
         raise InputError(f"--out {short_path(out)}", cause, "Write .csv or .parquet.")
+    if out.suffix.lower() == ".xlsx" and given.too_long_for_excel:
+        cause = f"has a cell of over {EXCEL_CHARACTERS:,} characters, which Excel cannot hold."
+        raise InputError(given.too_long_for_excel, cause, "Write .csv, .jsonl or .parquet.")
     if tally.empty_lines:
         tally.warn(f"The output leaves out the input's {counted(tally.empty_lines, 'empty line')}, so rows move up.")
     for column in (each for each in names if names[each] != each):

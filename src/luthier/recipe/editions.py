@@ -56,8 +56,9 @@ class Edition:
 
 _PLAIN = Regimen(wanted_steps=150, most_epochs=5, epochs_given_time=2)
 FOR_FEEDBACK = Regimen(wanted_steps=60, most_epochs=3, epochs_given_time=2)
+_BEFORE_THE_THIRD = {"data.row_weights": False, "data.split_chats": False}
 _FIRST = Edition(
-    settings={"data.detection": "names", "data.row_weights": False},
+    settings={"data.detection": "names", **_BEFORE_THE_THIRD},
     batch_size=8,
     large_batch_size=16,
     many_examples=10_000,
@@ -81,7 +82,7 @@ _BY_KIND: Mapping[Kind, Regimen] = {
     "json": Regimen(450, 5, epochs_given_time=5, lora_plus=16, lr_share=0.35),
     "text": _PLAIN,
 }
-_SECOND = replace(_FIRST, settings={"data.row_weights": False}, regimens=_BY_KIND, teacher_temperature=1.0)
+_SECOND = replace(_FIRST, settings=_BEFORE_THE_THIRD, regimens=_BY_KIND, teacher_temperature=1.0)
 # Prompt noise can take the "not" out of a question and keep its label.
 _THIRD = replace(_SECOND, settings={}, regimens={**_BY_KIND, "labels": replace(_BY_KIND["labels"], prompt_noise=0.0)})
 EDITIONS = {1: _FIRST, 2: _SECOND, 3: _THIRD}

@@ -252,6 +252,8 @@ class Data(Section):
     """For each answer's column, the values of the winner's column with which it wins: `{left: [0], right: [1]}`."""
     row_weights: Annotated[bool | None, Fact.FIXED] = None
     """Whether a column called `weight` scales its row's loss. Default: yes, unless it stands among other measures."""
+    split_chats: Annotated[bool, Fact.FIXED] = True
+    """Read a text that is a conversation in another model's format, such as `[INST]` or `### Human:`, as its turns."""
     separators: Separators = Separators()
 
     @model_validator(mode="before")

@@ -68,8 +68,6 @@ class Encoder:
     def __init__(self, vocabulary: Vocabulary, settings: ResolvedData) -> None:
         self.vocabulary, self.settings = vocabulary, settings
         self.max_length, self.text_length = settings.max_length, settings.text_length
-        # A pair's sides need one prompt, whatever their answers' lengths.
-        self.cuts_prompts = settings.overlong == "cut" and not settings.feedback
         self._previous_token: list[int] = []
 
     def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
@@ -143,22 +141,13 @@ class Encoder:
         reasons: list[str] = []
         was_cut = was_shortened = False
         for item, encoding in paired:
-            ids = item.tokens if encoding is None else self._ids(encoding)
-            tokens = self._checked(np.asarray(ids, np.int64))
             if isinstance(item, Document):
+                tokens = self._tokens(item, encoding)
                 examples += self._windows(self.vocabulary.with_start(tokens) if item.first_part else tokens, item)
                 continue
-            weights = item.weights if encoding is None else self._weights(item, encoding, tokens)
-            if isinstance(item, MarkedText) and not item.templated:
-                tokens = self.vocabulary.with_start(tokens)
-                weights = np.pad(weights, (len(tokens) - len(weights), 0))
-            if isinstance(item, MarkedText) and len(tokens) > self.max_length and self.cuts_prompts:
-                cut = self._cut_from_prompt(tokens, weights)
-                tokens, weights, was_shortened = (
-                    np.delete(tokens, cut),
-                    np.delete(weights, cut),
-                    was_shortened or bool(cut),
-                )
+            tokens, weights = self._weighted_tokens(item, encoding)
+            if isinstance(item, MarkedText) and (cut := self._cut_from_prompt(tokens, weights)):
+                tokens, weights, was_shortened = np.delete(tokens, cut), np.delete(weights, cut), True
             try:
                 examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS))
                 was_cut |= len(tokens) > self.max_length
@@ -170,24 +159,38 @@ class Encoder:
             raise Drop(reasons[0] if reasons else f"the objective needs {self.settings.group_size} examples from a row")
         for reason in set(reasons):
             tally.note(f"Part of the row is left out: {reason}")
+        self._count_cuts(tally, was_cut, was_shortened)
+        return examples
+
+    def _count_cuts(self, tally: Tally, was_cut: bool, was_shortened: bool) -> None:
         tally.truncated += was_cut or was_shortened
         if was_shortened:
             tally.has_cut_prompts = True
             tally.note(f"The prompt's middle is cut to fit {self.max_length:,} tokens; raise --max-length to keep it")
         if was_cut:
             tally.note(f"Cut to {self.max_length:,} tokens; raise --max-length to keep all of it")
-        return examples
 
     def _cut_from_prompt(self, tokens: Any, weights: Any) -> range:
         """The tokens to take out of a long prompt, so that its answer is not what is lost."""
-        trained = np.flatnonzero(weights)
-        if not len(trained):
+        if len(tokens) <= self.max_length or self.settings.overlong != "cut" or not weights.any():
             return range(0)
+        trained = np.flatnonzero(weights)
         answer = int(trained[-1] + 1 - trained[0])
         return tokens_to_cut(tokens[: trained[0]], answer, self.max_length, self.vocabulary.markers)
 
-    def _ids(self, encoding: Any) -> list[int]:
-        return self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids
+    def _tokens(self, item: Any, encoding: Any) -> Any:
+        if encoding is None:
+            return self._checked(np.asarray(item.tokens, np.int64))
+        ids = self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids
+        return self._checked(np.asarray(ids, np.int64))
+
+    def _weighted_tokens(self, item: Any, encoding: Any) -> tuple[Any, Any]:
+        tokens = self._tokens(item, encoding)
+        weights = item.weights if encoding is None else self._weights(item, encoding, tokens)
+        if isinstance(item, MarkedText) and not item.templated:
+            tokens = self.vocabulary.with_start(tokens)
+            weights = np.pad(weights, (len(tokens) - len(weights), 0))
+        return tokens, weights
 
     def _checked(self, tokens: Any) -> Any:
         # As unsigned numbers, negative ids are too large as well, which saves a pass.

@@ -27,27 +27,35 @@ def _with_one_boundary(examples: list[Example]) -> list[Example]:
 
 class FeedbackEncoder(Encoder):
     def _side(self, side: Sample, tally: Tally) -> tuple[Example, str]:
-        """The example, and its prompt's text."""
+        """The example at its whole length, and its prompt's text."""
         text, *others = self._render(side, tally)
         if others:
             raise Drop("the chat template rewrites earlier turns, so a side of several answers cannot be scored")
         assert isinstance(text, MarkedText)
         (encoding,) = self.vocabulary.encodings([text.text])
-        ((example, _),) = self._examples([(text, encoding)], tally)
-        return example, text.text[: text.spans[0].start]
+        return Example(*self._weighted_tokens(text, encoding)), text.text[: text.spans[0].start]
+
+    def _fitted(self, sides: Sequence[Example], tally: Tally) -> list[Example]:
+        """Both sides lose the same part of a long prompt: what the longer answer needs."""
+        longest = max(sides, key=len)
+        cut = self._cut_from_prompt(longest.tokens, longest.weights)
+        examples = [self._fit(np.delete(each.tokens, cut), np.delete(each.weights, cut), 0) for each in sides]
+        self._count_cuts(tally, len(longest) - len(cut) > self.max_length, bool(cut))
+        return examples
 
     def _group(self, feedback: Feedback, row: Parsed, tally: Tally) -> list[Encoded]:
         own = Tally(place=tally.place)
-        examples, prompts = zip(*(self._side(side, own) for side in feedback.sides), strict=True)
+        sides, prompts = zip(*(self._side(side, own) for side in feedback.sides), strict=True)
+        examples = self._fitted(sides, own)
         if len(examples) == 2 and np.array_equal(examples[0].tokens, examples[1].tokens):
             cut = f"cutting to --max-length {self.max_length:,} makes its two sides equal"
             raise Drop(cut if own.truncated else "its two answers are the same")
-        own.truncated, own.notes = min(1, own.truncated), Counter(set(own.notes))
+        own.notes = Counter(set(own.notes))
         tally.add(own)
         kinds = [Kind.GOOD if is_good else Kind.BAD for is_good in feedback.are_good]
         return [
             Encoded(example, kind, number == 0, row.sort_key, prompts[0])
-            for number, (example, kind) in enumerate(zip(_with_one_boundary(list(examples)), kinds, strict=True))
+            for number, (example, kind) in enumerate(zip(_with_one_boundary(examples), kinds, strict=True))
         ]
 
     def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:

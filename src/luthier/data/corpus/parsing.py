@@ -29,6 +29,7 @@ from luthier.recipe.schema import Data
 EVIDENCE_ROWS = 200
 EVIDENCE_CHARACTERS = 4_000_000
 ROWS_SEARCHED_FOR_A_COLUMN = 100_000
+TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 MOST_LATE_COLUMNS = 50
 """Past these, a file's new columns are only named. Some files have another key in every row."""
 DEEPEST_NESTING = 3
@@ -147,6 +148,18 @@ def _with_columns_found_later(evidence: Evidence, file: DataFile, reading: Readi
     return evidence
 
 
+def _is_a_row_of_totals(fields: Fields, evidence: Evidence) -> bool:
+    """Whether "Total" stands beside numbers. Where those are other rows' too, they are labels, and it is a text."""
+    first = next(iter(fields.values()), None)
+    if not isinstance(first, str) or first[:20].strip(": ").lower() not in TOTALS:
+        return False
+    figures = {column: str(value) for column, value in islice(fields.items(), 1, None)}
+    if not figures or any(character.isalpha() for figure in figures.values() for character in figure):
+        return False
+    others = [row for row in evidence.rows if row != fields]
+    return any(all(str(row.get(column)) != figure for row in others) for column, figure in figures.items())
+
+
 class _Converter:
     """Converts one file's rows. Its shape is recognised again whenever a column first has something in it."""
 
@@ -179,6 +192,8 @@ class _Converter:
         announce(self.shape, self.evidence, self.tally)
 
     def convert(self, row: Row) -> Parsed:
+        if _is_a_row_of_totals(row.fields, self.evidence):
+            raise Drop("a row of totals")
         if not self.filled.issuperset(row.fields):
             self._notice_new_columns(row.fields)
         key = _sort_key(field(row.fields, self.sort_column), self.sort_column) if self.sort_column else None

@@ -15,6 +15,7 @@ from luthier.recipe.schema import Data
 
 SAMPLE_CHARACTERS = 200_000
 LINES_READ_AHEAD = 20_000
+LINES_REMEMBERED = 1_000
 DECLARATION = re.compile(r"\Asep=(.)\n")
 """Excel's way to name the delimiter."""
 OPEN_QUOTE = (
@@ -37,8 +38,17 @@ def _swallows_rows(lines: list[str], cells: list[str], delimiter: str) -> bool:
     return enough and len(cells) > 1 and all(line.count(delimiter) == len(cells) - 1 for line in filled)
 
 
-def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tally: Tally) -> Iterator[Line]:
+def _holds_labels(lines: list[str], delimiter: str, seen: set[tuple[int, str]]) -> bool:
+    """Whether every line has a cell that an earlier row has in that column. The lines of one long text do not."""
+    rows = [line.rstrip("\n").split(delimiter) for line in lines[:-1] if line.strip()]
+    return all(not seen.isdisjoint(enumerate(cells)) for cells in rows)
+
+
+def _lines(
+    text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tally: Tally, *, doubts_quotes: bool
+) -> Iterator[Line]:
     record: list[str] = []
+    seen: set[tuple[int, str]] = set()
 
     def recorded() -> Iterator[str]:
         for line in _physical_lines(text, name, skipped):
@@ -59,12 +69,16 @@ def _lines(text: IO[str], name: str, dialect: dict[str, Any], skipped: int, tall
                 raise InputError(place, f"{cause}.") from None
             yield Line(place, [], cause)
             continue
-        if len(record) > 1 and not doubted and _swallows_rows(record, cells, dialect["delimiter"]):
+        if len(record) > 1 and doubts_quotes and _swallows_rows(record, cells, dialect["delimiter"]):
+            cause = f"quotation marks join {len(record):,} lines into one row, though each looks like a row."
+            fix = 'If they are rows, put quotes around the cells that hold a ", and write it there as "".'
+            if _holds_labels(record, dialect["delimiter"], seen):
+                raise InputError(place, cause, f"{fix} If they are one row: --set 'data.quote=\"'")
+            if not doubted:
+                tally.warn(f"{place}: {cause} {fix}")
             doubted = True
-            tally.warn(
-                f"{place}: quotation marks join {len(record):,} lines into one row, though each looks like a row. "
-                'If they are rows, put quotes around the cells that hold a ", and write it there as "".'
-            )
+        if reader.line_num <= LINES_REMEMBERED:
+            seen.update((number, cell) for number, cell in enumerate(cells) if cell.strip())
         yield Line(place, cells)
 
 
@@ -113,4 +127,5 @@ def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row
         dialect |= {"quoting": csv.QUOTE_NONE} if quote == "none" else {"quotechar": quote}
         if quote == "'" and not settings.quote:
             tally.warn(f"{file.name} has its cells in single quotes. If those are text: --set 'data.quote=\"'")
-        yield from table_rows(_lines(text, file.name, dialect, int(bool(declared)), tally), file.name, settings, tally)
+        cells = _lines(text, file.name, dialect, int(bool(declared)), tally, doubts_quotes=not settings.quote)
+        yield from table_rows(cells, file.name, settings, tally)

@@ -19,7 +19,6 @@ QUOTING_ADVICE = (
     ". Put quotes around a cell that holds the separator or a line break. "
     "If the separator or the quotation mark was misjudged, set data.delimiter or data.quote"
 )
-TOTALS = ("total", "totals", "total:", "grand total", "sum")
 NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
@@ -145,6 +144,4 @@ def table_rows(
         if has_header and cells[: len(header)] == first.cells[: len(header)] and len(header) > 1:
             tally.warn(f"{name} repeats its header further down; those lines are skipped.")
             continue
-        if cells and cells[0].strip().lower() in TOTALS and all(NUMBER.fullmatch(cell) for cell in cells[1:] if cell):
-            tally.warn(f"{place} looks like a row of totals, and is read like any other. If it is one, remove it.")
         yield Row(place, dict(zip(header, cells, strict=False)), problem)

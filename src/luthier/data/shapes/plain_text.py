@@ -6,6 +6,7 @@ from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Document, MarkedText, Sample, Span, Turn
 from luthier.data.shapes.dialogue import RowExtras
 from luthier.data.shapes.shape import Evidence, Fields, Shape, text_field
+from luthier.data.shapes.written_chats import written_turns
 
 PART = "\0part"
 """The field in which the text reader says which end of a large file a row holds."""
@@ -29,7 +30,9 @@ def text_shape(evidence: Evidence, column: str) -> Shape:
 
     def turns_in(fields: Fields) -> list[Turn] | None:
         text, is_whole = fields.get(column), all(fields.get(PART, ()))
-        return evidence.vocabulary.split_chat(text) if splits_chats and is_whole and isinstance(text, str) else None
+        if not (splits_chats and is_whole and isinstance(text, str)):
+            return None
+        return evidence.vocabulary.split_chat(text) or (written_turns(text) if settings.split_chats else None)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         text = text_field(fields, column, tally)
@@ -39,7 +42,7 @@ def text_shape(evidence: Evidence, column: str) -> Shape:
         if turns not in (None, ""):
             return [_after_prompt_turns(text, turns, settings.separators.turns)]
         if conversation := turns_in(fields):
-            tally.note("The text is in the model's chat template, and is split back into turns")
+            tally.note("The text is a conversation, and is split back into turns; --format text trains it as it is")
             return [extras.conversation(conversation, fields, tally)]
         if FORMATTED_CHAT.search(text, 0, 4000):
             tally.note("The text looks like a formatted chat, and its prompts are trained too")
