@@ -24,13 +24,15 @@ def test_batched_answers_equal_plain_ones_and_can_be_trained_on(tiny, cli, train
     answers = [plain_reply(network, prompt, system="Colour:") for prompt in prompts]
     expected = [chat(*pair, system="Colour:")["messages"] for pair in zip(prompts, answers, strict=True)]
     assert [row["messages"] for row in read("a.jsonl")] == expected
-    assert trained("a.jsonl") == [answer + "<|im_end|>" for answer in answers if answer]
-    assert train("a.jsonl", steps=1).status == "done"
+    finished = [row | {"cut_off": False} for row in read("a.jsonl")]
+    assert trained(finished) == [answer + "<|im_end|>" for answer in answers if answer]
+    assert train(finished, steps=1).status == "done"
 
 
 def test_earlier_answers_are_context_and_the_last_is_replaced(tiny, trained):
     luthier.generate(tiny(), [chat("the sky", "blue", "the sea", "green")], "a.jsonl", max_new_tokens=8)
-    assert trained("a.jsonl") == [plain_reply(plain_model(tiny()), "the sky", "blue", "the sea") + "<|im_end|>"]
+    finished = [row | {"cut_off": False} for row in read("a.jsonl")]
+    assert trained(finished) == [plain_reply(plain_model(tiny()), "the sky", "blue", "the sea") + "<|im_end|>"]
 
 
 def test_a_resumed_file_equals_an_unbroken_one_even_when_sampling(tiny):

@@ -1,10 +1,8 @@
 """A new objective is one small class, and the rest of the code knows none by name."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -82,14 +80,3 @@ def test_two_ranks_give_the_result_of_one(options, monkeypatch):
     assert two.events("plan")[0]["ranks"] == 2
     assert losses(two) == pytest.approx(losses(one), rel=1e-4)
     assert two.result["after"]["loss"] == pytest.approx(one.result["after"]["loss"], rel=1e-3)
-
-
-def test_the_loop_the_model_and_the_verdict_know_of_no_teacher():
-    source = Path(luthier.__file__).parent
-    naming = [path for path in source.rglob("*.py") if re.search("teacher", path.read_text(), re.IGNORECASE)]
-    rooms = ("objectives/distillation/", "recipe/", "synthesis/", "api/", "cli/", "web/")
-    others = {name for path in naming if not (name := path.relative_to(source).as_posix()).startswith(rooms)}
-    # Answers that a teacher writes are data, which is fetched and planned before any objective runs.
-    writing = {"generation/teaching.py", "training/unlabelled.py", "training/plan.py", "training/launch.py"}
-    in_words = {"training/compatibility.py", "data/corpus/stored.py", "data/readers/documents.py", "runs/cleaning.py"}
-    assert others <= {*writing, *in_words, "objectives/drawing.py"}

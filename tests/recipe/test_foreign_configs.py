@@ -67,8 +67,8 @@ def test_cloud_config(cli, tiny):
     assert cli("train", "--config", config, "--dataset", data, "--output_dir", "out", "--eval-rows", 0)[0] == 0
     tokens = [event["tokens"] for event in luthier.Run("out").events("step")]
     assert tokens == [sum(range(2, 18)), sum(range(18, 34))] * 2
+    assert json.loads(Path("out/merged/config.json").read_text())["rope_parameters"]["factor"] == 1.5
     expected = [
-        "lora_adapter/adapter_config.json",
         "tokenizer/tokenizer.json",
         "training_config.json",
         "RESEARCH_TRAINING_ONLY",

@@ -27,11 +27,11 @@ def rules_of(plan):
 
 
 def test_defaults_follow_the_kind_of_answer(inspect):
-    assert [rules_of(inspect(rows)) for rows in (pairs(200), RECORDS, PROSE)] == [
-        (True, True),
-        (True, False),
-        (False, False),
-    ]
+    assert [inspect(rows)["lora_plus"] for rows in (pairs(200), RECORDS, PROSE)] == [32, 16, 1]
+
+
+def test_only_the_second_edition_has_prompt_noise(inspect):
+    assert [inspect(pairs(200), set={"defaults": each})["prompt_noise"] for each in (1, 2, 3)] == [0, 0.15, 0]
 
 
 def test_the_first_edition_trains_labels_as_it_did(inspect):

@@ -95,7 +95,7 @@ def test_the_command_shows_its_trials_and_text_is_chosen_by_loss(tune, cli, tiny
     flags = ["--minutes", 1000, "--epochs", 1, "--max-length", 48, "--model", tiny()]
     status, printed, _ = cli("tune", texts, *flags)
     assert (status, "winner" in printed, "by the loss" in " ".join(printed.split())) == (0, True, True)
-    assert "no prompts to thin" in printed
+    assert "noise" not in printed
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,9 @@ def test_a_server_is_retried_asked_once_and_its_key_is_stored_nowhere(train, ins
     assert not [path for path in Path().rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
 
 
-@pytest.mark.parametrize(("status", "message"), [(400, "refuses every prompt"), (500, "7 times"), (307, "did not")])
+@pytest.mark.parametrize(
+    ("status", "message"), [(400, "refuses or fails every prompt"), (500, "7 times"), (307, "did not")]
+)
 def test_a_server_that_never_answers_is_named(train, prompts, monkeypatch, status, message):
     monkeypatch.setenv("OPENAI_API_KEY", "not-for-others")
     with stand_in_teacher(lambda _: status) as server, pytest.raises(InputError, match=message):

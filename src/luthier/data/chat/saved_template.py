@@ -41,13 +41,14 @@ def _needed_blocks(chat: ChatFormat) -> Iterator[str]:
         "calls_in_tags": splits_calls or not can.tool_calls,
         "call_answered": splits_calls or numbers_calls,
         "tools": not can.tools,
-        "reasoning": not can.reasoning,
         "tool_calls": not can.tool_calls,
         "several_calls": splits_calls,
         "calls_without_ids": numbers_calls,
         "tool_results": not can.tool_results,
+        "reasoning": not can.reasoning,
         "system": not can.system,
         "arguments_as_text": can.tool_calls and chat.takes_arguments_as_text,
+        "no_empty_reasoning": can.reasoning,  # Some templates write empty tags for it.
         "content_as_parts": chat.takes_parts,
     }
     for name in filter(needed.get, needed):

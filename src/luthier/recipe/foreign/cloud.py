@@ -64,7 +64,8 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
         },
         "markers": {"while_training": "TRAINING_ACTIVE", "when_done": "RESEARCH_TRAINING_ONLY"},
         "export": [
-            {"to": "adapter", "out": "{run}/lora_adapter"},
+            # An adapter would lose the scaling.
+            {"to": "merged", "out": "{run}/merged"} if rope else {"to": "adapter", "out": "{run}/lora_adapter"},
             {"to": "tokenizer", "out": "{run}/tokenizer"},
             {"to": "recipe", "out": "{run}/training_config.json"},
         ],
