@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import assert_same_weights, chat, losses, pairs, plain_loss, plain_model, weights, write_jsonl
+from helpers import INPUTS, assert_same_weights, chat, losses, pairs, plain_loss, plain_model, weights, write_jsonl
 from peft import PeftModel, get_peft_model_state_dict
 from peft.optimizers import create_loraplus_optimizer
 from steps import previewed
@@ -117,3 +117,13 @@ def test_noise_that_cannot_act_is_not_passed_over(inspect):
     for rows, options in ((pairs(40), {"train_on": "all"}), ([{"text": "red and blue"}] * 40, {})):
         with pytest.raises(InputError, match="needs prompts"):
             inspect(rows, set=noise, **options)
+
+
+def test_a_model_that_learns_tools_also_replays_its_general_answers(train, inspect):
+    calls = INPUTS / "ask-then-call.jsonl"
+    run, plain = (train(calls, lr=None, steps=3, batch_size=9, replay=each) for each in (None, 0))
+    assert (run.recipe.training.replay, plain.recipe.training.replay) == (0.1, 0)
+    assert [event["examples"] for event in run.events("step")] == [10, 10, 10]
+    assert any("--replay 0" in each for each in inspect(calls)["warnings"])
+    for source, options in ((calls, {"lr": 1e-4}), (calls, {"set": {"defaults": 2}}), (PROSE, {})):
+        assert not any("--replay" in each for each in inspect(source, **options)["warnings"])

@@ -96,6 +96,7 @@ class Tally:
     """The name and description of each shape met."""
     has_unused_columns: bool = False
     has_cut_prompts: bool = False
+    has_tool_calls: bool = False
     empty_lines: int = 0
     """Above or between rows. They matter only where an output should line up with its input."""
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
@@ -126,6 +127,7 @@ class Tally:
         self.rows += other.rows
         self.truncated += other.truncated
         self.has_cut_prompts |= other.has_cut_prompts
+        self.has_tool_calls |= other.has_tool_calls
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places

@@ -27,6 +27,7 @@ from luthier.recipe.schema import (
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
 FEWEST_HELD_OUT_WITHIN_TOKENS, PROMPTS_A_STEP = 8, 4
+REPLAY = 0.1
 Feedback = Literal["pairs", "thumbs"]
 """What an objective reads in place of answers to imitate. One that takes thumbs takes pairs too."""
 Narrow = TypeVar("Narrow", bound=Section)
@@ -70,6 +71,7 @@ class ResolvedLora(Lora):
 class ResolvedTraining(Training):
     batch_size: int
     prompt_noise: float
+    replay: float
 
 
 class ResolvedOptimizer(Optimizer):
@@ -186,6 +188,16 @@ def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
     return regimen.prompt_noise if is_usual else 0.0
 
 
+def _replay(recipe: Recipe, is_an_assistant: bool) -> float:
+    """A model with tools is talked to, and a few steps on calls alone make it unable to answer a greeting.
+
+    A classifier or a translator should not answer one. Whoever sets the learning rate gets plain training.
+    """
+    if recipe.training.replay is not None:
+        return recipe.training.replay
+    return REPLAY if is_an_assistant and recipe.optimizer.lr is None and recipe.objective_name == "sft" else 0.0
+
+
 def _epochs(recipe: Recipe, regimen: Regimen, steps_per_epoch: int) -> int:
     usual = min(regimen.most_epochs, math.ceil(regimen.wanted_steps / steps_per_epoch))
     return max(usual, regimen.epochs_given_time) if recipe.minutes and not recipe.search else usual
@@ -205,7 +217,9 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
     )
 
 
-def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind) -> ResolvedRecipe:
+def resolve(
+    recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind, *, is_an_assistant: bool = False
+) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
     training, rules = recipe.training, recipe.edition
     regimen = FOR_FEEDBACK if data.feedback or data.is_asked else rules.regimens[kind]
@@ -216,7 +230,7 @@ def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | Non
         steps_per_epoch = math.ceil(per_epoch / batch_size)
         epochs = training.epochs or _epochs(recipe, regimen, steps_per_epoch)
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
-    noise = _prompt_noise(recipe, regimen)
+    noise, replay = _prompt_noise(recipe, regimen), _replay(recipe, is_an_assistant)
     return narrowed(
         recipe,
         ResolvedRecipe,
@@ -224,7 +238,9 @@ def resolve(recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | Non
         loss=_loss(recipe),
         teacher=_teacher(recipe),
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
-        training=narrowed(training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise),
+        training=narrowed(
+            training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise, replay=replay
+        ),
         optimizer=_optimizer(recipe, regimen, width),
         schedule=_schedule(recipe, steps),
     )

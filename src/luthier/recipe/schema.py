@@ -494,8 +494,8 @@ class Training(Section):
     """The strength of NEFTune's noise on the embeddings."""
     prompt_noise: Annotated[Number, Field(ge=0, le=0.5)] | None = None
     """The chance that a token of a prompt is left out, anew in each epoch after the first. Default: 0."""
-    replay: Annotated[Number, Field(ge=0, le=0.9)] = 0.0
-    """The share of examples that are the starting model's own answers to general prompts, on top of the data."""
+    replay: Annotated[Number, Field(ge=0, le=0.9)] | None = None
+    """The share of examples that are the model's own answers to general prompts. Default: 0.1 beside tool calls."""
 
 
 class Galore(Section):

@@ -152,7 +152,9 @@ def _plan_stage(
     notices += said
     corpus = whole_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
     prompting = Prompting.of(asked, blueprint.vocabulary, corpus, data.max_length)
-    recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind)
+    can_chat = prompting.style == "chat" and blueprint.vocabulary.has_own_template
+    is_an_assistant = can_chat and corpus.tally.has_tool_calls
+    recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind, is_an_assistant=is_an_assistant)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     if asked.model.config and asked.method != "full":
         notices.append("An adapter cannot carry model.config. To use the model outside Luthier, export it merged.")
@@ -162,6 +164,11 @@ def _plan_stage(
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
+    if recipe.training.replay and asked.training.replay is None:
+        notices.append(
+            f"So that the model can still be talked to, {recipe.training.replay:.0%} of the examples are its own "
+            "answers to general prompts. To train on your rows alone: --replay 0"
+        )
     if (recipe.training.prompt_noise or recipe.search == (NOISE,)) and not plan.can_thin_prompts:
         cause = "needs prompts that are not trained on, and does not go with cache_top_k."
         raise InputError(NOISE, cause, "Leave it out.", key=NOISE)

@@ -83,7 +83,7 @@ FOLDED = {
         Field("training.batch_size", "Batch size", "automatic"),
         Field("optimizer.lr", "Learning rate", "automatic"),
         Field("optimizer.schedule", "Schedule"),
-        Field("training.replay", "Share of general examples", "0"),
+        Field("training.replay", "Share of general examples", "0; 0.1 with tools"),
         Field("optimizer.warmup", "Warm-up steps", "5% of the run"),
     ),
     "Evaluation and saving": (

@@ -110,6 +110,7 @@ class Encoder:
     def _note_conversation(self, conversation: Conversation, tally: Tally) -> None:
         if not self.vocabulary.has_own_template:
             tally.warn("The model has no chat template, so Luthier's plain one is used and saved with the output.")
+        tally.has_tool_calls |= any(turn.tool_calls for turn in conversation.turns)
         system = conversation.turns[0].content if conversation.turns[0].role == "system" else None
         tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
 
