@@ -474,3 +474,9 @@ def test_both_sides_of_a_pair_lose_the_same_part_of_a_long_prompt(inspect):
     prompt = chosen["text"].partition("blue")[0]
     assert "first" in prompt and "last" in prompt
     assert rejected["text"].startswith(prompt) and len(rejected["tokens"]) <= 96
+
+
+def test_a_stray_value_among_the_winners_flags_is_named(inspect):
+    Path("a.csv").write_text((INPUTS / "winner-flags.csv").read_text() + "Name a metal.,Steel.,Spruce.,N/A,0,0\n")
+    with pytest.raises(InputError, match=r"line 8: winner_model_a should be 0 or 1, but is 'N/A'"):
+        inspect("a.csv", objective="dpo")

@@ -1,8 +1,10 @@
 """Tables, texts and archives as people really save them."""
 
 import bz2
+import csv
 import datetime
 import gzip
+import json
 import lzma
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import openpyxl
 import pytest
 import torch
 from data.test_readers import LINES, ROWS, read
-from helpers import END, INPUTS, offered_flags
+from helpers import END, INPUTS, offered_flags, shared
 
 from luthier import InputError
 from luthier.data.readers import json_rows
@@ -200,3 +202,16 @@ def test_an_endless_line_is_refused_without_reading_on(inspect, monkeypatch):
         inspect("bomb.jsonl.gz")
     monkeypatch.setattr(json_rows, "MOST_SKIPPED_CHARACTERS", 1000)
     assert "has no end" in inspect("bomb.jsonl.gz", bad_rows="skip")["warnings"][0]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("name", ["gsm8k_train.jsonl", "emotions_train.jsonl", "pandalm_pairs.jsonl"])
+def test_prose_full_of_commas_is_split_only_at_its_delimiter(name, delimiter):
+    rows = [json.loads(line) for line in shared(f"data/{name}").read_text().splitlines()[:400]]
+    rows = [{key: str(row.get(key, "")) for key in rows[0]} for row in rows]
+    for start, size in ((0, 400), *((at, size) for at in range(0, 200, 25) for size in (2, 5, 30))):
+        with Path("a.csv").open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0], delimiter=delimiter)
+            writer.writeheader()
+            writer.writerows(rows[start : start + size])
+        assert [list(row) for row in read("a.csv")] == [list(rows[0])] * size

@@ -8,12 +8,12 @@ from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
-import clevercsv
+from clevercsv.detect_pattern import pattern_score
+from clevercsv.dialect import SimpleDialect
 
 from luthier.data.shapes.names import TEXTS, is_known_name, plain_name
 
 MOST_TITLE_LINES = 3
-DELIMITERS = ",;\t|"
 SNIFFED_CHARACTERS = 20_000
 QUOTED_CELL = re.compile(r'"([^"]|"")*+"')
 
@@ -30,18 +30,26 @@ class Dialect(NamedTuple):
     quote: str
 
 
+def _quotes_to_try(sample: str, delimiter: str) -> list[str]:
+    """The likelier first. Many texts begin with an apostrophe, so that needs whole cells between two."""
+    edge, lines = re.escape(delimiter), sample.splitlines()
+    enclosed = sum(re.search(rf"(^|{edge}) ?'.*'({edge}|$)", line) is not None for line in lines)
+    if not enclosed or delimiter == "\t" or re.search(rf'(^|{edge}) ?"', sample, re.MULTILINE):
+        return ['"']
+    return ["'", '"'] if 2 * enclosed >= len(lines) else ['"', "'"]
+
+
 def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> Dialect:
-    """By CleverCSV, which picks the delimiter and the quotation mark that give the most regular table."""
-    usual = Dialect(delimiter or ("," if suffix == ".csv" else "\t"), '"')
+    """The delimiter and the quotation mark that give the most regular rows, by CleverCSV's pattern score.
+
+    Its whole detector also judges the cells' types, and so splits long prose at the commas.
+    """
+    delimiters = delimiter or (",;\t|" if suffix == ".csv" else "\t,;|")
     if plain_name(sample.lstrip().partition("\n")[0]) in TEXTS:  # One column, whose texts may hold any sign.
-        return usual
+        return Dialect(delimiters[0], '"')
     top = sample[:SNIFFED_CHARACTERS].encode(errors="replace").decode()  # Broken bytes fail their own rows, later.
-    whole_lines = top.rpartition("\n")[0] if len(sample) > SNIFFED_CHARACTERS else top
-    found = clevercsv.Detector().detect(whole_lines or top, delimiters=list(delimiter or DELIMITERS))
-    if found is None or not found.delimiter:
-        return usual
-    # No program quotes a TSV file with apostrophes, and many texts begin with one.
-    return Dialect(found.delimiter, "'" if found.quotechar == "'" and found.delimiter != "\t" else '"')
+    dialects = [Dialect(each, quote) for each in delimiters for quote in _quotes_to_try(top, each)]
+    return max(dialects, key=lambda each: pattern_score(top, SimpleDialect(each.delimiter, each.quote, "")))
 
 
 def spaces_follow(sample: str, delimiter: str) -> bool:

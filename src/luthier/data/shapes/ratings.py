@@ -166,11 +166,14 @@ def _with_flags(evidence: Evidence, answers: dict[str, str]) -> Ratings | None:
     for end, answer in answers.items():
         pattern = re.compile(f"(is)?({WON}(model|response|answer)?{end}|(model|response|answer)?{end}(is)?{WON})")
         found = [each for each in evidence.columns if pattern.fullmatch(plain_name(each))]
-        if not (found and all(map(is_yes_or_no, evidence.values(found[0])))):
+        if not found or 2 * sum(map(is_yes_or_no, values := evidence.values(found[0]))) < len(values):
             return None
         flags[answer] = found[0]
 
     def read(row: Fields) -> Rated:
+        for flag in flags.values():
+            if has_content(value := field(row, flag)) and not is_yes_or_no(value):
+                raise BadRow(f"{flag} should be 0 or 1, but is {value!r:.40}")
         rated: Rated = [(field(row, answer), is_true(field(row, flag))) for answer, flag in flags.items()]
         if len({score for _, score in rated}) == 1:
             raise Drop("a tie")
