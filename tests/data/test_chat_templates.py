@@ -97,7 +97,7 @@ def test_answers_get_an_end_token_when_the_template_has_none(under):
 
 
 def test_tools_go_through_a_template_that_knows_them(under):
-    items, warnings = under(WITH_TOOLS, [tool_row({"city": "Oslo"}), tool_row('{"city":"Oslo"}')])
+    items, warnings = under(WITH_TOOLS, [tool_row({"city": "Oslo"}), tool_row('{"city":"Oslo"}')], replay=0)
     assert items[0] == items[1]
     assert items[0]["trained"] == f'CALL {{"name": "weather", "arguments": {{"city": "Oslo"}}}}{END}wet{END}'
     assert not warnings

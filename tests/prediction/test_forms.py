@@ -183,3 +183,10 @@ def test_a_cell_that_excel_would_cut_is_refused_before_any_answer(run):
     with pytest.raises(InputError, match=r"line 1: has a cell of over 32,767"):
         luthier.predict(run, "in.jsonl", "out.xlsx")
     assert not list(Path().glob("out.*"))
+
+
+@pytest.mark.parametrize("content", ["ticket_id\nT-1\n", "date,id\n2024-01-02,7\n"])
+def test_an_id_is_not_taken_for_the_missing_prompt(run, content):
+    Path("in.csv").write_text(content)
+    with pytest.raises(InputError, match="the model's prompts were made of"):
+        luthier.predict(run, "in.csv", "out.csv")

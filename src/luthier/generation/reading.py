@@ -55,6 +55,7 @@ def calls_in(text: str) -> list[tuple[str, Fields]]:
 
 def boxed(text: str) -> str | None:
     """What the last \\boxed{...} holds, which is how a worked solution marks its result."""
+    text = re.sub(r"\\boxed +([^\s${}]+)", r"\\boxed{\1}", text.replace("\\fbox{", "\\boxed{"))
     _, found, rest = text.rpartition("\\boxed{")
     depth = 1
     for at, character in enumerate(rest if found else ""):

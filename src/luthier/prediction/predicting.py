@@ -35,7 +35,7 @@ IDLE_SETTINGS = {
     "train_on": "--train-on has no effect, since nothing is trained.",
     "bad_rows": "--bad-rows has no effect: a row that cannot be read gets a problem.",
 }
-LATER_SETTINGS = {"delimiter", "quote", "winners", "row_weights", "split_chats"}
+LATER_SETTINGS = {"delimiter", "quote", "winners", "row_weights"}
 """These came after version 1 of the journal, whose identity has to stay as it was."""
 
 
@@ -167,7 +167,8 @@ def predict_file(
     if responder.labels and max_new_tokens < responder.labels.longest:
         tally.warn("--max-new-tokens has no effect, since a label is always written whole.")
     given.choose_columns(questioner)
-    settings = [data.model_dump(exclude={"sources", *LATER_SETTINGS}), max_new_tokens, responder.kind, total]
+    as_in_version_1 = data.replace(detection="values") if data.checks_values else data
+    settings = [as_in_version_1.model_dump(exclude={"sources", *LATER_SETTINGS}), max_new_tokens, responder.kind, total]
     identity = digest([target.blueprint.fingerprint(), [file.fingerprint() for file in given.counts], settings])
     template = data.prompt_template and repr(load_template(data.prompt_template))
     reading = [data.model_dump(include=LATER_SETTINGS), template, questioner.cut_to]

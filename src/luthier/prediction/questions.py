@@ -11,7 +11,7 @@ from luthier.data.corpus.parsing import EVIDENCE_ROWS
 from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation
 from luthier.data.shapes.advice import flags
-from luthier.data.shapes.names import SYSTEMS, TOOLS, is_known_name, plain_name
+from luthier.data.shapes.names import SYSTEMS, TOOLS, describes_the_row, is_known_name, plain_name
 from luthier.data.shapes.paths import opened_along
 from luthier.data.shapes.prompts import prompt_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
@@ -60,7 +60,7 @@ class Questioner:
             return prompting.encode(text, vocabulary, self.longest)
         tokens = prompting.encode(vocabulary.ends_of(text, self.cut_to), vocabulary)
         answer = max(map(len, prompting.answers.labels), default=1) if prompting.answers else 1
-        if cut := tokens_to_cut(tokens, answer, self.cut_to, vocabulary.markers):
+        if cut := tokens_to_cut(tokens, answer, self.cut_to, vocabulary.markers, vocabulary.line_breaks):
             tally.note(f"The prompt's middle is cut to fit {self.cut_to:,} tokens")
         return tokens[: cut.start] + tokens[cut.stop :]
 
@@ -89,6 +89,7 @@ class Questioner:
             return TrainedColumns()
         # One column may go under another name, and a file of one column holds whole prompts.
         is_whole = not names and (len(trained.prompts) < 2 or evidence.columns in (["prompt"], ["messages"]))
+        is_whole &= not all(map(describes_the_row, evidence.columns))  # An id or a date is no prompt.
         missing = [] if is_whole else [name for name in trained.prompts if name not in names]
         missing += [name for name in self._needed_extras() if not evidence.find(name)]
         if missing:

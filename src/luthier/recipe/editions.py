@@ -56,9 +56,9 @@ class Edition:
 
 _PLAIN = Regimen(wanted_steps=150, most_epochs=5, epochs_given_time=2)
 FOR_FEEDBACK = Regimen(wanted_steps=60, most_epochs=3, epochs_given_time=2)
-_BEFORE_THE_THIRD = {"data.row_weights": False, "data.split_chats": False, "training.replay": 0.0}
+_BEFORE_THE_THIRD = {"data.row_weights": False, "data.detection": "values", "training.replay": 0.0}
 _FIRST = Edition(
-    settings={"data.detection": "names", **_BEFORE_THE_THIRD},
+    settings={**_BEFORE_THE_THIRD, "data.detection": "names"},
     batch_size=8,
     large_batch_size=16,
     many_examples=10_000,

@@ -216,8 +216,8 @@ class Data(Section):
     """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
     answer: Name | None = None
     """The answer column. For pairs also two, separated by a comma: the chosen, then the rejected."""
-    detection: Annotated[Literal["values", "names"], Fact.FIXED] = "values"
-    """`values` checks each guess about a file against its values. `names` guesses as with `defaults: 1`."""
+    detection: Annotated[Literal["full", "values", "names"], Fact.FIXED] = "full"
+    """How a file's shape is recognised. `values` is as with `defaults: 2`, and `names` as with `defaults: 1`."""
     header: bool | None = None
     """Whether a table's first row names its columns. Default: judged from the rows."""
     system: Annotated[str | None, Fact.FIXED] = None
@@ -252,8 +252,6 @@ class Data(Section):
     """For each answer's column, the values of the winner's column with which it wins: `{left: [0], right: [1]}`."""
     row_weights: Annotated[bool | None, Fact.FIXED] = None
     """Whether a column called `weight` scales its row's loss. Default: yes, unless it stands among other measures."""
-    split_chats: Annotated[bool, Fact.FIXED] = True
-    """Read a text that is a conversation in another model's format, such as `[INST]` or `### Human:`, as its turns."""
     separators: Separators = Separators()
 
     @model_validator(mode="before")
@@ -285,7 +283,7 @@ class Data(Section):
 
     @property
     def checks_values(self) -> bool:
-        return self.detection == "values"
+        return self.detection != "names"
 
     @property
     def chat_template(self) -> str | None:

@@ -29,6 +29,7 @@ Check = Callable[[Answer, str | None], float | None]
 
 
 def _unspaced(result: str) -> str:
+    result = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", result)
     return "".join(result.split()).strip("$").replace("\\dfrac", "\\frac").replace("\\left", "").replace("\\right", "")
 
 

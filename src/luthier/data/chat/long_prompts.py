@@ -14,10 +14,10 @@ def _prompt_limit(max_length: int, answer: int) -> int:
     return max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
 
 
-def _middle_of_a_turn(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
-    """The middle of the last turn that is long enough, since a question stands at a text's start or at its end.
+def _middle_of_a_stretch(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
+    """The middle of the last stretch that is long enough, since a question stands at a text's start or at its end.
 
-    The template's `markers` tell the turns apart, and all stay. The range is empty if no turn is long enough.
+    The `markers` tell the stretches apart, and all stay. The range is empty if no stretch is long enough.
     """
     excess = len(prompt) - limit
     edges = [-1, *np.flatnonzero(np.isin(prompt, markers)).tolist(), len(prompt)]
@@ -28,10 +28,14 @@ def _middle_of_a_turn(prompt: Sequence[int], limit: int, markers: Sequence[int])
     return range(0)
 
 
-def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, markers: Sequence[int]) -> range:
+def tokens_to_cut(
+    prompt: Sequence[int], answer: int, max_length: int, markers: Sequence[int], line_breaks: Sequence[int]
+) -> range:
     """The tokens to take out of a prompt, if it leaves too little room for an answer of this length."""
     if len(prompt) + answer <= max_length or len(prompt) <= max_length // 2:
         return range(0)
-    cut = _middle_of_a_turn(prompt, _prompt_limit(max_length, answer), markers)
+    # Within one paragraph if that can be, so that a passage is cut and not the question and options after it.
+    limit = _prompt_limit(max_length, answer)
+    cut = _middle_of_a_stretch(prompt, limit, [*markers, *line_breaks]) or _middle_of_a_stretch(prompt, limit, markers)
     # Under a very low limit, the template itself may take the room that was to be left for answers.
-    return cut or _middle_of_a_turn(prompt, max_length - answer, markers)
+    return cut or _middle_of_a_stretch(prompt, max_length - answer, markers)

@@ -145,6 +145,12 @@ class Vocabulary:
         """The added tokens, of which a template builds its turns."""
         return [token for token, added in self.tokenizer.added_tokens_decoder.items() if added.content.strip()]
 
+    @cached_property
+    def line_breaks(self) -> list[int]:
+        """The tokens that hold one, as byte-level and SentencePiece vocabularies spell it."""
+        spellings = ("\n", "\u010a", "<0x0A>")
+        return [token for text, token in self.tokenizer.get_vocab().items() if any(each in text for each in spellings)]
+
     def decode_escaped(self, tokens: Sequence[int]) -> str:
         """Text that encodes to these tokens again: a control token that was only spelt stays so."""
         runs = groupby(tokens, set(self.markers).__contains__)

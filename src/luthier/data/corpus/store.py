@@ -137,9 +137,7 @@ def _checksum(folder: Path) -> str:
 
 def _key(contents: list[Any], settings: ResolvedData, vocabulary: Vocabulary, *, as_released: bool = False) -> str:
     template = settings.prompt_template and repr(load_template(settings.prompt_template))
-    later = (
-        {"detection", "header", "delimiter", "quote", "winners", "row_weights", "split_chats"} if as_released else set()
-    )
+    later = {"detection", "header", "delimiter", "quote", "winners", "row_weights"} if as_released else set()
     relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template", *later})
     relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
     if bounds := settings.sources[0].split_bounds:

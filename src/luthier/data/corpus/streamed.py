@@ -46,7 +46,7 @@ class StreamFeed:
         """A digest of the files and settings. `bad_rows` is left out, so that a run may resume with `skip`."""
         settings = self.settings
         reading = settings.model_dump(
-            exclude={"sources", "template", "bad_rows", "detection", "row_weights", "split_chats"},
+            exclude={"sources", "template", "bad_rows", "detection", "row_weights"},
             exclude_defaults=True,
         )
         sources = [

@@ -187,6 +187,7 @@ def unwrap(whole: dict[str, Any], name: str, split: str | None, tally: Tally) ->
     values = list(whole.values())
     lists = [key for key, value in whole.items() if _is_row_list(key, value)]
     lists = lists or (list(whole) if _are_splits(whole) else [])
+    lists = lists or (["values"] if "majorDimension" in whole and "values" in whole else [])  # From Google Sheets.
     if not lists and (key := _rows_under_header(whole)):
         header = whole["columns"]
         for index, cells in enumerate(whole[key]):

@@ -34,6 +34,10 @@ def _linear(element: Element) -> str:
     match element.tag.rpartition("}")[2]:
         case "t":
             return element.text or ""
+        case "f" if _setting(element, "type", "bar") == "noBar":
+            return f"{_bracketed(part('num'))} choose {_bracketed(part('den'))}"
+        case "acc" | "bar" as kind:
+            return _bracketed(part("e")) + _setting(element, "chr", "\u0302" if kind == "acc" else "\u0304")
         case "f":
             return f"{_bracketed(part('num'))}/{_bracketed(part('den'))}"
         case "sSup" | "sSub" | "sSubSup":

@@ -40,11 +40,11 @@ def _by_last_name(columns: list[str], known: tuple[str, ...]) -> list[str]:
     return [each for name in known for each in columns if names.plain_name(each.rpartition(".")[2]) == name]
 
 
-def _are_categories(values: list[Any]) -> bool:
+def are_categories(values: list[Any]) -> bool:
     return not is_prose(values) and len(set(map(str, values))) <= max(3, len(values) / 2)
 
 
-def _holds_marks(evidence: Evidence, column: str) -> bool:
+def holds_marks(evidence: Evidence, column: str) -> bool:
     """Whether a column holds only numbers, or only yes and no."""
     values = evidence.values(column)
     return bool(values) and all(is_number(str(each).replace(",", ".")) or is_yes_or_no(each) for each in values)
@@ -52,13 +52,13 @@ def _holds_marks(evidence: Evidence, column: str) -> bool:
 
 def _are_many_marks(evidence: Evidence, columns: list[str]) -> bool:
     """Such columns are one answer together, as tags are, and any one of them is another task."""
-    return sum(_holds_marks(evidence, column) for column in columns) > 1
+    return sum(holds_marks(evidence, column) for column in columns) > 1
 
 
 def _scores(evidence: Evidence) -> list[str]:
     """A column called score is mostly about its row, but beside two texts it may be what to predict."""
     named = evidence.named(("score",))
-    return [each for each in named if _holds_marks(evidence, each) and not is_constant(evidence.values(each))]
+    return [each for each in named if holds_marks(evidence, each) and not is_constant(evidence.values(each))]
 
 
 def _two_texts(evidence: Evidence) -> list[str]:
@@ -78,25 +78,45 @@ def _two_texts(evidence: Evidence) -> list[str]:
 
 def _judged_pair(evidence: Evidence, texts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
     others = [each for each in evidence.columns if each not in texts and _could_be_trained(evidence, each)]
-    candidates = [x for x in others if _holds_marks(evidence, x) or typical_words(evidence.values(x)) < PHRASE_WORDS]
+    candidates = [x for x in others if holds_marks(evidence, x) or typical_words(evidence.values(x)) < PHRASE_WORDS]
     labels = [each for each in candidates if names.has_word(each, ("label", "duplicate", "similar"))]
     found = answers or labels or _scores(evidence) or candidates
-    return (_with_passages(evidence, texts, found[0]), found[0]) if len(found) == 1 and found[0] not in texts else None
+    if len(found) != 1 or found[0] in texts:
+        return None
+    return _with_all_texts(evidence, _with_passages(evidence, texts, found[0]), found[0]), found[0]
 
 
-def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str, usable: list[str]) -> list[str]:
+def is_a_judgement(evidence: Evidence, column: str) -> bool:
+    """Whether a column holds labels or scores, as opposed to something to write."""
+    return holds_marks(evidence, column) or are_categories(evidence.values(column))
+
+
+def _is_an_end_of(evidence: Evidence, column: str, other: str) -> bool:
+    texts = [(text_in(row.get(column)), text_in(row.get(other))) for row in evidence.rows]
+    return all(whole != part and (whole.startswith(part) or whole.endswith(part)) for part, whole in texts)
+
+
+def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
     """The prompt's columns, with the other texts that a label or a score may be about."""
-    if not (_holds_marks(evidence, answer) or _are_categories(evidence.values(answer))):
+    if not is_a_judgement(evidence, answer) or not set(evidence.columns) >= {*prompts, answer}:
         return prompts
-    texts = [
-        column
-        for column in usable
-        if column.partition(".")[0] not in (*prompts, answer)
-        and column not in (*prompts, answer)
-        and typical_words(evidence.values(column)) >= 3
-        and not names.has_word(column, (*names.ANSWER_WORDS, *names.REMARK_WORDS, "parse"))
-    ]
-    return [*prompts, *texts]
+    place, classes = evidence.columns.index, len(set(map(str, evidence.values(answer))))
+    # What follows the answer, where that follows the question, tends to explain it.
+    end = place(answer) if place(prompts[0]) < place(answer) else len(evidence.columns)
+
+    def is_judged(column: str) -> bool:
+        values = evidence.values(column)
+        if column.partition(".")[0] in (*prompts, answer) or not _could_be_trained(evidence, column):
+            return False
+        if names.has_word(column, (*names.REMARK_WORDS, *names.WORKING_WORDS, "parse", "system")):
+            return False
+        if names.has_word(column, names.ANSWER_WORDS):  # An answer that is graded, and not the label in words.
+            return is_prose(values) and holds_marks(evidence, answer) and names.plain_name(answer) not in names.ANSWERS
+        return typical_words(values) >= 3 or (typical_words(values) >= 1 and len(set(map(str, values))) > 2 * classes)
+
+    added = list(filter(is_judged, evidence.columns[:end]))
+    texts = sorted([*prompts, *added], key=place) if added else prompts
+    return [each for each in texts if not any(_is_an_end_of(evidence, each, other) for other in texts)]
 
 
 def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
@@ -107,10 +127,10 @@ def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
     )
     if named or len(candidates) == 1:
         return (named or candidates)[0]
-    if _are_many_marks(evidence, candidates):
+    if _are_many_marks(evidence, candidates) or sum(names.has_word(x, ("label", "tag")) for x in candidates) > 1:
         return None
     texts = [column for column in candidates if text_in(evidence.values(column))]
-    categories = [column for column in texts if not column.isdecimal() and _are_categories(evidence.values(column))]
+    categories = [column for column in texts if not column.isdecimal() and are_categories(evidence.values(column))]
     categories.sort(key=lambda column: typical_words(evidence.values(column)) >= 3)  # A sentence may recur too.
     # Where all are categories, predicting any of them is a sensible task.
     return next(
@@ -157,7 +177,7 @@ def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -
     is_guessed = answer and not answers and not names.has_word(answer, names.ANSWER_WORDS)
     if answer is None or (is_guessed and _scores(evidence) and is_prose(evidence.values(answer))):
         return None  # Beside a score, the second text may be the answer or be judged with the first.
-    return _with_all_texts(evidence, [*_with_passages(evidence, prompts, answer), *options], answer, usable), answer
+    return _with_all_texts(evidence, [*_with_passages(evidence, prompts, answer), *options], answer), answer
 
 
 def _header_advice(evidence: Evidence, has_header: bool) -> list[str]:

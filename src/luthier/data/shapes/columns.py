@@ -5,10 +5,12 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from luthier.data.shapes import names, options
-from luthier.data.shapes.advice import ambiguous
+from luthier.data.shapes.advice import ambiguous, flags, is_a_judgement
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
-from luthier.data.shapes.shape import Evidence
+from luthier.data.shapes.shape import Evidence, UnknownColumns
+from luthier.data.shapes.values import is_constant, typical_words
+from luthier.data.shapes.weights import is_yes_or_no
 from luthier.errors import InputError
 
 
@@ -104,6 +106,25 @@ def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[
     return None
 
 
+def _label_about_the_answer(evidence: Evidence, prompts: list[str], answer: str) -> str | None:
+    """A label or a score that may be what to predict, with the supposed answer as part of the prompt."""
+    if typical_words(evidence.values(answer)) < 1 or plain_name(answer) in names.LABELS:
+        return None
+    is_a_topic = plain_name(answer) == "target" and plain_name(prompts[0]) not in names.SOURCES
+    spelt_out = evidence.named(("labeltext", "labelname"))
+    for column in spelt_out or evidence.named(("label", "stance", "polarity", "sentiment", "score")):
+        values = evidence.values(column)
+        if column in (*prompts, answer) or not is_a_judgement(evidence, column) or is_constant(values):
+            continue
+        classes = len(set(map(str, values)))
+        if len({(str(row.get(column)), str(row.get(answer))) for row in evidence.rows}) == classes:
+            continue  # It is the answer under another name.
+        is_a_verdict = plain_name(column).startswith("label") and classes <= 3 and not all(map(is_yes_or_no, values))
+        if is_a_topic or is_a_verdict:
+            return column
+    return None
+
+
 def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
     settings, labels = evidence.settings, dict[str, str]()
     if settings.checks_values and (choice := _multiple_choice(evidence, answers)):
@@ -125,6 +146,15 @@ def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
             raise ambiguous(evidence, [*prompts, answers[0]], [key], f", since {key} seems to pick from {answers[0]}")
     if len(answers) > 1:
         raise ambiguous(evidence, prompts, answers)
+    may_ask = settings.detection == "full" and not (settings.answer or labels)
+    if may_ask and (label := _label_about_the_answer(evidence, prompts, answers[0])):
+        raise UnknownColumns(
+            evidence.file,
+            f"cannot tell which columns to train on, since {label} may be about {answers[0]}. "
+            f"Found: {', '.join(evidence.columns[:30])}.",
+            f"\nTo predict {label}: {flags([*prompts, answers[0]], label)}"
+            f"\nTo write {answers[0]}, whatever {label} says: {flags(prompts, answers[0])}",
+        )
     return Pair(prompts, answers[0], labels, remarks)
 
 

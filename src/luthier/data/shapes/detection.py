@@ -113,9 +113,12 @@ def recognise(evidence: Evidence) -> Shape:
     try:
         return with_marks_read(shape_of(evidence), evidence)
     except UnknownColumns as error:
-        if evidence.settings.answer or not find_ratings(evidence):
+        if evidence.settings.answer or not (ratings := find_ratings(evidence)):
             raise
-        fix = f"\n{error.fix}\nIts rows also say which answer is better. To learn from that: --objective dpo"
+        fix = "\nIts rows say which answer is better. To learn from that: --objective dpo"
+        # Other advice would train one answer whether or not it won, or take the worse one for the prompt.
+        if ratings.description.startswith("chosen") and ratings.columns[1] not in error.fix:
+            fix = f"\n{error.fix}{fix}"
         raise UnknownColumns(error.place, error.cause, fix) from None
 
 

@@ -209,7 +209,9 @@ def _exchange(prompt: list[Turn], answer: Any, column: str, tally: Tally) -> lis
         turns = parse_turns(answer, column, tally)
         if turns[0].role != "assistant":  # The answer column repeats the whole conversation.
             said = {turn.content.strip() for turn in turns}
-            if any(turn.content.strip() not in said and not turn.is_empty for turn in prompt):
+            if any(
+                turn.content.strip() not in said and turn.role != "assistant" and not turn.is_empty for turn in prompt
+            ):
                 tally.note(f"{column} holds a whole conversation, which is used in place of the row's different prompt")
             return turns
     elif has_speaker(answer) and ("content" in answer or "value" in answer):
@@ -238,11 +240,21 @@ def _unprinted(answer: str, column: str, tally: Tally) -> Any:
     return answer
 
 
+def split_from_template(evidence: Evidence, prompt: list[Turn], answer: Any, tally: Tally) -> list[Turn] | None:
+    """The turns of a prompt and its answer, if the prompt is written in the model's chat template."""
+    if not (evidence.settings.checks_values and isinstance(answer, str | int | float) and len(prompt) == 1):
+        return None
+    said = answer if isinstance(answer, str) else json_text(answer)
+    if not (turns := evidence.vocabulary.split_chat(prompt[0].content + said)):
+        return None
+    tally.note("The prompt is in the model's chat template already, and is split back into turns")
+    return [*as_context(turns[:-1]), turns[-1]]
+
+
 def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
     extras = RowExtras(evidence, [*pair.prompts, pair.answer])
     read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
     prompt_has_turns = any(holds_turns(evidence.typical(column)) for column in pair.prompts)
-    split_chat = evidence.vocabulary.split_chat if evidence.settings.checks_values else lambda _: None
     answers_are_data = (
         not any(map(holds_turns, evidence.values(pair.answer))) and plain_name(pair.answer) not in PLURALS
     )
@@ -254,11 +266,7 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
             answer = _unprinted(answer, pair.answer, tally)
         if answer in ({}, []) and answers_are_data and evidence.settings.checks_values:
             answer = json_text(answer)  # That there is nothing to extract is an answer too.
-        if isinstance(answer, str) and len(prompt) == 1 and (turns := split_chat(prompt[0].content + answer)):
-            tally.note("The prompt is in the model's chat template already, and is split back into turns")
-            turns = [*as_context(turns[:-1]), turns[-1]]
-        else:
-            turns = _exchange(prompt, answer, pair.answer, tally)
+        turns = split_from_template(evidence, prompt, answer, tally) or _exchange(prompt, answer, pair.answer, tally)
         return [extras.conversation(turns, fields, tally)]
 
     name = "alpaca" if "instruction" in map(plain_name, pair.prompts) else "prompt-answer"
@@ -332,7 +340,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
             turns = transcript_turns(as_text(answer, chosen, tally))
         else:
             prompt = read_prompt(fields, tally) if read_prompt else []
-            turns = _exchange(prompt, answer, chosen, tally)
+            turns = split_from_template(evidence, prompt, answer, tally) or _exchange(prompt, answer, chosen, tally)
         # The preference is about the last answer; the rejected conversation has the earlier ones too.
         last_prompt = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
         return [extras.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]

@@ -7,14 +7,23 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from luthier.data.rows import BadRow, Drop, Row, Tally, as_text
+from luthier.data.rows import BadRow, Drop, Row, Tally
 from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import names
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, transcript_turns
 from luthier.data.shapes.marks import VERDICTS, without_weights
 from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
-from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json, field, has_content
+from luthier.data.shapes.shape import (
+    Evidence,
+    Fields,
+    Shape,
+    UnknownColumns,
+    embedded_json,
+    field,
+    has_content,
+    text_field,
+)
 from luthier.data.shapes.turns import speaker_role
 from luthier.data.shapes.values import UNSPACED_LETTER
 from luthier.data.shapes.weights import is_false, is_true
@@ -108,10 +117,7 @@ def _continuations(ratings: Ratings) -> Shape:
     """Two texts that begin alike, as TRL's implicit prompts do. They go through no chat template."""
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        texts = [
-            as_text(text, column, tally)
-            for (text, _), column in zip(ratings.read(fields), ratings.columns, strict=True)
-        ]
+        texts = [text_field(fields, column, tally) for column in ratings.columns]
         if texts[0] == texts[1]:
             raise Drop("its two answers are the same")
         if (start := _end_of_common_words(texts)) == 0:
@@ -134,10 +140,12 @@ def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
     rows = [row | _first_answer(ratings, whole) for row, whole in zip(view.rows, evidence.rows, strict=True)]
     try:
         inner = shape_of(replace(view, rows=[*rows, *[{ANSWER: ""}] * all(ANSWER not in row for row in rows)]))
-    except UnknownColumns:
+    except UnknownColumns as error:
         has_prompt = any(isinstance(view.typical(each), str) and not view.is_bookkeeping(each) for each in view.columns)
         if has_prompt or not ratings.description.startswith("chosen"):
-            raise
+            # The user's file need not have the column that the answers were put into.
+            cause, fix = error.cause.replace(f", {ANSWER}.", "."), error.fix.replace(f" --answer {ANSWER}", "")
+            raise UnknownColumns(error.place, cause, fix) from None
         return _continuations(ratings)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from luthier.data.shapes import names
-from luthier.data.shapes.advice import flags
+from luthier.data.shapes.advice import flags, is_a_judgement
 from luthier.data.shapes.shape import Evidence, UnknownColumns, has_content
 from luthier.data.shapes.turns import holds_turns
 from luthier.data.shapes.values import is_constant, is_prose, text_in, typical_words
@@ -84,7 +84,9 @@ def _comes_first(evidence: Evidence, column: str, prompts: list[str], answer: st
 
 def _use_of_another_answer(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
     """The use of a second answer. It never joins the prompt unasked, but the task may be to correct it."""
-    if answer is None or names.plain_name(column) in names.ANSWERS or names.has_word(column, ("reject",)):
+    if answer is None or names.plain_name(column) in names.ANSWERS or not isinstance(evidence.values(column)[0], str):
+        return Use.NONE
+    if names.has_word(column, ("reject", "solution", "preference")):
         return Use.NONE
     if names.has_word(column, names.WORKING_WORDS):
         return Use.REMARK if _comes_first(evidence, column, prompts, answer) else Use.NONE
@@ -94,12 +96,37 @@ def _use_of_another_answer(evidence: Evidence, column: str, prompts: list[str], 
     return Use.DOUBT if is_needed else Use.REMARK
 
 
+def _use_beside_a_label(evidence: Evidence, column: str, prompts: list[str]) -> Use | None:
+    """A label may be about two texts, of which the second is often short, or a paraphrase of the first."""
+    name, first = names.plain_name(column), names.plain_name(prompts[0])
+    if name == "hypothesis" or name in (first + end for end in ("2", "b", "pair")):
+        return Use.PROMPT
+    others = (*names.ANSWER_WORDS, *names.REMARK_WORDS, *names.TIDIED_WORDS)
+    if evidence.is_bookkeeping(column) or names.has_word(column, others) or is_constant(evidence.values(column)):
+        return None
+
+    def is_related(own: str, prompt: str) -> bool:
+        ours, theirs = _words(own), _words(prompt)
+        return prompt not in own and len(ours) / 2 <= len(ours & theirs) < len(ours)
+
+    is_text = isinstance(evidence.typical(column), str) and typical_words(evidence.values(column)) >= 2
+    return Use.DOUBT if is_text and _share_of_rows(evidence, [column, prompts[0]], is_related) > 0.4 else None
+
+
 def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
     values, name = evidence.values(column), names.plain_name(column)
     if name in READ_ELSEWHERE:
         return Use.NONE
     if name == "source" and isinstance(evidence.typical(column), dict) and "model-written" in evidence.values("origin"):
         return Use.NONE  # The passage behind a row from `synthesize`, which holds the answer.
+    is_labelled = answer and names.plain_name(answer) in names.LABELS and is_a_judgement(evidence, answer)
+    if (
+        evidence.settings.detection == "full"
+        and is_labelled
+        and values
+        and (use := _use_beside_a_label(evidence, column, prompts))
+    ):
+        return use
     if typical_words(values) < 2:
         is_structure = names.has_word(column, names.STRUCTURE_WORDS) and not evidence.is_bookkeeping(column)
         return Use.REMARK if is_structure and values else Use.NONE

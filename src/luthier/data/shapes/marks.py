@@ -11,7 +11,7 @@ from luthier.data.shapes import names
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, Shape, has_content
 from luthier.data.shapes.values import is_number
-from luthier.data.shapes.weights import is_false, is_true, is_yes_or_no, weight_factor
+from luthier.data.shapes.weights import is_cut_short, is_false, is_true, is_yes_or_no, weight_factor
 from luthier.errors import InputError
 
 VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
@@ -49,14 +49,21 @@ def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
     return is_one_each and len(answers) == len(set().union(*answers.values())) < len(prompts)
 
 
+def _is_classified(shape: Shape) -> bool:
+    """A class is neither bad nor unfinished. Beside one, such columns are about the text."""
+    return plain_name(shape.trained.answer or "") in set(names.LABELS) - {"summary"}
+
+
 def _judges_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
     """Whether a column with such a name says which answers are good, and is no class of its own."""
     answer = plain_name(shape.trained.answer or "completion")
     is_reply = answer in (*names.ANSWERS, *names.CHOSEN) or names.has_word(answer, names.ANSWER_WORDS[:6])
-    if shape.name == "text" or (answer in names.LABELS and answer != "summary"):
+    if shape.name == "text" or _is_classified(shape):
         return False
     if plain_name(column) != "label":
         return True
+    if evidence.named(("labeltext", "labelname")):
+        return False
     is_thumb = shape.trained.answer and answer in ("completion", "response")  # As TRL and others write them for KTO.
     return is_reply and bool(is_thumb or not _numbers_the_answers(shape, evidence, column))
 
@@ -79,11 +86,6 @@ def _weight_in(fields: Fields, column: str | None) -> float:
     return weight_factor(value, column)
 
 
-def _is_unfinished(fields: Fields, column: str) -> bool:
-    value = fields.get(column)
-    return is_true(value) or plain_name(str(value)) in ("length", "maxtokens", "maxoutputtokens")
-
-
 def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
     """The shape of rows with one answer, less those marked as bad or unfinished, and with their weights."""
     verdicts = [each for each in _switches(shape, evidence, VERDICTS) if _judges_answers(shape, evidence, each)]
@@ -92,6 +94,8 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
     rejections, weight = _switches(shape, evidence, REJECTIONS), _weight_column(list(shape.columns), evidence)
     endings = [] if shape.name == "text" else [*_switches(shape, evidence, UNFINISHED), *evidence.named(ENDINGS)]
     endings = [column for column in endings if column not in shape.columns]
+    if _is_classified(shape):
+        rejections, endings = [], []
     scales = weight is not None and evidence.settings.row_weights is not False
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
@@ -103,7 +107,7 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
             if is_true(fields.get(column)):
                 raise Drop(f"marked as bad by {column}")
         for column in endings:
-            if _is_unfinished(fields, column):
+            if is_true(fields.get(column)) or is_cut_short(fields.get(column)):
                 raise Drop(f"{column} marks its answer as unfinished")
         if weight and is_false(fields.get(weight)):
             raise Drop(f"marked as bad by {weight}")

@@ -18,7 +18,10 @@ ANSWERS = (
     *("targettext", "answertext", "responsetext", "bestanswer", "correctanswer", "assistantresponse"),
 )
 TEXTS = ("text", "content", "document", "sentence", "article", "story", "body", "review", "utterance", "tweet")
-LABELS = ("label", "labeltext", "labelname", "labels", "category", "class", "intent", "sentiment", "emotion", "summary")
+LABELS = (
+    *("label", "labeltext", "labelname", "labels", "category", "class", "intent", "sentiment", "emotion", "summary"),
+    "classindex",
+)
 KEYS = ("answerkey", "correctoption", "correctchoice", "correct")
 CHOICES = ("choices", "options", "optiona", "option1", "choice1", "answerchoices", "endings")
 SYSTEMS = ("system", "systemprompt", "systemmessage", "systeminstruction")
@@ -42,11 +45,13 @@ WORKING_WORDS = ("expla", "rationale", "reason", "justif", "thought", "think", "
 ANSWER_WORDS = (
     *("answer", "response", "output", "completion", "solution", "reply", "target", "label", "generat", "predict"),
     *("chosen", "reject", "correct", "incorrect", "wrong", "distractor", "truth", "summar", "attempt"),
-    *("feedback", "judg", *WORKING_WORDS),
+    *("feedback", "judg", "preference", *WORKING_WORDS),
 )
 """Another answer, or the way to one. In the prompt it would give the answer away."""
 CONTEXT_WORDS = ("context", "passage", "document", "background", "paragraph", "article", "story", "body")
 REMARK_WORDS = ("note", "comment", "remark", "meta", "citation", "seed")
+TIDIED_WORDS = ("clean", "process", "preprocess", "norm", "token", "lemma", "stem", "orig", "raw")
+"""Of the same text in another form."""
 OPTION_WORDS = ("option", "choice")
 STRUCTURE_WORDS = ("schema", "table")
 ID_WORDS = {"id", "ids", "idx", "index", "uuid", "guid", "uid", "hash", "unnamed"}
@@ -70,7 +75,8 @@ def is_known_name(column: str) -> bool:
 
 
 def describes_the_row(column: str) -> bool:
-    return plain_name(column) in ABOUT_THE_ROW or not ID_WORDS.isdisjoint(name_words(column))
+    name = plain_name(column)
+    return name in ABOUT_THE_ROW or (name not in LABELS and not ID_WORDS.isdisjoint(name_words(column)))
 
 
 def named_columns(settings: Data) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json
 from luthier.data.shapes.values import typical_words
+from luthier.data.shapes.weights import is_yes_or_no
 
 NUMBERED_NAME = re.compile(r"(.*?)([a-j]|\d{1,2})", re.IGNORECASE)
 LETTER_FIRST = re.compile(r"\(?[a-j]([).,:]|$)", re.IGNORECASE)
@@ -95,7 +96,8 @@ def find_options(evidence: Evidence) -> list[Options]:
         named = [other for other in evidence.columns if names.plain_name(other) in said and other != column]
         if len(named) == len(said) > 1 and not any(map(names.is_known_name, named)):
             groups.append({other: other for other in named})
-    return [_options(evidence, labels) for labels in groups]
+    are_marks = [all(is_yes_or_no(x) for column in labels for x in evidence.values(column)) for labels in groups]
+    return [_options(evidence, labels) for labels, marks in zip(groups, are_marks, strict=True) if not marks]
 
 
 def numbered_as_answered(evidence: Evidence, labels: dict[str, str], answer: str) -> dict[str, str]:

@@ -32,7 +32,7 @@ def text_shape(evidence: Evidence, column: str) -> Shape:
         text, is_whole = fields.get(column), all(fields.get(PART, ()))
         if not (splits_chats and is_whole and isinstance(text, str)):
             return None
-        return evidence.vocabulary.split_chat(text) or (written_turns(text) if settings.split_chats else None)
+        return evidence.vocabulary.split_chat(text) or (written_turns(text) if settings.detection == "full" else None)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         text = text_field(fields, column, tally)

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.prompt_template import load_template
@@ -20,6 +21,7 @@ from luthier.data.shapes.values import is_prose
 from luthier.errors import InputError
 from luthier.sequences.group import Asked
 
+MOSTLY = 0.9
 TRUTHS = ("finalanswer", "expectedanswer", "groundtruth", "correctanswer", "goldanswer", "answer")
 
 
@@ -38,14 +40,18 @@ def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
     return with_needed_prose(evidence, prompts, None, asks=False)
 
 
-def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None) -> Shape:
-    """The shape of rows to answer. Its columns are guessed, unless they are `known`."""
+def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None, *, is_trusted: bool = False) -> Shape:
+    """The shape of rows to answer. Its columns are guessed, unless they are `known`.
+
+    Only rows of training data, which `is_trusted`, may spell out turns of their own.
+    """
     prompts, remarks = (list(known.prompts), ()) if known and known.prompts else _prompt_columns(evidence)
     extras = dialogue.RowExtras(evidence, prompts)
     read_prompt = dialogue.prompt_reader(evidence, prompts, (known and known.labels) or options.labels_among(prompts))
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         turns = read_prompt(fields, tally)
+        turns = (is_trusted and dialogue.split_from_template(evidence, turns, "?", tally)) or turns
         while turns and turns[-1].role == "assistant":
             turns.pop()
         if all(turn.is_empty for turn in turns):
@@ -93,7 +99,12 @@ def _answered_shape(evidence: Evidence) -> Shape | None:
     except UnknownColumns:
         if evidence.settings.answer:
             raise
-        return None
+        if evidence.settings.prompt or len(evidence.named(names.ANSWERS)) != 1:
+            return None
+        # Other prose is left out of a prompt for rewards, with a remark and no question.
+        return _answered_shape(
+            replace(evidence, settings=evidence.settings.replace(prompt=",".join(_prompt_columns(evidence)[0])))
+        )
     if shape.name in ("tokens", "pairs") or evidence.settings.format == "text":
         raise InputError(
             evidence.file, "is read without prompts, which rewards need.", "Give prompts as text or turns."
@@ -105,28 +116,48 @@ def _answered_shape(evidence: Evidence) -> Shape | None:
     return None
 
 
+def _only_item(value: Any) -> Any:
+    """Many data sets keep a result in a list, to leave room for others."""
+    with suppress(BadRow):
+        items = embedded_json(value)
+        if isinstance(items, list) and len(items) == 1 and isinstance(items[0], str | int | float):
+            return items[0]
+    return value
+
+
 def _truth_column(evidence: Evidence) -> str | None:
     """The column with the bare result. A worked solution beside it is what supervised training would take."""
     opened = replace(evidence, rows=[with_objects_opened(row, depth=1) for row in evidence.rows])
     for name in TRUTHS:
         for column in opened.columns:
-            values = opened.values(column)
+            values = list(map(_only_item, opened.values(column)))
             is_short = all(isinstance(each, str | int | float) for each in values) and not is_prose(values)
             if names.plain_name(column.rpartition(".")[2]) == name and values and is_short:
-                return None if evidence.named(names.ANSWERS) == [column] else column
+                return (
+                    None if [*evidence.named(names.ANSWERS), *dialogue.chat_columns(evidence)] == [column] else column
+                )
     return None
 
 
 def _shape_with_truth(evidence: Evidence, column: str) -> Shape | None:
-    chats = dialogue.chat_columns(evidence)[:1]
-    if chats and holds_turns(turns := evidence.typical(chats[0])) and speaker_role(turns[-1]) == "assistant":
-        return None
-    settings = evidence.settings.replace(answer=column, prompt=evidence.settings.prompt or next(iter(chats), None))
+    chat = next(iter(dialogue.chat_columns(evidence)), None)
+
+    def asking(fields: Fields) -> Fields:
+        turns: Any = fields.get(chat) if chat and chat != "prompt" else None
+        is_answered = chat and holds_turns(turns) and speaker_role(turns[-1]) == "assistant"
+        return opened_along(fields | {chat: turns[:-1]} if chat and is_answered else fields, [column])
+
+    settings = evidence.settings.replace(answer=column, prompt=evidence.settings.prompt or chat)
     try:
-        shape = shape_of(replace(evidence, rows=[opened_along(x, [column]) for x in evidence.rows], settings=settings))
+        shape = shape_of(replace(evidence, rows=list(map(asking, evidence.rows)), settings=settings))
     except UnknownColumns:
         return None
-    return replace(shape, convert=lambda fields, tally: shape.convert(opened_along(fields, [column]), tally))
+    return replace(shape, convert=lambda fields, tally: shape.convert(asking(fields), tally))
+
+
+def _results_are_listed(evidence: Evidence, column: str | None) -> bool:
+    values = [opened_along(row, [column]).get(column) for row in evidence.rows] if column else []
+    return sum(_only_item(value) is not value for value in values) > MOSTLY * len(values)
 
 
 def as_json(fields: Fields) -> Fields:
@@ -145,9 +176,11 @@ def recognise_asked(evidence: Evidence) -> Shape:
     if settings.prompt_template:
         bare = _template_shape(evidence, settings.prompt_template, known.answer if known else None)
     else:
-        bare = answered if answered and not answered.trained.prompts else prompt_shape(evidence, known)
+        bare = answered if answered and not answered.trained.prompts else prompt_shape(evidence, known, is_trusted=True)
     shape = answered or bare
     has_turns = not shape.trained.prompts or any(holds_turns(evidence.typical(each)) for each in shape.trained.prompts)
+
+    are_listed = _results_are_listed(evidence, shape.trained.answer)
 
     def samples_of(fields: Fields, tally: Tally) -> list[Sample]:
         if holds_turns(turns := embedded_json(fields.get("prompt"))) and speaker_role(turns[-1]) == "assistant":
@@ -162,7 +195,8 @@ def recognise_asked(evidence: Evidence) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         cells = as_json(dict.fromkeys(evidence.columns) | fields)
         prompts: list[Sample] = []
-        for content, expected in map(_taken_apart, samples_of(fields, tally)):
+        for content, said in map(_taken_apart, samples_of(fields, tally)):
+            expected = str(_only_item(said)) if are_listed and said else said
             if answered and expected is None:
                 tally.note("The row has no expected answer")
             if isinstance(content, str):

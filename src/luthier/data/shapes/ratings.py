@@ -10,7 +10,8 @@ from luthier.data.shapes import names
 from luthier.data.shapes.dialogue import turns_in
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json, field, has_content
-from luthier.data.shapes.turns import holds_turns, speaker_role
+from luthier.data.shapes.turns import has_speaker, holds_turns, speaker_role
+from luthier.data.shapes.values import PHRASE_WORDS, typical_words
 from luthier.data.shapes.weights import is_true, is_yes_or_no
 from luthier.data.shapes.winners import Winners
 
@@ -29,10 +30,11 @@ WINNERS = (
     *("winner", "preferred", "preference", "better", "best", "choice", "chosen", "betterresponseid"),
     *("overallpreference", "preferencestrength", "humanpreference", "vote", "label", "labels"),
 )
+ABOUT_AN_ANSWER = ("model", "policy", "generator", "score", "rating", "id")
 WON = "(winner|wins|won|preferred|chosen|better)"
 NUMBERED = re.compile(r"(response|answer|output|completion|reply|conversation|summary|humanref)([a-h]|\d{1,2})")
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-MOST_ANSWERS = 16
+MOST_ANSWERS, MOST_NAMES = 16, 4
 Rated = list[tuple[Any, float]]
 """Answers, each with a number that is higher for a better one."""
 
@@ -66,8 +68,23 @@ def _are_sides(evidence: Evidence, good: str, bad: str) -> bool:
         return False
     are_marks = all(map(is_yes_or_no, (*evidence.values(good), *evidence.values(bad))))
     others = set(evidence.named((*names.ANSWERS, *names.CHATS, *names.TEXTS))) - {good, bad}
-    has_others = bool(others) or any(NUMBERED.fullmatch(plain_name(each)) for each in evidence.columns)
+    has_numbered = any(NUMBERED.fullmatch(plain_name(each)) for each in evidence.columns)
+    if has_numbered and len({str(each) for each in (*evidence.values(good), *evidence.values(bad))}) <= MOST_NAMES:
+        return False  # They name the answers, as A and B.
+    has_others = bool(others) or has_numbered
     return not (are_marks and (has_others or plain_name(good) not in names.CHOSEN))
+
+
+def _answers_in(value: Any) -> list[Any]:
+    """A side may list several answers, or hold its text beside a model's name. Other JSON is the answer itself."""
+    inner = embedded_json(value)
+    if isinstance(inner, list) and 0 < len(inner) <= MOST_ANSWERS // 2 and all(isinstance(x, str) for x in inner):
+        return inner if typical_words(inner) >= PHRASE_WORDS else [value]
+    if isinstance(inner, dict) and not has_speaker(inner):
+        texts = [key for key in inner if key in ("text", "content", *names.ANSWERS) and isinstance(inner[key], str)]
+        is_wrapped = len(texts) == 1 and all(key in texts or names.has_word(key, ABOUT_AN_ANSWER) for key in inner)
+        return [inner[texts[0]]] if is_wrapped and len(inner) > 1 else [value]
+    return [value]
 
 
 def _two_columns(evidence: Evidence) -> Ratings | None:
@@ -81,9 +98,11 @@ def _two_columns(evidence: Evidence) -> Ratings | None:
     if not found:
         return None
     good, bad = found[0]
-    return Ratings(
-        found[0], f"chosen: {good}, rejected: {bad}", lambda row: [(field(row, good), 1), (field(row, bad), 0)]
-    )
+
+    def read(row: Fields) -> Rated:
+        return [(each, score) for side, score in ((good, 1), (bad, 0)) for each in _answers_in(field(row, side))]
+
+    return Ratings(found[0], f"chosen: {good}, rejected: {bad}", read)
 
 
 def _listed(value: Any, column: str) -> list[Any]:
@@ -219,8 +238,9 @@ def _side_by_side(evidence: Evidence) -> Ratings | None:
         return None
     winner = next((each for each in evidence.named(WINNERS) if each not in answers.values()), None)
     with_winner = _with_winner(evidence, answers, winner) if winner else None
-    if not evidence.settings.winners:
-        with_winner = _with_scores(evidence, answers) or _with_flags(evidence, answers) or with_winner
+    # A vote counts for more than scores, which are often a reward model's. Those settle only what a scale leaves open.
+    if not evidence.settings.winners and (winner is None or Winners(evidence, answers, winner).is_a_scale):
+        with_winner = _with_flags(evidence, answers) or _with_scores(evidence, answers) or with_winner
     return with_winner and _with_listed_prompts(evidence, with_winner)
 
 

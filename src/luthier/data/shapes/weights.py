@@ -11,7 +11,8 @@ SWITCHES = ("train", "training", "trainable", "loss", "label", "loss_mask", "ste
 FACTORS = ("weight", "loss_weight", "loss_scale")
 MASKS = ("masked",)
 RANGES = ("train_detail", "training_detail")
-WEIGHT_KEYS = frozenset((*SWITCHES, *FACTORS, *MASKS))
+ENDINGS = ("finish_reason", "stop_reason")
+WEIGHT_KEYS = frozenset((*SWITCHES, *FACTORS, *MASKS, *ENDINGS))
 
 
 def is_false(value: Any) -> bool:
@@ -24,6 +25,11 @@ def is_true(value: Any) -> bool:
 
 def is_yes_or_no(value: Any) -> bool:
     return is_true(value) or is_false(value)
+
+
+def is_cut_short(reason: Any) -> bool:
+    """Whether a server's reason for ending an answer is other than that the answer was done."""
+    return str(reason).lower().replace("_", "") in ("length", "maxtokens", "maxoutputtokens", "contentfilter")
 
 
 def weight_factor(value: Any, where: str) -> float:
@@ -40,6 +46,8 @@ def weight_of(item: dict[str, Any], where: str) -> float:
     if WEIGHT_KEYS.isdisjoint(item):
         return 1.0
     if any(is_false(item.get(key)) for key in SWITCHES) or any(is_true(item.get(key)) for key in MASKS):
+        return 0.0
+    if any(is_cut_short(item.get(key)) for key in ENDINGS):
         return 0.0
     weight = 1.0
     for key in FACTORS:

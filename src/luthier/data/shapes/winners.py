@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from luthier.data.rows import BadRow, Drop
-from luthier.data.shapes.names import plain_name
+from luthier.data.shapes.names import has_word, plain_name
 from luthier.data.shapes.shape import Evidence
 from luthier.data.shapes.values import is_number
 from luthier.errors import InputError
@@ -41,6 +41,7 @@ class Winners:
         unknown = [value for value in evidence.values(column) if self._named_by(_spelt(value)) is None]
         # One number that names no answer shows that the others are points on a scale too. A stray word is a bad row.
         self.is_a_scale = any(is_number(_spelt(each)) for each in unknown) or 2 * len(unknown) > len(evidence.rows)
+        self.is_a_scale |= has_word(column, ("strength", "overall")) and any(map(is_number, self.values))
 
     def _named_by(self, said: str) -> str | None:
         """The winner's column, or nothing for a tie. `None` if the value names neither."""

@@ -99,12 +99,13 @@ def _commonest_format(files: list[str]) -> str:
 def _without(name: str, files: list[str], others: list[str], tally: Tally) -> list[str]:
     if others:
         what = f"{counted(len(others), 'file')} in another format, such as {others[0]}"
-        tally.warn(f"{name}: not read: {what}, which would repeat the rows. To read them, name them with a glob.")
+        tally.warn(f"{name}: not read: {what}, which may repeat the rows. To read them, name them with a glob.")
     return [file for file in files if file not in others]
 
 
 def in_one_format(name: str, files: list[str], tally: Tally) -> list[str]:
     """The files of the format that `datasets` would pick. Many data sets offer their rows in several."""
+    files = without_twins(name, files, tally)
     chosen = _commonest_format(files)
     return _without(name, files, [file for file in files if data_suffix(file) != chosen], tally)
 
@@ -114,8 +115,10 @@ def without_twins(name: str, files: list[str], tally: Tally) -> list[str]:
     by_stem = defaultdict(list)
     for file in files:
         by_stem[file.lower().rpartition(data_suffix(file))[0]].append(file)
-    others = [x for twins in by_stem.values() for x in twins if data_suffix(x) != _commonest_format(twins)]
-    return _without(name, files, others, tally)
+    kept = {
+        min((x for x in twins if data_suffix(x) == _commonest_format(twins)), key=len) for twins in by_stem.values()
+    }
+    return _without(name, files, [file for file in files if file not in kept], tally)
 
 
 def _by_split(files: list[str], wanted: str | None, inside: str = "") -> dict[str, list[str]]:
