@@ -64,7 +64,7 @@ def classes(names=("unhappy", "happy"), answer="label_text"):
         (classes(answer="sentiment"), {"answer": "sentiment"}),
         ([{"question": f"Is {n} odd?", "answer": ("no", "yes")[n % 2], "label": n % 2 == 1} for n in range(12)], {}),
         ([chat(f"Order {n}", ("bad", "good")[n % 2]) | {"label": n % 2} for n in range(12)], {}),
-        ([{"text": f"Order {n}", "category": "ab"[n % 2], "correct": n % 3 > 0} for n in range(12)], {}),
+        ([{"text": f"Order {n}", "category": "ab"[n % 2], "accepted": n % 3 > 0} for n in range(12)], {}),
     ],
 )
 def test_a_class_number_is_no_mark_of_a_bad_row(inspect, rows, options):

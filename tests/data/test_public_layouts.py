@@ -1,5 +1,6 @@
 """Model-written rows in the layouts of well-known public data sets."""
 
+import json
 import re
 import shlex
 
@@ -54,7 +55,12 @@ OPTIONS = {"opa": "dry {}", "opb": "burn {}", "opc": "sell {}"}
     [
         ({"query": "{} plank", "product_title": "{} board", "label": ("Exact", "Other")}, "board", "?", "Exact"),
         ({"question": CARVING, "answer": USING, "label": ("relevant", "irrelevant")}, "Somebody", "?", "relevant"),
-        ({"prompt": CARVING, "response": USING, "label": (0, 1), "label_text": ("man", "bot")}, "Somebody", "?", "man"),
+        (
+            {"prompt": CARVING, "response": USING, "label": (0, 1), "label_text": ("human", "bot")},
+            "Somebody",
+            "?",
+            "human",
+        ),
         ({"Tweet": CARVING, "Target": ("Saws", "Glue", "Wax"), "Stance": ("FOR", "AGAINST")}, "Saws", "?", "FOR"),
         ({"start": CARVING + " He", "sent1": CARVING, "sent2": "He", **ENDINGS, "label": (0, 1, 2)}, "sells", "?", "0"),
         ({"question": CARVING, **OPTIONS, "cop": (0, 1, 2), "exp": "Ans is a, as {} needs it."}, "burn", "Ans", "0"),
@@ -147,3 +153,61 @@ def test_without_an_objective_the_only_advice_for_votes_is_one(inspect, name):
 def test_no_advice_puts_the_solution_into_the_prompt(inspect):
     with pytest.raises(InputError, match="--prompt problem --answer"):
         inspect(INPUTS / "solution-and-answer.jsonl")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [{"baseline": {"final_answer": 0}}, {"model_output": {"answer": 0}}, {"correct_answer": True}],
+)
+def test_rewards_do_not_expect_what_some_model_said(inspect, others):
+    assert inspect(about_woods(question="{}", answer="7", **others), objective="grpo")["preview"][0]["expected"] == "7"
+
+
+def test_a_list_that_is_the_answer_stays_one_for_rewards(inspect):
+    assert inspect(about_woods(question="{}", answer=["oak"]), objective="grpo")["preview"][0]["expected"] == '["oak"]'
+
+
+@pytest.mark.parametrize(
+    ("columns", "answer"),
+    [
+        ({"sql": "SELECT {}", "label": (True, False)}, "sql"),
+        ({"label": ("a", "b", "c"), "is_correct": (1, 0)}, "label"),
+    ],
+)
+def test_answers_that_are_marked_as_wrong_are_dropped_under_any_name(trained, columns, answer):
+    assert len(trained(about_woods(text=CARVING, **columns), prompt="text", answer=answer)) == len(WOODS) / 2
+
+
+def test_a_reason_for_rejecting_is_no_rejected_answer(inspect):
+    rows = about_woods(prompt="{}", response=(GOOD, BAD), label=(True, False), rejected=("", "off topic"))
+    assert inspect(rows, objective="kto")["dropped"] == {}
+
+
+def test_a_dialogue_that_was_asked_for_as_json_stays_json(inspect):
+    good, bad = (json.dumps(chat("the sky", answer)) for answer in ("blue", "red"))
+    rows = about_woods(prompt="Write a dialogue on {}.", chosen=(good,), rejected=(bad,))
+    assert inspect(rows, objective="dpo")["preview"][0]["trained"] == good + END
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": CARVING, "product": ("old spruce", "dry maple", "young cedar"), "label": ("a", "b")},
+        {"subject": "carving {}", "text": CARVING, "category": ("a", "b")},
+        {"question": CARVING, "answer": USING, "label": ("easy", "hard")},
+        {"question": CARVING, "answer": USING, "weight": ("0.3 kg", "250")},
+    ],
+)
+def test_everyday_columns_raise_no_question(inspect, columns):
+    plan = inspect(about_woods(**columns))
+    assert (plan["dropped"], max(plan["preview"][0]["weights"])) == ({}, 1)
+
+
+def test_the_advice_leaves_names_and_addresses_out(inspect):
+    people = {"customer": "Ann {}", "address_1": "7 {}", "address_2": "Near {}"}
+    rows = about_woods(
+        **{name: (*(text.format(x.split()[1]) for x in WOODS[:4]),) for name, text in people.items()},
+        description=CARVING,
+        category=("a", "b"),
+    )
+    assert "Ann" not in (text := following_the_advice(inspect, rows)["text"]) and "Near" not in text

@@ -215,3 +215,23 @@ def test_prose_full_of_commas_is_split_only_at_its_delimiter(name, delimiter):
             writer.writeheader()
             writer.writerows(rows[start : start + size])
         assert [list(row) for row in read("a.csv")] == [list(rows[0])] * size
+
+
+def test_a_tab_in_a_tsv_file_and_long_rows_decide_the_separator():
+    lines = "".join(f"Yes, I have {number}.\tOui, j'en ai {number}.\n" for number in range(20))
+    assert {len(row) for row in read("a.tsv", lines.encode(), header=False)} == {2}
+    rows = [{"article": "We saw it, then left. " * (400 + number), "summary": "Seen."} for number in range(40)]
+    text = "article;summary\n" + "".join(f"{row['article']};{row['summary']}\n" for row in rows)
+    assert read("a.csv", text.encode()) == rows
+
+
+def test_apostrophes_around_a_word_under_a_plain_header_stay():
+    assert read("a.csv", b"q,a\nSay oak,'oak'\nSay elm,'elm'\n")[0] == {"q": "Say oak", "a": "'oak'"}
+
+
+def test_a_few_accents_are_not_read_in_the_wrong_code_page():
+    text = "text,label\n" + "How do I reset my laptop?,billing\n" * 200 + "Is there crème brûlée à la carte?,food\n"
+    try:
+        assert read("a.csv", text.encode("cp1252"))[-1]["text"] == "Is there crème brûlée à la carte?"
+    except InputError as error:
+        assert "data.encoding=cp1252" in str(error)

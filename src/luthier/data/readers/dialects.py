@@ -14,7 +14,7 @@ from clevercsv.dialect import SimpleDialect
 from luthier.data.shapes.names import TEXTS, is_known_name, plain_name
 
 MOST_TITLE_LINES = 3
-SNIFFED_CHARACTERS = 20_000
+SNIFFED_LINES = 200
 QUOTED_CELL = re.compile(r'"([^"]|"")*+"')
 
 
@@ -33,10 +33,10 @@ class Dialect(NamedTuple):
 def _quotes_to_try(sample: str, delimiter: str) -> list[str]:
     """The likelier first. Many texts begin with an apostrophe, so that needs whole cells between two."""
     edge, lines = re.escape(delimiter), sample.splitlines()
-    enclosed = sum(re.search(rf"(^|{edge}) ?'.*'({edge}|$)", line) is not None for line in lines)
-    if not enclosed or delimiter == "\t" or re.search(rf'(^|{edge}) ?"', sample, re.MULTILINE):
+    enclosed = [re.search(rf"(^|{edge}) ?'[^']*('')?[^']*'({edge}|$)", line) is not None for line in lines]
+    if not any(enclosed) or delimiter == "\t" or re.search(rf'(^|{edge}) ?"', sample, re.MULTILINE):
         return ['"']
-    return ["'", '"'] if 2 * enclosed >= len(lines) else ['"', "'"]
+    return ["'", '"'] if enclosed[0] and 2 * sum(enclosed) >= len(lines) else ['"', "'"]
 
 
 def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> Dialect:
@@ -47,7 +47,11 @@ def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> Dial
     delimiters = delimiter or (",;\t|" if suffix == ".csv" else "\t,;|")
     if plain_name(sample.lstrip().partition("\n")[0]) in TEXTS:  # One column, whose texts may hold any sign.
         return Dialect(delimiters[0], '"')
-    top = sample[:SNIFFED_CHARACTERS].encode(errors="replace").decode()  # Broken bytes fail their own rows, later.
+    if suffix == ".tsv" and delimiter is None and all("\t" in line for line in sample.strip().splitlines()[:2]):
+        return Dialect("\t", '"')
+    top = "".join(sample.splitlines(keepends=True)[:SNIFFED_LINES])
+    top = top if top.endswith("\n") else top.rpartition("\n")[0] or top  # The sample may end inside a row.
+    top = top.encode(errors="replace").decode()  # Broken bytes fail their own rows, later.
     dialects = [Dialect(each, quote) for each in delimiters for quote in _quotes_to_try(top, each)]
     return max(dialects, key=lambda each: pattern_score(top, SimpleDialect(each.delimiter, each.quote, "")))
 

@@ -12,6 +12,7 @@ SAVED_BY_PROGRAMS = [
 ]
 LEAST_CONFIDENCE = 0.02
 """chardet's grows with the text, and stays low for Latin letters. Below this it often picks the wrong code page."""
+NEAR_TIE = 0.8
 
 
 def _has_only_stray_bytes(head: bytes) -> bool:
@@ -22,7 +23,9 @@ def _has_only_stray_bytes(head: bytes) -> bool:
 
 def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
     """The encoding of a file that begins with `head`."""
-    found = chardet.detect(head, max_bytes=len(head) or 1, include_encodings=SAVED_BY_PROGRAMS, prefer_superset=True)
+    found, *others = chardet.detect_all(
+        head, ignore_threshold=True, max_bytes=len(head) or 1, include_encodings=SAVED_BY_PROGRAMS, prefer_superset=True
+    )
     encoding = (found["encoding"] or "").lower()
     if encoding.startswith("utf"):
         return encoding
@@ -34,6 +37,14 @@ def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
     text = head.decode(encoding, "replace")
     start = max(0, next((at for at, character in enumerate(text) if not character.isascii()), 0) - 12)
     example = repr(text[start : start + 40])
+    western = next((each["confidence"] for each in others if each["encoding"] == "Windows-1252"), 0)
+    if western > NEAR_TIE * found["confidence"] and text != (in_western := head.decode("cp1252", "replace")):
+        raise InputError(
+            name,
+            "is not UTF-8, and has too few accents to tell what it is.",
+            f"\nIf it says {in_western[start : start + 40]!r}: --set data.encoding=cp1252"
+            f"\nIf it says {example}: --set data.encoding={encoding}",
+        )
     if found["confidence"] < LEAST_CONFIDENCE:
         raise InputError(
             name, f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}.", fix

@@ -30,7 +30,13 @@ def flags(prompts: list[str], answer: str | None) -> str:
 
 def _could_be_trained(evidence: Evidence, column: str) -> bool:
     values = evidence.values(column)
-    if not values or evidence.is_bookkeeping(column) or is_constant(values) or all(map(is_speaker, values)):
+    is_a_source_text = names.plain_name(column) == "source" and is_prose(values)
+    if (
+        not values
+        or (evidence.is_bookkeeping(column) and not is_a_source_text)
+        or is_constant(values)
+        or all(map(is_speaker, values))
+    ):
         return False
     is_address = all(text_in(value).startswith(("http://", "https://")) for value in values)
     return not (is_address or isinstance(values[0], bytes) or holds_turns(values[0]))
@@ -68,6 +74,8 @@ def _two_texts(evidence: Evidence) -> list[str]:
     numbered = [
         (name, name[:-1] + second) for name in by_name for first, second in ("12", "ab", "01") if name[-1:] == first
     ]
+    prose = {name for name, column in by_name.items() if is_prose(evidence.values(column))}
+    numbered = [pair for pair in numbered if pair[0] in prose or not prose]  # Not two lines of an address.
     for first, second in (*TEXT_PAIRS, *numbered):
         if first in by_name and second in by_name and len(first) > 2:
             pair = [by_name[first], by_name[second]]
@@ -100,7 +108,7 @@ def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str) -> list
     """The prompt's columns, with the other texts that a label or a score may be about."""
     if not is_a_judgement(evidence, answer) or not set(evidence.columns) >= {*prompts, answer}:
         return prompts
-    place, classes = evidence.columns.index, len(set(map(str, evidence.values(answer))))
+    place = evidence.columns.index
     # What follows the answer, where that follows the question, tends to explain it.
     end = place(answer) if place(prompts[0]) < place(answer) else len(evidence.columns)
 
@@ -112,7 +120,8 @@ def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str) -> list
             return False
         if names.has_word(column, names.ANSWER_WORDS):  # An answer that is graded, and not the label in words.
             return is_prose(values) and holds_marks(evidence, answer) and names.plain_name(answer) not in names.ANSWERS
-        return typical_words(values) >= 3 or (typical_words(values) >= 1 and len(set(map(str, values))) > 2 * classes)
+        is_quoted = all(str(row.get(column)) in text_in(row.get(prompts[0])) for row in evidence.rows)
+        return typical_words(values) >= 3 or (len(prompts) == 2 and is_quoted)  # As a word whose sense is compared.
 
     added = list(filter(is_judged, evidence.columns[:end]))
     texts = sorted([*prompts, *added], key=place) if added else prompts

@@ -10,8 +10,12 @@ from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, UnknownColumns
 from luthier.data.shapes.values import is_constant, typical_words
-from luthier.data.shapes.weights import is_yes_or_no
 from luthier.errors import InputError
+
+JUDGING_WORDS = (
+    *("relevant", "irrelevant", "correct", "incorrect", "wrong", "good", "bad", "safe", "unsafe", "toxic", "harm"),
+    *("human", "machine", "entail", "contradict", "halluc", "faithful", "helpful", "unhelpful", "pass", "fail"),
+)
 
 
 class Pair(NamedTuple):
@@ -106,6 +110,11 @@ def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[
     return None
 
 
+def _is_about_an_answer(label: object) -> bool:
+    """As "irrelevant" or "machine" is, where "easy" or "billing" is about the whole row."""
+    return names.has_word(str(label), JUDGING_WORDS)
+
+
 def _label_about_the_answer(evidence: Evidence, prompts: list[str], answer: str) -> str | None:
     """A label or a score that may be what to predict, with the supposed answer as part of the prompt."""
     if typical_words(evidence.values(answer)) < 1 or plain_name(answer) in names.LABELS:
@@ -119,7 +128,7 @@ def _label_about_the_answer(evidence: Evidence, prompts: list[str], answer: str)
         classes = len(set(map(str, values)))
         if len({(str(row.get(column)), str(row.get(answer))) for row in evidence.rows}) == classes:
             continue  # It is the answer under another name.
-        is_a_verdict = plain_name(column).startswith("label") and classes <= 3 and not all(map(is_yes_or_no, values))
+        is_a_verdict = plain_name(column).startswith("label") and classes <= 3 and any(map(_is_about_an_answer, values))
         if is_a_topic or is_a_verdict:
             return column
     return None

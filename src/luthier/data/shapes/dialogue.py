@@ -25,6 +25,7 @@ from luthier.data.shapes.shape import (
     optional_text,
 )
 from luthier.data.shapes.turns import has_speaker, holds_exchanges, holds_turns, parse_turn, parse_turns, speaker_role
+from luthier.data.shapes.values import text_in
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 PLURALS = ("answers", "outputs", "responses", "completions", "targets")
@@ -323,7 +324,10 @@ def transcript_turns(text: str) -> list[Turn]:
 
 def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     prompts = columns.named_prompts(evidence) or chat_columns(evidence)[:1] or columns.guess_prompts(evidence, [chosen])
-    example = turns_in(evidence.typical(chosen))
+    example = turns_in(value := evidence.typical(chosen))
+    if isinstance(value, dict) and prompts and isinstance(asked := evidence.typical(prompts[0]), str):
+        # An object with turns that lack the row's prompt is what the model was asked to write.
+        example = example if asked.strip() in text_in(value) else value
     if not (prompts or holds_turns(example) or TRANSCRIPT_TURN.match(str(example))):
         raise ambiguous(evidence, [], [chosen])
     remarks: tuple[str, ...] = ()

@@ -102,7 +102,10 @@ def _use_beside_a_label(evidence: Evidence, column: str, prompts: list[str]) -> 
     if name == "hypothesis" or name in (first + end for end in ("2", "b", "pair")):
         return Use.PROMPT
     others = (*names.ANSWER_WORDS, *names.REMARK_WORDS, *names.TIDIED_WORDS)
-    if evidence.is_bookkeeping(column) or names.has_word(column, others) or is_constant(evidence.values(column)):
+    differs = len(set(map(text_in, evidence.values(column)))) > MOST * len(evidence.rows)
+    if evidence.is_bookkeeping(column) or names.has_word(column, others) or not differs:
+        return None
+    if _comes_first(evidence, column, prompts, None):
         return None
 
     def is_related(own: str, prompt: str) -> bool:

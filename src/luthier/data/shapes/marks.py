@@ -1,5 +1,6 @@
 """Columns that say how much of a row to train: marks of bad and of unfinished answers, and weights."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import replace
 from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Conversation, MarkedText, Sample
 from luthier.data.shapes import names
+from luthier.data.shapes.advice import are_categories
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, Shape, has_content
 from luthier.data.shapes.values import is_number
@@ -21,6 +23,7 @@ ENDINGS = ("finishreason", "stopreason", "donereason")
 WEIGHTS = ("sampleweight", "lossweight", "exampleweight", "rowweight", "weight")
 MEASURES = ("height", "width", "depth", "price", "age", "size", "bmi", "quantity", "volume", "unit", "sku")
 """Beside one of these, a column called weight says how heavy something is."""
+HEAVIEST, WITH_UNIT = 100, re.compile(r"[\d.]+ ?[^\W\d]")
 
 
 def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[str]:
@@ -50,7 +53,7 @@ def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
 
 
 def _is_classified(shape: Shape) -> bool:
-    """A class is neither bad nor unfinished. Beside one, such columns are about the text."""
+    """Beside a class, a column such as rejected or truncated is about the text."""
     return plain_name(shape.trained.answer or "") in set(names.LABELS) - {"summary"}
 
 
@@ -58,20 +61,30 @@ def _judges_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
     """Whether a column with such a name says which answers are good, and is no class of its own."""
     answer = plain_name(shape.trained.answer or "completion")
     is_reply = answer in (*names.ANSWERS, *names.CHOSEN) or names.has_word(answer, names.ANSWER_WORDS[:6])
-    if shape.name == "text" or _is_classified(shape):
+    if shape.name == "text":
         return False
+    if _is_classified(shape):
+        return plain_name(column) in ("correct", "iscorrect", "ktotag")
     if plain_name(column) != "label":
         return True
     if evidence.named(("labeltext", "labelname")):
         return False
-    is_thumb = shape.trained.answer and answer in ("completion", "response")  # As TRL and others write them for KTO.
-    return is_reply and bool(is_thumb or not _numbers_the_answers(shape, evidence, column))
+    is_reply = is_reply or not are_categories(evidence.values(str(shape.trained.answer)))
+    # True and false, as TRL writes them for KTO, number nothing.
+    is_thumb = answer in ("completion", "response") and not any(map(is_number, evidence.values(column)))
+    return is_reply and bool((is_thumb and shape.trained.answer) or not _numbers_the_answers(shape, evidence, column))
+
+
+def _is_a_quantity(value: str) -> bool:
+    return not 0 <= float(value) <= HEAVIEST if is_number(value) and value != "-1" else bool(WITH_UNIT.match(value))
 
 
 def _weight_column(shape_columns: list[str | None], evidence: Evidence) -> str | None:
     for column in evidence.named(WEIGHTS):
-        is_a_measure = plain_name(column) == "weight" and any(names.has_word(x, MEASURES) for x in evidence.columns)
-        values = evidence.values(column)
+        values = [str(each).replace(",", ".") for each in evidence.values(column)]
+        is_a_measure = plain_name(column) == "weight" and (
+            any(names.has_word(x, MEASURES) for x in evidence.columns) or any(map(_is_a_quantity, values))
+        )
         are_numbers = 2 * sum(is_number(each) or is_yes_or_no(each) for each in values) >= len(values)
         if column not in shape_columns and are_numbers and (evidence.settings.row_weights or not is_a_measure):
             return column
@@ -83,7 +96,10 @@ def _weight_in(fields: Fields, column: str | None) -> float:
         return 1.0
     if is_false(value):
         raise Drop(f"marked as bad by {column}")
-    return weight_factor(value, column)
+    try:
+        return weight_factor(str(value).replace(",", ".") if isinstance(value, str) else value, column)
+    except BadRow as error:
+        raise BadRow(f"{error}. If it is no weight for the loss, add --set data.row_weights=false") from None
 
 
 def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
@@ -94,7 +110,9 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
     rejections, weight = _switches(shape, evidence, REJECTIONS), _weight_column(list(shape.columns), evidence)
     endings = [] if shape.name == "text" else [*_switches(shape, evidence, UNFINISHED), *evidence.named(ENDINGS)]
     endings = [column for column in endings if column not in shape.columns]
+    remarks = shape.remarks
     if _is_classified(shape):
+        remarks += tuple(f"The column {each} is taken to be about the text, and drops no row." for each in rejections)
         rejections, endings = [], []
     scales = weight is not None and evidence.settings.row_weights is not False
 
@@ -116,7 +134,13 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
         return shape.convert(fields, tally)
 
     read = [*shape.columns, *verdicts, *rejections, *endings, weight if scales else None]
-    return replace(shape, convert=convert, columns=read, weight=lambda row: _weight_in(row, weight if scales else None))
+    return replace(
+        shape,
+        convert=convert,
+        columns=read,
+        remarks=remarks,
+        weight=lambda row: _weight_in(row, weight if scales else None),
+    )
 
 
 def without_weights(shape: Shape, evidence: Evidence) -> Shape:

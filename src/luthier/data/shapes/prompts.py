@@ -17,12 +17,13 @@ from luthier.data.shapes.paths import opened_along, with_objects_opened
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json
 from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.data.shapes.turns import holds_turns, speaker_role
-from luthier.data.shapes.values import is_prose
+from luthier.data.shapes.values import is_number, is_prose
 from luthier.errors import InputError
 from luthier.sequences.group import Asked
 
 MOSTLY = 0.9
-TRUTHS = ("finalanswer", "expectedanswer", "groundtruth", "correctanswer", "goldanswer", "answer")
+SURE_TRUTHS = ("expectedanswer", "groundtruth", "goldanswer")
+TRUTHS = ("finalanswer", *SURE_TRUTHS, "correctanswer", "answer")
 
 
 def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
@@ -128,14 +129,13 @@ def _only_item(value: Any) -> Any:
 def _truth_column(evidence: Evidence) -> str | None:
     """The column with the bare result. A worked solution beside it is what supervised training would take."""
     opened = replace(evidence, rows=[with_objects_opened(row, depth=1) for row in evidence.rows])
-    for name in TRUTHS:
-        for column in opened.columns:
-            values = list(map(_only_item, opened.values(column)))
-            is_short = all(isinstance(each, str | int | float) for each in values) and not is_prose(values)
-            if names.plain_name(column.rpartition(".")[2]) == name and values and is_short:
-                return (
-                    None if [*evidence.named(names.ANSWERS), *dialogue.chat_columns(evidence)] == [column] else column
-                )
+    # Inside an object, an answer may be some model's.
+    inner = [each for each in opened.columns if names.plain_name(each.rpartition(".")[2]) in SURE_TRUTHS]
+    for column in (*evidence.named(TRUTHS), *inner):
+        values = list(map(_only_item, (evidence if column in evidence.columns else opened).values(column)))
+        are_results = all(isinstance(each, str | int | float) and not isinstance(each, bool) for each in values)
+        if values and are_results and not is_prose(values):
+            return None if [*evidence.named(names.ANSWERS), *dialogue.chat_columns(evidence)] == [column] else column
     return None
 
 
@@ -156,8 +156,13 @@ def _shape_with_truth(evidence: Evidence, column: str) -> Shape | None:
 
 
 def _results_are_listed(evidence: Evidence, column: str | None) -> bool:
-    values = [opened_along(row, [column]).get(column) for row in evidence.rows] if column else []
-    return sum(_only_item(value) is not value for value in values) > MOSTLY * len(values)
+    """Under a plain name such as answer, a list of words may be what the model should write."""
+    if column is None:
+        return False
+    values = [opened_along(row, [column]).get(column) for row in evidence.rows]
+    items = [item for value in values if (item := _only_item(value)) is not value]
+    is_a_result = names.plain_name(column.rpartition(".")[2]) in TRUTHS[:-1] or all(map(is_number, items))
+    return is_a_result and len(items) > MOSTLY * len(values)
 
 
 def as_json(fields: Fields) -> Fields:

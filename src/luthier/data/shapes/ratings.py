@@ -64,8 +64,10 @@ def _by(column: str) -> str:
 
 def _are_sides(evidence: Evidence, good: str, bad: str) -> bool:
     """Columns of these names may also mark a row's one answer, or say which of several won."""
-    if plain_name(good) in names.ANSWERS and all(map(is_yes_or_no, evidence.values(bad))):
-        return False
+    if plain_name(good) in names.ANSWERS:
+        has_thumbs = any(all(map(is_yes_or_no, evidence.values(each))) for each in evidence.named(("label", "ktotag")))
+        if has_thumbs or all(map(is_yes_or_no, evidence.values(bad))):
+            return False
     are_marks = all(map(is_yes_or_no, (*evidence.values(good), *evidence.values(bad))))
     others = set(evidence.named((*names.ANSWERS, *names.CHATS, *names.TEXTS))) - {good, bad}
     has_numbered = any(NUMBERED.fullmatch(plain_name(each)) for each in evidence.columns)
