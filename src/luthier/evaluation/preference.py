@@ -14,7 +14,7 @@ from luthier.evaluation.exam import Exam, Extent, Precedent, Question, precedent
 from luthier.evaluation.samples import last_message
 from luthier.evaluation.sitting import Sitting
 from luthier.evaluation.statistics import Difference, RowScores, paired
-from luthier.evaluation.verdict import Findings, Reason, verdict
+from luthier.evaluation.verdict import TRAIN_LESS, Findings, Reason, verdict
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.objectives.scoring import wilson_interval
 from luthier.runs.results import Assessment, TaskScore
@@ -157,7 +157,7 @@ def assess_preference(exam: Exam, start: Sitting | None, tuned: Sitting, caveats
     task["chosen_is_likelier"] = [float(likelier_before.mean()), float(likelier.mean())]
     if kept := retention(start, tuned):
         assessment["retention"] = kept
-    lost = forgetting(kept, "Try a lower --lr or fewer --epochs.")
+    lost = forgetting(kept, TRAIN_LESS)
     caveats = [*_side_effects(exam, start, tuned, task), *lost, *caveats, *_sampling_caveats(exam)]
     gain, when_new = paired(after, before), _gain_when_new(exam, after, before)
     findings = Findings(task, gain, Difference(0, 0, 0, 0), None, when_new, leads, damage(exam, start, tuned))

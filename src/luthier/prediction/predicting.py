@@ -81,15 +81,13 @@ class Input:
             yield from questioner.questions(file.name, rows, self.columns[file], skipped)
             skipped = max(0, skipped - self.counts[file])
 
-    def survey(self, tally: Tally, progress: Progress) -> list[str]:
+    def survey(self, tally: Tally, progress: Progress, *, for_excel: bool) -> list[str]:
         """Count the rows, and return all their columns."""
         for number, (file, row) in enumerate(self.rows(tally), 1):
             self.counts[file] += 1
             self.columns[file] |= dict.fromkeys(row.fields)
-            if not self.too_long_for_excel and any(
-                len(cell_text(each)) > EXCEL_CHARACTERS for each in row.fields.values()
-            ):
-                self.too_long_for_excel = row.place
+            if for_excel and any(len(cell_text(each)) > EXCEL_CHARACTERS for each in row.fields.values()):
+                self.too_long_for_excel = self.too_long_for_excel or row.place
             if number % 10_000 == 0:
                 progress(f"Counting the rows: {number:,}")
         if not self.counts:
@@ -153,11 +151,12 @@ def predict_file(
     for key in sorted(IDLE_SETTINGS.keys() & data.model_fields_set):
         tally.warn(IDLE_SETTINGS[key])
     given, questioner = Input(data, tally), Questioner(target, data, tally)
-    names, total = kept_names(given.survey(tally, progress)), given.counts.total()
-    if out.suffix.lower() == ".xlsx" and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
+    for_excel = out.suffix.lower() == ".xlsx"
+    names, total = kept_names(given.survey(tally, progress, for_excel=for_excel)), given.counts.total()
+    if for_excel and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
         cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(COLUMNS):,} columns."
         raise InputError(f"--out {short_path(out)}", cause, "Write .csv or .parquet.")
-    if out.suffix.lower() == ".xlsx" and given.too_long_for_excel:
+    if given.too_long_for_excel:
         cause = f"has a cell of over {EXCEL_CHARACTERS:,} characters, which Excel cannot hold."
         raise InputError(given.too_long_for_excel, cause, "Write .csv, .jsonl or .parquet.")
     if tally.empty_lines:

@@ -60,7 +60,7 @@ class Questioner:
             return prompting.encode(text, vocabulary, self.longest)
         tokens = prompting.encode(vocabulary.ends_of(text, self.cut_to), vocabulary)
         answer = max(map(len, prompting.answers.labels), default=1) if prompting.answers else 1
-        if cut := tokens_to_cut(tokens, answer, self.cut_to, vocabulary.markers, vocabulary.line_breaks):
+        if cut := tokens_to_cut(tokens, answer, self.cut_to, vocabulary):
             tally.note(f"The prompt's middle is cut to fit {self.cut_to:,} tokens")
         return tokens[: cut.start] + tokens[cut.stop :]
 
@@ -143,10 +143,7 @@ class Questioner:
         self.prompt_columns = list(sources.values()) or ["variables"]
 
         def read(fields: Fields, tally: Tally) -> list[int]:
-            text = (f"{system}\n\n" if system else "") + filled_prompt(
-                template, sources, fields, self.vocabulary, tally
-            )
-            return self._tokens(text, tally)
+            return self._tokens(filled_prompt(template, sources, system, fields, self.vocabulary, tally), tally)
 
         return read
 

@@ -74,7 +74,7 @@ def _is_only_read_otherwise(run: Run, plan: Plan, number: int) -> bool:
     return all(each.stat().st_mtime < record["created"] for path in paths for each in (path, *path.rglob("*")))
 
 
-def go_on_with_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
+def _adopt_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
     """Let a run from an earlier release train on its data as that is read now, and keep its own held-out rows.
 
     Returns the numbers of the stages whose rows differ.
@@ -88,7 +88,7 @@ def go_on_with_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
     return mended
 
 
-def require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int] = ()) -> None:
+def _require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int]) -> None:
     stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
     if len(stored) != len(plans):
         raise InputError(run.path.name, f"its recipe had {len(stored)} stages.", f"Change it back, {fix}")
@@ -109,6 +109,13 @@ def require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int] = (
                 raise InputError(run.path.name, cause, f"Restore it, {fix}")
         if then["data"] != plan.corpus.fingerprint and number not in mended:
             raise InputError(run.path.name, changed_data(recipe), f"Restore it, {fix}", key="data.sources")
+
+
+def fit_plans_to_run(run: Run, plans: Sequence[Plan]) -> bool:
+    """Make the plans those that the run goes on with, or refuse what has changed. Returns whether rows were mended."""
+    mended = _adopt_mended_rows(run, plans)
+    _require_unchanged(run, plans, mended)
+    return bool(mended)
 
 
 def _parent_run(recipe: Recipe) -> str | None:

@@ -26,7 +26,7 @@ from luthier.runs.results import Record
 from luthier.runs.run import Listener, Run
 from luthier.storage import write_atomically
 from luthier.training.dry_run import time_steps
-from luthier.training.identity import go_on_with_mended_rows, identify, provenance, require_unchanged
+from luthier.training.identity import fit_plans_to_run, identify, provenance
 from luthier.training.plan import Plan, plan_training
 from luthier.training.session import carry_out
 
@@ -125,9 +125,7 @@ def dry_run(recipe: Recipe, listener: Listener | None, progress: Progress) -> Es
 def resume(run: Run, lock: int | None, recipe: Recipe, how: Launch) -> None:
     with joined_world(find_device(recipe.runtime.device)) as world:
         plans, resolved = _plan_together(recipe, world, how.progress)
-        mended = go_on_with_mended_rows(run, plans)
-        require_unchanged(run, plans, mended)
-        if mended:
+        if fit_plans_to_run(run, plans):
             run.notify(
                 "This Luthier reads its data otherwise than the one that began the run, and goes on with those rows."
             )

@@ -21,7 +21,7 @@ def main(path: str) -> None:
         from luthier.hardware.devices import find_device
         from luthier.hardware.world import joined_world
         from luthier.training.dry_run import time_steps
-        from luthier.training.identity import go_on_with_mended_rows, require_unchanged
+        from luthier.training.identity import fit_plans_to_run
         from luthier.training.plan import plan_training
         from luthier.training.session import carry_out
 
@@ -31,8 +31,7 @@ def main(path: str) -> None:
             if run.record.get("dry"):
                 run.log({"event": "done", "estimate": time_steps(plans, run, world)})
             else:
-                # The data may have been edited since the run was planned.
-                require_unchanged(run, plans, go_on_with_mended_rows(run, plans))
+                fit_plans_to_run(run, plans)  # The data may have been edited since the run was planned.
                 carry_out(plans, run, world)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from luthier.data.chat.vocabulary import Vocabulary
+
 MOST_ROOM = 256
 """Tokens that are left for an answer, unless it needs more."""
 FEWEST_KEPT = 8
@@ -28,12 +30,11 @@ def _middle_of_a_stretch(prompt: Sequence[int], limit: int, markers: Sequence[in
     return range(0)
 
 
-def tokens_to_cut(
-    prompt: Sequence[int], answer: int, max_length: int, markers: Sequence[int], line_breaks: Sequence[int]
-) -> range:
+def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, vocabulary: Vocabulary) -> range:
     """The tokens to take out of a prompt, if it leaves too little room for an answer of this length."""
     if len(prompt) + answer <= max_length or len(prompt) <= max_length // 2:
         return range(0)
+    markers, line_breaks = vocabulary.markers, vocabulary.line_breaks
     # Within one paragraph if that can be, so that a passage is cut and not the question and options after it.
     limit = _prompt_limit(max_length, answer)
     cut = _middle_of_a_stretch(prompt, limit, [*markers, *line_breaks]) or _middle_of_a_stretch(prompt, limit, markers)

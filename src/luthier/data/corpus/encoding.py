@@ -177,9 +177,7 @@ class Encoder:
             return range(0)
         trained = np.flatnonzero(weights)
         answer = int(trained[-1] + 1 - trained[0])
-        return tokens_to_cut(
-            tokens[: trained[0]], answer, self.max_length, self.vocabulary.markers, self.vocabulary.line_breaks
-        )
+        return tokens_to_cut(tokens[: trained[0]], answer, self.max_length, self.vocabulary)
 
     def _tokens(self, item: Any, encoding: Any) -> Any:
         if encoding is None:

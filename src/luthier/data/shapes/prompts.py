@@ -69,8 +69,7 @@ def _template_shape(evidence: Evidence, name: str, answer: str | None) -> Shape:
     sources = variable_columns(evidence, template, answer or "")
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        prompt = filled_prompt(template, sources, fields, evidence.vocabulary, tally)
-        return [MarkedText((f"{system}\n\n" if system else "") + prompt, [])]
+        return [MarkedText(filled_prompt(template, sources, system, fields, evidence.vocabulary, tally), [])]
 
     trained = TrainedColumns(list(sources.values()), None, {column: name for name, column in sources.items()})
     used = [*sources.values(), "variables"]

@@ -171,8 +171,8 @@ def _with_listed_prompts(evidence: Evidence, ratings: Ratings) -> Ratings:
     )
 
 
-def _with_winner(evidence: Evidence, answers: dict[str, str], column: str) -> Ratings:
-    winner_of = Winners(evidence, answers, column)
+def _with_winner(winner_of: Winners) -> Ratings:
+    answers, column = winner_of.answers, winner_of.column
 
     def read(row: Fields) -> Rated:
         winner = winner_of(field(row, column))
@@ -238,12 +238,13 @@ def _side_by_side(evidence: Evidence) -> Ratings | None:
         return None
     if len(answers) < 2:
         return None
-    winner = next((each for each in evidence.named(WINNERS) if each not in answers.values()), None)
-    with_winner = _with_winner(evidence, answers, winner) if winner else None
+    column = next((each for each in evidence.named(WINNERS) if each not in answers.values()), None)
+    winners = Winners(evidence, answers, column) if column else None
+    ratings = _with_winner(winners) if winners else None
     # A vote counts for more than scores, which are often a reward model's. Those settle only what a scale leaves open.
-    if not evidence.settings.winners and (winner is None or Winners(evidence, answers, winner).is_a_scale):
-        with_winner = _with_flags(evidence, answers) or _with_scores(evidence, answers) or with_winner
-    return with_winner and _with_listed_prompts(evidence, with_winner)
+    if not evidence.settings.winners and (winners is None or winners.is_a_scale):
+        ratings = _with_flags(evidence, answers) or _with_scores(evidence, answers) or ratings
+    return ratings and _with_listed_prompts(evidence, ratings)
 
 
 def _beside_a_chat(evidence: Evidence) -> Ratings | None:

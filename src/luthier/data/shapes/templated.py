@@ -55,7 +55,12 @@ def variable_columns(evidence: Evidence, template: PromptTemplate, answer: str) 
 
 
 def filled_prompt(
-    template: PromptTemplate, sources: dict[str, str], fields: Fields, vocabulary: Vocabulary, tally: Tally
+    template: PromptTemplate,
+    sources: dict[str, str],
+    system: str | None,
+    fields: Fields,
+    vocabulary: Vocabulary,
+    tally: Tally,
 ) -> str:
     values = {name: optional_text(fields, column, tally) for name, column in sources.items()}
     if fields.get("variables") is not None:
@@ -64,7 +69,7 @@ def filled_prompt(
         raise Drop("no prompt")
     if (escaped := vocabulary.escape(values)) != values:
         tally.note(ESCAPED)
-    return template.fill(escaped)
+    return (f"{system}\n\n" if system else "") + template.fill(escaped)
 
 
 def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
@@ -74,9 +79,7 @@ def template_shape(evidence: Evidence, template: PromptTemplate) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         if not (reply := answer_text(field(fields, answer), answer, tally)).strip():
             raise Drop("no answer")
-        prompt = (f"{system}\n\n" if system else "") + filled_prompt(
-            template, sources, fields, evidence.vocabulary, tally
-        )
+        prompt = filled_prompt(template, sources, system, fields, evidence.vocabulary, tally)
         return [MarkedText(prompt + reply, [Span(len(prompt), len(prompt) + len(reply))])]
 
     filled = ", ".join(name if name == column else f"{name}: {column}" for name, column in sources.items())

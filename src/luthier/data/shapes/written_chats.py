@@ -3,6 +3,7 @@
 import re
 
 from luthier.data.samples import Turn
+from luthier.data.shapes.dialogue import TRANSCRIPT_TURN
 
 ROLES = {
     **dict.fromkeys(("system", "<<sys>>"), "system"),
@@ -19,7 +20,7 @@ TURN_OPENINGS = [
         r"(?:\[INST\]\s*(?=<<SYS>>))?(\[/?INST\]|<</?SYS>>)",  # Llama 2, Mistral
         r"### ?(System|User|Human|Assistant):",  # Guanaco, Orca
         r"### ?(Instruction|Response):",  # Alpaca
-        r"(?:^|\n\n)(Human|Assistant):",  # Anthropic
+        TRANSCRIPT_TURN.pattern,  # Anthropic
     )
 ]
 OPENING = re.compile(

@@ -96,18 +96,18 @@ def _commonest_format(files: list[str]) -> str:
     )
 
 
-def _without(name: str, files: list[str], others: list[str], tally: Tally) -> list[str]:
-    if others:
+def _only(name: str, files: list[str], kept: set[str], tally: Tally) -> list[str]:
+    if others := [file for file in files if file not in kept]:
         what = f"{counted(len(others), 'file')} in another format, such as {others[0]}"
         tally.warn(f"{name}: not read: {what}, which may repeat the rows. To read them, name them with a glob.")
-    return [file for file in files if file not in others]
+    return [file for file in files if file in kept]
 
 
 def in_one_format(name: str, files: list[str], tally: Tally) -> list[str]:
     """The files of the format that `datasets` would pick. Many data sets offer their rows in several."""
     files = without_twins(name, files, tally)
     chosen = _commonest_format(files)
-    return _without(name, files, [file for file in files if data_suffix(file) != chosen], tally)
+    return _only(name, files, {file for file in files if data_suffix(file) == chosen}, tally)
 
 
 def without_twins(name: str, files: list[str], tally: Tally) -> list[str]:
@@ -118,7 +118,7 @@ def without_twins(name: str, files: list[str], tally: Tally) -> list[str]:
     kept = {
         min((x for x in twins if data_suffix(x) == _commonest_format(twins)), key=len) for twins in by_stem.values()
     }
-    return _without(name, files, [file for file in files if file not in kept], tally)
+    return _only(name, files, kept, tally)
 
 
 def _by_split(files: list[str], wanted: str | None, inside: str = "") -> dict[str, list[str]]:
