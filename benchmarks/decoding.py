@@ -13,8 +13,7 @@ import luthier
 from benchmarks import decoders
 from benchmarks.measuring import Figures, measure, print_table
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
-from luthier.hardware.devices import device_name, find_device
-from luthier.hardware.timing import fastest_products
+from luthier.hardware.devices import device_name, fastest_products, find_device
 
 CLIENTS, SMALL_WIDTH = 16, 576
 PEERS = ("generate", "generate_batch", "llama.cpp", "serve")

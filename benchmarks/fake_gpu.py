@@ -23,12 +23,12 @@ from transformers import AutoModelForCausalLM
 from luthier.hardware.world import World
 from luthier.kernels.table import TABLE
 from luthier.model.building import build_model
+from luthier.model.packed_step import packer_for
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import LOGITS_PER_CHUNK
-from luthier.model.work import packer_for
+from luthier.training.learner import Accumulator
+from luthier.training.optimizers import Updater
 from luthier.training.plan import Plan
-from luthier.training.step import Accumulator
-from luthier.training.updates import Updater
 
 BYTES_PER_4_BITS = 0.5 + 1 / 64 + 4 / 64 / 256
 """With the scales of double quantization."""
@@ -39,8 +39,8 @@ NEEDS_CONTENT = {
     "luthier.model.building._frozen_untrained_rows": lambda *_: [],
     "luthier.model.building.weights_digest": lambda *_: None,
     "luthier.model.sharding.release_pages": lambda *_: None,
-    "luthier.kernels.rms_norm._gain_offset": lambda *_: 0.0,
-    "luthier.kernels.rms_norm._can_be_undone": lambda *_: False,
+    "luthier.kernels.layers._gain_offset": lambda *_: 0.0,
+    "luthier.kernels.layers._can_be_undone": lambda *_: False,
     "luthier.hardware.world.World.gather": lambda _, own: [own],
     "torch.nn.Module.to": lambda module, *_, **__: module,  # PEFT's adapters begin as they end: in fp32, here.
 }
@@ -115,8 +115,8 @@ def _dense_weight(layer: Any) -> Tensor:
     return layer.dequantized() if isinstance(layer, Linear4bit) else layer.weight
 
 
-def _load(blueprint: Any, dtype: Any, *_: Any, quantization: Any, **__: Any) -> Any:
-    network = AutoModelForCausalLM.from_config(blueprint.config, dtype=dtype or torch.bfloat16)
+def _load(model_spec: Any, dtype: Any, *_: Any, quantization: Any, **__: Any) -> Any:
+    network = AutoModelForCausalLM.from_config(model_spec.config, dtype=dtype or torch.bfloat16)
     for layer in network.model.modules() if quantization else ():
         if isinstance(layer, nn.Linear):
             layer.__class__ = Linear4bit
@@ -160,19 +160,21 @@ def probe_and_train(plan: Plan) -> dict[str, int]:
             stack.enter_context(patch("torch.distributed.device_mesh.init_device_mesh", return_value=mesh))
         for manager in (FakeTensorMode(allow_non_fake_inputs=True), live, live.following_sharding()):
             stack.enter_context(manager)
-        model, _ = build_model(plan.recipe, plan.blueprint, world)
+        model, _ = build_model(plan.recipe, plan.model_spec, world)
         live.take_peak()
         if notices := choose_fast_paths(model, plan.corpus.longest, remember=False):
             raise RuntimeError(notices)
         probe_bytes, updater = live.take_peak(), Updater(model.train(), plan.recipe.optimizer)
         accumulator = Accumulator(model, plan.objective, packer_for(model))
-        work = accumulator.lay_out(plan.sampled_steps[0])
-        work = work._replace(batches=sorted(work.batches, key=lambda each: each.tokens.numel())[-2:], filler_packs=0)
+        packed = accumulator.lay_out(plan.sampled_steps[0])
+        packed = packed._replace(
+            batches=sorted(packed.batches, key=lambda each: each.tokens.numel())[-2:], filler_packs=0
+        )
         for _ in range(2):
-            accumulator.run_packs(work, 1.0)
+            accumulator.run_packs(packed, 1.0)
             updater.update(1e-4, 1.0)
         return {
             "probe_bytes": probe_bytes,
             "step_bytes": live.take_peak(),
-            "largest_pack": work.batches[-1].tokens.numel(),
+            "largest_pack": packed.batches[-1].tokens.numel(),
         }

@@ -34,7 +34,7 @@ def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int,
     """A step's useful operations, the runtime that Luthier picks, and the size at which plain products are fastest."""
     from luthier.recipe.loading import load_recipe
     from luthier.training.plan import plan_training
-    from luthier.training.rough_time import matmul_rate, step_flops
+    from luthier.training.timing import matmul_rate, step_flops
 
     settings = options.pop("set", ())
     options |= {"data": data, "model": model, "method": method, "batch_size": batch_size, "max_length": MAX_LENGTH}
@@ -43,8 +43,8 @@ def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int,
     return {
         "flops": step_flops(plan),
         "runtime": plan.recipe.runtime.model_dump(),
-        "width": plan.blueprint.width,
-        "tokens": max(sizes * 2, key=lambda tokens: matmul_rate(plan.recipe.runtime, plan.blueprint.width, tokens)),
+        "width": plan.model_spec.width,
+        "tokens": max(sizes * 2, key=lambda tokens: matmul_rate(plan.recipe.runtime, plan.model_spec.width, tokens)),
     }
 
 

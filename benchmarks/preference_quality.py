@@ -32,14 +32,14 @@ def train_luthier(data: str, objective: str, precision: str, out: str) -> Figure
 
 def log_probs(model: str, data: str) -> Figures:
     """Of each pair's chosen answer, then its rejected one."""
-    from luthier.evaluation.evaluating import groups_for
+    from luthier.evaluation.evaluating import rows_for
     from luthier.generation.target import Target
-    from luthier.model.work import packer_for
-    from luthier.objectives.scoring import score_tokens
+    from luthier.model.packed_step import packer_for
+    from luthier.objectives.base.scoring import score_tokens
     from luthier.recipe.schema import BaseModelSpec, Data
 
     target = Target(BaseModelSpec(name=model))
-    groups, _ = groups_for(target, Data(sources=data), lambda _: None, wants_feedback=True)
+    groups = rows_for(target, Data(sources=data), "thumbs", lambda _: None).groups
     target.speed_up(4096, with_base=False)
     scores = score_tokens(target.model, packer_for(target.model), groups)
     return {"sums": scores.log_probs.tolist(), "lengths": scores.sums["weight"].tolist()}

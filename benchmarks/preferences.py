@@ -69,8 +69,7 @@ def trl_dpo(data: str, precision: str, micro_batch: int, out: str | None = None)
 
 
 def fastest_precision() -> Figures:
-    from luthier.hardware.devices import find_device
-    from luthier.hardware.timing import fastest_products
+    from luthier.hardware.devices import fastest_products, find_device
 
     device = find_device("auto")
     return {"precision": fastest_products(device, 576)[0], "on_cpu": device.type == "cpu"}

@@ -75,8 +75,7 @@ class Bench:
         }
 
     def _train_trl(self, rows: Path, out: Path, minutes: float) -> Figures:
-        from luthier.hardware.devices import find_device
-        from luthier.hardware.timing import fastest_products
+        from luthier.hardware.devices import fastest_products, find_device
 
         precision = fastest_products(find_device("auto"), 576)[0]
         job = {"data": str(rows), "model": SMALL, "precision": precision, "lr": TRL_LEARNING_RATE, "out": str(out)}

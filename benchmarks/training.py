@@ -17,7 +17,7 @@ from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name, find_device
 from luthier.recipe.schema import Runtime
-from luthier.training.rough_time import matmul_rate
+from luthier.training.timing import matmul_rate
 
 
 def _peers(on_cpu: bool) -> dict[str, Callable[..., Figures]]:

@@ -8,39 +8,44 @@ import pytest
 import torch
 from helpers import plain_loss
 
+from luthier.generation.rollouts import TrainerState
 from luthier.hardware.world import World
 from luthier.model.building import build_model
-from luthier.model.precision import resolve_runtime
+from luthier.model.packed_step import packer_for
+from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
-from luthier.model.work import packer_for
-from luthier.objectives.scoring import score_tokens
+from luthier.objectives.base.scoring import score_tokens
 from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import resolve, resolve_data
-from luthier.sequences.example import Example
-from luthier.sequences.group import singly
-from luthier.training.step import Accumulator
-from luthier.weights.blueprint import read_blueprint
+from luthier.sequences.rows import Example, singly
+from luthier.training.learner import Accumulator
+from luthier.weights.model_spec import read_model_spec
 
 
 def example(tokens, prompt=1):
     return Example(np.array(tokens, np.int32), (np.arange(len(tokens)) >= prompt).astype(np.float32))
 
 
-def resolved(recipe, blueprint):
+def resolved(recipe, model_spec):
     """A recipe as the plan leaves it, without any data."""
-    runtime = resolve_runtime(recipe.runtime, blueprint, torch.device("cpu"), [])
-    return resolve(recipe, resolve_data(recipe.data, None), blueprint.width, 100, "text").replace(runtime=runtime)
+    runtime = resolve_runtime(recipe.runtime, model_spec, torch.device("cpu"), [])
+    return resolve(recipe, resolve_data(recipe.data, None), model_spec.width, 100, "text").replace(runtime=runtime)
 
 
 def accumulator(model, objective=None, **packing):
     return Accumulator(model, objective or Supervised(), replace(packer_for(model), **packing))
 
 
+def accumulate(step, groups):
+    prepared = step.objective.prepare(step.model, step.packer, groups, TrainerState())
+    return step.accumulate(step.lay_out(prepared.groups), prepared.denominator)
+
+
 def take_gradients(model, examples, objective=None, **packing):
     """A step's terms and counts. Its gradients are left in the model."""
     step = accumulator(model, objective, **packing)
-    terms, counts = step.accumulate(step.lay_out(singly(examples)))
+    terms, counts = accumulate(step, singly(examples))
     return terms | counts
 
 
@@ -71,8 +76,8 @@ def awkward_examples():
 def load(folder, method="lora", device="cpu", longest=64, **settings):
     overrides = {"runtime.precision": "fp32", "lora.alpha": 32} | settings
     recipe = load_recipe(None, {"model": folder, "method": method}, overrides)
-    blueprint = read_blueprint(recipe.model)
-    model, _ = build_model(resolved(recipe, blueprint), blueprint, World(torch.device(device)))
+    model_spec = read_model_spec(recipe.model)
+    model, _ = build_model(resolved(recipe, model_spec), model_spec, World(torch.device(device)))
     with torch.no_grad():
         for name, parameter in model.trainable().items():
             if "lora_B" in name:

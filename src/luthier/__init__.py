@@ -7,23 +7,9 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api import (
-        chat,
-        clean,
-        compare,
-        doctor,
-        dry_run,
-        evaluate,
-        export,
-        generate,
-        inspect,
-        load,
-        predict,
-        resume,
-        train,
-        tune,
-    )
-    from luthier.api.synthesis import synthesize
+    from luthier.api.machine import clean, doctor
+    from luthier.api.models import chat, compare, evaluate, export, generate, load, predict
+    from luthier.api.training import dry_run, inspect, resume, synthesize, train, tune
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -49,7 +35,7 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = {"Recipe": "luthier.recipe.schema", "Run": "luthier.runs.run", "synthesize": "luthier.api.synthesis"}
+_HOMES = ("api.training", "api.models", "api.machine")
 
 
 def __dir__() -> list[str]:
@@ -60,4 +46,4 @@ def __getattr__(name: str) -> Any:
     # Importing on first use keeps `luthier --help` instant.
     if name not in __all__:
         raise AttributeError(f"module 'luthier' has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, "luthier.api")), name)
+    return next(vars(home)[name] for each in _HOMES if name in vars(home := import_module(f"luthier.{each}")))

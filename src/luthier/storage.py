@@ -6,18 +6,21 @@ import hashlib
 import json
 import os
 import shutil
+import time
+import unicodedata
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from itertools import chain, count
+from itertools import chain, count, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from luthier.display import short_path
 from luthier.errors import InputError, RunError
 
 PARTIAL = ".partial-"
+SECONDS_BETWEEN_SYNCS = 5
 CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -142,6 +145,15 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
+def bytes_key(*parts: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
+
+
+def text_key(text: str) -> int:
+    """64 random-looking bits that stand for a text, whatever its letter case and spacing."""
+    return bytes_key(" ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace"))
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
@@ -226,3 +238,43 @@ def remembered(name: str, key: Any, compute: Callable[[], Any]) -> Any:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, value)
     return value
+
+
+class Journal:
+    """A file of JSON lines that grows as work is done, so that the work can go on after any interruption."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self._synced = time.monotonic()
+
+    def lines(self) -> Iterator[bytes]:
+        """Every line from the first. The last lacks its end if a crash has torn it."""
+        self.file.seek(0)
+        return iter(self.file.readline, b"")
+
+    def records(self) -> Iterator[Any]:
+        """What the lines hold, up to the first that is damaged."""
+        with suppress(ValueError):
+            yield from (json.loads(line) for line in self.lines() if line.endswith(b"\n"))
+
+    def keep_first(self, count: int) -> None:
+        self.file.truncate(sum(map(len, islice(self.lines(), count))))
+
+    def append(self, record: Any) -> None:
+        self.file.write((json.dumps(record, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
+        self.file.flush()
+        if time.monotonic() - self._synced > SECONDS_BETWEEN_SYNCS:
+            os.fsync(self.file.fileno())
+            self._synced = time.monotonic()
+
+
+@contextmanager
+def open_journal(path: Path, place: str) -> Iterator[Journal]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(place, "another process is writing it.", "Wait for that one.") from None
+        yield Journal(file)
+        os.fsync(file.fileno())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import luthier
-from luthier.diagnosis.checks import Checks
+from luthier.training.doctor import Checks
 
 
 def statuses(found):
@@ -28,7 +28,7 @@ def test_a_wrong_kernel_falls_back_and_a_broken_one_fails(cli, monkeypatch):
     def broken(*_):
         raise RuntimeError("no kernel image is available")
 
-    monkeypatch.setattr("luthier.kernels.gated_mlp.silu", torch.nn.functional.relu)
+    monkeypatch.setattr("luthier.kernels.layers.silu", torch.nn.functional.relu)
     monkeypatch.setattr(Checks, "_qlora", broken)
     status, out, _ = cli("doctor", "--set", "runtime.precision=fp32")
     lines = {line.split("  ")[0]: " ".join(line.split()) for line in out.splitlines()}

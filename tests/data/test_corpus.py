@@ -9,11 +9,11 @@ from helpers import chat, write_jsonl
 from tiny import CHATML, make_model, make_tokenizer
 
 from luthier import InputError
-from luthier.api import build_recipe
+from luthier.api.common import build_recipe
 from luthier.data.corpus import parsing, store
-from luthier.data.corpus.feed import Cursor
+from luthier.data.corpus.feeds import Cursor
 from luthier.data.readers import text
-from luthier.sequences.group import examples_of
+from luthier.sequences.rows import examples_of
 from luthier.training.plan import plan_data
 
 

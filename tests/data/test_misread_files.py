@@ -237,13 +237,13 @@ def test_no_default_changes_a_question(train, tiny):
     run = train(INPUTS / "lettered-options.jsonl", epochs=2, batch_size=120)
     first, second = run.events("step")
     assert (run.recipe.training.prompt_noise, first["tokens"]) == (0, second["tokens"])
-    from luthier.recipe.searching import NOISE, with_search
+    from luthier.recipe.stages import NOISE, with_search
 
     assert NOISE not in with_search(luthier.Recipe()).search
 
 
 def mark(found, text):
-    from luthier.rewards.checks import Answer, check_named
+    from luthier.objectives.rewards.built_in import Answer, check_named
 
     return check_named(found["rewards"], 99)(Answer(text, [], True), found["preview"][2]["expected"])
 

@@ -16,8 +16,8 @@ from helpers import END, INPUTS, offered_flags, shared
 
 from luthier import InputError
 from luthier.data.readers import json_rows
-from luthier.data.readers.cell_formats import show_date, show_number
 from luthier.data.readers.data_file import zstd
+from luthier.data.readers.workbook import show_date, show_number
 from luthier.data.rows import MAX_ROW_CHARACTERS
 from luthier.web.workspace import Workspace
 

@@ -13,8 +13,8 @@ from helpers import COLOURS, pairs, plain_logits, plain_loss, plain_model, write
 from steps import previewed
 
 import luthier
-from luthier.evaluation.mistakes import is_right
-from luthier.objectives.scoring import wilson_interval
+from luthier.evaluation.evaluating import is_right
+from luthier.tasks.scores import wilson_interval
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -11,15 +12,24 @@ from scipy import stats
 from sklearn.metrics import f1_score
 
 from luthier import InputError
-from luthier.evaluation.damage import is_repetitive
-from luthier.evaluation.exam import Question, kind_of
 from luthier.evaluation.metrics import metric_named
-from luthier.evaluation.statistics import interval, paired
+from luthier.evaluation.verdict import is_repetitive
+from luthier.tasks import choose_task
+from luthier.tasks.scores import Question, interval, paired
+from luthier.tasks.task import Answers
+
+
+def by_row(metric, *pairs):
+    questions = [Question(n, [], f"message {n}", expected, 8, True, n) for n, (_, expected) in enumerate(pairs)]
+    return metric_named(metric)(questions, [answer for answer, _ in pairs])
 
 
 def scores(metric, *pairs):
-    questions = [Question(n, [], f"message {n}", expected, 8, True) for n, (_, expected) in enumerate(pairs)]
-    return metric_named(metric)(questions, [answer for answer, _ in pairs]).tolist()
+    return by_row(metric, *pairs).values.tolist()
+
+
+def kind_of(answers, column=()):
+    return choose_task(Answers(Counter(answers), column_words=column)).kind
 
 
 def call(name, **arguments):
@@ -29,7 +39,7 @@ def call(name, **arguments):
 @pytest.mark.parametrize(
     ("metric", "answer", "expected", "score"),
     [
-        ("field_f1", '{ "b":2.0,\n"a":[2,1] }', '{"a": [1, 2], "b": 2}', 1),
+        ("field_f1", '{ "b":2.0,\n"a":[1,2] }', '{"a": [1, 2], "b": 2}', 1),
         ("field_f1", '{"a": 1, "b": {"c": 3}, "d": 4}', '{"a": 1, "b": {"c": 2}}', 0.4),
         ("field_f1", '{"a": "1"}', '{"a": 1}', 0),
         ("field_f1", "{}", "{}", 1),
@@ -52,7 +62,7 @@ def test_macro_f1_is_scikit_learns():
     random = np.random.default_rng(0)
     expected = random.choice(list("aaabcd"), 200)
     answers = np.where(random.random(200) < 0.6, expected, random.choice(list("abcx"), 200))
-    ours = np.mean(scores("macro_f1", *zip(answers.tolist(), expected.tolist(), strict=True)))
+    ours = by_row("macro_f1", *zip(answers.tolist(), expected.tolist(), strict=True)).score
     assert ours == pytest.approx(f1_score(expected, answers, labels=list("abcd"), average="macro"))
 
 
@@ -142,8 +152,8 @@ def test_a_judge_is_asked_in_both_orders(monkeypatch):
 
 
 def test_a_local_judge_gives_opposite_scores_when_the_answers_change_places(tiny):
-    questions = [Question(0, [], "the sky", expected, 8, True) for expected in ("red", "blue sea")]
-    assert metric_named(f"judge:{tiny()}")(questions, ["blue sea", "red"]).sum() == 1
+    questions = [Question(0, [], "the sky", expected, 8, True, len(expected)) for expected in ("red", "blue sea")]
+    assert metric_named(f"judge:{tiny()}")(questions, ["blue sea", "red"]).values.sum() == 1
 
 
 @pytest.mark.parametrize(

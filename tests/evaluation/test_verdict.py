@@ -12,8 +12,8 @@ from helpers import assert_same_weights, plain_model, write_jsonl
 
 import luthier
 from luthier import InputError
-from luthier.evaluation.run_answers import kept_exam
-from luthier.evaluation.sitting import general_prompts
+from luthier.evaluation.answering import general_prompts
+from luthier.evaluation.records import training_rows_of
 from luthier.runs.run import Run
 
 TEAMS = {"sky": "blue", "sea": "green", "word": "red"}
@@ -172,7 +172,7 @@ def test_what_ships_is_checked_against_the_runs_answers(good):
 
 
 def test_rows_that_were_trained_on_do_not_make_a_model_better(good):
-    trained = [{"prompt": each.message, "answer": each.answer} for each in kept_exam(Run(good.path)).precedents]
+    trained = [{"prompt": each.message, "answer": each.answer} for each in training_rows_of(Run(good.path))]
     misjudged = [row | {"answer": random.Random(n).choice(["red", "blue"])} for n, row in enumerate(rows(20, seed=1))]
     for data in (trained[:60], trained[:60] + misjudged):
         verdict = luthier.evaluate(good.path, data)["verdict"]

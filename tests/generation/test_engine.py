@@ -11,12 +11,11 @@ from cli.test_chat import TOKENIZER, greedy
 from helpers import plain_model
 from tiny import ARCHITECTURES, make_model
 
-from luthier.generation import prefixes, proof
+from luthier.generation import running
 from luthier.generation.constraints import json_grammar
-from luthier.generation.jobs import Sampling
+from luthier.generation.jobs import SampledJob, Sampling
 from luthier.generation.labels import LabelSearch, LabelTree
 from luthier.generation.responder import Responder
-from luthier.generation.sampling import SampledJob
 from luthier.generation.target import Target
 from luthier.kernels import cached_attention
 from luthier.model.folding import rounded_without_bias
@@ -90,7 +89,7 @@ def test_a_row_joins_as_soon_as_another_has_left(tiny):
 
 
 def test_little_memory_makes_smaller_batches_and_the_same_answers(tiny, monkeypatch):
-    monkeypatch.setattr(prefixes, "IDLE_PREFIXES", 0)
+    monkeypatch.setattr(running, "IDLE_PREFIXES", 0)
     engine, network = responder(tiny()).engine, plain_model(tiny())
     engine.batch.cache_tokens = 100
     for job in finished(engine, [SampledJob(prompt, Sampling(5)) for prompt in awkward_prompts()]):
@@ -99,7 +98,7 @@ def test_little_memory_makes_smaller_batches_and_the_same_answers(tiny, monkeypa
 
 def test_a_wrong_engine_is_found_out_and_generate_answers(tiny, monkeypatch):
     monkeypatch.setattr(cached_attention, "MASKED", 0.0)
-    monkeypatch.setattr(proof, "remembered", lambda _, __, compute: compute())
+    monkeypatch.setattr("luthier.generation.engine.remembered", lambda _, __, compute: compute())
     engine, network = responder(tiny()).engine, plain_model(tiny())
     assert "differ from the plain model's" in engine.notices[0]
     for job in finished(engine, [SampledJob(prompt, Sampling(5)) for prompt in awkward_prompts()]):

@@ -18,9 +18,9 @@ from luthier.kernels.table import TABLE
 from luthier.kernels.tree import Tree
 from luthier.kernels.tree_attention import blockwise_attention
 from luthier.model import graphs
-from luthier.model.work import lay_out
-from luthier.sequences.group import singly
+from luthier.model.packed_step import lay_out
 from luthier.sequences.packs import tree_packs
+from luthier.sequences.rows import singly
 from luthier.training import loop
 
 RANDOM = np.random.default_rng(0)
@@ -182,7 +182,7 @@ def test_packing_ahead_changes_nothing(train, monkeypatch):
     options, laid_out, ahead = {"steps": 14, "stream": True, "set": {"lora.dropout": 0.1}}, [], []
     plain = train(**options)
     monkeypatch.setattr(loop, "AHEAD_ON", ("cpu",))
-    monkeypatch.setattr("luthier.training.step.lay_out", lambda *given: laid_out.append(1) or lay_out(*given))
+    monkeypatch.setattr("luthier.training.learner.lay_out", lambda *given: laid_out.append(1) or lay_out(*given))
     run = train(**options, on_event=lambda event: event["event"] == "step" and ahead.append(len(laid_out)))
     assert_same_weights(run.output, plain.output)
     assert ahead == [*range(2, 15), 14]

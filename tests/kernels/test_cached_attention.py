@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from luthier.kernels.cached_attention import CachedPass, Slab
-from luthier.kernels.key_values import KeyValues
+from luthier.kernels.cached_attention import CachedPass, KeyValues, Slab
 
 
 @pytest.mark.parametrize("rows", [3, 16, 21])

@@ -133,7 +133,7 @@ def test_an_unknown_logit_transform_turns_the_chunked_head_off(tiny):
 
 @pytest.mark.parametrize("architecture", ["lfm2", "llama", "gemma2", "mixtral"])
 def test_the_probe_tells_a_leak_from_16_bit_rounding(tiny, architecture, monkeypatch):
-    monkeypatch.setattr("luthier.weights.blueprint.RECURRENT_LAYERS", set())  # As for a kind of layer yet to come.
+    monkeypatch.setattr("luthier.weights.model_spec.RECURRENT_LAYERS", set())  # As for a kind of layer yet to come.
     model, _, notices = load(tiny(architecture, tie_word_embeddings=True), **{"runtime.precision": "bf16"})
     assert model.paths.tree == (architecture not in PADDED), notices
 

@@ -14,13 +14,12 @@ from benchmarks.measuring import measure
 from benchmarks.random_models import config_of
 from luthier import InputError
 from luthier.hardware import memory
-from luthier.model.activations import recurrent_bytes_per_token
 from luthier.model.building import training_skeleton
-from luthier.model.memory import MemoryNeed
+from luthier.model.memory import MemoryNeed, recurrent_bytes_per_token
 from luthier.recipe.loading import load_recipe
-from luthier.training import compatibility
+from luthier.training import refusals
 from luthier.training.plan import plan_training
-from luthier.weights.blueprint import read_blueprint
+from luthier.weights.model_spec import read_model_spec
 
 ROWS = [{"prompt": f"what is {n}", "answer": "the sea is blue " * 300} for n in range(16)]
 
@@ -91,7 +90,7 @@ def test_recurrent_layers_are_counted_as_a_real_pass_keeps_them(tiny, architectu
         kept = mixer(inputs)
     held = sum(event.self_cpu_memory_usage for event in profile.key_averages())
     recipe = load_recipe(None, {"model": tiny(architecture)}, {"lora.alpha": 32})
-    (counted,) = recurrent_bytes_per_token(training_skeleton(recipe, model.blueprint), model.blueprint, 40)
+    (counted,) = recurrent_bytes_per_token(training_skeleton(recipe, model.model_spec), model.model_spec, 40)
     assert kept.requires_grad
     assert counted * 3 * 40 == pytest.approx(held, rel=0.15)
 
@@ -108,4 +107,4 @@ def test_apple_s_gpus_empty_their_cache_and_refuse_8_bit_optimizers(tiny, monkey
     assert memory.is_out_of_memory(RuntimeError("Invalid buffer size: 20.35 GiB"))
     recipe = load_recipe(None, {"model": tiny()}, {"optimizer.name": "adamw_8bit"})
     with pytest.raises(InputError, match="Apple"):
-        compatibility.require_compatible(recipe, read_blueprint(recipe.model), mps, 1)
+        refusals.require_compatible(recipe, read_model_spec(recipe.model), mps, 1)

@@ -14,10 +14,10 @@ from luthier.objectives.distillation import Distillation
 from luthier.objectives.distillation import loss as distill
 from luthier.objectives.distillation import teacher as teaching
 from luthier.objectives.distillation.cache import TeacherCache
-from luthier.objectives.distillation.divergences import coarse_divergence, top_and_rest
+from luthier.objectives.distillation.loss import coarse_divergence, top_and_rest
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import ResolvedTeacher, resolve, resolve_data
-from luthier.sequences.group import singly
+from luthier.sequences.rows import singly
 
 KINDS = ["forward", "reverse", "js"]
 
@@ -32,7 +32,7 @@ def divergence(p, q, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sizes", [(320, 352), (352, 320)])
 def test_loss_and_gradients_equal_the_formula(tiny, monkeypatch, kind, sizes):
-    monkeypatch.setattr("luthier.objectives.distillation.divergences.CACHED_LOGITS", 7 * 320)
+    monkeypatch.setattr("luthier.objectives.distillation.loss.CACHED_LOGITS", 7 * 320)
     student, reference, _ = load(
         tiny(vocab_size=sizes[0], tie_word_embeddings=True), "full", **{"runtime.pack_tokens": 40}
     )
@@ -45,7 +45,7 @@ def test_loss_and_gradients_equal_the_formula(tiny, monkeypatch, kind, sizes):
     loss = 0.7 * 9 * kl + 0.3 * cross_entropy
     loss.backward()
     objective = Distillation(
-        ResolvedTeacher(name=folder, alpha=0.7, temperature=3, divergence=kind), teacher.blueprint, 320, teacher
+        ResolvedTeacher(name=folder, alpha=0.7, temperature=3, divergence=kind), teacher.model_spec, 320, teacher
     )
     stats = take_gradients(student, examples, objective)
     assert [stats[name] for name in objective.terms] == pytest.approx(

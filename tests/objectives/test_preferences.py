@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_same_weights, losses, notices, plain_logits, plain_model, write_jsonl
-from steps import accumulator, load, previewed
+from steps import accumulate, accumulator, load, previewed
 from torch.nn.functional import logsigmoid
 
 import luthier
+from luthier.objectives.base import preference as reference_module
 from luthier.objectives.kto import Kto
-from luthier.objectives.preference import reference as reference_module
 from luthier.objectives.simpo import Simpo
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import ResolvedLoss
-from luthier.sequences.group import Group
+from luthier.sequences.rows import Group
 from luthier.training.plan import plan_data
 
 OBJECTIVES = ["dpo", "kto", "orpo", "simpo"]
@@ -101,7 +101,7 @@ def test_an_adapter_s_gradients_follow_the_formula(inspect, tiny, data, architec
     model, plain, _ = load(tiny(architecture))
     model.chunk_rows, examples = 7, previewed(inspect(data, objective="simpo", model=tiny(architecture)))[:12]
     step = accumulator(model.train(), Simpo(ResolvedLoss(beta=2, supervised=0)))
-    terms, _ = step.accumulate(step.lay_out([Group(tuple(examples[at : at + 2])) for at in range(0, 12, 2)]))
+    terms, _ = accumulate(step, [Group(tuple(examples[at : at + 2])) for at in range(0, 12, 2)])
     expected, _ = formula("simpo", {}, plain, plain, examples)
     expected.backward()
     assert terms["loss"] == pytest.approx(expected.item(), rel=1e-5)
@@ -116,7 +116,7 @@ def test_kto_s_baseline_puts_another_row_s_answer_after_a_prompt(tiny, data):
     assert isinstance(plan.objective, Kto)
     answers = {row[side] + "<|im_end|>" for row in rows() for side in ("chosen", "rejected")}
     for group in plan.corpus.in_file_order:
-        own, other, decode = group.examples[0], plan.objective._mismatched(group), plan.blueprint.vocabulary.decode
+        own, other, decode = group.examples[0], plan.objective._mismatched(group), plan.model_spec.vocabulary.decode
         assert decode(other.tokens[: other.trained[0]]) == decode(own.tokens[: own.trained[0]])
         assert decode(other.tokens[other.trained]) in answers
 

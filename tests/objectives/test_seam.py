@@ -12,7 +12,7 @@ from steps import previewed
 from torch.nn.functional import logsigmoid
 
 import luthier
-from luthier.sequences.group import Group
+from luthier.sequences.rows import Group
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""An objective on groups of two. Run as a script, this is one rank of a run with it."""
+"""An objective on pairs. Run as a script, this is one rank of a run with it."""
 
 import json
 import sys
@@ -7,11 +7,12 @@ from unittest.mock import patch
 from torch.nn.functional import logsigmoid
 
 import luthier
-from luthier.objectives.objective import Objective
+from luthier.objectives.base.objective import Objective
+from luthier.recipe.resolved import ObjectiveSpec
 
 
 class PreferTheFirst(Objective):
-    group_size = 2
+    spec = ObjectiveSpec("pairs")
     terms = ("loss", "pair_accuracy")
 
     def pack_loss(self, model, batch, groups):

@@ -18,7 +18,7 @@ import luthier
 from luthier import InputError
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.generation.jobs import Job
-from luthier.prediction.journal import Journal
+from luthier.storage import Journal
 
 IDS = INPUTS / "formatted-ids.xlsx"
 

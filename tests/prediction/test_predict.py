@@ -14,7 +14,7 @@ from helpers import END, chat, plain_model, write_jsonl
 
 import luthier
 from luthier import InputError
-from luthier.prediction.journal import Journal
+from luthier.storage import Journal
 
 LABELS = ("red", "blue sky", "=1+1")
 

@@ -15,7 +15,7 @@ import luthier
 from luthier import InputError
 from luthier.recipe.consent import risks_in
 from luthier.recipe.loading import load_recipe
-from luthier.web.confinement import require_no_risks
+from luthier.web.workspace import require_no_risks
 
 CONFIG_CODE = """
 from transformers import LlamaConfig

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,10 @@ from steps import example
 from transformers import AutoTokenizer
 
 import luthier
+from luthier import migrations
 from luthier.objectives.distillation.cache import TeacherCache
-from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Regimen
-from luthier.recipe.schema import Lora, Optimizer, Recipe
+from luthier.recipe import resolved
+from luthier.recipe.schema import LATEST_DEFAULTS, Lora, Optimizer, Recipe
 
 RELEASE = Path(__file__).parent / "af594e7"
 STOPPED = ("stopped", "streamed", "misread")
@@ -102,9 +102,11 @@ def change_defaults(monkeypatch):
     """Act as a later release that has other defaults, in the schema and in the rules."""
 
     def change():
-        regimens = dict.fromkeys(EDITIONS[1].regimens, Regimen(10, 1, 1, lora_plus=3, prompt_noise=0.4))
-        rules = {"batch_size": 3, "regimens": regimens, "lr_times_width": 0.001, "steps_per_warmup_step": 2}
-        monkeypatch.setitem(EDITIONS, LATEST_DEFAULTS + 1, replace(EDITIONS[LATEST_DEFAULTS], **rules, held_out_rows=2))
+        for kind in resolved.TASK_DEFAULTS:
+            monkeypatch.setitem(resolved.TASK_DEFAULTS, kind, resolved.TaskDefaults(10, 1, 1, lora_plus=3))
+        monkeypatch.setattr(resolved, "BATCH_SIZE", 3)
+        monkeypatch.setattr(resolved, "LR_TIMES_WIDTH", 0.001)
+        monkeypatch.setitem(migrations.EDITION_SETTINGS, LATEST_DEFAULTS + 1, {})
         later = {
             "defaults": LATEST_DEFAULTS + 1,
             "optimizer": Optimizer(schedule="cosine", weight_decay=0.1),
@@ -123,7 +125,7 @@ def test_stored_recipes_repeat_their_runs_after_the_defaults_change(stored, chan
     today = luthier.train("rows.csv", model="base")
     change_defaults()
     later = luthier.train("rows.csv", model="base")
-    assert (later.recipe.lora.rank, later.result["after"]["examples"]) == (4, 2)
+    assert (later.recipe.lora.rank, later.recipe.training.batch_size) == (4, 3)
     assert losses(later) != losses(today)
     assert_repeats(stored("lora"))
     assert_repeats(today)

@@ -9,17 +9,17 @@ from helpers import chat, plain_model
 from transformers import AutoTokenizer
 
 from luthier import InputError
+from luthier.generation.rollouts import Answer
+from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.schema import Rewards
-from luthier.rewards.checks import Answer
-from luthier.rewards.marking import Marker
-from luthier.sequences.group import Asked
+from luthier.sequences.rows import Asked
 
 OPENING = "<|im_start|>user\nsky<|im_end|>\n<|im_start|>assistant\n"
 
 
 def reward(name, text, expected=None, tokens=1):
-    marker = Marker(Rewards(use=[name]), 10)
-    return marker.mark(Asked("row 1", "sky", expected, {}), [Answer(text, [5] * tokens, True)], {})[0].reward
+    function = RewardFunction(Rewards(use=[name]), 10)
+    return function.score(Asked("row 1", "sky", expected, {}), [Answer(text, [5] * tokens, True)])[0].reward
 
 
 @pytest.mark.parametrize(
@@ -47,13 +47,13 @@ def test_built_in_rewards(arguments, wanted):
 
 
 def test_a_local_judge_gives_its_mean_grade(tiny):
-    marker, tokenizer = Marker(Rewards(use=f"judge:{tiny()}"), 10), AutoTokenizer.from_pretrained(tiny())
+    function, tokenizer = RewardFunction(Rewards(use=f"judge:{tiny()}"), 10), AutoTokenizer.from_pretrained(tiny())
     row = Asked("row 1", "sky", None, {})
-    (grader,), (marked,) = marker.graders.values(), marker.mark(row, [Answer("blue", [5], True)], {})
+    (grader,), (rewarded,) = function.graders.values(), function.score(row, [Answer("blue", [5], True)])
     turns = [{"role": "user", "content": grader._question(row, "blue")}]
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     chances = plain_model(tiny())(prompt).logits[0, -1, tokenizer.convert_tokens_to_ids(list("12345"))].softmax(-1)
-    assert marked.reward == pytest.approx((chances @ torch.tensor([0, 0.25, 0.5, 0.75, 1])).item(), abs=1e-4)
+    assert rewarded.reward == pytest.approx((chances @ torch.tensor([0, 0.25, 0.5, 0.75, 1])).item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

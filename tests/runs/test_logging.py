@@ -12,7 +12,7 @@ from helpers import ROOT, losses
 
 import luthier
 from luthier.recipe.files import read_config
-from luthier.recipe.foreign.original import original_of
+from luthier.recipe.foreign.recognition import original_of
 from luthier.recipe.loading import load_recipe
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from steps import example
 
 from luthier.kernels import tree
-from luthier.sequences.group import singly
+from luthier.sequences.packer import split_among
 from luthier.sequences.packs import padded_packs, tree_packs, tree_size
-from luthier.sequences.shares import split_among
+from luthier.sequences.rows import singly
 
 # Three token values make shared prefixes and duplicates common.
 ROWS = st.lists(

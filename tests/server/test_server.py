@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from luthier.generation.running import RunningBatch
 from luthier.server import worker as worker_module
-from luthier.server.serving import answering_requests, load_models
+from luthier.server.app import answering_requests, load_models
 
 SKY = chat("the sky")["messages"]
 PAINT = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "additionalProperties": False}

@@ -13,9 +13,9 @@ from stand_in_teacher import stand_in_teacher
 
 import luthier
 from luthier import InputError
+from luthier.data.passages import LONGEST, find_documents, read_passages
 from luthier.data.rows import Tally
-from luthier.synthesis.passages import LONGEST, find_documents, read_passages
-from luthier.synthesis.vetting import objection, wording_of
+from luthier.generation.synthesis import objection, wording_of
 
 FACT = "The café opens at 7 on weekdays, and serves rye bread from a stone oven."
 REPLY = """Here they are.

@@ -16,13 +16,13 @@ from transformers import PreTrainedTokenizerBase
 
 import luthier
 from luthier import InputError, Recipe, RunError, storage
-from luthier.api import build_recipe
+from luthier.api.common import build_recipe
 from luthier.cli.parameters import print_json
 from luthier.display import amount
 from luthier.recipe.stages import split_stages
 from luthier.runs.checkpoints import read_state
-from luthier.training.updates import FIRST_LOSS_SCALE
-from luthier.weights import offline
+from luthier.training.optimizers import FIRST_LOSS_SCALE
+from luthier.weights import origin
 
 STEP_3 = {"event": "step", "step": 3}
 
@@ -44,7 +44,7 @@ def test_a_closed_pipe_does_not_end_a_run(tiny, data):
 def test_a_cached_model_needs_no_network(train, tiny, hub, monkeypatch, network):
     hub.repositories["team/tiny"] = {path.name: path.read_bytes() for path in Path(tiny()).iterdir()}
     online = train(model="team/tiny")
-    monkeypatch.setattr(offline, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(origin, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: pytest.fail("a request was retried"))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{free_port() if network == 'refuses' else silent.getsockname()[1]}"
@@ -249,9 +249,9 @@ def fill_the_disk(*_, **__):
 @pytest.mark.parametrize(
     ("full_at", "said", "steps_again"),
     [
-        (["luthier.training.stages.with_analysis"], "The checkpoint of step 4 is kept", 0),
-        (["luthier.training.session.assess_run"], "The trained model is saved", 0),
-        (["luthier.training.stages.with_analysis", "luthier.training.learner.write_tensors"], "will begin again", 4),
+        (["luthier.training.stages.record_end"], "The checkpoint of step 4 is kept", 0),
+        (["luthier.training.stages.assess_run"], "The trained model is saved", 0),
+        (["luthier.training.stages.record_end", "luthier.training.learner.write_tensors"], "will begin again", 4),
     ],
 )
 def test_a_full_disk_in_the_verdict_says_truly_what_is_kept(train, monkeypatch, full_at, said, steps_again):

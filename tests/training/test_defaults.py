@@ -12,10 +12,10 @@ from steps import previewed
 
 import luthier
 from luthier import InputError
-from luthier.data.corpus.feed import Cursor
+from luthier.data.corpus.feeds import Cursor
 from luthier.recipe.loading import load_recipe
-from luthier.sequences.group import examples_of
-from luthier.training.noise import with_noise
+from luthier.sequences.rows import examples_of
+from luthier.training.augmenting import with_noise
 from luthier.training.plan import plan_data
 
 RECORDS = [{"prompt": f"what is {n}", "answer": json.dumps({"number": n})} for n in range(200)]
@@ -65,7 +65,7 @@ def whole_and_thinned(tiny, rows, tmp_path, **options):
     steps = list(islice(plan.corpus.feed.steps(4, Cursor()), plan.steps))
     sides = (steps, with_noise(plan, iter(steps), 0))
     whole, thinned = ([each for groups, _ in side for each in examples_of(groups)] for side in sides)
-    return plan.blueprint.vocabulary, list(zip(whole, thinned, strict=True))
+    return plan.model_spec.vocabulary, list(zip(whole, thinned, strict=True))
 
 
 def test_noise_spares_the_first_epoch_the_template_the_system_prompt_and_the_answer(tiny, tmp_path):

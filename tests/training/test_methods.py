@@ -15,7 +15,7 @@ from transformers import BitsAndBytesConfig, get_scheduler
 import luthier
 from luthier import InputError
 from luthier.recipe.schema import BaseModelSpec
-from luthier.weights.blueprint import read_blueprint
+from luthier.weights.model_spec import read_model_spec
 
 HELD_OUT = {"eval_data": pairs(46)[40:], "eval_rows": None}
 
@@ -228,5 +228,5 @@ def test_rope_scaling_that_would_be_ignored_is_refused(inspect, data, rope):
 
 def test_a_models_own_rope_scaling_can_be_given_another_factor(tmp_path):
     folder = make_model(tmp_path / "m", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4})
-    (rope,) = read_blueprint(BaseModelSpec(name=folder, config={"rope_scaling": {"factor": 4.0}})).ropes
+    (rope,) = read_model_spec(BaseModelSpec(name=folder, config={"rope_scaling": {"factor": 4.0}})).ropes
     assert (rope["rope_type"], rope["factor"]) == ("linear", 4.0)

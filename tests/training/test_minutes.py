@@ -5,8 +5,8 @@ from helpers import assert_same_weights, notices, pairs
 
 import luthier
 from luthier import InputError
-from luthier.training import budget, stages
-from luthier.training.examining import Effort
+from luthier.training import stages, timing
+from luthier.training.before_and_after import Overhead
 
 HOURS = {"minutes": 1000, "steps": None, "eval_rows": 4, "lr": 1e-3}
 
@@ -16,9 +16,9 @@ def pace(monkeypatch):
     """Steps are really timed, and then said to take this many minutes."""
 
     def set_pace(minutes):
-        timed = budget.seconds_per_step
+        timed = timing.seconds_per_step
         monkeypatch.setattr(
-            budget, "seconds_per_step", lambda stage, learner, _: timed(stage, learner, 0) * 0 + 60 * minutes
+            timing, "seconds_per_step", lambda stage, learner, _: timed(stage, learner, 0) * 0 + 60 * minutes
         )
 
     return set_pace
@@ -70,8 +70,8 @@ def test_too_little_time_is_said(train, pace):
 
 def test_evaluations_leave_time_to_train_and_a_long_warm_up_is_named(train, pace, monkeypatch):
     pace(40)
-    monkeypatch.setattr(stages, "record_beginning", lambda *_: Effort(evaluation=100 * 60))
-    monkeypatch.setattr(stages, "with_analysis", lambda stage, outcome, *_: outcome | {"after": None})
+    monkeypatch.setattr(stages, "record_beginning", lambda *_: Overhead(evaluation=100 * 60))
+    monkeypatch.setattr(stages, "record_end", lambda *_: None)
     run = train(**HOURS, eval_every=0.05, set={"optimizer.warmup": 20})
     assert 900 <= 40 * run.result["steps"] + 100 * len(run.events("eval")) <= 1000
     assert run.result["steps"] > 10
@@ -97,7 +97,7 @@ def test_stages_share_the_time(tiny, pace):
 def test_a_larger_model_is_offered_only_in_place_of_the_default(train, tiny, pace, monkeypatch):
     pace(0.01)
     assert "larger model" not in notices(train(**HOURS | {"epochs": 1}))
-    monkeypatch.setattr(budget, "DEFAULT_MODEL", tiny())
+    monkeypatch.setattr(timing, "DEFAULT_MODEL", tiny())
     assert "--model HuggingFaceTB/SmolLM2-1.7B-Instruct" in notices(train(**HOURS | {"epochs": 1}))
     pace(30)
     assert "--model HuggingFaceTB/SmolLM2-360M-Instruct" in notices(train(**HOURS | {"epochs": 1}))

@@ -136,7 +136,7 @@ def test_two_torchrun_agents_match_one_process(train, tiny, data, monkeypatch):
 def test_a_second_ctrl_c_exits_at_once():
     program = (
         "from signal import SIGINT, raise_signal\n"
-        "from luthier.runs.stopping import catching_signals\n"
+        "from luthier.runs.processes import catching_signals\n"
         "with catching_signals():\n"
         "    raise_signal(SIGINT); print('saving', flush=True); raise_signal(SIGINT); print('saved')"
     )

@@ -23,7 +23,7 @@ from luthier.model.root import Model
 from luthier.runs.history import History
 from luthier.runs.lock import locked
 from luthier.training import learner
-from luthier.training.updates import Updater
+from luthier.training.optimizers import Updater
 
 
 def step(number, stage=1):

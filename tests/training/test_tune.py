@@ -9,14 +9,14 @@ from helpers import assert_same_weights, pairs, write_jsonl
 
 import luthier
 from luthier import InputError
-from luthier.training import budget, search, trials
+from luthier.training import search, timing
 from luthier.training.search import winner_of
 
 
 @pytest.fixture
 def tune(tiny, monkeypatch):
     monkeypatch.setattr(search, "MOST_TRIALS", 5)
-    monkeypatch.setattr(budget, "MOST_TIMING_SECONDS", 0)
+    monkeypatch.setattr(timing, "MOST_TIMING_SECONDS", 0)
     rows = write_jsonl("rows.jsonl", pairs(48))
     usual = {"model": tiny(), "minutes": 1000, "epochs": 2, "eval_rows": 6}
     return lambda source=rows, **options: luthier.tune(source, **usual | options)
@@ -40,7 +40,7 @@ def test_the_output_is_what_its_stored_recipe_trains_and_no_worse_than_the_defau
 
 
 def test_the_rows_that_choose_are_neither_trained_on_nor_held_out(tune, monkeypatch):
-    seen, plain_run = {"trained": set()}, trials.Trials.run
+    seen, plain_run = {"trained": set()}, search.Trials.run
 
     def texts(groups):
         return {group.examples[0].tokens.tobytes() for group in groups}
@@ -54,7 +54,7 @@ def test_the_rows_that_choose_are_neither_trained_on_nor_held_out(tune, monkeypa
             )
             return plain_run(self, *arguments)
 
-    monkeypatch.setattr(trials.Trials, "run", watched)
+    monkeypatch.setattr(search.Trials, "run", watched)
     tune(set={"training.prompt_noise": 0})
     assert all(seen.values())
     assert sum(map(len, seen.values())) == len(set.union(*seen.values())) == 48

@@ -15,23 +15,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import luthier
 from luthier import InputError
-from luthier.api import libraries
+from luthier.api.common import libraries
 from luthier.model.building import training_skeleton
-from luthier.model.flops import useful_flops
+from luthier.model.planning import useful_flops
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.runs.lock import locked
 from luthier.runs.plot import line_plot
 from luthier.web import form
-from luthier.web.commands import call_apart
-from luthier.web.confinement import require_confined
+from luthier.web.jobs import call_apart
 from luthier.web.live import follow
 from luthier.web.models import objectives_for
 from luthier.web.new_run import NewRunTab
 from luthier.web.problems import RECIPE, locate
 from luthier.web.runs_tab import RunsTab
-from luthier.web.workspace import Workspace
-from luthier.weights.blueprint import read_blueprint
+from luthier.web.workspace import Workspace, require_confined
+from luthier.weights.model_spec import read_model_spec
 
 
 @pytest.fixture
@@ -313,10 +312,10 @@ def test_runs_do_not_inherit_a_password_from_the_env_file(cli, monkeypatch):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_time_estimate_counts_what_torch_counts(tiny, method):
     recipe = load_recipe(None, {"model": tiny(num_hidden_layers=8), "method": method})
-    blueprint = read_blueprint(recipe.model.replace(attention="eager"))
-    skeleton = training_skeleton(resolved(recipe, blueprint), blueprint).to_empty(device="cpu")
+    model_spec = read_model_spec(recipe.model.replace(attention="eager"))
+    skeleton = training_skeleton(resolved(recipe, model_spec), model_spec).to_empty(device="cpu")
     with FlopCounterMode(display=False) as counter:
         skeleton(input_ids=torch.arange(4)[None]).logits.sum().backward()
-    assert useful_flops(skeleton, blueprint, [[example(range(5))]]) == pytest.approx(
+    assert useful_flops(skeleton, model_spec, [[example(range(5))]]) == pytest.approx(
         counter.get_total_flops(), rel=0.05
     )

@@ -11,22 +11,22 @@ from tiny import ARCHITECTURES, make_model
 
 from luthier.kernels import products
 from luthier.model.building import build_frozen
-from luthier.model.precision import resolve_runtime
+from luthier.model.packed_step import packer_for
+from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
-from luthier.model.work import packer_for
 from luthier.recipe.schema import BaseModelSpec, Runtime
-from luthier.sequences.group import singly
-from luthier.weights.blueprint import read_blueprint
+from luthier.sequences.rows import singly
+from luthier.weights.model_spec import read_model_spec
 
 ROW = example(list(range(40, 70)))
 
 
 def frozen(name, *, generates=False, **settings):
-    blueprint = read_blueprint(BaseModelSpec(name=str(name)))
+    model_spec = read_model_spec(BaseModelSpec(name=str(name)))
     runtime = resolve_runtime(
-        Runtime(precision="fp32", **{"matmul": "default"} | settings), blueprint, torch.device("cpu"), []
+        Runtime(precision="fp32", **{"matmul": "default"} | settings), model_spec, torch.device("cpu"), []
     )
-    model = build_frozen(blueprint, runtime, torch.device("cpu"), None, generates=generates)
+    model = build_frozen(model_spec, runtime, torch.device("cpu"), None, generates=generates)
     return model, choose_fast_paths(model, 64, remember=False)
 
 

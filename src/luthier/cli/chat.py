@@ -16,8 +16,7 @@ from luthier.recipe.options import PRECISION
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from luthier.generation.conversation import ChatSettings
-    from luthier.generation.target import Target
+    from luthier.generation.target import ChatSettings, Target
 
 HELP = "/reset starts again, /compare shows or hides the base model, /exit or Ctrl-D ends."
 Show = Callable[[str, str], None]
@@ -70,7 +69,7 @@ class _Session:
 
     def answer(self, message: str) -> None:
         from luthier.data.samples import Turn
-        from luthier.generation.conversation import reply
+        from luthier.generation.target import reply
 
         finished = True
         with _two_columns(self.console) if self.compare else _one_column() as show:
@@ -113,13 +112,12 @@ def chat(
     **options: Any,
 ) -> None:
     """Talk to a model, prompted and stopped as in training."""
-    from luthier.api import libraries, target_recipe
+    from luthier.api.common import libraries, target_recipe
     from luthier.cli.printing import open_console
 
     recipe = target_recipe(target, None, overrides or (), options)
     with libraries():
-        from luthier.generation.conversation import ChatSettings
-        from luthier.generation.target import Target
+        from luthier.generation.target import ChatSettings, Target
 
         settings = ChatSettings(system, max_new_tokens, temperature)
         session = _Session(

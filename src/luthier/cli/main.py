@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 import luthier
-from luthier.cli import chat, machine, results, runs, serving, synthesis, training, ui
+from luthier.cli import chat, machine, results, runs, training
 from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
@@ -33,17 +33,17 @@ def _exiting_on_signal(command: Callable[..., None]) -> Callable[..., None]:
 
 
 BY_PURPOSE: dict[str, dict[str, Callable[..., None]]] = {
-    "Get started": {"train": training.train, "ui": ui.ui},
+    "Get started": {"train": training.train, "ui": machine.ui},
     "Prepare data and settings": {
         "inspect": training.inspect,
-        "synthesize": synthesis.synthesize,
+        "synthesize": training.synthesize,
         "generate": results.generate,
         "convert": training.convert,
         "tune": training.tune,
     },
     "Follow runs": {"runs": runs.runs, "watch": runs.watch, "stop": runs.stop, "resume": runs.resume},
     "Judge a model": {"eval": results.evaluate, "compare": results.compare, "chat": chat.chat},
-    "Put it to work": {"predict": serving.predict, "serve": serving.serve, "export": results.export},
+    "Put it to work": {"predict": results.predict, "serve": results.serve, "export": results.export},
     "Look after the machine": {"doctor": machine.doctor, "clean": machine.clean},
 }
 COMMANDS = {name: command for commands in BY_PURPOSE.values() for name, command in commands.items()}

@@ -19,7 +19,7 @@ from luthier.cli.printing import print_export, print_labelled, print_notes, prin
 from luthier.display import visible
 from luthier.runs import tuning_wording, wording
 from luthier.runs.events import Event, StepEvent
-from luthier.runs.pace import Pace
+from luthier.runs.history import Pace
 
 SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_SAMPLES = 10, 60
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from luthier.recipe.options import Option
-from luthier.runs.event_log import finite
+from luthier.runs.events import finite
 
 DataArgument = Annotated[
     list[str] | None,

@@ -97,6 +97,7 @@ class Tally:
     has_unused_columns: bool = False
     has_cut_prompts: bool = False
     has_tool_calls: bool = False
+    has_tags: bool = False
     empty_lines: int = 0
     """Above or between rows. They matter only where an output should line up with its input."""
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
@@ -128,6 +129,7 @@ class Tally:
         self.truncated += other.truncated
         self.has_cut_prompts |= other.has_cut_prompts
         self.has_tool_calls |= other.has_tool_calls
+        self.has_tags |= other.has_tags
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from luthier.sequences.group import Asked
+from luthier.sequences.rows import Asked
 
 
 class Span(NamedTuple):
@@ -86,7 +86,7 @@ class Feedback:
 
 
 @dataclass
-class Prompt:
+class OpenPrompt:
     """A conversation or a filled template that ends where the model is to answer."""
 
     content: Conversation | str
@@ -119,4 +119,4 @@ def answered_row(prompt: Conversation, answer: str) -> dict[str, Any]:
     return {"messages": [*earlier, {"role": "assistant", "content": answer}], **tools}
 
 
-Sample = Conversation | MarkedText | Document | TokenRow | Feedback | Prompt
+Sample = Conversation | MarkedText | Document | TokenRow | Feedback | OpenPrompt

@@ -5,285 +5,311 @@ import math
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from luthier.data.corpus.preparing import read_held_out, with_sources
-from luthier.data.rows import Tally
+from transformers import AutoTokenizer
+
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.feeds import Selection
+from luthier.data.corpus.preparing import answers_in, read_eval_rows
+from luthier.data.corpus.split import keys_of
+from luthier.data.corpus.store import Stores, with_sources
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counting, short_path
-from luthier.errors import InputError, explain_os_error
-from luthier.evaluation import mistakes
-from luthier.evaluation.assessing import Assessor
-from luthier.evaluation.exam import Exam, Extent, set_exam
-from luthier.evaluation.held_out import held_out_of
-from luthier.evaluation.metrics import Metric, metric_named
-from luthier.evaluation.preference_eval import evaluate_feedback
-from luthier.evaluation.reward_eval import evaluate_rewards, marker_for
-from luthier.evaluation.run_answers import caveats_of, precedents_for
-from luthier.evaluation.samples import last_message, split_at_answer
-from luthier.evaluation.sitting import Examiner, Sitting
-from luthier.evaluation.verdict import Reason
+from luthier.errors import InputError, explain_os_error, first_line, require
+from luthier.evaluation import llama_cpp, records
+from luthier.evaluation.answering import Answerer
+from luthier.evaluation.eval_set import AnswerBudget, Decoder, build_eval_set, split_at_answer, task_of, worst_examples
+from luthier.evaluation.metrics import metric_named, require_something_to_score
+from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind
+from luthier.generation.prompting import Prompting
 from luthier.generation.target import Target
-from luthier.model.lengths import with_lengths
+from luthier.model.planning import with_lengths
 from luthier.model.root import Model
-from luthier.model.work import packer_for
-from luthier.objectives.grpo import Grpo
-from luthier.objectives.objective import Objective, objective_of
-from luthier.objectives.scoring import Scores, score_tokens, wilson_interval
-from luthier.recipe.resolved import Feedback
-from luthier.recipe.schema import METRIC_NAMES, Data
+from luthier.objectives.base.objective import objective_of
+from luthier.objectives.base.scoring import Scores
+from luthier.objectives.rewards.total import RewardFunction, with_fitting_reward
+from luthier.recipe.resolved import RowType, resolve_data
+from luthier.recipe.schema import BaseModelSpec, Data, Recipe, Rewards, reaches_out
 from luthier.recipe.stages import split_stages
-from luthier.runs.event_log import finite
+from luthier.runs.checkpoints import list_checkpoints
+from luthier.runs.events import finite
 from luthier.runs.report import write_report
 from luthier.runs.results import EvaluationReport, ScoreSummary
-from luthier.sequences.example import Example
-from luthier.sequences.group import Group, examples_of, singly
+from luthier.sequences.rows import Group, examples_of, prompts_in
 from luthier.storage import cache_folder, digest, write_atomically, write_json
+from luthier.tasks import built_in_metrics, choose_task
+from luthier.tasks.scores import Metric, wilson_interval
+from luthier.tasks.tags import Tags
+from luthier.tasks.task import EvalSet, Outputs, Task
+from luthier.tasks.tokens import Tokens
 
 FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
-COLUMNS = ("prompt", "answer", "format")
+COLUMNS = ("prompt", "answer", "format", "task")
 START_SAMPLE = 200
 
 
-@dataclass(frozen=True)
-class Generation:
+class EvalOptions(NamedTuple):
+    generate: bool = False
     max_new_tokens: int | None = None
-    pattern: re.Pattern[str] | None = None
+    extract: re.Pattern[str] | None = None
     save: Path | None = None
-
-
-class Wishes(NamedTuple):
-    generation: Generation | None = None
     metric: str | None = None
-    with_base: bool = True
     rewards: Sequence[str] = ()
-
-    def chosen_metric(self) -> Metric | None:
-        return metric_named(self.metric) if self.metric else None
+    with_base: bool = True
+    fail_under: float | None = None
 
     @property
-    def extent(self) -> Extent:
-        """Labels are always answered in full, and other rows if that is asked for."""
-        if self.generation is None:
-            return Extent(label_rows=math.inf)
-        return Extent(math.inf, math.inf, self.generation.max_new_tokens)
+    def budget(self) -> AnswerBudget:
+        return AnswerBudget(math.inf, limit=self.max_new_tokens) if self.generate else AnswerBudget()
+
+
+class Rows(NamedTuple):
+    groups: Sequence[Group]
+    task: Task
+    warnings: list[str]
+
+
+def last_stage(target: Target) -> Recipe:
+    return split_stages(target.run.recipe)[-1] if target.run else Recipe(data=Data(system=target.prompting.system))
 
 
 def _as_in_training(target: Target, given: Data) -> list[Data]:
     """The settings to try: with the run's column names, then without. What the user gave wins."""
-    trained = split_stages(target.run.recipe)[-1].data if target.run else Data(system=target.prompting.system)
-    inherited = {key: getattr(trained, key) for key in FROM_THE_RUN if key not in given.model_fields_set}
+    trained, typed = last_stage(target).data, given.model_fields_set
+    inherited = {key: getattr(trained, key) for key in FROM_THE_RUN if key not in typed}
     if "system" in inherited and target.prompting.system is not None:  # It may have come from the trained rows.
         inherited["system"] = target.prompting.system
-    if "max_length" in given.model_fields_set:
+    if "max_length" in typed:
         inherited.pop("text_length", None)
+    if "task" in typed:
+        inherited.pop("detection", None)
     if target.prompting.template and not given.template:
         content = target.prompting.template.as_json()
         inherited["template"] = str(cache_folder("templates") / f"{digest(content)}.json")
         write_json(Path(inherited["template"]), content)
-    columns = {} if set(COLUMNS) & given.model_fields_set else {key: getattr(trained, key) for key in COLUMNS}
+    columns = {} if set(COLUMNS[:3]) & typed else {key: getattr(trained, key) for key in COLUMNS if key not in typed}
     return [given.replace(**inherited, **columns), given.replace(**inherited)]
 
 
-def objective_of_target(target: Target) -> type[Objective]:
-    return objective_of(split_stages(target.run.recipe)[-1]) if target.run else Objective
-
-
-def groups_for(
-    target: Target, given: Data, progress: Progress, *, wants_feedback: bool = False, is_asked: bool = False
-) -> tuple[Sequence[Group], list[str]]:
+def _read(target: Target, given: Data, row_type: RowType, progress: Progress, notices: list[str]) -> Stores:
     """A run that learnt from feedback is scored on feedback, if the data has any."""
-    if not given.sources:
-        held_out = held_out_of(target.run, target.blueprint, progress) if target.run else ()
-        if not held_out:
-            raise InputError(short_path(target.name), "has no held-out rows of its own.", "Name a data file after it.")
-        idle = sorted(given.model_fields_set - {"sources"})
-        return held_out, [
-            f"data.{key} has no effect on the run's held-out rows, which are kept as tokens." for key in idle
-        ]
 
-    def read(settings: Data, feedback: Feedback | None = None) -> tuple[list[Group], Tally]:
-        resolved = with_sources(with_lengths(settings, target.blueprint, notices), settings.sources, settings.split)
-        groups = read_held_out(
-            resolved.replace(feedback=feedback, is_asked=is_asked), target.blueprint.vocabulary, progress
+    def read(settings: Data, row_type: RowType) -> Stores:
+        resolved = with_sources(with_lengths(settings, target.model_spec, notices), settings.sources, settings.split)
+        tags = task.tags if isinstance(task := target.prompting.task, Tags) else ()
+        return read_eval_rows(
+            resolved.replace(row_type=row_type, known_tags=tags), target.model_spec.vocabulary, progress
         )
-        return list(groups), groups.stores.tally
 
-    notices: list[str] = []
     with_columns, without = _as_in_training(target, given)
-    if not is_asked and (wants_feedback or objective_of_target(target).feedback):
+    if row_type in ("pairs", "thumbs"):
         for settings in (with_columns, without):
             with suppress(UnknownColumns):
-                groups, tally = read(settings, "thumbs")
-                return groups, list(dict.fromkeys(notices + tally.messages()))
+                return read(settings, "thumbs")
+        row_type = "demonstrations"
     try:
-        groups, tally = read(with_columns)
+        return read(with_columns, row_type)
     except InputError:
         if with_columns == without:
             raise
-        groups, tally = read(without)
-        columns = " | ".join(description for _, description in tally.shapes)
+        stores = read(without, row_type)
+        columns = " | ".join(description for _, description in stores.tally.shapes)
         notices.insert(0, f"The data does not fit the run's columns, so it is read as: {columns}.")
-    return groups, list(dict.fromkeys(notices + tally.messages()))
+        return stores
 
 
-class Judged(NamedTuple):
-    summary: ScoreSummary
-    scores: Scores
-    sitting: Sitting
-    answers: list[str] | None = None
-    right: Sequence[bool] = ()
+def rows_for(target: Target, given: Data, row_type: RowType, progress: Progress) -> Rows:
+    prompting = target.prompting
+    if not given.sources:
+        held_out = records.held_out_of(target.run, target.model_spec, progress) if target.run else ()
+        if not held_out:
+            raise InputError(short_path(target.name), "has no held-out rows of its own.", "Name a data file after it.")
+        idle = sorted(given.model_fields_set - {"sources", "task"})
+        notices = [f"data.{key} has no effect on the run's held-out rows, which are kept as tokens." for key in idle]
+        kept, decoder = records.kept_eval_set(target.run), Decoder(prompting, target.model_spec.vocabulary)
+        task = kept.task if kept and not given.task else task_of(held_out, decoder, given.task)
+        return Rows(held_out, task, notices)
+    stores = _read(target, given, row_type, progress, notices := [])
+    answers = answers_in(stores, stores.tally)
+    task = choose_task(answers, stores.settings.task, prompting.task)
+    task = Tokens() if answers.form == "answers" and not prompting.answers_prompts else task
+    return Rows(Selection.whole(stores), task, list(dict.fromkeys(notices + stores.tally.messages())))
 
 
-@dataclass
-class Examination:
-    """The examples that a target and its base are scored on."""
-
-    target: Target
-    examples: Sequence[Example]
-    exam: Exam
-    generation: Generation | None
-    progress: Progress
-    may_sample: bool
-    """Whether a base that is far behind need not answer every row, which would take most of the time."""
-
-    def expected(self, example: Example) -> str:
-        return mistakes.expected_answer(example, self.target.prompting, self.target.blueprint.vocabulary)
-
-    def _whole_answers(self, model: Model, sitting: Sitting, name: str) -> list[str]:
-        """An answer to each example's last prompt. Those that the exam has seen end are not written again."""
-        examples, most = self.examples, self.generation and self.generation.max_new_tokens
-        length = most or min(1024, max(len(split_at_answer(each)[1]) for each in examples) * 3 // 2 + 8)
-        answers = {
-            question.number: answer
-            for question, answer, ended in zip(self.exam.questions, sitting.answers, sitting.ended, strict=True)
-            if (ended or most) and question.prompt == split_at_answer(examples[question.number])[0]
-        }
-        left = [at for at in range(len(examples)) if at not in answers]
-        count_up = counting(self.progress, f"Answering with the {name}", len(left))
-        more = mistakes.answer_examples(model, self.target.prompting, [examples[at] for at in left], length, count_up)
-        return [answer for _, answer in sorted((answers | dict(zip(left, more, strict=True))).items())]
-
-    def _sitting(self, model: Model, scores: Scores, tuned: Sitting | None) -> Sitting:
-        examiner = Examiner(model, self.target.prompting, self.progress)
-        if tuned and self.may_sample and len(self.exam.questions) > 2 * START_SAMPLE:
-            some = examiner.sit_some(self.exam, scores, START_SAMPLE)
-            if Assessor(self.exam).is_far_behind(some, tuned):
-                return some
-        return examiner.sit(self.exam, scores, is_start=tuned is not None)
-
-    def judge(self, model: Model, tuned: Sitting | None = None) -> Judged:
-        """The target's model; or, given that one's sitting, its base."""
-        examples, generation, name = self.examples, self.generation, "base model" if tuned else "model"
-        count_up = counting(self.progress, f"Scoring the {name}", len(examples))
-        scores = score_tokens(model, packer_for(model), singly(examples), progress=count_up)
-        summary = scores.summary()
-        sitting = self._sitting(model, scores, tuned)
-        if generation is None:
-            return Judged(summary, scores, sitting)
-        answers = self._whole_answers(model, sitting, name)
-        pairs = zip(answers, map(self.expected, examples), strict=True)
-        right = [mistakes.is_right(answer, expected, generation.pattern) for answer, expected in pairs]
-        summary["answer_match"] = sum(right) / len(right)
-        summary["answer_match_interval"] = wilson_interval(sum(right), len(right))
-        return Judged(summary, scores, sitting, answers, right)
-
-    def labels(self) -> list[str]:
-        """Those of the examples, with those that the run was trained on if they are of the same set."""
-        target = self.target
-        stages = target.run.record.get("stages") if target.run else None
-        known = stages[-1].get("known_labels", []) if stages else []
-        labels = mistakes.label_set(self.examples, target.prompting, target.blueprint.vocabulary)
-        return sorted({*labels, *known}) if set(map(self.expected, self.examples[:50])) & set(known) else labels
-
-    def save_answers(self, path: Path, tuned: Judged, base: Judged | None) -> None:
-        target, lines = self.target, []
-        for index, answer in enumerate(tuned.answers or ()):
-            example = self.examples[index]
-            prompt = last_message(split_at_answer(example)[0], target.prompting, target.blueprint.vocabulary)
-            record = {
-                "prompt": prompt,
-                "expected": self.expected(example),
-                "answer": answer,
-                "right": tuned.right[index],
-            }
-            if base and base.answers:
-                record["base_answer"] = base.answers[index]
-            lines.append(json.dumps(record, ensure_ascii=False) + "\n")
-        write_atomically(path, "".join(lines))
+def eval_set_for(target: Target, rows: Rows, budget: AnswerBudget) -> EvalSet:
+    decoder, trained = Decoder(target.prompting, target.model_spec.vocabulary), records.kept_split(target.run).trained
+    eval_set = build_eval_set(rows.task, rows.groups, decoder, trained, budget)
+    eval_set.training_rows = records.training_rows_of(target.run)
+    return eval_set
 
 
-def _metric_of(target: Target, wishes: Wishes, warnings: list[str]) -> Metric | None:
-    """The run's own metric is used again only if that runs no code and calls no server."""
-    trained = split_stages(target.run.recipe)[-1].eval.metric if target.run else None
-    if wishes.metric is None and trained not in (None, *METRIC_NAMES):
-        warnings.append(f"The run's own metric is not run unasked. To use it: --metric {shlex.quote(str(trained))}")
-    return wishes._replace(metric=wishes.metric or (trained if trained in METRIC_NAMES else None)).chosen_metric()
+def _reward_function(target: Target, rows: Rows, options: EvalOptions) -> RewardFunction | None:
+    """The run's own rewards are used again only if that runs no code and calls no server."""
+    if rows.task.form != "prompts":
+        return None
+    stage, named = last_stage(target), tuple(options.rewards)
+    if not named and any(map(reaches_out, stage.rewards.use)):
+        flags = " ".join(f"--reward {shlex.quote(name)}" for name in stage.rewards.use)
+        raise InputError(cause="The run's own rewards are not run unasked.", fix=f"To use them, add: {flags}")
+    settings = (
+        stage.rewards if named in ((), stage.rewards.use) else Rewards(use=named, criteria=stage.rewards.criteria)
+    )
+    settings = with_fitting_reward(settings, prompts_in(rows.groups))
+    return RewardFunction(settings, options.max_new_tokens or stage.sampling.max_new_tokens).load()
 
 
-def _source_and_caveats(target: Target, data: Data) -> tuple[str, list[Reason]]:
-    names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
-    return names, caveats_of(split_stages(target.run.recipe)[-1].eval) if target.run and not data.sources else []
+def _metric(target: Target, options: EvalOptions, rows: Rows) -> Metric | None:
+    """So is its own metric."""
+    trained = last_stage(target).eval.metric if rows.task.form == "answers" else None
+    if trained and trained not in built_in_metrics() and not options.metric:
+        rows.warnings.append(
+            f"The run's own metric is not run unasked. To use it: --metric {shlex.quote(str(trained))}"
+        )
+        trained = None
+    return metric_named(named) if (named := options.metric or trained) else None
 
 
-def evaluate_target(target: Target, data: Data, wishes: Wishes, progress: Progress) -> EvaluationReport:
-    generation, learnt_rewards = wishes.generation, objective_of_target(target) is Grpo
-    wants_answers = wishes.metric or (generation and (generation.pattern or generation.save))
-    is_asked = bool(wishes.rewards) or (learnt_rewards and not wants_answers)
-    groups, warnings = groups_for(target, data, progress, is_asked=is_asked)
-    names, caveats = _source_and_caveats(target, data)
-    if is_asked and not groups[0].asked:
+def _require_fitting_options(form: str, options: EvalOptions) -> None:
+    if options.rewards and form != "prompts":
         raise InputError("--reward", "needs rows, and this run keeps only its held-out tokens.", "Name a data file.")
-    if groups[0].asked and wants_answers:
+    if form == "prompts" and (options.metric or options.extract or options.save):
         cause = "Rewards are scored on prompts, and --metric, --extract and --save on rows with answers."
         raise InputError(cause=cause, fix="Use one kind, and name a data file for it.")
-    if groups[0].asked:
-        marker = marker_for(target, wishes.rewards, groups, generation.max_new_tokens if generation else None)
-        found = evaluate_rewards(target, groups, marker, caveats, progress, with_base=wishes.with_base)
-    elif groups[0].are_good:
-        if wishes.generation or wishes.metric:
-            cause = "Feedback is scored by preference accuracy, and not by generated answers or a --metric."
-            raise InputError(cause=cause, fix="Leave those options out, or give rows with one answer each.")
-        by_shift = objective_of_target(target).has_reference
-        found = evaluate_feedback(target, groups, caveats, progress, with_base=wishes.with_base, by_shift=by_shift)
-    else:
-        found = _evaluate_answers(target, examples_of(groups), wishes, caveats, progress)
-    report: EvaluationReport = finite({**found, "data": names, "warnings": warnings + found["warnings"]})
+    if form == "feedback" and (options.generate or options.metric):
+        cause = "Feedback is scored by preference accuracy, and not by generated answers or a --metric."
+        raise InputError(cause=cause, fix="Leave those options out, or give rows with one answer each.")
+
+
+def _starting_model(target: Target, form: str, longest: int) -> AbstractContextManager[Model]:
+    """The base; or for feedback and rewards the weights that the stage began with, with any earlier adapter."""
+    run, stage = target.run, 1
+    if run:
+        last, folder = max(1, len(run.recipe.stages)), target.folder.resolve()
+        places = {run.path / "stages" / str(number): number for number in range(1, last)}
+        places |= {each.path: each.stage for each in list_checkpoints(run.path)}
+        stage = next((number for place, number in places.items() if folder.is_relative_to(place.resolve())), last)
+    if run is None or form not in ("feedback", "prompts") or not (stage > 1 or run.recipe.model.start_from):
+        target.speed_up(longest, with_base=True)
+        return target.base()
+    spec = target.first_model
+    if stage > 1:
+        spec = BaseModelSpec(name=str(run.path / "stages" / str(stage - 1)), trust_remote_code=spec.trust_remote_code)
+    reference = Target(spec, target.runtime)
+    reference.speed_up(longest, with_base=False)
+    return nullcontext(reference.model)
+
+
+def _picked(text: str, pattern: re.Pattern[str]) -> str | None:
+    """The last match's first group. 1,000 and 1000.0 are one number."""
+    if not (matches := list(pattern.finditer(text))):
+        return None
+    part = (matches[-1][1 if pattern.groups else 0] or "").strip()
+    if re.fullmatch(r"-?(\d+|\d{1,3}(,\d{3})+)(\.\d*)?", part):
+        part = part.replace(",", "")
+        return part.rstrip("0").rstrip(".") if "." in part else part
+    return part
+
+
+def is_right(answer: str, expected: str, pattern: re.Pattern[str] | None) -> bool:
+    if pattern is None:
+        return answer == expected
+    picked, wanted = _picked(answer, pattern), _picked(expected, pattern) or _picked(expected, re.compile("(?s).+"))
+    return picked is not None and picked == wanted
+
+
+def _whole_answers(answerer: Answerer, rows: Rows, eval_set: EvalSet, outputs: Outputs, most: int | None) -> list[str]:
+    """For `--generate`: an answer to every example's last prompt. Those that have ended are not written again."""
+    pairs = list(map(split_at_answer, examples_of(rows.groups)))
+    limit = most or min(1024, max(len(answer) for _, answer in pairs) * 3 // 2 + 8)
+    rows_asked = zip(eval_set.questions, outputs.answers, outputs.ended, strict=True)
+    known = {tuple(question.prompt): answer for question, answer, ended in rows_asked if ended or most}
+    left = list({tuple(prompt) for prompt, _ in pairs} - known.keys())
+    known |= zip(left, answerer.finish([answerer.job(prompt, limit) for prompt in left]), strict=True)
+    return [known[tuple(prompt)] for prompt, _ in pairs]
+
+
+def _save_answers(path: Path, texts: Sequence[Sequence[str]], answers: list[list[str]], options: EvalOptions) -> None:
+    lines = []
+    for (prompt, expected), answer, *base in zip(texts, *answers, strict=True):
+        record = {"prompt": prompt, "expected": expected, "answer": answer}
+        more = {"right": is_right(answer, expected, options.extract)} | ({"base_answer": base[0]} if base else {})
+        lines.append(json.dumps(record | more, ensure_ascii=False) + "\n")
+    write_atomically(path, "".join(lines))
+
+
+def _with_gate(report: EvaluationReport, answered: BeforeAndAfter, threshold: float | None) -> EvaluationReport:
+    if threshold is None:
+        return report
+    return {**report, "passed": "task" in report and report["task"]["after"] >= threshold and not damage(*answered)}
+
+
+def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: Progress) -> EvaluationReport:
+    row_type = "prompts" if options.rewards else objective_of(last_stage(target)).spec.row_type
+    if row_type == "prompts" and not options.rewards and (options.metric or options.extract or options.save):
+        row_type = "demonstrations"
+    rows = rows_for(target, data, row_type, progress)
+    _require_fitting_options(form := rows.task.form, options)
+    reward, metric = _reward_function(target, rows, options), _metric(target, options, rows)
+    eval_set = eval_set_for(target, rows, AnswerBudget(limit=reward.most_tokens) if reward else options.budget)
+    require_something_to_score(metric or rows.task.metric, eval_set.expected)
+    decoder = Decoder(target.prompting, target.model_spec.vocabulary)
+    texts = list(map(decoder.texts, rows.groups)) if options.generate and not reward else []
+    if options.extract and (unmatched := sum(not options.extract.search(row.answer) for row in texts)):
+        rows.warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
+    whole_answers: list[list[str]] = []
+
+    def run(model: Model, name: str, after: Outputs | None = None) -> tuple[ScoreSummary, Outputs, Scores]:
+        answerer = Answerer(model, target.prompting, reward, progress)
+        scores = answerer.score(rows.groups, counting(progress, f"Scoring the {name}", len(rows.groups)))
+        outputs = None
+        if after and form == "answers" and len(eval_set.questions) > 2 * START_SAMPLE and not (texts or metric):
+            # A base model that is far behind need not answer every row, which would take most of the time.
+            keys = set(sorted({each.key for each in eval_set.questions})[:START_SAMPLE])
+            places = [at for at, each in enumerate(eval_set.questions) if each.key in keys]
+            sample = answerer.prompted(eval_set, answerer.outputs(eval_set, scores, places))
+            outputs = sample if is_far_behind(BeforeAndAfter(eval_set, sample, after)) else None
+        if outputs is None:
+            outputs = answerer.outputs(eval_set, scores)
+            outputs = answerer.prompted(eval_set, outputs) if after else outputs
+        summary = scores.summary()
+        if texts:
+            whole_answers.append(_whole_answers(answerer, rows, eval_set, outputs, options.max_new_tokens))
+            right = sum(
+                is_right(a, row.answer, options.extract) for a, row in zip(whole_answers[-1], texts, strict=True)
+            )
+            summary |= {"answer_match": right / len(texts), "answer_match_interval": wilson_interval(right, len(texts))}
+        return summary, answerer.with_general_answers(outputs), scores
+
+    progress("Loading the model")
+    longest = max(map(len, examples_of(rows.groups))) + (reward.most_tokens if reward else 0)
+    rows.warnings.extend(target.speed_up(longest, with_base=False))
+    (summary, after, scores), before = run(target.model, "model"), None
+    names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
+    report: EvaluationReport = {**summary, "data": names, "warnings": rows.warnings}
+    if form in ("answers", "plain text"):
+        answers = dict(enumerate(whole_answers[0])) if texts else eval_set.answers_by_example(after)
+        report["worst"] = worst_examples(rows.groups, scores, decoder, answers)
+    if options.with_base and target.has_base:
+        with _starting_model(target, form, longest) as model:
+            report["base"], before, _ = run(model, "base model", after)
+    if options.save:
+        _save_answers(options.save, texts, whole_answers, options)
+    progress("Comparing with baselines")
+    caveats = records.caveats_of(target.run) if target.run and not data.sources else []
+    assessment = assess(
+        answered := BeforeAndAfter(eval_set, before, after),
+        metric,
+        caveats,
+        None,
+        records.advice_on_forgetting(target.run),
+    )
+    rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
+    report = finite(_with_gate({**report, **assessment}, answered, options.fail_under))
     _add_to_report(target, data, report)
     return report
-
-
-def _evaluate_answers(
-    target: Target, examples: Sequence[Example], wishes: Wishes, caveats: list[Reason], progress: Progress
-) -> EvaluationReport:
-    warnings, generation = list[str](), wishes.generation
-    metric, with_base = _metric_of(target, wishes, warnings), wishes.with_base and target.has_base
-    exam = set_exam(examples, precedents_for(target.run), target.prompting, target.blueprint.vocabulary, wishes.extent)
-    if metric:
-        metric.require_something_to_score(exam.questions)
-    examination = Examination(target, examples, exam, generation, progress, may_sample=not (generation or metric))
-    pattern = generation.pattern if generation else None
-    if pattern and (unmatched := sum(not pattern.search(examination.expected(each)) for each in examples)):
-        warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
-    progress("Loading the model")
-    warnings += target.speed_up(max(map(len, examples)), with_base=with_base)
-    tuned, base = examination.judge(target.model), None
-    progress("Looking at the mistakes")
-    analysis = mistakes.Analysis(target.model, target.prompting, examples, tuned.scores, progress)
-    found = analysis.mistakes(examination.labels(), tuned.answers or exam.labels_answered(tuned.sitting.answers))
-    report: EvaluationReport = {**tuned.summary, **found, "data": "", "warnings": warnings}
-    if with_base:
-        with target.base() as model:
-            base = examination.judge(model, tuned.sitting)
-        report["base"] = base.summary
-    if generation and generation.save:
-        examination.save_answers(generation.save, tuned, base)
-    progress("Comparing with baselines")
-    assessment = Assessor(exam, metric).assess(base.sitting if base else None, tuned.sitting, caveats)
-    return {**report, **assessment}
 
 
 def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None:
@@ -296,3 +322,30 @@ def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None
     except (OSError, InputError) as error:
         cause = explain_os_error(error) if isinstance(error, OSError) else error
         report["warnings"].append(f"The run's report could not be updated. {cause}")
+
+
+def evaluate_gguf(file: Path, data: Data, options: EvalOptions, progress: Progress) -> EvaluationReport:
+    """llama.cpp gives answers but no loss, so only the task is scored."""
+    llama_cpp.require_installed(str(file))
+    require("gguf", "Reading a GGUF file", "gguf")
+    if not data.sources:
+        raise InputError(short_path(file), "has no held-out rows of its own.", "Name a data file after it.")
+    if options.extract or options.save:
+        raise InputError(short_path(file), "takes neither --extract nor --save.", "Use --metric, or evaluate its run.")
+    metric = metric_named(options.metric) if options.metric else None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(file.parent, gguf_file=file.name)
+    except Exception as error:  # The file format and each tokenizer class raise their own.
+        raise InputError(short_path(file), f"its tokenizer cannot be read ({first_line(error)}).") from None
+    vocabulary = Vocabulary(tokenizer, len(tokenizer))
+    stores = read_eval_rows(with_sources(resolve_data(data, None), data.sources, data.split), vocabulary, progress)
+    if (task := choose_task(answers_in(stores, stores.tally), data.task)).form != "answers":
+        raise InputError(short_path(file), "can be scored only on prompts with answers.", "Evaluate its run instead.")
+    prompting = Prompting.for_chat(vocabulary)
+    eval_set = build_eval_set(task, Selection.whole(stores), Decoder(prompting, vocabulary), keys_of(), options.budget)
+    with llama_cpp.serving(file, eval_set.questions) as server:
+        outputs = llama_cpp.answers(server, eval_set.questions, vocabulary.decode, prompting.stop_tokens, progress)
+    names = ", ".join(Path(source.path).name for source in data.sources)
+    facts = {"examples": len(eval_set.items), "data": names, "warnings": stores.tally.messages()}
+    answered = BeforeAndAfter(eval_set, None, outputs)
+    return _with_gate(cast(EvaluationReport, facts | dict(assess(answered, metric))), answered, options.fail_under)

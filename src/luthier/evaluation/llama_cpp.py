@@ -12,19 +12,25 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
 from luthier.data.samples import with_arguments_as_text
 from luthier.display import Progress, short_path
 from luthier.errors import InputError, RunError, first_line
-from luthier.evaluation.chats import Chat
-from luthier.evaluation.exam import Question
-from luthier.evaluation.sitting import Sitting
+from luthier.tasks.scores import Question
+from luthier.tasks.task import Outputs
 
 PROGRAM, SLOTS, SECONDS = "llama-server", 4, 600
-Server = Callable[..., Any]
+Route = Callable[..., Any]
 """Takes a route and the fields of its body."""
+
+
+class Chat(NamedTuple):
+    """What a client sends."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
 
 
 def is_installed() -> bool:
@@ -38,7 +44,7 @@ def require_installed(file: str) -> None:
 
 
 @contextmanager
-def serving(file: Path, questions: Sequence[Question]) -> Iterator[Server]:
+def serving(file: Path, questions: Sequence[Question]) -> Iterator[Route]:
     longest = max(len(each.prompt) + each.limit for each in questions)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, key = free.getsockname()[1], secrets.token_hex()
@@ -74,13 +80,13 @@ def serving(file: Path, questions: Sequence[Question]) -> Iterator[Server]:
 
 
 def answers(
-    ask: Server,
+    ask: Route,
     questions: Sequence[Question],
     text_of: Callable[[list[int]], str],
     stops: Sequence[int],
     progress: Progress = lambda _: None,
     chats: Sequence[Chat | None] = (),
-) -> Sitting:
+) -> Outputs:
     """Greedy answers, through the file's own tokenizer, and through its template where a question's chat is known."""
 
     def answer(question: Question, chat: Chat | None) -> list[int]:
@@ -92,13 +98,13 @@ def answers(
         settings = {"n_predict": question.limit, "temperature": 0, "return_tokens": True}
         return list(ask("completion", prompt=prompt, **settings)["tokens"])
 
-    sitting, pool = Sitting([], []), ThreadPoolExecutor(SLOTS)
+    outputs, pool = Outputs([], []), ThreadPoolExecutor(SLOTS)
     try:
         for tokens in pool.map(answer, questions, chats or [None] * len(questions)):
             end = next((at for at, token in enumerate(tokens) if token in stops), None)
-            sitting.answers.append(text_of(tokens[:end]).strip())
-            sitting.ended.append(end is not None)
-            progress(f"Answering with llama.cpp: {len(sitting.answers):,} of {len(questions):,}")
+            outputs.answers.append(text_of(tokens[:end]).strip())
+            outputs.ended.append(end is not None)
+            progress(f"Answering with llama.cpp: {len(outputs.answers):,} of {len(questions):,}")
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return sitting
+    return outputs

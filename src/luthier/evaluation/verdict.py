@@ -1,46 +1,97 @@
-"""Whether to ship the model, in plain sentences. The first says why, and the second names a baseline that wins."""
+"""From two models' outputs to the assessment of every task: its score, the baselines, and whether to ship the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
 
-from luthier.display import counted
-from luthier.evaluation.statistics import FEWEST_ROWS, Difference
-from luthier.runs.results import Outcome, TaskScore, Verdict
-from luthier.runs.verdict_wording import BASELINES, metric_title, score_text
+import numpy as np
 
-NEXT_STEPS = {
-    "majority": "Check that the answers belong to their prompts, or train for more --epochs or --minutes.",
+from luthier.display import counted, shorten
+from luthier.evaluation.answering import general_prompts
+from luthier.evaluation.metrics import require_something_to_score
+from luthier.runs.results import Assessment, Outcome, ParentScore, Retention, TaskScore, Verdict
+from luthier.runs.verdict_wording import BASELINES, score_text
+from luthier.tasks import built_in_metrics
+from luthier.tasks.scores import FEWEST_ROWS, Difference, Metric, RowScores
+from luthier.tasks.task import EvalSet, Outputs, Reason
+from luthier.tasks.text import chrf
+
+TRAIN_LESS = "Try a lower --lr or fewer --epochs."
+CHECK_THE_DATA = "Check that the answers belong to their prompts, or train for more --epochs or --minutes."
+TO_BEAT_BASELINE = {
     "linear": "Try more --epochs or --minutes, or a larger --model; or ship the linear model.",
     "prompted": "Try more rows or more --epochs, or use the starting model with such a prompt.",
     **dict.fromkeys(("longer", "shorter"), "Try more pairs, or pairs whose answers are equally long."),
 }
-TRAIN_LESS = "Try a lower --lr or fewer --epochs."
-MOST_ROWS_ASKED_FOR = 20_000
+NOTHING_TO_COMPARE = "There is no verdict, since the scored answers are all good or all bad. Give it more rows."
+MOST_ROWS_ASKED_FOR, FEWEST_FOR_DAMAGE = 20_000, 3
+MOSTLY_FORGOTTEN = 0.25
+LOSS = Metric("loss", "Loss", is_share=False)
 
 
-class Reason(NamedTuple):
-    """One finding. Only its example may quote a row or an answer, so that the rest can be published."""
+class BeforeAndAfter(NamedTuple):
+    """An eval set, with the outputs of the starting model, if it was asked, and of the tuned one."""
 
-    code: str
-    finding: str
-    advice: str = ""
-    example: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.finding}{self.example}. {self.advice}".rstrip()
+    eval_set: EvalSet
+    before: Outputs | None
+    after: Outputs
 
 
-class Findings(NamedTuple):
-    """Each difference is in the tuned model's favour."""
+def is_repetitive(text: str) -> bool:
+    """Whether most of a text's end is one piece again and again."""
+    end = text[-240:]
+    spans = ((size, max(4 * size, len(end) // 2)) for size in range(1, len(end) // 4 + 1))
+    has_period = any(end[-span:-size] == end[size - span :] for size, span in spans)
+    return len(end) >= 12 and (has_period or len(zlib.compress(end.encode(errors="replace"))) < 0.25 * len(end))
 
-    task: TaskScore
-    gain: Difference
-    loss_fall: Difference
-    over_chance: Difference | None
-    over_chance_when_new: Difference | None
-    """On the other rows, if some were trained on."""
-    leads: Mapping[str, Difference]
-    damage: Reason | None
+
+def _signs_of_damage(eval_set: EvalSet, outputs: Outputs) -> dict[str, float]:
+    task, expected = eval_set.task, set(eval_set.expected)
+    rows = list(zip(eval_set.answered_in(outputs), outputs.answers, outputs.ended, strict=True))
+    with_room = [not ended for question, _, ended in rows if question.has_room]
+    return {
+        "are empty": sum(not answer for _, answer, _ in rows) / len(rows),
+        "repeat themselves": sum(is_repetitive(a) and not is_repetitive(q.expected) for q, a, _ in rows) / len(rows),
+        "never stop": sum(with_room) / len(with_room) if len(with_room) >= FEWEST_FOR_DAMAGE else 0.0,
+        task.invalid_answers: sum(not (task.is_valid(a) or a in expected) for _, a, _ in rows) / len(rows),
+    }
+
+
+def _commonest(answers: Sequence[str]) -> tuple[str, float]:
+    answer, count = Counter(answers).most_common(1)[0]
+    return answer, count / len(answers)
+
+
+def damage(eval_set: EvalSet, before: Outputs | None, after: Outputs) -> Reason | None:
+    """A sign that training has broken the model, whatever its loss says. Only what the start did not do counts."""
+    questions = eval_set.questions
+    if len(questions) < FEWEST_FOR_DAMAGE or eval_set.task.loss_counts == "always":
+        return None
+    answer, share = _commonest(after.answers)
+    earlier = _signs_of_damage(eval_set, before) if before else {}
+    for sign, rows in _signs_of_damage(eval_set, after).items():
+        if rows >= max(0.5, earlier.get(sign, 0) + 0.3):
+            return Reason(
+                "broken", f"{rows:.0%} of its answers {sign}", example=f", such as {answer!r:.50}" * bool(answer)
+            )
+    due = _commonest([each.expected or str(each.number) for each in questions])[1]
+    is_new = before is None or before.answers.count(answer) < share * len(before.answers)
+    if share >= 0.95 and (share - due) * len(questions) >= FEWEST_FOR_DAMAGE and is_new:
+        return Reason("one_answer", f"It gives one answer to {share:.0%} of the rows", example=f": {answer!r:.50}")
+    return None
+
+
+def _retention(before: Outputs, after: Outputs) -> Retention | None:
+    if not (before.general and after.general):
+        return None
+    rows = zip(general_prompts("retention"), before.general, after.general, strict=False)
+    return {
+        "metric": "agreement",
+        "score": float(np.mean(list(map(chrf, after.general, before.general)))),
+        "samples": [{"prompt": prompt, "before": old, "after": new} for prompt, old, new in rows],
+    }
 
 
 def _to_settle(difference: Difference) -> str:
@@ -52,65 +103,186 @@ def _to_settle(difference: Difference) -> str:
     return f"About {missing:,} more would settle it; hold them out with --eval-rows, or give --eval-data."
 
 
-def _only_the_form(findings: Findings) -> Difference | None:
-    """The lead that should show that answers fit their own rows, if it does not."""
-    if findings.over_chance is None:
-        return None
-    # In free text the commonest answer is just any one, and says nothing about the form.
-    leads = [findings.over_chance, *([findings.leads["majority"]] if findings.task["kind"] != "text" else [])]
-    return min((lead for lead in leads if not lead.is_gain), key=lambda lead: lead.mean, default=None)
+class _Judgement:
+    """The tuned model against the starting one, chance and the baselines. Each difference is in its favour."""
+
+    def __init__(self, answered: BeforeAndAfter, metric: Metric) -> None:
+        self.eval_set, self.before, self.after = answered
+        self.task, self.metric = self.eval_set.task, metric
+        self.scores = self._scores(self.after)
+        self.scores_before = self._scores(self.before) if self.before else None
+        self.baselines = self.task.baselines(self.eval_set, self.after, metric) if len(self.scores) else {}
+        if self.before and self.before.prompted:
+            self.baselines["prompted"] = self._scores(replace(self.before, answers=self.before.prompted))
+        self.margins = {name: self.scores.minus(scores) for name, scores in self.baselines.items()}
+
+    def _scores(self, outputs: Outputs) -> RowScores:
+        return self.task.scores(self.eval_set, outputs, self.metric)
+
+    def summary(self) -> TaskScore:
+        return {
+            "kind": self.task.kind,
+            "metric": self.metric.name,
+            "rows": len(self.scores),
+            "before": self.scores_before.score if self.scores_before else None,
+            "after": self.scores.score,
+            "interval": self.scores.interval(),
+        }
+
+    def gain(self) -> Difference:
+        return self.scores.minus(self.scores_before) if self.scores_before else Difference(0, 0, 0, 0)
+
+    def _fall_of_loss(self) -> Difference:
+        if self.task.loss_counts == "never" or self.before is None:
+            return Difference(0, 0, 0, 0)
+        keys = [item.key for item in self.eval_set.items]
+        return LOSS.of(keys, self.before.losses).minus(LOSS.of(keys, self.after.losses))
+
+    def _luck(self) -> Difference | None:
+        """The margin that should show that the answers fit their own rows, if it does not."""
+        doubtful = [
+            margin for name, margin in self.margins.items() if name == self.task.must_beat and not margin.is_gain
+        ]
+        if self.task.form == "answers" and len(set(self.eval_set.expected)) > 1:
+            # The same answers, given to other rows, score all that their form is worth.
+            random, answers = np.random.default_rng(0), np.array(self.after.answers, object)
+            tries = 32 if self.metric.total else 8 if self.metric.name in built_in_metrics() else 1
+            shuffled = (replace(self.after, answers=random.permutation(answers).tolist()) for _ in range(tries))
+            over_chance = self.scores.minus_mean_of(list(map(self._scores, shuffled)))
+            doubtful += [] if over_chance.is_sure_gain else [over_chance]
+        return min(doubtful, key=lambda margin: margin.mean, default=None)
+
+    def outcome(self, task: TaskScore) -> tuple[Outcome, Reason]:
+        if broken := damage(self.eval_set, self.before, self.after):
+            return "broken", broken._replace(advice="Try a lower --lr, or more steps, and check the data.")
+        fall = self._fall_of_loss()
+        gain = fall if self.task.loss_counts == "always" else self.gain()
+        scores = f"from {score_text(task, task['before'])} to {score_text(task, task['after'])}"
+        change = f"{self.metric.title} went {scores} on {counted(task['rows'], 'row')}"
+        if self.task.loss_counts == "always":
+            change += f", and their loss {'fell' if fall.mean > 0 else 'rose'} by {abs(fall.mean):.3f}"
+        if gain.is_loss:
+            return "worse", Reason("score_fell", change, TRAIN_LESS)
+        if self.eval_set.is_all_trained:
+            return "unclear", Reason(
+                "trained_rows", f"{change}, but all of them were trained on", "Score it on new rows."
+            )
+        if not gain.is_gain and fall.is_loss and gain.mean <= 0:
+            return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
+        if not gain.is_gain:
+            doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
+            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", _to_settle(gain))
+        if margin := self._luck():
+            doubt = "but answers in the right form could do as well by chance"
+            advice = _to_settle(margin) if margin.mean > 0.05 else CHECK_THE_DATA
+            return "unclear", Reason("only_the_form", f"{change}, {doubt}", advice)
+        return "better", Reason("score_rose", change)
+
+    def best_baseline(self, task: TaskScore) -> Iterator[Reason]:
+        for name, margin in sorted(self.margins.items(), key=lambda pair: pair[1].mean)[:1]:
+            said = f"{BASELINES.get(name, name)} scores {score_text(task, self.baselines[name].score)}"
+            if margin.mean < 0:
+                certainty = "" if margin.is_loss else ", though these rows are too few to be sure"
+                advice = TO_BEAT_BASELINE.get(name, CHECK_THE_DATA)
+                yield Reason("baseline_wins", f"A baseline wins: {said}{certainty}", advice)
+            elif not margin.is_gain and margin.rows >= FEWEST_ROWS and name != self.task.must_beat:
+                yield Reason("baseline_ties", f"These rows do not show it to beat a baseline: {said}")
+
+    def about_the_rows(self, task: TaskScore) -> Iterator[Reason]:
+        eval_set = self.eval_set
+        if eval_set.trained_rows and not eval_set.is_all_trained:
+            yield Reason(
+                "trained_rows", f"The score leaves out {counted(eval_set.trained_rows, 'row')} that it was trained on"
+            )
+        if self.task.form != "answers":
+            return
+        are_near = eval_set.features.near_duplicates() if eval_set.features else []
+        near = {question.key for question, is_near in zip(eval_set.questions, are_near, strict=False) if is_near}
+        others = self.scores.only(np.setdiff1d(self.scores.keys, np.array(list(near), np.uint64)))
+        task["near_duplicates"] = len(near)
+        if near and not eval_set.is_all_trained and not self.task.scores_every_turn:
+            rest = f"; the others score {score_text(task, others.score)}" if len(others) else ""
+            yield Reason(
+                "near_duplicates", f"{len(near):,} of the {task['rows']:,} rows nearly repeat a trained one{rest}"
+            )
+        if (asked := len({x.key for x in eval_set.questions})) < (rows := len({x.key for x in eval_set.items})):
+            yield Reason("sampled", f"To save time, answers were generated for {asked:,} of the {rows:,} rows")
+        if self.before and self.before.places:
+            asked = len(self.before.places)
+            yield Reason("start_sampled", f"The starting model is so far behind that it was asked only {asked} rows")
 
 
-def _outcome(findings: Findings) -> tuple[Outcome, Reason]:
-    task, fall = findings.task, findings.loss_fall
-    gain = fall if task["kind"] == "tokens" else findings.gain
-    scores = f"from {score_text(task, task['before'])} to {score_text(task, task['after'])}"
-    change = f"{metric_title(task)} went {scores} on {counted(task['rows'], 'row')}"
-    if task["kind"] == "tokens":
-        change += f", and their loss {'fell' if fall.mean > 0 else 'rose'} by {abs(fall.mean):.3f}"
-    if findings.damage:
-        return "broken", findings.damage._replace(advice="Try a lower --lr, or more steps, and check the data.")
+def is_far_behind(answered: BeforeAndAfter) -> bool:
+    """Whether more rows could not bring the start, with or without help in its prompt, near the tuned model."""
+    judgement = _Judgement(
+        answered._replace(eval_set=replace(answered.eval_set, training_rows=[])), answered.eval_set.task.metric
+    )
+    return min(judgement.gain().low, judgement.margins.get("prompted", judgement.gain()).low) > 0.2
+
+
+def _on_parent_s_task(parent: BeforeAndAfter, assessment: Assessment) -> Iterator[Reason]:
+    judgement = _Judgement(parent, parent.eval_set.task.metric)
+    if not len(judgement.scores):
+        return
+    score, gain = judgement.summary(), judgement.gain()
+    assessment["parent"] = cast(ParentScore, {**score, "change": [gain.low, gain.high]})
     if gain.is_loss:
-        return "worse", Reason("score_fell", change, TRAIN_LESS)
-    if not gain.is_gain and fall.is_loss and gain.mean <= 0:
-        return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
-    if not gain.is_gain:
-        doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
-        return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", _to_settle(gain))
-    if lead := _only_the_form(findings):
-        doubt = "but answers in the right form would do about as well by chance"
-        advice = _to_settle(lead) if lead.mean > 0.05 else NEXT_STEPS["majority"]
-        return "unclear", Reason("only_the_form", f"{change}, {doubt}", advice)
-    if (new := findings.over_chance_when_new) and not new.is_gain:
-        trained = f"{task['rows'] - new.rows:,} of them were trained on"
-        others = ", and the others do not show it to beat chance" if new.rows else ""
-        return "unclear", Reason("trained_rows", f"{change}, but {trained}{others}", "Score it on new rows.")
-    return "better", Reason("score_rose", change)
+        change = f"from {score_text(score, score['before'])} to {score_text(score, score['after'])}"
+        finding = f"It has lost some of what it knew: on the earlier run's {score['rows']:,} rows it went {change}"
+        yield Reason(
+            "parent_task_fell", finding, "Train on the earlier rows together with the new ones.", explains=True
+        )
 
 
-def _winning_baseline(findings: Findings) -> Iterator[Reason]:
-    task = findings.task
-    for name, lead in sorted(findings.leads.items(), key=lambda pair: pair[1].mean)[:1]:
-        score = score_text(task, task["after"] - lead.mean)
-        if lead.mean < 0:
-            certainty = "" if lead.is_loss else ", though these rows are too few to be sure"
-            yield Reason(
-                "baseline_wins", f"A baseline wins: {BASELINES[name]} scores {score}{certainty}", NEXT_STEPS[name]
-            )
-        elif not lead.is_gain and lead.rows >= FEWEST_ROWS and name != "majority":
-            yield Reason(
-                "baseline_ties", f"These rows do not show it to beat a baseline: {BASELINES[name]} scores {score}"
-            )
+def _verdict(outcome: Outcome, reasons: list[Reason]) -> Verdict:
+    """A piece of advice is given once, and the general one gives way to that for a known cause."""
+    has_cause = outcome != "better" and any(each.explains for each in reasons)
+    texts, given = [], set[str]()
+    for reason in reasons:
+        is_needless = reason.advice in given or (has_cause and not reason.explains)
+        texts.append(str(reason._replace(advice="") if is_needless else reason))
+        given.add(reason.advice)
+    findings = [{"code": each.code, "text": f"{each.finding}."} for each in reasons]
+    return cast(Verdict, {"outcome": outcome, "reasons": texts, "findings": findings})
 
 
-def verdict(findings: Findings, caveats: Sequence[Reason]) -> Verdict:
-    outcome, first = _outcome(findings)
-    baselines = [
-        each._replace(advice="") if each.advice == first.advice else each for each in _winning_baseline(findings)
+def assess(
+    answered: BeforeAndAfter,
+    metric: Metric | None = None,
+    caveats: Sequence[Reason] = (),
+    parent: BeforeAndAfter | None = None,
+    if_forgotten: str = "",
+) -> Assessment:
+    """Without the starting model's outputs there is no verdict. `if_forgotten` is advice that the recipe allows."""
+    eval_set, before, after = answered
+    if metric and eval_set.task.form != "answers":
+        caveats = [*caveats, Reason("idle_metric", "--metric has no effect, since it needs rows with one answer each")]
+        metric = None
+    require_something_to_score(metric := metric or eval_set.task.metric, eval_set.expected)
+    judgement = _Judgement(answered, metric)
+    if not len(judgement.scores):
+        return {}
+    details = eval_set.task.details(eval_set, before, after)
+    assessment: Assessment = {"labels": details.pop("labels")} if "labels" in details else {}
+    assessment["task"] = task = cast(TaskScore, judgement.summary() | details)
+    assessment["baselines"] = [
+        {"name": name, "score": judgement.baselines[name].score, "lead": [margin.low, margin.high]}
+        for name, margin in judgement.margins.items()
     ]
-    reasons = [first, *baselines, *caveats]
-    return {
-        "outcome": outcome,
-        "reasons": list(map(str, reasons)),
-        "findings": [{"code": each.code, "text": f"{each.finding}."} for each in reasons],
-    }
+    remarks = [*caveats, *judgement.about_the_rows(task)]
+    if before is None:
+        return assessment
+    if kept := _retention(before, after):
+        assessment["retention"] = kept
+        if kept["score"] < MOSTLY_FORGOTTEN:
+            example = ": to {prompt!r} it says {said!r}".format(
+                said=shorten(kept["samples"][0]["after"], 40), **kept["samples"][0]
+            )
+            remarks.append(Reason("forgetting", "It has lost its general answers", if_forgotten, example))
+    outcome, first = judgement.outcome(task)
+    lost = list(_on_parent_s_task(parent, assessment)) if parent else []
+    if lost and outcome == "better" and parent and parent.eval_set.task.kind == task["kind"]:
+        outcome = "unclear"  # It is an update of one task, which has gained in one place and lost in another.
+    findings = [*lost, *eval_set.task.findings(eval_set, details)]
+    assessment["verdict"] = _verdict(outcome, [first, *findings, *judgement.best_baseline(task), *remarks])
+    return assessment

@@ -16,7 +16,7 @@ from luthier.runs.moves import with_moved_inputs
 from luthier.runs.results import ExportReport
 from luthier.runs.run import Run
 from luthier.storage import atomic_folder, write_json
-from luthier.weights.blueprint import Blueprint
+from luthier.weights.model_spec import ModelSpec
 
 RUN = "{run}"
 
@@ -25,7 +25,7 @@ def _is_taken(path: Path) -> bool:
     return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
 
 
-def _check(settings: Export, blueprint: Blueprint, *, is_adapter: bool) -> None:
+def _check(settings: Export, model_spec: ModelSpec, *, is_adapter: bool) -> None:
     applies_to = {"dtype": ("merged", "hub"), "quant": ("gguf",), "merge": ("hub",), "public": ("hub",)}
     for option in settings.model_dump(exclude_defaults=True).keys() & applies_to.keys():
         if settings.to not in applies_to[option]:
@@ -36,13 +36,13 @@ def _check(settings: Export, blueprint: Blueprint, *, is_adapter: bool) -> None:
         cause = "exists already, and an export overwrites nothing."
         raise InputError(short_path(settings.out), cause, "Pick a new name.")
     if is_adapter and (settings.to == "adapter" or (settings.to == "hub" and not settings.merge)):
-        require_plain_adapter(blueprint)
+        require_plain_adapter(model_spec)
     if settings.to == "gguf":
-        require_convertible(blueprint, settings.quant)
+        require_convertible(model_spec, settings.quant)
 
 
 def export_target(target: Target, settings: Export) -> ExportReport:
-    _check(settings, target.blueprint, is_adapter=target.is_adapter)
+    _check(settings, target.model_spec, is_adapter=target.is_adapter)
     out, details = Path(settings.out).expanduser().absolute(), ExportReport()
     if settings.to == "hub":
         return {"to": "hub", **export_to_hub(target, settings)}
@@ -59,7 +59,7 @@ def export_target(target: Target, settings: Export) -> ExportReport:
                 if settings.to == "merged":
                     details = export_merged(target, folder, settings.dtype)
                 elif settings.to == "tokenizer":
-                    target.prompting.save_tokenizer(folder, target.blueprint.vocabulary)
+                    target.prompting.save_tokenizer(folder, target.model_spec.vocabulary)
                 elif target.is_adapter:
                     export_adapter(target, folder)
                 else:
@@ -79,10 +79,10 @@ def export_target(target: Target, settings: Export) -> ExportReport:
     return with_answers_checked(target, report, Path(report.get("file", out)))
 
 
-def check_planned_exports(recipe: Recipe, blueprint: Blueprint) -> tuple[Export, ...]:
+def check_planned_exports(recipe: Recipe, model_spec: ModelSpec) -> tuple[Export, ...]:
     """Refuse before training what would fail after it. Returns the exports with absolute paths, for a resume."""
     for settings in recipe.export:
-        _check(settings, blueprint, is_adapter=split_stages(recipe)[-1].method != "full")
+        _check(settings, model_spec, is_adapter=split_stages(recipe)[-1].method != "full")
     return tuple(
         each if each.to == "hub" or RUN in each.out else each.replace(out=str(Path(each.out).expanduser().absolute()))
         for each in recipe.export

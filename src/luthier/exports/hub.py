@@ -13,12 +13,13 @@ from luthier.errors import InputError, RunError, first_line
 from luthier.exports.checking import with_answers_checked
 from luthier.exports.merged import export_adapter, export_merged
 from luthier.generation.target import Target
+from luthier.migrations import verdict_findings
 from luthier.recipe.addresses import remote_model
 from luthier.recipe.schema import Export
 from luthier.recipe.stages import split_stages
-from luthier.runs.results import ExportReport, Verdict
+from luthier.runs.results import ExportReport
 from luthier.runs.verdict_wording import HEADLINES, detail_lines, task_table
-from luthier.runs.wording import METHODS, OBJECTIVES, score_lines
+from luthier.runs.wording import METHODS, objective_title, score_lines
 from luthier.storage import read_json, write_json
 from luthier.weights.origin import ADAPTER_CONFIG
 
@@ -38,16 +39,6 @@ def _public_name(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def _findings(verdict: Verdict) -> list[str]:
-    if "findings" in verdict:
-        return [each["text"] for each in verdict["findings"]]
-    # Release 0.2 stored only the reasons. In these three, what follows the finding quotes an answer.
-    quoting = (
-        r"(It has lost its general answers|It gives one answer to \S+ of the rows|\S+ of its answers [a-z ]+)[:,] "
-    )
-    return [f"{found[1]}." if (found := re.match(quoting, each)) else each for each in verdict["reasons"]]
-
-
 def _cell(text: str) -> str:
     return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
 
@@ -55,7 +46,7 @@ def _cell(text: str) -> str:
 def model_card(target: Target, is_adapter: bool) -> str:
     """The repository's README. It is built from a fixed list of facts, so that no row, path or secret can get in."""
     run = target.run
-    base = run.recipe.model.name if run else target.blueprint.spec.name
+    base = run.recipe.model.name if run else target.model_spec.source.name
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -84,7 +75,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
         split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False
     ):
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
-        method += f", by {OBJECTIVES[stage.objective]}" if stage.objective in OBJECTIVES else ""
+        method += f", by {objective_title(stage.objective)}" if stage.objective != "sft" else ""
         for key, helper in stage.helper_models.items():
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""
         plus = "" if stage.optimizer.lora_plus in (None, 1) else f", LoRA+ x{stage.optimizer.lora_plus:g}"
@@ -97,7 +88,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
     assessment = record.get("assessment") if after else None
     if assessment:
         titles, rows = task_table(assessment)
-        reasons = _findings(assessment["verdict"])
+        reasons = verdict_findings(assessment["verdict"])
         lines += ["", "## Verdict", "", " ".join([HEADLINES[assessment["verdict"]["outcome"]], *reasons])]
         lines += ["", f"| {' | '.join(titles)} |", "|---|---|", *(f"| {' | '.join(row)} |" for row in rows)]
         lines += [f"\n{label}: {text}." for label, text in detail_lines(assessment)]
@@ -145,7 +136,7 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
     is_adapter, warnings = target.is_adapter and not settings.merge, []
     if is_adapter and settings.dtype != "auto":
         raise InputError("--dtype", "applies to a merged model.", "Add --merge, or leave it out.", key="export.dtype")
-    if is_adapter and Path(target.blueprint.spec.name).is_absolute():
+    if is_adapter and Path(target.model_spec.source.name).is_absolute():
         warnings.append(
             "The adapter's base is a local folder, which others cannot load. --merge uploads a whole model."
         )

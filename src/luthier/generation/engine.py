@@ -2,20 +2,146 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from luthier.generation.jobs import Job, Sampling
-from luthier.generation.plain import answer_plainly
-from luthier.generation.proof import objection_to_engine
+from luthier.errors import first_line
+from luthier.generation.jobs import Job, SampledJob, Sampling, hand_out
 from luthier.generation.running import RunningBatch
-from luthier.generation.sampling import SampledJob
-from luthier.kernels.table import TABLE
+from luthier.hardware.memory import is_out_of_memory
+from luthier.kernels.table import TABLE, FastPaths
+from luthier.model.probe import difference, probe_tokens, tolerances, verdict_key
 from luthier.model.root import Model
+from luthier.storage import code_digest, remembered
+
+CACHED_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
+
+
+def plain_logits(model: Model, tokens: Sequence[int]) -> Tensor:
+    inputs = torch.tensor([list(tokens)], device=model.device)
+    logits: Tensor = model.transformer(input_ids=inputs, use_cache=False).logits[0]
+    return logits
+
+
+def _generate(model: Model, jobs: Sequence[Job]) -> None:
+    """The jobs choose each token, and `generate` is left no other."""
+    width, device = max(len(job.prompt) for job in jobs), model.device
+    tokens, mask = torch.zeros(2, len(jobs), width, dtype=torch.long)
+    for row, job in enumerate(jobs):
+        tokens[row, width - len(job.prompt) :], mask[row, width - len(job.prompt) :] = torch.tensor(job.prompt), 1
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        hand_out(jobs, logits)
+        chosen = torch.tensor([[job.context[-1]] for job in jobs], device=logits.device)
+        return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+    def are_finished(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.tensor([job.finish is not None for job in jobs], device=so_far.device)
+
+    network = model.transformer
+    settings = GenerationConfig(max_new_tokens=jobs[0].most_new_tokens, pad_token_id=0, use_cache=True, do_sample=False)
+    # The model's own settings, such as a repetition penalty, would otherwise fill in what is left unset.
+    own_settings, network.generation_config = network.generation_config, settings
+    try:
+        network.generate(
+            input_ids=tokens.to(device),
+            attention_mask=mask.to(device),
+            generation_config=settings,
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([are_finished]),
+        )
+    finally:
+        network.generation_config = own_settings
+
+
+def _next_batch(model: Model, waiting: deque[Job]) -> list[Job]:
+    """The first job, with others that can run beside it. Where RoPE depends on the longest row, none can."""
+    batch, room = [waiting.popleft()], 0 if model.model_spec.rope_changes_above else CACHED_TOKENS[model.device.type]
+    new_tokens = batch[0].most_new_tokens
+    for job in sorted(waiting, key=lambda each: abs(len(each.prompt) - len(batch[0].prompt))):
+        width = max(len(each.prompt) for each in (*batch, job)) + new_tokens
+        if isinstance(job, SampledJob) and job.most_new_tokens == new_tokens and (len(batch) + 1) * width <= room:
+            batch.append(job)
+            waiting.remove(job)
+    return batch
+
+
+def answer_plainly(model: Model, waiting: deque[Job]) -> None:
+    """Finish the first waiting job, and some others with it."""
+    with model.using(model.paths._replace(tree=False)):
+        if isinstance(job := waiting[0], SampledJob):
+            batch = _next_batch(model, waiting)
+            try:
+                _generate(model, batch)
+            finally:  # After an error, the engine must still know of them.
+                waiting.extendleft(each for each in batch if not each.finish)
+            return
+        while not job.finish:
+            hand_out([job], plain_logits(model, job.context)[-job.wanted :])
+        waiting.popleft()
+
+
+_objections: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
+
+
+class _Dictation(Job):
+    """Follows given tokens, and keeps the scores."""
+
+    def __init__(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+        super().__init__(prompt, Sampling(len(answer) + 1), str)
+        self.left, self.scores = list(answer), list[Tensor]()
+
+    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+        self.scores.append(log_probs[0].cpu())
+        if self.left:
+            self.context.append(self.left.pop(0))
+            self.kept = len(self.context)
+        else:
+            self.finish = "stop"
+
+
+def _centred(scores: Tensor) -> Tensor:
+    return scores - scores.mean(-1, keepdim=True)
+
+
+def compare_with_plain(model: Model) -> str | None:
+    """Rows share a prefix, leave at different times, and one joins late."""
+    words, batch = probe_tokens(model), RunningBatch(model)
+    jobs = [_Dictation(words[:14] + words[14 + n : 16 + 2 * n], words[n : 1 + 2 * n]) for n in range(4)]
+    jobs.append(_Dictation(words[:10:-1], words[:2]))
+    batch.most_rows, waiting = 3, deque[Job](jobs)
+    try:
+        while waiting or batch.rows:
+            batch.step(waiting)
+    except Exception as error:  # An unknown architecture may fail in any way.
+        if is_out_of_memory(error):
+            raise
+        return first_line(error)
+    with model.using(FastPaths()):
+        plain = torch.cat([plain_logits(model, job.context)[len(job.prompt) - 1 :].float().cpu() for job in jobs])
+    ours = torch.stack([scores for job in jobs for scores in job.scores] or [torch.zeros(1)])
+    if not (found := difference(_centred(ours), _centred(plain))) <= tolerances(model)[0]:
+        return f"its logits differ from the plain model's by {found:.1%}"
+    return None
+
+
+def objection_to_engine(model: Model) -> str | None:
+    """Why the engine cannot answer with this model, if it cannot. Call it in evaluation mode."""
+    if not model.paths.tree:
+        return "prefix sharing is off for it"
+    if model not in _objections:
+        key = [verdict_key(model), code_digest("generation"), model.paths]
+        _objections[model] = remembered("probes", key, lambda: {"objection": compare_with_plain(model)})["objection"]
+    return _objections[model]
+
 
 MOST_UNDELIVERED = 4096
 """Answers that are done while an earlier one is not."""
@@ -35,7 +161,7 @@ class Engine:
             if objection:
                 self.notices.append(f"{TABLE['engine'].when_off}: {objection}.")
             else:
-                limits = model.blueprint.rope_changes_above, model.unseen_window
+                limits = model.model_spec.rope_changes_above, model.unseen_window
                 self._longest = min(filter(None, limits), default=math.inf)
 
     @contextmanager
@@ -56,9 +182,9 @@ class Engine:
         return bool(self._waiting or self._plain or self.batch.rows)
 
     def add(self, job: Job) -> None:
-        blueprint = self.model.blueprint
-        if blueprint.context and not blueprint.ropes:  # Learned positions end with the context; rotary ones go on.
-            room = blueprint.context - len(job.prompt)
+        model_spec = self.model.model_spec
+        if model_spec.context and not model_spec.ropes:  # Learned positions end with the context; rotary ones go on.
+            room = model_spec.context - len(job.prompt)
             job.sampling = replace(job.sampling, max_new_tokens=min(job.sampling.max_new_tokens, room))
             if room < job.most_new_tokens or room <= 0:
                 job.finish = job.finish or "length"
@@ -100,15 +226,3 @@ class Engine:
                     yield begun.popleft()
         finally:
             self.abandon()
-
-
-def continuations(
-    model: Model, prompts: Sequence[Sequence[int]], sampling: Sampling, progress: Callable[[int], None] | None = None
-) -> list[list[int]]:
-    """Each prompt's continuation, through its stop token if it reaches one."""
-    replies = []
-    for job in Engine(model).in_order(SampledJob(prompt, sampling) for prompt in prompts):
-        replies.append(job.tokens)
-        if progress:
-            progress(len(replies))
-    return replies

@@ -7,8 +7,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from luthier.generation.answer_kinds import Tokens
-from luthier.generation.jobs import Drawn, Job, Sampling
+from luthier.generation.jobs import Job, SampledToken, Sampling
+from luthier.generation.prompting import Tokens
 
 
 class LabelTree:
@@ -50,7 +50,7 @@ class LabelSearch(Job):
         super().__init__(prompt, sampling, decode)
         self.tree = tree
         self._open: list[tuple[float, Tokens]] = []
-        self._steps: dict[Tokens, Drawn] = {}
+        self._steps: dict[Tokens, SampledToken] = {}
         """The last token of each path that has been scored."""
         self._read(())
 
@@ -68,7 +68,7 @@ class LabelSearch(Job):
         self.kept = len(self.prompt) + len(list(same))
         self.context = [*self.prompt, *path]
 
-    def _along(self, path: Tokens) -> list[Drawn]:
+    def _along(self, path: Tokens) -> list[SampledToken]:
         return [self._steps[path[:end]] for end in range(1, len(path) + 1)]
 
     def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
@@ -76,7 +76,7 @@ class LabelSearch(Job):
         for depth, scores in enumerate(log_probs, len(path) + 1 - self.wanted):
             children, alternatives = self.tree.children[path[:depth]], self.alternatives(scores)
             for token, log_prob in zip(children, scores[children].tolist(), strict=True):
-                self._steps[*path[:depth], token] = Drawn(token, log_prob, alternatives)
+                self._steps[*path[:depth], token] = SampledToken(token, log_prob, alternatives)
         so_far = sum(step.log_prob for step in self._along(path))
         for token in self.tree.children[path]:
             heapq.heappush(self._open, (-so_far - self._steps[*path, token].log_prob, (*path, token)))

@@ -1,24 +1,29 @@
 """How a model was prompted in training. Stored beside it, so that chat and exports prompt and stop the same way."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from luthier import migrations
 from luthier.data.chat import saved_template
 from luthier.data.chat.format import Tools
 from luthier.data.chat.prompt_template import PromptTemplate, load_template
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.preparing import Corpus
+from luthier.data.corpus.store import answer_key
 from luthier.data.rows import BadRow, TrainedColumns
 from luthier.data.samples import Conversation, Turn
 from luthier.errors import InputError
-from luthier.generation.answer_kinds import AnswerKind, kind_of_answers
-from luthier.recipe.editions import Kind
 from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
+from luthier.runs.moves import run_holding
 from luthier.storage import read_json, read_stored, write_json
+from luthier.tasks import load_task
+from luthier.tasks.task import Task
 
 FILE_NAME, VERSION = "luthier.json", 1
+Tokens = tuple[int, ...]
 CHANGE_THE_ANSWER = (
     "temperature",
     "top_k",
@@ -55,6 +60,17 @@ def decoder_after(prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[li
     return lambda tokens: vocabulary.decode(before + tokens).removeprefix(vocabulary.decode(before))
 
 
+def _label_tokens(corpus: Corpus, stops: Sequence[int]) -> tuple[Tokens, ...]:
+    """Where a prompt does not end at a token's edge, a label's tokens are not those that it has alone."""
+    table, found = corpus.in_file_order.table, []
+    last_of_answer = dict(zip(table.index["answer"].tolist(), range(len(table.index)), strict=True))
+    for position in (last_of_answer.get(answer_key(label)) for label in corpus.task.choices):
+        if position is not None:
+            example = table.example(position)
+            found.append(tuple(example.tokens[slice(*example.last_answer)].tolist()))
+    return tuple(sorted(each for each in found if each[-1] in stops))  # The others were cut at the length limit.
+
+
 class PromptTooLong(InputError):
     """It leaves the model no room to reply."""
 
@@ -66,10 +82,12 @@ class Prompting:
     system: str | None = None
     template: PromptTemplate | None = None
     columns: TrainedColumns = TrainedColumns()  # noqa: RUF009 (it is immutable)
-    answers: AnswerKind | None = None
-    """`None` for a model from elsewhere, or from the first release."""
-    max_length: int | None = field(default=None, repr=False)
-    """The length limit, if training cut prompts to fit it. A teacher's cached answers are filed under the repr."""
+    task: Task | None = None
+    """`None` for a model from elsewhere."""
+    label_tokens: tuple[Tokens, ...] = ()
+    """Those of the task's choices as they were trained, through their stop tokens."""
+    max_length: int | None = None
+    """The length limit, if training cut prompts to fit it."""
 
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus, max_length: int | None = None) -> "Prompting":
@@ -82,17 +100,9 @@ class Prompting:
         template = load_template(name) if name and style == "template" else None
         stops = _stop_tokens(style, vocabulary)
         if style not in ("chat", "template"):
-            return cls(style, stops, answers=AnswerKind())
-        if (
-            corpus.feedback or corpus.in_file_order[0].asked
-        ):  # Which answers are good says nothing of which are possible.
-            return cls(style, stops, system, template, tally.columns, AnswerKind())
-        answers = kind_of_answers(corpus.in_file_order, stops, lambda each: reply_text(vocabulary, each, stops).strip())
-        if answers.labels and corpus.is_stream:  # Only its first rows are known.
-            answers = AnswerKind()
-        return cls(
-            style, stops, system, template, tally.columns, answers, max_length if tally.has_cut_prompts else None
-        )
+            return cls(style, stops, task=corpus.task)
+        cut_to = max_length if tally.has_cut_prompts else None
+        return cls(style, stops, system, template, tally.columns, corpus.task, _label_tokens(corpus, stops), cut_to)
 
     @classmethod
     def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
@@ -106,20 +116,30 @@ class Prompting:
         template = stored["template"] and PromptTemplate(
             tuple(stored["template"]["variables"]), stored["template"]["prompts"]
         )
-        answers = stored.get("answers")
-        if answers:
-            answers = AnswerKind(answers["name"], tuple(map(tuple, answers["labels"])), tuple(answers["json_types"]))
-        columns = TrainedColumns(**stored.get("columns", {}))
-        stops = tuple(stored["stop_tokens"])
-        return cls(stored["style"], stops, stored["system"], template, columns, answers, stored.get("max_length"))
+        run = run_holding(folder) if "task" not in stored else None
+        record = run.record if run and folder == run.output else {}
+        data = dict(split_stages(run.recipe)[-1].data) if run else {}
+        stored = migrations.saved_model(stored, record, data, vocabulary.decode)
+        return cls(
+            style=stored["style"],
+            stop_tokens=tuple(stored["stop_tokens"]),
+            system=stored["system"],
+            template=template,
+            columns=TrainedColumns(**stored["columns"]),
+            task=stored["task"] and load_task(stored["task"]),
+            label_tokens=tuple(map(tuple, stored["label_tokens"])),
+            max_length=stored.get("max_length"),
+        )
 
     @classmethod
     def for_chat(cls, vocabulary: Vocabulary) -> "Prompting":
         return cls("chat", _stop_tokens("chat", vocabulary))
 
-    @property
-    def kind(self) -> Kind:
-        return self.answers.name if self.answers else "text"
+    def labels(self, vocabulary: Vocabulary) -> list[Tokens]:
+        """The tokens of each of the task's choices, also of those that only an earlier run has trained."""
+        trained = {reply_text(vocabulary, tokens, self.stop_tokens).strip() for tokens in self.label_tokens}
+        others = [label for label in (self.task.choices if self.task else ()) if label not in trained]
+        return [*self.label_tokens, *((*vocabulary.encode(vocabulary.escape(x)), self.stop_tokens[0]) for x in others)]
 
     @property
     def answers_prompts(self) -> bool:
@@ -149,7 +169,7 @@ class Prompting:
 
     def save(self, folder: Path, vocabulary: Vocabulary) -> None:
         self.save_for_other_tools(folder, vocabulary)
-        records = {"columns": self.columns._asdict(), "answers": self.answers and self.answers._asdict()}
+        records = {"columns": self.columns._asdict(), "task": self.task and self.task.stored()}
         write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self), **records})
 
     def with_system(self, system: str | None) -> "Prompting":

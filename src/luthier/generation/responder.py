@@ -5,13 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from luthier.errors import InputError
-from luthier.generation.answer_kinds import AnswerKind, are_numbers
 from luthier.generation.constraints import Constraint, ConstraintError, Grammars, json_grammar
 from luthier.generation.engine import Engine
 from luthier.generation.frames import tool_frame_of
-from luthier.generation.jobs import Job, Sampling
+from luthier.generation.jobs import Job, SampledJob, Sampling
 from luthier.generation.labels import InLabelTree, LabelSearch, LabelTree
-from luthier.generation.sampling import SampledJob
 from luthier.generation.target import Target
 from luthier.generation.tool_calls import CallFormat
 from luthier.model.building import build_on_shared_base
@@ -19,35 +17,21 @@ from luthier.model.folding import can_fold, fold
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 
-ROWS_SEARCHED_BY_FIRST_RELEASE = 10_000
-
-
-def _answer_kind(target: Target) -> AnswerKind:
-    """The first release stored a run's labels only as text, and found them in a sample of its rows."""
-    if target.prompting.answers:
-        return target.prompting.answers
-    record = target.run.record if target.run and target.folder == target.run.output else {}
-    labels = record["stages"][-1].get("known_labels", []) if record.get("stages") else []
-    if not labels or are_numbers(labels) or record["provenance"]["data"][-1]["rows"] > ROWS_SEARCHED_BY_FIRST_RELEASE:
-        return AnswerKind()
-    encode, stop = target.blueprint.vocabulary.encode, target.prompting.stop_tokens[0]
-    return AnswerKind("labels", tuple((*encode(label), stop) for label in labels))
-
 
 class Responder:
     def __init__(self, target: Target, *, constrain: bool = True) -> None:
-        self.target, self.prompting, self.vocabulary = target, target.prompting, target.blueprint.vocabulary
-        self.kind = _answer_kind(target) if constrain else AnswerKind()
-        self.labels = LabelTree(self.kind.labels) if self.kind.labels else None
+        self.target, self.prompting, self.vocabulary = target, target.prompting, target.model_spec.vocabulary
+        self.task = self.prompting.task if constrain else None
+        self.labels = LabelTree(self.prompting.labels(self.vocabulary)) if self.task and self.task.choices else None
         self.grammars = Grammars(self.vocabulary, self.prompting.stop_tokens)
         self.shared_bases: dict[str, object] | None = None
-        if self.kind.json_types:
-            try:
-                self._own_constraint()
-            except ConstraintError as error:
-                raise InputError(
-                    target.name, f"its answers cannot be held to JSON: {error}.", "Add --no-constrain."
-                ) from None
+        held_to = self.task.constraint if self.task else None
+        self.grammar = f'start: " "? /{held_to}/' if isinstance(held_to, str) else held_to and json_grammar(held_to)
+        try:
+            self._own_constraint()
+        except ConstraintError as error:
+            cause = f"its answers cannot be held to {self.description}: {error}."
+            raise InputError(target.name, cause, "Add --no-constrain.") from None
 
     def _load(self) -> Model:
         target = self.target
@@ -68,9 +52,13 @@ class Responder:
     @property
     def description(self) -> str:
         """What its answers are held to."""
-        return {"labels": f"one of {len(self.kind.labels):,} labels", "json": "JSON", "text": "free text"}[
-            self.kind.name
-        ]
+        if not (self.task and self.is_constrained):
+            return "free text"
+        return f"one of {len(self.task.choices):,} labels" if self.labels else self.task.description
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.labels or self.grammar)
 
     @cached_property
     def call_format(self) -> CallFormat | None:
@@ -80,8 +68,7 @@ class Responder:
     def _own_constraint(self) -> Constraint | None:
         if self.labels:
             return InLabelTree(self.labels)
-        types = self.kind.json_types
-        return self.grammars.constraint(json_grammar({"type": list(types)})) if types else None
+        return self.grammars.constraint(str(self.grammar)) if self.grammar else None
 
     def free_job(self, prompt: Sequence[int], sampling: Sampling, constraint: Constraint | None = None) -> Job:
         """A job that is held to nothing but `constraint`."""

@@ -1,25 +1,30 @@
 """A run, checkpoint, adapter or model to evaluate, talk to or export."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from luthier.data.rows import TrainedColumns
+from luthier.data.chat.format import Tools
+from luthier.data.rows import BadRow, Tally
+from luthier.data.samples import Turn
+from luthier.data.shapes.turns import parse_turns
+from luthier.errors import InputError, RunError
 from luthier.generation.engine import Engine
-from luthier.generation.prompting import Prompting
+from luthier.generation.jobs import SampledJob, Sampling
+from luthier.generation.prompting import Prompting, PromptTooLong
 from luthier.hardware.devices import find_device
 from luthier.model.building import Frozen, build_frozen
-from luthier.model.precision import resolve_runtime
+from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
-from luthier.recipe.stages import split_stages
 from luthier.runs.moves import run_holding, starting_weights
 from luthier.storage import digest
 from luthier.weights.adapter_files import stored_config
-from luthier.weights.blueprint import Blueprint, read_blueprint
+from luthier.weights.model_spec import ModelSpec, read_model_spec
 from luthier.weights.origin import changed_base, trained_quantization
 
 UNSTATED_CONTEXT = 32_768
@@ -31,16 +36,16 @@ class Target:
     def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None, chat_template: str | None = None) -> None:
         self.name, self.runtime = spec.name, runtime or Runtime()
         self.run = run_holding(Path(spec.name))
-        self.blueprint = read_blueprint(spec).with_chat_template(chat_template)
-        self.folder = Path(self.blueprint.spec.start_from or self.blueprint.spec.name)
-        self.prompting = Prompting.load(self.folder, self.blueprint.vocabulary)
+        self.model_spec = read_model_spec(spec).with_chat_template(chat_template)
+        self.folder = Path(self.model_spec.source.start_from or self.model_spec.source.name)
+        self.prompting = Prompting.load(self.folder, self.model_spec.vocabulary)
         self.quantization: Quantization | None = None
         """In place of the one that it was trained with."""
         self._engines: dict[bool, Engine] = {}
 
     @property
     def is_adapter(self) -> bool:
-        return self.blueprint.spec.start_from is not None
+        return self.model_spec.source.start_from is not None
 
     @property
     def has_base(self) -> bool:
@@ -49,36 +54,30 @@ class Target:
     @property
     def context(self) -> int:
         """The most tokens that it reads."""
-        blueprint = self.blueprint
-        longest = blueprint.context or UNSTATED_CONTEXT
-        for rope in blueprint.ropes:  # Scaling stretches the length that the model was first trained at.
-            first = rope.get("original_max_position_embeddings") or blueprint.context or 0
+        model_spec = self.model_spec
+        longest = model_spec.context or UNSTATED_CONTEXT
+        for rope in model_spec.ropes:  # Scaling stretches the length that the model was first trained at.
+            first = rope.get("original_max_position_embeddings") or model_spec.context or 0
             longest = max(longest, int(first * (rope.get("factor") or 1)))
         return longest
 
-    @cached_property
-    def trained_columns(self) -> TrainedColumns:
-        """The first release did not store them, but its recipe has those that the user named."""
-        if self.prompting.answers or self.run is None:
-            return self.prompting.columns
-        data = split_stages(self.run.recipe)[-1].data
-        return TrainedColumns([name.strip() for name in data.prompt.split(",")] if data.prompt else (), data.answer)
-
-    def way_to_load(self, blueprint: Blueprint | None = None) -> Frozen:
+    def way_to_load(self, model_spec: ModelSpec | None = None) -> Frozen:
         """How to load the model, or one that it is compared with: on the base as that was quantized in training."""
-        blueprint, device = blueprint or self.blueprint, find_device(self.runtime.device)
-        runtime = resolve_runtime(self.runtime, blueprint, device, [])
-        return Frozen(blueprint, runtime, device, self.quantization or trained_quantization(blueprint.spec.start_from))
+        model_spec, device = model_spec or self.model_spec, find_device(self.runtime.device)
+        runtime = resolve_runtime(self.runtime, model_spec, device, [])
+        return Frozen(
+            model_spec, runtime, device, self.quantization or trained_quantization(model_spec.source.start_from)
+        )
 
     def conditions(self, system: str | None) -> dict[str, str]:
         """What decides its answers beside its weights, for telling whether unfinished work can go on."""
         prompting, way = self.prompting.with_system(system), self.way_to_load()
         return {
             "precision": f"{way.runtime.precision}{f', {way.quantization.bits} bits' if way.quantization else ''}",
-            "template or tokenizer": digest([self.blueprint.vocabulary.fingerprint, repr(prompting.template)]),
+            "template or tokenizer": digest([self.model_spec.vocabulary.fingerprint, repr(prompting.template)]),
             "system prompt": digest(prompting.system),
             "way of prompting": digest([repr(replace(prompting, system=None, template=None)), prompting.max_length]),
-            "model config": digest(self.blueprint.spec.config),
+            "model config": digest(self.model_spec.source.config),
         }
 
     def load(self) -> Model:
@@ -96,9 +95,9 @@ class Target:
     @cached_property
     def _separate_base(self) -> Model:
         if self.is_adapter:
-            bare = replace(self.blueprint, spec=self.blueprint.spec.replace(start_from=None))
-            return build_frozen(*self.way_to_load()._replace(blueprint=bare))
-        return build_frozen(*self.way_to_load(read_blueprint(self.first_model)))
+            bare = replace(self.model_spec, source=self.model_spec.source.replace(start_from=None))
+            return build_frozen(*self.way_to_load()._replace(model_spec=bare))
+        return build_frozen(*self.way_to_load(read_model_spec(self.first_model)))
 
     @cached_property
     def first_model(self) -> BaseModelSpec:
@@ -108,7 +107,7 @@ class Target:
             other = "Without it, the tuned model can still be scored alone, with --no-base."
             raise changed_base(self.name, spec.start_from or spec.name, other)
         # A run from elsewhere must not switch remote code on by itself.
-        return found.replace(trust_remote_code=self.blueprint.spec.trust_remote_code)
+        return found.replace(trust_remote_code=self.model_spec.source.trust_remote_code)
 
     @contextmanager
     def base(self) -> Iterator[Model]:
@@ -135,3 +134,63 @@ class Target:
         if with_base and not self._holds_base:
             choose_fast_paths(self._separate_base, longest)
         return choose_fast_paths(self.model, longest)
+
+
+class ChatSettings(NamedTuple):
+    system: str | None = None
+    max_new_tokens: int = 512
+    temperature: float = 0.0
+
+
+class Reply(NamedTuple):
+    text: str
+    finished: bool
+
+
+def turns_of(message: object, name: str = "message") -> list[Turn]:
+    """A user's text, or a list of turns in any form that data may have, which ends where a reply is due."""
+    if isinstance(message, str):
+        return [Turn("user", message)]
+    advice = "Give a text, or turns such as [{'role': 'user', 'content': 'Hi'}]."
+    try:
+        turns = parse_turns(list(message) if isinstance(message, tuple) else message, name, Tally())
+    except BadRow as error:
+        raise InputError(cause=f"{error}.", fix=advice) from None
+    if not turns or turns[-1].role not in ("user", "tool"):
+        raise InputError(name, "should end with a turn to reply to.", advice)
+    return turns
+
+
+def prompt_for(target: Target, turns: Sequence[Turn], system: str | None = None, tools: Tools = ()) -> list[int]:
+    """The tokens after which the model replies to the last turn."""
+    if system is not None and turns[0].role == "system":
+        raise InputError("system", "is given twice, since the turns begin with one too.", "Leave out either.")
+    prompt = target.prompting.with_system(system).tokens(turns, target.model_spec.vocabulary, tools, target.context)
+    if not prompt:
+        raise InputError(cause="The message is empty.", fix="Write something for the model to go on from.")
+    if len(prompt) >= target.context:
+        cause = f"The conversation has {len(prompt):,} tokens, and the model reads {target.context:,}."
+        raise PromptTooLong(cause=cause, fix="Start a new one.")
+    return prompt
+
+
+def reply(
+    target: Target,
+    turns: Sequence[Turn],
+    settings: ChatSettings,
+    *,
+    base: bool = False,
+    on_text: Callable[[str], None] | None = None,
+) -> Reply:
+    """The model's reply to the turns. `on_text` receives the whole reply so far, each time that it grows."""
+    prompt, prompting = prompt_for(target, turns, settings.system), target.prompting
+    stops, decode = prompting.stop_tokens, prompting.decoder(prompt, target.model_spec.vocabulary)
+    if prompting.style == "tokens" and not any(character.isalpha() for character in turns[-1].content):
+        stops, decode = (), lambda tokens: " ".join(map(str, tokens))
+    job = SampledJob(prompt, Sampling(settings.max_new_tokens, settings.temperature, stop_tokens=stops), decode)
+    job.on_update = (lambda _: on_text(job.text)) if on_text else None
+    with target.engine(base=base) as engine:
+        list(engine.in_order([job]))
+    if job.problem:
+        raise RunError(f"There is no reply: {job.problem}.")
+    return Reply(job.text, job.finish == "stop")

@@ -36,9 +36,9 @@ class Head:
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, work: tuple[Head, Batch, Scorer, float, list[Terms]], *parameters: Tensor
+        ctx: Any, hidden: Tensor, packed: tuple[Head, Batch, Scorer, float, list[Terms]], *parameters: Tensor
     ) -> Tensor:
-        head, batch, scorer, scale, terms = work
+        head, batch, scorer, scale, terms = packed
         grad_hidden = torch.empty_like(hidden)
         grad_parameters: list[Tensor | None] = [None] * len(parameters)
         for chunk in batch.chunks:
@@ -122,3 +122,17 @@ def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float
         parameters = [parameter for parameter in head.layer.parameters() if parameter.requires_grad]
         loss = _ChunkedHead.apply(hidden, (head, batch, scorer, scale, terms), *parameters)
     return loss, {name: torch.cat([each[name] for each in terms]) for name in terms[0]}
+
+
+def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
+    if scale is not None and logits.dtype == torch.float32 and logits.is_cpu:
+        log_probabilities = torch._log_softmax(logits, -1, False, out=logits)
+    else:
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    losses = -log_probabilities[chunk.target_rows, chunk.tokens]
+    terms = {"loss": losses, "cross_entropy": losses}
+    if scale is None:
+        return terms | {"correct": logits.argmax(-1)[chunk.target_rows] == chunk.tokens}, None
+    grad = log_probabilities.exp_().mul_(chunk.row_weights[:, None] * scale)
+    grad.view(-1).index_add_(0, chunk.target_rows * grad.shape[1] + chunk.tokens, chunk.weights, alpha=-scale)
+    return terms, grad

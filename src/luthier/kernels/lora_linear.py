@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from luthier.hardware.timing import product
+from luthier.hardware.devices import product
 from luthier.kernels.products import add_product, dense_weight, narrow_weight, widened_product
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from luthier.hardware.timing import product
+from luthier.hardware.devices import product
 
 WIDENED_AT_ONCE = 2**22
 """Weights in one tile, which then stays in the cache until its product reads it."""

@@ -10,7 +10,7 @@ from torch import nn
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.resolved import ResolvedLora
 from luthier.recipe.schema import Lora
-from luthier.weights.blueprint import Blueprint
+from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import tower_names
 
 OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "use_rslora": "rslora", "use_dora": "dora"}
@@ -44,11 +44,11 @@ def _name_of(network: Any, module: nn.Module) -> str:
     return next(str(name) for name, each in network.named_modules() if each is module)
 
 
-def trained_rows(settings: Lora, blueprint: Blueprint) -> list[int]:
-    rows, known = set(blueprint.new_rows), blueprint.vocabulary.tokenizer.get_vocab() if settings.train_tokens else {}
+def trained_rows(settings: Lora, model_spec: ModelSpec) -> list[int]:
+    rows, known = set(model_spec.new_rows), model_spec.vocabulary.tokenizer.get_vocab() if settings.train_tokens else {}
     for token in settings.train_tokens:
         row = token if isinstance(token, int) else known.get(token)
-        if row is None or row >= blueprint.vocabulary.size:
+        if row is None or row >= model_spec.vocabulary.size:
             cause = f"the vocabulary has no token {token!r}."
             raise InputError("lora.train_tokens", cause, "Add it with model.add_tokens.", key="lora.train_tokens")
         rows.add(row)
@@ -74,7 +74,7 @@ def _matching_layers(network: Any, pattern: str) -> list[str]:
     raise InputError("lora.target_pattern", cause, "Correct it.", key="lora.target_pattern")
 
 
-def lora_config(network: Any, settings: ResolvedLora, blueprint: Blueprint) -> Any:
+def lora_config(network: Any, settings: ResolvedLora, model_spec: ModelSpec) -> Any:
     known = [field.name for field in fields(LoraConfig)]
     for key in settings.options:
         if key in OWN_KEYS or key not in known:
@@ -89,14 +89,14 @@ def lora_config(network: Any, settings: ResolvedLora, blueprint: Blueprint) -> A
     tied = head is not None and head.weight is embedding.weight
     tables = [_name_of(network, table) for table in (embedding, head) if table is not None]
     saved = [name for name in tables if any(f".{name}".endswith(f".{each}") for each in settings.modules_to_save)]
-    rows = trained_rows(settings, blueprint)
+    rows = trained_rows(settings, model_spec)
     # Gemma 3's idle tower adapters draw random numbers, without which its stored recipes would not repeat.
     towers = tower_names(network) if targets and network.config.model_type != "gemma3" else []
     by_row = [] if tied and saved else [name for name in tables[: 1 if tied else 2] if name not in saved and rows]
     return LoraConfig(
         **{
             "task_type": "CAUSAL_LM",
-            "revision": blueprint.revision,
+            "revision": model_spec.revision,
             "r": settings.rank,
             "lora_alpha": settings.alpha,
             "lora_dropout": settings.dropout,

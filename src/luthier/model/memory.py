@@ -3,15 +3,48 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from luthier.hardware.devices import DTYPES
 from luthier.kernels.tree_attention import MOST_KEYS_KEPT
-from luthier.model.activations import recurrent_bytes_per_token
 from luthier.model.root import LOGITS_PER_CHUNK
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.recipe.schema import Quantization, Recipe
-from luthier.weights.blueprint import Blueprint
+from luthier.weights.loading import decoder_blocks
+from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import tower_names
+
+MOST_TOKENS = 256
+
+
+def _kept_bytes(mixer: Any, inputs: Tensor) -> int:
+    kept: dict[int, Any] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        mixer(inputs)
+    weights = {id(each.untyped_storage()) for each in mixer.parameters()}
+    return sum(storage.nbytes() for key, storage in kept.items() if key not in weights)
+
+
+def recurrent_bytes_per_token(skeleton: Any, model_spec: ModelSpec, row_tokens: int) -> list[float]:
+    """For each recurrent layer. Their plain implementations work in fp32, and pad a row to whole chunks."""
+    if not model_spec.has_recurrent_layers:
+        return []
+    mixers = [child for block in decoder_blocks(skeleton) for child in block.children() if hasattr(child, "A_log")]
+    if not mixers:
+        return []
+    tokens = min(row_tokens, MOST_TOKENS)
+    dtype = next(each.dtype for each in mixers[0].parameters() if each.ndim == 2)
+    inputs = torch.empty(1, tokens, model_spec.width, dtype=dtype, device="meta", requires_grad=True)
+    try:
+        return [_kept_bytes(mixers[0], inputs) / tokens] * len(mixers)
+    except Exception:  # It takes other arguments, or its kernel needs real tensors and then keeps little.
+        return []
+
 
 LIBRARY_BYTES = {"cpu": 0.62e9, "mps": 0.62e9, "cuda": 0.1e9}
 HEAP_SLACK = {"cpu": 1.2, "mps": 1.3, "cuda": 1.1}
@@ -46,13 +79,13 @@ def frozen_bytes(skeleton: Any, size: int, quantization: Quantization | None) ->
     )
 
 
-def _mlp_numbers(blueprint: Blueprint, *, fused: bool) -> int:
+def _mlp_numbers(model_spec: ModelSpec, *, fused: bool) -> int:
     """The activations that a layer's MLP keeps for one token. Only Llama's kind is fused."""
-    wide, width = blueprint.largest("intermediate_size") or 4 * blueprint.width, blueprint.width
-    if experts := blueprint.experts_per_token:
-        shared = blueprint.largest("shared_expert_intermediate_size", "shared_intermediate_size")
-        return experts * (4 * (blueprint.largest("moe_intermediate_size") or wide) + 2 * width) + 4 * shared
-    config = blueprint.text_config
+    wide, width = model_spec.largest("intermediate_size") or 4 * model_spec.width, model_spec.width
+    if experts := model_spec.experts_per_token:
+        shared = model_spec.largest("shared_expert_intermediate_size", "shared_intermediate_size")
+        return experts * (4 * (model_spec.largest("moe_intermediate_size") or wide) + 2 * width) + 4 * shared
+    config = model_spec.text_config
     is_llama_like = getattr(config, "hidden_act", None) == "silu" and config.model_type != "phi3"
     return (2 if fused and is_llama_like else 4) * wide * (2 if getattr(config, "use_double_wide_mlp", False) else 1)
 
@@ -116,47 +149,47 @@ class Estimator(NamedTuple):
     def _is_sharded(self) -> bool:
         return self.runtime.shard and self.workload.ranks > 1
 
-    def _weight_bytes(self, blueprint: Blueprint, skeleton: Any, layers: int) -> float:
+    def _weight_bytes(self, model_spec: ModelSpec, skeleton: Any, layers: int) -> float:
         """The weights, gradients and optimizer state on one rank."""
         method, size, ranks = self.recipe.method, DTYPES[self.runtime.precision].itemsize, self.workload.ranks
         trainable = sum(each.numel() for each in skeleton.parameters() if each.requires_grad)
         frozen = frozen_bytes(skeleton, size, self.recipe.applied_quantization)
         trained = trainable * (8 + STATE_BYTES[self.recipe.optimizer.name] + (size if size < 4 else 0))
-        table = blueprint.vocabulary.size * blueprint.width
+        table = model_spec.vocabulary.size * model_spec.width
         if not self._is_sharded:
             return float(frozen + trained + (8 * table if method == "full" else 0))
         block = sum(each.numel() for each in skeleton.parameters()) / layers
         gathered = (table * 2 + GATHERED_BLOCKS * block) * (8 if method == "full" else size)
         return float(gathered + (frozen + trained / ranks if method == "qlora" else (frozen + trained) / ranks))
 
-    def _layer_bytes(self, blueprint: Blueprint) -> float:
+    def _layer_bytes(self, model_spec: ModelSpec) -> float:
         """The activations that one layer keeps for one token."""
-        width, heads, lora = blueprint.width, blueprint.heads, self.recipe.lora
-        attention = 2 * blueprint.head_width * (heads + blueprint.key_heads)
+        width, heads, lora = model_spec.width, model_spec.heads, self.recipe.lora
+        attention = 2 * model_spec.head_width * (heads + model_spec.key_heads)
         fused = self.recipe.method != "full" and self.runtime.fast_path and not (lora.dropout or lora.dora)
         keeping = min(self.workload.typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their probabilities.
         keys = (keeping / 2 + 64) * keeping / self.workload.typical
-        if blueprint.has_attention_sinks:  # Its own attention keeps three whole squares of scores.
+        if model_spec.has_attention_sinks:  # Its own attention keeps three whole squares of scores.
             keys = 3 * self.workload.longest
         # Elsewhere, a block's two norms keep their inputs as well as their outputs.
         norms = (2 if fused and self.device.type == "cpu" else 4) * width
-        numbers = (norms + attention + _mlp_numbers(blueprint, fused=fused) + heads * keys) * (2 if lora.dora else 1)
+        numbers = (norms + attention + _mlp_numbers(model_spec, fused=fused) + heads * keys) * (2 if lora.dora else 1)
         return float(DTYPES[self.runtime.precision].itemsize * numbers)
 
-    def estimate(self, blueprint: Blueprint, skeleton: Any) -> MemoryNeed:
+    def estimate(self, model_spec: ModelSpec, skeleton: Any) -> MemoryNeed:
         kind, workload, extra = self.device.type, self.workload, self.extra
-        layers, layer = len(blueprint.layers), self._layer_bytes(blueprint)
-        logits = min(LOGITS_PER_CHUNK[kind], workload.longest * 16 * blueprint.vocabulary.size) * extra.per_logit
+        layers, layer = len(model_spec.layers), self._layer_bytes(model_spec)
+        logits = min(LOGITS_PER_CHUNK[kind], workload.longest * 16 * model_spec.vocabulary.size) * extra.per_logit
         slack = SHARDED_CPU_SLACK if self._is_sharded and kind == "cpu" else HEAP_SLACK[kind]
-        weights = self._weight_bytes(blueprint, skeleton, layers)
-        recurrent = recurrent_bytes_per_token(skeleton, blueprint, workload.typical)
+        weights = self._weight_bytes(model_spec, skeleton, layers)
+        recurrent = recurrent_bytes_per_token(skeleton, model_spec, workload.typical)
         small, large = workload.step_tokens
         largest = layer + max(recurrent, default=0)
         return MemoryNeed(
             fixed=LIBRARY_BYTES[kind] + weights + logits + extra.throughout,
             weights=weights,
             per_token=slack * (layer * layers + sum(recurrent) + largest),
-            per_token_recomputing=slack * (3 * largest + layers * blueprint.width * 4),
+            per_token_recomputing=slack * (3 * largest + layers * model_spec.width * 4),
             longest=workload.longest,
             step_tokens=(-(-small // workload.ranks), -(-large // workload.ranks)),
             floor=LIBRARY_BYTES[kind] + extra.beforehand,

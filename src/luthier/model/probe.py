@@ -8,25 +8,50 @@ import numpy as np
 import peft
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from luthier.errors import InputError, RunError, first_line
 from luthier.hardware.devices import machine_key
 from luthier.hardware.memory import is_out_of_memory
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
-from luthier.kernels.chunked_head import Terms
-from luthier.kernels.cross_entropy import cross_entropy
+from luthier.kernels.chunked_head import Head, Terms, cross_entropy
 from luthier.kernels.flex import TILE
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
-from luthier.model.head_transform import measure_head
 from luthier.model.root import Model
 from luthier.model.sharding import forget_unfinished_pass, local_part
-from luthier.sequences.example import Example
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
+from luthier.sequences.rows import Example
 from luthier.storage import code_digest, remembered
 from luthier.weights.loading import decoder_blocks
 from luthier.weights.towers import is_multimodal
+
+
+def measure_head(model: Model, example: Example) -> tuple[float, float | None] | None:
+    """The scale and the soft cap, or `None` if the transform is something else."""
+    layer = model.transformer.get_output_embeddings()
+    if layer is None:
+        return None
+    ramp = torch.tensor([2.0**-10, 2.0**24, -40, -3, 1, 7, 25, 90], device=model.device)
+    ramps: list[Tensor] = []
+
+    def replace_logits(_: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        ramps.append(ramp.repeat(logits.shape[-1] // len(ramp) + 1)[: logits.shape[-1]])
+        return ramps[0].to(logits.device).expand(logits.shape).clone()
+
+    def keep_logits(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, None]:
+        return {"logits": logits[:1].float()}, None
+
+    with torch.no_grad(), model.using(FastPaths()), layer.register_forward_hook(replace_logits):
+        result = model(model.batch(padded_packs([example], 1000)[0]), keep_logits)[1]["logits"][0]
+    if len(ramps) != 1 or result.shape != ramps[0].shape or len(result) < len(ramp):
+        return None
+    scale, top = float(f"{result[0] / ramp[0]:.7g}"), float(result[1])
+    cap = top if top < 0.5 * scale * float(ramp[1]) else None
+    scale = 1.0 if abs(scale - 1) < 1e-5 else scale
+    fits = torch.allclose(Head(nn.Identity(), scale, cap)(ramps[0][None])[0], result, rtol=1e-4)
+    return (scale, cap) if fits else None
+
 
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
@@ -38,13 +63,13 @@ WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "att
 
 
 def probe_tokens(model: Model) -> list[int]:
-    vocabulary = model.blueprint.vocabulary
+    vocabulary = model.model_spec.vocabulary
     return [token % vocabulary.size for token in [*vocabulary.encode(SENTENCE), *range(3, 23)][:24]]
 
 
 def _examples(model: Model, stretch: int = 1) -> list[Example]:
     """A shared start, a branch, and a row of its own. `stretch` makes every part that many times as long."""
-    vocabulary = model.blueprint.vocabulary
+    vocabulary = model.model_spec.vocabulary
     words = np.array([*vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size
     parts = np.resize(words, (20, stretch))
     rows = [part.flatten() for part in (parts[:9], np.concatenate([parts[:3], parts[9:15]]), parts[:10:-1])]
@@ -164,7 +189,7 @@ def _require_causal(model: Model) -> None:
         after = model.plain_loss(pack)[1][:half]
     if difference(after, before) > tolerances(model)[0] / 10:
         cause = "reads its text in both directions, so it is not a causal language model."
-        raise InputError(model.blueprint.spec.name, cause, "Pick another.", key="model.name")
+        raise InputError(model.model_spec.source.name, cause, "Pick another.", key="model.name")
 
 
 def _own_objection(model: Model, paths: FastPaths, reference: tuple[Tensor, Tensor], stretch: int) -> str | None:
@@ -193,11 +218,11 @@ def _unseen_window(model: Model) -> int | None:
     with model.using(FastPaths(tree=True)), torch.no_grad():
         batch = model.batch(tree_packs(_examples(model)[:1], 1000)[0])
         model(batch, cross_entropy)
-    config = model.blueprint.text_config
+    config = model.model_spec.text_config
     assert batch.tree is not None
     if set(getattr(config, "layer_types", None) or ["unknown"]) == {"full_attention"}:
         return None
-    windows = [getattr(layer, name, None) for layer in model.blueprint.layers for name in WINDOW_SETTINGS]
+    windows = [getattr(layer, name, None) for layer in model.model_spec.layers for name in WINDOW_SETTINGS]
     return min(
         (size for size in windows if isinstance(size, int) and size > 0 and size not in batch.tree.windows_seen),
         default=None,
@@ -210,7 +235,7 @@ def _probe(model: Model) -> dict[str, Any]:
         switches: dict[str, Any] = dict.fromkeys(_to_try(model, FastPaths(), Check.ONCE), True)
         wanted = FastPaths(**switches)._replace(head=measure_head(model, _examples(model)[0]))
         objections = {} if wanted.head else {"head": "what it does to its logits is not a scale or a soft cap"}
-        if model.blueprint.has_recurrent_layers:  # Trying it would leave a slight leak to a tolerance.
+        if model.model_spec.has_recurrent_layers:  # Trying it would leave a slight leak to a tolerance.
             wanted, objections["tree"] = wanted._replace(tree=False), CARRIES_STATE
         paths = wanted
         if _objection(model, wanted, reference):
@@ -232,16 +257,16 @@ def _can_replay(model: Model) -> bool:
     if model.device.type != "cuda" or model.sharded or model.recomputes or model.runtime.device_map:
         return False
     # Attention with dropout runs block by block, and the probe would not see that.
-    has_dropout = any(getattr(model.blueprint.text_config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+    has_dropout = any(getattr(model.model_spec.text_config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     trained, every = (sum(each.numel() for each in part) for part in (model.trainable().values(), model.parameters()))
     return 0 < trained < MOST_REPLAYED_SHARE * every and not has_dropout and not _rounds_activations(model)
 
 
 def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
-    is_capped = bool(getattr(model.blueprint.text_config, "attn_logit_softcapping", None))
+    is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
     wishes = model.runtime.compile, _can_replay(model)
-    site = Site(model.device, model.compute_dtype, model.blueprint.head_width, is_capped, paths, *wishes)
+    site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
 
@@ -249,7 +274,7 @@ def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, st
     if not _to_try(model, paths, Check.EVERY_START):
         return paths
     # Rows of over two tiles meet whole, partial and skipped ones. Together they must not outgrow a pack.
-    longest = min(model.blueprint.context or 2 * TILE, model.blueprint.rope_changes_above or 9 * TILE)
+    longest = min(model.model_spec.context or 2 * TILE, model.model_spec.rope_changes_above or 9 * TILE)
     stretch = max(2, min(TILE // 4, longest // 9, model.runtime.pack_tokens // 24))
     with _adapters_switched_on(model), _within_the_plan(model):
         reference = _outcome(model, paths, stretch)

@@ -15,28 +15,27 @@ from luthier.kernels import attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score, token_log_probs
-from luthier.kernels.gated_mlp import fused_mlp
+from luthier.kernels.layers import fused_mlp, fused_norm
 from luthier.kernels.lora_linear import fused_linear
-from luthier.kernels.rms_norm import fused_norm
 from luthier.kernels.table import FastPaths
 from luthier.model.graphs import Graphs, Inputs
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.sequences.packs import Pack
-from luthier.weights.blueprint import Blueprint
 from luthier.weights.loading import decoder_blocks
+from luthier.weights.model_spec import ModelSpec
 
 LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
 
 
 class Model(nn.Module):
-    def __init__(self, network: Any, blueprint: Blueprint, runtime: ResolvedRuntime, world: World) -> None:
+    def __init__(self, network: Any, model_spec: ModelSpec, runtime: ResolvedRuntime, world: World) -> None:
         super().__init__()
-        self.network, self.blueprint, self.runtime, self.world = network, blueprint, runtime, world
+        self.network, self.model_spec, self.runtime, self.world = network, model_spec, runtime, world
         self.device = device = world.device
         self.sharded = self.recomputes = False
         self.neftune_alpha = 0.0
         self.compute_dtype = DTYPES[runtime.precision]
-        self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // blueprint.vocabulary.size)
+        self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // model_spec.vocabulary.size)
         self.paths = FastPaths()
         self.objections: dict[str, str] = {}
         """Why each path that the probe turned off is off."""
@@ -44,7 +43,7 @@ class Model(nn.Module):
         """The length up to which tree attention is exact, where the layers do not hand their window over."""
         self.base_digest: str | None = None
         self._plain_attention = self.transformer.config.get_text_config()._attn_implementation
-        table = blueprint.vocabulary.size * blueprint.width
+        table = model_spec.vocabulary.size * model_spec.width
         self.target_cost = table / max(table, sum(each.numel() for each in network.parameters()) - table)
         """What scoring a target costs, in tokens."""
         self._fused: list[nn.Module] = []
@@ -165,7 +164,7 @@ class Model(nn.Module):
             outputs = self.transformer(**arguments)
         captured.append(outputs.logits)
         balance = getattr(outputs, "aux_loss", None)
-        factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
+        factor = getattr(self.model_spec.text_config, "router_aux_loss_coef", 0.0)
         hidden = captured[0].to(self.device).flatten(0, 1)
         return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
 
@@ -213,7 +212,7 @@ class Model(nn.Module):
         logits = outputs.logits.to(self.device).flatten(0, 1)[slots].float()
         loss = nn.functional.cross_entropy(logits, targets, reduction="none") @ weights
         if isinstance(balance := getattr(outputs, "aux_loss", None), Tensor):
-            factor = getattr(self.blueprint.text_config, "router_aux_loss_coef", 0.0)
+            factor = getattr(self.model_spec.text_config, "router_aux_loss_coef", 0.0)
             loss = loss + balance.to(self.device) * factor * weights.sum()
         return loss, logits
 

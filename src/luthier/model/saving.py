@@ -45,10 +45,13 @@ def _save_weights(model: Model, folder: Path, quantization: Quantization | None)
         state = _adapter_state(model)
         if leads:
             network.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            if model.blueprint.loads_text_alone(network):
+            if model.model_spec.loads_text_alone(network):
                 save_file(named_for_both(load_file(folder / ADAPTER_FILE)), folder / ADAPTER_FILE, {"format": "pt"})
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is a form with nothing filled in.
-            notes = {"config": model.blueprint.spec.config, "quantization": quantization and quantization.model_dump()}
+            notes = {
+                "config": model.model_spec.source.config,
+                "quantization": quantization and quantization.model_dump(),
+            }
             write_json(folder / BASE_FILE, {"version": BASE_VERSION, **notes, "base_digest": model.base_digest})
         return
     promise_no_missing_head(network.config, (name for name, _ in network.named_parameters()))
@@ -68,7 +71,7 @@ def save_model(model: Model, folder: Path, stop_tokens: Sequence[int], quantizat
     except SafetensorError as error:
         raise OSError(str(error)) from None
     if model.world.leads:
-        copy_companions(model.blueprint, folder, model.transformer.config)
+        copy_companions(model.model_spec, folder, model.transformer.config)
         generation = deepcopy(model.transformer.generation_config)
         own_stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         generation.eos_token_id = [

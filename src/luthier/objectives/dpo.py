@@ -3,18 +3,21 @@
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from luthier.objectives.preference import Answers, Preference
+from luthier.objectives.base.preference import AnswerScores, Preference
+from luthier.recipe.resolved import ObjectiveSpec
 
 
 class Dpo(Preference):
-    has_reference, study_share = True, 0.45
+    spec = ObjectiveSpec(
+        "pairs", ("beta", "variant", "label_smoothing", "supervised"), lr_share=0.2, beta=0.1, reference_share=0.45
+    )
 
-    def pair_losses(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, Tensor]:
+    def pair_losses(self, chosen: AnswerScores, rejected: AnswerScores) -> tuple[Tensor, Tensor]:
         beta, doubt = self.settings.beta, self.settings.label_smoothing
         margins = beta * (chosen.shifts - rejected.shifts)
         if self.settings.variant == "ipo":  # Per token, as its authors have it and TRL does.
-            lead = chosen.shifts / chosen.lengths - rejected.shifts / rejected.lengths
-            return (lead - 1 / (2 * beta)).square(), margins
+            gap = chosen.shifts / chosen.lengths - rejected.shifts / rejected.lengths
+            return (gap - 1 / (2 * beta)).square(), margins
         return -(1 - doubt) * logsigmoid(margins) - doubt * logsigmoid(-margins), margins
 
 

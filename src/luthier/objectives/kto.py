@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from luthier.data.corpus.feed import Corpus
+from luthier.data.corpus.preparing import Corpus
+from luthier.generation.rollouts import TrainerState
 from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
-from luthier.objectives.preference import Answers, Preference, judged
-from luthier.objectives.scoring import score_tokens
-from luthier.recipe.resolved import ResolvedRecipe
-from luthier.sequences.example import Example
-from luthier.sequences.group import Group, examples_of, singly, verdicts_of
+from luthier.objectives.base.objective import Step
+from luthier.objectives.base.preference import AnswerScores, Preference, judged
+from luthier.objectives.base.scoring import score_tokens
+from luthier.recipe.resolved import ObjectiveSpec, ResolvedRecipe
 from luthier.sequences.packer import Packer
-from luthier.weights.blueprint import Blueprint
+from luthier.sequences.rows import Example, Group, are_good, examples_of, singly
+from luthier.weights.model_spec import ModelSpec
 
 DONORS = 256
 
@@ -33,11 +34,10 @@ class Kto(Preference):
     """Trained rows whose answers are put after other rows' prompts."""
     longest: int = 0
 
-    feedback = "thumbs"
-    has_reference, study_share = True, 0.55
+    spec = ObjectiveSpec("thumbs", ("beta", "good_weight", "bad_weight"), lr_share=0.6, beta=0.1, reference_share=0.55)
 
     @classmethod
-    def plan(cls, recipe: ResolvedRecipe, student: Blueprint, corpus: Corpus) -> Self:
+    def plan(cls, recipe: ResolvedRecipe, student: ModelSpec, corpus: Corpus) -> Self:
         trained = np.flatnonzero(~corpus.held_in_file_order)
         places = trained[:: -(-len(trained) // DONORS)].tolist()
         donors = [corpus.in_file_order[at].examples[at % len(corpus.in_file_order[at].examples)] for at in places]
@@ -57,22 +57,22 @@ class Kto(Preference):
     def referred_to(self, groups: Iterable[Group]) -> Iterator[Example]:
         return (example for group in groups for example in (*group.examples, self._mismatched(group)))
 
-    def prepare(self, model: Model, packer: Packer, groups: Sequence[Group]) -> Sequence[Group]:
+    def prepare(self, model: Model, packer: Packer, groups: Sequence[Group], state: TrainerState) -> Step:
         """Give every answer the whole step's baseline, before the step is cut."""
         assert self.reference is not None
         mismatched = list(map(self._mismatched, groups))
         shifts = score_tokens(model, packer, singly(mismatched)).log_probs - self.reference.log_probs(mismatched)
         baseline = max(0.0, float(shifts.mean()))
-        return [replace(group, values=(baseline,) * len(group.examples)) for group in groups]
+        return Step([replace(x, values=(baseline,) * len(x.examples)) for x in groups], self.counted(groups))
 
-    def denominator(self, groups: Sequence[Group]) -> float:
+    def counted(self, groups: Sequence[Group]) -> int:
         return len(examples_of(groups))
 
-    def summed_terms(self, answers: Answers, groups: Sequence[Group]) -> dict[str, Tensor]:
-        settings, are_good = self.settings, to_device(verdicts_of(groups), answers.log_probs.device)
+    def summed_terms(self, answers: AnswerScores, groups: Sequence[Group]) -> dict[str, Tensor]:
+        settings, is_good = self.settings, to_device(are_good(groups), answers.log_probs.device)
         rewards = settings.beta * (answers.shifts - groups[0].values[0])
-        gains = torch.where(are_good, rewards, -rewards)
-        weights = torch.where(are_good, settings.good_weight, settings.bad_weight)
+        gains = torch.where(is_good, rewards, -rewards)
+        weights = torch.where(is_good, settings.good_weight, settings.bad_weight)
         return judged(weights * torch.sigmoid(-gains), 2 * gains)  # Over a pair, the mean is then DPO's margin.
 
 

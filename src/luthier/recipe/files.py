@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from luthier.errors import InputError, first_line
+from luthier.migrations import EDITION_SETTINGS
 from luthier.recipe import keys
 from luthier.recipe.schema import Recipe
 
@@ -98,7 +99,7 @@ def to_settings(recipe: Recipe, *, complete: bool = True) -> dict[str, Any]:
     """The recipe as a file holds it: every setting, or only those that differ from the defaults."""
     settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete, warnings=False)
     everything = recipe.model_dump(mode="json", warnings=False)
-    for path in recipe.edition.settings:  # Left out, these would be read back as the edition's defaults.
+    for path in EDITION_SETTINGS[recipe.defaults]:  # Left out, these would be read back as the edition's defaults.
         settings = keys.assign(settings, path, keys.lookup(everything, path.split(".")))
     return {"version": recipe.version, "defaults": recipe.defaults, **settings}
 

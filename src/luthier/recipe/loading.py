@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from luthier.errors import InputError, did_you_mean
+from luthier.migrations import EDITION_SETTINGS, earlier_settings
 from luthier.recipe import keys
 from luthier.recipe.addresses import SecretInAddress
 from luthier.recipe.consent import require_consent
-from luthier.recipe.editions import EDITIONS
 from luthier.recipe.facts import Fact
 from luthier.recipe.files import parse_yaml, read_config, to_settings
 from luthier.recipe.foreign.recognition import translate
@@ -110,7 +110,10 @@ def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
         path = Path(config)
         settings = translate(read_config(path), path, devices)
         settings, origin = map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
-    for key, latest, what in (("version", RECIPE_VERSION, "recipe format"), ("defaults", max(EDITIONS), "defaults")):
+    for key, latest, what in (
+        ("version", RECIPE_VERSION, "recipe format"),
+        ("defaults", max(EDITION_SETTINGS), "defaults"),
+    ):
         if isinstance(settings.get(key), int) and settings[key] > latest:
             raise InputError(origin, f"has {what} {settings[key]}, newer than this Luthier reads.", "Upgrade Luthier.")
     if "version" in settings:
@@ -121,24 +124,9 @@ def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
 def _with_edition(settings: dict[str, Any]) -> dict[str, Any]:
     """Put an earlier edition's defaults under the settings."""
     defaults: dict[str, Any] = {}
-    edition = EDITIONS.get(settings["defaults"]) if isinstance(settings.get("defaults"), int) else None
-    for path, value in edition.settings.items() if edition else ():
+    for path, value in earlier_settings(settings).items():
         defaults = keys.assign(defaults, path, value)
-    if edition is EDITIONS[1] and (teacher := _plain_teacher(settings)):
-        # Programs written for that release read these from the recipe, where later ones leave them to the plan.
-        usual = {"alpha": 0.5, "temperature": edition.teacher_temperature, "divergence": "forward"}
-        settings = settings | {"teacher": usual | teacher}
     return keys.merge(defaults, settings)
-
-
-def _plain_teacher(settings: dict[str, Any]) -> dict[str, Any] | None:
-    """The teacher's settings, if it only scores the data's own answers, in every stage."""
-    holders = [settings, *(stages if isinstance(stages := settings.get("stages"), list) else ())]
-    for name in ("on_policy", "unlabelled", "answers"):
-        if any(holder[key] for holder, key in keys.slots(holders, f"teacher.{name}")):
-            return None
-    teacher = settings.get("teacher")
-    return {"name": teacher} if isinstance(teacher, str) else teacher if isinstance(teacher, dict) else None
 
 
 def _yield_to(settings: dict[str, Any], paths: list[str]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Option(NamedTuple):
 
 DATA_OPTIONS = (
     Option("prompt", "data.prompt", str, "COL", "The prompt column."),
-    Option("answer", "data.answer", str, "COL", "The answer column."),
+    Option("answer", "data.answer", str, "COL", "The answer column, or several 0/1 columns of tags."),
     Option("system", "data.system", str, "TEXT", "Give every row this system prompt."),
     Option(
         "format", "data.format", str, "NAME", "chat, alpaca, prompt-answer, preference, text, pasted, pairs, tokens."
@@ -33,6 +33,7 @@ DATA_OPTIONS = (
     Option("bad_rows", "data.bad_rows", str, "ACTION", "For rows that cannot be read: error (default) or skip."),
 )
 PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
+TASK = Option("task", "data.task", str, "KIND", "labels, tags, regression, json, number, tool_calls or text.")
 METRIC = Option("metric", "eval.metric", str, "NAME", "The task's score: a name, judge:MODEL or FILE.py:FUNCTION.")
 REWARD = Option(
     "reward",
@@ -46,6 +47,7 @@ TRAIN_OPTIONS = (
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
     Option("start_from", "model.start_from", str, "RUN", "Go on from a run, a checkpoint or an adapter."),
     *DATA_OPTIONS,
+    TASK,
     Option("order", "data.order", str, "ORDER", "shuffle (default), file or by:FIELD."),
     Option("stream", "data.stream", bool, "", "Read the data while training, without storing it."),
     Option("eval_data", "eval.data", str, "FILE", "Held-out data."),

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from luthier.display import short_path
 from luthier.errors import InputError
-from luthier.recipe.editions import FOR_FEEDBACK, Edition, Kind, Regimen
+from luthier.migrations import earlier_task_defaults
 from luthier.recipe.schema import (
     Data,
     Divergence,
@@ -26,21 +26,68 @@ from luthier.recipe.schema import (
 )
 
 MAX_LENGTH, TEXT_LENGTH = 4096, 1024
-FEWEST_HELD_OUT_WITHIN_TOKENS, PROMPTS_A_STEP = 8, 4
+BATCH_SIZE, LARGE_BATCH_SIZE, PROMPTS_A_STEP = 8, 16, 4
+"""A short run learns more from more, smaller steps. A long one has steps enough, and shares more in larger ones."""
+MANY_EXAMPLES, FEWEST_STEPS_PER_EPOCH = 10_000, 16
+LR_TIMES_WIDTH = 0.6
+ON_POLICY_LR_SHARE = 0.2
+"""At the supervised rates a student's own answers go astray."""
+STEPS_PER_WARMUP_STEP = 20
 REPLAY = 0.1
-Feedback = Literal["pairs", "thumbs"]
-"""What an objective reads in place of answers to imitate. One that takes thumbs takes pairs too."""
+RowType = Literal["demonstrations", "pairs", "thumbs", "prompts"]
+"""What an objective reads. One that takes thumbs takes pairs too."""
 Narrow = TypeVar("Narrow", bound=Section)
+
+
+class TaskDefaults(NamedTuple):
+    """How one kind of answer is trained."""
+
+    wanted_steps: int
+    most_epochs: int
+    epochs_given_time: int
+    """The most that `minutes` is spent on."""
+    lora_plus: float = 1.0
+    lr_share: float = 1.0
+    """With LoRA+, the A matrices' part of the plain learning rate."""
+    prompt_noise: float = 0.0
+    teacher_temperature: float = 1.0
+
+
+TASK_DEFAULTS = {
+    "labels": TaskDefaults(1800, 8, epochs_given_time=10, lora_plus=32, lr_share=0.35),
+    "json": TaskDefaults(450, 5, epochs_given_time=5, lora_plus=16, lr_share=0.35),
+    "text": TaskDefaults(150, 5, epochs_given_time=2),
+}
+WITHOUT_DEMONSTRATIONS = TaskDefaults(60, 3, epochs_given_time=2)
+
+
+class ObjectiveSpec(NamedTuple):
+    """What is known of an objective before there is any data or model."""
+
+    row_type: RowType = "demonstrations"
+    loss_keys: tuple[str, ...] = ()
+    """The settings of `loss` that it reads."""
+    lr_share: float = 1.0
+    """Of the supervised learning rate."""
+    beta: float = 0.0
+    supervised: float = 0.0
+    reference_share: float = 0.0
+    """What scoring the starting weights takes, as a share of a step's time. 0 if it has no such reference."""
+
+
+SUPERVISED = ObjectiveSpec()
 
 
 class ResolvedData(Data):
     max_length: int
     text_length: int
-    group_size: int = Field(default=1, exclude=True)
-    """The examples that the objective needs from each row. With 1, a row may give any number."""
-    feedback: Feedback | None = Field(default=None, exclude=True)
-    is_asked: bool = Field(default=False, exclude=True)
-    """Whether rows are prompts for the model to answer."""
+    row_type: RowType = Field(default="demonstrations", exclude=True)
+    known_tags: tuple[str, ...] = Field(default=(), exclude=True)
+    """Those that the model has learnt already, by which even a few rows are recognised as tags."""
+
+    @property
+    def is_feedback(self) -> bool:
+        return self.row_type in ("pairs", "thumbs")
 
 
 class ResolvedLoss(Loss):
@@ -111,73 +158,66 @@ def narrowed(section: Section, kind: type[Narrow], **values: Any) -> Narrow:
     return kind.model_construct(section.model_fields_set, **dict(section) | values)
 
 
-def resolve_data(data: Data, context: int | None, group_size: int = 1) -> ResolvedData:
+def resolve_data(data: Data, context: int | None) -> ResolvedData:
     """Fill in the length limits. `context` is the number of positions that the model has."""
     max_length = data.max_length or min(context or MAX_LENGTH, MAX_LENGTH)
     text_length = min(data.text_length or data.max_length or TEXT_LENGTH, max_length)
-    return narrowed(data, ResolvedData, max_length=max_length, text_length=text_length, group_size=group_size)
+    return narrowed(data, ResolvedData, max_length=max_length, text_length=text_length)
 
 
-def rows_to_hold_out(rows: int, tokens: int, rules: Edition) -> int:
-    """How many of `rows` rows with `tokens` tokens are held out when the recipe does not say."""
-    affordable = max(FEWEST_HELD_OUT_WITHIN_TOKENS, rules.held_out_tokens * rows // max(tokens, 1))
-    return min(rules.held_out_rows, rows // 10, affordable)
-
-
-def _batch_size(per_epoch: int | None, rules: Edition) -> int:
-    if per_epoch is None or per_epoch >= rules.many_examples:
-        return rules.large_batch_size
-    return min(rules.batch_size, max(2, per_epoch // rules.fewest_steps_per_epoch))
+def _batch_size(per_epoch: int | None) -> int:
+    if per_epoch is None or per_epoch >= MANY_EXAMPLES:
+        return LARGE_BATCH_SIZE
+    return min(BATCH_SIZE, max(2, per_epoch // FEWEST_STEPS_PER_EPOCH))
 
 
 def _is_on_policy(recipe: Recipe) -> bool:
-    """At the supervised rates a student's own answers go astray, so it gets GRPO's."""
     return bool(recipe.teacher and recipe.teacher.on_policy)
 
 
-def _lora_plus(recipe: Recipe, regimen: Regimen) -> float:
+def _lora_plus(recipe: Recipe, usual: TaskDefaults) -> float:
     """The default was found for one size of update. Whoever sets what changes that size gets plain LoRA."""
     if recipe.optimizer.lora_plus:
         return recipe.optimizer.lora_plus
-    lora, usual = recipe.lora, Lora()
-    is_rescaled = lora.alpha not in (None, 2 * lora.rank) or lora.rank > usual.rank or lora.rslora or lora.options
+    lora = recipe.lora
+    is_rescaled = lora.alpha not in (None, 2 * lora.rank) or lora.rank > Lora().rank or lora.rslora or lora.options
     is_plain = recipe.method == "full" or recipe.optimizer.lr is not None or is_rescaled or lora.loftq
-    return 1.0 if is_plain or _is_on_policy(recipe) else regimen.lora_plus
+    return 1.0 if is_plain or _is_on_policy(recipe) else usual.lora_plus
 
 
-def _optimizer(recipe: Recipe, regimen: Regimen, width: int) -> ResolvedOptimizer:
-    lr, lora_plus = recipe.optimizer.lr, _lora_plus(recipe, regimen)
+def _optimizer(recipe: Recipe, usual: TaskDefaults, objective: ObjectiveSpec, width: int) -> ResolvedOptimizer:
+    lr, lora_plus = recipe.optimizer.lr, _lora_plus(recipe, usual)
     if lr is None:
-        share = 0.1 if recipe.method == "full" else regimen.lr_share if lora_plus > 1 else 1.0
-        if preferring := recipe.edition.preferences.get("grpo" if _is_on_policy(recipe) else recipe.objective):
-            share *= preferring.lr_share
-        lr = float(f"{share * min(1e-3, max(1e-4, recipe.edition.lr_times_width / width)):.2g}")
+        share = 0.1 if recipe.method == "full" else usual.lr_share if lora_plus > 1 else 1.0
+        share *= ON_POLICY_LR_SHARE if _is_on_policy(recipe) else objective.lr_share
+        lr = float(f"{share * min(1e-3, max(1e-4, LR_TIMES_WIDTH / width)):.2g}")
     return narrowed(recipe.optimizer, ResolvedOptimizer, lr=lr, lora_plus=lora_plus)
 
 
-def _loss(recipe: Recipe) -> Loss:
+def _loss(recipe: Recipe, objective: ObjectiveSpec) -> Loss:
     loss = recipe.loss
-    if (usual := recipe.edition.preferences.get(recipe.objective)) is None:
+    if objective.row_type == "demonstrations":
         return loss
-    if loss.beta == 0 and usual.beta:
+    if loss.beta == 0 and objective.beta:
         raise InputError("--beta", f"should be above 0 for {recipe.objective}.", key="loss.beta")
-    supervised = usual.supervised if loss.supervised is None or recipe.objective == "kto" else loss.supervised
-    return narrowed(loss, ResolvedLoss, beta=loss.beta or usual.beta, supervised=supervised)
+    is_set = loss.supervised is not None and "supervised" in objective.loss_keys
+    supervised = loss.supervised if is_set else objective.supervised
+    return narrowed(loss, ResolvedLoss, beta=loss.beta or objective.beta, supervised=supervised)
 
 
-def _teacher(recipe: Recipe) -> Teacher | None:
+def _teacher(recipe: Recipe, temperature: float) -> Teacher | None:
     if (teacher := recipe.teacher) is None or not teacher.scores:
         return teacher
     if teacher.on_policy and teacher.alpha not in (None, 1):
         cause = "would train on the student's own answers as if they were right."
         raise InputError("--alpha with --on-policy", cause, "Leave it out.", key="teacher.alpha")
-    usual = (1.0, 1.0, "reverse") if teacher.on_policy else (0.5, recipe.edition.teacher_temperature, "forward")
+    usual = (1.0, 1.0, "reverse") if teacher.on_policy else (0.5, temperature, "forward")
     names = "alpha", "temperature", "divergence"
     open_ones = {name: value for name, value in zip(names, usual, strict=True) if getattr(teacher, name) is None}
     return narrowed(teacher, ResolvedTeacher, **open_ones)
 
 
-def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
+def _prompt_noise(recipe: Recipe, usual: TaskDefaults) -> float:
     """Whoever sets the learning rate, as every other tool's config does, gets plain training.
 
     So does distillation, which must come out the same with a cache as without.
@@ -185,7 +225,7 @@ def _prompt_noise(recipe: Recipe, regimen: Regimen) -> float:
     if recipe.training.prompt_noise is not None:
         return recipe.training.prompt_noise
     is_usual = recipe.optimizer.lr is None and recipe.objective_name == "sft" and recipe.can_thin_prompts
-    return regimen.prompt_noise if is_usual else 0.0
+    return usual.prompt_noise if is_usual else 0.0
 
 
 def _replay(recipe: Recipe, is_an_assistant: bool) -> float:
@@ -198,9 +238,9 @@ def _replay(recipe: Recipe, is_an_assistant: bool) -> float:
     return REPLAY if is_an_assistant and recipe.optimizer.lr is None and recipe.objective_name == "sft" else 0.0
 
 
-def _epochs(recipe: Recipe, regimen: Regimen, steps_per_epoch: int) -> int:
-    usual = min(regimen.most_epochs, math.ceil(regimen.wanted_steps / steps_per_epoch))
-    return max(usual, regimen.epochs_given_time) if recipe.minutes and not recipe.search else usual
+def _epochs(recipe: Recipe, usual: TaskDefaults, steps_per_epoch: int) -> int:
+    epochs = min(usual.most_epochs, math.ceil(usual.wanted_steps / steps_per_epoch))
+    return max(epochs, usual.epochs_given_time) if recipe.minutes and not recipe.search else epochs
 
 
 def _schedule(recipe: Recipe, steps: int) -> Schedule:
@@ -210,7 +250,7 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
     warmup, save_every, eval_every = recipe.optimizer.warmup, recipe.checkpoints.every, recipe.eval.every
     return Schedule(
         steps,
-        steps // recipe.edition.steps_per_warmup_step if warmup is None else in_steps(warmup),
+        steps // STEPS_PER_WARMUP_STEP if warmup is None else in_steps(warmup),
         in_steps(save_every) if save_every else None,
         in_steps(eval_every) if eval_every else None,
         in_steps(recipe.trackers.every) if recipe.trackers.every else None,
@@ -218,29 +258,37 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
 
 
 def resolve(
-    recipe: Recipe, data: ResolvedData, width: int, per_epoch: int | None, kind: Kind, *, is_an_assistant: bool = False
+    recipe: Recipe,
+    data: ResolvedData,
+    width: int,
+    per_epoch: int | None,
+    trains_like: str,
+    objective: ObjectiveSpec = SUPERVISED,
+    *,
+    is_an_assistant: bool = False,
 ) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
-    training, rules = recipe.training, recipe.edition
-    regimen = FOR_FEEDBACK if data.feedback or data.is_asked else rules.regimens[kind]
-    usual_size = PROMPTS_A_STEP if data.is_asked else _batch_size(per_epoch, rules)
+    training, usual = recipe.training, WITHOUT_DEMONSTRATIONS
+    if data.row_type == "demonstrations":
+        usual = TASK_DEFAULTS[trains_like]._replace(**earlier_task_defaults(recipe.defaults, trains_like))
+    usual_size = PROMPTS_A_STEP if data.row_type == "prompts" else _batch_size(per_epoch)
     batch_size, steps, epochs = training.batch_size or usual_size, training.steps, None
     if steps is None:
         assert per_epoch is not None, "a stream is counted unless steps are given"
         steps_per_epoch = math.ceil(per_epoch / batch_size)
-        epochs = training.epochs or _epochs(recipe, regimen, steps_per_epoch)
+        epochs = training.epochs or _epochs(recipe, usual, steps_per_epoch)
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
-    noise, replay = _prompt_noise(recipe, regimen), _replay(recipe, is_an_assistant)
+    noise, replay = _prompt_noise(recipe, usual), _replay(recipe, is_an_assistant)
     return narrowed(
         recipe,
         ResolvedRecipe,
         data=data,
-        loss=_loss(recipe),
-        teacher=_teacher(recipe),
+        loss=_loss(recipe, objective),
+        teacher=_teacher(recipe, usual.teacher_temperature),
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
         training=narrowed(
             training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise, replay=replay
         ),
-        optimizer=_optimizer(recipe, regimen, width),
+        optimizer=_optimizer(recipe, usual, objective, width),
         schedule=_schedule(recipe, steps),
     )

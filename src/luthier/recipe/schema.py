@@ -8,16 +8,18 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from luthier.display import short_path
 from luthier.errors import InputError
+from luthier.migrations import EDITION_SETTINGS
 from luthier.recipe.addresses import remote_model, without_secrets
-from luthier.recipe.editions import EDITIONS, LATEST_DEFAULTS, Edition
 from luthier.recipe.facts import PASSED_ON, REMOTE_CODE, Fact, NeedsConsent
 
 RECIPE_VERSION = 1
+LATEST_DEFAULTS = max(EDITION_SETTINGS)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
 HELPER_MODELS = ("teacher",)
 """The sections that name a model which an objective reads."""
-METRIC_NAMES = ("accuracy", "macro_f1", "field_f1", "number", "tool_calls", "chrf")
+OBJECTIVE_NAMES = tuple(sorted(each.stem for each in Path(__file__).parent.parent.glob("objectives/[a-z]*.py")))
+"""Each module there is one objective. Importing them would import torch."""
 REWARD_NAMES = ("exact", "number", "json", "regex", "length")
 JINJA_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
@@ -63,12 +65,15 @@ def _valid_split(value: str) -> str:
 
 
 def _valid_metric(value: str) -> str:
-    if value.lower() in METRIC_NAMES:
+    from luthier.tasks import built_in_metrics
+
+    names = [name for name, metric in built_in_metrics().items() if metric.score_rows]
+    if value.lower() in names:
         return value.lower()
     if re.fullmatch(r"judge:.+", value):
         return without_secrets(value)
     if not (function := re.fullmatch(r"(.+\.py):(\w+)", value)):
-        raise ValueError(f"should be {', '.join(METRIC_NAMES)}, judge:MODEL, judge:MODEL@ADDRESS or FILE.py:FUNCTION")
+        raise ValueError(f"should be {', '.join(names)}, judge:MODEL, judge:MODEL@ADDRESS or FILE.py:FUNCTION")
     return f"{Path(function[1]).expanduser().absolute()}:{function[2]}"
 
 
@@ -90,8 +95,8 @@ def _valid_reward(value: str) -> str:
 
 def reaches_out(given: str | None) -> bool:
     """Whether a metric or a reward is a Python file, or a judge that is sent rows and a key."""
-    name, _, argument = (given or "exact").partition(":")
-    return remote_model(argument) is not None if name == "judge" else name not in (*METRIC_NAMES, *REWARD_NAMES)
+    name, colon, argument = (given or "").partition(":")
+    return remote_model(argument) is not None if name == "judge" else bool(colon) and name not in REWARD_NAMES
 
 
 def _is_remote_judge(given: str | None) -> bool:
@@ -104,9 +109,15 @@ FETCHES_A_KERNEL = NeedsConsent("can fetch the code of {} from the Hub", lambda 
 
 
 def _known_edition(value: int) -> int:
-    if value not in EDITIONS:
-        raise ValueError(f"should be one of {', '.join(map(str, EDITIONS))}")
+    if value not in EDITION_SETTINGS:
+        raise ValueError(f"should be one of {', '.join(map(str, EDITION_SETTINGS))}")
     return value
+
+
+def _known_objective(value: str) -> str:
+    if value.lower() not in OBJECTIVE_NAMES:
+        raise ValueError(f"should be one of {', '.join(OBJECTIVE_NAMES)}")
+    return value.lower()
 
 
 def _valid_pattern(value: str) -> str:
@@ -141,7 +152,6 @@ ScheduleName = Literal[
     "warmup_stable_decay",
 ]
 Divergence = Literal["forward", "reverse", "js"]
-ObjectiveName = Literal["sft", "dpo", "kto", "orpo", "simpo", "grpo"]
 Searchable = Literal["optimizer.lr", "training.batch_size", "training.epochs", "training.prompt_noise"]
 Format = Literal["auto", "chat", "alpaca", "prompt-answer", "preference", "text", "pasted", "pairs", "tokens"]
 
@@ -215,9 +225,11 @@ class Data(Section):
     prompt: Name | None = None
     """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
     answer: Name | None = None
-    """The answer column. For pairs also two, separated by a comma: the chosen, then the rejected."""
+    """The answer column. Several, separated by commas, are 0/1 columns of tags, or a pair's chosen and rejected."""
+    task: Annotated[Name | None, BeforeValidator(_in_lower_case), Fact.FIXED] = None
+    """The [task](verdict.md#tasks), such as `labels`, `tags` or `regression`. Default: detected from the answers."""
     detection: Annotated[Literal["full", "values", "names"], Fact.FIXED] = "full"
-    """How a file's shape is recognised. `values` is as with `defaults: 2`, and `names` as with `defaults: 1`."""
+    """`names` picks columns by name alone. `values` reads them too. `full` also finds tags and written-out chats."""
     header: bool | None = None
     """Whether a table's first row names its columns. Default: judged from the rows."""
     system: Annotated[str | None, Fact.FIXED] = None
@@ -280,10 +292,6 @@ class Data(Section):
     @property
     def sort_field(self) -> str | None:
         return self.order[3:] if self.order.startswith("by:") else None
-
-    @property
-    def checks_values(self) -> bool:
-        return self.detection != "names"
 
     @property
     def chat_template(self) -> str | None:
@@ -487,7 +495,7 @@ class Training(Section):
     batch_size: Count | None = None
     """Examples, pairs or prompts to sample for, per optimizer step, over all devices."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
-    """Fixes the hold-out, the data order, the adapter's start and dropout."""
+    """Fixes the data order, the adapter's start and dropout."""
     neftune_alpha: Annotated[Number, Field(ge=0)] = 0.0
     """The strength of NEFTune's noise on the embeddings."""
     prompt_noise: Annotated[Number, Field(ge=0, le=0.5)] | None = None
@@ -533,9 +541,7 @@ class Evaluation(Section):
     data: Sources = ()
     """Held-out data, read with the settings of `data`."""
     rows: Annotated[Steps | None, Fact.FIXED] = None
-    """Rows to hold out of the training data (below 1: their share), or to read from `eval.data`. 0 turns
-    evaluation off.
-    """
+    """Rows to hold out (below 1: their share), or to read from `eval.data`. 0 turns evaluation off."""
     metric: Annotated[Annotated[str, AfterValidator(_valid_metric)] | None, RUNS_A_FILE, ASKS_A_JUDGE] = None
     """The task's score, in place of the one that fits the data: a name, a judge, or `FILE.py:FUNCTION`."""
     samples: Annotated[Whole, Field(ge=0)] = 3
@@ -543,7 +549,7 @@ class Evaluation(Section):
     every: Interval | None = None
     """Also evaluate every this many steps, or this fraction of the run."""
     keep_best: bool = True
-    """With `every`, the output is the evaluated step with the lowest loss."""
+    """With `every`, the output is the evaluated step with the best score on a validation set."""
     patience: Count | None = None
     """Stop after this many evaluations without a new best."""
 
@@ -647,8 +653,8 @@ class Recipe(Section):
     """The edition of the defaults for all that is left unset. A recipe with `version` and without this has 1."""
     model: Annotated[BaseModelSpec, Fact.WHOLE_RUN] = BaseModelSpec()
     data: Data = Data()
-    objective: Annotated[ObjectiveName, BeforeValidator(_in_lower_case), Fact.FIXED] = "sft"
-    """What is minimised. With a `teacher`, `sft` is distillation."""
+    objective: Annotated[str, AfterValidator(_known_objective), Fact.FIXED] = "sft"
+    """What is minimised: `sft`, `dpo`, `kto`, `orpo`, `simpo` or `grpo`. With a `teacher`, `sft` is distillation."""
     loss: Annotated[Loss, Fact.FIXED] = Loss()
     rewards: Rewards = Rewards()
     sampling: Annotated[Sampling, Fact.FIXED] = Sampling()
@@ -676,10 +682,6 @@ class Recipe(Section):
     """Shown in the plan. A converted config lists here the keys that are not applied."""
     out: Annotated[Name | None, Fact.WHOLE_RUN, Fact.OUTPUT] = None
     """The run directory. Default: a new one under `runs/`."""
-
-    @property
-    def edition(self) -> Edition:
-        return EDITIONS[self.defaults]
 
     @property
     def applied_quantization(self) -> Quantization | None:

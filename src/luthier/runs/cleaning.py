@@ -85,8 +85,8 @@ class _Needs:
     def reason_to_keep(self, path: Path) -> str:
         users = (name for used, name in self.users.items() if used.is_relative_to(path.resolve()))
         if user := next(users, None):
-            return f"{user} stands on it"
-        return f"{self.unreadable} cannot be read, and may stand on it" if self.unreadable else ""
+            return f"{user} was started from it, or reads it"
+        return f"{self.unreadable} cannot be read, and may need it" if self.unreadable else ""
 
 
 def _checkpoint_items(run: Run, needs: _Needs, held: ExitStack | None) -> Iterator[Item]:

@@ -1,8 +1,11 @@
-"""A run's curves on one step axis, built up from its events."""
+"""A run's curves, speed and time left, built up from its events."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, cast
 
+from luthier.display import duration, gigabytes
 from luthier.runs.events import EvalEvent, Event, PlanEvent, SampleEvent, StepEvent
 
 Point = tuple[float, float]
@@ -78,3 +81,33 @@ def thinned(points: Sequence[Point], most: int = 500) -> list[Point]:
     size = -(-len(points) // most) or 1
     groups = [points[start : start + size] for start in range(0, len(points), size)]
     return [(sum(x for x, _ in group) / len(group), sum(y for _, y in group) / len(group)) for group in groups]
+
+
+class Pace:
+    def __init__(self, total_steps: int) -> None:
+        self.total_steps = total_steps
+        self.recent: deque[StepEvent] = deque(maxlen=20)
+
+    def add(self, step: StepEvent) -> None:
+        self.recent.append(step)
+
+    @property
+    def step(self) -> int:
+        return self.recent[-1]["step"] if self.recent else 0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(step["tokens"] for step in self.recent) / max(1e-9, sum(step["seconds"] for step in self.recent))
+
+    @property
+    def seconds_left(self) -> float:
+        return sum(step["seconds"] for step in self.recent) / len(self.recent) * (self.total_steps - self.step)
+
+    def line(self) -> str:
+        last = self.recent[-1]
+        loss = "not finite" if last["loss"] is None else f"{last['loss']:.3f}"
+        figures = f"loss {loss}  {self.tokens_per_second:,.0f} tokens/s"
+        if "reward" in last:  # GRPO's loss says nothing of its progress.
+            rewards = [cast(dict[str, float], step)["reward"] for step in self.recent]
+            figures = f"reward {rewards[-1]:.3g}, lately {fmean(rewards):.3g}  {last['seconds']:.3g} s a step"
+        return f"{figures}  {gigabytes(last['memory_bytes'])}  {duration(self.seconds_left)} left"

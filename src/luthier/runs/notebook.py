@@ -7,8 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from luthier.runs.events import Event
-from luthier.runs.history import History
-from luthier.runs.pace import Pace
+from luthier.runs.history import History, Pace
 from luthier.runs.plot import plots
 
 SECONDS_BETWEEN_UPDATES = 0.5

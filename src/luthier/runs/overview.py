@@ -3,8 +3,7 @@
 from typing import TypedDict, cast
 
 from luthier.errors import InputError
-from luthier.runs.event_log import last_events
-from luthier.runs.events import StepEvent
+from luthier.runs.events import StepEvent, last_events
 from luthier.runs.results import Assessment, TaskScore
 from luthier.runs.run import Run
 

@@ -75,9 +75,19 @@ class HardwareSummary(TypedDict, total=False):
     activation_checkpointing: bool
 
 
+class PlannedTask(TypedDict, total=False):
+    kind: str
+    description: str
+    metric: str
+    rows: int
+    margin_of_error: float
+    """These two are there if rows are held out."""
+
+
 class PlanSummary(DataSummary, HardwareSummary):
     """One stage's plan. It also describes each of the schema's `HELPER_MODELS` under its key."""
 
+    task: PlannedTask
     data: list[str]
     model: str
     method: str

@@ -1,13 +1,17 @@
-"""Carrying a run out in other processes: detached, or as several ranks on this machine."""
+"""A run's processes: detaching, supervising ranks, waiting for a turn, and stopping between steps."""
 
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import cast
 
 import psutil
@@ -15,12 +19,77 @@ import psutil
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, Interrupted, RunError
 from luthier.hardware.heap import tuned_environment
-from luthier.runs.ending import end_run
-from luthier.runs.event_log import EventReader
-from luthier.runs.events import EndEvent, Event
-from luthier.runs.lock import HANDED_OVER
-from luthier.runs.run import ENDINGS, Run
-from luthier.runs.stopping import catching_signals
+from luthier.runs.events import EndEvent, Event, EventReader, last_events
+from luthier.runs.lock import HANDED_OVER, is_locked
+from luthier.runs.report import end_run
+from luthier.runs.run import ENDINGS, Run, find_runs
+
+
+class Stopped(Exception):
+    def __init__(self, signal_number: int | None) -> None:
+        """Without a signal, `luthier stop` asked for it."""
+        self.signal_number = signal_number
+
+
+@dataclass
+class Signals:
+    received: int = 0
+
+
+@contextmanager
+def catching_signals() -> Iterator[Signals]:
+    signals = Signals()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if "ipykernel" in sys.modules:  # Exiting would take the notebook's variables along.
+            if signals.received and number == signal.SIGINT:
+                raise KeyboardInterrupt
+        elif signals.received and number == signal.SIGINT:
+            os.write(2, b"\x1b[?25h\n" if sys.stderr.isatty() else b"")  # The progress bar hid the cursor.
+            os._exit(128 + number)
+        elif number == signal.SIGINT:
+            os.write(2, b"\nSaving at the next step. Press Ctrl-C again to exit at once.\n")
+        signals.received = signals.received or number
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield signals
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def join_queue(run: Run) -> None:
+    run.log({"event": "queued"})
+
+
+def _place(run: Run) -> tuple[float, str]:
+    """A run's place in the queue. Runs that are not waiting come before all that are."""
+    events = last_events(run.events_path)
+    return events[-1]["time"] if events and events[-1]["event"] == "queued" else 0.0, run.path.name
+
+
+def wait_for_turn(run: Run) -> bool:
+    """Wait until the runs before this one have ended. False if it was stopped meanwhile."""
+    if not _place(run)[0]:
+        join_queue(run)
+    folder = run.path.parent.parent if run.path.parent.name == "runs" else run.path.parent  # All that `runs` lists.
+    while any(is_locked(other.path) and _place(other) < _place(run) for other in find_runs(folder)):
+        if run.stop_requested:
+            run.log({"event": "stopped", "signal": None})
+            return False
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+    run.begin_phase("Starting")
+    return True
+
 
 SECONDS_TO_FINISH_ALONE = 3
 """After a rank fails, the others get this long to write down the cause."""

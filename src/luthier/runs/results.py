@@ -43,12 +43,6 @@ class WorstExample(TypedDict):
     loss: float
 
 
-class Mistakes(TypedDict, total=False):
-    labels: LabelSummary
-    worst: list[WorstExample]
-
-
-TaskKind = Literal["labels", "json", "number", "tool_calls", "text", "tokens", "preference", "reward"]
 Outcome = Literal["better", "unclear", "worse", "broken"]
 
 
@@ -61,23 +55,23 @@ class LabelScore(TypedDict):
 
 
 class TaskScore(TypedDict, total=False):
-    kind: TaskKind
+    """Each task adds the figures of its `details`."""
+
+    kind: str
     metric: str
     rows: int
     before: float | None
     after: float
     interval: list[float]
     near_duplicates: int
-    # Of labels, JSON and tool calls in turn:
-    macro_f1: float
     per_label: list[LabelScore]
-    parses: float
-    right_name: float
-    # Of preferences. Each list has the figure before and after.
-    ranked_by: Literal["shift", "likelihood"]
-    chosen_is_likelier: list[float]
-    chosen_probability: list[float]
-    answer_characters: list[float]
+
+
+class ParentScore(TaskScore):
+    """On the held-out rows of the run that this one started from."""
+
+    change: list[float]
+    """The paired interval of after less before."""
 
 
 class Baseline(TypedDict):
@@ -109,6 +103,8 @@ class Verdict(TypedDict):
 class Assessment(TypedDict, total=False):
     task: TaskScore
     baselines: list[Baseline]
+    labels: LabelSummary | None
+    parent: ParentScore
     retention: Retention
     verdict: Verdict
 
@@ -131,7 +127,10 @@ class Comparison(TypedDict):
     warnings: list[str]
 
 
-class EvaluationReport(ScoreSummary, Mistakes, Assessment):
+class EvaluationReport(ScoreSummary, Assessment):
+    worst: NotRequired[list[WorstExample]]
+    passed: NotRequired[bool]
+    """With `fail_under`."""
     base: NotRequired[ScoreSummary]
     data: str
     warnings: list[str]
@@ -143,12 +142,13 @@ class SampleAnswer(TypedDict):
     answer: str
 
 
-class StageOutcome(Mistakes):
+class StageOutcome(TypedDict):
+    worst: NotRequired[list[WorstExample]]
+    labels: NotRequired[LabelSummary]
     steps: int
     kept_step: int
     after: ScoreSummary | None
     samples: NotRequired[list[SampleAnswer]]
-    known_labels: NotRequired[list[str]]
 
 
 class Provenance(TypedDict):
@@ -213,6 +213,7 @@ class Record(TypedDict, total=False):
     threads: int
     before: ScoreSummary | None
     answers_before: list[str]
+    validation_rows: int
     stages: list[StageOutcome]
     assessment: Assessment
     asked: str
@@ -233,7 +234,6 @@ class Result(Ending, Assessment):
     before: ScoreSummary | None
     after: ScoreSummary | None
     samples: list[dict[str, str]]
-    labels: LabelSummary | None
     worst: list[WorstExample]
     stages: list[StageOutcome]
     checkpoints: list[str]

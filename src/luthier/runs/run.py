@@ -15,8 +15,7 @@ from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
-from luthier.runs.event_log import EventReader, append_event, finite, last_events
-from luthier.runs.events import Event
+from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.lock import is_locked, locked
 from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
@@ -153,6 +152,10 @@ class Run:
     @property
     def held_out_path(self) -> Path:
         return self.path / "held_out.npz"
+
+    @property
+    def split_path(self) -> Path:
+        return self.path / "split.npz"
 
     @property
     def result(self) -> Result:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from luthier.display import shorten
-from luthier.runs.event_log import finite
-from luthier.runs.events import Position
+from luthier.runs.events import Position, finite
 from luthier.runs.run import Run
 
 FILE_NAME, LONGEST_SHOWN = "samples.jsonl", 400

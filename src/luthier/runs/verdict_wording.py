@@ -4,22 +4,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from luthier.runs.results import Assessment, Comparison, Retention, TaskScore
-from luthier.runs.wording import Lines, Table
+from luthier.runs.wording import Lines, Table, title_of_metric
+from luthier.tasks import built_in_metrics, task_types
 
-TITLES = {
-    "accuracy": "Accuracy",
-    "macro_f1": "Macro F1",
-    "field_f1": "F1 over fields",
-    "number": "The share of right numbers",
-    "tool_calls": "The share of right calls",
-    "chrf": "chrF",
-    "judge": "The share of wins against the expected answer",
-    "token_accuracy": "Token accuracy",
-    "preference_accuracy": "Preference accuracy",
-}
-KINDS = {"json": "JSON", "number": "numbers", "tool_calls": "tool calls", "text": "free text", "tokens": "plain tokens"}
 BASELINES = {
     "majority": "the commonest answer",
+    "constant": "always answering the median",
     "linear": "TF-IDF with a linear model",
     "prompted": "the starting model with a proper prompt",
     "longer": "picking the longer answer",
@@ -31,20 +21,29 @@ HEADLINES = {
     "unclear": "It is unclear whether training helped.",
     "broken": "The model is broken.",
 }
-DETAILS = {"macro_f1": "macro F1", "parses": "answers that parse", "right_name": "right tool"}
+DETAILS = {
+    "accuracy": "accuracy {:.1%}",
+    "macro_f1": "macro F1 {:.1%}",
+    "same_tags": "rows with all tags right {:.1%}",
+    "mean_error": "mean error {:.3g}",
+    "constant_mean_error": "that of the median {:.3g}",
+    "parses": "answers that parse {:.1%}",
+    "right_name": "right tool {:.1%}",
+    "chosen_gained_more": "the chosen answer gained more than the other in {:.1%}",
+}
 
 
 def metric_title(task: TaskScore) -> str:
-    return "Reward" if task["metric"] == "reward" else TITLES.get(task["metric"], task["metric"])
+    return title_of_metric(task["metric"])
 
 
 def score_text(task: TaskScore, score: float | None) -> str:
     """A user's own metric need not be a share."""
     if score is None:
         return "-"
-    if task["metric"] in TITLES:
-        return f"{score:.1%}"
-    return f"{score:.3g}" if task["metric"] == "reward" else f"{score:.4g}"
+    if metric := built_in_metrics().get(task["metric"]):
+        return f"{score:.1%}" if metric.is_share else f"{score:.3g}"
+    return f"{score:.1%}" if task["metric"] == "judge" else f"{score:.4g}"
 
 
 def verdict_lines(result: Mapping[str, Any]) -> list[str]:
@@ -63,7 +62,7 @@ def _with_interval(task: TaskScore, score: float, interval: list[float]) -> str:
 
 
 def _header(task: TaskScore) -> list[str]:
-    return [f"Task: {KINDS.get(task['kind'], task['kind'])}, {task['rows']:,} rows", metric_title(task)]
+    return [f"Task: {task_types()[task['kind']].title}, {task['rows']:,} rows", metric_title(task)]
 
 
 def task_table(assessment: Assessment) -> Table:
@@ -71,7 +70,7 @@ def task_table(assessment: Assessment) -> Table:
     rows = [["This model", _with_interval(task, task["after"], task["interval"])]]
     rows += [["The starting model", score_text(task, task["before"])]] if task["before"] is not None else []
     for baseline in assessment["baselines"]:
-        name = BASELINES[baseline["name"]]
+        name = BASELINES.get(baseline["name"], baseline["name"])
         rows.append([name[0].upper() + name[1:], score_text(task, baseline["score"])])
     return _header(task), rows
 
@@ -103,17 +102,17 @@ def score_bars(assessment: Assessment) -> list[Bar]:
 
 def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
-    details = [f"{title} {task[key]:.1%}" for key, title in DETAILS.items() if key in task and key != task["metric"]]
+    details = [form.format(task[key]) for key, form in DETAILS.items() if key in task and key != task["metric"]]
     lines = [("Also", ", ".join(details))] if details else []
     if "chosen_probability" in task:
         lines.append(("Chosen", "{:.1%} to {:.1%} probability a token".format(*task["chosen_probability"])))
-    if task.get("ranked_by") == "shift":
-        change = "{:.1%} to {:.1%} of the pairs".format(*task["chosen_is_likelier"])
-        lines.append(("Ranked", f"by what training made likelier; the chosen answer is likelier outright in {change}"))
     if "answer_characters" in task:
         lines.append(("Length", "{:,.0f} to {:,.0f} characters an answer".format(*task["answer_characters"])))
+    if parent := assessment.get("parent"):
+        change = f"from {score_text(parent, parent['before'])} to {score_text(parent, parent['after'])}"
+        lines.append(("Earlier", f"{metric_title(parent)} on the earlier run's {parent['rows']:,} rows went {change}"))
     if kept := assessment.get("retention"):
-        lines.append(("Kept", f"{kept['score']:.0%} agreement with the starting model's answers to general prompts"))
+        lines.append(("Kept", f"{kept['score']:.0%} agreement with the original model's answers to general prompts"))
     return lines
 
 

@@ -16,11 +16,35 @@ from luthier.runs.results import (
     ScoreSummary,
     WorstExample,
 )
+from luthier.tasks import built_in_metrics
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
-OBJECTIVES = {"dpo": "DPO", "kto": "KTO", "orpo": "ORPO", "simpo": "SimPO", "grpo": "GRPO"}
 Lines = list[tuple[str, str]]
 Table = tuple[list[str], list[Any]]
+
+
+def objective_title(name: str) -> str:
+    return "SimPO" if name == "simpo" else name.upper()
+
+
+def title_of_metric(name: str) -> str:
+    if name.startswith("judge"):
+        return "The share of wins against the expected answer"
+    return metric.title if (metric := built_in_metrics().get(name)) else name.rpartition(":")[2]
+
+
+def _task_lines(plan: PlanSummary) -> Lines:
+    if not (task := plan.get("task")):
+        return []
+    lines = [("Task", task["description"])]
+    if "rows" in task:
+        metric, margin = built_in_metrics().get(task["metric"]), task["margin_of_error"]
+        sureness = f", to within {100 * margin:.0f} points or better" if metric and metric.is_share else ""
+        sureness = f", to within {margin:.2f} or better" if task["metric"] == "spearman" else sureness
+        lines.append(
+            ("Verdict", f"{title_of_metric(task['metric'])} on {counted(task['rows'], 'unseen row')}{sureness}")
+        )
+    return lines
 
 
 def _feedback_text(feedback: FeedbackSummary) -> str:
@@ -78,11 +102,11 @@ def plan_lines(plan: PlanSummary) -> Lines:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
     if "beta" in plan:
-        helpers.append(("Learning", f"{OBJECTIVES[plan['objective']]}, beta {plan['beta']:g}"))
+        helpers.append(("Learning", f"{objective_title(plan['objective'])}, beta {plan['beta']:g}"))
     helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "rewards") if key in plan]
     hardware = _hardware_lines(plan) if "device" in plan else []
     tip = [("Tip", plan["tip"])] if "tip" in plan else []
-    return [*_data_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan), *tip]
+    return [*_data_lines(plan), *_task_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan), *tip]
 
 
 def _metric(scores: Mapping[str, Any] | None, key: str, form: str) -> str:
@@ -164,7 +188,7 @@ def export_lines(report: ExportReport) -> Lines:
         lines.append(("Answers", same))
     if "score" in report:
         lines.append(
-            ("Score", f"{report['metric']} {report['score']:.1%}, against the run's {report['run_score']:.1%}")
+            ("Score", f"{report['metric']} {report['score']:.3f}, against the run's {report['run_score']:.3f}")
         )
     if "not_compared" in report:
         lines.append(("Answers", f"not compared with the run's: {report['not_compared']}"))

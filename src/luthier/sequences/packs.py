@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from luthier.sequences.example import Example
+from luthier.sequences.rows import Example
 
 Indices = NDArray[np.int64]
 Tokens = NDArray[np.int32]

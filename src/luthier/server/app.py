@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import secrets
+import socket
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -14,13 +18,38 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 
 from luthier.generation.jobs import Job
-from luthier.generation.responder import Responder
-from luthier.server.errors import ApiError, json_response
-from luthier.server.guard import read_body, require_access
+from luthier.generation.responder import Responder, share_bases
+from luthier.network import comes_from_another_site, names_another_host
 from luthier.server.orders import Order, chat_order, completion_order
 from luthier.server.replies import Body, Reply
-from luthier.server.requests import ChatRequest, CompletionRequest, parse
+from luthier.server.requests import ApiError, ChatRequest, CompletionRequest, json_response, parse
 from luthier.server.worker import Worker
+
+MOST_BODY_BYTES = 2_000_000
+
+
+def require_access(request: Request, key: str | None) -> None:
+    if key is not None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode("latin-1"), key.encode()):
+            message = "The API key is missing or wrong. Send it in the header Authorization: Bearer KEY."
+            raise ApiError(401, message, code="invalid_api_key")
+    elif names_another_host(request.headers) or comes_from_another_site(request.headers):
+        message = "Without a key, the server answers only at localhost, and not to web pages. Set LUTHIER_API_KEY."
+        raise ApiError(403, message)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"A request may have {MOST_BODY_BYTES:,} bytes.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MOST_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
 
 CLIENT_LEFT = 499
 
@@ -155,3 +184,34 @@ def build_app(responders: Mapping[str, Responder], worker: Worker, key: str | No
     app.get("/health")(routes.health)
     app.include_router(guarded)
     return app
+
+
+SECONDS_TO_FINISH = 5
+
+
+def load_models(responders: Mapping[str, Responder]) -> Worker:
+    share_bases(list(responders.values()))
+    return Worker([responder.engine for responder in responders.values()])
+
+
+@contextmanager
+def answering_requests(
+    responders: Mapping[str, Responder], worker: Worker, listener: socket.socket, key: str | None
+) -> Iterator[None]:
+    """Take requests in a thread, while the block runs the worker.
+
+    The models stay on the thread that loaded them: a second one would start its own OpenMP threads, and all of them
+    would then sleep between products.
+    """
+    app = build_app(responders, worker, key)
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=SECONDS_TO_FINISH)
+    )
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        worker.fail_all("the server was stopped")
+        server.should_exit = True
+        thread.join()

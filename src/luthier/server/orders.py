@@ -6,14 +6,21 @@ from typing import Any, NamedTuple
 
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError, json_grammar
-from luthier.generation.conversation import prompt_for, turns_of
-from luthier.generation.jobs import Job, Sampling
+from luthier.generation.jobs import Job, SampledJob, Sampling
 from luthier.generation.prompting import PromptTooLong, decoder_after
 from luthier.generation.responder import Responder
-from luthier.generation.sampling import SampledJob
+from luthier.generation.target import prompt_for, turns_of
 from luthier.generation.tool_calls import CallFormat, CallRules, ValidCalls
-from luthier.server.errors import ApiError
-from luthier.server.requests import MOST_CHOICES, ChatRequest, CompletionRequest, Function, JsonSchema, Request, Tool
+from luthier.server.requests import (
+    MOST_CHOICES,
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    Function,
+    JsonSchema,
+    Request,
+    Tool,
+)
 
 CHAT_TOKENS, COMPLETION_TOKENS = 1024, 16
 MakeJob = Callable[[list[int], Sampling], Job]

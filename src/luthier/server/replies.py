@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from luthier.generation.jobs import Drawn, Job
+from luthier.generation.jobs import Job, SampledToken
 from luthier.generation.responder import Responder
 from luthier.generation.tool_calls import Call
-from luthier.server.errors import ApiError
 from luthier.server.orders import Order, unfit_schema
-from luthier.server.requests import ChatRequest, CompletionRequest
+from luthier.server.requests import ApiError, ChatRequest, CompletionRequest
 
 Body = dict[str, Any]
 LOWEST_LOG_PROB = -9999.0
@@ -38,7 +37,7 @@ class Reply:
             "bytes": list(spelt),
         }
 
-    def _log_probs(self, index: int, drawn: Sequence[Drawn]) -> Body | None:
+    def _log_probs(self, index: int, drawn: Sequence[SampledToken]) -> Body | None:
         if self.request.logprobs is None or self.request.logprobs is False:
             return None
         tokens = [

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from luthier.errors import first_line
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import Job
-from luthier.server.errors import ApiError
+from luthier.server.requests import ApiError
 
 MOST_JOBS = 256
 """Answers that are being written or wait for it, over all models."""

@@ -8,58 +8,41 @@ from luthier.hardware.heap import keep_freed_memory
 from luthier.hardware.memory import memory_in_use
 from luthier.hardware.world import World
 from luthier.runs.plans import Estimate
+from luthier.runs.processes import Signals
 from luthier.runs.run import Run
-from luthier.runs.stopping import Signals
-from luthier.sequences.group import examples_of
 from luthier.sequences.packs import tree_size
-from luthier.training.budget import fitted_steps, larger_model_notice, thin_evaluations
-from luthier.training.learner import Learner
-from luthier.training.pacing import mean_step_share, seconds_per_step
-from luthier.training.plan import Plan
-from luthier.training.replay import prepare_replay
-from luthier.training.session import first_start
-from luthier.training.stage import Stage
-from luthier.training.stages import prepare_start
+from luthier.sequences.rows import examples_of
+from luthier.training.augmenting import prepare_replay
+from luthier.training.before_and_after import Overhead
+from luthier.training.learner import Learner, Stage
+from luthier.training.plan import FORWARD_SHARE, VERDICT_SHARE, Plan
+from luthier.training.stages import first_start, prepare_start
+from luthier.training.timing import Budget, fit_steps, seconds_per_step
 
 ENOUGH_SECONDS = 5
-FORWARD_SHARE = 0.45
-"""What an evaluation costs beside a training step on the same tokens."""
 VERDICT_EVALUATIONS, START_SECONDS = 10, 15
 """Roughly what a real run spends outside its steps: this many passes over the held-out rows, and loading."""
 
 
-class Pace(NamedTuple):
+class Measured(NamedTuple):
     step_seconds: float
     evaluation_seconds: float
     memory_bytes: int
 
 
-def _measure(stage: Stage) -> Pace:
+def _measure(stage: Stage) -> Measured:
     plan, world, run = stage.plan, stage.world, stage.run
     learner = Learner(stage, prepare_start(stage, first_start(plan), run.path / f"base-{stage.number}"))
+    learner.precompute_for_timing()
     prepare_replay(stage, learner)
     per_step, some = seconds_per_step(stage, learner, ENOUGH_SECONDS), plan.corpus.held_out[:256]
     per_token = per_step / fmean(tree_size(examples_of(groups)) for groups in plan.sampled_steps)
     held_out_tokens = tree_size(examples_of(some)) * len(plan.corpus.held_out) / len(some) if some else 0
     memory = int(world.largest([memory_in_use(world.device)])[0])
-    return Pace(per_step, FORWARD_SHARE * per_token * held_out_tokens, memory)
+    return Measured(per_step, FORWARD_SHARE * per_token * held_out_tokens, memory)
 
 
-def _fit(plans: Sequence[Plan], paces: Sequence[Pace], minutes: float, run: Run) -> None:
-    evaluation, per_step = paces[-1].evaluation_seconds, [pace.step_seconds for pace in paces]
-    around = START_SECONDS * len(plans) + min(VERDICT_EVALUATIONS * evaluation, 20 * minutes)
-    share = (60 * minutes - around) / len(plans)
-    per_step = [each * mean_step_share(plan, share / each) for plan, each in zip(plans, per_step, strict=True)]
-    needed = sum(plan.steps * seconds for plan, seconds in zip(plans, per_step, strict=True)) / 2 + around
-    if notice := larger_model_notice(plans[0], needed):
-        run.notify(notice)
-    for notice in thin_evaluations(plans, evaluation, 60 * minutes - around):
-        run.notify(notice)
-    for plan, steps in zip(plans, fitted_steps(plans, per_step, evaluation, 60 * minutes - around), strict=True):
-        plan.adopt({"training.steps": steps, "minutes": None})
-
-
-def _estimate(plan: Plan, pace: Pace) -> Estimate:
+def _estimate(plan: Plan, pace: Measured) -> Estimate:
     eval_every = plan.recipe.schedule.eval_every
     evaluations = 2 + (plan.steps // eval_every if eval_every else 0)
     return {
@@ -79,7 +62,11 @@ def time_steps(plans: Sequence[Plan], run: Run, world: World) -> Estimate:
         stage.announce(len(plans))
         paces.append(_measure(stage))
     if minutes := plans[0].recipe.minutes:
-        _fit(plans, paces, minutes, run)
+        evaluation = paces[-1].evaluation_seconds
+        overhead = Overhead(evaluation, min(VERDICT_EVALUATIONS * evaluation, VERDICT_SHARE * 60 * minutes))
+        left = 60 * minutes - START_SECONDS * len(plans) - overhead.verdict
+        for notice in fit_steps(plans, [x.step_seconds for x in paces], Budget(60 * minutes, 0, overhead, 0), left):
+            run.notify(notice)
     stages = list(map(_estimate, plans, paces))
     if len(stages) == 1:
         return stages[0]

@@ -3,28 +3,30 @@
 import platform
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, cast
 
-from luthier.data.corpus.preparing import with_held_out
+import numpy as np
+
 from luthier.data.corpus.saved_examples import load_groups
 from luthier.errors import InputError
-from luthier.evaluation.held_out import changed_data
+from luthier.evaluation.records import changed_data
+from luthier.migrations import setting_key
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.results import Identity, Provenance
-from luthier.runs.run import Run, is_run
+from luthier.runs.run import Run
+from luthier.sequences.rows import Example, examples_of
 from luthier.storage import glob_matches
 from luthier.training.plan import Plan
 from luthier.version import __version__
 
 LIBRARIES = ("torch", "transformers", "peft", "tokenizers", "bitsandbytes", "numpy")
-OLD_KEYS = {"the sources' weights": "data.sources.weight"}
-"""What the first release called a key."""
 
 
 def _setting(recipe: Recipe, key: str) -> Any:
@@ -39,7 +41,7 @@ def _fixed_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def _fingerprints(plan: Plan) -> dict[str, str]:
-    return {"base model": plan.blueprint.fingerprint(), **plan.objective.fingerprints()}
+    return {"base model": plan.model_spec.fingerprint(), **plan.objective.fingerprints()}
 
 
 def identify(plan: Plan) -> Identity:
@@ -74,6 +76,11 @@ def _is_only_read_otherwise(run: Run, plan: Plan, number: int) -> bool:
     return all(each.stat().st_mtime < record["created"] for path in paths for each in (path, *path.rglob("*")))
 
 
+def _prompt_or_text(example: Example) -> bytes:
+    start = example.last_answer[0] if len(example.trained) else 0
+    return example.tokens[: start if start > 1 else None].tobytes()
+
+
 def _adopt_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
     """Let a run from an earlier release train on its data as that is read now, and keep its own held-out rows.
 
@@ -83,8 +90,14 @@ def _adopt_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
     changed = [(at, plan) for at, (then, plan) in stages if then["data"] != plan.corpus.fingerprint]
     mended = [at for at, plan in changed if _is_only_read_otherwise(run, plan, at)]
     if len(plans) - 1 in mended:
-        last = plans[-1]
-        last.corpus = with_held_out(last.corpus, load_groups(run.held_out_path), last.recipe.training.seed)
+        corpus, held_out = plans[-1].corpus, load_groups(run.held_out_path)
+        prompts, keys = set(map(_prompt_or_text, examples_of(held_out))), corpus.table.index["key"]
+        has_one = [_prompt_or_text(corpus.table.example(at)) in prompts for at in range(len(keys))]
+        longest = max([corpus.longest, *map(len, examples_of(held_out))])
+        left_out = np.unique(keys[has_one])
+        plans[-1].corpus = replace(
+            corpus.without(np.isin(keys, left_out)), held_out=held_out, left_out=left_out, longest=longest
+        )
     return mended
 
 
@@ -99,9 +112,9 @@ def _require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int]) -
             raise InputError(run.path.name, cause, f"Leave it out, {fix}", key="minutes")
         _require_same_search(run, recipe)
         for key, value in then["settings"].items():
-            if _setting(recipe, OLD_KEYS.get(key, key)) != value:
+            if _setting(recipe, setting_key(key)) != value:
                 cause = f"{key} was {value!r}, and cannot change within a run."
-                raise InputError(run.path.name, cause, f"Change it back, {fix}", key=OLD_KEYS.get(key, key))
+                raise InputError(run.path.name, cause, f"Change it back, {fix}", key=setting_key(key))
         for part, fingerprint in _fingerprints(plan).items():
             if then.get(part) != fingerprint:
                 name = _setting(recipe, f"{part}.name") or recipe.model.start_from or recipe.model.name
@@ -115,12 +128,10 @@ def fit_plans_to_run(run: Run, plans: Sequence[Plan]) -> bool:
     """Make the plans those that the run goes on with, or refuse what has changed. Returns whether rows were mended."""
     mended = _adopt_mended_rows(run, plans)
     _require_unchanged(run, plans, mended)
+    corpus = plans[-1].corpus
+    if plans[-1].chooses_scored_rows and run.held_out_path.exists():  # `--minutes` may have cut them.
+        corpus.held_out = corpus.scorable.first(len(load_groups(run.held_out_path)))
     return bool(mended)
-
-
-def _parent_run(recipe: Recipe) -> str | None:
-    start = Path(recipe.model.start_from or recipe.model.name)
-    return next((str(folder) for folder in start.parents[:2] if start.is_dir() and is_run(folder)), None)
 
 
 def provenance(plans: Sequence[Plan]) -> Provenance:
@@ -129,8 +140,8 @@ def provenance(plans: Sequence[Plan]) -> Provenance:
     return {
         "base": {
             "name": first.recipe.model.name,
-            "revision": first.blueprint.revision,
-            "fingerprint": first.blueprint.fingerprint(),
+            "revision": first.model_spec.revision,
+            "fingerprint": first.model_spec.fingerprint(),
         },
         "data": [
             {
@@ -142,5 +153,5 @@ def provenance(plans: Sequence[Plan]) -> Provenance:
         ],
         "versions": {"luthier": __version__, "python": platform.python_version(), **installed},
         "host": {"name": socket.gethostname(), "system": platform.platform(), "device": first.hardware["device_name"]},
-        "parent_run": _parent_run(first.recipe),
+        "parent_run": str(first.parent.run.path) if first.parent else None,
     }

@@ -5,30 +5,31 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
-from luthier.data.corpus.saved_examples import save_groups
+from luthier.data.corpus.split import Split
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
+from luthier.evaluation.records import keep_held_out, keep_split
 from luthier.exports.exporting import check_planned_exports
 from luthier.hardware.devices import find_device
 from luthier.hardware.world import World, joined_world
 from luthier.recipe.consent import remember_consent
 from luthier.recipe.schema import Recipe
-from luthier.recipe.searching import digest_of
-from luthier.recipe.stages import join_stages
+from luthier.recipe.stages import digest_of, join_stages
 from luthier.runs import processes
 from luthier.runs.cleaning import register
 from luthier.runs.plans import Estimate
-from luthier.runs.queue import join_queue, wait_for_turn
+from luthier.runs.processes import join_queue, wait_for_turn
 from luthier.runs.results import Record
 from luthier.runs.run import Listener, Run
 from luthier.storage import write_atomically
 from luthier.training.dry_run import time_steps
 from luthier.training.identity import fit_plans_to_run, identify, provenance
 from luthier.training.plan import Plan, plan_training
-from luthier.training.session import carry_out
+from luthier.training.stages import carry_out
 
 
 def _plan_together(
@@ -51,9 +52,10 @@ class Launch(NamedTuple):
 
 
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
-    if world.leads and not run.held_out_path.exists():
-        save_groups(run.held_out_path, plans[-1].corpus.held_out)
     if world.leads:
+        if not run.held_out_path.exists():
+            keep_held_out(run, plans[-1].corpus.held_out, plans[-1].model_spec.vocabulary)
+        keep_split(run, reduce(Split.then, (plan.split for plan in plans)))
         remember_consent(run.recipe, run.record["id"])
         register(run)
         (run.path / "report.html").unlink(missing_ok=True)  # That of an earlier ending is no longer true.
@@ -78,7 +80,7 @@ def begin(recipe: Recipe, listener: Listener | None, how: Launch, original: tupl
             cause = "--detach does not work under torchrun, which has to see its processes end."
             raise InputError(cause=cause, fix="Leave it out.")
         plans, resolved = _plan_together(recipe, world, how.progress)
-        resolved = resolved.replace(export=check_planned_exports(resolved, plans[-1].blueprint))
+        resolved = resolved.replace(export=check_planned_exports(resolved, plans[-1].model_spec))
         existed, lock = recipe.out is not None and Path(recipe.out).exists(), None
         if world.leads:
             record: Record = {"identity": list(map(identify, plans)), "provenance": provenance(plans)}

@@ -2,35 +2,65 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 
-from luthier.data.corpus.feed import Cursor
+from luthier.data.corpus.feeds import Cursor, Steps, StreamFeed
+from luthier.data.corpus.split import Split, keys_of
 from luthier.display import program, quoted_path
 from luthier.errors import InputError, RunError
+from luthier.evaluation.answering import Answerer
+from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
+from luthier.evaluation.records import keep_split
 from luthier.hardware.memory import memory_in_use
-from luthier.model.work import Work
-from luthier.objectives.scoring import Scores
-from luthier.rewards.marking import RewardFailed
+from luthier.model.packed_step import PackedStep
+from luthier.objectives.base.scoring import Scores
+from luthier.objectives.rewards.total import RewardFailed
 from luthier.runs import checkpoints
-from luthier.runs.events import StepStats
+from luthier.runs.processes import Stopped
 from luthier.runs.samples import forget_after, log_samples
-from luthier.runs.stopping import Stopped
-from luthier.sequences.group import Group
-from luthier.training.learner import Learner
-from luthier.training.noise import with_noise
-from luthier.training.prefetch import OneAhead
-from luthier.training.replay import Steps, with_replay
-from luthier.training.stage import Stage
-from luthier.training.updates import learning_rates
+from luthier.sequences.rows import Group
+from luthier.training.augmenting import with_noise, with_replay
+from luthier.training.learner import Learner, Stage
+from luthier.training.optimizers import learning_rates
 
 MOST_SKIPPED_IN_A_ROW = 5
 SECONDS_WORTH_SAVING = 60
 AHEAD_ON = ("cuda", "mps")
 """Devices that work on while the host lays out the next step."""
+
+
+class NextStep(NamedTuple):
+    groups: list[Group]
+    cursor: Cursor
+    packed: PackedStep | None
+
+
+class OneAhead:
+    """Steps, of which the next can be read and packed while an accelerator works. No thread races with a checkpoint."""
+
+    def __init__(self, steps: Iterator[NextStep]) -> None:
+        self._steps = steps
+        self._next: NextStep | Exception | None = None
+
+    def prepare(self) -> None:
+        if self._next is None:
+            try:
+                self._next = next(self._steps)
+            except Exception as error:  # It is raised when its step is due.
+                self._next = error
+
+    def take(self) -> NextStep:
+        self.prepare()
+        step, self._next = self._next, None
+        if isinstance(step, Exception):
+            raise step
+        assert step is not None
+        return step
 
 
 @contextmanager
@@ -55,19 +85,43 @@ def saving_if_it_fails(stage: Stage, learner: Learner) -> Iterator[None]:
         raise
 
 
-def evaluate(stage: Stage, learner: Learner) -> Scores:
+def _validation_scores(learner: Learner) -> dict[str, float]:
+    plan, groups = learner.plan, learner.plan.corpus.validation
+    task, reward = plan.corpus.task, plan.objective.reward_function
+    answerer = Answerer(learner.model, plan.prompting, reward)
+    scores = answerer.score(groups)
+    found = {"validation_loss": scores.summary()["loss"]}
+    if task.loss_counts != "always":
+        budget = AnswerBudget(
+            rows=0 if task.form == "feedback" else math.inf, limit=reward.most_tokens if reward else None
+        )
+        eval_set = build_eval_set(task, groups, plan.decoder, keys_of(), budget)
+        by_row = task.scores(eval_set, answerer.outputs(eval_set, scores), task.metric)
+        found["validation_score"] = by_row.score if len(by_row) else 0.0
+    return found
+
+
+def evaluate(stage: Stage, learner: Learner) -> tuple[Scores, dict[str, Any]]:
+    """The scores on the held-out rows, and the figures of the event, which has those on any validation rows too."""
     with _saving_if_a_reward_fails(stage, learner):
         scores = learner.evaluate(stage.plan.corpus.held_out)
-    stage.run.log({"event": "eval", **stage.position(learner.state.step), **scores.summary()})
-    return scores
+        figures = {**scores.summary(), **(_validation_scores(learner) if stage.plan.corpus.validation else {})}
+    stage.run.emit("eval", **stage.position(learner.state.step), **figures)
+    return scores, figures
+
+
+def merit(figures: Mapping[str, Any]) -> tuple[float, float]:
+    """What picks the best step: the task's score, and among equals the loss."""
+    loss = figures.get("validation_loss", figures["loss"])
+    return (figures.get("validation_score", 0.0), -loss) if math.isfinite(loss) else (-math.inf, -math.inf)
 
 
 def _is_new_best(stage: Stage, learner: Learner) -> bool:
-    state, scores = learner.state, evaluate(stage, learner).summary()
-    improved = scores["loss"] < (state.best_scores["loss"] if state.best_scores else math.inf)
+    state, (_, figures) = learner.state, evaluate(stage, learner)
+    improved = merit(figures) > merit(state.best_scores or {"loss": math.inf})
     state.evaluations_since_best = 0 if improved else state.evaluations_since_best + 1
     if improved:
-        state.best_step, state.best_scores = state.step, scores
+        state.best_step, state.best_scores = state.step, figures
     return improved
 
 
@@ -78,6 +132,12 @@ def _diverged(step: int) -> RunError:
     )
 
 
+def keep_streamed_keys(stage: Stage) -> None:
+    """Which rows a stream has given is known only as it is read."""
+    if isinstance(stage.plan.corpus.feed, StreamFeed):
+        keep_split(stage.run, Split(stage.plan.corpus.feed.trained_keys()))
+
+
 def _save(stage: Stage, learner: Learner) -> None:
     state, recipe = learner.state, stage.plan.recipe
     path = checkpoints.checkpoint_path(stage.run.path, stage.number, state.step)
@@ -85,6 +145,7 @@ def _save(stage: Stage, learner: Learner) -> None:
         raise _diverged(state.step)
     if stage.world.broadcast(path.exists()):
         return
+    keep_streamed_keys(stage)
     learner.save_checkpoint(path)
     stage.run.log({"event": "checkpoint", **stage.position(state.step), "path": str(path.relative_to(stage.run.path))})
     if stage.world.leads:
@@ -103,7 +164,7 @@ def _require_sound(learner: Learner, last_learnt: Sequence[Group]) -> None:
         raise _diverged(learner.state.step)
 
 
-def _next_work(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Cursor]]) -> tuple[Work, Cursor]:
+def _next_step(stage: Stage, learner: Learner, steps: OneAhead) -> NextStep:
     try:
         return steps.take()
     except (InputError, RunError):  # The data has failed, and the weights are as sound as they were.
@@ -120,38 +181,36 @@ def _skip(stage: Stage, learner: Learner) -> None:
         raise _diverged(step)
 
 
-def _log_step(stage: Stage, step: int, stats: StepStats, memory: int, seconds: float) -> None:
-    at, steps = stage.position(step), stage.plan.steps
-    stage.run.log({"event": "step", **at, "steps": steps, **stats, "memory_bytes": memory, "seconds": seconds})
-
-
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Cursor]]) -> None:
+def _take_steps(stage: Stage, learner: Learner, steps: OneAhead) -> None:
     plan, state, recipe = stage.plan, learner.state, stage.plan.recipe
     rate, patience = learning_rates(recipe), recipe.eval.patience or math.inf
     last_learnt: Sequence[Group] = ()
-    last_saved, warned = time.monotonic(), set[str]()
+    last_saved = time.monotonic()
+    warned: set[str] = set()
     forget_after(stage.run, stage.position(state.step))
     stage.run.begin_phase("Training")
     while state.step < plan.steps and state.evaluations_since_best < patience:
         began, step = time.monotonic(), state.step + 1
-        work, cursor = _next_work(stage, learner, steps)
+        groups, cursor, packed = _next_step(stage, learner, steps)
         with _saving_if_a_reward_fails(stage, learner):
-            stats = learner.learn(work, rate(step), (stage.number, step))
-        log_samples(stage.run, stage.position(step), learner.drawn.records)
-        for warning in set(learner.drawn.warnings) - warned:
+            trained, stats = learner.learn(groups, rate(step), (stage.number, step), packed)
+        log_samples(stage.run, stage.position(step), trained.records)
+        for warning in set(trained.warnings) - warned:
             stage.run.notify(warning)
             warned.add(warning)
         state.step, state.cursor = step, cursor
         state.skipped_in_a_row = 0 if stats else state.skipped_in_a_row + 1
-        own = [*stage.stop_signs(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]
-        signal, is_asked_to_stop, unsaved_seconds, memory = stage.world.largest(own)
+        signal, is_asked_to_stop, unsaved_seconds, memory = stage.world.largest(
+            [*stage.stop_signs(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]
+        )
         if stats:
-            last_learnt, seconds = work.groups, time.monotonic() - began
-            _log_step(stage, step, stats, int(memory), seconds)
+            last_learnt = groups
+            figures = {**stats, "memory_bytes": int(memory), "seconds": time.monotonic() - began}
+            stage.run.emit("step", **stage.position(step), steps=plan.steps, **figures)
         else:
             _skip(stage, learner)
         evaluates = _is_due(step, recipe.schedule.eval_every) and step < plan.steps and len(plan.corpus.held_out) > 0
@@ -165,8 +224,9 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead[tuple[Work, Curs
     _require_sound(learner, last_learnt)
     if state.step < plan.steps:
         stage.run.notify(f"Stopped early at step {state.step:,}: {patience} evaluations brought no new best.")
-    for message in plan.corpus.feed.late_messages():
-        stage.run.notify(message)
+    if isinstance(plan.corpus.feed, StreamFeed) and plan.corpus.per_epoch is None:
+        for message in plan.corpus.feed.first_epoch.messages():  # Of the rows that were first read during training.
+            stage.run.notify(message)
     if stage.world.largest([time.monotonic() - last_saved])[0] > SECONDS_WORTH_SAVING and plan.corpus.held_out:
         _save(stage, learner)  # The last evaluation must not be able to lose the run.
 
@@ -180,10 +240,10 @@ def run_steps(stage: Stage, learner: Learner) -> None:
     """Train from the learner's step to the stage's last."""
     plan, state = stage.plan, learner.state
     steps = islice(plan.corpus.feed.steps(plan.recipe.training.batch_size, state.cursor), plan.steps - state.step)
-    laid_out = (
-        (learner.accumulator.lay_out(groups), cursor) for groups, cursor in as_trained(stage, steps, state.step)
+    ahead = OneAhead(
+        NextStep(groups, cursor, None if plan.objective.rollouts else learner.accumulator.lay_out(groups))
+        for groups, cursor in as_trained(stage, steps, state.step)
     )
-    ahead = OneAhead(laid_out)
     if stage.world.device.type in AHEAD_ON:
         learner.accumulator.meanwhile = ahead.prepare
     _take_steps(stage, learner, ahead)

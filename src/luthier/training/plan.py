@@ -1,51 +1,59 @@
 """Everything that is decided, and every refusal that is made, before weights load."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import psutil
 import torch
 
-from luthier.data.corpus.feed import Corpus
+from luthier import migrations
+from luthier.data.corpus.preparing import Corpus, History
+from luthier.data.corpus.split import Split, keys_of
 from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.readers.data_file import data_suffix
 from luthier.data.readers.documents import DOCUMENTS, synthesize_command
-from luthier.data.shapes.detection import TO_LEARN_FROM_BOTH
 from luthier.data.sources.files import with_hub_commits
 from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
+from luthier.evaluation.eval_set import Decoder
 from luthier.evaluation.metrics import metric_named
+from luthier.evaluation.records import inherited_split
 from luthier.generation.prompting import Prompting
 from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
 from luthier.hardware.devices import DTYPES, device_name, find_device
 from luthier.hardware.memory import memory_in_use, memory_limit
 from luthier.model import memory
 from luthier.model.building import training_skeleton
-from luthier.model.lengths import with_lengths
-from luthier.model.notices import architecture_notices
-from luthier.model.precision import resolve_runtime
-from luthier.objectives.objective import Objective, objective_of
+from luthier.model.planning import architecture_notices, resolve_runtime, with_lengths
+from luthier.objectives.base.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe
-from luthier.recipe.searching import NOISE, require_searchable, require_timeable
-from luthier.recipe.stages import split_stages
+from luthier.recipe.stages import NOISE, require_searchable, require_timeable, split_stages
+from luthier.runs.moves import run_holding
 from luthier.runs.plans import HardwareSummary, PlanSummary
-from luthier.sequences.group import Group, examples_of
+from luthier.runs.run import Run
 from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
-from luthier.training import compatibility
-from luthier.training.memory_advice import too_large
+from luthier.sequences.rows import Group, examples_of
+from luthier.tasks import choose_task
+from luthier.tasks.tags import Tags
+from luthier.training import refusals
+from luthier.training.optimizers import learning_rates
+from luthier.training.refusals import too_large
 from luthier.training.unlabelled import lacks_answers, whole_corpus, with_answers
-from luthier.training.updates import learning_rates
-from luthier.weights.blueprint import Blueprint, read_blueprint
+from luthier.weights.model_spec import ModelSpec, read_model_spec
 
 FEWEST_TO_SEARCH = 20
+VERDICT_SHARE, FEWEST_SCORED = 0.2, 40
+"""Of a run's time; and the rows that are scored however short it is."""
+FORWARD_SHARE = 0.4
+"""What reading a token costs beside training on it."""
 ROWS_ANSWERED_AT_ONCE, GENERAL_ANSWER_TOKENS = 64, 1024
 VERDICT_BYTES = 0.2e9
 """The baselines' libraries, and what answering leaves behind."""
@@ -58,17 +66,40 @@ def _first_document(data: ResolvedData) -> str | None:
     return next((source.path for source in data.sources if holds_one(Path(source.path))), None)
 
 
+class Parent(NamedTuple):
+    """The run whose model this one starts from."""
+
+    run: Run
+    decoder: Decoder
+    split: Split
+
+
 @dataclass
 class DataPlan:
     """One stage, as far as `inspect` needs it: without a look at the hardware."""
 
     recipe: ResolvedRecipe
-    blueprint: Blueprint
+    model_spec: ModelSpec
     corpus: Corpus
     prompting: Prompting
     objective: Objective
     sampled_steps: list[list[Group]]
     notices: list[str]
+    parent: Parent | None
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.prompting, self.model_spec.vocabulary)
+
+    @property
+    def split(self) -> Split:
+        return (self.parent.split if self.parent else Split()).then(self.corpus.split)
+
+    @property
+    def chooses_scored_rows(self) -> bool:
+        """Whether it is left to Luthier how many of the held-out rows are scored."""
+        settings = self.recipe.eval
+        return not (settings.rows or settings.data or migrations.draws_hold_out(self.recipe.defaults))
 
     @property
     def steps(self) -> int:
@@ -91,14 +122,19 @@ class DataPlan:
             change = {section: getattr(recipe, section).replace(**{name: value})} if section else {name: value}
             recipe = recipe.replace(**change)
         self.recipe = resolve(
-            recipe, self.recipe.data, self.blueprint.width, self.corpus.per_epoch, self.prompting.kind
+            recipe,
+            self.recipe.data,
+            self.model_spec.width,
+            self.corpus.per_epoch,
+            self.corpus.task.trains_like,
+            self.objective.spec,
         )
         self.sampled_steps = sample_steps(self.corpus, self.recipe.training.batch_size)
 
     def describe(self, rows: int = 1) -> PlanSummary:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size
         unlabelled = (recipe.teacher.unlabelled or recipe.teacher.answers) if recipe.teacher else None
-        data = summarize(self.corpus, self.blueprint.vocabulary, self.sampled_steps, rows)
+        task, data = self.corpus.task, summarize(self.corpus, self.model_spec.vocabulary, self.sampled_steps, rows)
         summary: PlanSummary = {
             **data,
             "warnings": data["warnings"] + self.notices,
@@ -112,8 +148,15 @@ class DataPlan:
             "lora_plus": recipe.optimizer.lora_plus,
             "prompt_noise": recipe.training.prompt_noise if self.steps > self.first_epoch_steps else 0.0,
             "order": recipe.data.order,
+            "task": {
+                "kind": task.kind,
+                "description": task.description,
+                "metric": recipe.eval.metric or task.metric.name,
+            },
         }
-        if recipe.data.feedback and recipe.loss.beta:
+        if rows_scored := len({group.key for group in self.corpus.held_out}):
+            summary["task"] |= {"rows": rows_scored, "margin_of_error": task.margin_of_error(rows_scored)}
+        if recipe.data.is_feedback and recipe.loss.beta:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
         if self.prompting.style == "text" and recipe.data.format == "auto" and (name := _first_document(recipe.data)):
             summary["tip"] = f"Plain text teaches a style. To teach answers about it: {synthesize_command(name)}"
@@ -136,31 +179,65 @@ class Plan(DataPlan):
         return {**super().describe(rows), **self.hardware}
 
 
+def _rows_worth_scoring(plan: DataPlan) -> int:
+    """As many as the verdict can score in its share of the time, counted in the cost of training on a token."""
+    corpus, rollouts = plan.corpus, plan.objective.rollouts
+    some = corpus.held_out[:100]
+    tokens = tree_size(examples_of(some)) / len(some)
+    answer_tokens = min(corpus.task.longest_answer, sum(len(x.trained) for x in examples_of(some)) / len(some))
+    seen = plan.steps * plan.recipe.training.batch_size * (rollouts.per_prompt if rollouts else 1)
+    cost = 2 * FORWARD_SHARE * tokens  # Each row is scored before and after.
+    if corpus.task.form == "answers":  # It is answered three times as well, and the starting model's answers run long.
+        cost += 3 * FORWARD_SHARE * tokens + 4 * answer_tokens
+    return max(FEWEST_SCORED, int(VERDICT_SHARE * seen * tokens / cost))
+
+
 def _plan_stage(
-    asked: Recipe, blueprint: Blueprint, progress: Progress, kept_back: Sequence[Group] = (), *, asks_teacher: bool
+    asked: Recipe,
+    model_spec: ModelSpec,
+    parent: Parent | None,
+    progress: Progress,
+    history: History,
+    *,
+    asks_teacher: bool,
 ) -> DataPlan:
     require_timeable(asked)
-    notices, blueprint = compatibility.idle_settings(asked), blueprint.with_chat_template(asked.data.chat_template)
-    asked = compatibility.with_stored_quantization(asked, blueprint, notices)
-    asked = with_hub_commits(asked.replace(model=blueprint.spec.replace(revision=blueprint.revision)))
+    notices, model_spec = refusals.idle_settings(asked), model_spec.with_chat_template(asked.data.chat_template)
+    asked = refusals.with_stored_quantization(asked, model_spec, notices)
+    asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
     kind = objective_of(asked)
-    data = kind.reading(with_lengths(asked.data, blueprint, notices))
-    if (data.feedback or data.is_asked) and data.train_on == "all":
+    tags = history.task.tags if isinstance(history.task, Tags) else ()
+    data = with_lengths(asked.data, model_spec, notices).replace(row_type=kind.spec.row_type, known_tags=tags)
+    if data.row_type != "demonstrations" and data.train_on == "all":
         cause = "does not go with feedback on answers."
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
-    asked, said = with_answers(asked, data, blueprint.vocabulary, progress, asks=asks_teacher)
+    asked, said = with_answers(asked, data, model_spec.vocabulary, progress, asks=asks_teacher)
     notices += said
-    corpus = whole_corpus(asked, data, blueprint.vocabulary, progress, kept_back)
-    prompting = Prompting.of(asked, blueprint.vocabulary, corpus, data.max_length)
-    can_chat = prompting.style == "chat" and blueprint.vocabulary.has_own_template
+    corpus = whole_corpus(asked, data, model_spec.vocabulary, progress, history)
+    prompting = Prompting.of(asked, model_spec.vocabulary, corpus, data.max_length)
+    can_chat = prompting.style == "chat" and model_spec.vocabulary.has_own_template
     is_an_assistant = can_chat and corpus.tally.has_tool_calls
-    recipe = resolve(asked, data, blueprint.width, corpus.per_epoch, prompting.kind, is_an_assistant=is_an_assistant)
+    recipe = resolve(
+        asked,
+        data,
+        model_spec.width,
+        corpus.per_epoch,
+        corpus.task.trains_like,
+        kind.spec,
+        is_an_assistant=is_an_assistant,
+    )
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     if asked.model.config and asked.method != "full":
         notices.append("An adapter cannot carry model.config. To use the model outside Luthier, export it merged.")
-    objective, steps = kind.plan(recipe, blueprint, corpus), sample_steps(corpus, recipe.training.batch_size)
-    corpus.longest += objective.answer_tokens
-    plan = DataPlan(objective.pinned(recipe), blueprint, corpus, prompting, objective, steps, notices)
+    objective, steps = kind.plan(recipe, model_spec, corpus), sample_steps(corpus, recipe.training.batch_size)
+    corpus.longest += objective.rollouts.sampling.max_new_tokens if objective.rollouts else 0
+    plan = DataPlan(objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices, parent)
+    if plan.chooses_scored_rows and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
+        notices.append(
+            f"So that the verdict takes at most a fifth of the run's time, it scores {rows:,} of the "
+            f"{len(corpus.held_out):,} rows that are kept from training. To choose the number: --eval-rows N"
+        )
+        corpus.held_out = corpus.scorable.first(rows)
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
@@ -177,48 +254,68 @@ def _plan_stage(
     if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
         cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")
-    if recipe.eval.metric and corpus.feedback:
+    if recipe.eval.metric and data.is_feedback:
         notices.append("--metric has no effect, since the verdict on feedback is preference accuracy.")
-    elif recipe.eval.metric and data.is_asked:
+    elif recipe.eval.metric and data.row_type == "prompts":
         notices.append("--metric has no effect, since the verdict is on the rewards.")
     elif recipe.eval.metric and not corpus.held_out:
         notices.append("--metric has no effect, since nothing is held out.")
     return plan
 
 
+def _parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) -> Parent | None:
+    folder = Path(model_spec.source.start_from or model_spec.source.name)
+    if (run := run_holding(folder) if folder.is_dir() else None) is None:
+        return None
+    decoder = Decoder(Prompting.load(folder, model_spec.vocabulary), model_spec.vocabulary)
+    return Parent(run, decoder, inherited_split(run, decoder, model_spec, progress, notices))
+
+
 def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
     require_searchable(recipe)
     progress("Reading the tokenizer")
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
-        blueprint = read_blueprint(recipe.model)
+        model_spec = read_model_spec(recipe.model)
     *earlier, last = split_stages(recipe)
-    plan_stage = partial(_plan_stage, blueprint=blueprint, progress=progress, asks_teacher=asks_teacher)
-    if last.objective != "sft":  # An earlier stage would otherwise learn the answers of the verdict.
-        final = plan_stage(last)
-        plans = [*(plan_stage(stage, kept_back=final.corpus.held_out) for stage in earlier), final]
-        for tally in (plan.corpus.tally for plan in plans):
-            tally.warnings = [each.removesuffix(TO_LEARN_FROM_BOTH) for each in tally.warnings]
-    else:
-        plans = [plan_stage(stage) for stage in (*earlier, last)]
+    notices: list[str] = []
+    parent = _parent_of(model_spec, progress, notices)
+    history = History(parent.split, parent.decoder.prompting.task) if parent else History()
+    plan_stage = partial(
+        _plan_stage, model_spec=model_spec, parent=parent, progress=progress, asks_teacher=asks_teacher
+    )
+    final = plan_stage(last, history=history)
+    # An earlier stage would otherwise learn the answers of the verdict.
+    if last.objective != "sft" or not migrations.draws_hold_out(recipe.defaults):
+        history = history._replace(kept_back=keys_of(final.corpus.left_out, final.corpus.scorable.entries["key"]))
+    plans = [*(plan_stage(stage, history=history) for stage in earlier), final]
+    for before, plan in pairwise(plans):
+        plan.corpus.task = choose_task(plan.corpus.answers, plan.recipe.data.task, before.corpus.task)
+        plan.prompting = replace(plan.prompting, task=plan.corpus.task)
+    for plan in plans:
+        if "preference" in dict(plan.corpus.tally.shapes) and not any(each.recipe.data.is_feedback for each in plans):
+            plan.notices.append("To learn from the rejected answers too: --objective dpo")
+    plans[0].notices += notices
     plans[0].notices += recipe.notes
-    if blueprint.is_offline:
-        name = blueprint.spec.name
+    if model_spec.is_offline:
+        name = model_spec.source.name
         plans[0].notices.append(f"The Hub cannot be reached, so the copy of {name} in its cache is used.")
     return plans
 
 
 def _workload(plan: DataPlan, ranks: int) -> memory.Workload:
-    steps, blueprint = list(map(examples_of, plan.sampled_steps)), plan.blueprint
-    is_padded = blueprint.has_recurrent_layers or blueprint.has_attention_sinks or not plan.recipe.runtime.fast_path
+    steps, model_spec = list(map(examples_of, plan.sampled_steps)), plan.model_spec
+    is_padded = model_spec.has_recurrent_layers or model_spec.has_attention_sinks or not plan.recipe.runtime.fast_path
     sizes = list(map(Packer(0, trees=not is_padded).size, steps))
-    drawn = plan.recipe.training.batch_size * plan.objective.answers * plan.objective.answer_tokens
+    rollouts, group_size = plan.objective.rollouts, 2 if plan.recipe.data.is_feedback else 1
+    answer_tokens = rollouts.sampling.max_new_tokens if rollouts else 0
+    drawn = plan.recipe.training.batch_size * rollouts.per_prompt * answer_tokens if rollouts else 0
     return memory.Workload(
-        typical=int(np.median(plan.corpus.lengths)) + plan.objective.answer_tokens // 2,
-        longest=plan.corpus.longest * plan.objective.group_size,
+        typical=int(np.median(plan.corpus.lengths)) + answer_tokens // 2,
+        longest=plan.corpus.longest * group_size,
         step_tokens=(min(sizes), max(sizes) + drawn),
         shared_prefix=0 if is_padded else int(np.median([common_prefix(step) for step in steps])),
         ranks=ranks,
-        group_size=plan.objective.group_size,
+        group_size=group_size,
     )
 
 
@@ -227,24 +324,24 @@ def _answering_bytes(plan: DataPlan, runtime: ResolvedRuntime, free: float) -> f
     some = examples_of(plan.corpus.held_out[:ROWS_ANSWERED_AT_ONCE])
     tokens = min(CPU_TOKENS, tree_size(some) + GENERAL_ANSWER_TOKENS)
     return min(
-        tokens * plan.blueprint.cached_per_token * DTYPES[runtime.precision].itemsize, SHARE_OF_FREE_MEMORY * free
+        tokens * plan.model_spec.cached_per_token * DTYPES[runtime.precision].itemsize, SHARE_OF_FREE_MEMORY * free
     )
 
 
 def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     recipe, notices = plan.recipe, plan.notices
     ranks = int(os.environ.get("WORLD_SIZE", recipe.runtime.devices))
-    compatibility.require_compatible(recipe, plan.blueprint, device, ranks)
+    refusals.require_compatible(recipe, plan.model_spec, device, ranks)
     if recipe.runtime.shard and ranks == 1:
         notices.append("--shard has no effect on one process. Add --devices N.")
-    runtime = resolve_runtime(recipe.runtime, plan.blueprint, device, notices)
-    skeleton, workload = training_skeleton(recipe, plan.blueprint), _workload(plan, ranks)
-    notices += architecture_notices(recipe, plan.blueprint, skeleton, device)
+    runtime = resolve_runtime(recipe.runtime, plan.model_spec, device, notices)
+    skeleton, workload = training_skeleton(recipe, plan.model_spec), _workload(plan, ranks)
+    notices += architecture_notices(recipe, plan.model_spec, skeleton, device)
     estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))
-    need = estimator.estimate(plan.blueprint, skeleton)
+    need = estimator.estimate(plan.model_spec, skeleton)
     limit = memory_limit(runtime, device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
     if (fitted := estimator.fit(need, limit)) is None:
-        raise too_large(estimator, plan.blueprint, skeleton, limit)
+        raise too_large(estimator, plan.model_spec, skeleton, limit)
     runtime = fitted
     estimate = need.total(runtime.pack_tokens, runtime.activation_checkpointing)
     if plan.corpus.held_out:
@@ -278,5 +375,6 @@ def plan_training(recipe: Recipe, progress: Progress, *, asks_teacher: bool = Fa
         metric_named(metric)  # One that cannot be loaded is refused now, and not after training.
     plans = plan_data(recipe, progress, asks_teacher=asks_teacher)
     for plan in plans:
-        plan.objective.check_code()
+        if plan.objective.reward_function:
+            plan.objective.reward_function.load()
     return [_plan_hardware(plan, device) for plan in plans]

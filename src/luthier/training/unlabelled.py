@@ -2,25 +2,25 @@
 
 import json
 from collections.abc import Sequence
-from itertools import chain, cycle
+from itertools import cycle
 from pathlib import Path
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.feed import Corpus
-from luthier.data.corpus.preparing import prepare_corpus
-from luthier.data.corpus.prompts import read_prompts
+from luthier.data.corpus.encoding import about
+from luthier.data.corpus.preparing import Corpus, History, prepare_corpus, read_prompts
+from luthier.data.corpus.split import keys_of
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation, Turn, answered_row
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, short_path
 from luthier.errors import InputError, blaming
-from luthier.evaluation.samples import split_at_answer, spread
+from luthier.evaluation.eval_set import split_at_answer, spread
+from luthier.generation.completer import WantedAnswer
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.generation.remote import Written
-from luthier.generation.teaching import Form, Writer
+from luthier.generation.teaching import CachedTeacher
 from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Recipe, Source, Teacher
-from luthier.sequences.group import Group
 from luthier.storage import cache_folder, digest, write_atomically
 
 STAND_IN, KEY = "(the teacher's answer)", "teacher.unlabelled"
@@ -68,9 +68,9 @@ def _prompts(
     ]
 
 
-def _not_in(labelled: Corpus, prompts: list[Conversation], vocabulary: Vocabulary, tally: Tally) -> list[Conversation]:
-    known = {hash(tuple(group.prompt)) for group in chain(labelled.in_file_order, labelled.held_out)}
-    new = [each for each in prompts if hash(tuple(vocabulary.encode(vocabulary.chat.prompt(each)))) not in known]
+def _not_in(labelled: Corpus, prompts: list[Conversation], tally: Tally) -> list[Conversation]:
+    known = set(keys_of(labelled.table.index["key"], labelled.scorable.entries["key"]).tolist())
+    new = [each for each in prompts if about(Conversation([*each.turns, Turn("assistant", "?")])).key not in known]
     if count := len(prompts) - len(new):
         tally.warn(f"{counted(count, 'unlabelled prompt')} left out, since the data has the answers.")
     if not new:
@@ -126,22 +126,22 @@ def _teacher_answers(
         raise InputError("--unlabelled", "needs DATA with prompts and answers, and not plain text or ids.", key=KEY)
     with blaming(KEY):
         prompts = _prompts(recipe, teacher.unlabelled, vocabulary, known, tally)
-        prompts = _not_in(labelled, prompts, vocabulary, tally) if labelled else prompts
+        prompts = _not_in(labelled, prompts, tally) if labelled else prompts
     with blaming("teacher.name"):
-        writer = Writer(teacher, recipe.runtime)
+        writer = CachedTeacher(teacher, recipe.runtime)
     name, stops = short_path(teacher.unlabelled), known.stop_tokens if known else ()
-    labels = [reply_text(vocabulary, x, stops).strip() for x in known.answers.labels] if known and known.answers else []
+    labels = [reply_text(vocabulary, each, stops).strip() for each in known.labels(vocabulary)] if known else []
     if not asks:
         some = spread(labelled.in_file_order, 100) if labelled else []
         stand_ins = cycle([reply_text(vocabulary, split_at_answer(each)[1], stops) for each in some] or [STAND_IN])
         said = f"The teacher will answer the {counted(len(prompts), 'prompt')} of {name}. Here, other text stands in."
         return _stored(prompts, [next(stand_ins) for _ in prompts]), [said, *tally.messages()]
-    briefing = teacher.system
-    if briefing is None and labels and not writer.knows_labels:
+    briefing, target = teacher.system, writer.completer.target
+    if briefing is None and labels and not (target and target.prompting.task and target.prompting.task.choices):
         briefing = f"Classify the message. Answer with one of these labels, and nothing else: {', '.join(labels)}"
-    form = Form(recipe.sampling.max_new_tokens, labels)
+    wanted = [WantedAnswer(_briefed(each, briefing), recipe.sampling.max_new_tokens, labels) for each in prompts]
     with blaming("teacher.name"):
-        written = writer.answers([_briefed(each, briefing) for each in prompts], form, progress)
+        written = writer.answers(wanted, progress)
     if teacher.on_policy:  # These answers are not trained on, so one that is cut off must not cost its prompt.
         written = [each._replace(ended=True) for each in written]
     answers = _usable(written, labels, tally)
@@ -175,13 +175,13 @@ def lacks_answers(recipe: Recipe) -> bool:
 
 
 def whole_corpus(
-    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group]
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History
 ) -> Corpus:
     """The recipe's own rows, and any that its teacher answered."""
     if recipe.teacher and recipe.teacher.answers:
         data = data.replace(sources=(*data.sources, TaughtSource(path=recipe.teacher.answers)))
     try:
-        return prepare_corpus(recipe, data, vocabulary, progress, kept_back)
+        return prepare_corpus(recipe, data, vocabulary, progress, history)
     except UnknownColumns as error:
         if not recipe.teacher or recipe.teacher.answers:
             raise

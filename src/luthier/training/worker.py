@@ -23,7 +23,7 @@ def main(path: str) -> None:
         from luthier.training.dry_run import time_steps
         from luthier.training.identity import fit_plans_to_run
         from luthier.training.plan import plan_training
-        from luthier.training.session import carry_out
+        from luthier.training.stages import carry_out
 
         recipe = Run(path).recipe
         with joined_world(find_device(recipe.runtime.device)) as world, suppress(Interrupted):

@@ -14,11 +14,9 @@ from luthier.errors import InputError
 from luthier.recipe.loading import load_recipe
 from luthier.storage import numbered
 from luthier.web import models
-from luthier.web.commands import call_apart
-from luthier.web.confinement import require_confined
-from luthier.web.jobs import Job
+from luthier.web.jobs import Job, call_apart
 from luthier.web.markup import QUIETLY, Update, explain, html, panel, upload_box
-from luthier.web.workspace import UPLOADS, Workspace
+from luthier.web.workspace import UPLOADS, Workspace, require_confined
 
 TEACHERS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
 ROWS_SHOWN = 300

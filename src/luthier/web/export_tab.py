@@ -10,9 +10,8 @@ import gradio as gr
 from luthier.display import Progress
 from luthier.errors import InputError
 from luthier.storage import atomic_file
-from luthier.web.commands import call_apart
 from luthier.web.guard import download
-from luthier.web.jobs import Job
+from luthier.web.jobs import Job, call_apart
 from luthier.web.markup import AS_TYPED, html, panel
 from luthier.web.workspace import EXPORTS, Workspace
 

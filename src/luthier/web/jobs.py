@@ -1,16 +1,73 @@
 """Work that outlasts a request, so that a reload finds it again: an export, predictions, rows from documents."""
 
+import json
+import os
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TextIO
 
 import gradio as gr
 
+import luthier
 from luthier.display import Progress
+from luthier.errors import InputError, RunError
+from luthier.runs.events import Event
 from luthier.web.markup import AS_TYPED, Update, explain, html, panel
 
+
+def call_apart(function: str, progress: Progress | None = None, **arguments: Any) -> dict[str, Any]:
+    command, answer = [sys.executable, "-P", "-m", __name__, function], dict[str, Any]()
+    with tempfile.TemporaryFile() as printed:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=printed) as process:
+            assert process.stdin and process.stdout
+            with process.stdin:
+                process.stdin.write(json.dumps({"arguments": arguments, "reports": bool(progress)}).encode())
+            for answer in map(json.loads, process.stdout):
+                if progress and "phase" in answer:
+                    progress(answer["phase"])
+        printed.seek(0)
+        last_line = printed.read().decode(errors="replace").strip().rpartition("\n")[2]
+    if process.returncode < 0:
+        raise RunError("It was killed, perhaps for its memory.")
+    if process.returncode:
+        raise RunError(f"Something unforeseen went wrong ({last_line}).")
+    if "refusal" in answer:
+        first, *others = (InputError(**fields) for fields in answer["refusal"])
+        raise first.with_others(others)
+    if "error" in answer:
+        raise RunError(answer["error"])
+    return dict(answer["result"])
+
+
+def _answer(function: str, replies: TextIO) -> dict[str, Any]:
+    """Call the function. An error is passed on as data, since among printed progress it could not be found."""
+
+    def report(event: Event) -> None:
+        if event["event"] == "phase":
+            print(json.dumps({"phase": event["name"]}), file=replies, flush=True)
+
+    request = json.load(sys.stdin)
+    arguments = request["arguments"] | ({"on_event": report} if request["reports"] else {})
+    try:
+        return {"result": getattr(luthier, function)(*arguments.pop("runs", ()), **arguments)}
+    except InputError as error:
+        names = ("key", "place", "cause", "fix")
+        return {"refusal": [{name: getattr(each, name) for name in names} for each in (error, *error.others)]}
+    except RunError as error:
+        return {"error": str(error)}
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w") as own_output:
+        os.dup2(2, 1)  # What libraries print must not pass for a reply.
+        print(json.dumps(_answer(sys.argv[1], own_output)), file=own_output)
+
+
 SECONDS_BETWEEN_LOOKS = 1.0
-Work = Callable[[Progress], str]
+PackedStep = Callable[[Progress], str]
 """It returns the HTML of its outcome."""
 
 
@@ -24,12 +81,12 @@ class Job:
         self.shown, self._busy = "", threading.Lock()
         self._also: Callable[[], Update] = dict
 
-    def _carry_out(self, work: Work) -> None:
+    def _carry_out(self, packed: PackedStep) -> None:
         def progress(text: str) -> None:
             self.shown = html().busy(text)
 
         try:
-            self.shown = work(progress)
+            self.shown = packed(progress)
         except Exception as error:
             self.shown = html().problem(explain(error))
         finally:
@@ -48,17 +105,17 @@ class Job:
         self,
         page: Any,
         inputs: list[Any],
-        work: Callable[..., str],
+        packed: Callable[..., str],
         also: tuple[set[Any], Callable[[], Update]] | None = None,
     ) -> set[Any]:
-        """`work` takes the progress and the inputs' values. `also` has other views that follow it. Returns all."""
+        """`packed` takes the progress and the inputs' values. `also` has other views that follow it. Returns all."""
         views, self._also = also or (set(), dict)
         views = views | {self.button, self.view, self.timer}
 
         def start(*values: Any) -> Update:
             if self._busy.acquire(blocking=False):
                 self.shown = html().busy("Starting…")
-                threading.Thread(target=self._carry_out, args=[lambda p: work(p, *values)], daemon=True).start()
+                threading.Thread(target=self._carry_out, args=[lambda p: packed(p, *values)], daemon=True).start()
             return self.look()
 
         self.button.click(start, inputs, views, **AS_TYPED)

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from luthier.display import amount, counted, duration, gigabytes
-from luthier.runs.event_log import EventReader
-from luthier.runs.events import EvalEvent, Event, PlanEvent, StepEvent
-from luthier.runs.history import History, thinned
-from luthier.runs.pace import Pace
+from luthier.runs.events import EvalEvent, Event, EventReader, PlanEvent, StepEvent
+from luthier.runs.history import History, Pace, thinned
 from luthier.runs.plot import FIGURES, Curve, curves
 from luthier.runs.run import Run
 

@@ -8,14 +8,57 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from luthier.api import libraries
-from luthier.api.checks import require_inputs
+from luthier.api.common import libraries, require_inputs
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.parsing import EVIDENCE_ROWS, Reading, parse
+from luthier.data.corpus.store import for_source, with_sources
+from luthier.data.readers.any_file import read_rows, reader_of
+from luthier.data.readers.text import read_text
+from luthier.data.rows import Tally
 from luthier.data.samples import Turn
+from luthier.data.shapes.nested import with_objects_opened
+from luthier.data.sources.files import find_files
 from luthier.errors import InputError
-from luthier.recipe.schema import BaseModelSpec, Recipe
+from luthier.recipe.resolved import resolve_data
+from luthier.recipe.schema import BaseModelSpec, Data, Recipe
 from luthier.runs.plans import PlanSummary
+
+
+def column_names(data: Data) -> list[str]:
+    """The first file's columns. There are none for plain text, or for a file that cannot be read."""
+    settings = with_sources(data, data.sources, data.split)
+    try:
+        files = [file for source in settings.sources[:1] for file in find_files(source, Tally(), stream=data.stream)]
+        if not files or reader_of(files[0], settings, Tally()) is read_text:
+            return []
+        rows = islice(read_rows(files[0], settings, Tally()), EVIDENCE_ROWS)
+        names = (str(name) for row in rows for name in (*row.fields, *with_objects_opened(row.fields)))
+        return list(settings.sources[0].columns or dict.fromkeys(names))
+    except InputError:
+        return []
+
+
+def fitting_objectives(data: Data, vocabulary: Vocabulary) -> list[str]:
+    """Supervised training is always among them, since its message says how to mend a file that none can read."""
+    settings = with_sources(resolve_data(data, None), data.sources[:1], data.split).replace(bad_rows="skip")
+
+    def reads(**way: object) -> bool:
+        with suppress(InputError):
+            for source in settings.sources:
+                reading = Reading.to_train(for_source(settings, source, EVIDENCE_ROWS).replace(**way), vocabulary)
+                tally = Tally()
+                is_read = next(parse(find_files(source, tally, stream=data.stream), reading, tally), None) is not None
+                return is_read and not any(name == "text" for name, _ in tally.shapes)
+        return False
+
+    on_pairs = (
+        ["dpo", "kto", "orpo", "simpo"] if reads(row_type="pairs") else ["kto"] if reads(row_type="thumbs") else []
+    )
+    return ["sft", *on_pairs, *(["grpo"] if reads(row_type="prompts") else [])]
+
 
 if TYPE_CHECKING:
     from luthier.generation.target import Target
@@ -44,7 +87,7 @@ def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
     require_inputs(recipe)
     with using_libraries():
         from luthier.training.plan import plan_training
-        from luthier.training.rough_time import rough_seconds
+        from luthier.training.timing import rough_seconds
 
         plans = plan_training(recipe, lambda _: None)
         seconds = min(sum(map(rough_seconds, plans)), 60 * (recipe.minutes or math.inf))
@@ -53,10 +96,9 @@ def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
 
 def objectives_for(recipe: Recipe) -> list[str]:
     with using_libraries(), suppress(InputError):
-        from luthier.web.columns import fitting_objectives
-        from luthier.weights.blueprint import read_blueprint
+        from luthier.weights.model_spec import read_model_spec
 
-        return fitting_objectives(recipe.data, read_blueprint(recipe.model).vocabulary)
+        return fitting_objectives(recipe.data, read_model_spec(recipe.model).vocabulary)
     return ["sft"]
 
 
@@ -97,13 +139,13 @@ def stream_reply(
             raise _Abandoned
         so_far[0] = text
 
-    def work() -> Any:
+    def packed() -> Any:
         target = _target(folder, modified)
-        from luthier.generation.conversation import ChatSettings, reply
+        from luthier.generation.target import ChatSettings, reply
 
         return reply(target, turns, ChatSettings(**settings), base=base, on_text=note)
 
-    pending = _replier.submit(work)
+    pending = _replier.submit(packed)
     try:
         while wait([pending], SECONDS_BETWEEN_PIECES).not_done:
             yield so_far[0], False

@@ -18,13 +18,12 @@ from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.plans import PlanSummary
 from luthier.runs.run import require_unused
 from luthier.web import form, models
-from luthier.web.columns import column_names
-from luthier.web.commands import call_apart
-from luthier.web.confinement import require_confined
+from luthier.web.jobs import call_apart
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
+from luthier.web.models import column_names
 from luthier.web.new_run_layout import NewRunLayout, objective_choices
 from luthier.web.problems import Problem, locate
-from luthier.web.workspace import Workspace
+from luthier.web.workspace import Workspace, require_confined
 
 # The page reloads itself when the server comes back, which must not empty the form.
 KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"

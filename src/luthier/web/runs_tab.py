@@ -19,14 +19,12 @@ from luthier.runs.run import ROWS_TO_CHECK, Run
 from luthier.runs.verdict_wording import verdict_lines
 from luthier.storage import digest
 from luthier.web import models
-from luthier.web.commands import call_apart
-from luthier.web.confinement import require_no_risks
 from luthier.web.guard import download
-from luthier.web.jobs import Job
+from luthier.web.jobs import Job, call_apart
 from luthier.web.live import LiveRun, follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel
 from luthier.web.problems import glossary
-from luthier.web.workspace import Workspace
+from luthier.web.workspace import Workspace, require_no_risks
 
 SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
 PICK_A_RUN = """element.addEventListener('click', (event) => {

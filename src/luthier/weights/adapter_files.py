@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import peft.tuners.lora.model
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from torch import nn
 
 from luthier.errors import InputError, first_line
 from luthier.weights.towers import can_stand_for_whole, name_modules_for_both, named_for
@@ -66,3 +68,16 @@ def attach_stored(network: Any, folder: str | Path) -> Any:
     adapted = attach(network, stored_config(folder))
     load_adapter_weights(adapted, read_adapter_weights(folder), folder)
     return adapted
+
+
+def copy_sharing_weights(network: Any, adapter: str | None) -> Any:
+    """A network for `adapter` to be attached to. It has its own tensors only where the adapter may overwrite them."""
+    overwrites = adapter is not None and not all(".lora_" in name for name in read_adapter_weights(adapter))
+    tables = {id(layer.weight) for layer in (network.get_input_embeddings(), network.get_output_embeddings())}
+    shared: dict[int, Any] = {}
+    for parameter in network.parameters():
+        if type(parameter) is not nn.Parameter:  # It is quantized, and carries its own state.
+            shared[id(parameter)] = parameter
+        elif not (overwrites and (parameter.ndim == 1 or id(parameter) in tables)):
+            shared[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False)
+    return deepcopy(network, shared)

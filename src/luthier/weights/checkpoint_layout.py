@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from luthier.storage import write_json
-from luthier.weights.blueprint import Blueprint
+from luthier.weights.model_spec import ModelSpec
 from luthier.weights.tensor_files import TensorFiles
 from luthier.weights.towers import is_multimodal
 
@@ -21,12 +21,12 @@ PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 Named = Iterable[tuple[str, Tensor]]
 
 
-def _conversions(network: Any, skeleton: Any, blueprint: Blueprint) -> list[Any] | None:
+def _conversions(network: Any, skeleton: Any, model_spec: ModelSpec) -> list[Any] | None:
     """What loading did to names and shapes. For a quantized checkpoint, what it would do to the original."""
-    if not blueprint.stored_quantization:
+    if not model_spec.stored_quantization:
         return getattr(network, "_weight_conversions", None)
     usual = get_model_conversion_mapping(skeleton, add_legacy=False)
-    return [each for each in usual if blueprint.loads_text_alone(skeleton) or not isinstance(each, PrefixChange)]
+    return [each for each in usual if model_spec.loads_text_alone(skeleton) or not isinstance(each, PrefixChange)]
 
 
 def _block_of(item: tuple[str, Tensor]) -> str:
@@ -34,9 +34,9 @@ def _block_of(item: tuple[str, Tensor]) -> str:
     return found[0] if found else item[0]
 
 
-def as_stored(tensors: Named, network: Any, skeleton: Any, blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
+def as_stored(tensors: Named, network: Any, skeleton: Any, model_spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
     """The tensors under the checkpoint's names. Several may make one, so they go a layer's module at a time."""
-    skeleton._weight_conversions = _conversions(network, skeleton, blueprint)
+    skeleton._weight_conversions = _conversions(network, skeleton, model_spec)
     for _, block in groupby(tensors, _block_of):
         for name, values in revert_weight_conversion(skeleton, dict(block)).items():
             yield name, values.clone() if values._is_view() else values  # Safetensors refuses parts of one tensor.
@@ -45,14 +45,14 @@ def as_stored(tensors: Named, network: Any, skeleton: Any, blueprint: Blueprint)
 class Unloaded:
     """The tensors of a checkpoint that Transformers passes over, such as Qwen3.5's vision tower and `mtp` head."""
 
-    def __init__(self, skeleton: Any, blueprint: Blueprint) -> None:
-        self.files = TensorFiles(blueprint.folder, "model")
+    def __init__(self, skeleton: Any, model_spec: ModelSpec) -> None:
+        self.files = TensorFiles(model_spec.folder, "model")
         own = {name.removeprefix(f"{skeleton.base_model_prefix}.") for name in skeleton.state_dict()}
         self.names: list[str] = []
         self.left_out: list[str] = []
         for pattern in sorted(skeleton._keys_to_ignore_on_load_unexpected or ()):
             names = [name for name in self.files.paths if re.search(pattern, name) and name not in own]
-            is_quantized = blueprint.stored_quantization and any(self.files[n].dtype not in PLAIN_TYPES for n in names)
+            is_quantized = model_spec.stored_quantization and any(self.files[n].dtype not in PLAIN_TYPES for n in names)
             (self.left_out if is_quantized else self.names).extend(names)
 
     def after(self, tensors: Named, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -72,11 +72,11 @@ def promise_no_missing_head(config: Any, names: Iterable[str]) -> None:
         text.mtp_num_hidden_layers = 0
 
 
-def copy_companions(blueprint: Blueprint, folder: Path, config: Any) -> None:
+def copy_companions(model_spec: ModelSpec, folder: Path, config: Any) -> None:
     """Copy the files that Transformers does not write, but that converters and servers read."""
-    for path in [*blueprint.sentencepiece_files, *(blueprint.processor_files if is_multimodal(config) else ())]:
+    for path in [*model_spec.sentencepiece_files, *(model_spec.processor_files if is_multimodal(config) else ())]:
         if not (folder / path.name).exists():
             shutil.copyfile(path, folder / path.name)
-    if blueprint.sentencepiece_files and blueprint.new_rows:  # That file lacks them, and converters look here.
-        added, rows = blueprint.vocabulary.tokenizer.get_added_vocab(), set(blueprint.new_rows)
+    if model_spec.sentencepiece_files and model_spec.new_rows:  # That file lacks them, and converters look here.
+        added, rows = model_spec.vocabulary.tokenizer.get_added_vocab(), set(model_spec.new_rows)
         write_json(folder / "added_tokens.json", {text: row for text, row in added.items() if row in rows})

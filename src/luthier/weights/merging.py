@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from luthier.errors import InputError
 from luthier.kernels.products import dense_weight
 from luthier.weights.adapter_files import attach_stored
-from luthier.weights.blueprint import Blueprint
 from luthier.weights.checkpoint_layout import Unloaded, as_stored, copy_companions, promise_no_missing_head
 from luthier.weights.loading import build_skeleton, decoder_blocks, load_network
+from luthier.weights.model_spec import ModelSpec
 from luthier.weights.origin import trained_quantization
 from luthier.weights.tensor_files import release_pages, write_tensors
 
@@ -24,12 +24,12 @@ CPU = torch.device("cpu")
 COMPANIONS = ("generation_config.json", "luthier.json")
 
 
-def load_mapped(blueprint: Blueprint, weights: Path | None = None) -> Any:
+def load_mapped(model_spec: ModelSpec, weights: Path | None = None) -> Any:
     """The model as it was trained: with its adapter, and on 4-bit weights if it saw those."""
-    adapter = blueprint.spec.start_from
+    adapter = model_spec.source.start_from
     quantization = trained_quantization(adapter)
     network = load_network(
-        blueprint, torch.float32 if quantization else None, CPU, weights=weights, quantization=quantization
+        model_spec, torch.float32 if quantization else None, CPU, weights=weights, quantization=quantization
     )
     return (attach_stored(network, adapter) if adapter else network).requires_grad_(False).eval()
 
@@ -86,9 +86,9 @@ class Merged(NamedTuple):
     tensors: Iterator[tuple[str, Tensor]]
 
 
-def merge(network: Any, blueprint: Blueprint, dtype: torch.dtype) -> Merged:
+def merge(network: Any, model_spec: ModelSpec, dtype: torch.dtype) -> Merged:
     inner = network.get_base_model() if hasattr(network, "peft_config") else network
-    skeleton = build_skeleton(blueprint)
+    skeleton = build_skeleton(model_spec)
     config, shapes = deepcopy(skeleton.config), {name: each.shape for name, each in skeleton.state_dict().items()}
     distinct = {name for name, _ in (*skeleton.named_parameters(), *skeleton.named_buffers())}
     tables = [inner.get_input_embeddings(), inner.get_output_embeddings()]
@@ -115,28 +115,28 @@ def merge(network: Any, blueprint: Blueprint, dtype: torch.dtype) -> Merged:
     return Merged(skeleton, config, {name: shape for name, shape in shapes.items() if name in distinct}, tensors())
 
 
-def _whole_config(text: Any, blueprint: Blueprint) -> Any:
-    config = deepcopy(blueprint.config)
+def _whole_config(text: Any, model_spec: ModelSpec) -> Any:
+    config = deepcopy(model_spec.config)
     config.text_config, config.dtype, config.tie_word_embeddings = text, text.dtype, text.tie_word_embeddings
     text.architectures = None
     vars(config).pop("quantization_config", None)
     return config
 
 
-def write_merged(network: Any, blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> list[str]:
+def write_merged(network: Any, model_spec: ModelSpec, folder: Path, dtype: torch.dtype) -> list[str]:
     """Write the whole model in its checkpoint's layout, but for its tokenizer. Returns the tensors left out."""
-    skeleton, config, shapes, tensors = merge(network, blueprint, dtype)
-    unloaded = Unloaded(skeleton, blueprint)
-    write_tensors(folder, "model", unloaded.after(as_stored(tensors, network, skeleton, blueprint), dtype))
+    skeleton, config, shapes, tensors = merge(network, model_spec, dtype)
+    unloaded = Unloaded(skeleton, model_spec)
+    write_tensors(folder, "model", unloaded.after(as_stored(tensors, network, skeleton, model_spec), dtype))
     has_towers = all(name.startswith("mtp.") for name in unloaded.left_out)
-    config = _whole_config(config, blueprint) if blueprint.loads_text_alone(skeleton) and has_towers else config
+    config = _whole_config(config, model_spec) if model_spec.loads_text_alone(skeleton) and has_towers else config
     promise_no_missing_head(config, [*shapes, *unloaded.names])
     config.save_pretrained(folder)
     network.generation_config.to_json_file(folder / "generation_config.json")
     for name in COMPANIONS:
-        if (source := Path(blueprint.spec.start_from or blueprint.spec.name, name)).is_file():
+        if (source := Path(model_spec.source.start_from or model_spec.source.name, name)).is_file():
             shutil.copyfile(source, folder / name)
-    copy_companions(blueprint, folder, config)
+    copy_companions(model_spec, folder, config)
     return unloaded.left_out
 
 

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from luthier.kernels.products import Widened
 from luthier.recipe.schema import Quantization, Runtime
 from luthier.weights.adapter_files import stored_config
-from luthier.weights.blueprint import Blueprint
+from luthier.weights.model_spec import ModelSpec
 
 STORED_AS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
@@ -29,13 +29,13 @@ def _matrix_layers(network: Any) -> list[Any]:
     ]
 
 
-def can_stay_narrow(blueprint: Blueprint, runtime: Runtime, quantization: Quantization | None) -> bool:
-    if runtime.precision != "fp32" or runtime.device_map or quantization or blueprint.stored_quantization:
+def can_stay_narrow(model_spec: ModelSpec, runtime: Runtime, quantization: Quantization | None) -> bool:
+    if runtime.precision != "fp32" or runtime.device_map or quantization or model_spec.stored_quantization:
         return False
-    adapter = blueprint.spec.start_from
+    adapter = model_spec.source.start_from
     # Starts such as PiSSA's rewrite the base's weights, which would then be rounded.
     rewrites_base = adapter and stored_config(adapter).init_lora_weights not in (True, False, "gaussian")
-    return blueprint.config.dtype in STORED_AS and not rewrites_base
+    return model_spec.config.dtype in STORED_AS and not rewrites_base
 
 
 def narrow_bytes(skeleton: Any) -> int:
@@ -45,10 +45,10 @@ def narrow_bytes(skeleton: Any) -> int:
     return int(stored + 4 * max((each.numel() for each in matrices), default=0))
 
 
-def was_loaded_unrounded(network: Any, blueprint: Blueprint) -> bool:
+def was_loaded_unrounded(network: Any, model_spec: ModelSpec) -> bool:
     """Whether the files hold no tensor in more bits than the config's type, to which loading rounds."""
     kinds = set()
-    for path in blueprint.folder.glob("*.safetensors"):
+    for path in model_spec.folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is not iterable)
     return {kind for kind in kinds if "F" in kind} == {STORED_AS.get(network.dtype)}

@@ -4,17 +4,125 @@ No generation tags are needed: an answer is what the template adds between its p
 token.
 """
 
+import json
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from luthier.data.chat import weighted_parts
 from luthier.data.chat.format import MARK, QUESTION, ChatFormat
-from luthier.data.chat.lost_text import report_lost_text
 from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Conversation, MarkedText, Span, Turn
+
+MOST_COUNTED = 200
+THINK_TAGS = re.compile("</?think>")
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _supplied(conversation: Conversation) -> Iterator[tuple[str, str]]:
+    """Each piece of text, with what it is part of."""
+    for turn in conversation.turns:
+        for piece in (turn.reasoning, *THINK_TAGS.split(turn.content)):
+            yield piece.strip(), f"text of a {turn.role} turn"
+        for call in turn.tool_calls:
+            yield from ((piece.strip(), "part of a tool call") for piece in _strings(call["function"]))
+
+
+def _times_in(texts: list[str], piece: str) -> int:
+    """How often a piece is in the text: as it is, as JSON, or as Python prints it."""
+    spellings = {piece, json.dumps(piece)[1:-1], json.dumps(piece, ensure_ascii=False)[1:-1], repr(piece)[1:-1]}
+    return sum(text.count(spelling) for text in texts for spelling in spellings)
+
+
+def report_lost_text(conversation: Conversation, texts: list[str], tally: Tally) -> None:
+    if not texts:
+        return
+    supplied = [(piece, source) for piece, source in _supplied(conversation) if piece]
+    place, out_of_order = 0, {}
+    for piece, source in supplied:
+        if (found := texts[-1].find(piece, place)) >= 0:
+            place = found + len(piece)
+        else:
+            out_of_order[piece] = source
+    # A lost piece may also stand inside another, as an argument does in the question, so occurrences are counted.
+    doubted = dict(supplied) if out_of_order and len(supplied) <= MOST_COUNTED else out_of_order
+    all_supplied = "\0".join(piece for piece, _ in supplied) if doubted else ""
+    lost = {source for piece, source in doubted.items() if _times_in(texts, piece) < all_supplied.count(piece)}
+    for tool in conversation.tools:
+        function = tool["function"] if isinstance(tool["function"], dict) else {}
+        pieces = _strings([function.get("name"), function.get("description")])
+        if any(piece not in texts[-1] and not _times_in(texts, piece.strip()) for piece in pieces):
+            lost.add("part of a tool's definition")
+    for source in sorted(lost):
+        tally.note(f"The chat template drops or rewrites {source}")
+    speakers = (turn.extras["name"] for turn in conversation.turns if "name" in turn.extras and turn.role != "tool")
+    if any(name not in texts[-1] for name in speakers):
+        tally.leave_out(["name"])
+
+
+OPEN, AFTER_WEIGHT, CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
+"""Unicode keeps these for use inside programs."""
+BRACKET = re.compile(f"{OPEN}([-+.e0-9]+){AFTER_WEIGHT}|{CLOSE}")
+PLAIN_STRETCH = re.compile(r"(?:(?!</?think>)\S)(?:(?:(?!</?think>).)*(?:(?!</?think>)\S))?|</?think>", re.DOTALL)
+"""Templates trim text and cut it at these tags, so brackets stay inside both."""
+
+
+def _in_brackets(text: str, weight: float) -> str:
+    def wrap(match: re.Match[str]) -> str:
+        return match[0] if match[0] in ("<think>", "</think>") else f"{OPEN}{weight!r}{AFTER_WEIGHT}{match[0]}{CLOSE}"
+
+    return PLAIN_STRETCH.sub(wrap, text)
+
+
+def _bracketed(turn: Turn) -> Turn:
+    parts = turn.parts or [Span(0, len(turn.content))]
+    content = "".join(_in_brackets(turn.content[start:end], turn.weight * weight) for start, end, weight in parts)
+    return replace(turn, content=content)
+
+
+def bracket(conversation: Conversation, *, everything: bool) -> Conversation:
+    """Put brackets around each part that has a weight of its own. With `everything`, in prompts too."""
+
+    def is_weighted(turn: Turn) -> bool:
+        return bool(turn.parts) or (everything and turn.weight != 1)
+
+    if not any(map(is_weighted, conversation.turns)):
+        return conversation
+    return replace(conversation, turns=[_bracketed(turn) if is_weighted(turn) else turn for turn in conversation.turns])
+
+
+def apply(marked: MarkedText) -> MarkedText:
+    """Take the brackets out, and weigh what they held wherever it lies in a span that is trained."""
+    ends, removed, parts, opened = [0], [0], [], None
+    for match in BRACKET.finditer(marked.text):
+        place = match.start() - removed[-1]
+        if match[1]:
+            opened = Span(place, place, float(match[1]))
+        elif opened:
+            parts.append(opened._replace(end=place))
+        ends.append(match.end())
+        removed.append(removed[-1] + len(match[0]))
+
+    def moved(place: int) -> int:
+        return place - removed[bisect_right(ends, place) - 1]
+
+    spans = [Span(moved(span.start), moved(span.end), span.weight) for span in marked.spans]
+    inside = [part for part in parts if any(span.start <= part.start < span.end for span in spans)]
+    # A token that straddles two parts takes the later weight, and should rather be trained than not.
+    return replace(
+        marked, text=BRACKET.sub("", marked.text), spans=spans + sorted(inside, key=lambda part: part.weight)
+    )
+
 
 FEW_ANSWERS = 8
 """Rendering all that precedes each answer takes quadratic time, so longer conversations get shortcuts."""
@@ -146,7 +254,7 @@ def mark(
     chat: ChatFormat, conversation: Conversation, train_on: str, fits: FitsLimit, tally: Tally
 ) -> list[MarkedText]:
     """The texts to train for one conversation. `fits` says whether a prompt is within the length limit."""
-    bracketed = weighted_parts.bracket(conversation, everything=train_on == "all")
+    bracketed = bracket(conversation, everything=train_on == "all")
     fitted = chat.fitted(bracketed, tally)
     whole = chat.render(fitted.turns, fitted.tools)
     if chat.lacks_end_token:
@@ -162,4 +270,4 @@ def mark(
             chat, fitted, trained[-1:] if train_on == "last" else trained, whole, fits, tally
         )
     report_lost_text(Conversation(fitted.turns[: reached + 1], fitted.tools), [each.text for each in texts], tally)
-    return texts if bracketed is conversation else list(map(weighted_parts.apply, texts))
+    return texts if bracketed is conversation else list(map(apply, texts))

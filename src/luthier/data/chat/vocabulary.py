@@ -1,5 +1,6 @@
 """A model's tokenizer, with the limits that its examples must respect."""
 
+import os
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -12,13 +13,61 @@ from typing import Any
 import numpy as np
 
 from luthier.data.chat.control_tokens import BREAK, Escaper, break_removing, special_tokens
-from luthier.data.chat.format import ChatFormat
+from luthier.data.chat.format import MARK, ChatFormat
 from luthier.data.chat.saved_template import Templates
-from luthier.data.chat.splitting import Splitter
 from luthier.data.rows import BadRow
 from luthier.data.samples import Turn
 from luthier.errors import InputError
 from luthier.storage import digest
+
+
+class Splitter:
+    """Splits a rendered conversation into turns, by the fixed text that the template puts around them."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self.start_token, self.end_token = chat.tokenizer.bos_token or "", chat.end_token
+
+        def between(*roles: str, for_reply: bool = False) -> list[str]:
+            return chat.render([Turn(role, MARK) for role in roles], for_reply=for_reply).split(MARK)
+
+        opening, *_, before_answer, after_answer, _, ending = between("user", "assistant", "user", "assistant")
+        self.before_answer = os.path.commonprefix([before_answer, between("user", for_reply=True)[-1]])  # noqa: RUF071
+        self._sign = self.before_answer.strip()
+        self.after_answer, self.ending = after_answer, ending.strip()
+        # The template may open with a system prompt of its own, which the text need not have.
+        self.user_openings = [self._bare(opening), self._bare(after_answer.rpartition(self.end_token)[2])]
+        self.around_system = between("system", "user", "assistant")[:2] if chat.abilities.system else None
+
+    def _bare(self, text: str) -> str:
+        """The text without a start token, which some tokenizers use to open every turn."""
+        return text.lstrip().removeprefix(self.start_token).lstrip()
+
+    def _opening(self, text: str) -> tuple[list[Turn], str] | None:
+        """Any system turn, and the text from the first question on."""
+        if self.around_system and (before := self._bare(self.around_system[0])) and text.startswith(before):
+            system, found, rest = text[len(before) :].partition(self.around_system[1])
+            if found and self.around_system[1].strip():
+                return [Turn("system", system)], rest
+        opening = next((each for each in self.user_openings if each and text.startswith(each)), None)
+        return None if opening is None else ([], text[len(opening) :])
+
+    def split(self, text: str) -> list[Turn] | None:
+        """The turns, or `None` if the text is not one conversation of questions and answers in this template."""
+        if not self._sign or self._sign not in text:
+            return None
+        opened = self._opening(self._bare(text)) or self._opening(self._bare(self._bare(text)))
+        if opened is None:
+            return None
+        turns, rest = opened
+        rest = rest.rstrip().removesuffix(self.ending) if self.ending else rest
+        for exchange in rest.split(self.after_answer):
+            question, found, answer = exchange.partition(self.before_answer)
+            if not found:
+                return None
+            turns += [Turn("user", question), Turn("assistant", answer)]
+        turns[-1].content = turns[-1].content.removesuffix(self.end_token)
+        return None if any(self.end_token in turn.content for turn in turns) else turns
+
 
 PIECE_CHARACTERS = 20_000
 TOKENS_AT_A_CUT = 64
@@ -166,3 +215,39 @@ class Vocabulary:
         if all(token < known for token in tokens):
             return str(self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
         return "".join(self.decode([token]) if token < known else f"<{token}>" for token in tokens)
+
+
+MOST_ROOM = 256
+"""Tokens that are left for an answer, unless it needs more."""
+FEWEST_KEPT = 8
+
+
+def _prompt_limit(max_length: int, answer: int) -> int:
+    """The length that a prompt is cut to. All short answers get the same, or it would tell the model the label."""
+    return max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
+
+
+def _middle_of_a_stretch(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
+    """The middle of the last stretch that is long enough, since a question stands at a text's start or at its end.
+
+    The `markers` tell the stretches apart, and all stay. The range is empty if no stretch is long enough.
+    """
+    excess = len(prompt) - limit
+    edges = [-1, *np.flatnonzero(np.isin(prompt, markers)).tolist(), len(prompt)]
+    for before, after in zip(edges[-2::-1], edges[:0:-1], strict=True):
+        if excess > 0 and (kept := after - before - 1 - excess) >= FEWEST_KEPT:
+            start = before + 1 + (kept + 1) // 2
+            return range(start, start + excess)
+    return range(0)
+
+
+def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, vocabulary: Vocabulary) -> range:
+    """The tokens to take out of a prompt, if it leaves too little room for an answer of this length."""
+    if len(prompt) + answer <= max_length or len(prompt) <= max_length // 2:
+        return range(0)
+    markers, line_breaks = vocabulary.markers, vocabulary.line_breaks
+    # Within one paragraph if that can be, so that a passage is cut and not the question and options after it.
+    limit = _prompt_limit(max_length, answer)
+    cut = _middle_of_a_stretch(prompt, limit, [*markers, *line_breaks]) or _middle_of_a_stretch(prompt, limit, markers)
+    # Under a very low limit, the template itself may take the room that was to be left for answers.
+    return cut or _middle_of_a_stretch(prompt, max_length - answer, markers)

@@ -1,24 +1,26 @@
 """Samples to examples: tokenize whole texts in batches, weigh by character span, and fit to the length limit."""
 
+import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from luthier.data.chat.long_prompts import tokens_to_cut
+from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.marking import mark
-from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.rows import BadRow, Drop, Tally, TooLong
-from luthier.data.samples import Conversation, Document, Feedback, MarkedText, Prompt, Sample, Span, TokenRow
+from luthier.data.chat.vocabulary import Vocabulary, tokens_to_cut
+from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
+from luthier.data.samples import Conversation, Document, Feedback, MarkedText, OpenPrompt, Sample, Span, TokenRow, Turn
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
-from luthier.sequences.example import Example
-from luthier.sequences.group import Asked, Group
 from luthier.sequences.packs import shared_length
+from luthier.sequences.rows import Asked, Example
+from luthier.storage import text_key
 
 
 class Kind(IntEnum):
@@ -36,20 +38,69 @@ class Parsed(NamedTuple):
     samples: list[Sample]
     sort_key: Any = None
     weight: float = 1.0
+    fields: Mapping[str, Any] = {}
+    typed_prompt: str = ""
+    """The prompt as the user wrote it, where the samples have a template around it."""
+    number: int = 0
+
+
+class About(NamedTuple):
+    """What the split and the task go by. None of it depends on the tokenizer."""
+
+    key: int = 0
+    """A hash of the prompt. 0 for token ids and pieces of a long text, which are known by their tokens."""
+    earlier_keys: Sequence[int] = ()
+    answers: Sequence[str] = ()
+
+
+def _answer_text(turn: Turn) -> str:
+    calls = [json.dumps(call["function"], default=str) for call in turn.tool_calls]
+    return "\n".join([turn.reasoning, turn.content, *calls]).strip()
+
+
+def about(sample: Sample, typed_prompt: str = "") -> About:
+    """A conversation's prompt is all that is said to the model but the system prompt, which settings may change."""
+    if isinstance(sample, Feedback):
+        return About(about(sample.sides[0], typed_prompt).key)
+    if isinstance(sample, OpenPrompt):
+        turns = [Turn("user", sample.content)] if isinstance(sample.content, str) else sample.content.turns
+        key = about(Conversation([*turns, Turn("assistant", "?")]), typed_prompt).key
+        return About(key, (), [sample.asked.expected.strip()] if sample.asked.expected else [])
+    if isinstance(sample, MarkedText):
+        start = sample.spans[0].start
+        return About(text_key(typed_prompt or sample.text[:start] or sample.text), (), [sample.text[start:].strip()])
+    if not isinstance(sample, Conversation):
+        return About(text_key(sample.text) if isinstance(sample, Document) else 0)
+    said, keys, answers = list[str](), [], []
+    for turn in sample.turns:
+        if turn.is_trained:
+            answers.append(_answer_text(turn))
+            keys.append(text_key(typed_prompt or without_breaks(" ".join(said)) or answers[-1]))
+        elif turn.role in ("user", "tool"):
+            said.append(turn.content)
+    return About(keys[-1], [key for key in keys if key != keys[-1]], answers) if keys else About()
 
 
 class Encoded(NamedTuple):
     example: Example
     kind: Kind
     starts_row: bool
-    sort_key: Any
+    row: Parsed
+    about: About
     prompt: str | None = None
     """Of feedback, as text: its last token may differ by answer."""
     asked: Asked | None = None
 
+    def source_row(self) -> str:
+        """The row's columns as JSON, without binary data. Empty if it is plain text."""
+        if not self.row.samples or isinstance(self.row.samples[0], Document):
+            return ""
+        kept = {name: value for name, value in self.row.fields.items() if not _is_binary(value)}
+        return json.dumps(kept, default=str) if isinstance(self.row.samples[0], TokenRow) else json_text(kept)
 
-def group_of(examples: Iterable[Example], kinds: Iterable[int], asked: Asked | None = None) -> Group:
-    return Group(tuple(examples), (), tuple(kind == Kind.GOOD for kind in kinds if kind >= Kind.GOOD), asked)
+
+def _is_binary(value: Any) -> bool:
+    return any(isinstance(each, bytes) for each in (value.values() if isinstance(value, dict) else [value]))
 
 
 def reject(error: BadRow | Drop, settings: Data, tally: Tally) -> None:
@@ -75,25 +126,27 @@ class Encoder:
         for row in batch:
             tally.place = row.place
             try:
-                rendered.append((row, [text for sample in row.samples for text in self._render(sample, tally)]))
+                rendered.append((row, [(text, each) for each in row.samples for text in self._render(each, tally)]))
             except BadRow as error:
                 reject(error, self.settings, tally)
-        texts = [item.text for _, items in rendered for item in items if not isinstance(item, TokenRow)]
+        texts = [item.text for _, items in rendered for item, _ in items if not isinstance(item, TokenRow)]
         encodings = iter(self.vocabulary.encodings(texts))
         for row, items in rendered:
             tally.place = row.place
-            paired = [(item, None if isinstance(item, TokenRow) else next(encodings)) for item in items]
+            paired = [(item, None if isinstance(item, TokenRow) else next(encodings), each) for item, each in items]
             try:
                 examples = self._examples(paired, tally)
             except (BadRow, Drop) as error:
                 reject(error, self.settings, tally)
                 continue
-            for index, (example, kind) in enumerate(examples):
+            for index, (example, kind, sample) in enumerate(examples):
                 if row.weight != 1:
                     example = Example(example.tokens, example.weights * np.float32(row.weight))
-                yield Encoded(
-                    example, kind, index == 0 or (kind != Kind.ANSWERS and self.settings.group_size == 1), row.sort_key
-                )
+                is_a_piece = isinstance(sample, Document) and not (len(examples) == 1 and kind == Kind.TEXT)
+                facts = About() if is_a_piece else about(sample, row.typed_prompt)
+                if self.settings.train_on == "all":
+                    facts = facts._replace(answers=())
+                yield Encoded(example, kind, index == 0 or kind != Kind.ANSWERS, row, facts)
 
     def _fits(self, text: str) -> bool:
         return len(self.vocabulary.encode(text)) < self.max_length
@@ -126,7 +179,7 @@ class Encoder:
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
             whole_pair = everything and sample.context
             return [TokenRow(sample.tokens, np.ones_like(sample.weights), sample.context) if whole_pair else sample]
-        assert not isinstance(sample, Feedback | Prompt), "these have encoders of their own"
+        assert not isinstance(sample, Feedback | OpenPrompt), "these have encoders of their own"
         inner = sample.text.rstrip().removesuffix(vocabulary.end_text)
         if isinstance(sample, Document) and vocabulary.escape(inner) != inner:
             # Plain text is given as the model is to read it: many files end each story with the end token.
@@ -137,27 +190,26 @@ class Encoder:
         text = sample.text + end
         return [MarkedText(text, [Span(0 if everything else sample.spans[0].start, len(text))])]
 
-    def _examples(self, paired: list[tuple[Any, Any]], tally: Tally) -> list[tuple[Example, Kind]]:
-        examples: list[tuple[Example, Kind]] = []
+    def _examples(self, paired: list[tuple[Any, Any, Sample]], tally: Tally) -> list[tuple[Example, Kind, Sample]]:
+        examples: list[tuple[Example, Kind, Sample]] = []
         reasons: list[str] = []
         was_cut = was_shortened = False
-        for item, encoding in paired:
+        for item, encoding, sample in paired:
             if isinstance(item, Document):
                 tokens = self._tokens(item, encoding)
-                examples += self._windows(self.vocabulary.with_start(tokens) if item.first_part else tokens, item)
+                windows = self._windows(self.vocabulary.with_start(tokens) if item.first_part else tokens, item)
+                examples += [(*window, sample) for window in windows]
                 continue
             tokens, weights = self._weighted_tokens(item, encoding)
             if isinstance(item, MarkedText) and (cut := self._cut_from_prompt(tokens, weights)):
                 tokens, weights, was_shortened = np.delete(tokens, cut), np.delete(weights, cut), True
             try:
-                examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS))
+                examples.append((self._fit(tokens, weights, getattr(item, "context", 0)), Kind.ANSWERS, sample))
                 was_cut |= len(tokens) > self.max_length
             except Drop as drop:
                 reasons.append(str(drop))
         if not examples:
             raise Drop(reasons[0] if reasons else "nothing to train")
-        if 1 < self.settings.group_size != len(examples):
-            raise Drop(reasons[0] if reasons else f"the objective needs {self.settings.group_size} examples from a row")
         for reason in set(reasons):
             tally.note(f"Part of the row is left out: {reason}")
         self._count_cuts(tally, was_cut, was_shortened)
@@ -242,3 +294,101 @@ class Encoder:
             weights = np.ones(len(window), np.float32)
             weights[0] = 0
             yield Example(window, weights), Kind.TEXT if start == 0 and document.first_part else Kind.TEXT_CONTINUED
+
+
+class PromptEncoder(Encoder):
+    """A stored example needs a target, so each prompt is stored with an end token that `Selection` takes off."""
+
+    def _example(self, prompt: OpenPrompt, tally: Tally) -> Example:
+        vocabulary = self.vocabulary
+        if isinstance(prompt.content, str):
+            ids = vocabulary.with_start(vocabulary.encode(prompt.content)).tolist()
+        else:
+            self._note_conversation(prompt.content, tally)
+            ids = vocabulary.encode(vocabulary.chat.prompt(prompt.content, tally))
+        tokens = self._checked(np.array([*ids, vocabulary.encode(vocabulary.end_text)[-1]], np.int64))
+        return self._fit(tokens, (np.arange(len(tokens)) == len(ids)).astype(np.float32), 0)
+
+    def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
+        for row in batch:
+            tally.place, prompts = row.place, [each for each in row.samples if isinstance(each, OpenPrompt)]
+            try:
+                examples = [self._example(prompt, tally) for prompt in prompts]
+            except (BadRow, Drop) as error:
+                reject(error, self.settings, tally)
+                continue
+            for number, (example, prompt) in enumerate(zip(examples, prompts, strict=True)):
+                yield Encoded(
+                    example, Kind.ANSWERS, number == 0, row, about(prompt, row.typed_prompt), asked=prompt.asked
+                )
+
+
+def _with_one_boundary(examples: list[Example]) -> list[Example]:
+    """The prompt's last token may merge with one answer's first. Both are then scored from the same token on."""
+    start = min(shared_length(examples[0].tokens, examples[-1].tokens), *(each.trained[0] for each in examples))
+    if start == 0:
+        raise Drop("its two sides have different prompts")
+    for each in examples:
+        each.weights[start : each.trained[0]] = each.weights[each.trained[0]]
+    return examples
+
+
+class FeedbackEncoder(Encoder):
+    """A pair's sides share one prompt, token for token, and stand or fall together."""
+
+    def _side(self, side: Sample, tally: Tally) -> tuple[Example, str]:
+        """The example at its whole length, and its prompt's text."""
+        text, *others = self._render(side, tally)
+        if others:
+            raise Drop("the chat template rewrites earlier turns, so a side of several answers cannot be scored")
+        assert isinstance(text, MarkedText)
+        (encoding,) = self.vocabulary.encodings([text.text])
+        return Example(*self._weighted_tokens(text, encoding)), text.text[: text.spans[0].start]
+
+    def _fitted(self, sides: Sequence[Example], tally: Tally) -> list[Example]:
+        """Both sides lose the same part of a long prompt: what the longer answer needs."""
+        longest = max(sides, key=len)
+        cut = self._cut_from_prompt(longest.tokens, longest.weights)
+        examples = [self._fit(np.delete(each.tokens, cut), np.delete(each.weights, cut), 0) for each in sides]
+        self._count_cuts(tally, len(longest) - len(cut) > self.max_length, bool(cut))
+        return examples
+
+    def _group(self, feedback: Feedback, row: Parsed, tally: Tally) -> list[Encoded]:
+        own = Tally(place=tally.place)
+        sides, prompts = zip(*(self._side(side, own) for side in feedback.sides), strict=True)
+        examples = self._fitted(sides, own)
+        if len(examples) == 2 and np.array_equal(examples[0].tokens, examples[1].tokens):
+            cut = f"cutting to --max-length {self.max_length:,} makes its two sides equal"
+            raise Drop(cut if own.truncated else "its two answers are the same")
+        own.notes = Counter(set(own.notes))
+        tally.add(own)
+        kinds = [Kind.GOOD if is_good else Kind.BAD for is_good in feedback.are_good]
+        return [
+            Encoded(example, kind, number == 0, row, about(feedback, row.typed_prompt), prompts[0])
+            for number, (example, kind) in enumerate(zip(_with_one_boundary(examples), kinds, strict=True))
+        ]
+
+    def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
+        for row in batch:
+            tally.place, items, drops = row.place, list[Encoded](), list[Drop]()
+            try:
+                for feedback in row.samples:
+                    assert isinstance(feedback, Feedback)
+                    try:
+                        items += self._group(feedback, row, tally)
+                    except Drop as drop:
+                        drops.append(drop)
+                if not items:
+                    raise drops[0]
+            except (BadRow, Drop) as error:
+                reject(error, self.settings, tally)
+                continue
+            for reason in set(map(str, drops)):
+                tally.note(f"Part of the row is left out: {reason}")
+            yield from items
+
+
+def encoder_for(vocabulary: Vocabulary, settings: ResolvedData) -> Encoder:
+    if settings.row_type == "prompts":
+        return PromptEncoder(vocabulary, settings)
+    return (FeedbackEncoder if settings.is_feedback else Encoder)(vocabulary, settings)

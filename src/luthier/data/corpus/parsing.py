@@ -10,19 +10,18 @@ from typing import Any
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Parsed, reject
-from luthier.data.readers.any_file import read_rows
+from luthier.data.readers.any_file import prompt_rows, read_rows
 from luthier.data.readers.data_file import DataFile
-from luthier.data.readers.prompt_lines import prompt_rows
 from luthier.data.rows import BadRow, Drop, Row, ShownCell, Tally
-from luthier.data.samples import Conversation, Feedback, Prompt, Sample, TokenRow
+from luthier.data.samples import Conversation, Feedback, OpenPrompt, Sample, TokenRow
 from luthier.data.shapes import nested, threads
-from luthier.data.shapes.columns_asked_for import with_columns_asked_for
 from luthier.data.shapes.detection import announce, recognise
 from luthier.data.shapes.feedback import gathered_by_prompt, recognise_feedback
 from luthier.data.shapes.names import named_columns
+from luthier.data.shapes.nested import with_columns_asked_for
 from luthier.data.shapes.prompts import as_json, recognise_asked
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
-from luthier.data.sources.slices import sliced
+from luthier.data.sources.files import sliced
 from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
 
@@ -50,11 +49,11 @@ class Reading:
 
     @classmethod
     def to_train(cls, settings: ResolvedData, vocabulary: Vocabulary) -> "Reading":
-        if settings.is_asked:
+        if settings.row_type == "prompts":
             return cls(settings, vocabulary, prompt_rows, recognise_asked)
-        if settings.feedback is None:
+        if settings.row_type == "demonstrations":
             return cls(settings, vocabulary)
-        takes_thumbs = settings.feedback == "thumbs"
+        takes_thumbs = settings.row_type == "thumbs"
         regroup = partial(gathered_by_prompt, takes_thumbs=takes_thumbs)
         return cls(settings, vocabulary, read_rows, partial(recognise_feedback, takes_thumbs=takes_thumbs), regroup)
 
@@ -115,7 +114,7 @@ def _one_example_a_row(
     """The first rows and the rest, after gathering single messages or opening lists of examples."""
     settings = reading.settings
     top = _top(rows, settings, tally)
-    may_be_messages = settings.checks_values and settings.format in ("auto", "chat") and not named_columns(settings)
+    may_be_messages = settings.format in ("auto", "chat") and not named_columns(settings)
     if may_be_messages and (table := threads.find_message_table(reading.evidence(file, top))):
         tally.warn(f"{file.name} has one message a row. They are joined by {table.parent or table.identity}.")
         rows = threads.as_conversations(chain(top, rows), table)
@@ -186,8 +185,7 @@ class _Converter:
             return
         self.filled.update(new)
         self.evidence = replace(self.evidence, rows=[*self.evidence.rows, fields])
-        if self.evidence.settings.checks_values:
-            self.shape = self.reading.recognise(self.evidence)
+        self.shape = self.reading.recognise(self.evidence)
         del self.tally.shapes[self.listed_at :]
         announce(self.shape, self.evidence, self.tally)
 
@@ -199,9 +197,14 @@ class _Converter:
         key = _sort_key(field(row.fields, self.sort_column), self.sort_column) if self.sort_column else None
         samples = self.shape.convert(row.fields, self.tally)
         for sample in samples:
-            if isinstance(sample, Prompt) and row.original:  # A reward also gets the columns that a path led through.
+            if (
+                isinstance(sample, OpenPrompt) and row.original
+            ):  # A reward also gets the columns that a path led through.
                 sample.asked = sample.asked._replace(columns=as_json(row.original) | sample.asked.columns)
-        return Parsed(row.place, samples, key, self.shape.weight(row.fields) if self.shape.weight else 1.0)
+        weight = self.shape.weight(row.fields) if self.shape.weight else 1.0
+        variables = self.shape.trained.prompts if self.shape.name == "template" else ()
+        typed = " ".join(str(row.fields.get(column) or "") for column in variables)
+        return Parsed(row.place, samples, key, weight, row.original or row.fields, typed)
 
 
 def _parse_file(file: DataFile, rows: Iterator[Row], reading: Reading, tally: Tally) -> Iterator[Parsed | None]:
@@ -232,7 +235,7 @@ def parse(files: Sequence[DataFile], reading: Reading, tally: Tally) -> Iterator
 
 
 def _size(sample: Sample) -> int:
-    if isinstance(sample, Prompt):
+    if isinstance(sample, OpenPrompt):
         return len(str(sample.asked))
     if isinstance(sample, Feedback):
         return sum(map(_size, sample.sides))

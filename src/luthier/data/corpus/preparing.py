@@ -1,50 +1,132 @@
-"""From a recipe's data settings to training and held-out examples."""
+"""From a recipe's data settings to its task, its split and its feed. Stored and streamed data go the same way."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier import migrations
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.contradictions import report_contradictions
-from luthier.data.corpus.feed import Corpus
-from luthier.data.corpus.feedback_summary import summarize_feedback
-from luthier.data.corpus.holdout import choose_held_out
-from luthier.data.corpus.store import INDEX, index_entry, prompt_hash
-from luthier.data.corpus.stored import Selection, Settings, StoredFeed, Stores, require_examples
-from luthier.data.corpus.streamed import StreamFeed
+from luthier.data.corpus.encoding import Kind
+from luthier.data.corpus.feeds import Selection, StoredFeed, StreamFeed
+from luthier.data.corpus.parsing import Reading, parse
+from luthier.data.corpus.split import FEWEST_PROMPTS, LONG_ROW, Keys, Split, choose_keys, keys_of, usual_share
+from luthier.data.corpus.store import Stores, Table, answer_key, for_source, require_examples, with_sources
+from luthier.data.readers.any_file import prompt_rows
 from luthier.data.rows import Tally
+from luthier.data.samples import Conversation
+from luthier.data.shapes.names import name_words
+from luthier.data.shapes.prompts import prompt_shape
+from luthier.data.sources.files import find_files
 from luthier.display import Progress, counted
 from luthier.errors import InputError, blaming
-from luthier.recipe.resolved import ResolvedData, TaughtSource, rows_to_hold_out
-from luthier.recipe.schema import Recipe, Source
-from luthier.sequences.example import Example
-from luthier.sequences.group import Group, examples_of
+from luthier.recipe.resolved import ResolvedData
+from luthier.recipe.schema import Data, Recipe
+from luthier.sequences.rows import Group
 from luthier.storage import digest
+from luthier.tasks import choose_task
+from luthier.tasks.scores import FEWEST_ROWS
+from luthier.tasks.task import Answers, Form, Task
 
-NO_HOLD_OUT = "Too few different rows to hold any out, so there is no before and after. Give --eval-data to get one."
-
-
-def with_sources(settings: Settings, sources: tuple[Source, ...], split: str | None) -> Settings:
-    def filled(source: Source) -> Source:
-        if isinstance(source, TaughtSource):
-            return source
-        return source.replace(subset=source.subset or settings.subset, split=source.split or split)
-
-    return settings.replace(sources=tuple(map(filled, sources)))
+SURVEYED_TOKENS = 4_000_000
+"""How far a stream is read to choose its held-out rows, if it need not be counted."""
+HEAD_ROWS = 1000
+MOST_VALIDATION_ROWS, FEWEST_VALIDATION_ROWS = 200, 8
+GIVE_DATA = "Give --eval-data to get one."
 
 
-def read_held_out(settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Selection:
-    stores = Stores(settings.replace(order="file"), vocabulary, progress, held_out=True)
-    return Selection(stores, np.arange(len(stores.index)))
+class History(NamedTuple):
+    """What a stage has to respect of the training before and after it."""
+
+    split: Split = Split()
+    task: Task | None = None
+    """These two are of the model that the run starts from."""
+    kept_back: Keys = keys_of()
+    """What the last stage is scored on."""
 
 
-def _given_held_out(
+@dataclass
+class Corpus:
+    feed: StoredFeed | StreamFeed
+    task: Task
+    answers: Answers
+    table: Table
+    """Its index has every example that was counted. Only that of stored data can give the examples."""
+    in_file_order: Selection
+    """Groups before any hold-out. Of a stream, only the first."""
+    held_in_file_order: NDArray[np.bool_]
+    """Which of those are not trained on."""
+    held_out: Sequence[Group]
+    """The rows that are scored: the first of `scorable`, as many as there is time for."""
+    scorable: Selection
+    validation: Sequence[Group]
+    """Other rows, by which the best checkpoint is chosen."""
+    left_out: Keys
+    per_epoch: int | None
+    """Training groups in an epoch; unknown for a stream that was not counted."""
+    longest: int
+    overlap: int
+    """Held-out rows whose prompt is also trained on."""
+    used_tokens: NDArray[np.int32]
+    tally: Tally
+    fingerprint: str
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """Of every example that was counted, with short documents in their blocks."""
+        return Selection.whole(self.table, as_blocks=True).lengths
+
+    @property
+    def split(self) -> Split:
+        return Split().then(Split(self.feed.trained_keys(), self.left_out))
+
+    def training_groups(self, most: int) -> list[Group]:
+        """A seeded sample, in the file's order."""
+        places = np.random.default_rng(0).permutation(np.flatnonzero(~self.held_in_file_order))
+        return [self.in_file_order[at] for at in np.sort(places[:most]).tolist()]
+
+    def without(self, is_left_out: NDArray[np.bool_]) -> "Corpus":
+        """Stored data that is trained without those of its table's examples, and with all others."""
+        assert isinstance(self.feed, StoredFeed)
+        feed = StoredFeed(self.feed.stores, np.flatnonzero(~is_left_out), self.feed.seed)
+        held = np.logical_and.reduceat(is_left_out, self.in_file_order.starts)
+        return replace(self, feed=feed, per_epoch=sum(feed.counts), held_in_file_order=held)
+
+
+def answers_in(table: Table, tally: Tally) -> Answers:
+    form: Form = "feedback" if table.settings.is_feedback else "prompts" if table.asked else "answers"
+    if form == "answers" and all(name in ("text", "tokens", "pairs") for name, _ in tally.shapes):
+        form = "plain text"
+    return Answers(table.answers, form, table.has_all_answers, name_words(tally.columns.answer or ""), tally.has_tags)
+
+
+def read_eval_rows(settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Stores:
+    return Stores(settings.replace(order="file"), vocabulary, progress, held_out=True)
+
+
+def read_prompts(settings: Data, vocabulary: Vocabulary, tally: Tally) -> list[Conversation]:
+    """Rows that hold only prompts, for a model to answer."""
+    prompts: list[Conversation] = []
+    for source in with_sources(settings, settings.sources, settings.split).sources:
+        if (limit := settings.limit and settings.limit - tally.rows) == 0:
+            break
+        reading = Reading(for_source(settings, source, limit), vocabulary, prompt_rows, prompt_shape)
+        rows = parse(find_files(source, tally), reading, tally)
+        prompts += [sample for row in rows for sample in row.samples if isinstance(sample, Conversation)]
+    if not prompts:
+        raise InputError(settings.sources[0].path, " ".join(["has no prompts.", *tally.messages()]))
+    for _, description in tally.shapes if tally.has_unused_columns else ():
+        tally.warn(f"The rows are read as {description}.")
+    return prompts
+
+
+def _given_eval_rows(
     recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, tally: Tally
-) -> Selection | None:
+) -> Stores | None:
     if not recipe.eval.data:
         return None
     if recipe.eval.rows == 0:
@@ -54,181 +136,209 @@ def _given_held_out(
         tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
     settings = with_sources(settings.replace(limit=int(recipe.eval.rows or 0) or None), recipe.eval.data, None)
     with blaming("eval.data"):
-        held_out = read_held_out(settings, vocabulary, progress)
-    for message in held_out.stores.tally.messages():
+        given = read_eval_rows(settings, vocabulary, progress)
+    for message in given.tally.messages():
         tally.warn(f"Held-out data: {message}")
-    return held_out
+    return given
 
 
-def _wanted_rows(recipe: Recipe, rows: int) -> int:
-    wanted = recipe.eval.rows or 0
-    return int(wanted) if wanted >= 1 else math.ceil(wanted * rows)
+def _survey(feed: StreamFeed, recipe: Recipe, tally: Tally, progress: Progress) -> Table:
+    """The stream's index, without its tokens. The schedule needs all of it unless the steps are given."""
+    table, parts, tokens = Table(feed.settings), [], 0
+    enough = SURVEYED_TOKENS if recipe.eval.rows != 0 and not recipe.eval.data else 0
+    for block in feed.blocks(tally):
+        parts.append(np.array([table.entry(item, row=item.row.number) for item in block.items], table.index.dtype))
+        table.asked = table.asked or block.asked
+        tokens += int(block.index["length"].sum())
+        progress(f"Counting the stream (--steps shortens this): {tally.rows:,} rows")
+        if recipe.training.steps and tokens >= enough:
+            table.has_all_answers = False
+            covered = "The counts and the hold-out" if enough else "The counts"
+            tally.warn(f"{covered} cover only the first {tally.rows:,} rows of the stream.")
+            break
+    table.index = np.concatenate([table.index, *parts])
+    require_examples(len(table.index), feed.settings, tally)
+    feed.keys_read.append(keys_of(table.index["key"], table.earlier_keys))
+    return table
 
 
-def _too_many(wanted: int, rows: int) -> InputError:
-    cause = f"--eval-rows {wanted} leaves nothing to train on: the data has {rows:,} usable rows."
-    return InputError(cause=cause, fix="Lower it.", key="eval.rows")
+def labels_by_answer(table: Table, task: Task) -> dict[int, Sequence[str]]:
+    return {answer_key(answer): labels for answer in table.answers if (labels := task.labels_in(answer))}
 
 
-def _with_prompts_of(groups: Sequence[Group], index: NDArray[np.void]) -> NDArray[np.bool_]:
-    prompts = np.array(list(map(prompt_hash, examples_of(groups))), index["prompt"].dtype)
-    if isinstance(groups, Selection):  # Feedback knows a prompt by its text.
-        prompts = np.append(prompts, groups.stores.index["prompt"][groups.positions])
-    return np.isin(index["prompt"], prompts)
+def _keys_to_hold_out(
+    recipe: Recipe, table: Table, index: NDArray[np.void], task: Task, earlier: Split, tally: Tally
+) -> Keys:
+    rows, prompts = int(index["starts_row"].sum()), len(np.unique(index["key"]))
+    size = recipe.eval.rows or usual_share(prompts * (LONG_ROW if task.has_long_rows else 1))
+    if size >= rows:
+        cause = f"--eval-rows {size} leaves nothing to train on: the data has {rows:,} usable rows."
+        raise InputError(cause=cause, fix="Lower it.", key="eval.rows")
+    keys = keys_of()
+    if recipe.eval.rows or prompts >= FEWEST_PROMPTS:
+        also_trained = Split(keys_of(table.earlier_keys))
+        keys = choose_keys(index, size, labels_by_answer(table, task), earlier.then(also_trained))
+    if (
+        len(keys) < min(FEWEST_ROWS, size if size >= 1 else math.inf)
+        and (seen := np.isin(index["key"], earlier.trained)).any()
+    ):
+        tally.warn(
+            f"The starting model was trained on {int(index['starts_row'][seen].sum()):,} of the {rows:,} rows, so only "
+            f"{len(keys)} can be held out, which is too few for a verdict. {GIVE_DATA}"
+        )
+    elif not len(keys):
+        tally.warn(f"There are too few different prompts to hold any out, so there is no verdict. {GIVE_DATA}")
+    return keys
 
 
-def _stored(
-    recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group]
+def _drawn_hold_out(
+    recipe: Recipe, table: Table, index: NDArray[np.void], feed: StreamFeed | None
+) -> NDArray[np.bool_]:
+    """The examples that an earlier edition holds out: a seeded draw, or a stream's first rows."""
+    known = index[index["row"] < HEAD_ROWS] if feed else index
+    rows, size = int(known["starts_row"].sum()), recipe.eval.rows or 0
+    wanted = int(size) if size >= 1 else math.ceil(size * ((feed and feed.settings.limit) or rows))
+    wanted = wanted or migrations.drawn_row_count(rows, int(known["length"].sum()))
+    if feed:
+        feed.skipped_rows = wanted
+        return np.array(index["row"] < wanted)
+    return np.array(
+        migrations.drawn_hold_out(index, wanted, recipe.training.seed, is_feedback=table.settings.is_feedback)
+    )
+
+
+def validation_keys(table: Table, task: Task, unusable: Keys, rows: int) -> Keys:
+    """The rows that come after the held-out ones in the same order, for choosing a checkpoint or settings."""
+    index = table.index[: table.labelled]
+    index = index[~np.isin(index["key"], unusable)]
+    wanted = min(MOST_VALIDATION_ROWS, max(FEWEST_VALIDATION_ROWS, rows))
+    if len(np.unique(index["key"])) < 2 * FEWEST_VALIDATION_ROWS:
+        return keys_of()
+    wanted = min(wanted, int(index["starts_row"].sum()) // 2)
+    return choose_keys(index, wanted, labels_by_answer(table, task), Split(keys_of(table.earlier_keys)))
+
+
+def _rows_with(keys: Keys, table: Table, feed: StreamFeed | None) -> Selection:
+    if isinstance(table, Stores):
+        return Selection.by_keys(table, keys, table.labelled)
+    assert feed is not None
+    numbers = set(table.index["row"][np.isin(table.index["key"], keys)].tolist())
+    rows = islice(feed.rows(Tally()), max(numbers, default=-1) + 1)
+    return Selection.by_keys(feed.table_of(row for row in rows if row.number in numbers), keys)
+
+
+def _leave_out(wanted: NDArray[np.bool_], is_left_out: NDArray[np.bool_], table: Table) -> int:
+    """Leave these examples out too, unless nothing would remain. Returns how many more rows that is."""
+    more = wanted & ~is_left_out
+    if (is_left_out | more).all():
+        return 0
+    is_left_out |= more
+    return int(table.index["starts_row"][more].sum())
+
+
+def _split_rows(
+    recipe: Recipe, table: Table, stream: StreamFeed | None, task: Task, history: History, tally: Tally
+) -> tuple[Selection, NDArray[np.bool_]]:
+    """The held-out rows, and which of the table's examples are therefore not trained on."""
+    index = table.index[: table.labelled]
+    is_left_out = np.zeros(len(table.index), bool)
+    if migrations.draws_hold_out(recipe.defaults):
+        is_left_out[: len(index)] = _drawn_hold_out(recipe, table, index, stream)
+        if stream:
+            return Selection.whole(stream.table_of(islice(stream.rows(Tally()), stream.skipped_rows))), is_left_out
+        return Selection(table, np.flatnonzero(is_left_out)), is_left_out
+    keys = _keys_to_hold_out(recipe, table, index, task, history.split, tally)
+    held_out, is_left_out = _rows_with(keys, table, stream), np.isin(table.index["key"], keys)
+    _leave_out(np.isin(table.index["key"], history.split.held_out), is_left_out, table)
+    if (
+        len(keys)
+        and (recipe.eval.rows or 0) >= 1
+        and (rows := int(held_out.entries["starts_row"].sum())) != recipe.eval.rows
+    ):
+        tally.warn(f"{rows} rows are held out, not {recipe.eval.rows}, so that none has a prompt that is trained on.")
+    return held_out, is_left_out
+
+
+def _prepare(
+    recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History
 ) -> Corpus:
-    stores = Stores(settings, vocabulary, progress)
-    index, tally = stores.index, stores.tally
-    held_out = _given_held_out(recipe, settings, vocabulary, progress, tally)
-    held, labelled = np.zeros(len(index), bool), index[: stores.labelled]
-    if held_out is None and recipe.eval.rows != 0:
-        rows = int(labelled["starts_row"].sum())
-        wanted = _wanted_rows(recipe, rows) or rows_to_hold_out(rows, int(labelled["length"].sum()), recipe.edition)
-        if wanted >= rows:
-            raise _too_many(wanted, rows)
-        held[: len(labelled)] = choose_held_out(labelled, wanted, recipe.training.seed)
-        held = held.reshape(-1, settings.group_size).all(1).repeat(settings.group_size)
-        if not held.any():
-            tally.warn(NO_HOLD_OUT)
-        elif recipe.eval.rows and settings.feedback:
-            if (count := index["starts_row"][held].sum()) != wanted:
-                tally.warn(f"{count} rows are held out, not {wanted}, so that each prompt stays on one side.")
-        elif recipe.eval.rows and held.sum() < wanted:
-            tally.warn(f"{held.sum()} rows are held out, not {wanted}, so that duplicates stay on one side.")
-    held_out = held_out or Selection(stores, np.flatnonzero(held))
-    spared = _with_prompts_of(kept_back, index) & ~held
-    spared = spared.reshape(-1, settings.group_size).any(1).repeat(settings.group_size)
-    if spared.any() and not (held | spared).all():
-        count = counted(int(index["starts_row"][spared].sum()), "row")
-        tally.warn(f"This stage leaves out {count}, whose prompts the last stage holds out.")
-        held |= spared
-    held_index = held_out.stores.index[held_out.positions]
-    known = np.isin(index["prompt"][len(labelled) :], np.append(labelled["prompt"], held_index["prompt"]))
-    if known.any():
-        tally.warn(f"{counted(int(known.sum()), 'unlabelled prompt')} left out, since the data has the answers.")
-        held[len(labelled) :] |= known
-    held_index = held_index[held_out.starts] if settings.feedback else held_index
-    overlap = int(np.isin(held_index["prompt"], index["prompt"][~held]).sum())
+    seed, tally = recipe.training.seed, Tally()
+    stream = StreamFeed(settings, vocabulary, seed, tally) if settings.stream else None
+    if stream:
+        table, head = _survey(stream, recipe, tally, progress), stream.table_of(islice(stream.rows(Tally()), HEAD_ROWS))
+    else:
+        table = head = stores = Stores(settings, vocabulary, progress)
+        tally = stores.tally
+    keys, answers = table.index["key"], answers_in(table, tally)
+    task = choose_task(answers, settings.task, history.task)
+    known_tags = tuple(label for answer in table.answers for label in task.labels_in(answer) if tally.has_tags)
+    given = _given_eval_rows(
+        recipe, settings.replace(known_tags=tuple(sorted({*known_tags}))), vocabulary, progress, tally
+    )
+    held_out, is_left_out = Selection.whole(given or Table(settings)), np.zeros(len(keys), bool)
+    if given is None and recipe.eval.rows != 0:
+        held_out, is_left_out = _split_rows(recipe, table, stream, task, history, tally)
+    if rows := _leave_out(np.isin(keys, history.kept_back), is_left_out, table):
+        tally.warn(f"This stage leaves out {counted(rows, 'row')}, whose prompts the last stage holds out.")
+    is_answered = np.isin(keys, keys_of(keys[: table.labelled], held_out.entries["key"]))
+    if rows := _leave_out(is_answered & (np.arange(len(keys)) >= table.labelled), is_left_out, table):
+        tally.warn(f"{counted(rows, 'unlabelled prompt')} left out, since the data has the answers.")
+    validation: Sequence[Group] = ()
+    chooses_a_step = recipe.eval.every and (recipe.eval.keep_best or recipe.eval.patience)
+    if chooses_a_step and held_out and not migrations.draws_hold_out(recipe.defaults):
+        unusable = keys_of(keys[is_left_out], held_out.entries["key"], history.split.trained)
+        chosen = validation_keys(table, task, unusable, min(len(held_out) // 2, len(keys) // 10))
+        validation, is_left_out = _rows_with(chosen, table, stream), is_left_out | np.isin(keys, chosen)
+    if is_left_out.all():
+        cause = f"--eval-rows {recipe.eval.rows} leaves nothing to train on: the data has {tally.rows:,} usable rows."
+        raise InputError(cause=cause, fix="Lower it.", key="eval.rows")
+    overlap = int(np.isin(held_out.entries["key"][held_out.starts], keys[~is_left_out]).sum())
     if overlap:
         tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
-    feed = StoredFeed(stores, np.flatnonzero(~held), recipe.training.seed)
-    feed.report_mix(tally)
-    if not settings.is_asked:
-        report_contradictions(labelled, stores.example, vocabulary, tally)
-    whole = Selection(stores, np.arange(len(index)), as_blocks=True)
-    feedback = summarize_feedback(index, tally) if settings.feedback else None
+
+    left_out, shown = keys_of(keys[is_left_out]), Selection.whole(head, as_blocks=True)
+    trained = Selection(table, np.flatnonzero(~is_left_out), as_blocks=True)
+    longest = int(max(trained.lengths.max(), held_out.lengths.max(initial=0)))
+    feed: StoredFeed | StreamFeed
+    if stream:
+        feed, stream.left_out, is_left_out = stream, left_out, np.isin(head.index["key"], left_out)
+        per_epoch = None if recipe.training.steps else len(trained)
+        if recipe.training.steps:  # Longer rows may come.
+            is_text = (table.index["kind"] != Kind.ANSWERS).all() and not settings.is_feedback
+            longest = max(longest, settings.text_length if is_text else settings.max_length)
+        used_tokens = np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in head.items)])
+    else:
+        feed = StoredFeed(stores, trained.positions, seed)
+        per_epoch, used_tokens = sum(feed.counts), np.concatenate([store.used_tokens for store in stores.stores])
+        for source, part, count in zip(
+            settings.sources if settings.mixed else (), feed.parts, feed.counts, strict=False
+        ):
+            tally.warn(f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}.")
+    own = (stream or stores).fingerprint()
     return Corpus(
         feed=feed,
-        per_epoch=sum(feed.counts),
-        held_out=held_out,
-        in_file_order=whole,
-        held_in_file_order=np.logical_and.reduceat(held, whole.starts),
-        lengths=whole.lengths,
-        longest=int(max(part.lengths.max(initial=0) for part in (*feed.parts, held_out))),
-        trained_tokens=whole.trained_tokens,
-        duplicates=feedback["repeated"] if feedback else len(index) - len(np.unique(index["content"])),
-        overlap=overlap,
-        used_tokens=np.unique(np.concatenate([store.used_tokens for store in stores.stores])),
-        tally=tally,
-        fingerprint=digest([stores.fingerprint(), held_out.stores.fingerprint()]),
-        is_stream=False,
-        feedback=feedback,
-    )
-
-
-def with_held_out(corpus: Corpus, held_out: Sequence[Group], seed: int) -> Corpus:
-    """A stored corpus with these rows held out in place of its own choice, and none of their prompts trained on."""
-    whole = corpus.in_file_order
-    assert isinstance(whole, Selection)
-    prompts = set(map(_prompt_or_text, examples_of(held_out)))
-    held = np.array([_prompt_or_text(whole.stores.example(position)) in prompts for position in whole.positions])
-    if whole.stores.settings.feedback:
-        held = np.logical_or.reduceat(held, whole.starts).repeat(np.diff([*whole.starts, len(held)]))
-    feed = StoredFeed(whole.stores, np.flatnonzero(~held), seed)
-    longest = max([corpus.longest, *map(len, examples_of(held_out))])
-    held = np.logical_and.reduceat(held, whole.starts)
-    return replace(
-        corpus, feed=feed, per_epoch=sum(feed.counts), held_out=held_out, held_in_file_order=held, longest=longest
-    )
-
-
-def _prompt_or_text(example: Example) -> bytes:
-    start = example.last_answer[0]
-    return example.tokens[: start if start > 1 else None].tobytes()
-
-
-def _streamed(recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Corpus:
-    tally = Tally()
-    feed = StreamFeed(settings, vocabulary, recipe.training.seed, tally)
-    top_rows = list(islice(feed.rows(Tally()), 10 * recipe.edition.held_out_rows))
-    top = feed.encode(top_rows, Tally())
-    given = _given_held_out(recipe, settings, vocabulary, progress, tally)
-    first_rows: list[Group] = []
-    if given is None and recipe.eval.rows != 0:
-        wanted = _wanted_rows(recipe, settings.limit or len(top_rows))
-        wanted = wanted or rows_to_hold_out(len(top_rows), sum(len(item.example) for item in top), recipe.edition)
-        first_rows = feed.hold_out(wanted, tally)
-        if first_rows:  # What is shown and measured from here on is what is trained.
-            following = islice(feed.rows(Tally()), wanted, wanted + len(top_rows))
-            top = feed.without_held_out(feed.encode(list(following), Tally()))
-        else:
-            tally.warn(NO_HOLD_OUT)
-    # The schedule needs the number of steps, so without one the stream is read once to count it.
-    feed.counted = recipe.training.steps is None
-    lengths, trained, per_epoch = [], 0, -len(first_rows)
-    for block in chain([first_rows], islice(feed.blocks(tally), None if feed.counted else 1)):
-        lengths.append(np.array(list(map(len, examples_of(block))), np.int32))
-        per_epoch += len(block)
-        trained += sum(len(example.trained) for example in examples_of(block))
-        progress(f"Counting the stream (--steps skips this): {tally.rows:,} rows")
-    if not per_epoch and first_rows:
-        raise _too_many(feed.held_out_rows, tally.rows)
-    require_examples(per_epoch, settings, tally)
-    if not feed.counted:
-        tally.warn(f"The counts cover only the first {tally.rows:,} rows of the stream.")
-    index = np.array([index_entry(item) for item in top], INDEX)
-    if not settings.is_asked:
-        report_contradictions(index, lambda position: top[position].example, vocabulary, tally)
-    feedback = summarize_feedback(index, tally) if settings.feedback else None
-    all_lengths = np.concatenate(lengths)
-    is_text = all(name == "text" for name, _ in tally.shapes)
-    shown = feed.as_groups(top)
-    bound = 0 if feed.counted else settings.text_length if is_text else settings.max_length
-    return Corpus(
-        feed=feed,
-        per_epoch=per_epoch if feed.counted else None,
-        held_out=given or first_rows,
+        task=task,
+        answers=answers,
+        table=table,
         in_file_order=shown,
-        held_in_file_order=np.zeros(len(shown), bool),
-        lengths=all_lengths,
-        longest=int(max(bound, all_lengths.max(), given.lengths.max() if given else 0)),
-        trained_tokens=trained,
-        duplicates=feedback["repeated"]
-        if feedback
-        else len(top) - len({item.example.tokens.tobytes() for item in top}),
-        overlap=len(
-            {example.tokens.tobytes() for example in examples_of(given or ())}
-            & {i.example.tokens.tobytes() for i in top}
-        ),
-        used_tokens=np.unique(
-            np.concatenate([np.empty(0, np.int32), *(each.tokens for each in examples_of([*shown, *first_rows]))])
-        ),
+        held_in_file_order=np.logical_and.reduceat(is_left_out, shown.starts),
+        held_out=held_out,
+        scorable=held_out,
+        validation=validation,
+        left_out=left_out,
+        per_epoch=per_epoch,
+        longest=longest,
+        overlap=overlap,
+        used_tokens=np.unique(used_tokens),
         tally=tally,
-        fingerprint=digest([feed.fingerprint(), given and given.stores.fingerprint()]),
-        is_stream=True,
-        feedback=feedback,
+        fingerprint=digest([own, given.fingerprint() if given else None if stream else own]),
     )
 
 
 def prepare_corpus(
-    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, kept_back: Sequence[Group] = ()
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History | None = None
 ) -> Corpus:
-    """Rows with the prompts of `kept_back` are not trained on, unless they are streamed or there are no others."""
-    settings = with_sources(data, data.sources, data.split)
     with blaming("data.sources"):
-        if settings.stream:
-            return _streamed(recipe, settings, vocabulary, progress)
-        return _stored(recipe, settings, vocabulary, progress, kept_back)
+        return _prepare(
+            recipe, with_sources(data, data.sources, data.split), vocabulary, progress, history or History()
+        )

@@ -1,28 +1,33 @@
-"""One source's examples, tokenized once into memory-mapped files."""
+"""Tokenized rows with an index: in memory for a part of a stream, and in memory-mapped files for a whole source."""
 
 import hashlib
+import math
 import shutil
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from luthier import migrations
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.corpus.encoding import Encoded, Kind
-from luthier.data.corpus.feedback_encoding import encoder_for
+from luthier.data.corpus.encoding import About, Encoded, Kind, Parsed, about, encoder_for
 from luthier.data.corpus.parsing import Reading, batches, parse
 from luthier.data.readers.data_file import DataFile
 from luthier.data.rows import Tally
+from luthier.data.samples import Conversation
+from luthier.data.sources.files import find_files
 from luthier.display import Progress
-from luthier.errors import RunError
-from luthier.recipe.resolved import ResolvedData
-from luthier.sequences.example import Example
-from luthier.sequences.group import Asked
+from luthier.errors import InputError, RunError
+from luthier.recipe.resolved import ResolvedData, TaughtSource
+from luthier.recipe.schema import Data, Source
+from luthier.sequences.rows import Asked, Example
 from luthier.storage import (
     atomic_folder,
+    bytes_key,
     cache_folder,
     code_digest,
     digest,
@@ -33,8 +38,7 @@ from luthier.storage import (
     writing_to_cache,
 )
 
-FILES, CHECKSUM = ("about.json", "index", "tokens", "used", "weights"), "checksum"
-FIRST_RELEASE_CODE = "710fa30f65c5dbe64fc0f3dc280cae1d"
+FILES, CHECKSUM = ("about.json", "index", "rows", "tokens", "used", "weights"), "checksum"
 INDEX = np.dtype(
     [
         ("offset", "<i8"),
@@ -42,152 +46,254 @@ INDEX = np.dtype(
         ("trained", "<i4"),
         ("kind", "u1"),
         ("starts_row", "?"),
-        ("content", "<u8"),
-        ("prompt", "<u8"),
+        ("content", "<u8"),  # A hash of the tokens and their weights.
+        ("prompt", "<u8"),  # Of the tokens before the answer.
+        ("key", "<u8"),  # Of the prompt as the user wrote it, by which rows are split.
+        ("answer", "<u8"),  # Of the answer's text.
+        ("row", "<i8"),  # Where to find the row as it was read.
     ]
 )
+MOST_ANSWERS, MOST_ANSWER_CHARACTERS = 20_000, 2_000_000
+"""Of the different answers that are kept to decide the task."""
+Settings = TypeVar("Settings", bound=Data)
 
 
 class DamagedStore(RunError):
     """An example is no longer what was written."""
 
 
-def _hash(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=8).digest(), "little")
+def answer_key(text: str) -> int:
+    return bytes_key(text.encode(errors="replace"))
 
 
-def content_hash(example: Example) -> int:
-    return _hash(example.tokens, example.weights)
+class Table:
+    """Examples by their position, and what the split and the task need to know of them."""
+
+    def __init__(self, settings: ResolvedData, items: Sequence[Encoded] = ()) -> None:
+        self.settings, self.items = settings, items
+        self.answers: Counter[str] = Counter()
+        self.answer_room, self.has_all_answers = MOST_ANSWER_CHARACTERS, True
+        self.earlier_keys: list[int] = []
+        """The prompts of a conversation's earlier answers, which are trained as well."""
+        self.asked: list[Asked] = [item.asked for item in items if item.asked]
+        self.index = np.array([self.entry(item) for item in items], INDEX)
+
+    def entry(self, item: Encoded, offset: int = 0, row: int = 0) -> tuple[Any, ...]:
+        """Take note of an example, and return its line of the index."""
+        example, (key, earlier_keys, answers) = item.example, item.about
+        self.earlier_keys += earlier_keys
+        for answer in answers:
+            if answer not in self.answers:
+                self.answer_room -= len(answer)
+                if self.answer_room < 0 or len(self.answers) >= MOST_ANSWERS:
+                    self.has_all_answers = False
+                    continue
+            self.answers[answer] += 1
+        content = prompt = bytes_key(example.tokens, example.weights)
+        if item.prompt is not None:
+            prompt = bytes_key(item.prompt.encode())
+        elif item.kind == Kind.ANSWERS and (start := example.last_answer[0]) > 1:
+            prompt = bytes_key(example.tokens[:start])
+        sizes = len(example), int(np.count_nonzero(example.weights))
+        hashes = content, prompt, key or prompt, answer_key(answers[-1]) if answers else 0
+        return offset, *sizes, item.kind, item.starts_row, *hashes, row
+
+    @property
+    def labelled(self) -> int:
+        """How many examples come before a teacher's. If there are no others, those count."""
+        return len(self.index)
+
+    def example(self, position: int) -> Example:
+        return self.items[position].example
+
+    def source_row(self, position: int) -> str:
+        """The example's row as it was read, in JSON. Empty for plain text."""
+        return self.items[position].source_row()
 
 
-def prompt_hash(example: Example) -> int:
-    return _hash(example.tokens[: example.last_answer[0]])
-
-
-def index_entry(item: Encoded, offset: int = 0) -> tuple[int, int, int, int, bool, int, int]:
-    example = item.example
-    content = content_hash(example)
-    prompt = prompt_hash(example) if item.kind == Kind.ANSWERS and example.last_answer[0] > 1 else content
-    prompt = prompt if item.prompt is None else _hash(item.prompt.encode())
-    return offset, len(example), int(np.count_nonzero(example.weights)), item.kind, item.starts_row, content, prompt
-
-
-class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder, about = folder, read_json(folder / "about.json")
-        self.tally = Tally(**about["tally"])
+class Store(Table):
+    def __init__(self, settings: ResolvedData, folder: Path) -> None:
+        super().__init__(settings)
+        self.folder, stored = folder, read_json(folder / "about.json")
+        self.tally = Tally(**stored["tally"])
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
-        self.sort_keys: list[Any] = about["sort_keys"]
-        self.asked = [Asked(*each) for each in about.get("asked", ())]
+        self.sort_keys: list[Any] = stored["sort_keys"]
+        self.asked = [Asked(*each) for each in stored["asked"]]
+        self.answers, self.has_all_answers = Counter(stored["answers"]), stored["has_all_answers"]
+        self.earlier_keys = stored["earlier_keys"]
         self.index = np.fromfile(folder / "index", INDEX)
         self.used_tokens = np.fromfile(folder / "used", "<i4")
-        size = int(self.index["length"].sum())
-        if len(self.index) != about["examples"]:
-            raise ValueError("the index is incomplete")
-        self._tokens = np.memmap(folder / "tokens", "<i4", "r", shape=size) if size else np.empty(0, np.int32)
-        self._weights = np.memmap(folder / "weights", "<f4", "r", shape=size) if size else np.empty(0, np.float32)
+        if size := int(self.index["length"].sum()):
+            self._tokens = np.memmap(folder / "tokens", "<i4", "r", shape=size)
+            self._weights = np.memmap(folder / "weights", "<f4", "r", shape=size)
 
-    def __getitem__(self, position: int) -> Example:
-        start, length = int(self.index["offset"][position]), int(self.index["length"][position])
-        example = Example(
-            np.array(self._tokens[start : start + length]), np.array(self._weights[start : start + length])
-        )
-        if content_hash(example) != self.index["content"][position]:
+    def example(self, position: int) -> Example:
+        start = int(self.index["offset"][position])
+        part = slice(start, start + int(self.index["length"][position]))
+        example = Example(np.array(self._tokens[part]), np.array(self._weights[part]))
+        if bytes_key(example.tokens, example.weights) != self.index["content"][position]:
             shutil.rmtree(self.folder, ignore_errors=True)
-            raise DamagedStore(
-                f"{self.folder}: this cache was damaged while in use, and is removed. Resume to rebuild it."
-            )
+            cause = "this cache was damaged while in use, and is removed. Resume to rebuild it."
+            raise DamagedStore(f"{self.folder}: {cause}")
         return example
 
+    def source_row(self, position: int) -> str:
+        with (self.folder / "rows").open("rb") as rows:
+            rows.seek(int(self.index["row"][position]))
+            return rows.readline().decode().strip()
 
-def _build(
-    folder: Path, files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, progress: Progress
-) -> None:
-    tally, encoder = Tally(), encoder_for(vocabulary, settings)
-    asked: list[Asked] = []
-    offset, count, sort_keys, used = 0, 0, [], np.zeros(vocabulary.size, bool)
-    with (
-        (folder / "tokens").open("wb") as tokens,
-        (folder / "weights").open("wb") as weights,
-        (folder / "index").open("wb") as index,
-    ):
-        for batch in batches(parse(files, Reading.to_train(settings, vocabulary), tally)):
-            entries, batch_tokens = [], [np.empty(0, np.int32)]
-            for item in encoder.encode(batch, tally):
-                entries.append(index_entry(item, offset))
+
+def _build(folder: Path, items: Iterable[list[Encoded]], table: Table, tally: Tally, vocabulary: Vocabulary) -> None:
+    offset, sort_keys, used = 0, [], np.zeros(vocabulary.size, bool)
+    with ExitStack() as stack:
+        names = "tokens", "weights", "index", "rows"
+        tokens, weights, index, rows = (stack.enter_context((folder / name).open("wb")) for name in names)
+        for batch in items:
+            entries, last_row, row_start = [], None, 0
+            for item in batch:
+                if item.row is not last_row:
+                    last_row, row_start = item.row, rows.tell()
+                    rows.write(f"{item.source_row()}\n".encode(errors="backslashreplace"))
+                entries.append(table.entry(item, offset, row_start))
                 tokens.write(item.example.tokens.data)
                 weights.write(item.example.weights.data)
-                batch_tokens.append(item.example.tokens)
                 offset += len(item.example)
-                if settings.sort_field:
-                    sort_keys.append(item.sort_key)
-                if item.asked:
-                    asked.append(item.asked)
-            used[np.concatenate(batch_tokens)] = True
+            sort_keys += [item.row.sort_key for item in batch] if table.settings.sort_field else []
+            table.asked += [item.asked for item in batch if item.asked]
+            used[np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in batch)])] = True
             index.write(np.array(entries, INDEX).tobytes())
-            count += len(entries)
-            progress(f"Preparing data: {tally.rows:,} rows, {offset:,} tokens")
     (folder / "used").write_bytes(np.flatnonzero(used).astype("<i4").tobytes())
-    write_json(folder / "about.json", {"examples": count, "tally": vars(tally), "sort_keys": sort_keys, "asked": asked})
+    noted = {name: getattr(table, name) for name in ("asked", "answers", "has_all_answers", "earlier_keys")}
+    write_json(folder / "about.json", {"tally": vars(tally), "sort_keys": sort_keys, **noted})
 
 
-def _checksum(folder: Path) -> str:
-    return files_digest([folder / name for name in FILES])
+def _encoded(
+    files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, tally: Tally, progress: Progress
+) -> Iterator[list[Encoded]]:
+    encoder = encoder_for(vocabulary, settings)
+    for batch in batches(parse(files, Reading.to_train(settings, vocabulary), tally)):
+        yield list(encoder.encode(batch, tally))
+        progress(f"Preparing data: {tally.rows:,} rows")
 
 
-def _key(contents: list[Any], settings: ResolvedData, vocabulary: Vocabulary, *, as_released: bool = False) -> str:
-    template = settings.prompt_template and repr(load_template(settings.prompt_template))
-    later = {"detection", "header", "delimiter", "quote", "winners", "row_weights"} if as_released else set()
-    relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template", *later})
-    relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
-    if bounds := settings.sources[0].split_bounds:
-        relevant["slice"] = bounds
-    if settings.group_size > 1:
-        relevant["group_size"] = settings.group_size
-    if settings.feedback:
-        relevant["feedback"] = settings.feedback
-    if settings.is_asked:
-        relevant["is_asked"] = True
-    code = FIRST_RELEASE_CODE if as_released else code_digest("data")
-    return digest([contents, template, relevant, settings.sort_field, vocabulary.fingerprint, code])
-
-
-def _released_store(folder: Path) -> Store | None:
-    """What the first release tokenized, with which its runs go on exactly, even where it misread the data."""
-    with suppress(OSError, ValueError, KeyError, TypeError, DamagedStore):
-        store = Store(folder)
-        for position in range(len(store.index)):  # It has no checksum, but each example is checked as it is read.
-            store[position]
-        return store
-    return None
+def _from_tokens(stored: dict[str, Any], examples: Iterable[Any], vocabulary: Vocabulary) -> Iterator[list[Encoded]]:
+    for at, (tokens, weights, kind, starts_row, content, _) in enumerate(examples):
+        if bytes_key(tokens, weights) != content:
+            raise DamagedStore(f"The tokens that Luthier 0.1 cached are damaged. Remove {cache_folder('examples')}.")
+        turns = vocabulary.split_chat(vocabulary.decode(tokens))
+        row = Parsed("", [], stored["sort_keys"][at] if stored["sort_keys"] else None)
+        yield [
+            Encoded(Example(tokens, weights), kind, starts_row, row, about(Conversation(turns)) if turns else About())
+        ]
 
 
 def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Store:
     """The files' examples: from the cache if they are there and undamaged, and otherwise tokenized into it."""
     contents = [(file.name, file.sheet, file.fingerprint()) for file in files]
-    examples = cache_folder("examples")
-    reads_as_released = not settings.checks_values and settings.header is None
-    if reads_as_released and (
-        store := _released_store(examples / _key(contents, settings, vocabulary, as_released=True))
-    ):
-        return store
-    folder = examples / _key(contents, settings, vocabulary)
+    template = settings.prompt_template and repr(load_template(settings.prompt_template))
+    relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template"})
+    relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
+    if bounds := settings.sources[0].split_bounds:
+        relevant["slice"] = bounds
+    parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")
+    first = migrations.first_tokens(cache, parts, relevant) if settings.row_type == "demonstrations" else None
+    reading = [relevant, settings.row_type, settings.known_tags, bool(first), code_digest("data")]
+    folder = cache / digest([parts, reading])
     with suppress(OSError, ValueError):
-        if (folder / CHECKSUM).read_text() == _checksum(folder):
-            return Store(folder)
-    was_damaged = folder.exists()
+        if (folder / CHECKSUM).read_text() == files_digest([folder / name for name in FILES]):
+            return Store(settings, folder)
+    was_damaged, tally = folder.exists(), Tally(**first[0]["tally"]) if first else Tally()
+    items = _from_tokens(*first, vocabulary) if first else _encoded(files, settings, vocabulary, tally, progress)
     shutil.rmtree(folder, ignore_errors=True)
     with writing_to_cache():
         try:
             with atomic_folder(folder) as staging:
-                _build(staging, files, settings, vocabulary, progress)
+                _build(staging, items, Table(settings), tally, vocabulary)
                 for file, (_, _, fingerprint) in zip(files, contents, strict=True):
                     file.require_unchanged(fingerprint)
                 (staging / CHECKSUM).write_text(digest([(name, file_digest(staging / name)) for name in FILES]))
         except OSError:
             if not folder.exists():  # Otherwise another process has just built the same store.
                 raise
-    store = Store(folder)
+    store = Store(settings, folder)
     if was_damaged:
         store.tally.warn("The cached tokens were damaged, and have been made again.")
     return store
+
+
+def with_sources(settings: Settings, sources: tuple[Source, ...], split: str | None) -> Settings:
+    def filled(source: Source) -> Source:
+        if isinstance(source, TaughtSource):
+            return source
+        return source.replace(subset=source.subset or settings.subset, split=source.split or split)
+
+    return settings.replace(sources=tuple(map(filled, sources)))
+
+
+def for_source(settings: Settings, source: Source, limit: int | None) -> Settings:
+    if isinstance(source, TaughtSource):
+        unset = dict.fromkeys(("prompt", "answer", "task", "system", "limit", "split", "encoding", "header"))
+        return settings.replace(sources=(source,), format="chat", **unset)
+    limit = min(filter(None, (limit, source.limit)), default=None)
+    return settings.replace(sources=(source,), limit=limit, split=source.split_name)
+
+
+def row_limit(settings: ResolvedData, source: int, rows_read: int) -> int | None:
+    """What the row limit leaves for one source: its share of a mix, or else the rest."""
+    if settings.limit and settings.mixed:
+        return math.ceil(settings.limit * settings.weights[source] / sum(settings.weights))
+    return settings.limit and settings.limit - rows_read
+
+
+def require_examples(count: int, settings: ResolvedData, tally: Tally) -> None:
+    if not count:
+        names = ", ".join(source.path for source in settings.sources)
+        causes = " ".join(tally.messages()) or "It has no rows."
+        raise InputError(names, f"nothing is left to train on. {causes}", "Check the data and its settings.")
+
+
+class Stores(Table):
+    """The stores of all sources, numbered through."""
+
+    def __init__(
+        self, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, *, held_out: bool = False
+    ) -> None:
+        super().__init__(settings)
+        self.tally = Tally()
+        self.stores: list[Store] = []
+        for number, source in enumerate(settings.sources):
+            limit = row_limit(settings, number, self.tally.rows)
+            if limit == 0 and not isinstance(source, TaughtSource):
+                self.tally.warn(f"{source.path} is not read: the row limit is reached before it.")
+                continue
+            files = find_files(source, self.tally, held_out=held_out)
+            self.stores.append(store := open_store(files, for_source(settings, source, limit), vocabulary, progress))
+            self.tally.add(store.tally)
+            self.asked += store.asked
+            self.answers += store.answers
+            self.earlier_keys += store.earlier_keys
+            self.has_all_answers &= store.has_all_answers
+        self.index = np.concatenate([self.index, *(store.index for store in self.stores)])
+        self.bounds = np.cumsum([0, *(len(store.index) for store in self.stores)])
+        require_examples(len(self.index), settings, self.tally)
+
+    @property
+    def labelled(self) -> int:
+        has_both = len(self.stores) > 1 and isinstance(self.settings.sources[-1], TaughtSource)
+        return int(self.bounds[-2 if has_both else -1])
+
+    def _in_store(self, position: int) -> tuple[Store, int]:
+        source = int(np.searchsorted(self.bounds, position, side="right")) - 1
+        return self.stores[source], position - self.bounds[source]
+
+    def example(self, position: int) -> Example:
+        return Store.example(*self._in_store(position))
+
+    def source_row(self, position: int) -> str:
+        return Store.source_row(*self._in_store(position))
+
+    def fingerprint(self) -> str:
+        keys = repr([store.sort_keys for store in self.stores]).encode()
+        keys += self.index["kind"].tobytes() if self.settings.is_feedback else b""
+        keys += repr([each[1:] for each in self.asked]).encode() if self.asked else b""  # Files may move.
+        return hashlib.sha256(self.index["content"].tobytes() + keys).hexdigest()[:32]

@@ -4,13 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from luthier.data.readers.arrow import read_arrow
+from luthier.data.readers.binary import read_arrow, read_tensors
 from luthier.data.readers.data_file import DamagedFile, DataFile
-from luthier.data.readers.delimited import read_delimited
-from luthier.data.readers.dialects import is_table
+from luthier.data.readers.delimited import is_table, read_delimited
 from luthier.data.readers.documents import LAID_OUT, read_document
 from luthier.data.readers.json_rows import read_json_rows
-from luthier.data.readers.tensors import read_tensors
+from luthier.data.readers.tables import Line, without_empty
 from luthier.data.readers.text import MARKUP, has_margin, looks_pasted, read_text
 from luthier.data.readers.workbook import read_workbook
 from luthier.data.rows import Row, Tally
@@ -77,12 +76,12 @@ def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
     if head.startswith("%PDF-"):
         raise InputError(file.name, "is a PDF.", "End its name in .pdf.")
     columns_are_named = bool(settings.prompt or settings.answer)
-    if settings.format == "text" and not (columns_are_named and settings.checks_values):
+    if settings.format == "text" and not columns_are_named:
         return reader
     if _holds_json(head.strip()):
         tally.warn(f"{file.name} holds JSON, and is read as JSON.")
         return read_json_rows
-    may_be_table = reader is read_text and file.suffix not in MARKUP and settings.checks_values
+    may_be_table = reader is read_text and file.suffix not in MARKUP
     may_be_table = may_be_table and (columns_are_named or not has_margin(head))
     is_pasted = settings.format == "pasted" or looks_pasted(head, settings)
     if settings.delimiter:
@@ -108,3 +107,14 @@ def read_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         tally.warn(f"{error} All that is left of it is skipped, and counted as one bad row.")
         yield Row(file.name, {}, "the file cannot be read")
     file.require_unchanged()
+
+
+def prompt_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
+    """A file's rows, where a text file has one prompt a line."""
+    if reader_of(file, settings, tally) is not read_text:
+        yield from read_rows(file, settings, tally)
+        return
+    with file.open_text(settings.encoding, tally) as text:
+        lines = (Line(f"{file.name}, line {number}", [line.rstrip("\n")]) for number, line in enumerate(text, 1))
+        for line in without_empty(lines, tally):
+            yield Row(line.place, {"prompt": line.cells[0]})

@@ -68,7 +68,7 @@ def is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     named = {plain_name(name) for name in named_columns(settings)}
     by_number = bool(named) and all(name.isdecimal() for name in named)
     counts_from_zero = len(first) > 1 and first == [str(number) for number in range(len(first))]  # As pandas writes.
-    if not settings.checks_values or counts_from_zero or (not by_number and named & set(map(plain_name, first))):
+    if counts_from_zero or (not by_number and named & set(map(plain_name, first))):
         return True
     rest = [cells for cells in rest if [cell.strip() for cell in cells] != first]
     columns = [

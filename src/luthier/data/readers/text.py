@@ -60,10 +60,9 @@ def looks_pasted(head: str, settings: Data) -> bool:
     """Whether most of a text is pairs between the separators, which a document may also hold by chance."""
     blocks = _split(head, settings.separators.examples)
     prompts = [sides[0] for block in blocks if len(sides := _split(block, settings.separators.answer)) > 1]
-    if settings.checks_values:
-        prompts = [prompt for prompt in prompts if prompt.count("```") % 2 == 0]  # The others end inside code.
-        if len(blocks) == 1 and re.search(r"^#{1,6} \S", "".join(prompts), re.MULTILINE):
-            return False
+    prompts = [prompt for prompt in prompts if prompt.count("```") % 2 == 0]  # The others end inside code.
+    if len(blocks) == 1 and re.search(r"^#{1,6} \S", "".join(prompts), re.MULTILINE):
+        return False
     return 2 * len(prompts) >= len(blocks) and (len(blocks) > 1 or len(head) < 2000)
 
 
@@ -79,7 +78,7 @@ def read_text(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
         if settings.format == "auto":
             is_pasted = looks_pasted(text.read(PART_CHARACTERS), settings) or bool(settings.prompt_template)
             text.seek(0)
-            if is_pasted and file.suffix in MARKUP and settings.checks_values:
+            if is_pasted and file.suffix in MARKUP:
                 tally.warn(f"{file.name} is read as a document. If it holds pasted pairs, use --format pasted.")
                 is_pasted = False
         yield from _pasted(text, file.name, settings.separators) if is_pasted else _parts(text, file.name)

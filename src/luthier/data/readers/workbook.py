@@ -1,17 +1,142 @@
 """Excel workbooks. A cell is read as the sheet shows it."""
 
+import calendar
 import datetime
+import re
 from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
+from fractions import Fraction
 from itertools import islice
 from typing import Any
 
-from luthier.data.readers import cell_formats
 from luthier.data.readers.data_file import DataFile
 from luthier.data.readers.tables import LINES_SEARCHED_FOR_HEADER, Line, table_rows
 from luthier.data.rows import ErrorCell, Row, ShownCell, Tally
 from luthier.data.shapes.names import is_known_name, named_columns, plain_name
 from luthier.errors import InputError, did_you_mean, require
 from luthier.recipe.schema import Data
+
+TOKEN = re.compile(r'"[^"]*"|\\.|[_*].|\[[^\]]*\]|general|am/pm|e[+-]|y+|m+|d+|h+|s+|.', re.IGNORECASE | re.DOTALL)
+DIGITS = ("0", "#", "?")
+FOLLOWS_THE_READER = re.compile(r"mm-dd-yy$|m/d/yy h:mm$|\[\$-(F[48]00|x-sys)|yyyy\\?-mm\\?-dd", re.IGNORECASE)
+"""Dates that are shown in each computer's own way, or in ISO's."""
+
+
+def _literal(token: str) -> str:
+    if token[0] == "[":  # A colour, a locale, or a currency as in [$€-407].
+        return token[2:-1].partition("-")[0] if token[1] == "$" else ""
+    if token[0] in "_*" and len(token) == 2:  # Padding.
+        return ""
+    return token[1:-1] if token[0] == '"' else token.removeprefix("\\")
+
+
+def _sections(code: str) -> list[list[str]]:
+    """The tokens for positive numbers, then any for negative ones and for zero."""
+    sections: list[list[str]] = [[]]
+    for token in TOKEN.findall(code):
+        if token == ";":
+            sections.append([])
+        else:
+            sections[-1].append(token)
+    return sections
+
+
+def _fixed_point(value: Decimal, tokens: list[str]) -> str:
+    point = tokens.index(".") if "." in tokens else len(tokens)
+    before, after = tokens[:point], [token for token in tokens[point:] if token in DIGITS]
+    rounded = value.quantize(Decimal(1).scaleb(-len(after)), ROUND_HALF_UP, Context(prec=400))
+    whole, _, decimals = f"{rounded:f}".partition(".")
+    whole = whole.lstrip("0").rjust(before.count("0"), "0")
+    decimals = decimals.rstrip("0").ljust(after.count("0"), "0")
+    if "," in before:
+        whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", whole)
+    elif any(token not in DIGITS for token in before):  # Text between the digits, as in 000-0000.
+        digits = list(whole)
+        pieces = [
+            ("".join(digits.pop() for _ in digits[-1:]) if token in DIGITS else _literal(token))
+            for token in reversed(before)
+        ]
+        whole = "".join([*digits, *reversed(pieces)])
+    return whole + ("." + decimals if point < len(tokens) else "")
+
+
+def _fraction(value: Decimal, pattern: str) -> str:
+    numerator, _, denominator = pattern.partition("/")
+    exact = Fraction(value).limit_denominator(10 ** len(denominator) - 1)
+    whole, rest = divmod(exact, 1) if " " in numerator else (0, exact)
+    return " ".join(str(part) for part in (whole, rest) if part) or "0"
+
+
+def _digits(value: Decimal, tokens: list[str]) -> str:
+    if exponent := next((token for token in tokens if token.upper() in ("E+", "E-")), None):
+        at, power = tokens.index(exponent), value.adjusted() if value else 0
+        sign = "-" if power < 0 else exponent[1].strip("-")
+        return (
+            f"{_fixed_point(value.scaleb(-power), tokens[:at])}{exponent[0]}{sign}{abs(power):0{len(tokens) - at - 1}}"
+        )
+    return _fraction(value, "".join(tokens)) if "/" in tokens and "?" in tokens else _fixed_point(value, tokens)
+
+
+def show_number(value: float, code: str) -> str:
+    plain = f"{value:.15g}" if isinstance(value, float) else str(value)
+    if re.search(r"\[[<>=]|/[1-9]", code):  # Conditions and fixed denominators are rare. The value is still right.
+        return plain
+    sections = _sections(code)
+    index = 1 if value < 0 and len(sections) > 1 else 2 if value == 0 and len(sections) > 2 else 0
+    tokens, sign = sections[index], "-" if value < 0 and index == 0 else ""
+    places = [at for at, token in enumerate(tokens) if token in DIGITS]
+    if not places:
+        shown = (plain.lstrip("-") if token.lower() in ("general", "@") else _literal(token) for token in tokens)
+        return sign + "".join(shown).strip() or plain
+    start, end = places[0] - (tokens[places[0] - 1 : places[0]] == ["."]), places[-1] + 1
+    number = Decimal(plain.lstrip("-")) * 100 ** tokens.count("%")
+    while tokens[end : end + 1] == [","]:  # Each comma after the digits stands for a thousand.
+        number, tokens = number / 1000, tokens[:end] + tokens[end + 1 :]
+    before, after = ("".join(map(_literal, part)) for part in (tokens[:start], tokens[end:]))
+    return (sign + before + _digits(number, tokens[start:end]) + after).strip()
+
+
+def _date_part(value: datetime.datetime, token: str, is_minutes: bool, twelve_hours: bool) -> str:
+    letter, size = token[0].lower(), len(token)
+    if token.lower() == "am/pm":
+        return "AM" if value.hour < 12 else "PM"
+    if letter == "y":
+        return str(value.year) if size > 2 else f"{value.year % 100:02}"
+    if letter in "md" and size > 2:
+        name = calendar.month_name[value.month] if letter == "m" else calendar.day_name[value.weekday()]
+        return {3: name[:3], 5: name[0]}.get(size, name)
+    hour = (value.hour % 12 or 12) if twelve_hours else value.hour
+    numbers = {"m": value.minute if is_minutes else value.month, "d": value.day, "h": hour, "s": value.second}
+    return f"{numbers[letter]:0{size}}" if letter in numbers else _literal(token)
+
+
+def iso_date(value: datetime.datetime | datetime.time) -> str:
+    if isinstance(value, datetime.time):
+        return value.isoformat()
+    return value.date().isoformat() if value.time() == datetime.time() else value.isoformat(" ")
+
+
+def show_date(value: datetime.datetime | datetime.time, code: str) -> str:
+    if FOLLOWS_THE_READER.match(code) or "0" in _sections(code)[0] or code == "General":
+        return iso_date(value)
+    moment = value if isinstance(value, datetime.datetime) else datetime.datetime.combine(datetime.date.min, value)
+    tokens = _sections(code)[0]
+    letters = [(at, token[0].lower()) for at, token in enumerate(tokens) if token[0].lower() in "ymdhs"]
+    # An m means minutes after hours or before seconds, and otherwise the month.
+    minutes = {
+        at
+        for order, (at, _) in enumerate(letters)
+        if (order and letters[order - 1][1] == "h") or [letter for _, letter in letters[order + 1 :]][:1] == ["s"]
+    }
+    twelve_hours = "am/pm" in code.lower()
+    return "".join(_date_part(moment, token, at in minutes, twelve_hours) for at, token in enumerate(tokens)).strip()
+
+
+def show_duration(value: datetime.timedelta, code: str) -> str:
+    minutes, seconds = divmod(round(value.total_seconds()), 60)
+    if "h" not in code.lower():
+        return f"{minutes}:{seconds:02}"
+    return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if "s" in code.lower() else "")
 
 
 def _cell_text(cell: Any) -> str:
@@ -24,11 +149,11 @@ def _cell_text(cell: Any) -> str:
     if isinstance(value, bool):
         return ShownCell(str(value).upper(), str(value).upper(), value, code)
     if isinstance(value, datetime.datetime | datetime.time):
-        return ShownCell(cell_formats.show_date(value, code), cell_formats.iso_date(value), value, code)
+        return ShownCell(show_date(value, code), iso_date(value), value, code)
     if isinstance(value, datetime.timedelta):
-        return ShownCell(cell_formats.show_duration(value, code), value.total_seconds(), value, code)
+        return ShownCell(show_duration(value, code), value.total_seconds(), value, code)
     if isinstance(value, int | float):
-        return ShownCell(cell_formats.show_number(value, code), value, value, code)
+        return ShownCell(show_number(value, code), value, value, code)
     return str(value).replace("_x000D_\n", "\n").replace("\r\n", "\n")
 
 

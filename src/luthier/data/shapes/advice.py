@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from luthier.data.shapes import names
-from luthier.data.shapes.paths import with_objects_opened
+from luthier.data.shapes.nested import with_objects_opened
 from luthier.data.shapes.shape import Evidence, UnknownColumns
 from luthier.data.shapes.turns import holds_turns, is_speaker
 from luthier.data.shapes.values import (

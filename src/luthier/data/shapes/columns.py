@@ -18,7 +18,7 @@ JUDGING_WORDS = (
 )
 
 
-class Pair(NamedTuple):
+class ColumnChoice(NamedTuple):
     prompts: list[str]
     answer: str
     labels: Mapping[str, str] = MappingProxyType({})
@@ -78,7 +78,7 @@ def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
     if evidence.settings.answer:
         return [evidence.chosen(evidence.settings.answer, "--answer")]
     answers = [column for column in evidence.named(names.ANSWERS) if column not in prompts]
-    if not answers and evidence.settings.checks_values:
+    if not answers:
         # A column called "correct" may also mark rows as good or bad.
         answers = [key for key in evidence.named(names.KEYS) if key not in prompts and _holds_keys(evidence, key)]
     if not answers:
@@ -134,9 +134,10 @@ def _label_about_the_answer(evidence: Evidence, prompts: list[str], answer: str)
     return None
 
 
-def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
+def _guessed_pair(evidence: Evidence, answers: list[str]) -> ColumnChoice | None:
     settings, labels = evidence.settings, dict[str, str]()
-    if settings.checks_values and (choice := _multiple_choice(evidence, answers)):
+    reads_values = settings.detection != "names"
+    if reads_values and (choice := _multiple_choice(evidence, answers)):
         answers, labels = [choice[0]], options.numbered_as_answered(evidence, choice[1], choice[0])
     if not answers:
         return None
@@ -146,7 +147,7 @@ def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
     if not prompts or (len(prompts) > 1 and plain_name(prompts[0]) in names.TEXTS):
         raise ambiguous(evidence, [], answers)
     prompts, remarks = [*prompts, *labels], tuple[str, ...]()
-    if settings.checks_values:
+    if reads_values:
         prompts, remarks = with_needed_prose(evidence, prompts, answers[0], asks=len(answers) == 1)
         unused = [column for column in evidence.columns if column not in (*prompts, *answers)]
         if listed := options.unused_options(evidence, answers[0], unused):
@@ -164,17 +165,17 @@ def _guessed_pair(evidence: Evidence, answers: list[str]) -> Pair | None:
             f"\nTo predict {label}: {flags([*prompts, answers[0]], label)}"
             f"\nTo write {answers[0]}, whatever {label} says: {flags(prompts, answers[0])}",
         )
-    return Pair(prompts, answers[0], labels, remarks)
+    return ColumnChoice(prompts, answers[0], labels, remarks)
 
 
-def guess_pair(evidence: Evidence) -> Pair | None:
+def guess_pair(evidence: Evidence) -> ColumnChoice | None:
     """The prompt's and the answer's columns, or `None` if nothing suggests an answer column."""
     prompts = named_prompts(evidence)
     answers = _guess_answers(evidence, prompts)
     if not prompts:
         return _guessed_pair(evidence, answers)
-    checks_values = evidence.settings.checks_values
-    if checks_values and not evidence.settings.answer and (choice := _multiple_choice(evidence, answers)):
+    reads_values = evidence.settings.detection != "names"
+    if reads_values and not evidence.settings.answer and (choice := _multiple_choice(evidence, answers)):
         answers = [choice[0]]
     if not answers:
         return None
@@ -183,5 +184,5 @@ def guess_pair(evidence: Evidence) -> Pair | None:
     if answers[0] in prompts:
         cause = f"{answers[0]} is both the prompt and the answer."
         raise InputError(evidence.file, cause, "Name two different columns.")
-    labels = options.labels_among(prompts) if checks_values else {}
-    return Pair(prompts, answers[0], options.numbered_as_answered(evidence, labels, answers[0]))
+    labels = options.labels_among(prompts) if reads_values else {}
+    return ColumnChoice(prompts, answers[0], options.numbered_as_answered(evidence, labels, answers[0]))

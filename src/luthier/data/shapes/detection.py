@@ -1,8 +1,11 @@
 """Recognising a file's shape from its rows. When two readings are plausible, the user is asked."""
 
+import shlex
+from dataclasses import replace
+
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import MOST_NAMED, Tally
-from luthier.data.shapes import columns, dialogue, names, token_ids
+from luthier.data.shapes import columns, dialogue, names, tags, token_ids
 from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.marks import with_marks_read
@@ -17,7 +20,6 @@ from luthier.data.shapes.values import is_prose
 from luthier.errors import InputError
 
 ONLY_THE_CHOSEN = "This is preference data: the chosen answer is trained, and the rejected one is not."
-TO_LEARN_FROM_BOTH = " To learn from both: --objective dpo"
 
 
 def _tokens(evidence: Evidence) -> Shape | None:
@@ -50,9 +52,9 @@ def _chat(evidence: Evidence) -> Shape | None:
     turns, answers = evidence.typical(found[0]), evidence.named(names.ANSWERS)
     if len(answers) == 1 and holds_turns(turns) and speaker_role(turns[-1]) in ("user", "tool"):
         remarks: tuple[str, ...] = ()
-        if not prompts and evidence.settings.checks_values:
+        if not prompts:
             prompts, remarks = with_needed_prose(evidence, found, answers[0], asks=False, by_name_only=True)
-        return dialogue.pair_shape(evidence, columns.Pair(prompts or found, answers[0], remarks=remarks))
+        return dialogue.pair_shape(evidence, columns.ColumnChoice(prompts or found, answers[0], remarks=remarks))
     return dialogue.chat_shape(evidence, found[0], prompts or found)
 
 
@@ -109,12 +111,49 @@ def shape_of(evidence: Evidence) -> Shape:
     raise ambiguous(evidence, prompts, [], "" if settings.format == "auto" else f" as {settings.format}")
 
 
+def _named_tagging(evidence: Evidence) -> tags.Tagging | None:
+    """The tags, where the settings or the columns' names leave no other reading."""
+    settings = evidence.settings
+    if settings.answer and "," in settings.answer and settings.answer not in evidence.columns:
+        return tags.in_flag_columns([evidence.chosen(each.strip(), "--answer") for each in settings.answer.split(",")])
+    if settings.task == "tags" and not settings.answer and len(flags := tags.flag_columns(evidence)) > 1:
+        return tags.in_flag_columns(flags)
+    named = evidence.named(tags.TAG_NAMES)
+    others = [each for each in evidence.columns if each not in named and not evidence.is_bookkeeping(each)]
+    is_beside_a_text = len(named) == len(others) == 1 and not holds_turns(evidence.typical(others[0]))
+    is_open = settings.format == "auto" and not settings.answer and settings.detection == "full"
+    if is_open and is_beside_a_text and settings.task in (None, "tags") and tags.holds_tags(evidence, named[0]):
+        return tags.in_one_column(evidence, named[0])
+    return None
+
+
+def _with_tags(evidence: Evidence) -> Shape:
+    settings = evidence.settings
+    if tagging := _named_tagging(evidence):
+        return tags.tags_shape(evidence, tagging, shape_of)
+    shape = shape_of(evidence)
+    answer = shape.trained.answer
+    if answer is None or shape.name == "preference":
+        return shape
+    is_detected = settings.task is None and settings.detection == "full" and tags.holds_tags(evidence, answer)
+    if not (is_detected or settings.task == "tags"):
+        return shape
+    same_prompt = replace(evidence, settings=settings.replace(prompt=",".join(shape.trained.prompts) or None))
+    tagged = tags.tags_shape(same_prompt, tags.in_one_column(evidence, answer), shape_of)
+    return replace(tagged, remarks=shape.remarks)
+
+
 def recognise(evidence: Evidence) -> Shape:
     try:
-        return with_marks_read(shape_of(evidence), evidence)
+        return with_marks_read(_with_tags(evidence), evidence)
     except UnknownColumns as error:
-        if evidence.settings.answer or not (ratings := find_ratings(evidence)):
+        if evidence.settings.answer:
             raise
+        if not (ratings := find_ratings(evidence)):
+            if len(flags := tags.flag_columns(evidence)) < 2:
+                raise
+            fix = f"\n{error.fix}\nTo learn the 0/1 columns as tags: --answer {shlex.quote(','.join(flags))}"
+            raise UnknownColumns(error.place, error.cause, fix) from None
         fix = "\nIts rows say which answer is better. To learn from that: --objective dpo"
         # Other advice would train one answer whether or not it won, or take the worse one for the prompt.
         if ratings.description.startswith("chosen") and ratings.columns[1] not in error.fix:
@@ -142,7 +181,7 @@ def announce(shape: Shape, evidence: Evidence, tally: Tally) -> None:
     if (shape.name, description) not in tally.shapes:
         tally.shapes.append((shape.name, description))
     if shape.name == "preference":
-        tally.warn(ONLY_THE_CHOSEN + TO_LEARN_FROM_BOTH)
+        tally.warn(ONLY_THE_CHOSEN)
     if shape.name in ("text", "tokens", "pairs"):
         idle = {"--system": settings.system, "--template": settings.template}
         idle |= {} if shape.name == "text" else {"--prompt": settings.prompt, "--answer": settings.answer}

@@ -13,7 +13,6 @@ from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.calls import parse_tools, with_calls_joined, with_tags_read
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
-from luthier.data.shapes.parts import parts_text
 from luthier.data.shapes.shape import (
     PRINTED_BY_PYTHON,
     Evidence,
@@ -24,7 +23,15 @@ from luthier.data.shapes.shape import (
     has_content,
     optional_text,
 )
-from luthier.data.shapes.turns import has_speaker, holds_exchanges, holds_turns, parse_turn, parse_turns, speaker_role
+from luthier.data.shapes.turns import (
+    has_speaker,
+    holds_exchanges,
+    holds_turns,
+    parse_turn,
+    parse_turns,
+    parts_text,
+    speaker_role,
+)
 from luthier.data.shapes.values import text_in
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
@@ -44,7 +51,7 @@ class RowExtras:
         self.tools, self.reasoning = first(*names.TOOLS), first(*names.REASONING)
         self.taken = taken
         self.columns = [*taken, self.system, self.history, self.tools, self.reasoning]
-        self.system_text, self.reads_tags = evidence.settings.system, evidence.settings.checks_values
+        self.system_text = evidence.settings.system
 
     @property
     def before_the_prompt(self) -> list[str]:
@@ -80,7 +87,7 @@ class RowExtras:
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []
         tools = tools or self._tools_beside_turns(fields)
         turns = [*systems, *history, *(turns[1:] if turns[0].role == "system" else turns)]
-        conversation = Conversation(with_calls_joined(with_tags_read(turns) if self.reads_tags else turns), tools)
+        conversation = Conversation(with_calls_joined(with_tags_read(turns)), tools)
         if tools:
             require_valid_text(conversation.tools_text, str(self.tools))
         return conversation
@@ -180,7 +187,7 @@ def as_context(turns: list[Turn]) -> list[Turn]:
 def chat_shape(evidence: Evidence, column: str, prompts: list[str]) -> Shape:
     """The shape of rows with a conversation. `prompts` is its column, and any that join its first question."""
     remarks: tuple[str, ...] = ()
-    if evidence.settings.checks_values and not evidence.settings.prompt:
+    if not evidence.settings.prompt:
         prompts, remarks = with_needed_prose(evidence, prompts, None, asks=False, by_name_only=True)
     extras, read_turns = RowExtras(evidence, prompts), prompt_reader(evidence, prompts, {})
 
@@ -243,7 +250,7 @@ def _unprinted(answer: str, column: str, tally: Tally) -> Any:
 
 def split_from_template(evidence: Evidence, prompt: list[Turn], answer: Any, tally: Tally) -> list[Turn] | None:
     """The turns of a prompt and its answer, if the prompt is written in the model's chat template."""
-    if not (evidence.settings.checks_values and isinstance(answer, str | int | float) and len(prompt) == 1):
+    if not (isinstance(answer, str | int | float) and len(prompt) == 1):
         return None
     said = answer if isinstance(answer, str) else json_text(answer)
     if not (turns := evidence.vocabulary.split_chat(prompt[0].content + said)):
@@ -252,7 +259,7 @@ def split_from_template(evidence: Evidence, prompt: list[Turn], answer: Any, tal
     return [*as_context(turns[:-1]), turns[-1]]
 
 
-def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
+def pair_shape(evidence: Evidence, pair: columns.ColumnChoice) -> Shape:
     extras = RowExtras(evidence, [*pair.prompts, pair.answer])
     read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
     prompt_has_turns = any(holds_turns(evidence.typical(column)) for column in pair.prompts)
@@ -263,9 +270,9 @@ def pair_shape(evidence: Evidence, pair: columns.Pair) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         prompt = read_prompt(fields, tally)
         answer = _answer_value(field(fields, pair.answer), prompt_has_turns)
-        if isinstance(answer, str) and PRINTED_BY_PYTHON.match(answer) and evidence.settings.checks_values:
+        if isinstance(answer, str) and PRINTED_BY_PYTHON.match(answer):
             answer = _unprinted(answer, pair.answer, tally)
-        if answer in ({}, []) and answers_are_data and evidence.settings.checks_values:
+        if answer in ({}, []) and answers_are_data:
             answer = json_text(answer)  # That there is nothing to extract is an answer too.
         turns = split_from_template(evidence, prompt, answer, tally) or _exchange(prompt, answer, pair.answer, tally)
         return [extras.conversation(turns, fields, tally)]
@@ -333,7 +340,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
     remarks: tuple[str, ...] = ()
     repeats_prompt = holds_turns(example) and speaker_role(example[0]) != "assistant"
     has_plain_prompt = bool(prompts) and not (holds_turns(example) and holds_turns(evidence.typical(prompts[0])))
-    if has_plain_prompt and evidence.settings.checks_values and not evidence.settings.prompt and not repeats_prompt:
+    if has_plain_prompt and not evidence.settings.prompt and not repeats_prompt:
         prompts, remarks = with_needed_prose(evidence, prompts, chosen)
     extras = RowExtras(evidence, [*prompts, chosen])
     read_prompt = prompt_reader(evidence, prompts, {}) if prompts else None

@@ -172,6 +172,8 @@ def with_needed_prose(
 
     A conversation is usually whole, so beside one a column joins `by_name_only`.
     """
+    if evidence.settings.detection == "names":
+        return prompts, ()
     answered = [row for row in evidence.rows if answer is None or answer in row]
     evidence = replace(evidence, rows=answered)
     unused = [each for each in evidence.columns if each not in (*prompts, answer, evidence.settings.sort_field)]

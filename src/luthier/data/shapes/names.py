@@ -81,5 +81,4 @@ def describes_the_row(column: str) -> bool:
 
 def named_columns(settings: Data) -> list[str]:
     """The columns that the user asked for, as they were typed."""
-    prompts = settings.prompt.split(",") if settings.prompt else []
-    return [name.strip() for name in (*prompts, settings.answer) if name]
+    return [name.strip() for names in (settings.prompt, settings.answer) if names for name in names.split(",")]

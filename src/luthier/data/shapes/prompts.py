@@ -8,18 +8,18 @@ from typing import Any
 from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, json_text
-from luthier.data.samples import Conversation, MarkedText, Prompt, Sample, as_messages
+from luthier.data.samples import Conversation, MarkedText, OpenPrompt, Sample, as_messages
 from luthier.data.shapes import columns, dialogue, names, options
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.marks import without_weights
-from luthier.data.shapes.paths import opened_along, with_objects_opened
+from luthier.data.shapes.nested import opened_along, with_objects_opened
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json
 from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.data.shapes.values import is_number, is_prose
 from luthier.errors import InputError
-from luthier.sequences.group import Asked
+from luthier.sequences.rows import Asked
 
 MOSTLY = 0.9
 SURE_TRUTHS = ("expectedanswer", "groundtruth", "goldanswer")
@@ -204,10 +204,10 @@ def recognise_asked(evidence: Evidence) -> Shape:
             if answered and expected is None:
                 tally.note("The row has no expected answer")
             if isinstance(content, str):
-                prompts.append(Prompt(content, Asked(tally.place, without_breaks(content), expected, cells)))
+                prompts.append(OpenPrompt(content, Asked(tally.place, without_breaks(content), expected, cells)))
             else:
                 shown = as_messages(content.turns) if has_turns else content.turns[-1].content
-                prompts.append(Prompt(content, Asked(tally.place, shown, expected, cells)))
+                prompts.append(OpenPrompt(content, Asked(tally.place, shown, expected, cells)))
         return prompts
 
     others = [column for column in evidence.columns if column not in shape.columns]

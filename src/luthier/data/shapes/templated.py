@@ -49,7 +49,7 @@ def variable_columns(evidence: Evidence, template: PromptTemplate, answer: str) 
             raise ambiguous(evidence, [], [answer], f" for the variables {', '.join(template.variables)}")
     context = evidence.first(*names.CONTEXTS)
     is_free = "input" in template.variables and "input" not in sources and not evidence.settings.prompt
-    if evidence.settings.checks_values and is_free and context and context not in sources.values():
+    if is_free and context and context not in sources.values():
         sources["input"] = context
     return sources
 

@@ -1,16 +1,17 @@
 """From what the user named to the files that hold its rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.readers.documents import LAID_OUT
-from luthier.data.rows import Tally
+from luthier.data.rows import Row, Tally
 from luthier.data.sources.layout import in_one_format, names_a_split, natural_order, select_files, without_twins
 from luthier.errors import InputError, first_line, hub_refusal, nearest_neighbour
 from luthier.recipe.schema import Recipe, Source
@@ -174,3 +175,33 @@ def find_files(source: Source, tally: Tally, *, stream: bool = False, held_out: 
     for setting in (setting for setting, value in idle.items() if value):
         tally.warn(f"{setting} has no effect on {shown(path)}, which is not a data set folder.")
     return [DataFile.local(each, sheet=source.subset) for each in paths]
+
+
+ReadRows = Callable[[DataFile, Tally], Iterator[Row]]
+
+
+def _row_number(bound: str, total: int) -> int:
+    number = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+    return max(0, total + number) if bound.startswith("-") and number else number
+
+
+def sliced(source: Source, files: Sequence[DataFile], read: ReadRows, tally: Tally) -> Iterator[Iterator[Row]]:
+    """For each file in turn, its rows that lie in the source's slice."""
+    if source.split_bounds is None:
+        yield from (read(file, tally) for file in files)
+        return
+    first, last = source.split_bounds
+    needs_total = any(bound and not bound.isdecimal() for bound in (first, last))
+    total = sum(1 for file in files for _ in read(file, Tally())) if needs_total else 0
+    start, stop = _row_number(first or "0", total), _row_number(last, total) if last else None
+    tally.warn(f"{source.split} reads from row {start + 1:,} to {'the end' if stop is None else f'row {stop:,}'}.")
+    numbers = count()
+
+    def within(rows: Iterator[Row]) -> Iterator[Row]:
+        for row, number in zip(rows, numbers, strict=False):
+            if stop is not None and number >= stop:
+                return
+            if number >= start:
+                yield row
+
+    yield from (within(read(file, tally)) for file in files)

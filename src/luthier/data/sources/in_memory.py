@@ -20,7 +20,7 @@ def _plain(value: Any) -> Any:
 def rows_of(data: Any) -> Iterable[Any]:
     """The rows of a list, a DataFrame or a data set."""
     if hasattr(data, "features"):
-        from luthier.data.readers.arrow import name_classes, without_padding_keys
+        from luthier.data.readers.binary import name_classes, without_padding_keys
 
         names = {column: kind.names for column, kind in (data.features or {}).items() if hasattr(kind, "names")}
         return (name_classes({key: without_padding_keys(item) for key, item in row.items()}, names) for row in data)

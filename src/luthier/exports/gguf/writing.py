@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 from luthier.data.chat.saved_template import as_one
 from luthier.errors import InputError, RunError, require
 from luthier.exports.gguf import tokenizer
-from luthier.exports.gguf.architecture import Architecture
-from luthier.exports.gguf.families import FAMILIES
+from luthier.exports.gguf.families import FAMILIES, Architecture
 from luthier.exports.gguf.modelfile import modelfile, modelfile_warnings
 from luthier.generation.target import Target
 from luthier.runs.results import ExportReport
 from luthier.storage import atomic_folder, publish, staging_folder
-from luthier.weights.blueprint import Blueprint
 from luthier.weights.merging import load_mapped, merge
+from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import is_multimodal, tower_names
 
 OWN_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
@@ -40,24 +39,24 @@ def _not_covered(obstacle: str) -> InputError:
     )
 
 
-def _architecture(blueprint: Blueprint) -> Architecture:
-    config = deepcopy(blueprint.text_config)
+def _architecture(model_spec: ModelSpec) -> Architecture:
+    config = deepcopy(model_spec.text_config)
     if config.model_type not in FAMILIES:
         raise _not_covered(f"the {config.model_type} architecture")
-    config.vocab_size = blueprint.vocabulary.size
+    config.vocab_size = model_spec.vocabulary.size
     return FAMILIES[config.model_type](config)
 
 
-def require_convertible(blueprint: Blueprint, quant: str) -> None:
+def require_convertible(model_spec: ModelSpec, quant: str) -> None:
     require("gguf", "Writing GGUF", "gguf")
     if quant.upper() not in OWN_TYPES + K_QUANTS:
         raise InputError(f"--quant {quant}", f"should be one of {', '.join(OWN_TYPES + K_QUANTS)}.", key="export.quant")
     if quant.upper() in K_QUANTS and not shutil.which("llama-quantize"):
         cause = "needs llama.cpp's llama-quantize on the PATH."
         raise InputError(f"--quant {quant}", cause, "Install it, or use Q8_0 or Q4_0.", key="export.quant")
-    if obstacle := _architecture(blueprint).obstacle():
+    if obstacle := _architecture(model_spec).obstacle():
         raise _not_covered(obstacle)
-    if not tokenizer.kind_of(blueprint.vocabulary):
+    if not tokenizer.kind_of(model_spec.vocabulary):
         raise _not_covered("this tokenizer")
 
 
@@ -86,16 +85,16 @@ def _chat_template(target: Target) -> str:
     """llama.cpp's server takes only messages, so a model of plain text is handed the last one as it is."""
     if not target.prompting.answers_prompts:
         return "{{ messages[-1]['content'] }}"
-    return as_one(target.prompting.chat_template(target.blueprint.vocabulary))
+    return as_one(target.prompting.chat_template(target.model_spec.vocabulary))
 
 
 def _write(target: Target, path: Path, quant: str) -> Rows:
     """Write the file. Returns each tensor's first rows, to check it against."""
     import gguf
 
-    blueprint, vocabulary = target.blueprint, target.blueprint.vocabulary
-    skeleton, _, shapes, tensors = merge(load_mapped(blueprint), blueprint, torch.float32)
-    architecture, towers = _architecture(blueprint), tuple(f"{name}." for name in tower_names(skeleton))
+    model_spec, vocabulary = target.model_spec, target.model_spec.vocabulary
+    skeleton, _, shapes, tensors = merge(load_mapped(model_spec), model_spec, torch.float32)
+    architecture, towers = _architecture(model_spec), tuple(f"{name}." for name in tower_names(skeleton))
     renamed = _gguf_names((name for name in shapes if not name.startswith(towers)), architecture)
     extras = architecture.extra_tensors()
     layout = {renamed[name]: tuple(shapes[name]) for name in renamed}
@@ -160,11 +159,11 @@ def _convert(target: Target, path: Path, quant: str) -> float:
 
 
 def _warnings(target: Target) -> list[str]:
-    architecture = _architecture(target.blueprint)
+    architecture = _architecture(target.model_spec)
     warnings = architecture.warnings()
-    if is_multimodal(target.blueprint.config):
+    if is_multimodal(target.model_spec.config):
         warnings.append("The GGUF holds the model's text side alone.")
-    return warnings + modelfile_warnings(target.prompting, target.blueprint.vocabulary, architecture.name)
+    return warnings + modelfile_warnings(target.prompting, target.model_spec.vocabulary, architecture.name)
 
 
 def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
@@ -180,7 +179,9 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
     with staging_folder(out) if is_file else atomic_folder(out) as staging:
         error = _convert(target, Path(staging, model.name), quant)
         Path(staging, recipe.name).write_text(
-            modelfile(model.name, target.prompting, target.blueprint.vocabulary, _architecture(target.blueprint).name),
+            modelfile(
+                model.name, target.prompting, target.model_spec.vocabulary, _architecture(target.model_spec).name
+            ),
             encoding="utf-8",
         )
         for path in (recipe, model) if is_file else ():

@@ -16,15 +16,22 @@ from torch import Tensor
 
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
+from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
-from luthier.model.work import packer_for
-from luthier.objectives.distillation.divergences import top_and_rest
-from luthier.sequences.example import Example
-from luthier.sequences.group import singly
+from luthier.sequences.rows import Example, singly
 from luthier.storage import atomic_file, files_digest, write_atomically
 
 CACHE_VERSION = 1
+TINY = 1e-30
 ENTRY = np.dtype([("key", "V16"), ("start", "<u4"), ("mass", "<f4")])
+
+
+def top_and_rest(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens, and their log-probabilities followed by that of all the others together."""
+    log_probabilities = (logits.float() / temperature).log_softmax(-1)
+    top, tokens = log_probabilities.topk(count)
+    rest = log_probabilities.exp_().scatter_(-1, tokens, 0).sum(-1, keepdim=True)
+    return tokens, torch.cat([top, rest.clamp_min(TINY).log()], -1)
 
 
 def _key(example: Example) -> bytes:

@@ -1,5 +1,6 @@
 """The loss: alpha x T^2 x divergence + (1 - alpha) x cross-entropy, both on the trained positions."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -7,15 +8,55 @@ import torch
 from torch import Tensor
 
 from luthier.kernels.batch import Batch, Chunk
-from luthier.kernels.chunked_head import Scorer, Terms
-from luthier.kernels.cross_entropy import cross_entropy
+from luthier.kernels.chunked_head import Scorer, Terms, cross_entropy
 from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
-from luthier.objectives.distillation.cache import TeacherCache
-from luthier.objectives.distillation.divergences import coarse_divergence, exact_divergence
+from luthier.objectives.distillation.cache import TINY, TeacherCache
 from luthier.recipe.resolved import ResolvedTeacher
-from luthier.sequences.example import Example
 from luthier.sequences.packs import side_by_side
+from luthier.sequences.rows import Example
+
+CACHED_LOGITS = 400_000
+"""A CPU takes this many at a time, so that the dozen passes over them stay in its cache."""
+
+
+def _pointwise(teacher: Tensor, student: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """From log-probabilities: each row's divergence, and its derivative in each of the student's."""
+    if kind == "forward":
+        likelihoods = teacher.exp()
+        return (teacher - student).mul_(likelihoods).sum(-1), likelihoods.neg_()
+    if kind == "reverse":
+        terms = (student - teacher).mul_(student.exp())
+        return terms.sum(-1), terms  # The full derivative adds q, which the softmax cancels.
+    middle = torch.logaddexp(teacher, student).sub_(math.log(2))
+    terms = (student - middle).mul_(student.exp()).mul_(0.5)
+    return terms.sum(-1) + (teacher - middle).mul_(teacher.exp()).sum(-1) / 2, terms
+
+
+def exact_divergence(teacher_logits: Tensor, logits: Tensor, kind: str, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each row's divergence, and its gradient in `logits / temperature`, which overwrites fp32 teacher logits."""
+    values = logits.new_empty(len(logits), dtype=torch.float32)
+    grads = teacher_logits if teacher_logits.dtype == values.dtype else values.new_empty(logits.shape)
+    size = max(1, CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+    for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
+        teacher, student = ((each[rows].float() / temperature).log_softmax(-1) for each in (teacher_logits, logits))
+        values[rows], slopes = _pointwise(teacher, student, kind)
+        torch.addcmul(slopes, student.exp_(), slopes.sum(-1, keepdim=True), value=-1, out=grads[rows])
+    return values, grads
+
+
+def coarse_divergence(
+    tokens: Tensor, teacher: Tensor, logits: Tensor, kind: str, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Like `exact_divergence`, with every token outside `tokens` counted as one."""
+    probabilities = (logits.float() / temperature).softmax(-1)
+    top = probabilities.gather(-1, tokens)
+    rest = probabilities.scatter_(-1, tokens, 0).sum(-1, keepdim=True)
+    student = torch.cat([top, rest], -1).clamp_min(TINY)
+    values, slopes = _pointwise(teacher.log_softmax(-1), student.log(), kind)
+    grads = slopes - student * slopes.sum(-1, keepdim=True)
+    return values, probabilities.mul_(grads[:, -1:] / student[:, -1:]).scatter_(-1, tokens, grads[:, :-1])
+
 
 Comparison = Callable[[Tensor, Chunk, bool], tuple[Tensor, Tensor, Tensor | None]]
 """From the student's logits: the divergences, their gradient and, in an evaluation, the teacher's first choices."""
@@ -29,7 +70,7 @@ def _fits_one_pass(batches: Sequence[Batch]) -> bool:
 
 
 def _passes(teacher: Model, batches: Sequence[Batch]) -> list[list[Batch]]:
-    paths, is_length_blind = teacher.paths, teacher.blueprint.rope_changes_above is None
+    paths, is_length_blind = teacher.paths, teacher.model_spec.rope_changes_above is None
     joins = teacher.device.type == "cpu" and paths.tree and paths.head is not None and is_length_blind
     passes: list[list[Batch]] = []
     for batch in batches:

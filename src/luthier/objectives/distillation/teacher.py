@@ -11,26 +11,25 @@ from luthier.model.building import build_frozen
 from luthier.model.memory import frozen_bytes
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
+from luthier.objectives.base.objective import StageContext
 from luthier.objectives.distillation.cache import CACHE_VERSION, TeacherCache
-from luthier.objectives.objective import StageContext
 from luthier.recipe.resolved import ResolvedTeacher
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime, Teacher
-from luthier.sequences.example import Example
-from luthier.sequences.group import examples_of
+from luthier.sequences.rows import Example, examples_of
 from luthier.storage import cache_folder, digest
-from luthier.weights.blueprint import Blueprint, read_blueprint
 from luthier.weights.loading import build_skeleton
+from luthier.weights.model_spec import ModelSpec, read_model_spec
 from luthier.weights.narrow_weights import can_stay_narrow, narrow_bytes
 from luthier.weights.origin import trained_quantization
 
 EXAMPLES_PER_SEGMENT = 64
 
 
-def read_teacher(settings: Teacher) -> Blueprint:
-    return read_blueprint(BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"})))
+def read_teacher(settings: Teacher) -> ModelSpec:
+    return read_model_spec(BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"})))
 
 
-def first_difference(teacher: Blueprint, student: Blueprint, used_tokens: Sequence[int]) -> str | None:
+def first_difference(teacher: ModelSpec, student: ModelSpec, used_tokens: Sequence[int]) -> str | None:
     """A sentence on the first id that means something else to the teacher, if there is one."""
     ours, theirs = (
         {token: text for text, token in each.vocabulary.tokenizer.get_vocab().items()} for each in (student, teacher)
@@ -46,22 +45,22 @@ def first_difference(teacher: Blueprint, student: Blueprint, used_tokens: Sequen
     return f"Token {first} is {ours.get(first)!r} for the student and {other} for the teacher."
 
 
-def teacher_quantization(settings: Teacher, teacher: Blueprint) -> Quantization | None:
-    return settings.quantization or trained_quantization(teacher.spec.start_from)
+def teacher_quantization(settings: Teacher, teacher: ModelSpec) -> Quantization | None:
+    return settings.quantization or trained_quantization(teacher.source.start_from)
 
 
-def teacher_bytes(settings: Teacher, teacher: Blueprint, runtime: Runtime) -> float:
+def teacher_bytes(settings: Teacher, teacher: ModelSpec, runtime: Runtime) -> float:
     skeleton, quantization = build_skeleton(teacher).requires_grad_(False), teacher_quantization(settings, teacher)
     if can_stay_narrow(teacher, runtime, quantization):
         return narrow_bytes(skeleton)
     return frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
 
 
-def load_teacher(settings: Teacher, blueprint: Blueprint, stage: StageContext, stretch: float = 1) -> Model:
+def load_teacher(settings: Teacher, model_spec: ModelSpec, stage: StageContext, stretch: float = 1) -> Model:
     """`stretch` is how much longer the examples may be in its tokens."""
     stage.run.begin_phase("Loading the teacher")
-    quantization = teacher_quantization(settings, blueprint)
-    model = build_frozen(blueprint, stage.runtime, stage.world.device, quantization, generates=False)
+    quantization = teacher_quantization(settings, model_spec)
+    model = build_frozen(model_spec, stage.runtime, stage.world.device, quantization, generates=False)
     for notice in choose_fast_paths(model, int(stretch * stage.corpus.longest)):
         stage.run.notify(f"Teacher: {notice}")
     return model
@@ -87,11 +86,11 @@ def _report(cache: TeacherCache, stage: StageContext) -> None:
 
 
 def filled_cache(
-    settings: ResolvedTeacher, blueprint: Blueprint, shared_tokens: int, stage: StageContext
+    settings: ResolvedTeacher, model_spec: ModelSpec, shared_tokens: int, stage: StageContext
 ) -> TeacherCache:
     assert settings.cache_top_k
-    quantization = teacher_quantization(settings, blueprint)
-    key: list[object] = [blueprint.fingerprint(), blueprint.spec.config, quantization and quantization.model_dump()]
+    quantization = teacher_quantization(settings, model_spec)
+    key: list[object] = [model_spec.fingerprint(), model_spec.source.config, quantization and quantization.model_dump()]
     key += [stage.runtime.precision, settings.temperature, settings.cache_top_k, shared_tokens]
     folder = cache_folder("teachers") / f"v{CACHE_VERSION}-{digest(key)}"
     cache, model = TeacherCache(folder, settings.cache_top_k, shared_tokens, settings.temperature), None
@@ -100,7 +99,7 @@ def filled_cache(
     local_rank, local_size = stage.world.local  # Each machine has a cache of its own.
     for number, segment in enumerate(_segments(stage)):
         if number % local_size == local_rank and (lacking := cache.lacking(segment)):
-            model = model or load_teacher(settings, blueprint, stage)
+            model = model or load_teacher(settings, model_spec, stage)
             stage.run.begin_phase(f"Caching the teacher: {number * EXAMPLES_PER_SEGMENT:,} examples done")
             cache.add(model, lacking)
         stage.check_stop()

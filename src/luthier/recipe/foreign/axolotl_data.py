@@ -3,13 +3,103 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from string import Formatter
 from typing import Any
 
-from luthier.recipe.foreign import axolotl_prompts, places, preferences, templates
+from luthier.recipe.foreign import preferences, templates, translation
 from luthier.recipe.foreign.axolotl_keys import DATASET_RULES
 from luthier.recipe.foreign.templates import Prompt
 from luthier.recipe.foreign.translation import Translation
 from luthier.recipe.schema import JINJA_SUFFIXES
+
+# Models that were trained on these prompts expect them word for word.
+TASK = "Below is an instruction that describes a task"
+REQUEST = "Write a response that appropriately completes the request."
+OPENING_WITH_INPUT = f"{TASK}, paired with an input that provides further context. {REQUEST}"
+OPENING_WITHOUT_INPUT = f"{TASK}. {REQUEST}"
+
+
+@dataclass(frozen=True)
+class Style:
+    system: str
+    with_input: str
+    without_input: str
+
+    def prompt(self, *, has_opening: bool = True) -> Prompt:
+        if not has_opening:
+            return Prompt(self.with_input, self.without_input)
+        return Prompt(
+            self.system.format(OPENING_WITH_INPUT) + self.with_input,
+            self.system.format(OPENING_WITHOUT_INPUT) + self.without_input,
+        )
+
+
+STYLES = {
+    "instruct": Style(
+        "{}\n\n",
+        "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+        "### Instruction:\n{instruction}\n\n### Response:\n",
+    ),
+    "chat": Style("SYSTEM: {}\n", "USER: {instruction}\n{input}\nASSISTANT:", "USER: {instruction}\nASSISTANT:"),
+    "chatml": Style(
+        "<|im_start|>system\n{}<|im_end|>\n",
+        "<|im_start|>user\n{instruction}\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        "<|im_start|>user\n{instruction}<|im_end|>\n<|im_start|>assistant\n",
+    ),
+    "phi": Style(
+        "<|system|>\n{}<|end|>\n",
+        "<|user|>\n{instruction}<|end|>{input}<|assistant|>",
+        "<|user|>\n{instruction}<|end|>\n<|assistant|>\n",
+    ),
+}
+ALPACA = STYLES["instruct"].prompt()
+COLUMNS: dict[str, dict[str, str]] = {
+    "alpaca": {},
+    "gpteacher": {"instruction": "instruction", "input": "input", "output": "response"},
+    "oasst": {"instruction": "INSTRUCTION", "output": "RESPONSE"},
+}
+
+
+def _built_in_strategy(dataset: Translation, name: str) -> tuple[Prompt, dict[str, str]] | None:
+    """The prompt and columns of a type such as `alpaca` or `oasst:chat`, if Luthier can write that prompt."""
+    if name in ("alpaca_instruct", "alpaca_instruct.load_no_prompt"):
+        return STYLES["instruct"].prompt(has_opening=name == "alpaca_instruct"), {}
+    if name == "alpaca_chat.load_no_prompt":
+        return STYLES["chat"].prompt(has_opening=False), {}
+    if name == "alpaca_chat":
+        name = f"alpaca:{dataset.text('conversation', 'chat')}"
+    kind, _, style = name.partition(":")
+    if kind in COLUMNS and (style or "instruct") in STYLES:
+        return STYLES[style or "instruct"].prompt(), COLUMNS[kind]
+    return None
+
+
+def _format(mapping: Translation, key: str, default: str, variables: tuple[str, ...]) -> str:
+    text = str(mapping.take(key, default))
+    try:
+        names = {name for _, name, _, _ in Formatter().parse(text) if name is not None}
+    except ValueError:
+        raise mapping.refuse(key, "has a brace without its partner.", "Write a literal brace twice.") from None
+    if not names <= set(variables):
+        allowed = " and ".join(f"{{{name}}}" for name in variables)
+        raise mapping.refuse(key, f"may only hold {allowed}.", "Name columns with the field_ keys.")
+    return text
+
+
+def custom(mapping: Translation) -> tuple[Prompt, dict[str, str]]:
+    """The prompt and columns of a `type` that is a mapping."""
+    columns = {name: mapping.text(f"field_{name}", name) for name in ("instruction", "input", "output", "system")}
+    system_format = _format(mapping, "system_format", "{system}", ("system",))
+    system = mapping.text("system_prompt")
+    default_system = system_format.format(system=system) if system else ""
+    prompt = Prompt(
+        _format(mapping, "format", "{instruction} {input} ", ("instruction", "input")),
+        _format(mapping, "no_input_format", "{instruction} ", ("instruction",)),
+        default_system.replace("{", "{{").replace("}", "}}"),
+        system_format,
+    )
+    return prompt, columns
+
 
 LOADERS = ("json", "csv", "parquet", "arrow", "text")
 ASSISTANT = {"assistant", "gpt"}
@@ -52,7 +142,7 @@ def _locations(dataset: Translation, default_split: str) -> list[dict[str, Any]]
     name, bracket, bounds = split.partition("[")
     files = _data_files(dataset, name or default_split)
     if not files:
-        if not split and default_split != "train" and places.is_hub_name(dataset, path):
+        if not split and default_split != "train" and translation.is_hub_name(dataset, path):
             split = default_split
         return [common | {"split": each.strip() or None} for each in split.split("+")]
     if bracket and len(files) > 1:
@@ -61,9 +151,9 @@ def _locations(dataset: Translation, default_split: str) -> list[dict[str, Any]]
     common["split"] = f"train[{bounds}" if bracket else None
     if path in LOADERS:
         return [common | {"path": file} for file in files]
-    is_local = places.root_of(dataset, path) is not None
+    is_local = translation.root_of(dataset, path) is not None
     return [
-        common | {"path": file} if is_local and places.root_of(dataset, file) else common | {"files": file}
+        common | {"path": file} if is_local and translation.root_of(dataset, file) else common | {"files": file}
         for file in files
     ]
 
@@ -107,10 +197,10 @@ def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Pr
     if kind in ("completion", "pretrain"):
         return "text", None, {"columns": {"text": dataset.text("field", dataset.text("text_column", "text"))}}
     if isinstance(kind, Mapping):
-        prompt, columns = axolotl_prompts.custom(dataset.part("type"))
+        prompt, columns = custom(dataset.part("type"))
         return "alpaca", prompt, {"columns": columns}
-    if built_in := axolotl_prompts.built_in(dataset, dataset.text("type")):
-        return "alpaca", built_in[0], {"columns": built_in[1]}
+    if strategy := _built_in_strategy(dataset, dataset.text("type")):
+        return "alpaca", strategy[0], {"columns": strategy[1]}
     fix = "Use alpaca, chat_template or completion, or describe the rows with field_instruction and format."
     dataset.lacks("type", f"prompt strategy {kind!r:.60}", fix)
     return "auto", None, {}
@@ -147,7 +237,7 @@ def _jinja(holder: Translation) -> str:
     text: str = holder.text("chat_template_jinja")
     if "{" in text:
         return templates.stored(holder, text, ".jinja")
-    root = places.root_of(holder, text)
+    root = translation.root_of(holder, text)
     path = root / text if root else Path(text)
     if not text.lower().endswith(JINJA_SUFFIXES) or not path.is_file():
         raise holder.refuse("chat_template_jinja", "is neither a template nor a .jinja file.", "Check the path.")
@@ -172,7 +262,7 @@ def _chat_template(config: Translation, dataset: Translation) -> str | None:
 
 
 def _prompt_template(config: Translation, prompt: Prompt) -> str:
-    return "alpaca" if prompt == axolotl_prompts.ALPACA else templates.stored(config, prompt.as_json(), ".json")
+    return "alpaca" if prompt == ALPACA else templates.stored(config, prompt.as_json(), ".json")
 
 
 def template(config: Translation, datasets: list[Dataset]) -> str | None:
@@ -185,7 +275,7 @@ def template(config: Translation, datasets: list[Dataset]) -> str | None:
     config.take("chat_template")
     if all(dataset.prompt for dataset in datasets) and len(prompts) == 1:
         return _prompt_template(config, prompts.pop())
-    if len(chats) > 1 or prompts - {axolotl_prompts.ALPACA}:
+    if len(chats) > 1 or prompts - {ALPACA}:
         config.lacks("datasets", "template for each data set", "Give them all the same type and template.")
     elif prompts:
         config.remarks.append("The data sets mix types, so Alpaca rows go through the chat template, not their prompt.")

@@ -1,9 +1,9 @@
 """Axolotl's keys that are not translated, as of its release 0.19."""
 
-from luthier.recipe.foreign import trainer_keys
-from luthier.recipe.foreign.key_rules import KeyRules
+from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign.translation import KeyRules
 
-RULES = trainer_keys.RULES + KeyRules(
+RULES = trainer_arguments.RULES + KeyRules(
     lacking={
         "relora relora_steps": "ReLoRA",
         "jagged_restart_steps": "jagged learning-rate schedule",

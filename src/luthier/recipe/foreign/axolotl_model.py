@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from luthier.recipe.foreign import lora_targets, places
-from luthier.recipe.foreign.key_rules import KeyRules
-from luthier.recipe.foreign.translation import Translation
+from luthier.recipe.foreign import trainer_arguments, translation
+from luthier.recipe.foreign.translation import KeyRules, Translation
 from luthier.storage import read_json
 
 ADAPTERS = {"lora": "lora", "qlora": "qlora", None: "full"}
@@ -27,7 +26,7 @@ LANGUAGE_MODEL = {"model.language_model", "lm_head"}
 
 def _own_token(config: Translation, tokenizer: str, role: str) -> str | None:
     """A local tokenizer's start or end token. Converting never asks the Hub."""
-    if root := places.root_of(config, tokenizer):
+    if root := translation.root_of(config, tokenizer):
         with suppress(OSError, ValueError, AttributeError):
             token = read_json(root / tokenizer / "tokenizer_config.json").get(role)
             own: str | None = token.get("content") if isinstance(token, dict) else token
@@ -83,7 +82,7 @@ def model(config: Translation, is_chat: bool) -> dict[str, Any]:
 
 
 def _targets(config: Translation) -> dict[str, Any]:
-    targets = lora_targets.targets(config, "lora_target_modules")
+    targets = trainer_arguments.targets(config, "lora_target_modules")
     if config.switch("lora_target_linear"):
         if any(name.endswith(TABLES) for name in targets.get("target_modules", ())):
             fix = "List every layer in lora_target_modules, and remove lora_target_linear."

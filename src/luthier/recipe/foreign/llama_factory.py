@@ -5,7 +5,6 @@ from typing import Any
 from luthier.recipe.foreign import (
     llama_factory_data,
     llama_factory_keys,
-    lora_targets,
     preferences,
     report,
     templates,
@@ -112,7 +111,7 @@ def _method(config: Translation) -> dict[str, Any]:
             "rank": config.number("lora_rank", 8 if method == "lora" else None),
             "alpha": config.number("lora_alpha"),
             "dropout": config.number("lora_dropout"),
-            **lora_targets.targets(config, "lora_target", "all"),
+            **trainer_arguments.targets(config, "lora_target", "all"),
             "modules_to_save": config.names("additional_target"),
             "rslora": config.switch("use_rslora"),
             "dora": config.switch("use_dora"),

@@ -6,7 +6,7 @@ from typing import Any
 
 from luthier.errors import did_you_mean
 from luthier.recipe.files import read_config
-from luthier.recipe.foreign import places
+from luthier.recipe.foreign import translation
 from luthier.recipe.foreign.llama_factory_keys import COLUMN_RULES, DATASET_RULES
 from luthier.recipe.foreign.translation import Translation
 
@@ -82,7 +82,7 @@ def _catalogue(config: Translation, names: list[str]) -> tuple[Mapping[str, Any]
         return {each: {"hf_hub_url": each} for each in names}, Path.cwd()
     if name.startswith("REMOTE:"):
         raise config.refuse("dataset_dir", f"Luthier fetches no {INFO_FILE}.", "Download it, and name its folder here.")
-    root = places.root_of(config, f"{name}/{INFO_FILE}")
+    root = translation.root_of(config, f"{name}/{INFO_FILE}")
     if root is None:
         cause = f"{Path(name, INFO_FILE)} describes the data sets, and is not there."
         raise config.refuse("dataset_dir", cause, "Name its folder here.")

@@ -1,9 +1,9 @@
 """LLaMA-Factory's keys that are not translated, as of its release 0.9.5."""
 
-from luthier.recipe.foreign import trainer_keys
-from luthier.recipe.foreign.key_rules import KeyRules
+from luthier.recipe.foreign import trainer_arguments
+from luthier.recipe.foreign.translation import KeyRules
 
-RULES = trainer_keys.RULES + KeyRules(
+RULES = trainer_arguments.RULES + KeyRules(
     lacking={
         "use_dft_loss use_asft_loss use_eaft_loss use_*_loss": "such loss, only cross-entropy",
         "moe_aux_loss_coef": "key for the router's loss but model.config.router_aux_loss_coef",
@@ -65,7 +65,7 @@ V1_RULES = KeyRules(
         "lr_scheduler_config": "schedule plugins, only --set optimizer.schedule",
         "pref_loss pref_beta pref_ftx simpo_gamma dpo_label_smoothing ld_alpha": "preference tuning from this format",
     },
-    differing={"trust_remote_code": trainer_keys.RULES.differing["trust_remote_code"]},
+    differing={"trust_remote_code": trainer_arguments.RULES.differing["trust_remote_code"]},
     idle="""
         flash_attn kernel_config init_config dist_config dist_timeout dp_size cp_size cp_mode mp_replicate_size
         mp_shard_size batching_workers full_determinism save_ckpt_as_hf logging_steps sample_backend max_new_tokens

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from luthier.recipe.files import read_config
-from luthier.recipe.foreign import llama_factory, lora_targets, places, templates, trainer_arguments
-from luthier.recipe.foreign.key_rules import KeyRules
+from luthier.recipe.foreign import llama_factory, templates, trainer_arguments, translation
 from luthier.recipe.foreign.llama_factory_keys import V1_ADAPTER_RULES, V1_RULES
-from luthier.recipe.foreign.translation import Translation
+from luthier.recipe.foreign.translation import KeyRules, Translation
 
 CONVERTERS = dict.fromkeys((None, "alpaca", "sharegpt"))  # Luthier tells these shapes by their columns.
 IS_LOCAL = {"hf_hub": False, "local": True}
@@ -40,10 +39,10 @@ def _data(config: Translation, key: str) -> dict[str, Any]:
     name = config.text(key)
     if name is None:
         return {"sources": []}
-    root = places.root_of(config, name)
+    root = translation.root_of(config, name)
     if not name.endswith((".yaml", ".yml")):
         source = {"path": str(root / name) if root else name}
-        return {"sources": [source | {"split": "train" if places.is_hub_name(config, name) else None}]}
+        return {"sources": [source | {"split": "train" if translation.is_hub_name(config, name) else None}]}
     if root is None:
         raise config.refuse(key, f"{name} lists the data sets, and is not there.", "Give the path of a local copy.")
     entries = [config.part(f"{key}.{title}", entry or {}) for title, entry in read_config(root / name).items()]
@@ -71,7 +70,7 @@ def _method(config: Translation, adapter: Translation) -> dict[str, Any]:
             "rank": adapter.number("r", 8),
             "alpha": adapter.number("lora_alpha", 16),
             "dropout": adapter.number("lora_dropout", 0.05),
-            **lora_targets.targets(adapter, "target_modules", "all"),
+            **trainer_arguments.targets(adapter, "target_modules", "all"),
             "modules_to_save": adapter.names("modules_to_save"),
             "rslora": adapter.switch("use_rslora"),
             "dora": adapter.switch("use_dora"),

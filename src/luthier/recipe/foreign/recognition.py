@@ -1,11 +1,15 @@
 """Telling a config's format by its keys."""
 
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from luthier.errors import InputError
-from luthier.recipe.foreign import axolotl, cloud, distill, llama_factory, llama_factory_v1, report, staged
+from luthier.recipe.files import read_config, settings_yaml
+from luthier.recipe.foreign import axolotl, llama_factory, llama_factory_v1, report, scripts
+from luthier.recipe.foreign.report import SECRET
 from luthier.recipe.foreign.translation import Translation
 from luthier.recipe.schema import Recipe
 
@@ -13,12 +17,12 @@ Translator = Callable[[Translation, int], dict[str, Any]]
 
 # In order: Axolotl and the distillation script have a `model_config` too, and Axolotl has a `base_model`.
 FORMATS: tuple[tuple[set[str], Translator], ...] = (
-    ({"models", "distillation"}, distill.translate),
-    ({"training_config", "lora_config"}, cloud.translate),
+    ({"models", "distillation"}, scripts.translate_distillation),
+    ({"training_config", "lora_config"}, scripts.translate_cloud),
     ({"datasets", "pretraining_dataset", "micro_batch_size", "sequence_len"}, axolotl.translate),
-    ({"base_model"}, staged.translate),
+    ({"base_model"}, scripts.translate_staged),
     ({"model_name_or_path", "finetuning_type"}, llama_factory.translate),
-    ({"model_config"}, cloud.translate),
+    ({"model_config"}, scripts.translate_cloud),
 )
 V1_KEYS = {"train_dataset", "model_class", "peft_config", "quant_config", "kernel_config", "dist_config"}
 LAUNCHERS = {"compute_environment": "Accelerate", "distributed_type": "Accelerate", "gpu_count": "a cloud provider"}
@@ -61,3 +65,27 @@ def translate(settings: dict[str, Any], path: Path, devices: int) -> dict[str, A
     for part in config.with_parts():
         part.require_no_typos()
     return recipe | {"notes": report.notes(config)}
+
+
+REMOVED = "(removed)"
+CREDENTIAL = re.compile(r"\b(hf_|sk-|gh[pousr]_)[\w-]{16,}|://[^/\s]*@")
+TOKEN = re.compile(r"(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)token$|key$|secret|passw|credential", re.IGNORECASE)
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    if (SECRET.search(key) or TOKEN.search(key)) and value and value is not True:
+        return REMOVED
+    if isinstance(value, dict):
+        return {name: _without_secrets(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return REMOVED if isinstance(value, str) and CREDENTIAL.search(value) else value
+
+
+def original_of(path: Path) -> tuple[str, str] | None:
+    """The name and text of the file to keep, unless the config is a recipe."""
+    if not is_foreign(settings := read_config(path)):
+        return None
+    if path.suffix.lower() == ".json":
+        return "original_config.json", json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False) + "\n"
+    return "original_config.yaml", settings_yaml(_without_secrets(settings))

@@ -2,8 +2,7 @@
 
 import re
 
-from luthier.recipe.foreign.key_rules import is_off
-from luthier.recipe.foreign.translation import REMOVE, Translation
+from luthier.recipe.foreign.translation import REMOVE, Translation, is_off
 
 SECRET = re.compile(r"(_key|hub_token|auth_token|access_token|hf_token|password|secret|webhook_url)$")
 

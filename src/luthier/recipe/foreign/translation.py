@@ -1,11 +1,14 @@
 """Reading a foreign config key by key, with a record of what was read, remarked on and found lacking."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from luthier.errors import InputError
-from luthier.recipe.foreign.key_rules import NO_RULES, KeyRules, is_off
 
 REMOVE = "Remove it to train without."
 TYPO_SIMILARITY = 0.92
@@ -17,6 +20,52 @@ def _kind(value: Any) -> str:
         return "true" if value else "false"
     kinds = ((Mapping, "a mapping"), (list, "a list"), (int | float, "a number"))
     return next((name for kind, name in kinds if isinstance(value, kind)), "text")
+
+
+def is_off(value: Any) -> bool:
+    return not value or (isinstance(value, str) and value.strip().lower() in ("false", "none", "null"))
+
+
+def _names_key(patterns: str, key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+@dataclass(frozen=True)
+class KeyRules:
+    """What untranslated keys mean. Fields hold names or shell patterns with spaces between, tried in order."""
+
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    """Keys that ask for another job, with the feature that they need. They are refused unless they are off."""
+    differing: Mapping[str, str] = field(default_factory=dict)
+    """Keys that change a detail of the same job, with what Luthier does in their place."""
+    idle: str = ""
+    """Keys that leave what is learnt alone, and the options of features whose switch is in `lacking`.
+
+    No pattern here may match a switch that is misspelt, which would then pass as idle.
+    """
+
+    def __add__(self, other: "KeyRules") -> "KeyRules":
+        return KeyRules(
+            {**self.lacking, **other.lacking}, {**self.differing, **other.differing}, f"{self.idle} {other.idle}"
+        )
+
+    def feature(self, key: str) -> str | None:
+        return next((feature for keys, feature in self.lacking.items() if _names_key(keys, key)), None)
+
+    def difference(self, key: str) -> str | None:
+        return next((text for keys, text in self.differing.items() if _names_key(keys, key)), None)
+
+    def is_idle(self, key: str) -> bool:
+        return _names_key(self.idle, key)
+
+    def knows(self, key: str) -> bool:
+        return bool(self.feature(key) or self.difference(key) or self.is_idle(key))
+
+    def lacking_names(self) -> Iterable[str]:
+        return (name for keys in self.lacking for name in keys.split() if "*" not in name)
+
+
+NO_RULES = KeyRules()
 
 
 class Translation:
@@ -149,3 +198,27 @@ class Translation:
             spelling = key.strip().lower().replace("-", "_").replace(" ", "_")
             if nearest := get_close_matches(spelling, sorted(absent), n=1, cutoff=TYPO_SIMILARITY):
                 raise self.refuse(key, "no such setting.", f"Did you mean {nearest[0]}?")
+
+
+HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.\w+)?$", re.IGNORECASE)
+
+
+def root_of(config: Translation, name: str) -> Path | None:
+    """The folder in which a relative name exists: the config's, the working directory, or one above the config.
+
+    Other tools are started at the top of a project, and their configs lie deeper in it.
+    """
+    folder = Path(config.place).absolute().parent
+    return next((root for root in (folder, Path.cwd(), *folder.parents) if _exists(root / name)), None)
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):
+        return False
+
+
+def is_hub_name(config: Translation, name: str) -> bool:
+    return bool(HUB_NAME.fullmatch(name)) and not FILE_NAME.search(name) and root_of(config, name) is None

@@ -1,0 +1,219 @@
+"""The verbs that take a trained model."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from luthier.api.common import (
+    PathLike,
+    libraries,
+    progress_of,
+    require_new_table,
+    responder_for,
+    target_recipe,
+)
+from luthier.errors import InputError, explaining_os_errors, require_at_least
+from luthier.recipe import keys
+from luthier.recipe.loading import Overrides, load_recipe
+from luthier.recipe.schema import Export
+from luthier.runs import notebook
+from luthier.runs.run import Listener
+from luthier.tasks import task_named
+
+if TYPE_CHECKING:
+    from luthier.generation.loaded import LoadedModel
+
+
+def _pattern(extract: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(extract) if extract else None
+    except re.error as error:
+        raise InputError(f"--extract {extract}", f"is not a regular expression ({error}).", "Try '#### (.+)'") from None
+
+
+@explaining_os_errors()
+def evaluate(
+    target: PathLike,
+    data: Any = None,
+    *,
+    generate: bool = False,
+    extract: str | None = None,
+    save: PathLike | None = None,
+    max_new_tokens: int | None = None,
+    base: bool = True,
+    metric: str | None = None,
+    reward: str | Sequence[str] | None = None,
+    task: str | None = None,
+    fail_under: float | None = None,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score a run, checkpoint, adapter, model or GGUF file, as `luthier eval --json` prints it.
+
+    With `fail_under`, `passed` says whether the task's score is at least that, and the model is not broken.
+    """
+    if fail_under is not None and not (isinstance(fail_under, int | float) and math.isfinite(fail_under)):
+        raise InputError("--fail-under", f"should be a number, but is {fail_under!r:.40}.", "Write 85% as 0.85.")
+    require_at_least(1, max_new_tokens=1 if max_new_tokens is None else max_new_tokens)
+    is_gguf = Path(target).suffix.lower() == ".gguf" and Path(target).is_file()
+    recipe = target_recipe(Path(target).absolute().parent if is_gguf else target, data, set, options)
+    settings = recipe.data.replace(task=task_named(task).kind) if task else recipe.data
+    pattern, scoring = _pattern(extract), load_recipe(None, {"metric": metric, "reward": reward})
+    if is_gguf and reward:
+        raise InputError("--reward", "does not work on a GGUF file.", "Score the run that it was made from.")
+    if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
+        raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
+    with libraries():
+        from luthier.evaluation.evaluating import EvalOptions, evaluate_gguf, evaluate_target
+        from luthier.generation.target import Target
+
+        wanted = EvalOptions(
+            generate=bool(generate or pattern or save or max_new_tokens),
+            max_new_tokens=max_new_tokens,
+            extract=pattern,
+            save=Path(save) if save else None,
+            metric=scoring.eval.metric,
+            rewards=scoring.rewards.use,
+            with_base=base,
+            fail_under=fail_under,
+        )
+        if is_gguf:
+            return notebook.Evaluation(evaluate_gguf(Path(target), settings, wanted, progress_of(on_event)))
+        opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        return notebook.Evaluation(evaluate_target(opened, settings, wanted, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def compare(
+    *runs: PathLike | Sequence[PathLike],
+    data: Any = None,
+    metric: str | None = None,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score runs on the same rows, say whether they differ, and list the settings that do."""
+    targets = [run for each in runs for run in ([each] if isinstance(each, str | os.PathLike) else each)]
+    if len(targets) < 2:
+        raise InputError(cause="There is nothing to compare.", fix="Name at least two runs.")
+    recipes = [target_recipe(target, data, set, options) for target in targets]
+    metric = load_recipe(None, {"metric": metric}).eval.metric
+    with libraries():
+        from luthier.evaluation.comparing import compare_targets
+        from luthier.generation.target import Target
+
+        opening = [partial(Target, each.model, each.runtime, each.data.chat_template) for each in recipes]
+        return notebook.Compared(compare_targets(opening, recipes[0].data, metric, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def generate(
+    model: PathLike,
+    prompts: Any,
+    out: PathLike,
+    *,
+    batch_size: int = 16,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    seed: int = 0,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Write a model's answers to `out` as training data. Called again, it goes on where it stopped."""
+    require_at_least(1, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    require_at_least(0, seed=seed)
+    require_at_least(0.0, temperature=temperature)
+    recipe = target_recipe(model, prompts, set, options)
+    if Path(out).suffix != ".jsonl" or Path(out).is_dir():
+        raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
+    with libraries():
+        from luthier.generation.answer_file import write_answers
+        from luthier.generation.jobs import Sampling
+
+        responder, sampling = responder_for(recipe, constrain=False), Sampling(max_new_tokens, temperature, seed=seed)
+        return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def predict(
+    target: PathLike,
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    max_new_tokens: int = 512,
+    constrain: bool = True,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+    **options: Any,
+) -> Any:
+    """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop.
+
+    Without `out`, `data` is a pandas DataFrame, and a new one is returned.
+    """
+    require_at_least(1, max_new_tokens=max_new_tokens)
+    if out is None:
+        if not hasattr(data, "itertuples"):
+            raise InputError("out", "is missing.", "Name a file to write, or give a pandas DataFrame to get one back.")
+        return load(target, constrain=constrain, set=set, **options).predict_frame(data, max_new_tokens=max_new_tokens)
+    recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
+    require_new_table(path, has_data=bool(recipe.data.sources))
+    with libraries():
+        from luthier.generation.predicting import predict_file
+
+        responder = responder_for(recipe, constrain=constrain)
+        return dict(predict_file(responder, recipe.data, path, max_new_tokens, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def load(target: PathLike, *, constrain: bool = True, set: Overrides = (), **options: Any) -> "LoadedModel":
+    """Load a run, checkpoint, adapter or model once, for many calls of `predict(rows)` and `chat(messages)`."""
+    recipe = target_recipe(target, None, set, options)
+    with libraries():
+        from luthier.generation.loaded import LoadedModel
+
+        return LoadedModel(responder_for(recipe, constrain=constrain), recipe.data)
+
+
+@explaining_os_errors()
+def chat(
+    target: PathLike,
+    message: str | Sequence[Mapping[str, Any]],
+    *,
+    system: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    set: Overrides = (),
+) -> str:
+    """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far."""
+    require_at_least(1, max_new_tokens=max_new_tokens)
+    require_at_least(0.0, temperature=temperature)
+    recipe = target_recipe(target, None, set, {})
+    with libraries():
+        from luthier.generation.target import ChatSettings, Target, reply, turns_of
+
+        turns, opened = turns_of(message), Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        return reply(opened, turns, ChatSettings(system, max_new_tokens, temperature)).text
+
+
+@explaining_os_errors()
+def export(run: PathLike, to: str, out: PathLike, *, set: Overrides = (), **options: Any) -> dict[str, Any]:
+    """Write or upload a model in another form. `options` are dtype, quant, merge and public."""
+    given = {"to": to, "out": os.fspath(out)} | {name: value for name, value in options.items() if value is not None}
+    try:
+        settings = Export.model_validate(given)
+    except ValidationError as error:
+        raise keys.explain(error, {name: f"--{name}" for name in given}, "export") from None
+    recipe = target_recipe(run, None, set, {})
+    with libraries():
+        from luthier.exports.exporting import export_target
+        from luthier.generation.target import Target
+
+        return dict(export_target(Target(recipe.model), settings))

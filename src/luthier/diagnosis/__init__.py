@@ -1,1 +1,0 @@
-"""`luthier doctor`: what works on this machine."""

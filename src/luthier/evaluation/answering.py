@@ -1,0 +1,126 @@
+"""A model's outputs on an eval set. All that needs its weights is done here, and the verdict is made from these."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+
+from luthier.data.samples import Turn
+from luthier.display import Progress
+from luthier.generation.engine import Engine
+from luthier.generation.frames import frame_of
+from luthier.generation.jobs import Job, SampledJob, Sampling
+from luthier.generation.labels import InLabelTree, LabelTree
+from luthier.generation.prompting import Prompting
+from luthier.model.packed_step import packer_for
+from luthier.model.root import Model
+from luthier.objectives.base.scoring import Scores, score_tokens
+from luthier.objectives.rewards.total import RewardFunction, RewardScores
+from luthier.sequences.rows import Group, prompts_in
+from luthier.tasks.scores import Question
+from luthier.tasks.task import EvalSet, Outputs
+
+GENERAL_TOKENS, SHOTS, LONGEST_SHOT = 24, 5, 600
+
+
+def general_prompts(name: str) -> list[str]:
+    """Model-written prompts about nothing in particular: "retention" to measure with, "replay" to train on."""
+    return files("luthier.evaluation").joinpath(f"{name}_prompts.txt").read_text(encoding="utf-8").splitlines()
+
+
+class Answerer:
+    """One model, which answers greedily and without constraints, as plain Transformers would."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompting: Prompting,
+        reward: RewardFunction | None = None,
+        progress: Progress = lambda _: None,
+    ) -> None:
+        self.model, self.prompting, self.reward, self.progress = model, prompting, reward, progress
+        self.vocabulary = model.model_spec.vocabulary
+
+    def score(self, groups: Sequence[Group], count_up: Callable[[int], None] | None = None) -> Scores:
+        if self.reward and (prompts := prompts_in(groups)):
+            return self.reward.score_greedy_answers(self.model, self.prompting, prompts)
+        return score_tokens(self.model, packer_for(self.model), groups, progress=count_up)
+
+    def job(self, prompt: Sequence[int], limit: int, labels: LabelTree | None = None) -> Job:
+        sampling = Sampling(limit, stop_tokens=self.prompting.stop_tokens)
+        return SampledJob(prompt, sampling, self.vocabulary.decode, InLabelTree(labels) if labels else None)
+
+    def general_jobs(self, name: str, limit: int) -> list[Job]:
+        texts = general_prompts(name) if self.prompting.style == "chat" else []
+        return [self.job(self.prompting.tokens([Turn("user", text)], self.vocabulary), limit) for text in texts]
+
+    def finish(self, jobs: list[Job], what: str = "Answering") -> list[str]:
+        for done, _ in enumerate(Engine(self.model).in_order(jobs) if jobs else (), 1):
+            self.progress(f"{what}: {done:,} of {len(jobs):,}")
+        return [job.text.strip() for job in jobs]
+
+    def answers(self, questions: Sequence[Question]) -> list[str]:
+        return self.finish([self.job(each.prompt, each.limit) for each in questions])
+
+    def _examples(self, eval_set: EvalSet) -> str:
+        short = [each for each in eval_set.training_rows if len(each.message + each.answer) <= LONGEST_SHOT]
+        shots = [
+            map(self.vocabulary.escape, short[at]) for at in np.random.default_rng(0).permutation(len(short))[:SHOTS]
+        ]
+        if self.prompting.style != "chat":
+            return "".join(f"{message}\n{answer}\n\n" for message, answer in shots)
+        frame = frame_of(self.prompting, self.vocabulary)
+        return "".join(message + frame.before_earlier_answer + answer + frame.after_answer for message, answer in shots)
+
+    def prompted(self, eval_set: EvalSet, outputs: Outputs) -> Outputs:
+        """With its answers when the prompt explains the task, as a person would in place of training."""
+        vocabulary, stop = self.vocabulary, self.prompting.stop_tokens[:1]
+        instruction, choices = eval_set.task.instruction() or ("", ())
+        explanation = f"{vocabulary.escape(instruction)}\n\nMessage: " if instruction else self._examples(eval_set)
+        if eval_set.task.form != "answers" or not explanation:
+            return outputs
+        tree = LabelTree([(*vocabulary.encode(each), *stop) for each in choices]) if choices and stop else None
+        jobs = []
+        for question in eval_set.answered_in(outputs):
+            asked = vocabulary.escape(question.message) or "\0"
+            before, message, after = vocabulary.decode_escaped(question.prompt).rpartition(asked)
+            prompt = vocabulary.encode(before + explanation + message + after) if message else question.prompt
+            jobs.append(self.job(prompt, tree.longest if tree else question.limit, tree))
+        if min((len(job.prompt) for job in jobs), default=0) >= (self.model.model_spec.context or np.inf):
+            return outputs
+        return replace(outputs, prompted=self.finish(jobs, "Answering with help in the prompt"))
+
+    def _rewarded(self, eval_set: EvalSet, scores: RewardScores) -> Outputs:
+        places = [eval_set.items[question.number].example for question in eval_set.questions]
+        answers = [scores.answers[at] for at in places]
+        outputs = Outputs([each.answer.text.strip() for each in answers], [each.answer.ended for each in answers])
+        outputs.rewards = [each.reward for each in answers]
+        if self.reward and (known := list(filter(None, eval_set.known_answers))):
+            text = Counter(known).most_common(1)[0][0]
+            tokens = [*self.vocabulary.encode(text), *self.prompting.stop_tokens[:1]]
+            outputs.constant_rewards = self.reward.of_constant([scores.prompts[at] for at in places], text, tokens)
+        return outputs
+
+    def _generated(self, eval_set: EvalSet, scores: Scores, places: list[int] | None) -> Outputs:
+        examples = [item.example for item in eval_set.items]
+        outputs = Outputs([], [], places=places)
+        outputs.losses = np.nan_to_num(scores.losses[examples], nan=1e3, posinf=1e3).tolist()
+        outputs.token_accuracies = (scores.sums["correct"] / scores.sums["targets"])[examples].tolist()
+        # Where scoring shows that greedy decoding gives the expected answer, generating it would only take time.
+        questions, is_exact = eval_set.answered_in(outputs), scores.exact[examples]
+        jobs = [None if is_exact[x.number] and x.has_room else self.job(x.prompt, x.limit) for x in questions]
+        self.finish(list(filter(None, jobs)))
+        outputs.answers = [job.text.strip() if job else x.expected for job, x in zip(jobs, questions, strict=True)]
+        outputs.ended = [job is None or job.finish == "stop" for job in jobs]
+        return outputs
+
+    def outputs(self, eval_set: EvalSet, scores: Scores, places: list[int] | None = None) -> Outputs:
+        """`scores` are its own, on the groups that the eval set was built from."""
+        if isinstance(scores, RewardScores):
+            return self._rewarded(eval_set, scores)
+        return self._generated(eval_set, scores, places)
+
+    def with_general_answers(self, outputs: Outputs) -> Outputs:
+        return replace(outputs, general=self.finish(self.general_jobs("retention", GENERAL_TOKENS)))

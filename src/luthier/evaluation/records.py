@@ -1,0 +1,202 @@
+"""What a run keeps for its verdict and for the runs that go on from it, and the assessment that is made from that."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from luthier import migrations
+from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.corpus.feeds import Selection
+from luthier.data.corpus.preparing import Corpus, prepare_corpus
+from luthier.data.corpus.saved_examples import load_groups, save_arrays, save_groups, stored_arrays
+from luthier.data.corpus.split import Split, keys_of
+from luthier.data.rows import Tally
+from luthier.data.writers import WRITERS, Sheet
+from luthier.display import Progress, short_path
+from luthier.errors import InputError
+from luthier.evaluation.eval_set import Decoder
+from luthier.evaluation.metrics import metric_named
+from luthier.evaluation.verdict import NOTHING_TO_COMPARE, TRAIN_LESS, BeforeAndAfter, assess
+from luthier.objectives.base.objective import objective_of
+from luthier.recipe.resolved import resolve_data
+from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
+from luthier.runs.moves import with_moved_inputs
+from luthier.runs.run import ROWS_TO_CHECK, Run
+from luthier.sequences.rows import Group
+from luthier.storage import atomic_file, read_stored, text_key, write_atomically, write_json
+from luthier.tasks import load_task
+from luthier.tasks.scores import Question
+from luthier.tasks.task import EvalSet, Item, Outputs, Reason, TrainingRow
+from luthier.weights.model_spec import ModelSpec
+
+VERSION, MOST_LISTED = 2, 100
+PARENT = "parent-"
+"""Before a record's name, for those on the task of the run that this one started from."""
+
+
+def _path(run: Run, name: str) -> Path:
+    return run.path / "answers" / f"{name}.json"
+
+
+def keep(run: Run, name: str, record: EvalSet | Outputs) -> None:
+    """`name` is "exam" for the eval set, and "start" or "end" for the outputs."""
+    if run.writes:
+        _path(run, name).parent.mkdir(exist_ok=True)
+        content = asdict(record) | ({"task": record.task.stored()} if isinstance(record, EvalSet) else {})
+        write_json(_path(run, name), {"version": VERSION, "record": content})
+
+
+def kept_eval_set(run: Run | None, prefix: str = "") -> EvalSet | None:
+    if run is None or not (path := _path(run, f"{prefix}exam")).exists():
+        return None
+    record = migrations.eval_set(read_stored(path, "Remove it."))
+    for name, kind in (("items", Item), ("questions", Question), ("training_rows", TrainingRow)):
+        record[name] = [kind(*each) for each in record[name]]
+    record["task"] = load_task(record["task"])
+    return EvalSet(**record)
+
+
+def kept_outputs(run: Run, name: str) -> Outputs | None:
+    return Outputs(**read_stored(_path(run, name), "Remove it.")["record"]) if _path(run, name).exists() else None
+
+
+def kept_answers(run: Run, prefix: str = "") -> BeforeAndAfter | None:
+    eval_set, after = kept_eval_set(run, prefix), kept_outputs(run, f"{prefix}end")
+    return BeforeAndAfter(eval_set, kept_outputs(run, f"{prefix}start"), after) if eval_set and after else None
+
+
+def keep_held_out(run: Run, groups: Sequence[Group], vocabulary: Vocabulary) -> None:
+    """As tokens, for scoring them again whatever happens to the data, and as they were read, for people."""
+    save_groups(run.held_out_path, groups)
+    if isinstance(groups, Selection) and len(groups):
+        rows = [
+            groups.table.source_row(position) or json.dumps({"text": vocabulary.decode(group.examples[0].tokens)})
+            for group, position in zip(groups, groups.positions[groups.starts], strict=True)
+        ]
+        write_atomically(run.path / "held_out.jsonl", "".join(f"{row}\n" for row in dict.fromkeys(rows)))
+
+
+def keep_split(run: Run, split: Split) -> None:
+    """Add to the keys that the run and its ancestors have trained on and held out."""
+    if run.writes:
+        split = kept_split(run).then(split) if run.split_path.exists() else split
+        save_arrays(run.split_path, **split._asdict())
+
+
+def kept_split(run: Run | None) -> Split:
+    """A run of an earlier release has only the sample of training rows that its baselines used."""
+    if run and run.split_path.exists():
+        with stored_arrays(run.split_path) as arrays:
+            return Split(arrays["trained"], arrays["held_out"])
+    return Split(keys_of(text_key(row.message) for row in training_rows_of(run)))
+
+
+def training_rows_of(run: Run | None) -> list[TrainingRow]:
+    return eval_set.training_rows if (eval_set := kept_eval_set(run)) else []
+
+
+def changed_data(stage: Recipe) -> str:
+    """The cause to give for data whose fingerprint is not the run's."""
+    names = ", ".join(short_path(source.path) for source in (*stage.data.sources, *stage.eval.data))
+    misread = ", or the Luthier that began it misread that data" if stage.defaults == 1 else ""
+    return f"its data ({names}) has changed since the run began{misread}."
+
+
+def _read_again(stage: Recipe, model_spec: ModelSpec, progress: Progress) -> Corpus:
+    data = resolve_data(stage.data, model_spec.context).replace(row_type=objective_of(stage).spec.row_type)
+    return prepare_corpus(stage, data, model_spec.vocabulary, progress)
+
+
+def held_out_of(run: Run, model_spec: ModelSpec, progress: Progress) -> Sequence[Group]:
+    if run.held_out_path.exists():
+        return load_groups(run.held_out_path)
+    stage = split_stages(with_moved_inputs(run, run.recipe))[-1]
+    corpus = _read_again(stage, model_spec, progress)
+    if corpus.fingerprint != run.required_record["identity"][-1]["data"]:
+        cause = f"{changed_data(stage)} A new hold-out would have trained rows in it."
+        raise InputError(run.path.name, cause, "Restore the data, or name a file of other rows to score on.")
+    return corpus.held_out
+
+
+def inherited_split(run: Run, decoder: Decoder, model_spec: ModelSpec, progress: Progress, notices: list[str]) -> Split:
+    """The split of a run to start from. If it kept none, all that its data files now hold counts as trained."""
+    if run.split_path.exists():
+        return kept_split(run)
+    trained, held_out = kept_split(run).trained, keys_of()
+    with suppress(InputError):
+        held_out = keys_of(map(decoder.key, held_out_of(run, model_spec, progress)))
+    try:
+        *earlier, last = (
+            _read_again(x, model_spec, progress) for x in split_stages(with_moved_inputs(run, run.recipe))
+        )
+        in_last = np.setdiff1d(keys_of(*last.split), held_out)
+        trained = keys_of(trained, in_last, *(keys for corpus in earlier for keys in corpus.split))
+    except InputError:
+        notices.append(
+            f"The data of {run.path.name} cannot be read, so some held-out rows may have been trained by it."
+        )
+    return Split().then(Split(trained, held_out))
+
+
+def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
+    eval_set, _, after = answered
+    rows: list[tuple[Any, ...]] = [
+        ("trained, and its label may be wrong", *eval_set.training_rows[row], likelier, round(margin, 2))
+        for row, likelier, margin in eval_set.task.doubts(eval_set)[:MOST_LISTED]
+    ]
+    missed = [(x, answer) for x, answer in zip(eval_set.questions, after.answers, strict=True) if answer != x.expected]
+    for each, answer in sorted(missed, key=lambda pair: -after.losses[pair[0].number])[:MOST_LISTED]:
+        loss = round(after.losses[each.number], 2)
+        rows.append(("held out, and answered otherwise", each.message, each.expected, answer, loss))
+    columns = ["row", "prompt", "answer_in_data", "other_answer", "doubt"]
+    if rows:
+        with atomic_file(run.path / ROWS_TO_CHECK) as staging:
+            WRITERS[".csv"](
+                staging, Sheet(columns, lambda: (dict(zip(columns, x, strict=True)) for x in rows)), Tally()
+            )
+
+
+def caveats_of(run: Run) -> list[Reason]:
+    """About its own held-out rows."""
+    settings = split_stages(run.recipe)[-1].eval
+    if settings.every and (settings.keep_best or settings.patience) and not run.record.get("validation_rows"):
+        finding = "These rows also chose the checkpoint, which flatters it a little"
+        return [Reason("chose_checkpoint", finding, "Score other rows with luthier eval.")]
+    return []
+
+
+def advice_on_forgetting(run: Run | None) -> str:
+    stage = split_stages(run.recipe)[-1] if run else Recipe()
+    if stage.objective_name != "sft":
+        return TRAIN_LESS
+    return f"If you need them, train with --replay {min(0.9, 0.1 + 2 * (stage.training.replay or 0)):g}."
+
+
+def assess_run(run: Run) -> None:
+    """It needs no weights, and follows the saving of the output, so that a user's metric cannot lose a run."""
+    if (answered := kept_answers(run)) is None:
+        return
+    run.begin_phase("Comparing with baselines")
+    stages, form, caveats = split_stages(run.recipe), answered.eval_set.task.form, caveats_of(run)
+    if form in ("feedback", "prompts") and len(stages) > 1:
+        caveats.append(Reason("last_stage", "The starting model is the one that the last stage began with"))
+    named, parent, advice = stages[-1].eval.metric, kept_answers(run, PARENT), advice_on_forgetting(run)
+    try:
+        assessment = assess(
+            answered, metric_named(named) if named and form == "answers" else None, caveats, parent, advice
+        )
+    except InputError as error:
+        run.notify(str(error))
+        failure = Reason("metric_failed", "--metric failed, so this is the task's usual score")
+        assessment = assess(answered, None, [failure, *caveats], parent, advice)
+    run.update_record(assessment=assessment)
+    if not assessment:
+        run.notify(NOTHING_TO_COMPARE)
+    if form == "answers":
+        _write_rows_to_check(run, answered)

@@ -1,0 +1,308 @@
+"""`luthier predict`. The input is read three times, and never held: to count, to answer, and to write out."""
+
+import json
+import math
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from luthier import migrations
+from luthier.data.chat.prompt_template import load_template
+from luthier.data.corpus.store import for_source, with_sources
+from luthier.data.readers.any_file import prompt_rows
+from luthier.data.readers.binary import schema_of
+from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.delimited import TextForm, form_of
+from luthier.data.rows import Row, Tally
+from luthier.data.shapes.nested import with_columns_asked_for
+from luthier.data.sources.files import find_files, sliced
+from luthier.data.writers import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Sheet, cell_text
+from luthier.display import Progress, counted, duration, short_path
+from luthier.errors import InputError
+from luthier.generation.jobs import Job, Sampling
+from luthier.generation.responder import Responder
+from luthier.generation.row_prompts import RowPrompt, RowPrompter
+from luthier.recipe.schema import Data
+from luthier.runs.results import PredictionReport
+from luthier.storage import Journal, atomic_file, digest, open_journal
+from luthier.tasks.task import Task
+
+COLUMNS = ("prediction", "confidence", "problem")
+
+
+class Prediction(NamedTuple):
+    prediction: str
+    confidence: float
+    problem: str = ""
+    is_cut_off: bool = False
+
+
+def _prediction(job: Job, *, is_constrained: bool) -> Prediction:
+    if job.problem:
+        return Prediction("", 0.0, job.problem)
+    if job.finish == "length" and (is_constrained or not job.drawn):
+        return Prediction("", 0.0, f"the answer did not end within {len(job.drawn):,} tokens")
+    # A long text's own probability is next to nothing, so it would only sort the rows by length.
+    log_prob = job.log_prob / (1 if is_constrained else len(job.drawn))
+    return Prediction(job.text.strip(), float(f"{math.exp(log_prob):.4g}"), is_cut_off=job.finish == "length")
+
+
+def predictions(responder: Responder, questions: Iterable[RowPrompt], max_new_tokens: int) -> Iterator[Prediction]:
+    """A label is always finished, whatever `max_new_tokens` is."""
+    sampling = Sampling(responder.labels.longest if responder.labels else max_new_tokens)
+
+    def job_for(question: RowPrompt) -> Job:
+        job = responder.job(question.prompt, sampling)
+        if question.problem:
+            job.fail(question.problem)
+        return job
+
+    jobs = responder.engine.in_order(map(job_for, questions))
+    return (_prediction(job, is_constrained=responder.is_constrained) for job in jobs)
+
+
+def new_columns(prediction: Prediction, task: Task | None, *, as_text: bool = False) -> dict[str, Any]:
+    """Tags are a list, or joined `as_text`, and a regression's prediction is a number."""
+    value = task.prediction(prediction.prediction) if task else prediction.prediction
+    if isinstance(value, list):
+        value = ", ".join(value) if as_text else None if prediction.problem else value
+    return dict(zip(COLUMNS, (value, prediction.confidence, prediction.problem), strict=True))
+
+
+def report_outcome(found: Iterable[Prediction], tally: Tally) -> tuple[int, int]:
+    """Warn of the rows that have a problem and of the answers that were cut off, and return how many there are."""
+    counts, firsts = Counter[str](), dict[str, str]()
+    for number, each in enumerate(found, 1):
+        if each.problem or each.is_cut_off:
+            counts[kind := "problem" if each.problem else "cut"] += 1
+            firsts.setdefault(kind, f"first: row {number:,}" + (f", {each.problem}" if each.problem else ""))
+    if counts["problem"]:
+        tally.warn(
+            f"{counted(counts['problem'], 'row')} could not be answered; see the column problem ({firsts['problem']})."
+        )
+    if counts["cut"]:
+        tally.warn(f"{counted(counts['cut'], 'answer')} reached --max-new-tokens, and ended there ({firsts['cut']}).")
+    return counts["problem"], counts["cut"]
+
+
+def kept_names(columns: Iterable[str]) -> dict[str, str]:
+    """The name under which each of the input's columns is kept. One that a new column needs gives way."""
+    names = {column: column for column in columns}
+    for column in (each for each in COLUMNS if each in names):
+        while names[column] in COLUMNS or names[column] in names:
+            names[column] = f"input_{names[column]}"
+    return names
+
+
+JOURNAL_VERSION = 2
+OPENING = b'{"luthier_predictions"'
+
+
+def _change(stored_line: bytes, header: Mapping[str, Any]) -> str | None:
+    """What the stored predictions were made with that is otherwise now. Version 1 did not record the conditions."""
+    with suppress(ValueError, LookupError, TypeError):
+        stored = json.loads(stored_line)
+        if stored["luthier_predictions"] <= JOURNAL_VERSION and stored["of"] == header["of"]:
+            then = stored.get("conditions", header["conditions"])
+            changed = [name for name, now in header["conditions"].items() if then[name] != now]
+            was = f" ({then['precision']})" if changed == ["precision"] else ""
+            return f"another {' and '.join(changed)}{was}" if changed else None
+    return "other data, another model or other settings"
+
+
+def _made_so_far(journal: Journal) -> Iterator[Prediction]:
+    with suppress(TypeError):
+        yield from (Prediction(*record) for record in islice(journal.records(), 1, None))
+
+
+@contextmanager
+def _unfinished(out: Path, identity: str, conditions: Mapping[str, str]) -> Iterator[tuple[Journal, int]]:
+    """The journal beside the output, and the rows in it. It is removed if the block succeeds, or has added nothing."""
+    path = out.with_name(f"{out.name}.unfinished")
+    header = {"luthier_predictions": JOURNAL_VERSION, "of": identity, "conditions": dict(conditions)}
+    with open_journal(path, f"--out {short_path(out)}") as journal:
+        first, *rows = [*islice(journal.lines(), 2)] or [b""]
+        if OPENING.startswith(first[: len(OPENING)]) and not rows:
+            journal.keep_first(0)
+            journal.append(header)
+        elif change := _change(first, header):
+            fix = "Repeat that command as it was, remove this file, or pick another --out."
+            raise InputError(short_path(path), f"holds unfinished predictions for {change}.", fix)
+        journal.keep_first(1 + (found := sum(1 for _ in _made_so_far(journal))))
+        try:
+            yield journal, found
+        except BaseException:
+            if not any(_made_so_far(journal)):
+                path.unlink()
+            raise
+        path.unlink()
+
+
+IDLE_SETTINGS = {
+    "train_on": "--train-on has no effect, since nothing is trained.",
+    "bad_rows": "--bad-rows has no effect: a row that cannot be read gets a problem.",
+}
+
+
+def _file_rows(settings: Data, file: DataFile, tally: Tally) -> Iterator[Row]:
+    return prompt_rows(file, settings, tally)
+
+
+class Input:
+    """The rows of all sources, each with its file."""
+
+    def __init__(self, settings: Data, tally: Tally) -> None:
+        self.settings = with_sources(settings.replace(bad_rows="error"), settings.sources, settings.split)
+        self.sources = [
+            (for_source(self.settings, each, None), find_files(each, tally)) for each in self.settings.sources
+        ]
+        self.counts: Counter[DataFile] = Counter()
+        self.columns: dict[DataFile, dict[str, None]] = defaultdict(dict)
+        self.too_long_for_excel = ""
+        """The place of the first cell that is."""
+
+    def _rows(self, tally: Tally) -> Iterator[tuple[DataFile, Row]]:
+        for settings, files in self.sources:
+            per_file = sliced(settings.sources[0], files, partial(_file_rows, settings), tally)
+            rows = ((file, row) for file, rows in zip(files, per_file, strict=True) for row in rows)
+            yield from islice(rows, settings.limit)
+
+    def rows(self, tally: Tally) -> Iterator[tuple[DataFile, Row]]:
+        return islice(self._rows(tally), self.settings.limit)
+
+    def _rows_to_ask(self, tally: Tally) -> Iterator[tuple[DataFile, Iterator[Row]]]:
+        """Each file's rows, under the names that the user gave."""
+        own = {file: settings for settings, files in self.sources for file in files}
+        for file, pairs in groupby(self.rows(Tally()), key=lambda pair: pair[0]):
+            yield file, with_columns_asked_for((row for _, row in pairs), file.name, own[file], tally)
+
+    def choose_columns(self, prompter: RowPrompter) -> None:
+        """Of every file now, so that a later file's refusal does not come hours late."""
+        for file, rows in islice(self._rows_to_ask(prompter.tally), len(self.counts)):
+            prompter.questions(file.name, rows, self.columns[file])
+
+    def questions(self, prompter: RowPrompter, skipped: int) -> Iterator[RowPrompt]:
+        for file, rows in self._rows_to_ask(prompter.tally):
+            yield from prompter.questions(file.name, rows, self.columns[file], skipped)
+            skipped = max(0, skipped - self.counts[file])
+
+    def survey(self, tally: Tally, progress: Progress, *, for_excel: bool) -> list[str]:
+        """Count the rows, and return all their columns."""
+        for number, (file, row) in enumerate(self.rows(tally), 1):
+            self.counts[file] += 1
+            self.columns[file] |= dict.fromkeys(row.fields)
+            if for_excel and any(len(cell_text(each)) > EXCEL_CHARACTERS for each in row.fields.values()):
+                self.too_long_for_excel = self.too_long_for_excel or row.place
+            if number % 10_000 == 0:
+                progress(f"Counting the rows: {number:,}")
+        if not self.counts:
+            raise InputError(short_path(self.settings.sources[0].path), "has no rows to answer.", "Check the file.")
+        return list(dict.fromkeys(column for columns in self.columns.values() for column in columns))
+
+
+def _answer(journal: Journal, answers: Iterator[Prediction], found: int, total: int, progress: Progress) -> None:
+    began, shown = time.monotonic(), 0.0
+    for done, prediction in enumerate(answers, 1):
+        journal.append(prediction)
+        if (now := time.monotonic()) - shown > 0.2:
+            left = (now - began) / done * (total - found - done)
+            estimate = f", {duration(left)} left" if now - began > 3 and done >= 16 else ""
+            progress(f"Answering: {found + done:,} of {total:,}{estimate}")
+            shown = now
+
+
+def _arrow_schema(files: list[DataFile]) -> Any:
+    """The types of the input's columns, if it is Parquet or Arrow, and all its files agree on them."""
+    if any(file.suffix not in (".parquet", ".arrow", ".feather") for file in files):
+        return None
+    first, *others = map(schema_of, files)
+    return first if all(first == each for each in others) else None
+
+
+def _text_form(given: Input, out: Path) -> TextForm:
+    first = next(iter(given.counts))
+    if first.suffix not in (".csv", ".tsv"):
+        return TextForm()
+    form = form_of(first, given.settings)
+    return form if first.suffix == out.suffix.lower() else TextForm(form.encoding, line_end=form.line_end)
+
+
+def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, task: Task | None, tally: Tally) -> None:
+    schema = _arrow_schema(list(given.counts)) if out.suffix.lower() == ".parquet" else None
+    if schema is not None:
+        names = {name: names.get(name, name) for name in schema.names}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for (file, row), prediction in zip(given.rows(Tally()), _made_so_far(journal), strict=True):
+            tally.place = row.place
+            fields = row.fields if schema is None else row.original or row.fields
+            if file.suffix in (".xlsx", ".xlsm"):
+                fields = {key: None if cell == "" else cell for key, cell in fields.items()}
+            added = new_columns(prediction, task, as_text=out.suffix.lower() not in (".jsonl", ".parquet"))
+            yield {names[key]: value for key, value in fields.items()} | added
+
+    is_csv = all(file.suffix in (".csv", ".tsv") for file in given.counts)
+    table = Sheet([*names.values(), *COLUMNS], rows, names.values() if is_csv else (), _text_form(given, out), schema)
+    with atomic_file(out) as staging:
+        WRITERS[out.suffix.lower()](staging, table, tally)
+        if os.path.lexists(out):
+            cause = "has appeared meanwhile, and is not overwritten."
+            raise InputError(f"--out {short_path(out)}", cause, "Move it away, and repeat the command.")
+
+
+def predict_file(
+    responder: Responder, data: Data, out: Path, max_new_tokens: int, progress: Progress
+) -> PredictionReport:
+    tally, target, began = Tally(), responder.target, time.monotonic()
+    for key in sorted(IDLE_SETTINGS.keys() & data.model_fields_set):
+        tally.warn(IDLE_SETTINGS[key])
+    given, prompter = Input(data, tally), RowPrompter(target, data, tally)
+    for_excel = out.suffix.lower() == ".xlsx"
+    names, total = kept_names(given.survey(tally, progress, for_excel=for_excel)), given.counts.total()
+    if for_excel and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
+        cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(COLUMNS):,} columns."
+        raise InputError(f"--out {short_path(out)}", cause, "Write .csv or .parquet.")
+    if given.too_long_for_excel:
+        cause = f"has a cell of over {EXCEL_CHARACTERS:,} characters, which Excel cannot hold."
+        raise InputError(given.too_long_for_excel, cause, "Write .csv, .jsonl or .parquet.")
+    if tally.empty_lines:
+        tally.warn(f"The output leaves out the input's {counted(tally.empty_lines, 'empty line')}, so rows move up.")
+    for column in (each for each in names if names[each] != each):
+        tally.warn(f"The input's own column {column} is kept as {names[column]}.")
+    if responder.labels and max_new_tokens < responder.labels.longest:
+        tally.warn("--max-new-tokens has no effect, since a label is always written whole.")
+    given.choose_columns(prompter)
+    task, labels = responder.task, responder.prompting.labels(responder.vocabulary) if responder.labels else []
+    held_to = [task.kind, labels, getattr(task, "types", ())] if task and responder.is_constrained else ["text", [], []]
+    settings = [migrations.prediction_settings(data.model_dump(exclude={"sources"})), max_new_tokens, held_to, total]
+    identity = digest([target.model_spec.fingerprint(), [file.fingerprint() for file in given.counts], settings])
+    template = data.prompt_template and repr(load_template(data.prompt_template))
+    reading = [data.model_dump(include=migrations.SINCE_0_2), template, prompter.cut_to]
+    conditions = target.conditions(data.system) | {"way of reading the rows": digest(reading)}
+    with _unfinished(out, identity, conditions) as (journal, found):
+        if found < total:
+            progress("Loading the model")
+            for notice in responder.engine.notices:
+                tally.warn(notice)
+            answers = predictions(responder, given.questions(prompter, found), max_new_tokens)
+            _answer(journal, answers, found, total, progress)
+        progress(f"Writing {short_path(out)}")
+        _write(out, given, names, journal, target.prompting.task, tally)
+        problems, cut_off = report_outcome(_made_so_far(journal), tally)
+    return {
+        "out": str(out),
+        "rows": total,
+        "resumed_at": found,
+        "problems": problems,
+        "cut_off": cut_off,
+        "prompt_columns": prompter.prompt_columns,
+        "answers": responder.description,
+        "seconds": time.monotonic() - began,
+        "warnings": tally.messages(),
+    }

@@ -1,1 +1,0 @@
-"""Answering every row of a file, or rows from a program."""

@@ -1,1 +1,0 @@
-"""What an answer is worth: built-in checks, a judge, and functions written for TRL."""

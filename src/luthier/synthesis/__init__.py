@@ -1,1 +1,0 @@
-"""`luthier synthesize`: questions and answers from documents."""

@@ -1,0 +1,207 @@
+"""Each row has one of a few labels."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from luthier.tasks.linear import Doubt, fit_classifier
+from luthier.tasks.number import is_one_number
+from luthier.tasks.scores import Metric, Question, Values, row_by_row
+from luthier.tasks.task import Answers, EvalSet, Outputs, Reason, Task, TrainsLike
+
+MOST_LABELS, LONGEST_LABEL, MOST_NUMBERS = 1000, 120, 12
+MOST_SEEN_ONCE = 0.05
+"""The share of rows whose answer occurs once estimates how often a new row needs an answer that none had."""
+CLASS_WORDS = {"label", "class", "category", "intent"}
+
+
+def _label_numbers(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[int, int]]:
+    numbers = {label: at for at, label in enumerate({*answers, *(each.expected for each in questions)})}
+    return [(numbers[each.expected], numbers[answer]) for each, answer in zip(questions, answers, strict=True)]
+
+
+def _macro_f1(rows: Values) -> float:
+    """The mean F1 of the expected labels."""
+    expected, given = rows.astype(int).T
+    wanted, said, right = (
+        np.bincount(x, minlength=int(rows.max()) + 1) for x in (expected, given, given[given == expected])
+    )
+    return float(np.mean(2 * right[wanted > 0] / (wanted + said)[wanted > 0]))
+
+
+def _effective_rows(counts: Sequence[float]) -> float:
+    """A mean over labels is only as sure as its rarest labels allow."""
+    return len(counts) ** 2 / sum(1 / count for count in counts)
+
+
+ACCURACY = Metric("accuracy", "Accuracy", row_by_row(str.__eq__))
+MACRO_F1 = Metric(
+    "macro_f1", "Macro F1", _label_numbers, _macro_f1, lambda rows: _effective_rows([*Counter(rows[:, 0]).values()])
+)
+
+
+def label_scores(expected: Sequence[Sequence[str]], given: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+    """Precision, recall and F1 of each expected label. A row may have any number of them."""
+    wanted, said = (Counter(label for row in rows for label in row) for rows in (expected, given))
+    right = Counter(label for due, found in zip(expected, given, strict=True) for label in due if label in found)
+    return [
+        {
+            "label": label,
+            "rows": rows,
+            "precision": right[label] / max(said[label], 1),
+            "recall": right[label] / rows,
+            "f1": 2 * right[label] / (rows + said[label]),
+        }
+        for label, rows in sorted(wanted.items())
+    ]
+
+
+def _has_rare_label(counts: Sequence[int]) -> bool:
+    """Whether a label has clearly less than half of an even share. One that occurs once may be a typing error."""
+    rows = sum(counts)
+    is_dominated = rows >= 20 and len(counts) > 1 and max(counts) >= 0.8 * rows
+    return is_dominated or any(n > 1 and n + 2 * math.sqrt(n) + 1 < rows / len(counts) / 2 for n in counts)
+
+
+@dataclass(frozen=True)
+class Labels(Task):
+    labels: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()
+    is_closed: bool = False
+    """Whether new rows will hardly need another label."""
+    has_rare_label: bool = False
+
+    kind = "labels"
+    title = "labels"
+    rank = 50
+    metrics = (ACCURACY, MACRO_F1)
+    longest_answer = 40
+    has_short_answers = True
+    invalid_answers = "are none of the labels"
+
+    @classmethod
+    def fits(cls, answers: Answers) -> bool:
+        distinct = list(answers.counts)
+        # A rating is a label. With more numbers they are results, of which a new row may need any other.
+        are_results = len(distinct) > MOST_NUMBERS and all(map(is_one_number, distinct))
+        are_results &= CLASS_WORDS.isdisjoint(answers.column_words) or not all(map(str.isdecimal, distinct))
+        return 2 <= len(distinct) <= answers.counts.total() / 2 and not are_results and not cls.objection(answers)
+
+    @classmethod
+    def objection(cls, answers: Answers) -> str | None:
+        if len(answers.counts) > MOST_LABELS or max(map(len, answers.counts), default=0) > LONGEST_LABEL:
+            return f"there can be at most {MOST_LABELS:,} labels, of up to {LONGEST_LABEL} characters each."
+        return None
+
+    @classmethod
+    def of(cls, answers: Answers) -> Self:
+        labels = tuple(sorted(answers.counts))
+        counts = tuple(answers.counts[label] for label in labels)
+        is_closed = answers.is_complete and counts.count(1) <= MOST_SEEN_ONCE * sum(counts)
+        return cls(labels, counts, is_closed, _has_rare_label(counts))
+
+    def accepts(self, answers: Answers) -> bool:
+        known = answers.share(set(self.labels).__contains__)
+        return not self.objection(answers) and (known > 0.5 or (known > 0 and self.fits(answers)))
+
+    def inheriting(self, earlier: Self) -> Self:
+        own = dict(zip(self.labels, self.counts, strict=True))
+        labels = tuple(sorted({*own, *earlier.labels}))
+        return replace(
+            self,
+            labels=labels,
+            counts=tuple(own.get(label, 0) for label in labels),
+            is_closed=self.is_closed or earlier.is_closed,
+            has_rare_label=self.has_rare_label or earlier.has_rare_label,
+        )
+
+    @property
+    def description(self) -> str:
+        return f"{len(self.labels):,} labels" + (", of which some are rare" if self.has_rare_label else "")
+
+    @property
+    def metric(self) -> Metric:
+        return MACRO_F1 if self.has_rare_label else ACCURACY
+
+    def margin_of_error(self, rows: int) -> float:
+        if self.has_rare_label:
+            rows = int(_effective_rows([max(1, rows * n / sum(self.counts)) for n in self.counts if n]))
+        return super().margin_of_error(rows)
+
+    @property
+    def trains_like(self) -> TrainsLike:
+        return "labels" if self.is_closed else "text"
+
+    @property
+    def reward(self) -> str:
+        return "number" if all(map(is_one_number, self.labels)) else "exact"
+
+    @property
+    def choices(self) -> Sequence[str]:
+        return self.labels if self.is_closed else ()
+
+    def labels_in(self, answer: str) -> Sequence[str]:
+        return (answer,)
+
+    def is_valid(self, answer: str) -> bool:
+        return answer in self.labels
+
+    def answer_limits(self, lengths: Sequence[int]) -> list[int]:
+        return [max(lengths) + 4] * len(lengths)
+
+    def instruction(self) -> tuple[str, Sequence[str]]:
+        return f"Classify the message. Answer with one of these labels: {', '.join(self.labels)}", self.labels
+
+    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
+        answers = super().baseline_answers(eval_set)
+        if (features := eval_set.features) and len(set(eval_set.known_answers)) > 1:
+            classifier = fit_classifier(features.trained, eval_set.known_answers, balanced=self.has_rare_label)
+            answers["linear"] = classifier.predict(features.asked).tolist()
+        return answers
+
+    def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
+        per_label = label_scores([[each] for each in eval_set.expected], [[each] for each in after.answers])
+        return {
+            "per_label": per_label,
+            "macro_f1": MACRO_F1(eval_set.questions, after.answers).score,
+            "accuracy": ACCURACY(eval_set.questions, after.answers).score,
+            "labels": self._confusions(eval_set.expected, after.answers),
+        }
+
+    def _confusions(self, expected: Sequence[str], answers: Sequence[str]) -> dict[str, Any]:
+        valid, (majority, count) = {*self.labels, *expected}, Counter(expected).most_common(1)[0]
+        confused = Counter(
+            (due, said) for due, said in zip(expected, answers, strict=True) if due != said and said in valid
+        )
+        return {
+            "count": len(valid),
+            "majority": majority,
+            "majority_baseline": count / len(expected),
+            "invalid": sum(answer not in valid for answer in answers) / len(answers),
+            "confused": [[*pair, times] for pair, times in confused.most_common(5)],
+        }
+
+    def findings(self, eval_set: EvalSet, details: dict[str, Any]) -> Iterator[Reason]:
+        shares = {
+            label: count / max(1, sum(self.counts)) for label, count in zip(self.labels, self.counts, strict=False)
+        }
+        rare = [each for each in details["per_label"] if 0 < shares.get(each["label"], 0) < 0.5 / len(shares)]
+        missed = [each["label"] for each in rare if not each["recall"]]
+        if self.has_rare_label and missed and details["accuracy"] > 0.5:
+            yield Reason(
+                "rare_label",
+                f"It finds none of the rows of a rare label, which has only {shares[missed[0]]:.1%} of the data",
+                "Add rows with that label, leave out some with the common ones, or train for more --epochs.",
+                f": {missed[0]!r}",
+                explains=True,
+            )
+
+    def doubts(self, eval_set: EvalSet) -> list[Doubt]:
+        return eval_set.features.doubts(eval_set.known_answers) if eval_set.features else []
+
+
+TASK = Labels

@@ -1,0 +1,72 @@
+"""Linear models on TF-IDF of words and characters: for baselines, near-duplicates and labels to doubt."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+NEARLY_THE_SAME = 0.9
+FOLDS, ROWS_AT_ONCE, LONGEST_TEXT = 4, 256, 1000
+MUCH_COMMONER, WELL_RECOGNISED = 4, 0.95
+
+
+class Doubt(NamedTuple):
+    row: int
+    likelier: str
+    margin: float
+
+
+def fit_classifier(features: Any, labels: Any, *, balanced: bool = False) -> Any:
+    from sklearn.svm import LinearSVC
+
+    with warnings.catch_warnings(action="ignore"):  # Of many labels for few rows, which the score will show.
+        return LinearSVC(random_state=0, tol=0.1, class_weight="balanced" if balanced else None).fit(features, labels)
+
+
+class TextFeatures:
+    def __init__(self, trained: Sequence[str], asked: Sequence[str]) -> None:
+        from sklearn.feature_extraction.text import TfidfVectorizer
+        from sklearn.pipeline import make_union
+        from sklearn.preprocessing import normalize
+
+        words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|[^\w\s]|^$")
+        characters = TfidfVectorizer(analyzer="char", ngram_range=(2, 5), sublinear_tf=True, max_features=200_000)
+        both = make_union(words, characters)
+        self.trained = normalize(both.fit_transform([f"{each[:LONGEST_TEXT]} ." for each in trained]))
+        self.asked = normalize(both.transform([f"{each[:LONGEST_TEXT]} ." for each in asked]))
+
+    def near_duplicates(self) -> list[bool]:
+        """Whether each asked text is nearly a trained one."""
+        parts = (self.asked[at : at + ROWS_AT_ONCE] for at in range(0, self.asked.shape[0], ROWS_AT_ONCE))
+        nearest = (each for part in parts for each in (part @ self.trained.T).max(1).toarray()[:, 0])
+        return [bool(each >= NEARLY_THE_SAME) for each in nearest]
+
+    def _unseen_scores(self, codes: NDArray[np.intp]) -> NDArray[np.float64]:
+        """Each trained row's score for each label, from a classifier that has not seen it. NaN if that knew none."""
+        folds = np.random.default_rng(0).permutation(len(codes)) % FOLDS
+        scores = np.full((len(codes), codes.max() + 1), np.nan)
+        for fold in range(FOLDS):
+            unseen = folds == fold
+            if unseen.any() and len(set(codes[~unseen])) > 1:
+                classifier = fit_classifier(self.trained[~unseen], codes[~unseen])
+                found = classifier.decision_function(self.trained[unseen])
+                scores[np.ix_(unseen, classifier.classes_)] = np.stack([-found, found], 1) if found.ndim == 1 else found
+        return scores
+
+    def doubts(self, labels: Sequence[str]) -> list[Doubt]:
+        """The trained rows that look like typical rows of another label, the surest first."""
+        names, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+        scores = np.nan_to_num(self._unseen_scores(codes), nan=-np.inf)
+        own, guesses = scores[np.arange(len(codes)), codes], scores.argmax(1)
+        recall = np.bincount(codes, guesses == codes) / counts
+        typical = [np.quantile(own[codes == code], 0.25, method="lower") for code in range(len(names))]
+        found = []
+        for row in np.flatnonzero((guesses != codes) & np.isfinite(own)).tolist():
+            code, guess = codes[row], guesses[row]
+            # A classifier gives the common label to every row that it cannot place, which says nothing about the row.
+            is_a_fallback = counts[guess] >= MUCH_COMMONER * counts[code] and recall[code] < WELL_RECOGNISED
+            if not is_a_fallback and scores[row, guess] >= min(typical[guess], 0.0 if len(names) > 2 else 0.3):
+                found.append(Doubt(row, str(names[guess]), float(scores[row, guess] - own[row])))
+        return sorted(found, key=lambda each: -each.margin)

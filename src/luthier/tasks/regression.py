@@ -1,0 +1,157 @@
+"""Each row has a number on a scale, such as a rating or a price, and a near answer is better than a far one."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from luthier.tasks.labels import CLASS_WORDS, MOST_NUMBERS
+from luthier.tasks.scores import Metric, Question, Values
+from luthier.tasks.task import MOSTLY, Answers, EvalSet, Outputs, Reason, Task, TrainsLike
+
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+RESULT_WORDS = {"answer", "answers", "solution", "result"}
+"""Such a column holds the results of sums, which are right or wrong."""
+VAGUE_WORDS = {"output", "completion", "response", "reply", "target", "a"}
+
+
+def number_in(answer: str) -> float | None:
+    """The answer as a number, if it is nothing else. It may have a unit's sign, a decimal comma or thousands."""
+    text = answer.strip().strip("$€£% ").replace("\u2212", "-")
+    if THOUSANDS.fullmatch(text):
+        text = text.replace(",", "")
+    return float(text.replace(",", ".")) if len(text) < 40 and NUMBER.fullmatch(text) else None
+
+
+def _numbers(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[float, float] | None]:
+    """Each row's expected and given number. An answer that is no number counts as the median of those expected."""
+    expected = [number_in(each.expected) for each in questions]
+    middle = float(np.median([each for each in expected if each is not None] or [0]))
+    given = [middle if (number := number_in(answer)) is None else number for answer in answers]
+    return [None if due is None else (due, number) for due, number in zip(expected, given, strict=True)]
+
+
+def _spearman(rows: Values) -> float:
+    """0 if either side never varies."""
+    from scipy.stats import rankdata
+
+    return float(np.corrcoef(rankdata(rows, axis=0).T)[0, 1]) if len(rows) and np.ptp(rows, axis=0).all() else 0.0
+
+
+SPEARMAN = Metric(
+    "spearman",
+    "Spearman's correlation",
+    _numbers,
+    _spearman,
+    is_share=False,
+    needs=(lambda expected: number_in(expected) is not None, "is a number"),
+)
+
+
+def _mean_error(questions: Sequence[Question], answers: Sequence[str]) -> float:
+    return float(np.mean([abs(due - given) for due, given in SPEARMAN(questions, answers).values]))
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    lowest: float = 0.0
+    highest: float = 0.0
+
+    kind = "regression"
+    title = "regression"
+    rank = 40
+    metrics = (SPEARMAN,)
+    longest_answer = 24
+    has_short_answers = True
+    must_beat = "constant"
+    invalid_answers = "are no number"
+
+    @classmethod
+    def fits(cls, answers: Answers) -> bool:
+        words = set(answers.column_words)
+        if cls.objection(answers) or words & RESULT_WORDS or len(answers.counts) < 4:
+            return False
+        if answers.share(lambda each: (number_in(each) or 0) % 1) >= 1 / 3:
+            return True
+        return len(answers.counts) > MOST_NUMBERS and bool(words) and words.isdisjoint(CLASS_WORDS | VAGUE_WORDS)
+
+    @classmethod
+    def objection(cls, answers: Answers) -> str | None:
+        others = [each for each in answers.counts if number_in(each) is None]
+        is_numeric = answers.counts and answers.share(others.__contains__) <= 1 - MOSTLY
+        return None if is_numeric else f"the answers should be numbers, but one is {''.join(others[:1])!r:.60}."
+
+    @classmethod
+    def of(cls, answers: Answers) -> Self:
+        numbers = [number for each in answers.counts if (number := number_in(each)) is not None]
+        return cls(min(numbers), max(numbers))
+
+    def accepts(self, answers: Answers) -> bool:
+        return not self.objection(answers)
+
+    def inheriting(self, earlier: Self) -> Self:
+        return replace(self, lowest=min(self.lowest, earlier.lowest), highest=max(self.highest, earlier.highest))
+
+    @property
+    def description(self) -> str:
+        return f"regression, on numbers from {self.lowest:g} to {self.highest:g}"
+
+    def margin_of_error(self, rows: int) -> float:
+        return math.tanh(1.96 / math.sqrt(max(1, rows - 3)))
+
+    @property
+    def trains_like(self) -> TrainsLike:
+        return "json"
+
+    @property
+    def reward(self) -> str:
+        return "number"
+
+    @property
+    def constraint(self) -> str:
+        return r"[$€£]?-?[0-9]{1,15}([.,][0-9]{1,17}){0,3}([eE][-+]?[0-9]{1,2})?( ?[%$€£])?"
+
+    def is_valid(self, answer: str) -> bool:
+        return number_in(answer) is not None
+
+    def prediction(self, answer: str) -> float | None:
+        return number_in(answer)
+
+    def answer_limits(self, lengths: Sequence[int]) -> list[int]:
+        return [max(lengths) + 4] * len(lengths)
+
+    def _constant(self, eval_set: EvalSet) -> list[str]:
+        """The median, which is the constant with the least mean error."""
+        known = [number for each in eval_set.known_answers if (number := number_in(each)) is not None]
+        return [f"{np.median(known or [0]):f}"] * len(eval_set.questions)
+
+    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
+        from sklearn.linear_model import Ridge
+
+        answers = {"constant": self._constant(eval_set)}
+        numbers = np.array([number_in(each) for each in eval_set.known_answers], float)
+        if (features := eval_set.features) and (known := np.isfinite(numbers)).any():
+            model = Ridge().fit(features.trained[known], numbers[known])
+            answers["linear"] = [f"{number:f}" for number in model.predict(features.asked)]
+        return answers
+
+    def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
+        return {
+            "mean_error": _mean_error(eval_set.questions, after.answers),
+            "constant_mean_error": _mean_error(eval_set.questions, self._constant(eval_set)),
+            "parses": float(np.mean(list(map(self.is_valid, after.answers)))),
+        }
+
+    def findings(self, eval_set: EvalSet, details: dict[str, Any]) -> Iterator[Reason]:
+        error, constant = details["mean_error"], details["constant_mean_error"]
+        if error >= constant:
+            finding = f"Its mean error is {error:.3g}, and always answering the median would be off by {constant:.3g}"
+            advice = "Train for more --epochs or on more rows, or try a larger --model."
+            yield Reason("behind_constant", finding, advice, explains=True)
+
+
+TASK = Regression

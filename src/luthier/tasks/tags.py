@@ -1,0 +1,138 @@
+"""Each row has any number of tags. They are trained in alphabetical order, so that a set has one spelling."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from luthier.tasks.labels import MOST_LABELS, label_scores
+from luthier.tasks.linear import fit_classifier
+from luthier.tasks.scores import Metric, Question, Values
+from luthier.tasks.task import Answers, EvalSet, Outputs, Task, TrainsLike
+
+NO_TAGS = "(none)"
+MOST_IN_BASELINE = 100
+
+
+def tags_text(tags: Iterable[str]) -> str:
+    return ", ".join(sorted(set(tags), key=str.casefold)) or NO_TAGS
+
+
+def tags_in(answer: str) -> list[str]:
+    parts = dict.fromkeys(part.strip() for part in answer.split(","))
+    return [part for part in parts if part not in ("", NO_TAGS)]
+
+
+def _counts(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[int, int]]:
+    """For each row, twice the tags that are right, and the tags that are due and given."""
+    sets = (
+        (set(tags_in(q.expected.casefold())), set(tags_in(a.casefold())))
+        for q, a in zip(questions, answers, strict=True)
+    )
+    return [(2 * len(due & given), len(due) + len(given)) for due, given in sets]
+
+
+def _micro_f1(rows: Values) -> float:
+    right, mentioned = rows.sum(0)
+    return float(right / mentioned) if mentioned else 1.0
+
+
+MICRO_F1 = Metric("micro_f1", "Micro F1", _counts, _micro_f1, lambda rows: max(1, int((rows[:, 1] > 0).sum())))
+
+
+@dataclass(frozen=True)
+class Tags(Task):
+    tags: tuple[str, ...] = ()
+    is_closed: bool = False
+
+    kind = "tags"
+    title = "tags"
+    rank = 10
+    metrics = (MICRO_F1,)
+    longest_answer = 128
+    has_short_answers = True
+    invalid_answers = "have a tag that the data lacks"
+
+    @classmethod
+    def fits(cls, answers: Answers) -> bool:
+        return answers.are_tags
+
+    @classmethod
+    def objection(cls, answers: Answers) -> str | None:
+        return None if answers.are_tags else "tags need a column of their own, or one 0/1 column for each tag."
+
+    @classmethod
+    def of(cls, answers: Answers) -> Self:
+        tags = sorted({tag for answer in answers.counts for tag in tags_in(answer)}, key=str.casefold)
+        return cls(tuple(tags), answers.is_complete and 0 < len(tags) <= MOST_LABELS)
+
+    def inheriting(self, earlier: Self) -> Self:
+        return replace(self, tags=tuple(sorted({*self.tags, *earlier.tags}, key=str.casefold)))
+
+    @property
+    def description(self) -> str:
+        return f"any of {len(self.tags):,} tags"
+
+    @property
+    def trains_like(self) -> TrainsLike:
+        return "labels"
+
+    @property
+    def reward(self) -> str:
+        return "exact"
+
+    @property
+    def constraint(self) -> str | None:
+        if not self.is_closed:
+            return None
+        tag = "|".join(re.sub(r"[\\.+*?()|\[\]{}^$/]", r"\\\g<0>", each) for each in self.tags)
+        return rf"\(none\)|({tag})(, ({tag})){{0,{min(len(self.tags), 20) - 1}}}"
+
+    def labels_in(self, answer: str) -> Sequence[str]:
+        return tags_in(answer)
+
+    def is_valid(self, answer: str) -> bool:
+        return set(tags_in(answer)) <= set(self.tags)
+
+    def prediction(self, answer: str) -> list[str]:
+        return tags_in(answer)
+
+    def instruction(self) -> tuple[str, Sequence[str]]:
+        listed = ", ".join(self.tags[:MOST_LABELS])
+        return f"List the tags that fit the message, with commas between them, or {NO_TAGS}. Tags: {listed}", ()
+
+    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
+        known = list(map(tags_in, eval_set.known_answers))
+        commonest = [tag for tag, _ in Counter(tag for tags in known for tag in tags).most_common(MOST_IN_BASELINE)]
+        # "No tags" may be the commonest answer, and scores nothing.
+        answers = {"majority": [tags_text(commonest[:1])] * len(eval_set.questions)}
+        if features := eval_set.features:
+            found: list[list[str]] = [[] for _ in eval_set.questions]
+            for tag in commonest:
+                has_it = [tag in tags for tags in known]
+                chosen = np.ones(len(found), bool)
+                if not all(has_it):
+                    chosen = fit_classifier(features.trained, has_it, balanced=True).predict(features.asked)
+                for row in np.flatnonzero(chosen):
+                    found[row].append(tag)
+            answers["linear"] = list(map(tags_text, found))
+        return answers
+
+    def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
+        spellings = {tag.casefold(): tag for tag in self.tags}
+        expected, given = (
+            [{spellings.get(tag.casefold(), tag) for tag in tags_in(each)} for each in answers]
+            for answers in (eval_set.expected, after.answers)
+        )
+        per_label = label_scores(list(map(list, expected)), list(map(list, given)))
+        return {
+            "per_label": per_label,
+            "macro_f1": float(np.mean([each["f1"] for each in per_label] or [1.0])),
+            "same_tags": float(np.mean([due == found for due, found in zip(expected, given, strict=True)])),
+        }
+
+
+TASK = Tags

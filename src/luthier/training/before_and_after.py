@@ -1,0 +1,158 @@
+"""What the model is asked before and after training. The verdict is made from the answers that are kept here."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from luthier.data.corpus.split import Keys, keys_of
+from luthier.errors import InputError
+from luthier.evaluation import records
+from luthier.evaluation.answering import Answerer
+from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_answers, task_of, worst_examples
+from luthier.objectives.base.scoring import Scores
+from luthier.objectives.rewards.total import RewardFunction
+from luthier.recipe.schema import reaches_out
+from luthier.recipe.stages import split_stages
+from luthier.runs.results import StageOutcome
+from luthier.sequences.rows import Group
+from luthier.tasks.task import EvalSet
+from luthier.training.learner import Learner, Stage
+from luthier.training.loop import evaluate
+from luthier.training.plan import VERDICT_SHARE, Plan
+
+MOST_TRAINING_ROWS, MOST_SHORT_TRAINING_ROWS = 2000, 20_000
+MOST_QUESTIONS, MOST_PARENT_ROWS = 1000, 200
+TIMED_ROWS, FEWEST_ROWS_IN_TIME = 16, 20
+PASSES_PER_ROW = {"answers": 9, "plain text": 2, "feedback": 3, "prompts": 2}
+"""What the verdict takes for a row, as a multiple of scoring it once."""
+BASELINE_SECONDS, BASELINE_SECONDS_PER_ROW = 2.0, 0.001
+
+
+class Overhead(NamedTuple):
+    """In seconds, from how long the same work took before training."""
+
+    evaluation: float = 0.0
+    """One pass over the held-out rows."""
+    verdict: float = 0.0
+    """All else that follows the last step."""
+
+
+def _answerer(learner: Learner, plan: Plan) -> Answerer:
+    return Answerer(learner.model, plan.prompting, plan.objective.reward_function)
+
+
+def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
+    """How many rows the verdict has time for. If Luthier chose the held-out rows, the others are not scored."""
+    corpus, minutes = last.corpus, stage.plan.recipe.minutes
+    if not minutes or len(corpus.held_out) <= FEWEST_ROWS_IN_TIME:
+        return math.inf
+    began = time.perf_counter()
+    _answerer(learner, last).score(corpus.held_out[:TIMED_ROWS])
+    (seconds,) = stage.world.largest([(time.perf_counter() - began) / TIMED_ROWS])
+    rows = max(FEWEST_ROWS_IN_TIME, int(VERDICT_SHARE * 60 * minutes / (seconds * PASSES_PER_ROW[corpus.task.form])))
+    if last.chooses_scored_rows and rows < len(corpus.held_out):
+        corpus.held_out = corpus.scorable.first(rows)
+        if stage.world.leads:
+            records.keep_held_out(stage.run, corpus.held_out, last.model_spec.vocabulary)
+    return rows
+
+
+def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], Answerer]:
+    """The held-out rows of the run that this one started from, if they can be scored without running its code."""
+    groups: Sequence[Group] = ()
+    if plan.parent is None:
+        return groups, _answerer(learner, plan)
+    stage, reward = split_stages(plan.parent.run.recipe)[-1], None
+    if stage.rewards.use:
+        reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)
+    if not any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use):
+        with suppress(InputError):
+            groups = records.held_out_of(plan.parent.run, plan.model_spec, lambda _: None)
+    most = min(MOST_PARENT_ROWS, max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out)))
+    return groups[:most], Answerer(learner.model, plan.parent.decoder.prompting, reward)
+
+
+def _answer_parent_s_task(stage: Stage, learner: Learner, plans: Sequence[Plan], name: str) -> None:
+    last, (groups, answerer) = plans[-1], _parent_s_rows(learner, plans[-1])
+    if not (last.parent and groups):
+        return
+    task = last.parent.decoder.prompting.task or task_of(groups, last.parent.decoder)
+    budget = AnswerBudget(limit=answerer.reward.most_tokens if answerer.reward else None)
+    eval_set = records.kept_eval_set(stage.run, records.PARENT) if name == "end" else None
+    eval_set = eval_set or build_eval_set(task, groups, last.parent.decoder, _trained_keys(plans), budget)
+    if not eval_set.is_all_trained:
+        records.keep(stage.run, f"{records.PARENT}exam", eval_set)
+        records.keep(stage.run, records.PARENT + name, answerer.outputs(eval_set, answerer.score(groups)))
+
+
+def _trained_keys(plans: Sequence[Plan]) -> Keys:
+    return keys_of(*(plan.split.trained for plan in plans))
+
+
+def _eval_set(plans: Sequence[Plan], rows: float) -> EvalSet:
+    last, task, reward = plans[-1], plans[-1].corpus.task, plans[-1].objective.reward_function
+    budget = AnswerBudget(rows=min(rows, MOST_QUESTIONS), limit=reward.most_tokens if reward else None)
+    if last.chooses_scored_rows:
+        budget = budget._replace(tokens=math.inf)  # Their number has been fitted to the run already.
+    eval_set = build_eval_set(task, last.corpus.held_out, last.decoder, _trained_keys(plans), budget)
+    most = MOST_SHORT_TRAINING_ROWS if task.has_short_answers else MOST_TRAINING_ROWS
+    eval_set.training_rows = last.decoder.training_rows(last.corpus.training_groups(most))
+    return eval_set
+
+
+def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan], rows: float) -> Overhead:
+    """Record the run's "before": the first model on the last stage's held-out rows, so that "after" is comparable.
+
+    Feedback and rewards are judged against the model that their own stage began with, which they move away from.
+    """
+    last, run, scores = plans[-1], stage.run, None
+    if stage.number == 1 and last.corpus.held_out:
+        _answer_parent_s_task(stage, learner, plans, "start")
+    began = time.perf_counter()
+    if stage.plan.corpus.held_out:
+        run.begin_phase("Evaluating before training")
+        scores, _ = evaluate(stage, learner)
+    starting_stage = 1 if last.recipe.data.row_type == "demonstrations" else len(plans)
+    if stage.number != starting_stage:
+        return Overhead(stage.world.largest([time.perf_counter() - began])[0])
+    if not last.corpus.held_out:
+        run.update_record(before=None, answers_before=[])
+        return Overhead()
+    answerer = _answerer(learner, last)
+    if scores is None or last is not stage.plan:
+        began, scores = time.perf_counter(), answerer.score(last.corpus.held_out)
+    (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
+    run.begin_phase("Answering before training")
+    records.keep(run, "exam", eval_set := _eval_set(plans, rows))
+    began = time.perf_counter()
+    outputs = answerer.prompted(eval_set, answerer.outputs(eval_set, scores))
+    if last.parent is None:
+        outputs = answerer.with_general_answers(outputs)
+    elif original := records.kept_outputs(last.parent.run, "start"):
+        outputs.general = original.general  # Forgetting is measured from the model that the first run began with.
+    records.keep(run, "start", outputs)
+    samples = [each["answer"] for each in sample_answers(eval_set, outputs, last.recipe.eval.samples)]
+    run.update_record(before=scores.summary(), answers_before=samples, validation_rows=len(last.corpus.validation))
+    (answering_seconds,) = stage.world.largest([time.perf_counter() - began])
+    # The tuned model is not prompted again, and its right answers need not be written.
+    answering_seconds *= 0.5 if eval_set.task.has_long_rows else 0.25
+    fitted_rows = len(eval_set.training_rows) * eval_set.task.has_short_answers
+    return Overhead(evaluation_seconds, answering_seconds + BASELINE_SECONDS + BASELINE_SECONDS_PER_ROW * fitted_rows)
+
+
+def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Scores, outcome: StageOutcome) -> None:
+    plan, answers = stage.plan, dict[int, str]()
+    stage.world.wait()
+    if eval_set := records.kept_eval_set(stage.run):
+        stage.run.begin_phase("Answering after training")
+        answerer = _answerer(learner, plan)
+        records.keep(stage.run, "end", outputs := answerer.with_general_answers(answerer.outputs(eval_set, scores)))
+        _answer_parent_s_task(stage, learner, plans, "end")
+        outcome["samples"], answers = (
+            sample_answers(eval_set, outputs, plan.recipe.eval.samples),
+            eval_set.answers_by_example(outputs),
+        )
+    if plan.recipe.data.row_type == "demonstrations":
+        outcome["worst"] = worst_examples(plan.corpus.held_out, scores, plan.decoder, answers)
