@@ -35,7 +35,7 @@ def log_probs(model: str, data: str) -> Figures:
     from luthier.evaluation.evaluating import rows_for
     from luthier.generation.target import Target
     from luthier.model.packed_step import packer_for
-    from luthier.objectives.base.scoring import score_tokens
+    from luthier.model.scoring import score_tokens
     from luthier.recipe.schema import BaseModelSpec, Data
 
     target = Target(BaseModelSpec(name=model))

@@ -14,7 +14,7 @@ from luthier.model.building import build_model
 from luthier.model.packed_step import packer_for
 from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
-from luthier.objectives.base.scoring import score_tokens
+from luthier.model.scoring import score_tokens
 from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import resolve, resolve_data

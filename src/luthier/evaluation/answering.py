@@ -16,7 +16,7 @@ from luthier.generation.labels import InLabelTree, LabelTree
 from luthier.generation.prompting import Prompting
 from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
-from luthier.objectives.base.scoring import Scores, score_tokens
+from luthier.model.scoring import Scores, score_tokens
 from luthier.objectives.rewards.total import RewardFunction, RewardScores
 from luthier.sequences.rows import Group, prompts_in
 from luthier.tasks.scores import Question

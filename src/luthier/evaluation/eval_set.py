@@ -14,7 +14,7 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.split import Keys
 from luthier.data.samples import Turn
 from luthier.generation.prompting import Prompting, reply_text
-from luthier.objectives.base.scoring import Scores
+from luthier.model.scoring import Scores
 from luthier.runs.results import SampleAnswer, WorstExample
 from luthier.sequences.rows import Example, Group, Pair, Prompt, examples_of
 from luthier.storage import bytes_key, text_key

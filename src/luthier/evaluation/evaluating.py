@@ -28,8 +28,8 @@ from luthier.generation.prompting import Prompting
 from luthier.generation.target import Target
 from luthier.model.planning import with_lengths
 from luthier.model.root import Model
+from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import objective_of
-from luthier.objectives.base.scoring import Scores
 from luthier.objectives.rewards.total import RewardFunction, with_fitting_reward
 from luthier.recipe.resolved import RowType, resolve_data
 from luthier.recipe.schema import BaseModelSpec, Data, Recipe, Rewards, reaches_out

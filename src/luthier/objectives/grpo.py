@@ -24,8 +24,8 @@ from luthier.model.building import build_model, training_skeleton
 from luthier.model.memory import ExtraMemory, frozen_bytes
 from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.root import Model
+from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import Objective, PackLoss, StageContext, Step, without_noise
-from luthier.objectives.base.scoring import Scores
 from luthier.objectives.rewards.total import (
     RewardedAnswer,
     RewardFunction,

@@ -13,9 +13,9 @@ from luthier.data.corpus.preparing import Corpus
 from luthier.generation.rollouts import TrainerState
 from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
+from luthier.model.scoring import score_tokens
 from luthier.objectives.base.objective import Step
 from luthier.objectives.base.preference import AnswerScores, Preference, judged
-from luthier.objectives.base.scoring import score_tokens
 from luthier.recipe.resolved import ObjectiveSpec, ResolvedRecipe
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Example, Group, are_good, examples_of, singly

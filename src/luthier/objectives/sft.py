@@ -9,8 +9,8 @@ from luthier.kernels.batch import Batch
 from luthier.kernels.chunked_head import Scorer, cross_entropy
 from luthier.model.packed_step import PackedStep
 from luthier.model.root import Model
+from luthier.model.scoring import Scores, score_tokens
 from luthier.objectives.base.objective import Objective, PackLoss, Step
-from luthier.objectives.base.scoring import Scores, score_tokens
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Example, Group, examples_of
 

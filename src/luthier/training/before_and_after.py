@@ -11,7 +11,7 @@ from luthier.errors import InputError
 from luthier.evaluation import records
 from luthier.evaluation.answering import Answerer
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_answers, task_of, worst_examples
-from luthier.objectives.base.scoring import Scores
+from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.schema import reaches_out
 from luthier.recipe.stages import split_stages

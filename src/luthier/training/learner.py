@@ -22,9 +22,9 @@ from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.model.saving import save_model
+from luthier.model.scoring import Scores
 from luthier.model.sharding import laid_out_like, whole
 from luthier.objectives.base.objective import Objective, PackLoss, StageContext, Step
-from luthier.objectives.base.scoring import Scores
 from luthier.runs import checkpoints
 from luthier.runs.events import PlanEvent, Position, StepCounts, StepStats
 from luthier.runs.processes import Signals, Stopped

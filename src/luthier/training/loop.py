@@ -18,7 +18,7 @@ from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
 from luthier.evaluation.records import keep_split
 from luthier.hardware.memory import memory_in_use
 from luthier.model.packed_step import PackedStep
-from luthier.objectives.base.scoring import Scores
+from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFailed
 from luthier.runs import checkpoints
 from luthier.runs.processes import Stopped

@@ -17,7 +17,7 @@ from luthier.kernels.batch import Batch
 from luthier.model.memory import ExtraMemory
 from luthier.model.packed_step import PackedStep, lay_out, packer_for, run_filler_packs
 from luthier.model.root import Model
-from luthier.objectives.base.scoring import GROUPS_AT_ONCE, Scores, score_tokens
+from luthier.model.scoring import GROUPS_AT_ONCE, Scores, score_tokens
 from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.resolved import SUPERVISED, ObjectiveSpec, ResolvedRecipe, ResolvedRuntime
 from luthier.recipe.schema import Recipe

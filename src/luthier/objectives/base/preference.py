@@ -25,8 +25,8 @@ from luthier.model.building import build_model
 from luthier.model.packed_step import PackedStep, packer_for
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
+from luthier.model.scoring import Scores, score_tokens
 from luthier.objectives.base.objective import Objective, PackLoss, StageContext, without_noise
-from luthier.objectives.base.scoring import Scores, score_tokens
 from luthier.recipe.resolved import ResolvedLoss, ResolvedRecipe
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Example, Group, examples_of, singly

@@ -16,8 +16,8 @@ from luthier.model.memory import ExtraMemory
 from luthier.model.packed_step import packer_for
 from luthier.model.planning import useful_flops
 from luthier.model.root import Model
+from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import StageContext, Step
-from luthier.objectives.base.scoring import Scores
 from luthier.objectives.distillation import loss
 from luthier.objectives.distillation.alignment import AlignedLoss, Alignment
 from luthier.objectives.distillation.cache import TeacherCache

@@ -12,7 +12,7 @@ from luthier.generation.jobs import Sampling
 from luthier.generation.prompting import Prompting
 from luthier.generation.rollouts import Answer, TrainerState, draw
 from luthier.model.root import Model
-from luthier.objectives.base.scoring import Scores
+from luthier.model.scoring import Scores
 from luthier.objectives.rewards.built_in import Grader, check_named
 from luthier.objectives.rewards.functions import Function, FunctionFailed, RewardValues
 from luthier.recipe.schema import REWARD_NAMES, Rewards
