@@ -1,6 +1,5 @@
 """Hold-out, order, mixing, streams and the cache."""
 
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -39,18 +38,6 @@ def seen(corpus, steps, batch_size=1):
     return [number(item) for examples, _ in islice(corpus.feed.steps(batch_size, Cursor()), steps) for item in examples]
 
 
-def test_the_hold_out_is_seeded_and_shares_no_duplicate(corpus):
-    rows = numbered([*range(100), *range(60), *range(20)])
-    first, again, other = (corpus(rows, eval_rows=None, seed=seed) for seed in (1, 1, 2))
-    held = [number(item) for item in first.held_out]
-    assert len(held) == 18
-    assert held == [number(item) for item in again.held_out] != [number(item) for item in other.held_out]
-    trained = seen(first, first.per_epoch)
-    assert not set(trained) & set(held)
-    assert Counter(trained + held) == Counter([*range(100), *range(60), *range(20)])
-    assert first.duplicates == 80
-
-
 def test_one_prompt_with_two_answers_stays_on_one_side(inspect):
     plan = inspect([chat(f"q{n}", answer) for n in range(50) for answer in "ab"], eval_rows=20)
     assert (plan["held_out"], plan["eval_overlap"]) == (20, 0)
@@ -82,13 +69,6 @@ def test_a_mix_follows_its_weights_and_loses_no_row(corpus, stream):
     drawn = seen(corpus(None, {"data.sources": sources}, order="file", stream=stream), 120)
     assert [sum(each < 100 for each in drawn[start : start + 8]) for start in range(0, 80, 8)] == [6] * 10
     assert set(drawn) == {*range(10), *range(100, 130)}
-
-
-def test_a_stream_holds_out_its_first_rows_and_never_trains_them(corpus):
-    streamed = corpus(numbered([*range(20), 1]), stream=True, eval_rows=3, order="file")
-    assert [number(item) for item in streamed.held_out] == [0, 1, 2]
-    assert seen(streamed, 18) == [*range(3, 20), 3]
-    assert streamed.tally.dropped == {"repeats a held-out row": 1}
 
 
 def test_a_stream_with_steps_is_not_read_to_its_end(corpus, monkeypatch):

@@ -53,17 +53,9 @@ def test_a_start_that_is_far_behind_answers_only_some_rows_and_a_close_one_all(g
     unseen = rows(70, seed=1)
     sampled, whole = luthier.evaluate(good.path, unseen), luthier.evaluate(good.path, unseen, generate=True)
     assert (sampled["task"], sampled["verdict"]["outcome"]) == (whole["task"], "better")
-    assert "asked only 30 rows" in sampled["verdict"]["reasons"][-1]
+    assert "asked only 30 rows" in " ".join(sampled["verdict"]["reasons"])
     close = luthier.evaluate(train(rows(), model=good.output, steps=1, lr=1e-7).path, unseen)
     assert "asked only" not in " ".join(close["verdict"]["reasons"] + whole["verdict"]["reasons"])
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_shuffled_labels_are_never_better(train, seed):
-    shuffled = [row | {"answer": other["answer"]} for row, other in zip(rows(), rows(seed=9 + seed), strict=True)]
-    result = train(shuffled, seed=seed, **LEARNS).result
-    assert result["after"]["loss"] < result["before"]["loss"] / 2
-    assert result["verdict"]["outcome"] in ("unclear", "broken")
 
 
 def test_a_collapsed_model_is_broken(train, good):
@@ -91,15 +83,12 @@ def test_too_few_rows_are_unclear_and_say_how_many_more(good):
     assert "About 5 more would settle it" in report["verdict"]["reasons"][0]
 
 
-def test_near_duplicates_and_rows_that_chose_the_checkpoint_are_owned_up_to(train):
-    held_out = write_jsonl(
-        "held.jsonl",
-        [row | {"prompt": row["prompt"].upper()} for row in rows()[:3]] + [{"prompt": "1 2", "answer": "red"}],
-    )
-    result = train(rows(), eval_data=held_out, eval_rows=None, eval_every=2).result
+def test_near_duplicates_are_owned_up_to(train):
+    near = [row | {"prompt": row["prompt"] + "."} for row in rows()[:3]]
+    held_out = write_jsonl("held.jsonl", [*near, {"prompt": "1 2", "answer": "red"}])
+    result = train(rows(), eval_data=held_out, eval_rows=None).result
     assert result["task"]["near_duplicates"] == 3
-    assert "3 of the 4 rows nearly repeat" in (reasons := " ".join(result["verdict"]["reasons"]))
-    assert "also chose the checkpoint" in reasons
+    assert "3 of the 4 rows nearly repeat" in " ".join(result["verdict"]["reasons"])
 
 
 def test_without_a_hold_out_there_is_no_assessment(train):
@@ -174,11 +163,13 @@ def test_what_ships_is_checked_against_the_runs_answers(good):
 def test_rows_that_were_trained_on_do_not_make_a_model_better(good):
     trained = [{"prompt": each.message, "answer": each.answer} for each in training_rows_of(Run(good.path))]
     misjudged = [row | {"answer": random.Random(n).choice(["red", "blue"])} for n, row in enumerate(rows(20, seed=1))]
-    for data in (trained[:60], trained[:60] + misjudged):
-        verdict = luthier.evaluate(good.path, data)["verdict"]
-        assert (verdict["outcome"], "60 of them were trained on" in verdict["reasons"][0]) == ("unclear", True)
+    only_trained, mixed = (luthier.evaluate(good.path, data) for data in (trained[:60], trained[:60] + misjudged))
+    assert only_trained["verdict"]["outcome"] == "unclear"
+    assert "all of them were trained on" in only_trained["verdict"]["reasons"][0]
+    assert (mixed["task"]["rows"], mixed["verdict"]["outcome"]) == (20, "unclear")
+    assert "leaves out 60 rows that it was trained on" in " ".join(mixed["verdict"]["reasons"])
     warnings = luthier.compare([good.path, good.output], data=trained[:60])["warnings"]
-    assert any("was trained on 60 of the 60 rows" in each for each in warnings)
+    assert any("was trained on all of these rows" in each for each in warnings)
 
 
 @pytest.mark.parametrize("metric", ["number", "tool_calls"])

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import httpx
 import openai
 import pytest
+from generation.test_forms import tokenized  # noqa: F401 (a fixture)
 from helpers import INPUTS, wait_for
-from prediction.test_forms import tokenized  # noqa: F401 (a fixture)
 from server.test_server import SKY, ask, client  # noqa: F401 (a fixture)
 
 REQUESTS = [

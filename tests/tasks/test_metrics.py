@@ -3,11 +3,13 @@
 import json
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import INPUTS
 from scipy import stats
 from sklearn.metrics import f1_score
 
@@ -176,3 +178,31 @@ def test_a_dressed_number_is_still_one(form):
 
 def test_an_interval_between_shares_stays_within_what_is_possible():
     assert (paired([1] * 40, [0] * 40).high, paired([0] * 40, [1] * 40).low) == (1, -1)
+
+
+@pytest.mark.parametrize("case", map(json.loads, (INPUTS / "scored-answers.jsonl").read_text().splitlines()), ids=str)
+def test_position_counts_and_results_are_read_as_people_write_them(case):
+    (score,) = scores(case["metric"], (case["said"], case["expected"]))
+    assert score < 1 if case["right_score"] == "below 1" else score == case["right_score"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "same", "other"),
+    [
+        (r"So it is $\boxed{\sqrt{18}}$.", r"3\sqrt{2}", "18"),
+        (r"\boxed{\dfrac34}", "0.75", "4"),
+        (r"The answer is $2^{10}$.", "1,024", "10"),
+        (r"\boxed{90^\circ}", "90", "9"),
+        (r"\boxed{(1, 2)}", r"\left( 1,2 \right)", r"\boxed{(2, 1)}"),
+        (r"\boxed{5\text{ cm}}", "5", "6"),
+    ],
+)
+def test_formulas_are_compared_by_their_value_in_any_thread(answer, same, other):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(scores, "number", (answer, same), (answer, other)).result() == [1, 0]
+        assert pool.submit(scores, "number", (r"\boxed{9^{9^{9^9}}}", same)).result(20) == [0]
+
+
+def test_the_interval_of_macro_f1_stays_within_its_range():
+    low, high = by_row("macro_f1", *[("a", "a")] * 30, ("b", "b"), ("b", "b"), ("a", "b")).interval()
+    assert 0 < low < high <= 1

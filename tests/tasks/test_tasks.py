@@ -1,0 +1,215 @@
+"""Tags, regression, rare labels and tool calls, from the file to the prediction."""
+
+import csv
+import json
+import random
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+from helpers import END, INPUTS, write_jsonl
+from scipy import stats
+from sklearn.metrics import f1_score
+from sklearn.preprocessing import MultiLabelBinarizer
+
+import luthier
+from luthier import InputError, tasks
+from luthier.evaluation.records import kept_eval_set
+from luthier.evaluation.verdict import BeforeAndAfter, assess
+from luthier.tasks import choose_task
+from luthier.tasks.linear import TextFeatures
+from luthier.tasks.scores import Question
+from luthier.tasks.task import Answers, EvalSet, Item, Outputs
+
+FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "question")
+LEARNS = {"method": "full", "steps": 200, "batch_size": 8, "lr": 5e-3, "eval_rows": 40}
+
+
+def assessed(expected, answers, before=None, **about):
+    """The assessment of made-up answers."""
+    task = choose_task(Answers(Counter(expected), **about))
+    questions = [Question(n, [], str(n), each, 8, True, n) for n, each in enumerate(expected)]
+    eval_set = EvalSet(task, [Item(n, n, n, 1) for n in range(len(expected))], questions)
+    start, tuned = (Outputs(x, [True] * len(x), [1.0] * len(x)) for x in (before or ["Hello"] * len(expected), answers))
+    return assess(BeforeAndAfter(eval_set, start, tuned))
+
+
+SETS = [["delivery", "billing"], [], ["damage"], ["billing", "delivery"], ["Billing"], ["billing", "damage"]] * 3
+WRITTEN = ["billing, delivery", "(none)", "damage", "billing, delivery", "billing", "billing, damage"] * 3
+
+
+@pytest.mark.parametrize("write", [list, ", ".join, ";".join, " | ".join, json.dumps, repr])
+@pytest.mark.parametrize("column", ["tags", "Labels", "what went wrong"])
+def test_every_spelling_of_a_set_of_tags_is_trained_alike(trained, column, write):
+    rows = [{"text": f"order {n}", column: write(tags)} for n, tags in enumerate(SETS)]
+    named = {"answer": column} if " " in column else {}
+    if not named or write not in (list, json.dumps, repr):  # Under another name, a list in varying order is JSON.
+        assert trained(rows, **named) == [each + END for each in WRITTEN]
+    assert trained(rows, **named, task="tags") == [each + END for each in WRITTEN]
+
+
+@pytest.mark.parametrize(("on", "off"), [(1, 0), ("TRUE", "FALSE"), ("x", ""), (1.0, None)])
+def test_a_column_for_each_tag(inspect, trained, on, off):
+    names = "billing", "damage", "delivery"
+    rows = [{"text": f"order {n}"} | {x: on if x in tags else off for x in names} for n, tags in enumerate(WRITTEN)]
+    assert trained(rows, answer="delivery, billing,damage") == trained(rows, task="tags") == [x + END for x in WRITTEN]
+    with pytest.raises(InputError, match="--answer billing,damage,delivery"):
+        inspect(rows)
+    with pytest.raises(InputError, match="damage should be 0 or 1"):
+        inspect([*rows, rows[0] | {"damage": "perhaps"}], answer="billing,damage")
+
+
+def test_an_empty_cell_is_no_tags(inspect):
+    plan = inspect(INPUTS / "tags-in-a-cell.csv")
+    assert (plan["task"]["description"], plan["examples"], plan["dropped"]) == ("any of 3 tags", 60, {})
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "kind"),
+    [
+        ("category", ["Food, drink", "Travel", "Home, garden"], "labels"),
+        ("label", ["Paris, France", "Lyon, France", "Rome, Italy"], "labels"),
+        ("labels", [[0, 1, 0], [1, 0, 0]], "json"),
+        ("answer", [["Cork", "Sligo"], ["Sligo", "Cork"], ["Cork"]], "json"),
+        ("labels", [["O", "O", "B-PER"], ["B-LOC", "O", "O"]], "json"),
+        ("label", ["1,5", "2,25", "3", "4,5", "2,5"], "regression"),
+        ("price", [str(100 + 7 * n) for n in range(30)], "regression"),
+        ("answer", [f"{n}.5" for n in range(30)], "number"),
+        ("label", [str(n) for n in range(15)], "labels"),
+        ("stars", ["1", "2", "3", "4", "5"], "labels"),
+    ],
+)
+def test_the_task_follows_the_answers_and_their_column(inspect, column, cells, kind):
+    rows = [{"text": f"row {n}", column: cells[n % len(cells)]} for n in range(30)]
+    assert inspect(rows, answer=column)["task"]["kind"] == kind
+
+
+def test_a_named_task_replaces_the_detected_one_or_is_refused(inspect):
+    stars = [{"text": f"row {n}", "label": n % 5} for n in range(30)]
+    assert inspect(stars, task="Regression")["task"]["metric"] == "spearman"
+    with pytest.raises(InputError, match="should be numbers, but one is 'damage'"):
+        inspect([{"text": "a", "label": "damage"}], task="regression")
+    with pytest.raises(InputError, match="Use one of: tags"):
+        inspect(stars, task="sorting")
+
+
+def test_micro_f1_is_scikit_learns():
+    choose = random.Random(0)
+    expected, given = ([choose.sample("abcd", choose.randint(0, 3)) for _ in range(100)] for _ in range(2))
+    task = assessed(*([", ".join(x) or "(none)" for x in side] for side in (expected, given)), are_tags=True)["task"]
+    table = MultiLabelBinarizer(classes=list("abcd")).fit_transform
+    assert task["after"] == pytest.approx(f1_score(table(expected), table(given), average="micro"))
+    assert task["macro_f1"] == pytest.approx(f1_score(table(expected), table(given), average="macro"))
+
+
+def test_a_regression_is_scored_by_spearman_beside_the_constant():
+    generator = np.random.default_rng(0)
+    truth = generator.uniform(0, 5, 60).round(2)
+    near, far = (truth + generator.normal(0, 0.7, 60)).round(1), generator.choice([-3, 8], 60)
+    good, bad = (assessed(list(map(str, truth)), list(map(str, each))) for each in (near, far))
+    assert good["task"]["after"] == pytest.approx(stats.spearmanr(truth, near).statistic)
+    assert good["task"]["mean_error"] == pytest.approx(abs(truth - near).mean())
+    assert good["task"]["constant_mean_error"] == pytest.approx(abs(truth - np.median(truth)).mean())
+    assert (good["verdict"]["outcome"], bad["verdict"]["outcome"]) == ("better", "unclear")
+    said = " ".join(bad["verdict"]["reasons"])
+    assert ("always answering the median would be off" in said, "--eval-rows" in said) == (True, False)
+
+
+def test_a_rare_label_counts_and_is_named_as_the_cause():
+    expected = ["yes" if n % 33 == 0 else "no" for n in range(300)]
+    result = assessed(expected, ["no"] * 300)
+    assert (result["task"]["metric"], round(result["task"]["after"], 2)) == ("macro_f1", 0.49)
+    said = " ".join(result["verdict"]["reasons"])
+    assert (result["verdict"]["outcome"], "rare label" in said, "--lr" in said) == ("broken", True, False)
+    low, high = assessed(expected, expected)["task"]["interval"]
+    assert (low < 0.95, high) == (True, 1)  # Ten positive rows cannot make a perfect score certain.
+
+
+@pytest.mark.parametrize("evident", [0.0, 0.5, 0.8])
+def test_correct_rows_of_a_rare_label_are_not_doubted(evident):
+    choose = random.Random(0)
+    labels = ["yes" if n % 33 == 0 else "no" for n in range(1500)]
+    signs = [["urgent"] if label == "yes" and choose.random() < evident else [] for label in labels]
+    texts = [" ".join(choose.choices(FILLERS, k=8) + sign) for sign in signs]
+    assert len(TextFeatures(texts, [""]).doubts(labels)) <= 2
+
+
+def test_calling_too_eagerly_makes_a_conversation_wrong(train):
+    run = train(INPUTS / "ask-then-call.jsonl", eval_rows=5, steps=1, replay=0)
+    eval_set = kept_eval_set(run)
+    call = next(each for each in eval_set.expected if "get_order" in each)
+    eager = [call if each.expected == "What is the order number?" else each.expected for each in eval_set.questions]
+    assert run.result["task"]["rows"] == 5
+    assert [eval_set.task.metric(eval_set.questions, each).score for each in (eval_set.expected, eager)] == [1, 0]
+
+
+def topics(count, seed=0):
+    choose = random.Random(seed)
+    for _ in range(count):
+        found = [topic for topic in ("sky", "sea") if choose.random() < 0.5]
+        yield " ".join([*choose.choices(FILLERS, k=5), *found]), found
+
+
+def test_tags_are_learnt_and_predicted_as_lists(train):
+    colours = {"sky": "blue", "sea": "green"}
+    run = train([{"text": text, "tags": [colours[x] for x in found]} for text, found in topics(300)], **LEARNS)
+    assert (run.result["task"]["metric"], run.result["verdict"]["outcome"]) == ("micro_f1", "better")
+    new = write_jsonl("new.jsonl", [{"text": "the of is no and sky sea"}, {"text": "the of is no and"}])
+    for out in ("out.jsonl", "out.csv", "out.parquet"):
+        luthier.predict(run, new, out)
+    assert [json.loads(x)["prediction"] for x in Path("out.jsonl").read_text().splitlines()] == [["blue", "green"], []]
+    assert pyarrow.parquet.read_table("out.parquet")["prediction"].to_pylist() == [["blue", "green"], []]
+    assert [row["prediction"] for row in csv.DictReader(Path("out.csv").read_text().splitlines())] == [
+        "blue, green",
+        "",
+    ]
+    # One tag a row does not look like tags, but the model knows them.
+    few = [{"text": "the of no is and sky", "answer": "Blue"}, {"text": "no of is no and", "answer": ""}]
+    assert {key: luthier.evaluate(run, few)["task"][key] for key in ("kind", "rows")} == {"kind": "tags", "rows": 2}
+
+
+def test_an_untrained_model_is_held_to_its_tags_and_to_numbers(train):
+    tagged = train([{"text": text, "tags": ["a+b", "c/d (e)"][: len(found)]} for text, found in topics(30)], steps=1)
+    assert {tag for row in luthier.load(tagged).predict(FILLERS) for tag in row["prediction"]} <= {"a+b", "c/d (e)"}
+    scored = train(INPUTS / "scored-pairs.csv", prompt="sentence1,sentence2", answer="score", steps=1)
+    (row,) = luthier.load(scored).predict([{"sentence1": "the sky", "sentence2": "the sea"}])
+    assert (type(row["prediction"]), row["problem"]) == (float, "")
+
+
+def test_a_regression_is_learnt(train):
+    rows = [{"text": text, "score": 0.5 + sum(map({"sky": 1, "sea": 2}.get, found))} for text, found in topics(300)]
+    result = train(rows, answer="score", **LEARNS).result
+    assert (result["task"]["metric"], result["verdict"]["outcome"]) == ("spearman", "better")
+    assert [each["name"] for each in result["baselines"]] == ["constant", "linear", "prompted"]
+
+
+NEW_TASK = """
+from dataclasses import dataclass
+from luthier.tasks.scores import Metric, row_by_row
+from luthier.tasks.task import Task
+
+@dataclass(frozen=True)
+class Dates(Task):
+    kind, title, rank = "dates", "dates", 0
+    metrics = (Metric("same_year", "The share of right years", row_by_row(lambda a, b: a[:4] == b[:4])),)
+
+    @classmethod
+    def fits(cls, answers):
+        return answers.share(lambda each: each.count("-") == 2) == 1
+
+TASK = Dates
+"""
+
+
+def test_a_new_task_is_one_file(train, cli, monkeypatch, tmp_path, request):
+    Path("dates.py").write_text(NEW_TASK)
+    monkeypatch.setattr(tasks, "__path__", [*tasks.__path__, str(tmp_path)])
+    request.addfinalizer(tasks.task_types.cache_clear)
+    request.addfinalizer(lambda: sys.modules.pop("luthier.tasks.dates"))
+    tasks.task_types.cache_clear()
+    run = train([{"prompt": f"what is {n}", "answer": f"19{n}-01-02"} for n in range(10, 50)], eval_rows=10)
+    assert "The share of right years went" in run.result["verdict"]["reasons"][0]
+    assert "Task: dates" in cli("eval", run.path)[1]
