@@ -13,9 +13,9 @@ from luthier.data.samples import Conversation
 from luthier.data.shapes.advice import flags
 from luthier.data.shapes.names import SYSTEMS, TOOLS, describes_the_row, is_known_name, plain_name
 from luthier.data.shapes.nested import opened_along
+from luthier.data.shapes.plain_text import filled_prompt, variable_columns
 from luthier.data.shapes.prompts import prompt_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
-from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.errors import InputError
 from luthier.generation.target import Target
 from luthier.recipe.schema import Data

@@ -3,25 +3,15 @@
 import re
 import shlex
 from dataclasses import replace
-from typing import Any
 
 from luthier.data.shapes import names
 from luthier.data.shapes.nested import with_objects_opened
 from luthier.data.shapes.shape import Evidence, UnknownColumns
-from luthier.data.shapes.turns import holds_turns, is_speaker
-from luthier.data.shapes.values import (
-    PHRASE_WORDS,
-    SENTENCE_WORDS,
-    is_constant,
-    is_number,
-    is_prose,
-    text_in,
-    typical_words,
-    word_count,
-)
-from luthier.data.shapes.weights import is_yes_or_no
+from luthier.data.shapes.turns import holds_turns, role_of
+from luthier.data.shapes.values import PHRASE_WORDS, SENTENCE_WORDS, are_categories, is_constant, text_in, word_count
 
 TEXT_PAIRS = (("premise", "hypothesis"), ("claim", "evidence"), ("text", "textpair"))
+NEXT_SUFFIX = {"1": "2", "a": "b", "0": "1"}
 
 
 def flags(prompts: list[str], answer: str | None) -> str:
@@ -30,13 +20,9 @@ def flags(prompts: list[str], answer: str | None) -> str:
 
 def _could_be_trained(evidence: Evidence, column: str) -> bool:
     values = evidence.values(column)
-    is_a_source_text = names.plain_name(column) == "source" and is_prose(values)
-    if (
-        not values
-        or (evidence.is_bookkeeping(column) and not is_a_source_text)
-        or is_constant(values)
-        or all(map(is_speaker, values))
-    ):
+    is_a_source_text = names.plain_name(column) == "source" and evidence.holds_prose(column)
+    is_about_the_row = evidence.is_bookkeeping(column) and not is_a_source_text
+    if not values or is_about_the_row or is_constant(values) or all(map(role_of, values)):
         return False
     is_address = all(text_in(value).startswith(("http://", "https://")) for value in values)
     return not (is_address or isinstance(values[0], bytes) or holds_turns(values[0]))
@@ -46,35 +32,23 @@ def _by_last_name(columns: list[str], known: tuple[str, ...]) -> list[str]:
     return [each for name in known for each in columns if names.plain_name(each.rpartition(".")[2]) == name]
 
 
-def are_categories(values: list[Any]) -> bool:
-    return not is_prose(values) and len(set(map(str, values))) <= max(3, len(values) / 2)
-
-
-def holds_marks(evidence: Evidence, column: str) -> bool:
-    """Whether a column holds only numbers, or only yes and no."""
-    values = evidence.values(column)
-    return bool(values) and all(is_number(str(each).replace(",", ".")) or is_yes_or_no(each) for each in values)
-
-
 def _are_many_marks(evidence: Evidence, columns: list[str]) -> bool:
     """Such columns are one answer together, as tags are, and any one of them is another task."""
-    return sum(holds_marks(evidence, column) for column in columns) > 1
+    return sum(evidence.holds_marks(column) for column in columns) > 1
 
 
 def _scores(evidence: Evidence) -> list[str]:
     """A column called score is mostly about its row, but beside two texts it may be what to predict."""
     named = evidence.named(("score",))
-    return [each for each in named if holds_marks(evidence, each) and not is_constant(evidence.values(each))]
+    return [each for each in named if evidence.holds_marks(each) and not is_constant(evidence.values(each))]
 
 
 def _two_texts(evidence: Evidence) -> list[str]:
     """Two columns whose names make them a pair to be judged together, as sentence1 and sentence2."""
-    texts = [each for each in evidence.columns if typical_words(evidence.values(each)) >= 1]
+    texts = [each for each in evidence.columns if evidence.word_count(each) >= 1]
     by_name = {names.plain_name(each): each for each in texts if not evidence.is_bookkeeping(each)}
-    numbered = [
-        (name, name[:-1] + second) for name in by_name for first, second in ("12", "ab", "01") if name[-1:] == first
-    ]
-    prose = {name for name, column in by_name.items() if is_prose(evidence.values(column))}
+    numbered = [(name, name[:-1] + NEXT_SUFFIX[name[-1]]) for name in by_name if name[-1:] in NEXT_SUFFIX]
+    prose = {name for name, column in by_name.items() if evidence.holds_prose(column)}
     numbered = [pair for pair in numbered if pair[0] in prose or not prose]  # Not two lines of an address.
     for first, second in (*TEXT_PAIRS, *numbered):
         if first in by_name and second in by_name and len(first) > 2:
@@ -86,17 +60,12 @@ def _two_texts(evidence: Evidence) -> list[str]:
 
 def _judged_pair(evidence: Evidence, texts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
     others = [each for each in evidence.columns if each not in texts and _could_be_trained(evidence, each)]
-    candidates = [x for x in others if holds_marks(evidence, x) or typical_words(evidence.values(x)) < PHRASE_WORDS]
+    candidates = [x for x in others if evidence.holds_marks(x) or evidence.word_count(x) < PHRASE_WORDS]
     labels = [each for each in candidates if names.has_word(each, ("label", "duplicate", "similar"))]
     found = answers or labels or _scores(evidence) or candidates
     if len(found) != 1 or found[0] in texts:
         return None
     return _with_all_texts(evidence, _with_passages(evidence, texts, found[0]), found[0]), found[0]
-
-
-def is_a_judgement(evidence: Evidence, column: str) -> bool:
-    """Whether a column holds labels or scores, as opposed to something to write."""
-    return holds_marks(evidence, column) or are_categories(evidence.values(column))
 
 
 def _is_an_end_of(evidence: Evidence, column: str, other: str) -> bool:
@@ -106,22 +75,23 @@ def _is_an_end_of(evidence: Evidence, column: str, other: str) -> bool:
 
 def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
     """The prompt's columns, with the other texts that a label or a score may be about."""
-    if not is_a_judgement(evidence, answer) or not set(evidence.columns) >= {*prompts, answer}:
+    if not evidence.is_a_judgement(answer) or not set(evidence.columns) >= {*prompts, answer}:
         return prompts
     place = evidence.columns.index
     # What follows the answer, where that follows the question, tends to explain it.
     end = place(answer) if place(prompts[0]) < place(answer) else len(evidence.columns)
 
     def is_judged(column: str) -> bool:
-        values = evidence.values(column)
         if column.partition(".")[0] in (*prompts, answer) or not _could_be_trained(evidence, column):
             return False
         if names.has_word(column, (*names.REMARK_WORDS, *names.WORKING_WORDS, "parse", "system")):
             return False
         if names.has_word(column, names.ANSWER_WORDS):  # An answer that is graded, and not the label in words.
-            return is_prose(values) and holds_marks(evidence, answer) and names.plain_name(answer) not in names.ANSWERS
+            is_a_grade = evidence.holds_marks(answer) and names.plain_name(answer) not in names.ANSWERS
+            return is_a_grade and evidence.holds_prose(column)
         is_quoted = all(str(row.get(column)) in text_in(row.get(prompts[0])) for row in evidence.rows)
-        return typical_words(values) >= 3 or (len(prompts) == 2 and is_quoted)  # As a word whose sense is compared.
+        is_compared = len(prompts) == 2 and is_quoted  # As a word whose sense is compared.
+        return is_compared or evidence.word_count(column) >= 3
 
     added = list(filter(is_judged, evidence.columns[:end]))
     texts = sorted([*prompts, *added], key=place) if added else prompts
@@ -131,20 +101,19 @@ def _with_all_texts(evidence: Evidence, prompts: list[str], answer: str) -> list
 def _likeliest_answer(evidence: Evidence, candidates: list[str]) -> str | None:
     """The column to offer as the answer. `None` among equals: a wrong guess would be copied, and trained."""
     worded = [column for column in candidates if names.has_word(column, ("answer", "correct", "reply", "response"))]
-    named = (
-        _by_last_name(candidates, (*names.ANSWERS, *names.KEYS)) or worded or _by_last_name(candidates, names.LABELS)
-    )
+    answers = _by_last_name(candidates, (*names.ANSWERS, *names.KEYS))
+    named = answers or worded or _by_last_name(candidates, names.LABELS)
     if named or len(candidates) == 1:
         return (named or candidates)[0]
     if _are_many_marks(evidence, candidates) or sum(names.has_word(x, ("label", "tag")) for x in candidates) > 1:
         return None
     texts = [column for column in candidates if text_in(evidence.values(column))]
     categories = [column for column in texts if not column.isdecimal() and are_categories(evidence.values(column))]
-    categories.sort(key=lambda column: typical_words(evidence.values(column)) >= 3)  # A sentence may recur too.
+    categories.sort(key=lambda column: evidence.word_count(column) >= 3)  # A sentence may recur too.
+    if named := _by_last_name(texts, names.TEXTS):
+        return named[0]
     # Where all are categories, predicting any of them is a sensible task.
-    return next(
-        iter(_by_last_name(texts, names.TEXTS) or (categories if len(categories) == len(candidates) else ())), None
-    )
+    return categories[0] if categories and len(categories) == len(candidates) else None
 
 
 def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[str]:
@@ -158,7 +127,7 @@ def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[
         and not names.has_word(column, (*names.ANSWER_WORDS, *names.REMARK_WORDS))
         and names.plain_name(column) not in (*names.SYSTEMS, *names.PROMPTS, "text")
         and _could_be_trained(evidence, column)
-        and is_prose(evidence.values(column))
+        and evidence.holds_prose(column)
     ]
     return [*passages, *prompts]
 
@@ -168,23 +137,20 @@ def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -
         return _judged_pair(evidence, pair, answers)
     usable = [column for column in evidence.columns if _could_be_trained(evidence, column)]
     usable = [column for column in usable if names.plain_name(column) not in names.SYSTEMS]
-    answers = answers or _by_last_name(
-        [each for each in usable if each not in prompts], (*names.ANSWERS, *names.LABELS)
-    )
+    free = [column for column in usable if column not in prompts]
+    answers = answers or _by_last_name(free, (*names.ANSWERS, *names.LABELS))
     texts = [column for column in usable if column not in answers and text_in(evidence.values(column)[0])]
-    prose = [column for column in texts if is_prose(evidence.values(column))]
+    prose = [column for column in texts if evidence.holds_prose(column)]
     if answers and not prompts:
         prompts = [column for column in prose if not names.has_word(column, names.ANSWER_WORDS)]
     prompts = prompts or (_by_last_name(texts, (*names.PROMPTS, *names.INPUTS)) or prose or texts)[:1]
     if not prompts:
         return None
     others = answers or [column for column in usable if column not in prompts]
-    options = [
-        column for column in others if len(others) > 1 and names.plain_name(column.partition(".")[0]) in names.CHOICES
-    ]
+    options = [each for each in others if len(others) > 1 and names.plain_name(each.partition(".")[0]) in names.CHOICES]
     answer = _likeliest_answer(evidence, [column for column in others if column not in options])
     is_guessed = answer and not answers and not names.has_word(answer, names.ANSWER_WORDS)
-    if answer is None or (is_guessed and _scores(evidence) and is_prose(evidence.values(answer))):
+    if answer is None or (is_guessed and _scores(evidence) and evidence.holds_prose(answer)):
         return None  # Beside a score, the second text may be the answer or be judged with the first.
     return _with_all_texts(evidence, [*_with_passages(evidence, prompts, answer), *options], answer), answer
 
@@ -215,11 +181,10 @@ def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause:
         lines.append(
             "No two of them look like a prompt and its answer. If two are, name them with --prompt and --answer."
         )
-    prose = [column for column in evidence.columns if is_prose(evidence.values(column))]
+    prose = [column for column in evidence.columns if evidence.holds_prose(column)]
     texts = evidence.named(names.TEXTS) or (evidence.columns if len(evidence.columns) == 1 else [] if pair else prose)
     labels = [column for column in evidence.columns if column not in texts and _could_be_trained(evidence, column)]
     is_labelled = _two_texts(evidence) or _are_many_marks(evidence, labels) or (len(prose) > 1 and _scores(evidence))
     if texts and not is_labelled and isinstance(evidence.values(texts[0])[:1] and evidence.values(texts[0])[0], str):
         lines.append(f"{'Or' if pair else 'To'} train on plain text: --format text --answer {shlex.quote(texts[0])}")
-    cause = f"cannot tell which columns to train on{cause}. Found: {', '.join(evidence.columns[:30])}."
-    return UnknownColumns(evidence.file, cause, "".join(f"\n{line}" for line in lines))
+    return evidence.refusal(f"cannot tell which columns to train on{cause}.", "".join(f"\n{line}" for line in lines))

@@ -10,10 +10,9 @@ from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.marks import with_marks_read
 from luthier.data.shapes.names import plain_name
-from luthier.data.shapes.plain_text import text_shape
+from luthier.data.shapes.plain_text import pasted_shape, template_shape, text_shape
 from luthier.data.shapes.ratings import find_ratings
 from luthier.data.shapes.shape import Evidence, Shape, UnknownColumns
-from luthier.data.shapes.templated import pasted_shape, template_shape
 from luthier.data.shapes.threads import tree_shape
 from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.data.shapes.values import is_prose

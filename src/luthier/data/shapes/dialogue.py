@@ -10,29 +10,22 @@ from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text, json
 from luthier.data.samples import Conversation, Sample, Turn
 from luthier.data.shapes import columns, names
 from luthier.data.shapes.advice import ambiguous
-from luthier.data.shapes.calls import parse_tools, with_calls_joined, with_tags_read
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
-from luthier.data.shapes.shape import (
-    PRINTED_BY_PYTHON,
-    Evidence,
-    Fields,
-    Shape,
-    embedded_json,
-    field,
-    has_content,
-    optional_text,
-)
+from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field, has_content, optional_text
 from luthier.data.shapes.turns import (
     has_speaker,
     holds_exchanges,
     holds_turns,
+    parse_tools,
     parse_turn,
     parse_turns,
     parts_text,
     speaker_role,
+    with_calls_joined,
+    with_tags_read,
 )
-from luthier.data.shapes.values import text_in
+from luthier.data.shapes.values import PRINTED_BY_PYTHON, text_in
 
 TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 PLURALS = ("answers", "outputs", "responses", "completions", "targets")
@@ -96,9 +89,8 @@ class RowExtras:
         """Those of a column that holds a whole request, as {"messages": [...], "tools": [...]}."""
         for column in self.taken:
             value = fields.get(column)
-            value = (
-                embedded_json(value) if isinstance(value, str) and value[:1] == "{" and '"tools"' in value else value
-            )
+            if isinstance(value, str) and value[:1] == "{" and '"tools"' in value:
+                value = embedded_json(value)
             if isinstance(value, dict) and value.get("tools") and holds_turns(turns_in(value)):
                 return parse_tools(value["tools"], f"{column}.tools")
         return []
@@ -109,10 +101,7 @@ class RowExtras:
             return parse_turns(value, name, tally)
         if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
             raise BadRow(f"{name} should be a list of [prompt, answer] pairs")
-        roles = ("user", "assistant")
-        return [
-            Turn(role, as_text(text, name, tally)) for pair in value for role, text in zip(roles, pair, strict=True)
-        ]
+        return [Turn(("user", "assistant")[at], as_text(pair[at], name, tally)) for pair in value for at in (0, 1)]
 
 
 def chat_columns(evidence: Evidence) -> list[str]:
@@ -184,6 +173,11 @@ def as_context(turns: list[Turn]) -> list[Turn]:
     return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
 
 
+def only_last_answer_trained(turns: list[Turn]) -> list[Turn]:
+    last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return as_context(turns[:last_question]) + turns[last_question:]
+
+
 def chat_shape(evidence: Evidence, column: str, prompts: list[str]) -> Shape:
     """The shape of rows with a conversation. `prompts` is its column, and any that join its first question."""
     remarks: tuple[str, ...] = ()
@@ -217,9 +211,8 @@ def _exchange(prompt: list[Turn], answer: Any, column: str, tally: Tally) -> lis
         turns = parse_turns(answer, column, tally)
         if turns[0].role != "assistant":  # The answer column repeats the whole conversation.
             said = {turn.content.strip() for turn in turns}
-            if any(
-                turn.content.strip() not in said and turn.role != "assistant" and not turn.is_empty for turn in prompt
-            ):
+            asked = {turn.content.strip() for turn in prompt if turn.role != "assistant" and not turn.is_empty}
+            if not asked <= said:
                 tally.note(f"{column} holds a whole conversation, which is used in place of the row's different prompt")
             return turns
     elif has_speaker(answer) and ("content" in answer or "value" in answer):
@@ -263,9 +256,8 @@ def pair_shape(evidence: Evidence, pair: columns.ColumnChoice) -> Shape:
     extras = RowExtras(evidence, [*pair.prompts, pair.answer])
     read_prompt = prompt_reader(evidence, pair.prompts, pair.labels)
     prompt_has_turns = any(holds_turns(evidence.typical(column)) for column in pair.prompts)
-    answers_are_data = (
-        not any(map(holds_turns, evidence.values(pair.answer))) and plain_name(pair.answer) not in PLURALS
-    )
+    answers_have_turns = any(map(holds_turns, evidence.values(pair.answer)))
+    answers_are_data = not answers_have_turns and plain_name(pair.answer) not in PLURALS
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         prompt = read_prompt(fields, tally)
@@ -285,30 +277,23 @@ def pair_shape(evidence: Evidence, pair: columns.ColumnChoice) -> Shape:
 
 def with_instances(evidence: Evidence, column: str) -> Evidence:
     """The rows as they are once each of their instances is a row."""
-    rows = [
-        flat
-        for row in evidence.rows
-        if isinstance(row.get(column), list)
-        for flat in _flatten(row, column, check=False)
-    ]
-    return replace(evidence, rows=rows)
+    listing = [row for row in evidence.rows if isinstance(row.get(column), list)]
+    return replace(evidence, rows=[flat for row in listing for flat in _flatten(row, column)])
 
 
-def _flatten(fields: Fields, column: str, *, check: bool) -> list[Fields]:
-    if column not in fields:
-        return [fields]
-    instances = fields[column] or []
-    if check and not (isinstance(instances, list) and all(isinstance(item, dict) for item in instances)):
-        raise BadRow(f"{column} should be a list of objects with an input and an output")
+def _flatten(fields: Fields, column: str) -> list[Fields]:
     shared = {key: value for key, value in fields.items() if key != column}
-    return [shared | instance for instance in instances if isinstance(instance, dict)]
+    return [shared | instance for instance in fields[column] or [] if isinstance(instance, dict)]
 
 
 def instances_shape(inner: Shape, column: str) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        instances = fields.get(column) or []
+        if not (isinstance(instances, list) and all(isinstance(item, dict) for item in instances)):
+            raise BadRow(f"{column} should be a list of objects with an input and an output")
         samples: list[Sample] = []
         reasons = []
-        for flat in _flatten(fields, column, check=True):
+        for flat in _flatten(fields, column) if column in fields else [fields]:
             try:
                 samples += inner.convert(flat, tally)
             except Drop as drop:
@@ -353,8 +338,7 @@ def preference_shape(evidence: Evidence, chosen: str) -> Shape:
             prompt = read_prompt(fields, tally) if read_prompt else []
             turns = split_from_template(evidence, prompt, answer, tally) or _exchange(prompt, answer, chosen, tally)
         # The preference is about the last answer; the rejected conversation has the earlier ones too.
-        last_prompt = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
-        return [extras.conversation(as_context(turns[:last_prompt]) + turns[last_prompt:], fields, tally)]
+        return [extras.conversation(only_last_answer_trained(turns), fields, tally)]
 
     description = (f"prompt: {' + '.join(prompts)}, " if prompts else "") + f"answer: {chosen}"
     return Shape("preference", description, extras.columns, convert, remarks, TrainedColumns(prompts, chosen))

@@ -11,22 +11,12 @@ from luthier.data.rows import BadRow, Drop, Row, Tally
 from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Span, Turn
 from luthier.data.shapes import names
 from luthier.data.shapes.detection import shape_of
-from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, transcript_turns
+from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, only_last_answer_trained, transcript_turns
 from luthier.data.shapes.marks import VERDICTS, without_weights
 from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
-from luthier.data.shapes.shape import (
-    Evidence,
-    Fields,
-    Shape,
-    UnknownColumns,
-    embedded_json,
-    field,
-    has_content,
-    text_field,
-)
-from luthier.data.shapes.turns import speaker_role
-from luthier.data.shapes.values import UNSPACED_LETTER
-from luthier.data.shapes.weights import is_false, is_true
+from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content, text_field
+from luthier.data.shapes.turns import answer_as_turn
+from luthier.data.shapes.values import UNSPACED_LETTER, is_false, is_true
 
 ANSWER = "chosen"
 """The column that each of a row's answers is put into in turn."""
@@ -74,14 +64,7 @@ def _side(inner: Shape, fields: Fields, tally: Tally) -> Side:
         *earlier, last = transcript_turns(turns[first].content) or [turns[first]]
         if TRANSCRIPT_TURN.match(turns[first].content) and last.role == "assistant" and last.is_empty:
             turns = [*turns[:first], *earlier, replace(turns[-1], content=turns[-1].content.lstrip())]
-    last_question = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
-    return Conversation(as_context(turns[:last_question]) + turns[last_question:], side.tools)
-
-
-def _as_turn(answer: Any) -> Any:
-    """A table holds ShareGPT's one turn as text."""
-    inner = embedded_json(answer)
-    return inner if isinstance(inner, dict) and speaker_role(inner) == "assistant" else answer
+    return Conversation(only_last_answer_trained(turns), side.tools)
 
 
 def _said(turn: Turn) -> Turn:
@@ -151,8 +134,9 @@ def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         rated, reasons, others, noted = [], [], Tally(), tally.notes.copy()
         for number, (answer, score) in enumerate(sorted(ratings.read(fields), key=lambda each: -each[1])):
+            row = fields | {ANSWER: answer_as_turn(answer)}
             try:  # What is noted about a row is counted once.
-                rated.append((_side(inner, fields | {ANSWER: _as_turn(answer)}, others if number else tally), score))
+                rated.append((_side(inner, row, others if number else tally), score))
             except Drop as drop:
                 reasons.append(str(drop))
         for note in others.notes.keys() - (tally.notes - noted).keys():
@@ -172,9 +156,8 @@ def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
     prompts = f"prompt: {' + '.join(inner.trained.prompts)}, " if inner.trained.prompts else ""
     trained = inner.trained._replace(answer=ratings.columns[0])
     name = "template" if inner.name == "template" else "preference pairs"
-    return Shape(
-        name, prompts + ratings.description, [*inner.columns, *ratings.columns], convert, inner.remarks, trained
-    )
+    columns = [*inner.columns, *ratings.columns]
+    return Shape(name, prompts + ratings.description, columns, convert, inner.remarks, trained)
 
 
 def _thumbs_shape(evidence: Evidence, column: str) -> Shape:
@@ -194,9 +177,8 @@ def recognise_feedback(evidence: Evidence, *, takes_thumbs: bool) -> Shape:
     if takes_thumbs and (column := _thumb_column(evidence)):
         return without_weights(_thumbs_shape(evidence, column), evidence)
     thumbs = ", or a column label with true and false" if takes_thumbs else ""
-    raise UnknownColumns(
-        evidence.file,
-        f"does not say which answers are better. Found: {', '.join(evidence.columns[:30])}.",
+    raise evidence.refusal(
+        "does not say which answers are better.",
         f"\nIt needs columns chosen and rejected, or answers with scores or a winner{thumbs}. If one column always "
         "holds the better answer and another the worse, name them with --answer BETTER,WORSE. To train on the answers "
         "as they are, leave out --objective.",
@@ -234,12 +216,8 @@ def gathered_by_prompt(evidence: Evidence, rows: Iterable[Row], *, takes_thumbs:
             except BadRow as error:
                 yield Row(row.place, {}, str(error))
                 continue
-            own = {
-                answer,
-                score,
-                *(_filled(row.fields, names.REASONING) if isinstance(row.fields[answer], str) else ()),
-            }
-            shared = {key: each for key, each in row.fields.items() if key not in own}
+            thoughts = _filled(row.fields, names.REASONING) if isinstance(row.fields[answer], str) else {}
+            shared = {key: each for key, each in row.fields.items() if key not in (answer, score, *thoughts)}
             asked = [[shared.get(column) for column in prompts], _filled(shared, BESIDE_A_PROMPT)]
             key = json.dumps(asked, default=str, sort_keys=True)
             items = found.setdefault(key, Row(row.place, shared | {named or "answers": []})).fields[named or "answers"]

@@ -7,8 +7,8 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from luthier.data.shapes import names
-from luthier.data.shapes.advice import flags, is_a_judgement
-from luthier.data.shapes.shape import Evidence, UnknownColumns, has_content
+from luthier.data.shapes.advice import flags
+from luthier.data.shapes.shape import Evidence, has_content
 from luthier.data.shapes.turns import holds_turns
 from luthier.data.shapes.values import is_constant, is_prose, text_in, typical_words
 
@@ -90,7 +90,7 @@ def _use_of_another_answer(evidence: Evidence, column: str, prompts: list[str], 
         return Use.NONE
     if names.has_word(column, names.WORKING_WORDS):
         return Use.REMARK if _comes_first(evidence, column, prompts, answer) else Use.NONE
-    if not is_prose(evidence.values(column)) or not _comes_first(evidence, column, [answer], None):
+    if not evidence.holds_prose(column) or not _comes_first(evidence, column, [answer], None):
         return Use.NONE
     is_needed = _prompts_are_few(evidence, prompts) and _tells_rows_apart(evidence, column, prompts, answer)
     return Use.DOUBT if is_needed else Use.REMARK
@@ -112,7 +112,7 @@ def _use_beside_a_label(evidence: Evidence, column: str, prompts: list[str]) -> 
         ours, theirs = _words(own), _words(prompt)
         return prompt not in own and len(ours) / 2 <= len(ours & theirs) < len(ours)
 
-    is_text = isinstance(evidence.typical(column), str) and typical_words(evidence.values(column)) >= 2
+    is_text = isinstance(evidence.typical(column), str) and evidence.word_count(column) >= 2
     return Use.DOUBT if is_text and _share_of_rows(evidence, [column, prompts[0]], is_related) > 0.4 else None
 
 
@@ -122,13 +122,9 @@ def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | No
         return Use.NONE
     if name == "source" and isinstance(evidence.typical(column), dict) and "model-written" in evidence.values("origin"):
         return Use.NONE  # The passage behind a row from `synthesize`, which holds the answer.
-    is_labelled = answer and names.plain_name(answer) in names.LABELS and is_a_judgement(evidence, answer)
-    if (
-        evidence.settings.detection == "full"
-        and is_labelled
-        and values
-        and (use := _use_beside_a_label(evidence, column, prompts))
-    ):
+    is_labelled = answer and names.plain_name(answer) in names.LABELS and evidence.is_a_judgement(answer)
+    may_be_a_pair = evidence.settings.detection == "full" and is_labelled and values
+    if may_be_a_pair and (use := _use_beside_a_label(evidence, column, prompts)):
         return use
     if typical_words(values) < 2:
         is_structure = names.has_word(column, names.STRUCTURE_WORDS) and not evidence.is_bookkeeping(column)
@@ -137,9 +133,8 @@ def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | No
         return Use.NONE
     if answer and _share_of_rows(evidence, [column, prompts[0], answer], _is_the_example_again) >= MOST:
         return Use.NONE
-    if names.has_word(column, names.ANSWER_WORDS) or (
-        answer and _share_of_rows(evidence, [column, answer], _is_much_of_the_answer) >= MOST
-    ):
+    overlaps_answer = answer and _share_of_rows(evidence, [column, answer], _is_much_of_the_answer) >= MOST
+    if overlaps_answer or names.has_word(column, names.ANSWER_WORDS):
         return _use_of_another_answer(evidence, column, prompts, answer)
     is_about_the_row = evidence.is_bookkeeping(column) and name not in ("title", "source")
     if answer and not is_about_the_row and _tells_rows_apart(evidence, column, prompts, answer):
@@ -185,10 +180,8 @@ def with_needed_prose(
     joined = _in_row_order(evidence, prompts, needed)
     with_doubted = flags(_in_row_order(evidence, prompts, needed + doubted), answer)
     if doubted and asks:
-        raise UnknownColumns(
-            evidence.file,
-            f"cannot tell which columns to train on, since the prompt may need the text in {' and '.join(doubted)}. "
-            f"Found: {', '.join(evidence.columns[:30])}.",
+        raise evidence.refusal(
+            f"cannot tell which columns to train on, since the prompt may need the text in {' and '.join(doubted)}.",
             f"\nIf the model needs that text to answer: {with_doubted}\nTo leave it out: {flags(joined, answer)}",
         )
     remarks = [
@@ -198,7 +191,6 @@ def with_needed_prose(
         if uses[column] in (Use.REMARK, Use.DOUBT)
     ]
     if needed:
-        remarks.insert(
-            0, f"The prompt also has the text in {' and '.join(needed)}. To leave it out: {flags(prompts, None)}"
-        )
+        added = " and ".join(needed)
+        remarks.insert(0, f"The prompt also has the text in {added}. To leave it out: {flags(prompts, None)}")
     return joined, tuple(remarks)

@@ -2,18 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Conversation, MarkedText, Sample
 from luthier.data.shapes import names
-from luthier.data.shapes.advice import are_categories
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, Shape, has_content
-from luthier.data.shapes.values import is_number
-from luthier.data.shapes.weights import is_cut_short, is_false, is_true, is_yes_or_no, weight_factor
+from luthier.data.shapes.turns import is_cut_short, weight_factor
+from luthier.data.shapes.values import are_categories, is_false, is_mark, is_number, is_true, is_yes_or_no
 from luthier.errors import InputError
 
 VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
@@ -31,21 +28,20 @@ def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[
     return [column for column in columns if all(map(is_yes_or_no, evidence.values(column)))]
 
 
-def _exchanges(shape: Shape, evidence: Evidence) -> Iterator[tuple[Fields, str, str]]:
-    """Each row with its prompt and its last answer."""
-    for fields in evidence.rows:
-        with suppress(BadRow, Drop):
-            sample = shape.convert(fields, Tally())[-1]
-            if isinstance(sample, Conversation):
-                yield fields, repr(sample.turns[:-1]), sample.turns[-1].content
-            elif isinstance(sample, MarkedText):
-                yield fields, sample.text[: sample.spans[0].start], sample.text[sample.spans[0].start :]
-
-
 def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
     """Whether the column is the answer again as a number, as 0 is for every "unhappy" and 1 for every "happy"."""
     answers, prompts = defaultdict(set), defaultdict(set)
-    for fields, prompt, answer in _exchanges(shape, evidence):
+    for fields in evidence.rows:
+        try:
+            sample = shape.convert(fields, Tally())[-1]
+        except (BadRow, Drop):
+            continue
+        if isinstance(sample, Conversation):
+            prompt, answer = repr(sample.turns[:-1]), sample.turns[-1].content
+        elif isinstance(sample, MarkedText):
+            prompt, answer = sample.text[: sample.spans[0].start], sample.text[sample.spans[0].start :]
+        else:
+            continue
         answers[str(fields.get(column))].add(answer)
         prompts[prompt].add(answer)
     is_one_each = all(len(each) == 1 for each in (*answers.values(), *prompts.values()))
@@ -82,10 +78,9 @@ def _is_a_quantity(value: str) -> bool:
 def _weight_column(shape_columns: list[str | None], evidence: Evidence) -> str | None:
     for column in evidence.named(WEIGHTS):
         values = [str(each).replace(",", ".") for each in evidence.values(column)]
-        is_a_measure = plain_name(column) == "weight" and (
-            any(names.has_word(x, MEASURES) for x in evidence.columns) or any(map(_is_a_quantity, values))
-        )
-        are_numbers = 2 * sum(is_number(each) or is_yes_or_no(each) for each in values) >= len(values)
+        is_beside_measures = any(names.has_word(each, MEASURES) for each in evidence.columns)
+        is_a_measure = plain_name(column) == "weight" and (is_beside_measures or any(map(_is_a_quantity, values)))
+        are_numbers = 2 * sum(map(is_mark, values)) >= len(values)
         if column not in shape_columns and are_numbers and (evidence.settings.row_weights or not is_a_measure):
             return column
     return None
@@ -114,7 +109,7 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
     if _is_classified(shape):
         remarks += tuple(f"The column {each} is taken to be about the text, and drops no row." for each in rejections)
         rejections, endings = [], []
-    scales = weight is not None and evidence.settings.row_weights is not False
+    scale = None if evidence.settings.row_weights is False else weight
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         for column in verdicts:
@@ -129,18 +124,12 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
                 raise Drop(f"{column} marks its answer as unfinished")
         if weight and is_false(fields.get(weight)):
             raise Drop(f"marked as bad by {weight}")
-        if weight and scales and _weight_in(fields, weight) != 1:
+        if _weight_in(fields, scale) != 1:
             tally.note(f"The row's {weight} scales its loss; to ignore it, add --set data.row_weights=false")
         return shape.convert(fields, tally)
 
-    read = [*shape.columns, *verdicts, *rejections, *endings, weight if scales else None]
-    return replace(
-        shape,
-        convert=convert,
-        columns=read,
-        remarks=remarks,
-        weight=lambda row: _weight_in(row, weight if scales else None),
-    )
+    read = [*shape.columns, *verdicts, *rejections, *endings, scale]
+    return replace(shape, convert=convert, columns=read, remarks=remarks, weight=lambda row: _weight_in(row, scale))
 
 
 def without_weights(shape: Shape, evidence: Evidence) -> Shape:

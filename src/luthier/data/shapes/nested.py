@@ -59,10 +59,9 @@ def unnested(rows: Iterable[Row], column: str) -> Iterator[Row]:
         elif not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
             yield row._replace(problem=f"{column} should be a list of objects")
         else:
+            shared = {key: value for key, value in row.fields.items() if key != column}
             for index, item in enumerate(items):
-                outer = {
-                    f"outer {key}" if key in item else key: value for key, value in row.fields.items() if key != column
-                }
+                outer = {f"outer {key}" if key in item else key: value for key, value in shared.items()}
                 yield Row(f"{row.place}, {column}[{index}]", outer | item)
 
 

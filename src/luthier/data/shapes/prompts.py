@@ -9,13 +9,13 @@ from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, json_text
 from luthier.data.samples import Conversation, MarkedText, OpenPrompt, Sample, as_messages
-from luthier.data.shapes import columns, dialogue, names, options
+from luthier.data.shapes import columns, dialogue, names
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.marks import without_weights
 from luthier.data.shapes.nested import opened_along, with_objects_opened
+from luthier.data.shapes.plain_text import filled_prompt, variable_columns
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, embedded_json
-from luthier.data.shapes.templated import filled_prompt, variable_columns
 from luthier.data.shapes.turns import holds_turns, speaker_role
 from luthier.data.shapes.values import is_number, is_prose
 from luthier.errors import InputError
@@ -30,7 +30,7 @@ def _prompt_columns(evidence: Evidence) -> tuple[list[str], tuple[str, ...]]:
     """The columns that training would have shown the model, and remarks on them."""
     if named := columns.named_prompts(evidence):
         return named, ()
-    labelled = list(options.labels_among(evidence.columns))
+    labelled = list(columns.labels_among(evidence.columns))
     prompts = dialogue.chat_columns(evidence)[:1] or columns.guess_prompts(evidence, labelled)
     if not prompts and len(evidence.columns) == 1:
         return evidence.columns, ()
@@ -48,7 +48,7 @@ def prompt_shape(evidence: Evidence, known: TrainedColumns | None = None, *, is_
     """
     prompts, remarks = (list(known.prompts), ()) if known and known.prompts else _prompt_columns(evidence)
     extras = dialogue.RowExtras(evidence, prompts)
-    read_prompt = dialogue.prompt_reader(evidence, prompts, (known and known.labels) or options.labels_among(prompts))
+    read_prompt = dialogue.prompt_reader(evidence, prompts, (known and known.labels) or columns.labels_among(prompts))
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         turns = read_prompt(fields, tally)
@@ -102,13 +102,11 @@ def _answered_shape(evidence: Evidence) -> Shape | None:
         if evidence.settings.prompt or len(evidence.named(names.ANSWERS)) != 1:
             return None
         # Other prose is left out of a prompt for rewards, with a remark and no question.
-        return _answered_shape(
-            replace(evidence, settings=evidence.settings.replace(prompt=",".join(_prompt_columns(evidence)[0])))
-        )
+        settings = evidence.settings.replace(prompt=",".join(_prompt_columns(evidence)[0]))
+        return _answered_shape(replace(evidence, settings=settings))
     if shape.name in ("tokens", "pairs") or evidence.settings.format == "text":
-        raise InputError(
-            evidence.file, "is read without prompts, which rewards need.", "Give prompts as text or turns."
-        )
+        cause = "is read without prompts, which rewards need."
+        raise InputError(evidence.file, cause, "Give prompts as text or turns.")
     for fields in evidence.rows if shape.name != "text" else ():
         with suppress(BadRow, Drop):
             if _taken_apart(shape.convert(fields, Tally())[-1])[1]:

@@ -13,13 +13,20 @@ from luthier.data.shapes.dialogue import turns_in
 from luthier.data.shapes.names import has_word, plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json, field, has_content
 from luthier.data.shapes.turns import has_speaker, holds_turns, speaker_role
-from luthier.data.shapes.values import PHRASE_WORDS, is_number, typical_words
-from luthier.data.shapes.weights import is_true, is_yes_or_no
+from luthier.data.shapes.values import PHRASE_WORDS, is_number, is_true, is_yes_or_no, typical_words
 from luthier.errors import InputError
 
 TIES = ("tie", "draw", "equal", "both", "neither", "same")
 PLACES = {"first": 0, "left": 0, "second": 1, "right": 1}
 MOST_VALUES_SHOWN = 12
+Rated = list[tuple[Any, float]]
+"""Answers, each with a number that is higher for a better one."""
+
+
+class Ratings(NamedTuple):
+    columns: list[str]
+    description: str
+    read: Callable[[Fields], Rated]
 
 
 def _spelt(value: Any) -> str:
@@ -59,12 +66,9 @@ class Winners:
         if said in PLACES and len(self.answers) == 2:
             return list(self.answers.values())[PLACES[said]]
         by_name = {plain_name(name): name for name in self.answers.values()}
-        end = (
-            said
-            if is_number(said)
-            else re.sub("^(model|response|answer|output|completion|reply)", "", plain_name(said))
-        )
-        return by_name.get(plain_name(said)) or self.answers.get(end)
+        name = plain_name(said)
+        end = said if is_number(said) else re.sub("^(model|response|answer|output|completion|reply)", "", name)
+        return by_name.get(name) or self.answers.get(end)
 
     def _readings(self, values: list[str]) -> tuple[str, list[Any], list[Any]] | None:
         """For a scale with two ends: what its low end is called, and the values of each end."""
@@ -93,8 +97,12 @@ class Winners:
             fix = f"List the values with which each answer wins in the setting data.winners, as {form}."
         return InputError(self.evidence.file, cause, fix, key="data.winners")
 
-    def __call__(self, value: Any) -> str:
-        """The column of the answer that won."""
+    def ratings(self) -> Ratings:
+        answers = list(self.answers.values())
+        return Ratings([*answers, self.column], f"answers: {', '.join(answers)}, won as in {self.column}", self._read)
+
+    def _read(self, row: Fields) -> Rated:
+        value = field(row, self.column)
         winner = self._named_by(said := _spelt(value))
         if not self.listed and (self.is_a_scale or (winner is None and is_number(said))):
             raise self._question(said)  # Skipping such rows would leave the others read the wrong way round.
@@ -103,7 +111,7 @@ class Winners:
             raise BadRow(f"{self.column} should be one of {', '.join(known)}, but is {value!r:.40}")
         if not winner:
             raise Drop("a tie")
-        return winner
+        return [(field(row, each), each == winner) for each in self.answers.values()]
 
 
 SIDES = (
@@ -126,14 +134,6 @@ WON = "(winner|wins|won|preferred|chosen|better)"
 NUMBERED = re.compile(r"(response|answer|output|completion|reply|conversation|summary|humanref)([a-h]|\d{1,2})")
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 MOST_ANSWERS, MOST_NAMES = 16, 4
-Rated = list[tuple[Any, float]]
-"""Answers, each with a number that is higher for a better one."""
-
-
-class Ratings(NamedTuple):
-    columns: list[str]
-    description: str
-    read: Callable[[Fields], Rated]
 
 
 def goodness(value: Any, column: str) -> float:
@@ -164,8 +164,7 @@ def _are_sides(evidence: Evidence, good: str, bad: str) -> bool:
     has_numbered = any(NUMBERED.fullmatch(plain_name(each)) for each in evidence.columns)
     if has_numbered and len({str(each) for each in (*evidence.values(good), *evidence.values(bad))}) <= MOST_NAMES:
         return False  # They name the answers, as A and B.
-    has_others = bool(others) or has_numbered
-    return not (are_marks and (has_others or plain_name(good) not in names.CHOSEN))
+    return not (are_marks and (others or has_numbered or plain_name(good) not in names.CHOSEN))
 
 
 def _answers_in(value: Any) -> list[Any]:
@@ -262,16 +261,6 @@ def _with_listed_prompts(evidence: Evidence, ratings: Ratings) -> Ratings:
     )
 
 
-def _with_winner(winner_of: Winners) -> Ratings:
-    answers, column = winner_of.answers, winner_of.column
-
-    def read(row: Fields) -> Rated:
-        winner = winner_of(field(row, column))
-        return [(field(row, each), each == winner) for each in answers.values()]
-
-    return Ratings([*answers.values(), column], f"answers: {', '.join(answers.values())}, won as in {column}", read)
-
-
 def _with_flags(evidence: Evidence, answers: dict[str, str]) -> Ratings | None:
     """A column for each answer that says whether it won, as winner_model_a and winner_model_b."""
     flags = {}
@@ -313,25 +302,20 @@ def _with_scores(evidence: Evidence, answers: dict[str, str]) -> Ratings | None:
     return Ratings([*scores, *scores.values()], f"answers: {', '.join(scores)} by {', '.join(scores.values())}", read)
 
 
-def _answers_side_by_side(evidence: Evidence) -> dict[str, str]:
-    """The answers' columns, each under the letter or number that ends its name."""
-    listed = [evidence.chosen(name, "data.winners") for name in evidence.settings.winners if name != "tie"]
-    if listed:
-        return {str(number): column for number, column in enumerate(listed)}
-    return {found[2]: each for each in evidence.columns if (found := NUMBERED.fullmatch(plain_name(each)))}
-
-
 def _side_by_side(evidence: Evidence) -> Ratings | None:
-    answers, named = _answers_side_by_side(evidence), (evidence.settings.answer or "").split(",")
-    if len(named) == 2 and not {column for name in named for column in evidence.find(name.strip())} <= {
-        *answers.values()
-    }:
+    # The answers' columns, each under the letter or number that ends its name.
+    answers = {found[2]: each for each in evidence.columns if (found := NUMBERED.fullmatch(plain_name(each)))}
+    if listed := [evidence.chosen(name, "data.winners") for name in evidence.settings.winners if name != "tie"]:
+        answers = {str(number): column for number, column in enumerate(listed)}
+    named = (evidence.settings.answer or "").split(",")
+    named_columns = {column for name in named for column in evidence.find(name.strip())}
+    if len(named) == 2 and not named_columns.issubset(answers.values()):
         return None
     if len(answers) < 2:
         return None
     column = next((each for each in evidence.named(WINNERS) if each not in answers.values()), None)
     winners = Winners(evidence, answers, column) if column else None
-    ratings = _with_winner(winners) if winners else None
+    ratings = winners.ratings() if winners else None
     # A vote counts for more than scores, which are often a reward model's. Those settle only what a scale leaves open.
     if not evidence.settings.winners and (winners is None or winners.is_a_scale):
         ratings = _with_flags(evidence, answers) or _with_scores(evidence, answers) or ratings
@@ -351,10 +335,10 @@ def _beside_a_chat(evidence: Evidence) -> Ratings | None:
         if not holds_turns(turns):
             raise BadRow(f"{chats[0]} should be a list of turns, but is {turns!r:.40}")
         others = turns_in(rejected)
-        if not holds_turns(others):
-            others = [
-                others if speaker_role(others) else {"role": "assistant", "content": as_text(rejected, bad, Tally())}
-            ]
+        if speaker_role(others):
+            others = [others]
+        elif not holds_turns(others):
+            others = [{"role": "assistant", "content": as_text(rejected, bad, Tally())}]
         if speaker_role(others[0]) == "assistant":
             asked = max((at for at, turn in enumerate(turns) if speaker_role(turn) in ("user", "tool")), default=0)
             others = [*turns[: asked + 1], *others]

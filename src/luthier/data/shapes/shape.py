@@ -13,12 +13,11 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import TOO_DEEP, BadRow, Tally, TrainedColumns, TypedNumber, as_text, nests_too_deeply
 from luthier.data.samples import Sample
 from luthier.data.shapes.names import describes_the_row, plain_name
-from luthier.data.shapes.values import counts_rows
+from luthier.data.shapes.values import PRINTED_BY_PYTHON, are_categories, counts_rows, is_mark, is_prose, typical_words
 from luthier.errors import InputError, did_you_mean
 from luthier.recipe.schema import Data
 
 Fields = dict[str, Any]
-PRINTED_BY_PYTHON = re.compile(r"[\[{(\s]+'")
 MOST_PRINTED_CHARACTERS = 2_000_000
 
 
@@ -109,9 +108,23 @@ class Evidence:
 
     def is_bookkeeping(self, column: str) -> bool:
         """Whether a column is about its row, as an id is, and so is neither prompt nor answer."""
-        return describes_the_row(column) or (
-            len(self.columns) > 2 and column == self.columns[0] and counts_rows(self.values(column))
-        )
+        may_count_rows = len(self.columns) > 2 and column == self.columns[0]
+        return describes_the_row(column) or (may_count_rows and counts_rows(self.values(column)))
+
+    def holds_marks(self, column: str) -> bool:
+        """Whether a column holds only numbers, or only yes and no."""
+        values = self.values(column)
+        return bool(values) and all(map(is_mark, values))
+
+    def is_a_judgement(self, column: str) -> bool:
+        """Whether a column holds labels or scores, as opposed to something to write."""
+        return self.holds_marks(column) or are_categories(self.values(column))
+
+    def holds_prose(self, column: str) -> bool:
+        return is_prose(self.values(column))
+
+    def word_count(self, column: str) -> float:
+        return typical_words(self.values(column))
 
     def find(self, name: str) -> list[str]:
         """The columns that a user may mean: by name, however it is spelt, or by number."""
@@ -122,10 +135,9 @@ class Evidence:
 
     def chosen(self, name: str, flag: str) -> str:
         if len(matches := self.find(name)) != 1:
-            raise UnknownColumns(
-                self.file,
-                f"has no column {name!r} for {flag}.{did_you_mean(name, self.columns)} Found: "
-                f"{', '.join(self.columns[:30])}.",
-                f"Correct {flag}.",
-            )
+            hint = did_you_mean(name, self.columns)
+            raise self.refusal(f"has no column {name!r} for {flag}.{hint}", f"Correct {flag}.")
         return matches[0]
+
+    def refusal(self, cause: str, fix: str) -> UnknownColumns:
+        return UnknownColumns(self.file, f"{cause} Found: {', '.join(self.columns[:30])}.", fix)

@@ -11,8 +11,7 @@ from luthier.data.rows import BadRow, Tally, as_text
 from luthier.data.samples import Sample
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, has_content
-from luthier.data.shapes.values import is_number
-from luthier.data.shapes.weights import is_false, is_true
+from luthier.data.shapes.values import is_false, is_number, is_true
 from luthier.recipe.resolved import ResolvedData
 from luthier.tasks.tags import NO_TAGS, tags_text
 

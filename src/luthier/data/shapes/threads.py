@@ -10,7 +10,7 @@ from luthier.data.shapes import names
 from luthier.data.shapes.dialogue import RowExtras, as_context
 from luthier.data.shapes.shape import Evidence, Fields, Shape, field, has_content
 from luthier.data.shapes.turns import CONTENT_KEYS, ROLE_KEYS, parse_turn, role_of, speaker_role
-from luthier.data.shapes.weights import is_false, is_true
+from luthier.data.shapes.values import is_false, is_true
 
 REPLIES = "replies"
 

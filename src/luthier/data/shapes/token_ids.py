@@ -1,12 +1,12 @@
 """Rows that are already tokenized."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.rows import BadRow, Drop, Tally, as_text
 from luthier.data.samples import Sample, TokenRow
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, field
@@ -110,11 +110,11 @@ def holds_token_turns(value: Any) -> bool:
     return has_ids or (isinstance(content, str) and not any(map(has_speaker, value)))
 
 
-def _turn_ids(turn: Any, where: str, tokenize: Callable[[str], list[int]], tally: Tally) -> Ids:
+def _turn_ids(turn: Any, where: str, vocabulary: Vocabulary, tally: Tally) -> Ids:
     if isinstance(turn, dict):
         turn = turn["input_ids"] if turn.get("input_ids") is not None else field(turn, "content")
     if isinstance(turn, str):
-        turn = tokenize(as_text(turn, where, tally))
+        turn = vocabulary.encode(as_text(turn, where, tally))
     return token_ids([turn] if isinstance(turn, int) else turn, where)
 
 
@@ -126,9 +126,7 @@ def token_turns_shape(evidence: Evidence, column: str) -> Shape:
         if not isinstance(turns, list):
             raise BadRow(f"{column} should be a list, but is {turns!r:.40}")
         turns = [turns] if all(isinstance(turn, int) for turn in turns) else turns
-        parts = [
-            _turn_ids(turn, f"{column}[{index}]", evidence.vocabulary.encode, tally) for index, turn in enumerate(turns)
-        ]
+        parts = [_turn_ids(turn, f"{column}[{index}]", evidence.vocabulary, tally) for index, turn in enumerate(turns)]
         ids = np.concatenate(parts)
         return [TokenRow(ids, np.ones(len(ids), np.float32))]
 

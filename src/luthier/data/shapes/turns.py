@@ -1,21 +1,173 @@
-"""The turns of OpenAI, ShareGPT, Gemini, Anthropic and Bedrock conversations, in one form."""
+"""The turns of OpenAI, ShareGPT, Gemini, Anthropic and Bedrock, with their weights and tool calls, in one form."""
 
+import json
+import math
+import re
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from luthier.data.rows import BadRow, Tally, as_text, json_text, require_valid_text
 from luthier.data.samples import Span, Turn
-from luthier.data.shapes.calls import first_key, parse_calls
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import embedded_json, has_content
-from luthier.data.shapes.weights import RANGES, WEIGHT_KEYS, weight_of, weighted_ranges
+from luthier.data.shapes.values import is_false, is_true
+
+SWITCHES = ("train", "training", "trainable", "loss", "label", "loss_mask", "step_loss_mask")
+FACTORS = ("weight", "loss_weight", "loss_scale")
+MASKS = ("masked",)
+RANGES = ("train_detail", "training_detail")
+ENDINGS = ("finish_reason", "stop_reason")
+WEIGHT_KEYS = frozenset((*SWITCHES, *FACTORS, *MASKS, *ENDINGS))
+
+
+def is_cut_short(reason: Any) -> bool:
+    """Whether a server's reason for ending an answer is other than that the answer was done."""
+    return str(reason).lower().replace("_", "") in ("length", "maxtokens", "maxoutputtokens", "contentfilter")
+
+
+def weight_factor(value: Any, where: str) -> float:
+    try:
+        if 0 <= float(value) <= 1e6:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRow(f"{where} should be 0, 1 or another positive number, but is {value!r:.40}")
+
+
+def weight_of(item: dict[str, Any], where: str) -> float:
+    """The weight of a turn, or of a part of one."""
+    if WEIGHT_KEYS.isdisjoint(item):
+        return 1.0
+    if any(is_false(item.get(key)) for key in SWITCHES) or any(is_true(item.get(key)) for key in MASKS):
+        return 0.0
+    if any(is_cut_short(item.get(key)) for key in ENDINGS):
+        return 0.0
+    factors = (weight_factor(item[key], f"{where}.{key}") for key in FACTORS if item.get(key) is not None)
+    return math.prod(factors, start=1.0)
+
+
+def _offset(item: Any, key: str) -> int:
+    """A range's offset in the content, or -1 if it gives none."""
+    whole = re.fullmatch(r"(\d{1,9})(\.0)?", str(item.get(key))) if isinstance(item, dict) else None
+    return int(whole[1]) if whole else -1
+
+
+def weighted_ranges(ranges: Any, content: str, where: str) -> list[Span]:
+    """The content cut into parts by Axolotl's ranges, whose ends are inclusive. What no range covers is not trained."""
+    spans = []
+    for index, item in enumerate(ranges if isinstance(ranges, list) else [ranges]):
+        first, last = (_offset(item, key) for key in ("begin_offset", "end_offset"))
+        if not (0 <= first <= last and first < len(content)):
+            offsets = f"a begin_offset and an end_offset within {len(content)} characters"
+            raise BadRow(f"{where}[{index}] should have {offsets}")
+        spans.append(Span(first, min(last + 1, len(content)), weight_of(item, f"{where}[{index}]")))
+    edges = sorted({0, len(content), *(edge for span in spans for edge in span[:2])})
+    return [
+        Span(start, end, next((span.weight for span in reversed(spans) if span.start <= start < span.end), 0.0))
+        for start, end in pairwise(edges)
+    ]
+
+
+TAGGED_CALLS = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+TAGGED_RESULTS = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
+
+
+def first_key(item: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if item.get(key) is not None), None)
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"{where} should be a tool call with a name and arguments")
+    key = first_key(function, ("arguments", "args", "input", "parameters"))
+    arguments = embedded_json(function[key] or {}) if key else {}
+    if isinstance(arguments, str) and arguments.strip() in ("", "null", "None"):  # As clients write "no arguments".
+        arguments = {}
+    if not isinstance(arguments, dict):
+        raise BadRow(f"{where} has arguments that are not a JSON object: {arguments!r:.60}")
+    if key is None and (unread := [name for name, value in function.items() if value and isinstance(value, dict)]):
+        raise BadRow(f"{where} has {unread[0]}, but no arguments; rename it if that is what it holds")
+    require_valid_text(json.dumps(call, ensure_ascii=False, default=str), where)
+    id_key = first_key(call, ("call_id", "toolUseId", "id"))
+    identity = {"id": call[id_key]} if id_key and call[id_key] else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def parse_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    calls = embedded_json(calls)
+    return [_tool_call(embedded_json(call), where) for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _definition(tool: Any, column: str) -> dict[str, Any]:
+    if not isinstance(tool, dict):
+        raise BadRow(f"{column} should be a list of tool definitions, but holds {tool!r:.40}")
+    if isinstance(spec := tool.get("toolSpec"), dict):  # Bedrock's.
+        tool = {key: value for key, value in spec.items() if key != "inputSchema"}
+        schema = spec.get("inputSchema") or {}
+        tool["parameters"] = schema.get("json", schema) if isinstance(schema, dict) else schema
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def parse_tools(value: Any, column: str) -> list[dict[str, Any]]:
+    items = embedded_json(value) or []
+    tools = []
+    for item in items if isinstance(items, list) else [items]:
+        lists = ("functionDeclarations", "function_declarations", "tools")
+        key = first_key(item, lists) if isinstance(item, dict) else None
+        listed = item[key] if key and isinstance(item[key], list) else [embedded_json(item)]
+        tools += [_definition(tool, column) for tool in listed]
+    return tools
+
+
+def _untagged(turn: Turn) -> list[Turn]:
+    if turn.role == "tool" and turn.content.lstrip().startswith("<tool_response>"):
+        results = TAGGED_RESULTS.findall(turn.content)
+        if not TAGGED_RESULTS.sub("", turn.content).strip():
+            return [replace(turn, content=result.strip()) for result in results]
+    if turn.role == "assistant" and "<tool_call>" in turn.content and not (turn.tool_calls or turn.parts):
+        text, tag, rest = turn.content.partition("<tool_call>")
+        # Text between or after the calls has no place in a turn with calls, so such a turn stays as it is.
+        if not TAGGED_CALLS.sub("", tag + rest).strip():
+            try:
+                calls = [call for each in TAGGED_CALLS.findall(tag + rest) for call in parse_calls(each, "tool_call")]
+            except BadRow:
+                return [turn]
+            return [replace(turn, content=text.rstrip(), tool_calls=calls)]
+    return [turn]
+
+
+def with_tags_read(turns: list[Turn]) -> list[Turn]:
+    """The turns, with calls and results that are written as Hermes's tags read as such."""
+    read: list[Turn] = []
+    for turn in turns:
+        answers_a_call = bool(read and read[-1].tool_calls) and not TAGGED_RESULTS.sub("", turn.content).strip()
+        is_a_result = answers_a_call and turn.role == "user" and turn.content
+        read += _untagged(replace(turn, role="tool") if is_a_result else turn)
+    return read
+
+
+def with_calls_joined(turns: list[Turn]) -> list[Turn]:
+    """Join calls to the assistant's turn before them. Apart, the model would learn to stop before them."""
+    joined = turns[:1]
+    for turn in turns[1:]:
+        earlier = joined[-1]
+        has_parts_to_move = turn.parts or (earlier.parts and turn.content)
+        if turn.tool_calls and (earlier.role, earlier.weight) == (turn.role, turn.weight) and not has_parts_to_move:
+            joined[-1] = replace(
+                earlier,
+                content="\n".join(filter(None, [earlier.content, turn.content])),
+                reasoning="\n".join(filter(None, [earlier.reasoning, turn.reasoning])),
+                tool_calls=[*earlier.tool_calls, *turn.tool_calls],
+            )
+        else:
+            joined.append(turn)
+    return joined
+
 
 TEXT_TYPES = (None, "text", "input_text", "output_text", "summary_text")
 TEXT_KEYS = ("text", "value", "content")
-
-
-def _text_key(part: dict[str, Any]) -> str | None:
-    """The key of a part's text. A picture's address may be under `value` too, so the part's type counts."""
-    return first_key(part, ("text", "refusal", *(TEXT_KEYS if part.get("type") in TEXT_TYPES else ())))
 
 
 def _part_text(part: Any, where: str, tally: Tally) -> str:
@@ -25,7 +177,8 @@ def _part_text(part: Any, where: str, tally: Tally) -> str:
         raise BadRow(f"{where} is not text but {type(part).__name__}; only text can be trained")
     if part.keys() == {"json"}:
         return require_valid_text(json_text(part["json"]), where)
-    key = _text_key(part)
+    # A picture's address may be under `value` too, so the part's type counts.
+    key = first_key(part, ("text", "refusal", *(TEXT_KEYS if part.get("type") in TEXT_TYPES else ())))
     if key is None and part.get("type") == "text":
         raise BadRow(f"{where} has no text, only {', '.join(part)}; put it under the key text")
     if key is None:
@@ -121,10 +274,6 @@ def role_of(speaker: Any) -> str | None:
     return (ROLES.get(speaker) or ROLES.get(plain_name(speaker[:50]))) if isinstance(speaker, str) else None
 
 
-def is_speaker(value: Any) -> bool:
-    return role_of(value) is not None
-
-
 def _exchange_keys(item: dict[str, Any]) -> tuple[str, str] | None:
     return next((pair for pair in EXCHANGE_KEYS if pair[0] in item and pair[1] in item), None)
 
@@ -141,6 +290,12 @@ def speaker_role(item: Any) -> str | None:
 
 def holds_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and has_speaker(value[0])
+
+
+def answer_as_turn(answer: Any) -> Any:
+    """A table holds ShareGPT's one turn as text."""
+    inner = embedded_json(answer)
+    return inner if isinstance(inner, dict) and speaker_role(inner) == "assistant" else answer
 
 
 def holds_exchanges(value: Any) -> bool:
@@ -161,18 +316,14 @@ def _name_unused(item: dict[str, Any], used: tuple[str | None, ...], tally: Tall
     tally.leave_out(key for key in item if key not in used and key not in WEIGHT_KEYS and has_content(item[key]))
 
 
-def _exchange(item: dict[str, Any], pair: tuple[str, str], where: str, tally: Tally) -> list[Turn]:
-    roles = zip(("system", "user", "assistant"), ("system", *pair), strict=True)
-    turns = [Turn(role, as_text(item.get(key), f"{where}.{key}", tally)) for role, key in roles]
-    turns[-1].weight = weight_of(item, where)
-    _name_unused(item, ("system", *pair), tally)
-    return turns if turns[0].content else turns[1:]
-
-
 def _without_speaker(item: dict[str, Any], where: str, tally: Tally) -> list[Turn] | None:
     """A question with its answer in one object, or a call or result as OpenAI's Responses API lists them."""
     if pair := _exchange_keys(item):
-        return _exchange(item, pair, where, tally)
+        roles = zip(("system", "user", "assistant"), ("system", *pair), strict=True)
+        turns = [Turn(role, as_text(item.get(key), f"{where}.{key}", tally)) for role, key in roles]
+        turns[-1].weight = weight_of(item, where)
+        _name_unused(item, ("system", *pair), tally)
+        return turns if turns[0].content else turns[1:]
     if item.get("type") == "function_call":
         return [Turn("assistant", "", weight_of(item, where), tool_calls=parse_calls(item, where))]
     if item.get("type") == "function_call_output":

@@ -7,6 +7,7 @@ from typing import Any
 
 WORD = re.compile(r"(?<!\S)[^\w\s]*+[^\W\d_]")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+PRINTED_BY_PYTHON = re.compile(r"[\[{(\s]+'")
 UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 """Of scripts that put no space between words."""
 PHRASE_WORDS, SENTENCE_WORDS, CHARACTERS_COUNTED = 4, 8, 400
@@ -37,8 +38,29 @@ def is_prose(values: Sequence[Any]) -> bool:
     return words >= SENTENCE_WORDS or (words >= PHRASE_WORDS and 2 * len(set(map(text_in, values))) > len(values))
 
 
+def are_categories(values: Sequence[Any]) -> bool:
+    return not is_prose(values) and len(set(map(str, values))) <= max(3, len(values) / 2)
+
+
 def is_number(value: Any) -> bool:
     return NUMBER.fullmatch(str(value).strip()) is not None
+
+
+def is_false(value: Any) -> bool:
+    return str(value).strip().lower() in ("false", "0", "0.0", "no", "-1")
+
+
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "1", "1.0", "yes")
+
+
+def is_yes_or_no(value: Any) -> bool:
+    return is_true(value) or is_false(value)
+
+
+def is_mark(value: Any) -> bool:
+    """Whether the value is a number, even with a decimal comma, or yes or no."""
+    return is_number(str(value).replace(",", ".")) or is_yes_or_no(value)
 
 
 def is_constant(values: Sequence[Any]) -> bool:
