@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from luthier.data.readers.any_file import naming_damage
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
-from luthier.data.readers.documents import DOCUMENTS, Block, blocks_of
+from luthier.data.readers.documents import DOCUMENTS, Paragraph, blocks_of
 from luthier.data.rows import Tally
-from luthier.data.sources.layout import natural_order
+from luthier.data.sources.files import HIDDEN, natural_order
 from luthier.display import Progress, counted
 from luthier.errors import InputError, nearest_neighbour
 from luthier.storage import glob_matches
@@ -33,19 +33,18 @@ class Passage(NamedTuple):
 
 
 def _paths(name: str, tally: Tally) -> list[Path]:
-    path, kinds = Path(name).expanduser(), ", ".join(DOCUMENTS)
+    path = Path(name).expanduser()
     if path.is_file():
         found = [path]
     elif path.is_dir():
-        found = [x for x in path.rglob("*") if not re.search(r"(^|/)(\.|~\$|__)", x.relative_to(path).as_posix())]
+        found = [x for x in path.rglob("*") if not HIDDEN.search(x.relative_to(path).as_posix())]
     elif not (found := list(map(Path, glob_matches(str(path))))):
         raise InputError(name, "no such file or folder.", nearest_neighbour(path))
     files = sorted((each for each in found if each.is_file()), key=lambda each: natural_order(str(each)))
     documents = [each for each in files if data_suffix(each.name) in DOCUMENTS]
     if not documents:
-        raise InputError(
-            name, "is no document, and holds none.", f"These can be read: {kinds}. pandoc converts others."
-        )
+        fix = f"These can be read: {', '.join(DOCUMENTS)}. pandoc converts others."
+        raise InputError(name, "is no document, and holds none.", fix)
     if others := [each for each in files if data_suffix(each.name) not in DOCUMENTS]:
         tally.warn(f"{name}: left out {counted(len(others), 'file')} of another type, such as {shown(others[0])}.")
     return documents
@@ -56,7 +55,7 @@ def find_documents(names: Sequence[str], tally: Tally) -> list[DataFile]:
     return [DataFile.local(path) for path in paths.values()]
 
 
-def _pieces(blocks: Sequence[Block]) -> Iterator[str]:
+def _pieces(blocks: Sequence[Paragraph]) -> Iterator[str]:
     """Paragraphs, or the sentences of one that is too long, each with what joins it to the one before."""
     for block in blocks:
         sentences = SENTENCE_END.split(block.text) if len(block.text) > LONGEST else [block.text]
@@ -64,7 +63,7 @@ def _pieces(blocks: Sequence[Block]) -> Iterator[str]:
         yield from (("\n" if at == 0 else " ") + part for at, part in enumerate(parts))
 
 
-def _joined(blocks: Sequence[Block]) -> list[str]:
+def _joined(blocks: Sequence[Paragraph]) -> list[str]:
     texts: list[str] = []
     for piece in _pieces(blocks):
         if texts and (len(texts[-1] + piece) <= LONGEST or min(len(piece), len(texts[-1])) < SHORTEST):
@@ -74,7 +73,7 @@ def _joined(blocks: Sequence[Block]) -> list[str]:
     return texts
 
 
-def _passages(name: str, blocks: Sequence[Block]) -> Iterator[Passage]:
+def _passages(name: str, blocks: Sequence[Paragraph]) -> Iterator[Passage]:
     above: dict[int, str] = {}
     for (level, page), run in groupby(blocks, lambda block: (block.level, block.page)):
         if level:

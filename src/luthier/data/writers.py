@@ -150,9 +150,8 @@ def _write_parquet(path: Path, table: Sheet, tally: Tally) -> None:
     for column in sorted(as_text):
         types[column] = pa.string()
         tally.warn(f"The column {column} has values of no one Parquet type, so all are written as text.")
-    with pyarrow.parquet.ParquetWriter(
-        path, schema := pa.schema(types, table.schema and table.schema.metadata)
-    ) as writer:
+    schema = pa.schema(types, table.schema and table.schema.metadata)
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for group in _groups(table):
             for column in as_text:
                 texts = (None if each is None else cell_text(each) for each in group[column])

@@ -44,6 +44,10 @@ def _calls_as_text(turn: Turn) -> Turn:
     return replace(turn, content=_joined(turn.content, *calls, separator="\n"), tool_calls=[])
 
 
+def _reasoning_as_text(turn: Turn) -> Turn:
+    return replace(turn, content=_joined(_tagged("think", turn.reasoning), turn.content), reasoning="")
+
+
 def _results_as_user_turns(turns: list[Turn]) -> list[Turn]:
     rewritten: list[Turn] = []
     for previous, turn in zip([None, *turns], turns, strict=False):
@@ -143,12 +147,7 @@ def fit_to_template(conversation: Conversation, abilities: Abilities, tally: Tal
     turns = _fit_tool_use(turns, abilities, tally)
     if not abilities.reasoning and any(turn.reasoning for turn in turns):
         tally.note("The chat template has no place for reasoning, so it is written in <think> tags")
-        turns = [
-            replace(turn, content=_joined(_tagged("think", turn.reasoning), turn.content), reasoning="")
-            if turn.reasoning
-            else turn
-            for turn in turns
-        ]
+        turns = [_reasoning_as_text(turn) if turn.reasoning else turn for turn in turns]
     if not abilities.system and any(turn.role == "system" for turn in turns):
         tally.note("The chat template has no system turn, so the system prompt opens the user's turn")
         turns = _system_in_user_turns(turns)

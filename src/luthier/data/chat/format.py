@@ -75,9 +75,8 @@ class ChatFormat:
         if not found:
             raise InputError(tokenizer.name_or_path, "its chat template leaves out answers.", "Use --template.")
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        end_token = min(
-            (token for token in added if token in ending), key=lambda t: (ending.index(t), -len(t)), default=None
-        )
+        in_ending = [token for token in added if token in ending]
+        end_token = min(in_ending, key=lambda token: (ending.index(token), -len(token)), default=None)
         self.lacks_end_token = end_token is None
         self.end_token: str = end_token or tokenizer.eos_token or ""
         self._after_end_token = ending.partition(end_token)[2] if end_token else ""
@@ -107,9 +106,8 @@ class ChatFormat:
 
         def tool_use(identity: str | None, name: str | None) -> str:
             links = {key: value for key, value in {"name": name, "tool_call_id": identity}.items() if value}
-            return self._tried(
-                [QUESTION, probe_calls("value", identity=identity), Turn("tool", MARK, extras=links), ANSWER]
-            )
+            result = Turn("tool", MARK, extras=links)
+            return self._tried([QUESTION, probe_calls("value", identity=identity), result, ANSWER])
 
         tool_calls, linked = self._writes_calls(), tool_use("probe1234", "probe")
         return Abilities(
@@ -129,9 +127,8 @@ class ChatFormat:
         for call in turn.tool_calls:
             arguments = call["function"]["arguments"]
             arguments = json_text(arguments) if self.takes_arguments_as_text else _with_stand_ins(arguments, spellings)
-            message.setdefault("tool_calls", []).append(
-                call | {"function": call["function"] | {"arguments": arguments}}
-            )
+            function = call["function"] | {"arguments": arguments}
+            message.setdefault("tool_calls", []).append(call | {"function": function})
         if turn.reasoning:
             message["reasoning_content"] = message["thinking"] = turn.reasoning
         return message
@@ -144,13 +141,9 @@ class ChatFormat:
             hidden[HIDDEN_THINK_END] = "</think>"
         for message in messages if self.takes_parts else ():
             message["content"] = [{"type": "text", "text": message["content"]}]
+        is_plain = not (tools or self.takes_parts) and all(len(each) == 2 for each in messages)
         try:
-            if (
-                self._render_directly
-                and not tools
-                and not self.takes_parts
-                and all(len(each) == 2 for each in messages)
-            ):
+            if self._render_directly and is_plain:
                 text = self._render_directly(messages=messages, add_generation_prompt=for_reply)
             else:
                 text = self.tokenizer.apply_chat_template(
@@ -178,4 +171,4 @@ class ChatFormat:
         """A rendered conversation up to the token that ends its last answer."""
         if self.lacks_end_token:
             return text.rstrip() + self.end_token
-        return text.removesuffix(self._after_end_token) if self._after_end_token else text
+        return text.removesuffix(self._after_end_token)

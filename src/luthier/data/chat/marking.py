@@ -119,17 +119,17 @@ def apply(marked: MarkedText) -> MarkedText:
     spans = [Span(moved(span.start), moved(span.end), span.weight) for span in marked.spans]
     inside = [part for part in parts if any(span.start <= part.start < span.end for span in spans)]
     # A token that straddles two parts takes the later weight, and should rather be trained than not.
-    return replace(
-        marked, text=BRACKET.sub("", marked.text), spans=spans + sorted(inside, key=lambda part: part.weight)
-    )
+    inside.sort(key=lambda part: part.weight)
+    return replace(marked, text=BRACKET.sub("", marked.text), spans=spans + inside)
 
 
 FEW_ANSWERS = 8
 """Rendering all that precedes each answer takes quadratic time, so longer conversations get shortcuts."""
+MOVED = "The chat template writes an answer otherwise than it prompts for one, so it is trained after the prompt"
 FitsLimit = Callable[[str], bool]
 
 
-class Answer(NamedTuple):
+class AnswerText(NamedTuple):
     text: str
     """The conversation up to the answer's end, or further."""
     start: int
@@ -138,13 +138,13 @@ class Answer(NamedTuple):
     """The template would not have put it right after its own prompt."""
 
 
-def _as_template_writes_it(chat: ChatFormat, conversation: Conversation, before: list[Turn], turn: Turn) -> Answer:
+def _as_template_writes_it(chat: ChatFormat, conversation: Conversation, before: list[Turn], turn: Turn) -> AnswerText:
     text = chat.through_end_token(chat.render([*before, turn], conversation.tools))
     opening = chat.render([*before, Turn("assistant", MARK)], conversation.tools).rpartition(MARK)[0]
     common = os.path.commonprefix([opening, text])  # noqa: RUF071
     if common != opening:  # Tags such as <think> and </think> begin alike.
         common = re.sub(r"<[^<>\s]*$", "", common)
-    return Answer(text, len(common), len(text))
+    return AnswerText(text, len(common), len(text))
 
 
 def _fitted_to_prompt(prompt: str, answer: str) -> str:
@@ -155,23 +155,22 @@ def _fitted_to_prompt(prompt: str, answer: str) -> str:
     return f"<think>\n{answer}" if "</think>" in answer and "<think>" not in answer else answer
 
 
-def _answer(chat: ChatFormat, conversation: Conversation, index: int, whole: str | None = None) -> Answer:
+def _answer(chat: ChatFormat, conversation: Conversation, index: int, whole: str | None = None) -> AnswerText:
     """One answer, after exactly the text that the model is given when it has to write that answer."""
     turns, tools = conversation.turns, conversation.tools
     if index == 0:
         return _as_template_writes_it(chat, conversation, [], turns[0])
-    text = chat.through_end_token(
-        whole if whole and index == len(turns) - 1 else chat.render(turns[: index + 1], tools)
-    )
+    rendered = whole if whole and index == len(turns) - 1 else chat.render(turns[: index + 1], tools)
+    text = chat.through_end_token(rendered)
     prompt = chat.render(turns[:index], tools, for_reply=True)
     if text.startswith(prompt):
-        return Answer(text, len(prompt), len(text))
+        return AnswerText(text, len(prompt), len(text))
     alone = _as_template_writes_it(chat, conversation, [QUESTION], turns[index])
     text = prompt + _fitted_to_prompt(prompt, alone.text[alone.start :])
-    return Answer(text, len(prompt), len(text), is_moved=True)
+    return AnswerText(text, len(prompt), len(text), is_moved=True)
 
 
-def _next_answer(chat: ChatFormat, conversation: Conversation, previous: int, index: int) -> Answer | None:
+def _next_answer(chat: ChatFormat, conversation: Conversation, previous: int, index: int) -> AnswerText | None:
     """What follows the answer at `previous`, through the one at `index`. The turns before those are not rendered."""
     turns = conversation.turns
     opening = turns[: next(at for at, turn in enumerate(turns) if turn.role == "assistant")]
@@ -180,20 +179,20 @@ def _next_answer(chat: ChatFormat, conversation: Conversation, previous: int, in
         earlier = chat.through_end_token(chat.render([*opening, turns[previous]], conversation.tools))
         answer = _answer(chat, window, len(window.turns) - 1)
         if answer.text.startswith(earlier) and not answer.is_moved:
-            return Answer(answer.text[len(earlier) :], answer.start - len(earlier), answer.end - len(earlier))
+            return AnswerText(answer.text[len(earlier) :], answer.start - len(earlier), answer.end - len(earlier))
     return None
 
 
 def _answers(
     chat: ChatFormat, conversation: Conversation, indices: Sequence[int], whole: str, fits: FitsLimit
-) -> Iterator[Answer]:
+) -> Iterator[AnswerText]:
     """The answers at `indices`, each within `whole` if it stands there. Some past the length limit are left out."""
-    last: Answer | None = None
+    last: AnswerText | None = None
     for number, index in enumerate(indices):
         if number >= FEW_ANSWERS and last and last.text is whole:
             following = _next_answer(chat, conversation, indices[number - 1], index)
             if following and whole.startswith(following.text, last.end):
-                last = Answer(whole, last.end + following.start, last.end + following.end)
+                last = AnswerText(whole, last.end + following.start, last.end + following.end)
                 yield last
                 continue
         last = _answer(chat, conversation, index, whole)
@@ -209,7 +208,7 @@ def _everything(
     turns, text = conversation.turns, chat.through_end_token(whole)
     last = len(turns) - 1
     if turns[last].role == "assistant" and (final := _answer(chat, conversation, last, whole)).is_moved:
-        _note_moved(tally)
+        tally.note(MOVED)
         whole = text = final.text
     spans = [Span(0, len(text))]
     weighted = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.weight != 1]
@@ -221,12 +220,6 @@ def _everything(
                 "With --train-on all and this chat template, a turn's weight does not reach its calls or reasoning"
             )
     return MarkedText(text if chat.lacks_end_token else whole, spans, templated=True), last
-
-
-def _note_moved(tally: Tally) -> None:
-    tally.note(
-        "The chat template writes an answer otherwise than it prompts for one, so it is trained after the prompt"
-    )
 
 
 def _answers_only(
@@ -244,7 +237,7 @@ def _answers_only(
     if together.spans:
         texts.append(together)
     if any(answer.is_moved for _, answer in answers):
-        _note_moved(tally)
+        tally.note(MOVED)
     if len(texts) > 1:
         tally.note("The chat template rewrites earlier turns, so the conversation is split at each answer")
     return texts, answers[-1][0] if answers else -1
@@ -266,8 +259,7 @@ def mark(
         texts = [text]
     else:
         trained = [index for index, turn in enumerate(fitted.turns) if turn.is_trained]
-        texts, reached = _answers_only(
-            chat, fitted, trained[-1:] if train_on == "last" else trained, whole, fits, tally
-        )
+        trained = trained[-1:] if train_on == "last" else trained
+        texts, reached = _answers_only(chat, fitted, trained, whole, fits, tally)
     report_lost_text(Conversation(fitted.turns[: reached + 1], fitted.tools), [each.text for each in texts], tally)
     return texts if bracketed is conversation else list(map(apply, texts))

@@ -27,12 +27,8 @@ class PromptTemplate:
         return [(text, name or "") for text, name, _, _ in Formatter().parse(prompt)]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "variables": list(self.variables),
-            **self.prompts,
-            "default": "prompt",
-            "prompt": self.prompts["default"],
-        }
+        default = self.prompts["default"]
+        return {"variables": list(self.variables), **self.prompts, "default": "prompt", "prompt": default}
 
 
 # The prompt of Stanford Alpaca, word for word: models that were trained on it expect exactly this.

@@ -203,9 +203,8 @@ class Vocabulary:
     def decode_escaped(self, tokens: Sequence[int]) -> str:
         """Text that encodes to these tokens again: a control token that was only spelt stays so."""
         runs = groupby(tokens, set(self.markers).__contains__)
-        pieces = [
-            self.decode(list(run)) if is_marker else self.escape(self.decode(list(run))) for is_marker, run in runs
-        ]
+        texts = [(is_marker, self.decode(run)) for is_marker, run in runs]
+        pieces = [text if is_marker else self.escape(text) for is_marker, text in texts]
         # Decoded apart, a piece may lose its leading space.
         return "".join(pieces) if any(BREAK in piece for piece in pieces) else self.decode(tokens)
 
@@ -220,11 +219,6 @@ class Vocabulary:
 MOST_ROOM = 256
 """Tokens that are left for an answer, unless it needs more."""
 FEWEST_KEPT = 8
-
-
-def _prompt_limit(max_length: int, answer: int) -> int:
-    """The length that a prompt is cut to. All short answers get the same, or it would tell the model the label."""
-    return max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
 
 
 def _middle_of_a_stretch(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
@@ -246,8 +240,9 @@ def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, vocabular
     if len(prompt) + answer <= max_length or len(prompt) <= max_length // 2:
         return range(0)
     markers, line_breaks = vocabulary.markers, vocabulary.line_breaks
+    # All short answers get the same limit, or the prompt's length would tell the model the label.
+    limit = max(max_length // 2, max_length - max(answer, min(max_length // 4, MOST_ROOM)))
     # Within one paragraph if that can be, so that a passage is cut and not the question and options after it.
-    limit = _prompt_limit(max_length, answer)
     cut = _middle_of_a_stretch(prompt, limit, [*markers, *line_breaks]) or _middle_of_a_stretch(prompt, limit, markers)
     # Under a very low limit, the template itself may take the room that was to be left for answers.
     return cut or _middle_of_a_stretch(prompt, max_length - answer, markers)

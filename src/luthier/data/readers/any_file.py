@@ -27,8 +27,7 @@ READERS: dict[str, Reader] = {
 }
 CONVERSIONS = {
     **dict.fromkeys(
-        (".doc", ".odt", ".rtf", ".epub", ".pptx"),
-        "Save it as .docx, .pdf or .txt first, or convert it with pandoc.",
+        (".doc", ".odt", ".rtf", ".epub", ".pptx"), "Save it as .docx, .pdf or .txt first, or convert it with pandoc."
     ),
     **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Open it, and save it as .xlsx or .csv."),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name the folder."),

@@ -61,9 +61,8 @@ def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
             f"\nIf it says {example}: --set data.encoding={encoding}",
         )
     if found["confidence"] < LEAST_CONFIDENCE:
-        raise InputError(
-            name, f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}.", fix
-        )
+        cause = f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}."
+        raise InputError(name, cause, fix)
     tally.warn(
         f"{name} is not UTF-8 and is read as {encoding}, which gives {example}. If that is wrong, set data.encoding."
     )
@@ -146,9 +145,8 @@ class DataFile:
             head = stream.read(SNIFF_BYTES)
             stream.seek(0)
             whole_lines = head.rpartition(b"\n")[0] if len(head) == SNIFF_BYTES and b"\0" not in head else head
-            encoding = (
-                None if head.startswith(BYTE_ORDER_MARKS) else encoding
-            )  # A file's own mark outranks the setting.
+            if head.startswith(BYTE_ORDER_MARKS):
+                encoding = None  # A file's own mark outranks the setting.
             encoding = encoding or detect_encoding(whole_lines or head, self.name, tally)
             try:
                 text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")

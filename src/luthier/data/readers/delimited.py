@@ -23,18 +23,6 @@ SNIFFED_LINES = 200
 QUOTED_CELL = re.compile(r'"([^"]|"")*+"')
 
 
-def _records(sample: str, delimiter: str) -> list[list[str]]:
-    records: list[list[str]] = []
-    with suppress(csv.Error):
-        records += (cells for cells in islice(csv.reader(io.StringIO(sample), delimiter=delimiter), 100) if cells)
-    return records
-
-
-class Dialect(NamedTuple):
-    delimiter: str
-    quote: str
-
-
 def _quotes_to_try(sample: str, delimiter: str) -> list[str]:
     """The likelier first. Many texts begin with an apostrophe, so that needs whole cells between two."""
     edge, lines = re.escape(delimiter), sample.splitlines()
@@ -44,26 +32,21 @@ def _quotes_to_try(sample: str, delimiter: str) -> list[str]:
     return ["'", '"'] if enclosed[0] and 2 * sum(enclosed) >= len(lines) else ['"', "'"]
 
 
-def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> Dialect:
+def find_dialect(sample: str, suffix: str, delimiter: str | None = None) -> SimpleDialect:
     """The delimiter and the quotation mark that give the most regular rows, by CleverCSV's pattern score.
 
     Its whole detector also judges the cells' types, and so splits long prose at the commas.
     """
     delimiters = delimiter or (",;\t|" if suffix == ".csv" else "\t,;|")
     if plain_name(sample.lstrip().partition("\n")[0]) in TEXTS:  # One column, whose texts may hold any sign.
-        return Dialect(delimiters[0], '"')
+        return SimpleDialect(delimiters[0], '"', "")
     if suffix == ".tsv" and delimiter is None and all("\t" in line for line in sample.strip().splitlines()[:2]):
-        return Dialect("\t", '"')
+        return SimpleDialect("\t", '"', "")
     top = "".join(sample.splitlines(keepends=True)[:SNIFFED_LINES])
     top = top if top.endswith("\n") else top.rpartition("\n")[0] or top  # The sample may end inside a row.
     top = top.encode(errors="replace").decode()  # Broken bytes fail their own rows, later.
-    dialects = [Dialect(each, quote) for each in delimiters for quote in _quotes_to_try(top, each)]
-    return max(dialects, key=lambda each: pattern_score(top, SimpleDialect(each.delimiter, each.quote, "")))
-
-
-def spaces_follow(sample: str, delimiter: str) -> bool:
-    """Whether every separator has a space after it, so that the spaces are layout and not part of the cells."""
-    return delimiter != "\t" and 1 < sample.count(delimiter) == sample.count(f"{delimiter} ")
+    dialects = [SimpleDialect(each, quote, "") for each in delimiters for quote in _quotes_to_try(top, each)]
+    return max(dialects, key=lambda each: pattern_score(top, each))
 
 
 def tabs_are_unquoted(lines: Iterable[str]) -> bool:
@@ -77,9 +60,8 @@ def tabs_are_unquoted(lines: Iterable[str]) -> bool:
         if line.count("\t") != tabs:
             return False
         if not has_stray_quote and '"' in line:
-            has_stray_quote = any(
-                '"' in cell and not QUOTED_CELL.fullmatch(cell) for cell in line.rstrip("\n").split("\t")
-            )
+            cells = line.rstrip("\n").split("\t")
+            has_stray_quote = any('"' in cell and not QUOTED_CELL.fullmatch(cell) for cell in cells)
     return has_stray_quote
 
 
@@ -93,8 +75,11 @@ def is_table(sample: str, columns_are_named: bool) -> bool:
     """Whether a text that was not saved as CSV is a table all the same."""
     if sample.startswith("sep="):
         return True
-    delimiter = find_dialect(sample, ".txt").delimiter
-    records = [cells for cells in _records(sample, delimiter) if "".join(cells).strip()]
+    delimiter = str(find_dialect(sample, ".txt").delimiter)
+    reader = csv.reader(io.StringIO(sample), delimiter=delimiter)
+    records: list[list[str]] = []
+    with suppress(csv.Error):
+        records += (cells for cells in islice(reader, 100) if "".join(cells).strip())
     titles = next((at for at, cells in enumerate(records[: MOST_TITLE_LINES + 1]) if len(cells) > 1), None)
     if titles is None or len(records) < titles + 2:
         return False
@@ -178,10 +163,10 @@ def _lines(
         yield Line(place, cells)
 
 
-def _dialect_of(sample: str, suffix: str, settings: Data) -> Dialect:
+def _delimiter_and_quote(sample: str, suffix: str, settings: Data) -> tuple[str, str]:
     declared = DECLARATION.match(sample)
     found = find_dialect(DECLARATION.sub("", sample), suffix, settings.delimiter or (declared[1] if declared else None))
-    return found._replace(quote=settings.quote or found.quote)
+    return str(found.delimiter), settings.quote or str(found.quotechar)
 
 
 class TextForm(NamedTuple):
@@ -198,7 +183,7 @@ def form_of(file: DataFile, settings: Data) -> TextForm:
     with file.open_text(settings.encoding, Tally()) as text:
         sample = text.read(SAMPLE_CHARACTERS)
         line_end = "\n" if text.newlines == "\n" else "\r\n"
-        delimiter = _dialect_of(sample, file.suffix, settings).delimiter
+        delimiter, _ = _delimiter_and_quote(sample, file.suffix, settings)
         has_commas = delimiter == ";" and re.search(r"(^|;)-?\d+,\d+(;|$)", sample, re.MULTILINE) is not None
         return TextForm(text.encoding, delimiter, line_end, DECLARATION.match(sample) is not None, has_commas)
 
@@ -207,19 +192,19 @@ def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with file.open_text(settings.encoding, tally) as text:
         sample = text.read(SAMPLE_CHARACTERS)
-        (delimiter, quote), declared = _dialect_of(sample, file.suffix, settings), DECLARATION.match(sample)
+        (delimiter, quote), declared = _delimiter_and_quote(sample, file.suffix, settings), DECLARATION.match(sample)
         text.seek(0)
         # Of a file that may never be read to its end, later quotation marks are reported instead.
-        lines: Iterator[str] = islice(
-            _physical_lines(text, file.name, 0), LINES_READ_AHEAD if settings.stream or settings.limit else None
-        )
-        lines = (line for line in lines if not line.startswith("sep="))
+        most = LINES_READ_AHEAD if settings.stream or settings.limit else None
+        lines = (line for line in islice(_physical_lines(text, file.name, 0), most) if not line.startswith("sep="))
         if delimiter == "\t" and not settings.quote and tabs_are_unquoted(lines):
             quote = "none"
         text.seek(0)
         if declared:
             text.readline()
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaces_follow(sample, delimiter)}
+        # If every separator has a space after it, the spaces are layout and not part of the cells.
+        spaces_follow = delimiter != "\t" and 1 < sample.count(delimiter) == sample.count(f"{delimiter} ")
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaces_follow}
         dialect |= {"quoting": csv.QUOTE_NONE} if quote == "none" else {"quotechar": quote}
         if quote == "'" and not settings.quote:
             tally.warn(f"{file.name} has its cells in single quotes. If those are text: --set 'data.quote=\"'")

@@ -107,7 +107,7 @@ class NoRows(InputError):
     """A document was given where rows are needed."""
 
 
-class Block(NamedTuple):
+class Paragraph(NamedTuple):
     text: str
     level: int = 0
     """Of a heading."""
@@ -142,7 +142,7 @@ def _table_lines(table: Any) -> list[str]:
     return ["; ".join(f"{name}: {cell}" if name else cell for name, cell in row if cell) for row in pairs]
 
 
-def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[Block]:
+def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[Paragraph]:
     purpose = "Reading HTML, Markdown and Word"
     require("html5lib", purpose, "documents")  # It closes the tags that a page may leave open, as browsers do.
     page = require("bs4", purpose, "documents").BeautifulSoup(markup, "html5lib", from_encoding=encoding)
@@ -174,24 +174,24 @@ def _page_blocks(markup: str | bytes, encoding: str | None = None) -> Iterator[B
     for cell in page(["td", "th"]):
         cell.insert_after(BREAK)
     for text in (" ".join(piece.split()) for piece in page.get_text().split(BREAK)):
-        yield Block(text[2:].strip(), int(text[1])) if re.match(f"{HEADING}[1-6]", text) else Block(text)
+        yield Paragraph(text[2:].strip(), int(text[1])) if re.match(f"{HEADING}[1-6]", text) else Paragraph(text)
 
 
-def _html(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+def _html(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Paragraph]:
     content = _content(file)
     with suppress(UnicodeDecodeError):  # A page that names no encoding would be taken for Windows-1252.
         return _page_blocks(content.decode("utf-8-sig"))
     return _page_blocks(content, encoding)
 
 
-def _markdown(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+def _markdown(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Paragraph]:
     # As HTML, a word such as <name> would vanish.
     parser = require("markdown_it", "Reading Markdown", "documents").MarkdownIt("js-default")
     return _page_blocks(parser.render(HIDDEN_IN_MARKDOWN.sub("", _text(file, encoding, tally))))
 
 
-def _plain(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
-    return (Block(" ".join(each.split())) for each in re.split(r"\n\s*\n", _text(file, encoding, tally)))
+def _plain(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Paragraph]:
+    return (Paragraph(" ".join(each.split())) for each in re.split(r"\n\s*\n", _text(file, encoding, tally)))
 
 
 def _as_written(pages: list[str]) -> list[str]:
@@ -207,7 +207,7 @@ def _as_written(pages: list[str]) -> list[str]:
     return [BROKEN_WORD.sub(joined, re.sub("\xad\\s*", "", page)) for page in pages]
 
 
-def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Paragraph]:
     reader = require("pypdf", "Reading PDF", "documents").PdfReader(io.BytesIO(_content(file)))
     if reader.is_encrypted and not reader.decrypt(""):  # Many are locked only against editing, with no password.
         fix = "Save a copy without one, for example with: qpdf --password=PASSWORD --decrypt FILE COPY"
@@ -217,10 +217,10 @@ def _pdf(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
     if blank := [number for number, text in enumerate(texts, 1) if not text]:
         found = f"{counted(len(blank), 'page')} without text, such as page {blank[0]}"
         tally.warn(f"{file.name} has {found}. A scan needs OCR first, for example with ocrmypdf.")
-    return (Block(text, page=number) for number, text in enumerate(texts, 1))
+    return (Paragraph(text, page=number) for number, text in enumerate(texts, 1))
 
 
-def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]:
+def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Paragraph]:
     mammoth = require("mammoth", "Reading .docx", "documents")
     file.require_unlocked()
     archive = zipfile.ZipFile(io.BytesIO(_content(file)))
@@ -235,13 +235,13 @@ def _word(file: DataFile, encoding: str | None, tally: Tally) -> Iterator[Block]
     return _page_blocks(converted.value)
 
 
-DocumentReader = Callable[[DataFile, str | None, Tally], Iterator[Block]]
+DocumentReader = Callable[[DataFile, str | None, Tally], Iterator[Paragraph]]
 LAID_OUT: dict[str, DocumentReader] = {".pdf": _pdf, ".docx": _word, ".html": _html, ".htm": _html}
 """Training reads these only when it is told to."""
 DOCUMENTS = LAID_OUT | {".md": _markdown, ".markdown": _markdown} | dict.fromkeys((".txt", ".text", ".rst"), _plain)
 
 
-def blocks_of(file: DataFile, encoding: str | None, tally: Tally) -> list[Block]:
+def blocks_of(file: DataFile, encoding: str | None, tally: Tally) -> list[Paragraph]:
     return [block for block in DOCUMENTS[file.suffix](file, encoding, tally) if block.text]
 
 

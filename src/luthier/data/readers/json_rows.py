@@ -35,28 +35,17 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=float, object_pairs_hook=_object, strict=False)
 
 
-def _is_array_row(value: Any) -> bool:
-    """Whether a value is a row without names, such as ["text", "label"]. Its columns go by number."""
-    return isinstance(value, list) and len(value) > 1 and any(isinstance(cell, str) for cell in value)
-
-
 def _with_header(rows: Iterator[Row], settings: Data) -> Iterator[Row]:
     """Rows without names under those of the first, if that is a header."""
     top = list(islice(rows, LINES_COMPARED_WITH_HEADER))
-    lines = [list(map(str, row.fields.values())) for row in top]
-    are_arrays = all(list(row.fields) == [str(at + 1) for at in range(len(lines[0]))] for row in top)
-    if (
-        top
-        and lines[0]
-        and are_arrays
-        and len(set(lines[0])) == len(lines[0])
-        and is_header(lines[0], lines[1:], settings)
-    ):
-        names = dict(zip(top.pop(0).fields, lines[0], strict=True))
-        return (
-            x._replace(fields={names.get(key, key): cell for key, cell in x.fields.items()}) for x in chain(top, rows)
-        )
-    return chain(top, rows)
+    header, *lines = [list(map(str, row.fields.values())) for row in top]
+    numbers = [str(at + 1) for at in range(len(header))]
+    are_arrays = all(list(row.fields) == numbers for row in top)
+    if not (are_arrays and len(set(header)) == len(header) and is_header(header, lines, settings)):
+        return chain(top, rows)
+    names = dict(zip(numbers, header, strict=True))
+    rest = chain(top[1:], rows)
+    return (row._replace(fields={names.get(key, key): cell for key, cell in row.fields.items()}) for row in rest)
 
 
 def as_row(place: str, value: Any, *, check_depth: bool = True) -> Row:
@@ -66,7 +55,8 @@ def as_row(place: str, value: Any, *, check_depth: bool = True) -> Row:
         return Row(place, {"text": value})
     if holds_turns(value):
         return Row(place, {"messages": value})
-    if _is_array_row(value):
+    # A row without names, such as ["text", "label"]. Its columns go by number.
+    if isinstance(value, list) and len(value) > 1 and any(isinstance(cell, str) for cell in value):
         return Row(place, {str(number): cell for number, cell in enumerate(value, 1)})
     if not isinstance(value, dict):
         return Row(place, {}, f"should be an object with named fields, but is {value!r:.40}")
@@ -157,7 +147,7 @@ class _Scanner:
                 raise self.fail("expected , or ] after a row" if self.peek() else "the file ends inside the list")
 
 
-def columns_as_rows(table: dict[str, Any], name: str) -> Iterator[Row]:
+def _columns_as_rows(table: dict[str, Any], name: str) -> Iterator[Row]:
     for number, values in enumerate(zip(*table.values(), strict=True), 1):
         yield as_row(f"{name}, row {number}", dict(zip(table, values, strict=True)))
 
@@ -206,10 +196,10 @@ def unwrap(whole: dict[str, Any], name: str, split: str | None, tally: Tally) ->
         and not (ROW_FIELDS & set(whole) and not isinstance(values[0][0], list))
         and not any(holds_turns(v) or (k == "input_ids" and isinstance(v[0], int)) for k, v in whole.items())
     ):
-        yield from columns_as_rows(whole, name)
+        yield from _columns_as_rows(whole, name)
     elif values and all(isinstance(value, dict) and value for value in values):
         if all(key.isdigit() for key in values[0]) and all(value.keys() == values[0].keys() for value in values):
-            yield from columns_as_rows({key: [value[at] for at in values[0]] for key, value in whole.items()}, name)
+            yield from _columns_as_rows({key: [value[at] for at in values[0]] for key, value in whole.items()}, name)
         else:
             yield from (as_row(f"{name}, under {key!r:.40}", value) for key, value in whole.items())
     else:
@@ -229,9 +219,9 @@ def _is_json_lines(text: IO[str], named_so: bool) -> bool:
 
 def read_json_rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:
     rows = _rows(file, settings, tally)
-    first = next(rows, None)
-    rows = chain([first] if first else [], rows)
-    yield from _with_header(rows, settings) if first and "1" in first.fields else rows
+    if first := next(rows, None):
+        rows = chain([first], rows)
+        yield from _with_header(rows, settings) if "1" in first.fields else rows
 
 
 def _rows(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]:

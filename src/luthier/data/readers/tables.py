@@ -70,10 +70,9 @@ def is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     counts_from_zero = len(first) > 1 and first == [str(number) for number in range(len(first))]  # As pandas writes.
     if counts_from_zero or (not by_number and named & set(map(plain_name, first))):
         return True
-    rest = [cells for cells in rest if [cell.strip() for cell in cells] != first]
-    columns = [
-        [cells[at].strip() for cells in rest if at < len(cells) and cells[at].strip()] for at in range(len(first))
-    ]
+    stripped = [[cell.strip() for cell in cells] for cells in rest]
+    rows = [cells for cells in stripped if cells != first]
+    columns = [[cells[at] for cells in rows if at < len(cells) and cells[at]] for at in range(len(first))]
     alike = [_is_like_its_column(cell, below) for cell, below in zip(first, columns, strict=True)]
     if any(is_known_name(cell) and not same for cell, same in zip(first, alike, strict=True)):
         return True
@@ -82,11 +81,8 @@ def is_header(first: list[str], rest: list[list[str]], settings: Data) -> bool:
     if any(alike):
         return False
     # Whoever numbers the columns has no names for them, unless the line is plainly not a row.
-    short_over_long = (
-        word_count(cell) == 1 and below and min(map(word_count, below)) > 2
-        for cell, below in zip(first, columns, strict=True)
-    )
-    return not by_number or any(short_over_long)
+    words = ((word_count(cell), list(map(word_count, below))) for cell, below in zip(first, columns, strict=True))
+    return not by_number or any(own == 1 and min(below, default=0) > 2 for own, below in words)
 
 
 def _column_names(line: Line) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from luthier.data.readers.data_file import DataFile
@@ -71,9 +71,8 @@ def _digits(value: Decimal, tokens: list[str]) -> str:
     if exponent := next((token for token in tokens if token.upper() in ("E+", "E-")), None):
         at, power = tokens.index(exponent), value.adjusted() if value else 0
         sign = "-" if power < 0 else exponent[1].strip("-")
-        return (
-            f"{_fixed_point(value.scaleb(-power), tokens[:at])}{exponent[0]}{sign}{abs(power):0{len(tokens) - at - 1}}"
-        )
+        mantissa = _fixed_point(value.scaleb(-power), tokens[:at])
+        return f"{mantissa}{exponent[0]}{sign}{abs(power):0{len(tokens) - at - 1}}"
     return _fraction(value, "".join(tokens)) if "/" in tokens and "?" in tokens else _fixed_point(value, tokens)
 
 
@@ -121,13 +120,10 @@ def show_date(value: datetime.datetime | datetime.time, code: str) -> str:
         return iso_date(value)
     moment = value if isinstance(value, datetime.datetime) else datetime.datetime.combine(datetime.date.min, value)
     tokens = _sections(code)[0]
-    letters = [(at, token[0].lower()) for at, token in enumerate(tokens) if token[0].lower() in "ymdhs"]
+    places = [at for at, token in enumerate(tokens) if token[0].lower() in "ymdhs"]
     # An m means minutes after hours or before seconds, and otherwise the month.
-    minutes = {
-        at
-        for order, (at, _) in enumerate(letters)
-        if (order and letters[order - 1][1] == "h") or [letter for _, letter in letters[order + 1 :]][:1] == ["s"]
-    }
+    minutes = {at for before, at in pairwise(places) if tokens[before][0].lower() == "h"}
+    minutes |= {at for at, after in pairwise(places) if tokens[after][0].lower() == "s"}
     twelve_hours = "am/pm" in code.lower()
     return "".join(_date_part(moment, token, at in minutes, twelve_hours) for at, token in enumerate(tokens)).strip()
 
