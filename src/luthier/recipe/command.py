@@ -27,7 +27,7 @@ def _assignment(path: str, value: Any) -> list[str]:
     return ["--set", f"{path}={value if as_it_is else json.dumps(value, ensure_ascii=False)}"]
 
 
-def _train_arguments(recipe: Recipe) -> list[str]:
+def train_command(recipe: Recipe) -> str:
     settings = map_paths(recipe.model_dump(mode="json", exclude_defaults=True), short_path)
     if recipe.stages:  # A flag would hold in every stage, but a later --set of the stages stands.
         settings["stages"] = settings.pop("stages")
@@ -43,8 +43,4 @@ def _train_arguments(recipe: Recipe) -> list[str]:
             flags += [option.flag, str(int(value) if isinstance(value, float) and value.is_integer() else value)]
         else:
             assignments += _assignment(path, value)
-    return ["train", *data, *flags, *assignments]
-
-
-def train_command(recipe: Recipe) -> str:
-    return shlex.join(["luthier", *_train_arguments(recipe)])
+    return shlex.join(["luthier", "train", *data, *flags, *assignments])

@@ -48,9 +48,8 @@ def risks_in(recipe: Recipe) -> Iterator[Risk]:
             if key == "teacher.name" and stage.teacher and stage.teacher.answers:
                 continue  # It has answered already, and is not asked again.
             for at, setting in enumerate(keys.values(stage, key)):
-                path = (
-                    f"stages.{number}.{key}" if any(keys.slots(own, key)) else key.replace("export.", f"export.{at}.")
-                )
+                is_own = any(keys.slots(own, key))
+                path = f"stages.{number}.{key}" if is_own else key.replace("export.", f"export.{at}.")
                 yield from (Risk(key, item, fact, setting, path) for item in _items(setting) if fact.when(item))
 
 

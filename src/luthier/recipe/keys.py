@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from luthier.errors import InputError, did_you_mean
+from luthier.recipe.addresses import SecretInAddress
 from luthier.recipe.facts import Fact
 from luthier.recipe.options import TRAIN_OPTIONS
 from luthier.recipe.schema import Recipe, Section
@@ -176,3 +177,12 @@ def explain(error: ValidationError, origins: Mapping[str, str], default_origin: 
         errors.setdefault(place, _input_error(problem, path, place))
     first, *others = list(errors.values())[:5]
     return first.with_others(others)
+
+
+def validated(settings: dict[str, Any], origins: Mapping[str, str], default_origin: str) -> Recipe:
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        raise explain(error, origins, default_origin) from None
+    except SecretInAddress as error:
+        raise error.explained() from None

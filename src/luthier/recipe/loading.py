@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import ValidationError
-
 from luthier.errors import InputError, did_you_mean
 from luthier.migrations import EDITION_SETTINGS, earlier_settings
 from luthier.recipe import keys
-from luthier.recipe.addresses import SecretInAddress
 from luthier.recipe.consent import require_consent
 from luthier.recipe.facts import Fact
 from luthier.recipe.files import parse_yaml, read_config, to_settings
@@ -110,10 +107,8 @@ def _config_layer(config: Config, devices: int) -> tuple[dict[str, Any], str]:
         path = Path(config)
         settings = translate(read_config(path), path, devices)
         settings, origin = map_paths(settings, lambda name: anchored(name, path.parent)), str(path)
-    for key, latest, what in (
-        ("version", RECIPE_VERSION, "recipe format"),
-        ("defaults", max(EDITION_SETTINGS), "defaults"),
-    ):
+    newest = {"version": (RECIPE_VERSION, "recipe format"), "defaults": (max(EDITION_SETTINGS), "defaults")}
+    for key, (latest, what) in newest.items():
         if isinstance(settings.get(key), int) and settings[key] > latest:
             raise InputError(origin, f"has {what} {settings[key]}, newer than this Luthier reads.", "Upgrade Luthier.")
     if "version" in settings:
@@ -174,12 +169,8 @@ def load_recipe(
         origins[path] = f"--set {path}"
     if isinstance(settings.get("out"), str):
         require_spellable(settings["out"])
-    try:
-        recipe = Recipe.model_validate(map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd())))
-    except ValidationError as error:
-        raise keys.explain(error, origins, origin) from None
-    except SecretInAddress as error:
-        raise error.explained() from None
+    settings = map_paths(_with_edition(settings), lambda name: anchored(name, Path.cwd()))
+    recipe = keys.validated(settings, origins, origin)
     split_stages(recipe, origin)
     if purpose != "read" and isinstance(config, str | os.PathLike):
         typed = [(path, _as_in_a_file(value)) for path, value in (*flags.items(), *assignments)]

@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from pydantic import ValidationError
-
 from luthier.errors import InputError
 from luthier.recipe import keys
-from luthier.recipe.addresses import SecretInAddress
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe, Searchable
 from luthier.storage import digest
@@ -21,12 +18,7 @@ def split_stages(recipe: Recipe, origin: str = "recipe") -> list[Recipe]:
         fixed = [key for key in keys.with_fact(Fact.WHOLE_RUN) if any(keys.slots(changes, key))]
         if fixed:
             raise InputError(place, f"{fixed[0]} is the same for the whole run.", "Move it to the top.")
-        try:
-            stages.append(Recipe.model_validate(keys.merge(top, changes)))
-        except ValidationError as error:
-            raise keys.explain(error, {}, place) from None
-        except SecretInAddress as error:
-            raise error.explained() from None
+        stages.append(keys.validated(keys.merge(top, changes), {}, place))
     return stages or [recipe]
 
 

@@ -7,9 +7,8 @@ from string import Formatter
 from typing import Any
 
 from luthier.recipe.foreign import preferences, templates, translation
-from luthier.recipe.foreign.axolotl_keys import DATASET_RULES
 from luthier.recipe.foreign.templates import Prompt
-from luthier.recipe.foreign.translation import Translation
+from luthier.recipe.foreign.translation import KeyRules, Translation
 from luthier.recipe.schema import JINJA_SUFFIXES
 
 # Models that were trained on these prompts expect them word for word.
@@ -26,11 +25,10 @@ class Style:
     without_input: str
 
     def prompt(self, *, has_opening: bool = True) -> Prompt:
-        if not has_opening:
-            return Prompt(self.with_input, self.without_input)
+        system = self.system if has_opening else ""
         return Prompt(
-            self.system.format(OPENING_WITH_INPUT) + self.with_input,
-            self.system.format(OPENING_WITHOUT_INPUT) + self.without_input,
+            system.format(OPENING_WITH_INPUT) + self.with_input,
+            system.format(OPENING_WITHOUT_INPUT) + self.without_input,
         )
 
 
@@ -86,7 +84,7 @@ def _format(mapping: Translation, key: str, default: str, variables: tuple[str, 
     return text
 
 
-def custom(mapping: Translation) -> tuple[Prompt, dict[str, str]]:
+def _custom(mapping: Translation) -> tuple[Prompt, dict[str, str]]:
     """The prompt and columns of a `type` that is a mapping."""
     columns = {name: mapping.text(f"field_{name}", name) for name in ("instruction", "input", "output", "system")}
     system_format = _format(mapping, "system_format", "{system}", ("system",))
@@ -101,7 +99,22 @@ def custom(mapping: Translation) -> tuple[Prompt, dict[str, str]]:
     return prompt, columns
 
 
+DATASET_RULES = KeyRules(
+    lacking={
+        "shards": "random shards of a data set, only slices such as `split: train[:25%]`",
+        "skip": "skipping of rows, only slices such as `split: train[1000:]`",
+        "drop_system_message": "way to drop system turns",
+        "input_transform": "transforms of rows",
+        "logprobs_field": "distillation from stored log-probabilities, only from a --teacher",
+    },
+    differing={
+        "trust_remote_code": "a data set's code is never run",
+        "split_thinking": "reasoning inside an answer is left there",
+    },
+    idle="ds_type shards_idx preprocess_shards temperature",
+)
 LOADERS = ("json", "csv", "parquet", "arrow", "text")
+TEMPLATE_KEYS = ("chat_template", "chat_template_jinja")
 ASSISTANT = {"assistant", "gpt"}
 CHAT_KEYS = "field_* message_* roles roles_to_train train_on_eos train_on_eot chat_template chat_template_jinja"
 TURN_KEYS = {
@@ -167,7 +180,8 @@ def _turn_names(dataset: Translation) -> dict[str, str]:
     return names
 
 
-def _require_answers_trained(dataset: Translation, turn_names: dict[str, str], trains_all: bool) -> None:
+def _chat_fields(dataset: Translation, trains_all: bool) -> dict[str, Any]:
+    turn_names = _turn_names(dataset)
     roles = {turn_names.get(role, role) for role in dataset.names("roles_to_train", "assistant")}
     if not trains_all and not (roles and roles <= ASSISTANT):
         fix = "Set it to [assistant], or use train_on_inputs for all turns."
@@ -175,11 +189,6 @@ def _require_answers_trained(dataset: Translation, turn_names: dict[str, str], t
     for key in ("train_on_eos", "train_on_eot"):
         if dataset.text(key, "turn") not in (("turn", "all") if trains_all else ("turn",)):
             dataset.lacks(key, "choice of end tokens: each trained turn's is trained", "Set it to turn.")
-
-
-def _chat_fields(dataset: Translation, trains_all: bool) -> dict[str, Any]:
-    turn_names = _turn_names(dataset)
-    _require_answers_trained(dataset, turn_names, trains_all)
     if dataset.text("template_thinking_key", "thinking") not in ("thinking", "reasoning_content"):
         fix = "Have the template read reasoning_content."
         dataset.lacks("template_thinking_key", "other name under which a template gets the reasoning", fix)
@@ -197,7 +206,7 @@ def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Pr
     if kind in ("completion", "pretrain"):
         return "text", None, {"columns": {"text": dataset.text("field", dataset.text("text_column", "text"))}}
     if isinstance(kind, Mapping):
-        prompt, columns = custom(dataset.part("type"))
+        prompt, columns = _custom(dataset.part("type"))
         return "alpaca", prompt, {"columns": columns}
     if strategy := _built_in_strategy(dataset, dataset.text("type")):
         return "alpaca", strategy[0], {"columns": strategy[1]}
@@ -245,8 +254,7 @@ def _jinja(holder: Translation) -> str:
 
 
 def _chat_template(config: Translation, dataset: Translation) -> str | None:
-    keys = ("chat_template", "chat_template_jinja")
-    own = [dataset.take(key) for key in keys]
+    own = [dataset.take(key) for key in TEMPLATE_KEYS]
     holder = dataset if any(own) else config
     if dataset.text("conversation"):
         return templates.named(dataset, "conversation")
@@ -261,20 +269,16 @@ def _chat_template(config: Translation, dataset: Translation) -> str | None:
     return None if name == "tokenizer_default" else templates.named(holder, "chat_template")
 
 
-def _prompt_template(config: Translation, prompt: Prompt) -> str:
-    return "alpaca" if prompt == ALPACA else templates.stored(config, prompt.as_json(), ".json")
-
-
 def template(config: Translation, datasets: list[Dataset]) -> str | None:
     """The one template that all data sets are written with."""
     prompts = {dataset.prompt for dataset in datasets if dataset.prompt}
     chats = {_chat_template(config, each.config) for each in datasets if each.format in ("chat", "auto")}
-    for key in ("chat_template", "chat_template_jinja"):
+    for key in TEMPLATE_KEYS:
         if key in config.unread() and config.peek(key) != "tokenizer_default":
             config.remark(key, "is not applied: no data set is written with it, and it is not saved with the model.")
     config.take("chat_template")
     if all(dataset.prompt for dataset in datasets) and len(prompts) == 1:
-        return _prompt_template(config, prompts.pop())
+        return "alpaca" if ALPACA in prompts else templates.stored(config, prompts.pop().as_json(), ".json")
     if len(chats) > 1 or prompts - {ALPACA}:
         config.lacks("datasets", "template for each data set", "Give them all the same type and template.")
     elif prompts:

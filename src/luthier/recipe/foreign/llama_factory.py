@@ -1,30 +1,177 @@
-"""LLaMA-Factory's configs for supervised fine-tuning, preference tuning and continued pre-training."""
+"""LLaMA-Factory's configs, and the `dataset_info.json` that describes their data sets."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from luthier.recipe.foreign import (
-    llama_factory_data,
-    llama_factory_keys,
-    preferences,
-    report,
-    templates,
-    trainer_arguments,
-)
-from luthier.recipe.foreign.translation import Translation
+from luthier.errors import did_you_mean
+from luthier.recipe.files import read_config
+from luthier.recipe.foreign import preferences, templates, trainer_arguments, translation
+from luthier.recipe.foreign.translation import KeyRules, Translation
 
-OTHER_STAGES = {
-    "rm": "reward modelling",
-    "ppo": "reinforcement learning (PPO)",
+# The keys that are not translated, as of LLaMA-Factory 0.9.5.
+RULES = trainer_arguments.RULES + KeyRules(
+    lacking={
+        "use_dft_loss use_asft_loss use_eaft_loss use_*_loss": "such loss, only cross-entropy",
+        "moe_aux_loss_coef": "key for the router's loss but model.config.router_aux_loss_coef",
+        "use_apollo use_badam use_adam_mini use_muon": "such optimizer",
+        "use_llama_pro": "block expansion (LLaMA Pro)",
+        "pissa_init": "PiSSA",
+        "mixture_of_depths": "mixture of depths",
+        "shift_attn": "shifted sparse attention",
+        "rope_scaling": "RoPE scaling by name, only model.config.rope_scaling with a factor",
+        "train_from_scratch": "training from random weights",
+        "freeze_language_model": "training on images or audio",
+        "kt_use_lora_experts": "added LoRA experts",
+        "split_special_tokens": "splitting of special tokens",
+        "new_special_tokens_config": "tokens that start from descriptions, only add_special_tokens",
+        "adapter_folder": "key for an adapter's subfolder, only adapter_name_or_path",
+    },
+    differing={
+        "tool_format": "tools and calls are written as the chat template writes them",
+        "preserve_thinking": "earlier turns keep their reasoning only if the chat template keeps it",
+        "loraplus_lr_embedding": "an adapter on the embeddings learns at the same rates as the others",
+        "tokenized_path": "the data sets are tokenized anew, into Luthier's cache",
+        "init_special_tokens": "new embedding rows always start near the mean of the old",
+    },
+    idle="""
+        cache_dir use_fast_tokenizer resize_vocab low_cpu_mem_usage offload_folder print_param_status
+        flash_attn use_unsloth use_unsloth_gc enable_liger_kernel use_v1_kernels use_reentrant_gc use_kv_cache
+        disable_gradient_checkpointing upcast_layernorm upcast_lmhead_output quantization_device_map
+        infer_backend infer_dtype vllm_* sglang_* export_* use_kt use_hyper_parallel hyper_parallel_args
+        kt_weight_path kt_expert_checkpoint_path kt_lora_expert_*
+        use_mca *_model_parallel_size context_parallel_size sequence_parallel recompute_* apply_rope_fusion
+        bias_activation_fusion moe_grouped_gemm moe_token_dispatcher_type moe_shared_expert_overlap
+        overlap_grad_reduce overlap_param_gather use_distributed_optimizer
+        ray_* resources_per_worker placement_strategy master_addr master_port
+
+        overwrite_cache preprocessing_* buffer_size data_shared_file_system ignore_pad_token_for_loss neat_packing
+        media_dir image_* video_* audio_sampling_rate use_audio_in_video crop_to_patches
+        freeze_vision_tower freeze_multi_modal_projector
+
+        plot_loss compute_accuracy eval_on_each_dataset eval_num_beams include_effective_tokens_per_second
+        use_swanlab swanlab_* enable_torch_profiler profiler_* profile_modules
+        do_sample temperature top_p top_k num_beams max_length max_new_tokens repetition_penalty length_penalty
+        skip_special_tokens
+
+        freeze_trainable_* freeze_extra_modules oft_* module_dropout galore_* apollo_* badam_*
+        pissa_iter pissa_convert asft_alpha eaft_alpha create_new_adapter
+        pref_* dpo_label_smoothing kto_* simpo_gamma ld_alpha ppo_* ref_model ref_model_* reward_model reward_model_*
+    """,
+)
+
+DATASET_RULES = KeyRules(idle="ms_hub_url om_hub_url file_name file_sha1 ranking")
+COLUMN_RULES = KeyRules(
+    lacking={"images videos audios": "training on images, video or audio"}, idle="prompt query response messages"
+)
+
+
+INFO_FILE = "dataset_info.json"
+IS_CHAT = {"alpaca": False, "sharegpt": True, "openai": True}
+OTHER_COLUMNS = ("system", "history", "tools", "chosen", "rejected", "kto_tag")
+TAGS = {
+    "role_tag": "from",
+    "content_tag": "value",
+    "user_tag": "human",
+    "assistant_tag": "gpt",
+    "system_tag": "system",
+    "observation_tag": "observation",
+    "function_tag": "function_call",
 }
+OTHER_HOSTS = {
+    "ms_hub_url": "reader for ModelScope",
+    "om_hub_url": "reader for Modelers",
+    "script_url": "data set scripts",
+    "cloud_file_name": "reader for cloud storage",
+}
+
+
+def _columns(entry: Translation, is_text: bool) -> dict[str, str]:
+    given = entry.part("columns", rules=COLUMN_RULES)
+    others = {key: column for key in OTHER_COLUMNS if (column := given.text(key))}
+    if {"chosen", "rejected"} <= set(others):
+        entry.take("ranking")
+    if entry.choice("formatting", IS_CHAT, "alpaca", "data format"):
+        return {"messages": given.text("messages", "conversations")} | others
+    prompt = given.text("prompt", "instruction")
+    if is_text:
+        return {"text": prompt}
+    columns = {"instruction": prompt, "output": given.text("response", "output")}
+    # Once an entry names its prompt column, LLaMA-Factory reads no input column that it does not name too.
+    if query := given.text("query", None if given.text("prompt") else "input"):
+        columns["input"] = query
+    return columns | others
+
+
+def _path(entry: Translation, folder: Path) -> str:
+    if hub_name := entry.text("hf_hub_url"):
+        return str(hub_name)
+    for key, feature in OTHER_HOSTS.items():
+        if entry.peek(key):
+            entry.lacks(key, feature, "Download the data, and name it in file_name.")
+            return str(folder)
+    return str(folder / str(entry.required("file_name")))
+
+
+def _source(entry: Translation, folder: Path, is_text: bool, is_held_out: bool) -> dict[str, Any]:
+    tags, subfolder = entry.part("tags"), entry.text("folder")
+    # Without a split, Luthier reads all of a subfolder, and takes held-out data from `validation` or `test`.
+    needs_split = subfolder or (is_held_out and entry.text("hf_hub_url"))
+    entry.remark("num_samples", "takes the first rows here, not a random sample, and repeats none.")
+    return {
+        "path": _path(entry, folder),
+        "subset": entry.text("subset"),
+        "split": entry.text("split", "train" if needs_split else None),
+        "files": subfolder,
+        "limit": entry.number("num_samples"),
+        "columns": _columns(entry, is_text),
+        "turn_names": {old: new for key, new in TAGS.items() if (old := tags.text(key))},
+    }
+
+
+def _catalogue(config: Translation, names: list[str]) -> tuple[Mapping[str, Any], Path]:
+    """The descriptions of data sets by name, and the folder of their files."""
+    if isinstance(inline := config.take("dataset_dir"), Mapping):
+        return {str(name): entry for name, entry in inline.items()}, Path.cwd()
+    name = config.text("dataset_dir", "data")
+    if name == "ONLINE":
+        return {each: {"hf_hub_url": each} for each in names}, Path.cwd()
+    if name.startswith("REMOTE:"):
+        raise config.refuse("dataset_dir", f"Luthier fetches no {INFO_FILE}.", "Download it, and name its folder here.")
+    root = translation.root_of(config, f"{name}/{INFO_FILE}")
+    if root is None:
+        cause = f"{Path(name, INFO_FILE)} describes the data sets, and is not there."
+        raise config.refuse("dataset_dir", cause, "Name its folder here.")
+    return read_config(root / name / INFO_FILE), root / name
+
+
+def _sources(config: Translation, key: str, is_text: bool) -> list[dict[str, Any]]:
+    """The sources for the names under `dataset` or `eval_dataset`."""
+    names, most_rows = config.names(key), config.number("max_samples")
+    if not names:
+        return []
+    catalogue, folder = _catalogue(config, names)
+    found = []
+    for name in names:
+        if name not in catalogue:
+            raise config.refuse(key, f"{folder / INFO_FILE} does not list {name}.", did_you_mean(name, catalogue))
+        entry = config.part(f"dataset_info.{name}", catalogue[name], DATASET_RULES)
+        source = _source(entry, folder, is_text, is_held_out=key == "eval_dataset")
+        found.append(source | {"limit": min(filter(None, (most_rows, source["limit"])), default=None)})
+    return found
+
+
+OTHER_STAGES = {"rm": "reward modelling", "ppo": "reinforcement learning (PPO)"}
 IS_INTERLEAVED = {"concat": False, "interleave_under": True, "interleave_over": True, "interleave_once": True}
 GALORE = {"adamw": "galore", "adamw_8bit": "galore_8bit", "paged_adamw_8bit": "galore_8bit"}
+TOKEN_KEYS = ("add_tokens", "add_special_tokens", "new_special_tokens")
 NOT_TRAINING = "This config trains nothing. For its job, see `luthier chat`, `generate`, `eval` and `export`."
 
 
 def _is_pretraining(config: Translation) -> bool:
     if feature := OTHER_STAGES.get(config.text("stage")):
         config.lacks("stage", feature, "Run this config in LLaMA-Factory.")
-        report.require_supported(config)
+        config.require_supported()
     return bool(config.choice("stage", {"sft": False, "dpo": False, "kto": False, "pt": True}, "sft", "stage"))
 
 
@@ -59,22 +206,16 @@ def _template(config: Translation) -> str | None:
     return "alpaca"
 
 
-def _train_on(config: Translation) -> str:
-    trains_prompts, masks_history = config.switch("train_on_prompt"), config.switch("mask_history")
-    if trains_prompts:
-        return "all"
-    return "last" if masks_history else "answers"
-
-
 def _data(config: Translation, is_text: bool) -> dict[str, Any]:
-    data = {
-        "sources": _weighted(config, llama_factory_data.sources(config, "dataset", is_text)),
+    data: dict[str, Any] = {
+        "sources": _weighted(config, _sources(config, "dataset", is_text)),
         "system": config.text("default_system"),
         "max_length": config.number("cutoff_len"),
         "stream": config.switch("streaming"),
         "order": "file" if config.switch("disable_shuffling") else "shuffle",
-        "train_on": _train_on(config),
     }
+    trains_prompts, masks_history = config.switch("train_on_prompt"), config.switch("mask_history")
+    data["train_on"] = "all" if trains_prompts else "last" if masks_history else "answers"
     if is_text:
         config.ignore("template enable_thinking")
         return data | {"pack_text": config.switch("packing", True)}
@@ -92,6 +233,11 @@ def starting_adapter(config: Translation) -> str | None:
     return adapters[0] if adapters else None
 
 
+def quantization(config: Translation, bits: int | None) -> dict[str, Any]:
+    kind = config.text("quantization_type")
+    return {"bits": bits, "type": kind, "double": config.switch("double_quantization", True)}
+
+
 def _method(config: Translation) -> dict[str, Any]:
     method = config.choice("finetuning_type", {"lora": "lora", "full": "full"}, "lora", "method")
     bits = config.number("quantization_bit") if config.is_on("quantization_bit") else None
@@ -102,11 +248,7 @@ def _method(config: Translation) -> dict[str, Any]:
         config.lacks("quantization_bit", "training of quantized weights themselves", "Set finetuning_type to lora.")
     return {
         "method": "qlora" if bits else method,
-        "quantization": {
-            "bits": bits,
-            "type": config.text("quantization_type"),
-            "double": config.switch("double_quantization", True),
-        },
+        "quantization": quantization(config, bits),
         "lora": {
             "rank": config.number("lora_rank", 8 if method == "lora" else None),
             "alpha": config.number("lora_alpha"),
@@ -141,7 +283,7 @@ def _optimizer(config: Translation) -> dict[str, Any]:
 
 
 def translate(config: Translation, devices: int) -> dict[str, Any]:
-    config.rules = llama_factory_keys.RULES
+    config.rules = RULES
     is_text = _is_pretraining(config)
     method, optimizer, start_from = _method(config), _optimizer(config), starting_adapter(config)
     _require_training(config)
@@ -149,7 +291,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
     data, training = _data(config, is_text), trainer_arguments.training(config, devices)
     chores = trainer_arguments.schedule_of_chores(config, training)
     chores["eval"] |= {
-        "data": llama_factory_data.sources(config, "eval_dataset", is_text),
+        "data": _sources(config, "eval_dataset", is_text),
         "patience": trainer_arguments.patience(config, "early_stopping_steps", chores["eval"]),
     }
     rows = config.number("val_size", chores["eval"]["rows"])
@@ -161,11 +303,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
             "name": config.text("model_name_or_path"),
             "revision": config.text("model_revision"),
             "start_from": start_from,
-            "add_tokens": [
-                token
-                for key in ("add_tokens", "add_special_tokens", "new_special_tokens")
-                for token in config.names(key)
-            ],
+            "add_tokens": [token for key in TOKEN_KEYS for token in config.names(key)],
         },
         "data": data,
         **preferences.of_llama_factory(config, config.text("stage")),

@@ -6,9 +6,22 @@ from typing import Any
 
 from luthier.recipe.files import read_config
 from luthier.recipe.foreign import llama_factory, templates, trainer_arguments, translation
-from luthier.recipe.foreign.llama_factory_keys import V1_ADAPTER_RULES, V1_RULES
 from luthier.recipe.foreign.translation import KeyRules, Translation
 
+RULES = KeyRules(
+    lacking={
+        "mtp_config": "multi-token prediction",
+        "optim_config": "optimizer plugins, only AdamW",
+        "lr_scheduler_config": "schedule plugins, only --set optimizer.schedule",
+        "pref_loss pref_beta pref_ftx simpo_gamma dpo_label_smoothing ld_alpha": "preference tuning from this format",
+    },
+    differing={"trust_remote_code": trainer_arguments.RULES.differing["trust_remote_code"]},
+    idle="""
+        flash_attn kernel_config init_config dist_config dist_timeout dp_size cp_size cp_mode mp_replicate_size
+        mp_shard_size batching_workers full_determinism save_ckpt_as_hf logging_steps sample_backend max_new_tokens
+    """,
+)
+ADAPTER_RULES = KeyRules(idle="export_* infer_dtype freeze_* cast_trainable_params_to_fp32")
 CONVERTERS = dict.fromkeys((None, "alpaca", "sharegpt"))  # Luthier tells these shapes by their columns.
 IS_LOCAL = {"hf_hub": False, "local": True}
 IS_DYNAMIC = {"normal": False, "padding_free": False, "dynamic_batching": True, "dynamic_padding_free": True}
@@ -19,9 +32,8 @@ def _source(entry: Translation, root: Path) -> dict[str, Any]:
     entry.required("path")
     path, is_local = entry.text("path"), entry.choice("source", IS_LOCAL, "hf_hub", "data source")
     if entry.text("converter") == "pair":
-        entry.lacks(
-            "converter", "preference tuning from this format", "Use LLaMA-Factory's usual one, with stage: dpo."
-        )
+        fix = "Use LLaMA-Factory's usual one, with stage: dpo."
+        entry.lacks("converter", "preference tuning from this format", fix)
     else:
         entry.choice("converter", CONVERTERS, None, "converter")
     if entry.number("weight", 1) != 1:
@@ -61,11 +73,7 @@ def _method(config: Translation, adapter: Translation) -> dict[str, Any]:
     bits = quantization.number("quantization_bit", 4 if kind == "bnb" else None)
     return {
         "method": "qlora" if bits else "lora",
-        "quantization": {
-            "bits": bits,
-            "type": quantization.text("quantization_type"),
-            "double": quantization.switch("double_quantization", True),
-        },
+        "quantization": llama_factory.quantization(quantization, bits),
         "lora": {
             "rank": adapter.number("r", 8),
             "alpha": adapter.number("lora_alpha", 16),
@@ -97,10 +105,10 @@ def _checkpoints(config: Translation, training: dict[str, Any]) -> dict[str, Any
 
 
 def translate(config: Translation, devices: int) -> dict[str, Any]:
-    config.rules = V1_RULES
+    config.rules = RULES
     config.choice("model_class", {"llm": "llm"}, "llm", "training for the model class")
     trainer_arguments.refuse_resuming(config)
-    adapter = config.part("peft_config", rules=V1_ADAPTER_RULES)
+    adapter = config.part("peft_config", rules=ADAPTER_RULES)
     method, training = _method(config, adapter), _training(config, devices)
     if not config.text("train_dataset"):
         config.require_no_typos()

@@ -16,9 +16,7 @@ def _axolotl_dpo(config: Translation, name: str) -> dict[str, Any]:
     variants = config.names("dpo_loss_type", "ipo" if name == "ipo" else "sigmoid")
     if variants not in (["sigmoid"], ["ipo"]):
         config.lacks("dpo_loss_type", "DPO loss but sigmoid and ipo")
-    for key in ("dpo_use_weighting", "dpo_norm_loss"):
-        if config.is_on(key):
-            config.lacks(key, "such variant of DPO")
+    config.require_off("dpo_use_weighting dpo_norm_loss", "such variant of DPO")
     return {
         "variant": "ipo" if variants == ["ipo"] else "sigmoid",
         "label_smoothing": config.number("dpo_label_smoothing"),
@@ -41,10 +39,8 @@ def of_axolotl(config: Translation) -> dict[str, Any]:
     if AXOLOTL[name] == "dpo":
         loss |= _axolotl_dpo(config, name)
     elif name == "kto":
-        loss |= {
-            "good_weight": config.number("kto_desirable_weight"),
-            "bad_weight": config.number("kto_undesirable_weight"),
-        }
+        loss["good_weight"] = config.number("kto_desirable_weight")
+        loss["bad_weight"] = config.number("kto_undesirable_weight")
     elif name == "simpo":
         loss |= {"margin": config.number("simpo_gamma"), "supervised": config.number("cpo_alpha", 1.0)}
     else:
@@ -69,15 +65,11 @@ def axolotl_columns(dataset: Translation, kind: Any) -> dict[str, str]:
 def of_llama_factory(config: Translation, stage: str | None) -> dict[str, Any]:
     if stage not in ("dpo", "kto"):
         return {}
-    for key, feature in {
-        "ref_model": "reference but the weights that a stage begins with",
-        "ref_model_adapters": "reference but the weights that a stage begins with",
-        "ld_alpha": "length-desensitized DPO",
-        "pref_bco_weight": "BCO term",
-        **({"pref_ftx": "supervised term for KTO"} if stage == "kto" else {}),
-    }.items():
-        if config.is_on(key):
-            config.lacks(key, feature)
+    config.require_off("ref_model ref_model_adapters", "reference but the weights that a stage begins with")
+    config.require_off("ld_alpha", "length-desensitized DPO")
+    config.require_off("pref_bco_weight", "BCO term")
+    if stage == "kto":
+        config.require_off("pref_ftx", "supervised term for KTO")
     loss = {"beta": config.number("pref_beta", 0.1)}
     if stage == "kto":
         loss |= {"good_weight": config.number("kto_chosen_weight"), "bad_weight": config.number("kto_rejected_weight")}

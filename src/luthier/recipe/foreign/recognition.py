@@ -8,9 +8,8 @@ from typing import Any
 
 from luthier.errors import InputError
 from luthier.recipe.files import read_config, settings_yaml
-from luthier.recipe.foreign import axolotl, llama_factory, llama_factory_v1, report, scripts
-from luthier.recipe.foreign.report import SECRET
-from luthier.recipe.foreign.translation import Translation
+from luthier.recipe.foreign import axolotl, llama_factory, llama_factory_v1, scripts, translation
+from luthier.recipe.foreign.translation import SECRET, Translation
 from luthier.recipe.schema import Recipe
 
 Translator = Callable[[Translation, int], dict[str, Any]]
@@ -37,10 +36,6 @@ def _translator(keys: set[str]) -> Translator | None:
     return next((translator for marks, translator in FORMATS if marks & keys), None)
 
 
-def is_foreign(settings: dict[str, Any]) -> bool:
-    return _translator(set(settings)) is not None
-
-
 def _without_nulls(settings: Any) -> Any:
     if isinstance(settings, dict):
         return {key: _without_nulls(value) for key, value in settings.items() if value is not None}
@@ -59,12 +54,12 @@ def translate(settings: dict[str, Any], path: Path, devices: int) -> dict[str, A
     try:
         recipe: dict[str, Any] = _without_nulls(translator(config, devices))
     except InputError:
-        report.require_supported(config)  # A job that cannot run matters more than a slip in its config.
+        config.require_supported()  # A job that cannot run matters more than a slip in its config.
         raise
-    report.require_supported(config)
+    config.require_supported()
     for part in config.with_parts():
         part.require_no_typos()
-    return recipe | {"notes": report.notes(config)}
+    return recipe | {"notes": translation.notes(config)}
 
 
 REMOVED = "(removed)"
@@ -84,7 +79,8 @@ def _without_secrets(value: Any, key: str = "") -> Any:
 
 def original_of(path: Path) -> tuple[str, str] | None:
     """The name and text of the file to keep, unless the config is a recipe."""
-    if not is_foreign(settings := read_config(path)):
+    settings = read_config(path)
+    if _translator(set(settings)) is None:
         return None
     if path.suffix.lower() == ".json":
         return "original_config.json", json.dumps(_without_secrets(settings), indent=2, ensure_ascii=False) + "\n"

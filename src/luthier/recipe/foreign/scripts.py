@@ -30,11 +30,8 @@ def translate_cloud(config: Translation, devices: int) -> dict[str, Any]:
     quantization.ignore("bnb_4bit_compute_dtype")
     lora.ignore("task_type")
     training = trainer_arguments.training(arguments, devices, **CLOUD_DEFAULTS)
-    rope, four_bit, eight_bit = (
-        model.take("rope_scaling"),
-        quantization.switch("load_in_4bit", True),
-        quantization.switch("load_in_8bit"),
-    )
+    rope = model.take("rope_scaling")
+    four_bit, eight_bit = quantization.switch("load_in_4bit", True), quantization.switch("load_in_8bit")
     order = dataset.take("sort_by_field", "prompt_number")
     return {
         "model": {
@@ -133,17 +130,6 @@ PRECISIONS = {None: "auto", "auto": "auto", "float16": "fp16", "bfloat16": "bf16
 IMPLIED = {"weight_decay": 0.1, "warmup_ratio": 0.05, "seed": 3407, "epochs": 1}
 
 
-def _inherited(config: Translation) -> dict[str, Any]:
-    """What the top of the config sets for every stage that does not set it."""
-    optimizers = {name: name for name in trainer_arguments.OPTIMIZERS}
-    return {
-        "optim": config.choice("optim", optimizers, "adamw_8bit", "optimizer"),
-        "scheduler": config.choice("scheduler", trainer_arguments.SCHEDULES, "constant_with_warmup", "schedule"),
-        "neftune_noise_alpha": config.number("neftune_noise_alpha", 5),
-        "save_steps": config.number("save_steps", 30),
-    }
-
-
 def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[str, Any]:
     for key in ("learning_rate", "batch_size"):
         stage.required(key)
@@ -159,7 +145,13 @@ def _stage(stage: Translation, devices: int, defaults: dict[str, Any]) -> dict[s
 def translate_staged(config: Translation, devices: int) -> dict[str, Any]:
     """A YAML config with named stages."""
     dataset, name, base = config.part("dataset"), config.required("model_name"), config.required("base_model")
-    defaults = IMPLIED | _inherited(config)
+    optimizers = {name: name for name in trainer_arguments.OPTIMIZERS}
+    defaults = IMPLIED | {  # What the top of the config sets for every stage that does not set it.
+        "optim": config.choice("optim", optimizers, "adamw_8bit", "optimizer"),
+        "scheduler": config.choice("scheduler", trainer_arguments.SCHEDULES, "constant_with_warmup", "schedule"),
+        "neftune_noise_alpha": config.number("neftune_noise_alpha", 5),
+        "save_steps": config.number("save_steps", 30),
+    }
     tokenizer, project = config.take("tokenizer_model", base), config.take("wandb_project")
     precision = config.choice("dtype", PRECISIONS, None, "precision")
     config.ignore("architecture")

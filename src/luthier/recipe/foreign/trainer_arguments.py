@@ -170,9 +170,8 @@ def schedule_of_chores(config: Translation, length: dict[str, Any], **defaults: 
 
 
 def refuse_resuming(config: Translation) -> None:
-    if config.is_on("resume_from_checkpoint"):
-        fix = "Remove it. Go on from its weights with --start-from, or from a run with `luthier resume RUN`."
-        config.lacks("resume_from_checkpoint", "way to resume another tool's run", fix)
+    fix = "Remove it. Go on from its weights with --start-from, or from a run with `luthier resume RUN`."
+    config.require_off("resume_from_checkpoint", "way to resume another tool's run", fix)
 
 
 def patience(config: Translation, key: str, evaluation: dict[str, Any]) -> int | None:

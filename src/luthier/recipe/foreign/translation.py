@@ -1,7 +1,8 @@
 """Reading a foreign config key by key, with a record of what was read, remarked on and found lacking."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -61,9 +62,6 @@ class KeyRules:
     def knows(self, key: str) -> bool:
         return bool(self.feature(key) or self.difference(key) or self.is_idle(key))
 
-    def lacking_names(self) -> Iterable[str]:
-        return (name for keys in self.lacking for name in keys.split() if "*" not in name)
-
 
 NO_RULES = KeyRules()
 
@@ -86,6 +84,11 @@ class Translation:
         """Refuse a key once the whole config is read, so that one message names every such key."""
         self.asked.add(key)
         self.refusals.append(self.refuse(key, f"Luthier has no {feature}.", fix))
+
+    def require_off(self, keys: str, feature: str, fix: str = REMOVE) -> None:
+        """Refuse those of these keys, separated by spaces, that are on."""
+        for key in filter(self.is_on, keys.split()):
+            self.lacks(key, feature, fix)
 
     def remark(self, key: str, text: str) -> None:
         if self.take(key) is not None:
@@ -190,8 +193,21 @@ class Translation:
         """The keys that are set and were not translated."""
         return [key for key, value in self.source.items() if key not in self.asked and value is not None]
 
+    def require_supported(self) -> None:
+        """Raise one refusal for all that Luthier lacks."""
+        refusals = []
+        for part in self.with_parts():
+            for key in part.unread():
+                if (feature := part.rules.feature(key)) and not is_off(part.source[key]):
+                    refusals.append(part.refuse(key, f"Luthier has no {feature}.", REMOVE))
+            refusals += part.refusals
+        if refusals:
+            first, *others = {str(refusal): refusal for refusal in refusals}.values()
+            raise first.with_others(others) from None
+
     def require_no_typos(self) -> None:
-        absent = {key for key in (*self.asked, *self.rules.lacking_names()) if key not in self.source}
+        lacking = {name for keys in self.rules.lacking for name in keys.split() if "*" not in name}
+        absent = (self.asked | lacking) - self.source.keys()
         for key in self.unread():
             if self.rules.knows(key):
                 continue
@@ -210,15 +226,40 @@ def root_of(config: Translation, name: str) -> Path | None:
     Other tools are started at the top of a project, and their configs lie deeper in it.
     """
     folder = Path(config.place).absolute().parent
-    return next((root for root in (folder, Path.cwd(), *folder.parents) if _exists(root / name)), None)
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except (OSError, ValueError):
-        return False
+    roots = folder, Path.cwd(), *folder.parents
+    # Unlike pathlib, this does not raise for a name that cannot be a path.
+    return next((root for root in roots if os.path.exists(root / name)), None)  # noqa: PTH110
 
 
 def is_hub_name(config: Translation, name: str) -> bool:
     return bool(HUB_NAME.fullmatch(name)) and not FILE_NAME.search(name) and root_of(config, name) is None
+
+
+SECRET = re.compile(r"(_key|hub_token|auth_token|access_token|hf_token|password|secret|webhook_url)$")
+
+
+def notes(config: Translation) -> list[str]:
+    """What the user is told of keys that are not applied. Their values might be secrets, and are left out."""
+    remarks, idle, unknown = [], [], []
+    for part in config.with_parts():
+        remarks += part.remarks
+        for key in part.unread():
+            name, value = part.prefix + key, part.source[key]
+            if SECRET.search(key):
+                if not is_off(value) and value is not True:
+                    remarks.append(f"{name} is not read or stored. Put secrets in the environment or in .env.")
+            elif part.rules.feature(key):
+                continue  # It is off, or the config would have been refused.
+            elif difference := part.rules.difference(key):
+                if not is_off(value):
+                    remarks.append(f"{name} is not applied: {difference}.")
+            elif part.rules.is_idle(key):
+                idle.append(name)
+            else:
+                unknown.append(name)
+    if unknown:
+        cause = f"Luthier does not know these keys, and trains without them: {', '.join(unknown)}."
+        remarks.insert(0, f"{cause} If they change the job in their own tool, this run differs from it.")
+    if idle:
+        remarks.append(f"These keys have no effect here: {', '.join(idle)}.")
+    return list(dict.fromkeys(remarks))
