@@ -148,7 +148,7 @@ def probe_and_train(plan: Plan) -> dict[str, int]:
         stack.enter_context(patch.dict(TABLE, varlen=TABLE["varlen"]._replace(applies=lambda _: True)))
         loading = {
             "luthier.model.building.load_network": _load,
-            "luthier.kernels.lora_linear.dense_weight": _dense_weight,
+            "luthier.kernels.layers.dense_weight": _dense_weight,
         }
         for target, replacement in (NEEDS_CONTENT | loading).items():
             stack.enter_context(patch(target, replacement))

@@ -14,9 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from luthier.kernels import flex, varlen
+from luthier.kernels.attention import blockwise_attention
+from luthier.kernels.batch import Tree
 from luthier.kernels.table import TABLE
-from luthier.kernels.tree import Tree
-from luthier.kernels.tree_attention import blockwise_attention
 from luthier.model import graphs
 from luthier.model.packed_step import lay_out
 from luthier.sequences.packs import tree_packs

@@ -8,8 +8,8 @@ from steps import assert_matches, awkward_examples, example, example_losses, loa
 from tiny import ARCHITECTURES, make_model
 from transformers import AutoModelForCausalLM
 
-from luthier.kernels import attention, tree, tree_attention
-from luthier.kernels.lora_linear import fused_linear
+from luthier.kernels import attention, batch
+from luthier.kernels.layers import fused_linear
 from luthier.model.probe import choose_fast_paths
 
 PADDED = {"lfm2", "bloom"}
@@ -31,8 +31,8 @@ def test_loss_and_gradients_equal_plain_transformers(tiny, architecture, method,
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
 @pytest.mark.parametrize(("block", "keys_kept"), [(4, 1000), (7, 0)])
 def test_small_blocks_and_chunks_change_nothing(tiny, monkeypatch, architecture, block, keys_kept):
-    monkeypatch.setattr(tree, "CPU_BLOCK", block)
-    monkeypatch.setattr(tree_attention, "MOST_KEYS_KEPT", keys_kept)
+    monkeypatch.setattr(batch, "CPU_BLOCK", block)
+    monkeypatch.setattr(attention, "MOST_KEYS_KEPT", keys_kept)
     model, reference, _ = load(tiny(architecture, tie_word_embeddings=True), "full")
     model.chunk_rows = 5
     assert_matches(model, reference, awkward_examples())
@@ -150,7 +150,7 @@ def test_the_balancing_loss_of_experts_is_kept(tiny):
 
 
 def test_attention_dropout_has_the_right_gradient():
-    layout = tree.Tree(np.array([5, 3, 3, 5, 5]), np.array([0, 1, 2, 1, 2]), torch.device("cpu"))
+    layout = batch.Tree(np.array([5, 3, 3, 5, 5]), np.array([0, 1, 2, 1, 2]), torch.device("cpu"))
 
     def attend(query, key, value):
         torch.manual_seed(0)

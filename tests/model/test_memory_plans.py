@@ -13,7 +13,7 @@ from benchmarks import fake_gpu, large_plans
 from benchmarks.measuring import measure
 from benchmarks.random_models import config_of
 from luthier import InputError
-from luthier.hardware import memory
+from luthier.hardware import devices
 from luthier.model.building import training_skeleton
 from luthier.model.memory import MemoryNeed, recurrent_bytes_per_token
 from luthier.recipe.loading import load_recipe
@@ -98,13 +98,13 @@ def test_recurrent_layers_are_counted_as_a_real_pass_keeps_them(tiny, architectu
 def test_apple_s_gpus_empty_their_cache_and_refuse_8_bit_optimizers(tiny, monkeypatch):
     mps, emptied = torch.device("mps"), []
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 100)
-    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(memory.memory_in_use(mps)))
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(devices.memory_in_use(mps)))
     for used in (30, 80):
         monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda used=used: used)
-        memory.trim_cache(mps)
+        devices.trim_cache(mps)
     assert emptied == [80]
-    assert memory.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GiB)"))
-    assert memory.is_out_of_memory(RuntimeError("Invalid buffer size: 20.35 GiB"))
+    assert devices.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GiB)"))
+    assert devices.is_out_of_memory(RuntimeError("Invalid buffer size: 20.35 GiB"))
     recipe = load_recipe(None, {"model": tiny()}, {"optimizer.name": "adamw_8bit"})
     with pytest.raises(InputError, match="Apple"):
         refusals.require_compatible(recipe, read_model_spec(recipe.model), mps, 1)

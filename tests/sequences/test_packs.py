@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from steps import example
 
-from luthier.kernels import tree
+from luthier.kernels import batch
 from luthier.sequences.packer import split_among
 from luthier.sequences.packs import padded_packs, tree_packs, tree_size
 from luthier.sequences.rows import singly
@@ -47,11 +47,11 @@ def test_one_pack_holds_each_distinct_prefix_once(examples):
 
 @given(STEPS, st.integers(1, 9), st.none() | st.integers(1, 6))
 def test_blocks_show_each_token_its_ancestors_within_the_window(monkeypatch, examples, size, window):
-    monkeypatch.setattr(tree, "CPU_BLOCK", size)
+    monkeypatch.setattr(batch, "CPU_BLOCK", size)
     (pack,) = tree_packs(examples, 1000)
     slots, depth, cpu = np.arange(pack.tokens.size), pack.positions[0], torch.device("cpu")
     seen = np.zeros((len(slots), len(slots)), bool)
-    for block in tree.Tree(pack.subtree_ends, depth, cpu).blocks(window, torch.float32, cpu):
+    for block in batch.Tree(pack.subtree_ends, depth, cpu).blocks(window, torch.float32, cpu):
         keys = slots[block.keys if isinstance(block.keys, slice) else block.keys.numpy()]
         seen[block.start : block.end, keys] = True
         seen[block.start : block.end, keys[-block.bias.shape[-1] :]] = block.bias[:, 0].numpy() == 0

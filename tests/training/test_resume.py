@@ -18,7 +18,7 @@ from tiny import make_model
 import luthier
 from luthier import InputError, RunError
 from luthier.errors import Interrupted
-from luthier.hardware import memory
+from luthier.hardware import devices
 from luthier.model.root import Model
 from luthier.runs.history import History
 from luthier.runs.lock import locked
@@ -221,7 +221,7 @@ def test_memory_is_planned_within_a_containers_limit(train, tiny, monkeypatch, t
     tight = train(rows, steps=1, batch_size=8, set={"runtime.memory_gb": (roomy["memory_estimate_bytes"] - 1) / 1e9})
     assert tight.recipe.runtime.pack_tokens < roomy["pack_tokens"]
     (tmp_path / "memory.max").write_text("300000000\n")
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    monkeypatch.setattr(devices, "CGROUP", tmp_path)
     with pytest.raises(InputError, match=r"needs about [\d.]+ MB on cpu, and there are 270\.0 MB.*--method qlora"):
         train()
 

@@ -9,7 +9,7 @@ from helpers import losses, plain_logits, plain_model
 from steps import example
 from tiny import ARCHITECTURES, make_model
 
-from luthier.kernels import products
+from luthier.kernels import layers
 from luthier.model.building import build_frozen
 from luthier.model.packed_step import packer_for
 from luthier.model.planning import resolve_runtime
@@ -43,7 +43,7 @@ def narrow_share(model):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logits_equal_those_of_the_model_loaded_in_fp32(tiny, monkeypatch, architecture):
-    monkeypatch.setattr(products, "WIDENED_AT_ONCE", 1000)
+    monkeypatch.setattr(layers, "WIDENED_AT_ONCE", 1000)
     folder = tiny(architecture, dtype=torch.bfloat16, tie_word_embeddings=architecture != "llama")
     model, notices = frozen(folder)
     assert (model.paths.fused, bool(model.paths.head)) == (True, True), notices

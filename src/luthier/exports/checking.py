@@ -21,7 +21,7 @@ from luthier.evaluation.answering import Answerer
 from luthier.evaluation.llama_cpp import Chat
 from luthier.evaluation.records import kept_answers
 from luthier.generation.target import Target
-from luthier.hardware.memory import memory_in_use, memory_limit
+from luthier.hardware.devices import memory_in_use, memory_limit
 from luthier.model.building import build_frozen
 from luthier.model.probe import choose_fast_paths
 from luthier.objectives.base.objective import objective_of

@@ -63,16 +63,11 @@ def export_target(target: Target, settings: Export) -> ExportReport:
                 elif target.is_adapter:
                     export_adapter(target, folder)
                 else:
-                    raise InputError(
-                        short_path(target.name),
-                        "is a whole model, not an adapter.",
-                        "Use --to merged.",
-                        key="export.to",
-                    )
+                    cause = "is a whole model, not an adapter."
+                    raise InputError(short_path(target.name), cause, "Use --to merged.", key="export.to")
     except OSError as error:
-        raise RunError(
-            f"{short_path(out)}: cannot be written. {explain_os_error(error)} Nothing was left there."
-        ) from error
+        cause = explain_os_error(error)
+        raise RunError(f"{short_path(out)}: cannot be written. {cause} Nothing was left there.") from error
     report: ExportReport = {"to": settings.to, "out": str(out), **details}
     if settings.to in ("tokenizer", "recipe"):
         return report

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def _cell(text: str) -> str:
     return "`" + re.sub(r"[`|\s]+", " ", text) + "`"
 
 
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def model_card(target: Target, is_adapter: bool) -> str:
     """The repository's README. It is built from a fixed list of facts, so that no row, path or secret can get in."""
     run = target.run
@@ -54,23 +59,13 @@ def model_card(target: Target, is_adapter: bool) -> str:
     }
     header |= {} if Path(base).is_absolute() else {"base_model": base}
     kind = "A LoRA adapter for" if is_adapter else "A model fine-tuned from"
-    lines = [
-        "---",
-        yaml.safe_dump(header).strip(),
-        "---",
-        "",
-        f"{kind} {_cell(_public_name(base))}, made with Luthier.",
-        "",
-    ]
+    summary = f"{kind} {_cell(_public_name(base))}, made with Luthier."
+    lines = ["---", yaml.safe_dump(header).strip(), "---", "", summary, ""]
     if run is None:
         return "\n".join(lines)
-    lines += [
-        "## Training",
-        "",
-        "| Data | Rows | Method | Steps | Batch size | Learning rate |",
-        "|---|---|---|---|---|---|",
-    ]
     record = run.required_record
+    lines += ["## Training", ""]
+    lines += ["| Data | Rows | Method | Steps | Batch size | Learning rate |", "|---|---|---|---|---|---|"]
     for stage, data, outcome in zip(
         split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False
     ):
@@ -80,27 +75,19 @@ def model_card(target: Target, is_adapter: bool) -> str:
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""
         plus = "" if stage.optimizer.lora_plus in (None, 1) else f", LoRA+ x{stage.optimizer.lora_plus:g}"
         names = ", ".join(_cell(_public_name(source.path)) for source in stage.data.sources)
-        lines.append(
-            f"| {names} | {data['rows']:,} | {method} | {outcome['steps']:,} | "
-            f"{stage.training.batch_size} | {stage.optimizer.lr:g}{plus} |"
-        )
+        rows, steps, rate = f"{data['rows']:,}", f"{outcome['steps']:,}", f"{stage.optimizer.lr:g}{plus}"
+        lines.append(_row([names, rows, method, steps, str(stage.training.batch_size), rate]))
     after = record["stages"][-1]["after"] if target.folder == run.output else None
     assessment = record.get("assessment") if after else None
     if assessment:
-        titles, rows = task_table(assessment)
+        titles, scores = task_table(assessment)
         reasons = verdict_findings(assessment["verdict"])
         lines += ["", "## Verdict", "", " ".join([HEADLINES[assessment["verdict"]["outcome"]], *reasons])]
-        lines += ["", f"| {' | '.join(titles)} |", "|---|---|", *(f"| {' | '.join(row)} |" for row in rows)]
+        lines += ["", _row(titles), "|---|---|", *map(_row, scores)]
         lines += [f"\n{label}: {text}." for label, text in detail_lines(assessment)]
     if after:
-        lines += [
-            "",
-            f"## Scores on {after['examples']:,} held-out examples",
-            "",
-            "| | Before | After |",
-            "|---|---|---|",
-        ]
-        lines += [f"| {' | '.join(cells)} |" for cells in score_lines(record.get("before"), after)]
+        lines += ["", f"## Scores on {after['examples']:,} held-out examples", ""]
+        lines += ["| | Before | After |", "|---|---|---|", *map(_row, score_lines(record.get("before"), after))]
     return "\n".join(lines) + "\n"
 
 
@@ -108,10 +95,8 @@ def _remove_paths(folder: Path) -> None:
     for path in (folder / name for name in (ADAPTER_CONFIG, "config.json", "tokenizer_config.json")):
         if path.is_file():
             content = read_json(path)
-            write_json(
-                path,
-                content | {key: _public_name(content[key]) for key in PATH_KEYS if isinstance(content.get(key), str)},
-            )
+            names = {key: _public_name(content[key]) for key in PATH_KEYS if isinstance(content.get(key), str)}
+            write_json(path, content | names)
 
 
 def _empty_repository(api: HfApi, settings: Export) -> Any:
@@ -137,9 +122,8 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
     if is_adapter and settings.dtype != "auto":
         raise InputError("--dtype", "applies to a merged model.", "Add --merge, or leave it out.", key="export.dtype")
     if is_adapter and Path(target.model_spec.source.name).is_absolute():
-        warnings.append(
-            "The adapter's base is a local folder, which others cannot load. --merge uploads a whole model."
-        )
+        cause = "The adapter's base is a local folder, which others cannot load."
+        warnings.append(f"{cause} --merge uploads a whole model.")
     with tempfile.TemporaryDirectory() as name:
         folder, details = Path(name), ExportReport()
         if is_adapter:

@@ -10,6 +10,7 @@ from luthier.errors import InputError, RunError
 from luthier.generation.target import Target
 from luthier.hardware.devices import DTYPES
 from luthier.model.probe import SENTENCE
+from luthier.recipe.schema import BaseModelSpec
 from luthier.runs.checkpoints import TRAINING_FILES
 from luthier.runs.results import ExportReport
 from luthier.storage import read_json, write_json
@@ -39,29 +40,22 @@ def export_adapter(target: Target, folder: Path) -> None:
     target.prompting.save_for_other_tools(folder, target.model_spec.vocabulary)
 
 
-def _stored_dtype(target: Target) -> torch.dtype:
-    stored = getattr(target.model_spec.config, "dtype", None)
-    return stored if stored in (torch.bfloat16, torch.float16) else torch.float32
-
-
 def export_merged(target: Target, folder: Path, dtype_name: str) -> ExportReport:
-    model_spec, dtype = target.model_spec, DTYPES.get(dtype_name) or _stored_dtype(target)
+    model_spec = target.model_spec
+    stored = getattr(model_spec.config, "dtype", None)
+    dtype = DTYPES.get(dtype_name) or (stored if stored in (torch.bfloat16, torch.float16) else torch.float32)
     tokens = [*model_spec.vocabulary.encode(SENTENCE)[:48], *model_spec.new_rows[:8]]
     network = load_mapped(model_spec)
     expected, rounds_inputs = mapped_logits(network, tokens), getattr(network, "is_loaded_in_8bit", False)
     left_out = write_merged(network, model_spec, folder, dtype)
     del network
     target.prompting.save_for_other_tools(folder, model_spec.vocabulary)
-    written = read_model_spec(
-        type(model_spec.source)(name=str(folder), trust_remote_code=model_spec.source.trust_remote_code)
-    )
+    written = read_model_spec(BaseModelSpec(name=str(folder), trust_remote_code=model_spec.source.trust_remote_code))
     logits = mapped_logits(load_mapped(written), tokens)
     relative = float((logits - expected).norm() / expected.norm())
     if not relative <= LARGEST_DIFFERENCE[torch.bfloat16 if rounds_inputs else dtype]:
-        raise RunError(
-            f"The merged model's logits differ from the trained model's by {relative:.1%}, so it was "
-            "not kept. Try --dtype fp32."
-        )
+        cause = f"The merged model's logits differ from the trained model's by {relative:.1%}, so it was not kept."
+        raise RunError(f"{cause} Try --dtype fp32.")
     return {
         "dtype": next(name for name, each in DTYPES.items() if each == dtype),
         "logit_difference": float((logits - expected).abs().max()),

@@ -22,8 +22,8 @@ from luthier.generation.labels import LabelSearch, LabelTree
 from luthier.generation.remote import AT_ONCE, SPENT_THINKING, Server, Written
 from luthier.generation.responder import Responder
 from luthier.generation.target import Target
+from luthier.hardware.devices import empty_cache
 from luthier.hardware.heap import release_freed_memory
-from luthier.hardware.memory import empty_cache
 from luthier.recipe.addresses import remote_model
 from luthier.recipe.schema import BaseModelSpec, Runtime, Teacher
 

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from luthier.errors import first_line
 from luthier.generation.jobs import Job, SampledJob, Sampling, hand_out
 from luthier.generation.running import RunningBatch
-from luthier.hardware.memory import is_out_of_memory
+from luthier.hardware.devices import is_out_of_memory
 from luthier.kernels.table import TABLE, FastPaths
 from luthier.model.probe import difference, probe_tokens, tolerances, verdict_key
 from luthier.model.root import Model

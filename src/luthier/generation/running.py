@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from luthier.generation.jobs import Job, hand_out
-from luthier.hardware.memory import memory_in_use, memory_limit
+from luthier.hardware.devices import memory_in_use, memory_limit
+from luthier.kernels.batch import to_device
 from luthier.kernels.cached_attention import CachedPass, KeyValues, SharedPart, Slab, round_size
-from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
 from luthier.sequences.packs import Indices
 

@@ -1,16 +1,19 @@
-"""Finding the device, and timing its matrix products to choose the precision and the library."""
+"""Finding the device, timing its matrix products to choose the precision and the library, and its memory."""
 
 import os
 import platform
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from luthier.errors import InputError
+from luthier.recipe.schema import Runtime
 from luthier.storage import remembered
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -81,10 +84,8 @@ def _measure(device: torch.device, width: int) -> dict[str, float]:
     rates = {"default": product_rate(device, width, torch.float32), "bf16": 0.0, "onednn": 0.0}
     with suppress(RuntimeError, TypeError):
         # Emulated bf16 can be a hundred times slower, which a small product shows soon enough.
-        if (
-            product_rate(device, NARROWEST_TIMED, torch.bfloat16, tokens=64) > rates["default"] / 50
-            or device.type != "cpu"
-        ):
+        small_rate = product_rate(device, NARROWEST_TIMED, torch.bfloat16, tokens=64)
+        if small_rate > rates["default"] / 50 or device.type != "cpu":
             rates["bf16"] = product_rate(device, width, torch.bfloat16)
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         with suppress(RuntimeError, AttributeError):
@@ -103,3 +104,71 @@ def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
     rates = remembered("timings", [machine_key(device), width], lambda: _measure(device, width))
     matmul = "onednn" if rates["onednn"] > 1.25 * rates["default"] else "default"
     return "bf16" if rates["bf16"] > 1.25 * rates[matmul] else "fp32", matmul
+
+
+CGROUP = Path("/sys/fs/cgroup")
+MPS_CACHE_SHARE = 0.5
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "Invalid buffer size")
+"""The last is MPS's, for one tensor that is too large."""
+
+
+def _container_limits() -> Iterator[int]:
+    groups = [""]
+    with suppress(OSError):
+        groups += [line.rpartition(":")[2].strip("/") for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    for group in {parent for each in groups for parent in (Path(each), *Path(each).parents)}:
+        for path in (CGROUP / group / "memory.max", CGROUP / "memory" / group / "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                yield int(path.read_text())
+
+
+def _allowed_by_max_memory(runtime: Runtime, device: torch.device) -> int:
+    """Only what is on the devices that compute counts: weights that are offloaded cannot be trained through."""
+    from accelerate.utils import convert_file_size_to_int
+
+    limits = runtime.max_memory or {}
+    places = [place for place in limits if (str(place).isdigit() if device.type == "cuda" else place == device.type)]
+    try:
+        return sum(int(convert_file_size_to_int(limits[place])) for place in places)
+    except ValueError:
+        cause = f"has a size that cannot be read: {limits}."
+        raise InputError("runtime.max_memory", cause, "Write it as 20GiB.", key="runtime.max_memory") from None
+
+
+def memory_limit(runtime: Runtime, device: torch.device, processes: int = 1) -> float:
+    """The memory to plan for. It follows the machine's size, not what is free, so that choices repeat."""
+    if runtime.memory_gb:
+        return runtime.memory_gb * 1e9
+    if allowed := _allowed_by_max_memory(runtime, device):
+        return allowed
+    if device.type == "cuda":
+        gpus = range(torch.cuda.device_count()) if runtime.device_map else [device.index]
+        return 0.92 * sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+    if device.type == "mps":
+        return float(torch.mps.recommended_max_memory())
+    return 0.9 * min([psutil.virtual_memory().total, *_container_limits()]) / processes
+
+
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_reserved(device))  # What is allocated leaves out a graph's activations.
+    return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
+
+
+def empty_cache(device: torch.device) -> None:
+    """Give back the blocks that torch keeps for reuse."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
+def trim_cache(device: torch.device) -> None:
+    """Apple's allocator keeps a block for every size that it has seen, in the memory that the system uses too."""
+    if device.type == "mps" and memory_in_use(device) > MPS_CACHE_SHARE * torch.mps.recommended_max_memory():
+        empty_cache(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)
+    return worded_so or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from luthier.kernels.transfer import to_device
+from luthier.kernels.batch import to_device
 from luthier.sequences.packs import Indices
 
 
@@ -196,10 +196,8 @@ class CachedPass:
         self._positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
         self._filler = round_size(len(tokens)) - len(tokens)
         positions = np.pad(self._positions, (0, self._filler))
-        self.tokens, self.positions = (
-            torch.cat([tokens, tokens[-1:].expand(self._filler)])[None],
-            to_device(positions, tokens.device)[None],
-        )
+        self.tokens = torch.cat([tokens, tokens[-1:].expand(self._filler)])[None]
+        self.positions = to_device(positions, tokens.device)[None]
         self.lengths = self.positions + 1
         self._layer = 0
         self._layouts: dict[object, tuple[list[_SlabLayout], list[tuple[Tensor | slice, Tensor | None]]]] = {}

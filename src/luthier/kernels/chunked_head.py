@@ -63,11 +63,8 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_parameters = ctx.grads
         ctx.grads = None
-        return (
-            grad_hidden.mul_(grad),
-            None,
-            *(each if each is None else each.mul_(grad.to(each.device)) for each in grad_parameters),
-        )
+        scaled = (each if each is None else each.mul_(grad.to(each.device)) for each in grad_parameters)
+        return grad_hidden.mul_(grad), None, *scaled
 
 
 class _FrozenLogProbs(torch.autograd.Function):

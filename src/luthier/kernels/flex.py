@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from luthier.kernels.transfer import to_device
-from luthier.kernels.tree import Tree
+from luthier.kernels.batch import Tree, to_device
 from luthier.sequences.packs import Indices
 
 TILE, NARROWEST_HEAD, MOST_VARIANTS = 128, 16, 64

@@ -1,13 +1,183 @@
-"""RMSNorm and the SwiGLU block as autograd functions that keep fewer activations for the backward pass."""
+"""Linear layers with LoRA, RMSNorm and the SwiGLU block, as autograd functions that keep fewer activations.
+
+Added to an output that is already rounded to 16 bits, a small LoRA update vanishes. Here the update is computed first
+and the base product is accumulated onto it, so their sum is rounded once.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import silu
+from torch.nn.utils.parametrize import type_before_parametrizations
 
-from luthier.kernels.lora_linear import Projection
+from luthier.hardware.devices import product
+
+WIDENED_AT_ONCE = 2**22
+"""Weights in one tile, which then stays in the cache until its product reads it."""
+
+
+class Widened(nn.Module):
+    """A parametrization: the weight is kept in 16 bits, and whatever reads it gets fp32."""
+
+    def forward(self, narrow: Tensor) -> Tensor:
+        return narrow.float()
+
+
+def is_linear(module: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer too, with its weight transposed."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def narrow_weight(layer: Any) -> Tensor | None:
+    steps = getattr(getattr(layer, "parametrizations", None), "weight", None)
+    return steps.original if steps and isinstance(steps[0], Widened) else None
+
+
+def widened_product(inputs: Tensor, narrow: Tensor, onednn: bool) -> Tensor:
+    """`inputs @ narrow.float().T`, without a wide copy of the whole weight."""
+    tiles = narrow.tensor_split(-(-narrow.numel() // WIDENED_AT_ONCE))
+    outputs = inputs.new_empty(len(inputs), len(narrow))
+    for tile, columns in zip(tiles, outputs.tensor_split(len(tiles), 1), strict=True):
+        if onednn:
+            columns.copy_(product(inputs, tile.float(), onednn))
+        else:
+            torch.mm(inputs, tile.float().T, out=columns)
+    return outputs
+
+
+def add_product(total: Tensor, inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
+    """`total += inputs @ weight.T`, summed in fp32 and rounded once."""
+    if onednn and inputs.dtype == torch.float32:
+        return product(inputs, weight, onednn).add_(total)
+    return total.addmm_(inputs, weight.T)
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A layer's weight, dequantized if bitsandbytes holds it."""
+    weight = layer.weight
+    if type(layer).__name__ == "Linear4bit":
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(weight.data, weight.quant_state).view(layer.out_features, layer.in_features)
+    if type(layer).__name__ == "Linear8bitLt":
+        scales = weight.SCB if weight.SCB is not None else layer.state.SCB
+        return weight.data.float() * (scales[:, None] / 127)
+    return weight
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The arithmetic of one layer, shared by the functions that fuse it."""
+
+    module: Any
+    base: Any
+    dtype: torch.dtype
+    onednn: bool
+
+    @classmethod
+    def of(cls, module: Any, dtype: torch.dtype, onednn: bool) -> "Projection | None":
+        """A module's projection, or `None` unless it is a frozen linear layer with or without plain LoRA."""
+        has_plain_lora = hasattr(module, "lora_A") and not module.lora_variant and not any(module.lora_bias.values())
+        base = module.base_layer if has_plain_lora else module
+        is_narrow = narrow_weight(base) is not None
+        kind = type_before_parametrizations(base) if is_narrow else type(base)
+        known = kind is nn.Linear or kind.__name__ in ("Conv1D", "Linear4bit")
+        frozen = known and (is_narrow or not base.weight.requires_grad)
+        return cls(module, base, dtype, onednn) if frozen else None
+
+    @property
+    def adapted(self) -> bool:
+        return self.module is not self.base and not self.module.disable_adapters
+
+    @property
+    def dropout(self) -> nn.Module | None:
+        dropout = self.module.lora_dropout["default"] if self.adapted and self.module.training else None
+        return dropout if isinstance(dropout, nn.Dropout) else None
+
+    def factors(self) -> tuple[Tensor | None, Tensor | None]:
+        """The adapter's two matrices: [rank, in] and [out, rank]."""
+        if not self.adapted:
+            return None, None
+        return self.module.lora_A["default"].weight, self.module.lora_B["default"].weight
+
+    def weight(self) -> Tensor:
+        """The base weight. It is fetched for each pass, since a sharded or dequantized one is not kept."""
+        weight = dense_weight(self.base).to(self.dtype)
+        return weight if isinstance(self.base, nn.Linear) else weight.T
+
+    def forward(
+        self, inputs: Tensor, down: Tensor | None, up: Tensor | None, dropped: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The outputs, and the adapter's narrow activations for `backward`."""
+        if down is None or up is None:
+            if isinstance(self.base, nn.Linear) and (stored := narrow_weight(self.base)) is not None:
+                return widened_product(inputs, stored, self.onednn), None
+            return product(inputs, self.weight(), self.onednn), None
+        narrow = product(inputs if dropped is None else dropped, down.to(self.dtype), False)
+        narrow *= self.module.scaling["default"]
+        return add_product(narrow @ up.to(self.dtype).T, inputs, self.weight(), self.onednn), narrow
+
+    def adapter_grads(self, grad: Tensor, inputs: Tensor, narrow: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the narrow activations and of the two factors."""
+        grad_narrow = (grad @ up.to(self.dtype)).mul_(self.module.scaling["default"])
+        return grad_narrow, grad_narrow.T @ inputs, (narrow.T @ grad).T
+
+    def backward(
+        self, grad: Tensor, inputs: Tensor, saved: tuple[Any, Any, Any], total: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradients of the inputs, added to `total`, and of the two factors."""
+        narrow, down, up = saved
+        grad_down = grad_up = None
+        if narrow is not None:
+            grad_narrow, grad_down, grad_up = self.adapter_grads(grad, inputs, narrow, up)
+            down = down.to(self.dtype)
+            total = grad_narrow @ down if total is None else total.addmm_(grad_narrow, down)
+        if total is None:
+            return product(grad, self.weight().T, self.onednn), None, None
+        return add_product(total, grad, self.weight().T, self.onednn), grad_down, grad_up
+
+
+class _LoraLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, layer: Projection, inputs: Tensor, dropped: Tensor | None, down: Tensor | None, up: Tensor | None
+    ) -> Tensor:
+        outputs, narrow = layer.forward(inputs, down, up, dropped)
+        ctx.save_for_backward(None if narrow is None else inputs if dropped is None else dropped, narrow, down, up)
+        ctx.layer, ctx.has_dropout = layer, dropped is not None
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, narrow, down, up = ctx.saved_tensors
+        layer, grad = ctx.layer, grad.contiguous()
+        if ctx.needs_input_grad[1] and not ctx.has_dropout:
+            grad_inputs, *factor_grads = layer.backward(grad, inputs, (narrow, down, up))
+            return None, grad_inputs, None, *factor_grads
+        grad_narrow, *factor_grads = layer.adapter_grads(grad, inputs, narrow, up)
+        if not ctx.needs_input_grad[1]:
+            return None, None, None, *factor_grads
+        return None, product(grad, layer.weight().T, layer.onednn), grad_narrow @ down.to(layer.dtype), *factor_grads
+
+
+def fused_linear(module: Any, dtype: torch.dtype, onednn: bool) -> Callable[[Tensor], Tensor] | None:
+    """A faster `forward` for a module, if there is one."""
+    layer = Projection.of(module, dtype, onednn)
+    is_compact = type(module).__name__ == "Linear4bit" or narrow_weight(module) is not None
+    if layer is None or not (layer.adapted or onednn or is_compact):
+        return None
+
+    def forward(inputs: Tensor) -> Tensor:
+        flat, bias = inputs.flatten(0, -2).to(dtype), layer.base.bias
+        outputs = _LoraLinear.apply(layer, flat, layer.dropout(flat) if layer.dropout else None, *layer.factors())
+        outputs = outputs if bias is None else outputs + bias.to(dtype)
+        return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+    return forward
+
 
 SMALLEST_DIVISOR = 1e-12
 
@@ -59,9 +229,7 @@ def fused_norm(module: Any) -> Callable[..., Tensor] | None:
         return None
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     shapes = [parameter.ndim for parameter in module.parameters()]
-    if eps is None or shapes != [1]:
-        return None
-    if (offset := _gain_offset(module, eps)) is None:
+    if eps is None or shapes != [1] or (offset := _gain_offset(module, eps)) is None:
         return None
     keeps_output = _can_be_undone(module.weight, offset)
 
@@ -109,9 +277,8 @@ def fused_mlp(module: Any, dtype: torch.dtype, onednn: bool) -> Callable[..., Te
     parts = dict(module.named_children())
     if set(parts) != {*LAYERS, "act_fn"} or "SiLU" not in type(parts["act_fn"]).__name__:
         return None
-    layers = [
-        layer for name in LAYERS if (layer := Projection.of(parts[name], dtype, onednn)) and layer.base.bias is None
-    ]
+    projections = (Projection.of(parts[name], dtype, onednn) for name in LAYERS)
+    layers = [layer for layer in projections if layer and layer.base.bias is None]
     if len(layers) < len(LAYERS):
         return None
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from luthier.kernels.transfer import to_device
-from luthier.kernels.tree import Tree
+from luthier.kernels.batch import Tree, to_device
 from luthier.sequences.packs import Indices
 
 MOST_KEYS_AT_ONCE = 32_768
@@ -78,12 +77,8 @@ def call_arrays(branches: Branches, tokens: int, room: Room) -> list[Indices]:
     # One thread sums a token's copies, so the spare ones are spread over many tokens that do not exist.
     first_spares = np.linspace(len(keys), room.keys, tokens // 4 + 1, endpoint=False).astype(int)
     first_copies = np.concatenate([np.searchsorted(keys[copies], np.arange(tokens)), first_spares])
-    return [
-        query_edges,
-        key_edges,
-        *(np.pad(each, (0, room.keys - len(keys))) for each in (keys, copies)),
-        first_copies,
-    ]
+    padding = 0, room.keys - len(keys)
+    return [query_edges, key_edges, np.pad(keys, padding), np.pad(copies, padding), first_copies]
 
 
 def calls_of(tree: Tree, device: torch.device) -> list[Call]:

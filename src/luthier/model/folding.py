@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from luthier.hardware.heap import release_freed_memory
-from luthier.kernels.lora_linear import Projection
+from luthier.kernels.layers import Projection
 from luthier.model.probe import difference, probe_tokens, tolerances
 from luthier.model.root import Model
 from luthier.weights.loading import decoder_blocks

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from luthier.kernels import varlen
-from luthier.kernels.tree import Tree
+from luthier.kernels.batch import Tree
 from luthier.sequences.packs import Indices, Pack
 
 MOST_PRODUCTS_IN_A_LAYER = 5e11

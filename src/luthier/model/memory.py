@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from luthier.hardware.devices import DTYPES
-from luthier.kernels.tree_attention import MOST_KEYS_KEPT
+from luthier.kernels.attention import MOST_KEYS_KEPT
 from luthier.model.root import LOGITS_PER_CHUNK
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.recipe.schema import Quantization, Recipe
 from luthier.weights.loading import decoder_blocks
 from luthier.weights.model_spec import ModelSpec
-from luthier.weights.towers import tower_names
+from luthier.weights.towers import layer_weights
 
 MOST_TOKENS = 256
 
@@ -66,17 +66,10 @@ STATE_BYTES = {
 
 
 def frozen_bytes(skeleton: Any, size: int, quantization: Quantization | None) -> float:
-    plain = ("embed", "lm_head", "wte", "wpe", *(f".{name}." for name in tower_names(skeleton)))
-    return sum(
-        each.numel()
-        * (
-            quantization.bits / 8 + 0.03
-            if quantization and each.ndim == 2 and not any(word in f".{name}" for word in plain)
-            else size
-        )
-        for name, each in skeleton.named_parameters()
-        if not each.requires_grad
-    )
+    sizes: dict[Tensor, float] = dict.fromkeys(skeleton.parameters(), size)
+    if quantization:
+        sizes |= {each: quantization.bits / 8 + 0.03 for each in layer_weights(skeleton).values() if each.ndim == 2}
+    return sum(each.numel() * sizes[each] for each in sizes if not each.requires_grad)
 
 
 def _mlp_numbers(model_spec: ModelSpec, *, fused: bool) -> int:

@@ -13,7 +13,7 @@ from luthier.recipe.schema import Data, Recipe, Runtime
 from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import Example
 from luthier.weights.model_spec import ModelSpec
-from luthier.weights.towers import tower_names
+from luthier.weights.towers import layer_weights
 
 
 def with_lengths(data: Data, model_spec: ModelSpec, notices: list[str]) -> ResolvedData:
@@ -31,15 +31,6 @@ FROZEN_PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 """For a model that is not trained. Training fits its packs to the memory."""
 
 
-def _products(runtime: Runtime, width: int, device: torch.device) -> tuple[str, str]:
-    precision, matmul = str(runtime.precision), str(runtime.matmul)
-    if precision == "auto" or (precision, matmul) == ("fp32", "auto"):
-        fastest_precision, fastest_matmul = fastest_products(device, width)
-        precision = fastest_precision if precision == "auto" else precision
-        matmul = (fastest_matmul if matmul == "auto" else matmul) if precision == "fp32" else "default"
-    return precision, matmul if matmul != "auto" and device.type == "cpu" else "default"
-
-
 def resolve_runtime(
     runtime: Runtime, model_spec: ModelSpec, device: torch.device, notices: list[str]
 ) -> ResolvedRuntime:
@@ -47,27 +38,23 @@ def resolve_runtime(
 
 
 def resolve_for_width(runtime: Runtime, width: int, device: torch.device, notices: list[str]) -> ResolvedRuntime:
-    if (
-        runtime.precision in ("bf16", "fp16")
-        and device.type == "cpu"
-        and width >= NARROWEST_TIMED
-        and fastest_products(device, width)[0] != runtime.precision
-    ):
-        notices.append(
-            f"{runtime.precision} is not the fastest precision on this processor; --precision auto may be much faster."
-        )
-    precision, matmul = _products(runtime, width, device)
-    pack_tokens, recomputes = (
-        runtime.pack_tokens or FROZEN_PACK_TOKENS[device.type],
-        bool(runtime.activation_checkpointing),
+    precision, matmul = str(runtime.precision), str(runtime.matmul)
+    is_timed = device.type == "cpu" and width >= NARROWEST_TIMED
+    if precision in ("bf16", "fp16") and is_timed and fastest_products(device, width)[0] != precision:
+        fix = "--precision auto may be much faster."
+        notices.append(f"{precision} is not the fastest precision on this processor; {fix}")
+    if precision == "auto" or (precision, matmul) == ("fp32", "auto"):
+        fastest_precision, fastest_matmul = fastest_products(device, width)
+        precision = fastest_precision if precision == "auto" else precision
+        matmul = (fastest_matmul if matmul == "auto" else matmul) if precision == "fp32" else "default"
+    return narrowed(
+        runtime,
+        ResolvedRuntime,
+        precision=precision,
+        matmul=matmul if matmul != "auto" and device.type == "cpu" else "default",
+        pack_tokens=runtime.pack_tokens or FROZEN_PACK_TOKENS[device.type],
+        activation_checkpointing=bool(runtime.activation_checkpointing),
     )
-    choices = {
-        "precision": precision,
-        "matmul": matmul,
-        "pack_tokens": pack_tokens,
-        "activation_checkpointing": recomputes,
-    }
-    return narrowed(runtime, ResolvedRuntime, **choices)
 
 
 KERNELS_BY_SETTING = {
@@ -114,11 +101,6 @@ FORWARD, WITH_INPUT_GRADIENT, WITH_BOTH_GRADIENTS = 2, 4, 6
 """Operations per weight and token."""
 
 
-def _share_of_experts(model_spec: ModelSpec) -> float:
-    experts = model_spec.largest("num_local_experts", "num_experts", "n_routed_experts")
-    return (model_spec.experts_per_token or experts) / experts if experts else 1.0
-
-
 def useful_flops(
     skeleton: Any, model_spec: ModelSpec, steps: Sequence[Sequence[Example]], *, trains: bool = True
 ) -> float:
@@ -128,13 +110,11 @@ def useful_flops(
         passes = FORWARD if not trains else WITH_BOTH_GRADIENTS if weight.requires_grad else WITH_INPUT_GRADIENT
         return int(passes * weight.numel())
 
-    head, share = skeleton.get_output_embeddings().weight, _share_of_experts(model_spec)
-    towers = tuple(f".{name}." for name in tower_names(skeleton))
-    per_token = sum(
-        cost(weight) * (share if ".experts." in name else 1)
-        for name, weight in skeleton.named_parameters()
-        if weight.ndim > 1 and not any(word in f".{name}" for word in ("embed", "lm_head", "wte", "wpe", *towers))
-    )
+    head = skeleton.get_output_embeddings().weight
+    experts = model_spec.largest("num_local_experts", "num_experts", "n_routed_experts")
+    share = (model_spec.experts_per_token or experts) / experts if experts else 1.0
+    layers = {name: weight for name, weight in layer_weights(skeleton).items() if weight.ndim > 1}
+    per_token = sum(cost(weight) * (share if ".experts." in name else 1) for name, weight in layers.items())
     query_width = model_spec.heads * model_spec.head_width
     per_pair = 2 * (WITH_BOTH_GRADIENTS if trains else FORWARD) * query_width * len(model_spec.layers)
     total = 0.0

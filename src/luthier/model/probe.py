@@ -11,8 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from luthier.errors import InputError, RunError, first_line
-from luthier.hardware.devices import machine_key
-from luthier.hardware.memory import is_out_of_memory
+from luthier.hardware.devices import is_out_of_memory, machine_key
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Head, Terms, cross_entropy
@@ -223,10 +222,8 @@ def _unseen_window(model: Model) -> int | None:
     if set(getattr(config, "layer_types", None) or ["unknown"]) == {"full_attention"}:
         return None
     windows = [getattr(layer, name, None) for layer in model.model_spec.layers for name in WINDOW_SETTINGS]
-    return min(
-        (size for size in windows if isinstance(size, int) and size > 0 and size not in batch.tree.windows_seen),
-        default=None,
-    )
+    sizes = {size for size in windows if isinstance(size, int) and size > 0}
+    return min(sizes - batch.tree.windows_seen, default=None)
 
 
 def _probe(model: Model) -> dict[str, Any]:
@@ -241,9 +238,8 @@ def _probe(model: Model) -> dict[str, Any]:
         if _objection(model, wanted, reference):
             paths = FastPaths()
             if objection := _objection(model, paths, reference):
-                raise RunError(
-                    f"Luthier's loss is wrong for this model even without fast paths: {objection}. Report this."
-                )
+                cause = f"Luthier's loss is wrong for this model even without fast paths: {objection}."
+                raise RunError(f"{cause} Report this.")
             for name in (name for name in _to_try(model, paths, Check.ONCE) if name not in objections):
                 candidate = paths._replace(**{name: getattr(wanted, name)})
                 if objection := _objection(model, candidate, reference):

@@ -15,8 +15,7 @@ from luthier.kernels import attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score, token_log_probs
-from luthier.kernels.layers import fused_mlp, fused_norm
-from luthier.kernels.lora_linear import fused_linear
+from luthier.kernels.layers import fused_linear, fused_mlp, fused_norm
 from luthier.kernels.table import FastPaths
 from luthier.model.graphs import Graphs, Inputs
 from luthier.recipe.resolved import ResolvedRuntime

@@ -13,10 +13,9 @@ from luthier.model.root import Model
 from luthier.model.sharding import whole
 from luthier.recipe.schema import Quantization
 from luthier.storage import write_json
-from luthier.weights.checkpoint_layout import copy_companions, promise_no_missing_head
+from luthier.weights.adapter_files import StackedFactor
 from luthier.weights.origin import BASE_FILE, BASE_VERSION
-from luthier.weights.stacking import StackedFactor
-from luthier.weights.tensor_files import write_tensors
+from luthier.weights.tensor_files import copy_companions, promise_no_missing_head, write_tensors
 from luthier.weights.towers import named_for_both
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -74,8 +73,7 @@ def save_model(model: Model, folder: Path, stop_tokens: Sequence[int], quantizat
         copy_companions(model.model_spec, folder, model.transformer.config)
         generation = deepcopy(model.transformer.generation_config)
         own_stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        generation.eos_token_id = [
-            token for token in dict.fromkeys([*stop_tokens, *own_stops]) if token is not None
-        ] or None
+        stops = dict.fromkeys([*stop_tokens, *own_stops])
+        generation.eos_token_id = [token for token in stops if token is not None] or None
         generation._from_model_config = False
         generation.to_json_file(folder / "generation_config.json")

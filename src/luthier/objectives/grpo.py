@@ -18,8 +18,7 @@ from luthier.errors import InputError, blaming
 from luthier.generation.prompting import Prompting
 from luthier.generation.rollouts import Answer, Rollouts, TrainerState, answered
 from luthier.hardware.devices import DTYPES
-from luthier.kernels.batch import Batch
-from luthier.kernels.transfer import to_device
+from luthier.kernels.batch import Batch, to_device
 from luthier.model.building import build_model, training_skeleton
 from luthier.model.memory import ExtraMemory, frozen_bytes
 from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from luthier.data.corpus.preparing import Corpus
 from luthier.generation.rollouts import TrainerState
-from luthier.kernels.transfer import to_device
+from luthier.kernels.batch import to_device
 from luthier.model.root import Model
 from luthier.model.scoring import score_tokens
 from luthier.objectives.base.objective import Step

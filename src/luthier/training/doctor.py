@@ -18,8 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from luthier.display import Progress
 from luthier.errors import first_line
 from luthier.generation.engine import compare_with_plain
-from luthier.hardware.devices import DTYPES, WIDEST_TIMED, device_name, find_device, product_rate
-from luthier.hardware.memory import memory_limit
+from luthier.hardware.devices import DTYPES, WIDEST_TIMED, device_name, find_device, memory_limit, product_rate
 from luthier.hardware.world import World
 from luthier.kernels.table import TABLE, Check
 from luthier.model.building import build_model

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from luthier.hardware.devices import memory_in_use
 from luthier.hardware.heap import keep_freed_memory
-from luthier.hardware.memory import memory_in_use
 from luthier.hardware.world import World
 from luthier.runs.plans import Estimate
 from luthier.runs.processes import Signals

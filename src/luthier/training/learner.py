@@ -15,7 +15,7 @@ from torch import Tensor
 from luthier.data.corpus.feeds import Cursor
 from luthier.errors import RunError
 from luthier.generation.rollouts import TrainerState
-from luthier.hardware.memory import empty_cache, is_out_of_memory, trim_cache
+from luthier.hardware.devices import empty_cache, is_out_of_memory, trim_cache
 from luthier.hardware.world import World
 from luthier.model.building import build_model
 from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs

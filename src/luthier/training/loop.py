@@ -16,7 +16,7 @@ from luthier.errors import InputError, RunError
 from luthier.evaluation.answering import Answerer
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
 from luthier.evaluation.records import keep_split
-from luthier.hardware.memory import memory_in_use
+from luthier.hardware.devices import memory_in_use
 from luthier.model.packed_step import PackedStep
 from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFailed

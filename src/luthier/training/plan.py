@@ -26,8 +26,7 @@ from luthier.evaluation.metrics import metric_named
 from luthier.evaluation.records import inherited_split
 from luthier.generation.prompting import Prompting
 from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
-from luthier.hardware.devices import DTYPES, device_name, find_device
-from luthier.hardware.memory import memory_in_use, memory_limit
+from luthier.hardware.devices import DTYPES, device_name, find_device, memory_in_use, memory_limit
 from luthier.model import memory
 from luthier.model.building import training_skeleton
 from luthier.model.planning import architecture_notices, resolve_runtime, with_lengths

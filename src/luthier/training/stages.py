@@ -17,8 +17,8 @@ from luthier.errors import InputError, Interrupted, RunError, explain_os_error, 
 from luthier.evaluation.records import assess_run
 from luthier.exports.exporting import export_as_planned
 from luthier.generation.prompting import Prompting
+from luthier.hardware.devices import is_out_of_memory
 from luthier.hardware.heap import keep_freed_memory, release_freed_memory
-from luthier.hardware.memory import is_out_of_memory
 from luthier.hardware.world import World
 from luthier.model.building import way_to_continue
 from luthier.runs import checkpoints

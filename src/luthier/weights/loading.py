@@ -57,12 +57,6 @@ class Start(NamedTuple):
     adapter: Path | None = None
 
 
-def _auto_class(config: Any) -> Any:
-    found = auto_class(config)
-    assert found is not None, "reading the model spec refuses other models"
-    return found
-
-
 def _attention(model_spec: ModelSpec) -> str | None:
     # SDPA would silently leave out a soft cap on attention scores.
     capped = getattr(model_spec.text_config, "attn_logit_softcapping", None)
@@ -84,16 +78,9 @@ def _config_to_load(model_spec: ModelSpec, weights: Path | None) -> Any:
         config.quantization_config = model_spec.stored_quantization | {"dequantize": True}
     elif plain := model_spec.stored_quantization.get("llm_int8_skip_modules"):
         alone = [name.replace("model.language_model.", "model.") for name in plain]  # If the text side loads alone.
-        config.quantization_config = model_spec.stored_quantization | {
-            "llm_int8_skip_modules": sorted({*plain, *alone})
-        }
+        skipped = sorted({*plain, *alone})
+        config.quantization_config = model_spec.stored_quantization | {"llm_int8_skip_modules": skipped}
     return config
-
-
-def _unquantized_modules(model_spec: ModelSpec) -> list[str] | None:
-    """Rounded towers would be exported so. `None` leaves the choice to Transformers, which keeps the head."""
-    towers = tower_names(build_skeleton(model_spec)) if is_multimodal(model_spec.config) else []
-    return [*towers, "lm_head"] if towers else None
 
 
 def load_network(
@@ -109,14 +96,16 @@ def load_network(
     spec, name = model_spec.source, str(weights or model_spec.source.name)
     options = _placement(device, runtime)
     if quantization and (weights or not model_spec.is_quantized):
-        kept = _unquantized_modules(model_spec)
+        # Rounded towers would be exported so. `None` leaves the choice to Transformers, which keeps the head.
+        towers = tower_names(build_skeleton(model_spec)) if is_multimodal(model_spec.config) else []
+        kept = [*towers, "lm_head"] if towers else None
         options["quantization_config"] = quantization_config(quantization, dtype or torch.float32, kept)
     elif model_spec.stored_quantization.get("quant_method") == "bitsandbytes":
         require_offline("bitsandbytes", "A quantized checkpoint", "quantization")
     try:
         config = _config_to_load(model_spec, weights)
         with unmapped(device.type == "cpu" and (bool(quantization) or dtype not in (None, config.dtype))):
-            network, report = _auto_class(config).from_pretrained(
+            network, report = auto_class(config).from_pretrained(
                 name,
                 config=config,
                 revision=None if weights else model_spec.revision,
@@ -151,7 +140,7 @@ def unround_buffers(network: Any, model_spec: ModelSpec) -> None:
     rounded = [name for name, each in network.named_non_persistent_buffers() if each.dtype in narrow_weights.STORED_AS]
     if rounded:
         with init_empty_weights(include_buffers=False):
-            exact = _auto_class(network.config).from_config(
+            exact = auto_class(network.config).from_config(
                 deepcopy(network.config), dtype=torch.float32, trust_remote_code=model_spec.source.trust_remote_code
             )
         for name in rounded:
@@ -166,13 +155,10 @@ def build_skeleton(model_spec: ModelSpec, configure: Callable[[Any], Any] | None
     if getattr(text, "hidden_size_per_layer_input", 0) and model_spec.vocabulary.size > text.vocab_size:
         text.vocab_size_per_layer_input = model_spec.vocabulary.size
     text.vocab_size = model_spec.vocabulary.size
+    options = {"attn_implementation": _attention(model_spec), "trust_remote_code": model_spec.source.trust_remote_code}
     with torch.device("meta"):
         try:
-            network = _auto_class(config).from_config(
-                config,
-                attn_implementation=_attention(model_spec),
-                trust_remote_code=model_spec.source.trust_remote_code,
-            )
+            network = auto_class(config).from_config(config, **options)
         except Exception as error:  # Each architecture validates in its own way.
             cause = f"cannot be built with these model settings ({first_line(error)})."
             raise InputError(model_spec.source.name, cause) from None

@@ -12,15 +12,20 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from luthier.errors import InputError
-from luthier.kernels.products import dense_weight
+from luthier.kernels.layers import dense_weight
 from luthier.weights.adapter_files import attach_stored
-from luthier.weights.checkpoint_layout import Unloaded, as_stored, copy_companions, promise_no_missing_head
 from luthier.weights.loading import build_skeleton, decoder_blocks, load_network
 from luthier.weights.model_spec import ModelSpec
 from luthier.weights.origin import trained_quantization
-from luthier.weights.tensor_files import release_pages, write_tensors
+from luthier.weights.tensor_files import (
+    Unloaded,
+    as_stored,
+    copy_companions,
+    promise_no_missing_head,
+    release_pages,
+    write_tensors,
+)
 
-CPU = torch.device("cpu")
 COMPANIONS = ("generation_config.json", "luthier.json")
 
 
@@ -28,9 +33,8 @@ def load_mapped(model_spec: ModelSpec, weights: Path | None = None) -> Any:
     """The model as it was trained: with its adapter, and on 4-bit weights if it saw those."""
     adapter = model_spec.source.start_from
     quantization = trained_quantization(adapter)
-    network = load_network(
-        model_spec, torch.float32 if quantization else None, CPU, weights=weights, quantization=quantization
-    )
+    dtype = torch.float32 if quantization else None
+    network = load_network(model_spec, dtype, torch.device("cpu"), weights=weights, quantization=quantization)
     return (attach_stored(network, adapter) if adapter else network).requires_grad_(False).eval()
 
 
@@ -39,12 +43,10 @@ def _with_lora(layer: Any, key: str, values: Tensor) -> Tensor:
         return values + layer.lora_B["default"].bias * layer.scaling["default"]
     if key != "weight":
         return values
-    is_embedding = "default" in layer.lora_embedding_A
-    down, up = (
-        (layer.lora_embedding_A["default"], layer.lora_embedding_B["default"])
-        if is_embedding
-        else (layer.lora_A["default"].weight, layer.lora_B["default"].weight)
-    )
+    if "default" in layer.lora_embedding_A:
+        down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+    else:
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     transposed = not isinstance(layer.get_base_layer(), nn.Linear)
     merged = torch.addmm(values.T if transposed else values, up.float(), down.float(), alpha=layer.scaling["default"])
     if layer.use_dora.get("default"):
@@ -110,8 +112,7 @@ def merge(network: Any, model_spec: ModelSpec, dtype: torch.dtype) -> Merged:
             yield name, values
 
     config.dtype, config.architectures = dtype, [type(skeleton).__name__]
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
+    vars(config).pop("quantization_config", None)
     return Merged(skeleton, config, {name: shape for name, shape in shapes.items() if name in distinct}, tensors())
 
 

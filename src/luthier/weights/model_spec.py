@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils.hub import cached_file
 
 from luthier.data.chat.prompt_template import load_chat_template
@@ -97,11 +98,9 @@ class ModelSpec:
     def ropes(self) -> list[dict[str, Any]]:
         """The RoPE settings: none, one, or one for each kind of layer."""
         parameters = getattr(self.text_config, "rope_parameters", None) or {}
-        return (
-            [parameters]
-            if "rope_type" in parameters
-            else [each for each in parameters.values() if isinstance(each, dict)]
-        )
+        if "rope_type" in parameters:
+            return [parameters]
+        return [each for each in parameters.values() if isinstance(each, dict)]
 
     @property
     def context(self) -> int | None:
@@ -170,8 +169,9 @@ class ModelSpec:
 
 def _cannot_load(name: str, what: str, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
-        cause = "needs code from its repository."
-        return InputError(name, cause, "If you trust it: --set model.trust_remote_code=true")
+        return InputError(
+            name, "needs code from its repository.", "If you trust it: --set model.trust_remote_code=true"
+        )
     if Path(name).exists():
         cause = f"its {what} cannot be loaded ({first_line(error)})."
         return InputError(name, cause, "Name a Transformers model's folder.")
@@ -183,8 +183,6 @@ def _cannot_load(name: str, what: str, error: Exception) -> InputError:
 
 def _rope_scaling(value: Any, own: dict[str, Any]) -> dict[str, Any]:
     """The checked RoPE scaling. Transformers would only warn of mistakes, or run without scaling."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     rope = dict(value) if isinstance(value, dict) else {"rope_type": value or "default"}
     kind, kinds = rope.pop("type", None), ["default", *ROPE_INIT_FUNCTIONS]
     if kind is None and "rope_type" not in rope and own.get("rope_type", "default") != "default":
@@ -236,13 +234,6 @@ def _forget_hub_kernels(config: Any) -> None:
                 setattr(part, name, None)
 
 
-def _commit(spec: BaseModelSpec) -> str | None:
-    if Path(spec.name).is_dir():
-        return None
-    cached = cached_folder(spec.name, spec.revision)
-    return cached.name if cached else spec.revision
-
-
 def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
     spec = resolve_origin(spec)
     is_offline = must_use_cache(spec.name, spec.revision)
@@ -256,7 +247,9 @@ def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
     if auto_class(config) is None:
         raise InputError(spec.name, f"is a {config.model_type} model, not a causal language model.", "Pick another.")
     _forget_hub_kernels(config)
-    config, revision, source = _changed(config, spec.config), _commit(spec), spec.tokenizer or spec.name
+    config, source = _changed(config, spec.config), spec.tokenizer or spec.name
+    cached = cached_folder(spec.name, spec.revision)
+    revision = None if Path(spec.name).is_dir() else cached.name if cached else spec.revision
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision if source == spec.name else None, **options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):

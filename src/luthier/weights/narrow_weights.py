@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
-from luthier.kernels.products import Widened
+from luthier.kernels.layers import Widened, is_linear
 from luthier.recipe.schema import Quantization, Runtime
 from luthier.weights.adapter_files import stored_config
 from luthier.weights.model_spec import ModelSpec
@@ -22,11 +22,7 @@ STORED_AS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 def _matrix_layers(network: Any) -> list[Any]:
     """The layers to widen on use. Stacks of experts are left out: each expert would widen them all."""
-    return [
-        module
-        for module in network.modules()
-        if isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"
-    ]
+    return [module for module in network.modules() if is_linear(module) or isinstance(module, nn.Embedding)]
 
 
 def can_stay_narrow(model_spec: ModelSpec, runtime: Runtime, quantization: Quantization | None) -> bool:

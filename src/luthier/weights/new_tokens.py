@@ -20,12 +20,9 @@ def grow_tokenizer(tokenizer: Any, spec: BaseModelSpec, table_size: int) -> tupl
     tokenizer.add_tokens(list(spec.add_tokens))
     if spec.vocab_size:
         if not 0 <= spec.vocab_size - table_size <= MOST_NEW_TOKENS:
-            raise InputError(
-                "model.vocab_size",
-                f"is the new total, from the model's {table_size:,} rows up to {MOST_NEW_TOKENS:,} more, but is "
-                f"{spec.vocab_size:,}.",
-                key="model.vocab_size",
-            )
+            allowed = f"from the model's {table_size:,} rows up to {MOST_NEW_TOKENS:,} more"
+            cause = f"is the new total, {allowed}, but is {spec.vocab_size:,}."
+            raise InputError("model.vocab_size", cause, key="model.vocab_size")
         # Every row gets a name, since PEFT and GGUF take the size of the tables from the tokenizer.
         tokenizer.add_tokens([f"<|code_{token}|>" for token in range(len(tokenizer), spec.vocab_size)])
     # Some tokenizers list a token beyond their own model's table; that alone is no reason to grow it.

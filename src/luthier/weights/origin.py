@@ -65,8 +65,9 @@ def weights_folder(name: str) -> str:
     if is_run(path):
         return str(path / Run(path).require_output().name)
     if (path / "run.json").is_file() and (path / "events.jsonl").is_file():
-        cause = "is missing."
-        raise InputError(short_path(path / "recipe.yaml"), cause, "Restore it, or name the run's output folder.")
+        raise InputError(
+            short_path(path / "recipe.yaml"), "is missing.", "Restore it, or name the run's output folder."
+        )
     return name
 
 
@@ -151,9 +152,9 @@ def _own_base(adapter: str, base: str) -> str:
 def _require_no_code(adapter: str, settings: dict[str, Any], spec: BaseModelSpec) -> None:
     """An adapter's files can hold the same keys as a recipe's `model.config` and `lora.options`."""
     changes = {key: value for key, value in base_notes(adapter).get("config", {}).items() if key not in spec.config}
-    named = [key for key in changes if NAMES_CODE.search(key)] + ["megatron_config"] * bool(
-        settings.get("megatron_config")
-    )
+    named = [key for key in changes if NAMES_CODE.search(key)]
+    if settings.get("megatron_config"):
+        named.append("megatron_config")
     if named and not spec.trust_remote_code:
         cause = f"can load code through its setting {named[0]}, which is not done unasked."
         raise InputError(short_path(adapter), cause, "If you trust it, add: --set model.trust_remote_code=true")
@@ -165,11 +166,8 @@ def resolve_origin(spec: BaseModelSpec) -> BaseModelSpec:
     name, start = weights_folder(spec.name), spec.start_from and weights_folder(spec.start_from)
     if is_adapter(name):
         if start:
-            raise InputError(
-                cause=f"--model {spec.name} is an adapter, and so is --start-from.",
-                fix="Name only one.",
-                key="model.start_from",
-            )
+            cause = f"--model {spec.name} is an adapter, and so is --start-from."
+            raise InputError(cause=cause, fix="Name only one.", key="model.start_from")
         named_base, start, spec = False, name, spec.replace(revision=None)
     if start is None:
         return spec.replace(name=name)

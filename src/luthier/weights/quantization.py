@@ -8,7 +8,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from luthier.errors import require
-from luthier.kernels.products import dense_weight
+from luthier.kernels.layers import dense_weight
 from luthier.recipe.schema import Quantization
 
 LARGEST_EXACT_SVD = 2048

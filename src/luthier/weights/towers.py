@@ -20,7 +20,7 @@ def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
 
 
-def auto_class(config: Any) -> Any | None:
+def auto_class(config: Any) -> Any:
     """The class that loads a model which continues text, or `None` for any other kind of model."""
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
@@ -45,6 +45,12 @@ def tower_names(network: Any) -> list[str]:
         return [name for key, child in module.named_children() for name in outside(child, f"{prefix}{key}.")]
 
     return outside(network, "")
+
+
+def layer_weights(network: Any) -> dict[str, Any]:
+    """The language model's parameters, without its embeddings and its head."""
+    others = ("embed", "lm_head", "wte", "wpe", *(f".{name}." for name in tower_names(network)))
+    return {name: each for name, each in network.named_parameters() if not any(word in f".{name}" for word in others)}
 
 
 def freeze_towers(network: Any) -> Any:

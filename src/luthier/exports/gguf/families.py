@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 YARN_DEFAULTS = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
@@ -31,6 +32,10 @@ class Architecture:
     @property
     def rope(self) -> dict[str, Any]:
         return dict(self.config.rope_parameters.get("full_attention", self.config.rope_parameters))
+
+    @property
+    def original_context(self) -> int:
+        return int(self.rope.get("original_max_position_embeddings") or self.config.max_position_embeddings)
 
     @property
     def lost_window(self) -> int | None:
@@ -76,16 +81,12 @@ class Architecture:
         if rope["rope_type"] in ("linear", "yarn"):
             writer.add_rope_scaling_type(RopeScalingType(rope["rope_type"]))
             writer.add_rope_scaling_factor(float(rope["factor"]))
-            writer.add_rope_scaling_orig_ctx_len(
-                rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            )
+            writer.add_rope_scaling_orig_ctx_len(self.original_context)
 
     def extra_tensors(self) -> dict[str, Tensor]:
         """Settings that llama.cpp reads from a tensor: here, the factors by which Llama 3 slows each frequency."""
         if self.rope["rope_type"] != "llama3":
             return {}
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
         unscaled = self.rope["rope_theta"] ** -(torch.arange(0, self.head_width, 2) / self.head_width)
         return {"rope_freqs.weight": unscaled / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]}
 
@@ -146,16 +147,12 @@ class Phi3(Architecture):
     def rotated_width(self) -> int:
         return int(self.head_width * self.rope.get("partial_rotary_factor", 1))
 
-    @property
-    def _short_context(self) -> int:
-        return int(self.rope.get("original_max_position_embeddings") or self.config.max_position_embeddings)
-
     def warnings(self) -> list[str]:
         if self.rope["rope_type"] != "longrope":
             return super().warnings()
         return [
             *super().warnings(),
-            f"With a context above {self._short_context:,} tokens, llama.cpp uses this model's RoPE for long texts "
+            f"With a context above {self.original_context:,} tokens, llama.cpp uses this model's RoPE for long texts "
             "on short ones too. For answers as in training, keep its context at that or below.",
         ]
 
@@ -163,9 +160,7 @@ class Phi3(Architecture):
         super().describe(writer)
         writer.add_sliding_window(0)
         if self.rope["rope_type"] == "longrope":
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-            writer.add_rope_scaling_orig_ctx_len(self._short_context)
+            writer.add_rope_scaling_orig_ctx_len(self.original_context)
             writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS["longrope"](self.config)[1])
 
     def extra_tensors(self) -> dict[str, Tensor]:

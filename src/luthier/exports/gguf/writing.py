@@ -32,11 +32,9 @@ Rows = dict[str, NDArray[np.float32]]
 
 
 def _not_covered(obstacle: str) -> InputError:
-    return InputError(
-        cause=f"--to gguf does not cover {obstacle}.",
-        fix="Export with --to merged --out DIR, then run in a llama.cpp checkout: python convert_hf_to_gguf.py "
-        "DIR --outfile model.gguf",
-    )
+    command = "python convert_hf_to_gguf.py DIR --outfile model.gguf"
+    fix = f"Export with --to merged --out DIR, then run in a llama.cpp checkout: {command}"
+    return InputError(cause=f"--to gguf does not cover {obstacle}.", fix=fix)
 
 
 def _architecture(model_spec: ModelSpec) -> Architecture:
@@ -145,52 +143,41 @@ def _convert(target: Target, path: Path, quant: str) -> float:
     else:
         full = path.with_name(f"f16-{path.name}")
         samples = _write(target, full, "F16")
-        process = subprocess.run(
-            ["llama-quantize", full, path, quant], capture_output=True, text=True, errors="replace", check=False
-        )
+        command = ["llama-quantize", str(full), str(path), quant]
+        process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         full.unlink()
         if process.returncode:
             raise RunError(f"llama-quantize failed: {process.stderr.strip()[-300:]}. Try --quant Q8_0 or Q4_0.")
     if not (error := _largest_error(path, samples)) <= LARGEST_ERROR:
-        raise RunError(
-            f"The GGUF's weights differ from the model's by {error:.0%}, so it was not kept. Try --quant F32."
-        )
+        cause = f"The GGUF's weights differ from the model's by {error:.0%}, so it was not kept."
+        raise RunError(f"{cause} Try --quant F32.")
     return error
-
-
-def _warnings(target: Target) -> list[str]:
-    architecture = _architecture(target.model_spec)
-    warnings = architecture.warnings()
-    if is_multimodal(target.model_spec.config):
-        warnings.append("The GGUF holds the model's text side alone.")
-    return warnings + modelfile_warnings(target.prompting, target.model_spec.vocabulary, architecture.name)
 
 
 def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
     """Write a GGUF and its Modelfile. `out` is a file if it ends in .gguf, and otherwise a folder."""
     quant, is_file = quant.upper(), out.suffix == ".gguf"
     model = out if is_file else out / "model.gguf"
-    recipe = next(
-        (path for path in (model.with_name("Modelfile"), model.with_suffix(".Modelfile")) if not path.exists()), None
-    )
+    choices = model.with_name("Modelfile"), model.with_suffix(".Modelfile")
+    recipe = next((path for path in choices if not path.exists()), None)
     if recipe is None or re.search(r'[\n\r"]', model.name):
         cause = "no Modelfile can be written for that name."
         raise InputError(f"--out {out}", cause, "Pick another.", key="export.out")
+    architecture, vocabulary = _architecture(target.model_spec), target.model_spec.vocabulary
     with staging_folder(out) if is_file else atomic_folder(out) as staging:
         error = _convert(target, Path(staging, model.name), quant)
-        Path(staging, recipe.name).write_text(
-            modelfile(
-                model.name, target.prompting, target.model_spec.vocabulary, _architecture(target.model_spec).name
-            ),
-            encoding="utf-8",
-        )
+        text = modelfile(model.name, target.prompting, vocabulary, architecture.name)
+        Path(staging, recipe.name).write_text(text, encoding="utf-8")
         for path in (recipe, model) if is_file else ():
             publish(Path(staging, path.name), path)
+    warnings = architecture.warnings()
+    if is_multimodal(target.model_spec.config):
+        warnings.append("The GGUF holds the model's text side alone.")
     return {
         "file": str(model),
         "modelfile": str(recipe),
         "quant": quant,
         "bytes": model.stat().st_size,
         "weight_error": error,
-        "warnings": _warnings(target),
+        "warnings": warnings + modelfile_warnings(target.prompting, vocabulary, architecture.name),
     }

@@ -18,9 +18,8 @@ from torch import Tensor
 from luthier.data.corpus.preparing import Corpus
 from luthier.errors import RunError
 from luthier.generation.rollouts import TrainerState
-from luthier.hardware.memory import empty_cache
-from luthier.kernels.batch import Batch
-from luthier.kernels.transfer import to_device
+from luthier.hardware.devices import empty_cache
+from luthier.kernels.batch import Batch, to_device
 from luthier.model.building import build_model
 from luthier.model.packed_step import PackedStep, packer_for
 from luthier.model.probe import choose_fast_paths

@@ -20,9 +20,8 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.samples import Conversation
 from luthier.generation.constraints import Grammars
 from luthier.generation.prompting import Prompting
-from luthier.kernels.batch import Batch, Chunk
+from luthier.kernels.batch import Batch, Chunk, to_device
 from luthier.kernels.chunked_head import Scorer, Terms, cross_entropy
-from luthier.kernels.transfer import to_device
 from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
 from luthier.objectives.distillation.loss import exact_divergence

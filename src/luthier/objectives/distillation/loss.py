@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from luthier.kernels.batch import Batch, Chunk
+from luthier.kernels.batch import Batch, Chunk, to_device
 from luthier.kernels.chunked_head import Scorer, Terms, cross_entropy
-from luthier.kernels.transfer import to_device
 from luthier.model.root import Model
 from luthier.objectives.distillation.cache import TINY, TeacherCache
 from luthier.recipe.resolved import ResolvedTeacher

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from luthier.display import file_size
-from luthier.hardware.devices import DTYPES
-from luthier.hardware.memory import empty_cache
+from luthier.hardware.devices import DTYPES, empty_cache
 from luthier.model.building import build_frozen
 from luthier.model.memory import frozen_bytes
 from luthier.model.probe import choose_fast_paths

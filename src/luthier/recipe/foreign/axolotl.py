@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from luthier.recipe.foreign import axolotl_data, preferences, trainer_arguments, translation
+from luthier.recipe.foreign import axolotl_data, trainer_arguments, translation
 from luthier.recipe.foreign.axolotl_data import Dataset
 from luthier.recipe.foreign.translation import KeyRules, Translation
 from luthier.storage import read_json
@@ -259,8 +259,45 @@ def _method(config: Translation) -> dict[str, Any]:
     }
 
 
+OBJECTIVES = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "simpo"}
 OVERLONG = {"drop": "drop", "truncate": "cut", "raise": "error"}
 WEIGHT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _dpo(config: Translation, name: str) -> dict[str, Any]:
+    variants = config.names("dpo_loss_type", "ipo" if name == "ipo" else "sigmoid")
+    if variants not in (["sigmoid"], ["ipo"]):
+        config.lacks("dpo_loss_type", "DPO loss but sigmoid and ipo")
+    config.require_off("dpo_use_weighting dpo_norm_loss", "such variant of DPO")
+    return {
+        "variant": "ipo" if variants == ["ipo"] else "sigmoid",
+        "label_smoothing": config.number("dpo_label_smoothing"),
+        "supervised": config.number("rpo_alpha"),
+    }
+
+
+def _preferences(config: Translation) -> dict[str, Any]:
+    """Nothing for supervised tuning. What Axolotl leaves unset has TRL's default."""
+    if not config.is_on("rl"):
+        return {}
+    if (name := config.text("rl")) not in OBJECTIVES:
+        config.lacks("rl", f"{name!r:.40} objective, only {', '.join(OBJECTIVES)}", "Run this config in Axolotl.")
+        return {}
+    trl = config.peek("trl")
+    shared = config.number("rl_beta", config.number("dpo_beta", trl.get("beta") if isinstance(trl, Mapping) else None))
+    if isinstance(trl, Mapping) and trl == {"beta": shared}:
+        config.take("trl")
+    loss: dict[str, Any] = {"beta": (config.number("orpo_alpha") if name == "orpo" else None) or shared or 0.1}
+    if OBJECTIVES[name] == "dpo":
+        loss |= _dpo(config, name)
+    elif name == "kto":
+        loss["good_weight"] = config.number("kto_desirable_weight")
+        loss["bad_weight"] = config.number("kto_undesirable_weight")
+    elif name == "simpo":
+        loss |= {"margin": config.number("simpo_gamma"), "supervised": config.number("cpo_alpha", 1.0)}
+    else:
+        config.remark("rl", "is ORPO, whose supervised term covers the chosen answer here, and not its prompt.")
+    return {"objective": OBJECTIVES[name], "loss": loss}
 
 
 def _require_known_job(config: Translation) -> None:
@@ -346,7 +383,7 @@ def _precision(config: Translation) -> str:
 
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     config.rules = RULES
-    objective = preferences.of_axolotl(config)
+    objective = _preferences(config)
     _require_known_job(config)
     key = "pretraining_dataset" if config.is_on("pretraining_dataset") else "datasets"
     config.required(key)

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from luthier.recipe.foreign import preferences, templates, translation
+from luthier.recipe.foreign import templates, translation
 from luthier.recipe.foreign.templates import Prompt
 from luthier.recipe.foreign.translation import KeyRules, Translation
 from luthier.recipe.schema import JINJA_SUFFIXES
@@ -115,6 +115,8 @@ DATASET_RULES = KeyRules(
 )
 LOADERS = ("json", "csv", "parquet", "arrow", "text")
 TEMPLATE_KEYS = ("chat_template", "chat_template_jinja")
+PREFERENCE_FIELDS = ("messages", "system", "prompt", "chosen", "rejected", "completion", "label", "tools")
+PREFERENCE_STYLES = ("chat_template", "chatml", "llama3", "zephyr", "user_defined", "passthrough")
 ASSISTANT = {"assistant", "gpt"}
 CHAT_KEYS = "field_* message_* roles roles_to_train train_on_eos train_on_eot chat_template chat_template_jinja"
 TURN_KEYS = {
@@ -215,11 +217,25 @@ def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Pr
     return "auto", None, {}
 
 
+def _preference_columns(dataset: Translation, kind: Any) -> dict[str, str]:
+    """The columns that a data set's `type` or its own keys name. Those of Axolotl's named types are recognised."""
+    holder = dataset.part("type") if isinstance(kind, Mapping) else dataset
+    if not isinstance(kind, Mapping) and kind and str(kind).partition(".")[0] not in PREFERENCE_STYLES:
+        dataset.lacks("type", f"prompt strategy {kind!r:.60}", "Use chat_template.default.")
+    for name in ("prompt", "chosen", "rejected", "completion"):
+        if holder.text(f"{name}_format", f"{{{name}}}") != f"{{{name}}}":
+            holder.lacks(f"{name}_format", "key for such a format", "Remove it, and give a template with --template.")
+    if isinstance(kind, Mapping) or str(kind).startswith(("user_defined", "passthrough")):
+        dataset.remarks.append(f"{dataset.prefix}type: its texts are put into the chat template here.")
+    columns = {name: holder.text(f"field_{name}") for name in PREFERENCE_FIELDS}
+    return {name: column or name for name, column in columns.items()} if any(columns.values()) else {}
+
+
 def _dataset(dataset: Translation, key: str, config: Translation) -> Dataset:
     kind = dataset.take("type") or ("pretrain" if key == "pretraining_dataset" else None)
     row_format, prompt = "auto", None
     if config.is_on("rl"):
-        fields = {"columns": preferences.axolotl_columns(dataset, kind), "turn_names": _turn_names(dataset)}
+        fields = {"columns": _preference_columns(dataset, kind), "turn_names": _turn_names(dataset)}
     else:
         row_format, prompt, fields = _reading(dataset, kind, config.switch("train_on_inputs"))
     locations = _locations(dataset, "test" if key == "test_datasets" else "train")

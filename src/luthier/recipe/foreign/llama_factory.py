@@ -6,7 +6,7 @@ from typing import Any
 
 from luthier.errors import did_you_mean
 from luthier.recipe.files import read_config
-from luthier.recipe.foreign import preferences, templates, trainer_arguments, translation
+from luthier.recipe.foreign import templates, trainer_arguments, translation
 from luthier.recipe.foreign.translation import KeyRules, Translation
 
 # The keys that are not translated, as of LLaMA-Factory 0.9.5.
@@ -162,6 +162,7 @@ def _sources(config: Translation, key: str, is_text: bool) -> list[dict[str, Any
 
 
 OTHER_STAGES = {"rm": "reward modelling", "ppo": "reinforcement learning (PPO)"}
+OBJECTIVES = {"sigmoid": "dpo", "ipo": "dpo", "orpo": "orpo", "simpo": "simpo"}
 IS_INTERLEAVED = {"concat": False, "interleave_under": True, "interleave_over": True, "interleave_once": True}
 GALORE = {"adamw": "galore", "adamw_8bit": "galore_8bit", "paged_adamw_8bit": "galore_8bit"}
 TOKEN_KEYS = ("add_tokens", "add_special_tokens", "new_special_tokens")
@@ -282,6 +283,27 @@ def _optimizer(config: Translation) -> dict[str, Any]:
     return optimizer | {"name": GALORE.get(optimizer["name"]), "galore": galore}
 
 
+def _preferences(config: Translation, stage: str | None) -> dict[str, Any]:
+    if stage not in ("dpo", "kto"):
+        return {}
+    config.require_off("ref_model ref_model_adapters", "reference but the weights that a stage begins with")
+    config.require_off("ld_alpha", "length-desensitized DPO")
+    config.require_off("pref_bco_weight", "BCO term")
+    if stage == "kto":
+        config.require_off("pref_ftx", "supervised term for KTO")
+    loss = {"beta": config.number("pref_beta", 0.1)}
+    if stage == "kto":
+        loss |= {"good_weight": config.number("kto_chosen_weight"), "bad_weight": config.number("kto_rejected_weight")}
+        return {"objective": "kto", "loss": loss}
+    objective = config.choice("pref_loss", OBJECTIVES, "sigmoid", "preference loss")
+    loss["supervised"] = config.number("pref_ftx", 0) + (objective == "orpo")
+    if objective == "dpo":
+        loss |= {"variant": config.text("pref_loss"), "label_smoothing": config.number("dpo_label_smoothing")}
+    elif objective == "simpo":
+        loss["margin"] = config.number("simpo_gamma")
+    return {"objective": objective, "loss": loss}
+
+
 def translate(config: Translation, devices: int) -> dict[str, Any]:
     config.rules = RULES
     is_text = _is_pretraining(config)
@@ -306,7 +328,7 @@ def translate(config: Translation, devices: int) -> dict[str, Any]:
             "add_tokens": [token for key in TOKEN_KEYS for token in config.names(key)],
         },
         "data": data,
-        **preferences.of_llama_factory(config, config.text("stage")),
+        **_preferences(config, config.text("stage")),
         **method,
         "training": training,
         "optimizer": optimizer,
