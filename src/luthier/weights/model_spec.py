@@ -169,9 +169,8 @@ class ModelSpec:
 
 def _cannot_load(name: str, what: str, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
-        return InputError(
-            name, "needs code from its repository.", "If you trust it: --set model.trust_remote_code=true"
-        )
+        cause = "needs code from its repository."
+        return InputError(name, cause, "If you trust it: --set model.trust_remote_code=true")
     if Path(name).exists():
         cause = f"its {what} cannot be loaded ({first_line(error)})."
         return InputError(name, cause, "Name a Transformers model's folder.")

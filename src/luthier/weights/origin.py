@@ -65,9 +65,8 @@ def weights_folder(name: str) -> str:
     if is_run(path):
         return str(path / Run(path).require_output().name)
     if (path / "run.json").is_file() and (path / "events.jsonl").is_file():
-        raise InputError(
-            short_path(path / "recipe.yaml"), "is missing.", "Restore it, or name the run's output folder."
-        )
+        fix = "Restore it, or name the run's output folder."
+        raise InputError(short_path(path / "recipe.yaml"), "is missing.", fix)
     return name
 
 
