@@ -21,7 +21,7 @@ def test_json_is_alone_on_stdout(cli, tiny, data):
     result = json.loads(cli("train", data, "--model", tiny(), "--steps", 1, "--json")[1])
     assert (result["status"], Path(result["run"]).parent.name) == ("done", "runs")
     plan = json.loads(cli("inspect", data, "--model", tiny(), "--json", "--rows", 2)[1])
-    assert (plan["rows"], plan["examples"], plan["held_out"], len(plan["preview"])) == (40, 40, 4, 2)
+    assert (plan["rows"], plan["examples"], plan["held_out"], len(plan["preview"])) == (40, 40, 10, 2)
 
 
 def test_users_text_is_shown_as_text(cli, tiny):

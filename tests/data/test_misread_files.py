@@ -190,7 +190,8 @@ def test_no_flags_are_offered_where_any_would_train_another_task(inspect):
         for n in range(9)
     ]
     for source in (INPUTS / "label-columns.csv", words, scored):
-        assert not re.search(r"--(prompt|answer) (?!and|with)[\w']", refusal_of(inspect, source))
+        offered = re.findall(r"--(?:prompt|answer) (?!and|with)[\w']\S*", refusal_of(inspect, source))
+        assert offered in ([], ["--answer billing,delivery,damage"], ["--answer toxic,rude"])
 
 
 def test_rows_that_are_arrays(inspect):
@@ -262,7 +263,7 @@ def test_a_worked_solution_is_rewarded_by_its_result(inspect):
     assert inspect(both, objective="grpo")["preview"][2]["expected"] == "4"
     symbols = [row | {"solution": f"It is $\\boxed{{x^{{{n}}} + 1}}$."} for n, row in enumerate(boxed)]
     found = inspect(symbols, objective="grpo")
-    assert (found["rewards"], mark(found, "Hence \\boxed{x^{2}+1}"), mark(found, "\\boxed{1}")) == ("exact", 1, 0)
+    assert (found["rewards"], mark(found, "Hence \\boxed{x^{2}+1}"), mark(found, "\\boxed{1}")) == ("number", 1, 0)
     sentences = [{"prompt": f"{n}?", "answer": f"Wood number {n} is much lighter than the others."} for n in range(9)]
     assert "a reward has to be named" in refusal_of(inspect, sentences, objective="grpo")
 

@@ -133,7 +133,7 @@ def test_answers_made_otherwise_are_never_mixed(run, monkeypatch, change, named)
     options, append = {"precision": "fp32", **own}, Journal.append
 
     def append_one(journal, prediction):
-        if journal.count:
+        if len(list(journal.lines())) > 1:
             raise KeyboardInterrupt
         append(journal, prediction)
 

@@ -124,7 +124,7 @@ def test_it_goes_on_where_it_was_killed_and_only_with_the_same_rows(labeller, mo
     files, append = [write_csv("a.csv", tickets(4)), write_csv("b.csv", tickets(12)[4:])], Journal.append
 
     def dying(journal, prediction):
-        if journal.count == 6:
+        if len(list(journal.lines())) == 1 + 6:
             journal.file.write(b'["re')
             raise KeyboardInterrupt
         append(journal, prediction)

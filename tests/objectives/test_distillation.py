@@ -13,8 +13,8 @@ from luthier.objectives import distillation
 from luthier.objectives.distillation import Distillation
 from luthier.objectives.distillation import loss as distill
 from luthier.objectives.distillation import teacher as teaching
-from luthier.objectives.distillation.cache import TeacherCache
-from luthier.objectives.distillation.loss import coarse_divergence, top_and_rest
+from luthier.objectives.distillation.cache import TeacherCache, top_and_rest
+from luthier.objectives.distillation.loss import coarse_divergence
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import ResolvedTeacher, resolve, resolve_data
 from luthier.sequences.rows import singly

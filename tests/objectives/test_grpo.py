@@ -202,12 +202,15 @@ def test_the_verdict_is_on_held_out_reward_and_eval_repeats_it(grpo, data, cli):
     task = run.result["task"]
     assert (task["kind"], task["rows"]) == ("reward", 12)
     assert task["after"] > task["before"] + 0.3
-    assert task["after"] == pytest.approx(max(each["reward"] for each in run.events("eval")))
+    kept = next(each for each in run.events("eval") if each["step"] == run.result["stages"][0]["kept_step"])
+    assert task["after"] == pytest.approx(kept["reward"])
     assert "Reward" in (run.path / "report.html").read_text()
     with pytest.raises(InputError, match=r"not run unasked.*--reward .*mine\.py:low"):
         luthier.evaluate(run)
     assert luthier.evaluate(run, reward="mine.py:low")["task"] == task
-    assert luthier.evaluate(run, data, reward="length", base=False)["task"]["rows"] == 40
+    assert (
+        luthier.evaluate(run, data, reward="length", base=False)["task"]["rows"] == 20
+    )  # The other 20 were trained on.
     assert luthier.compare(run, run)["runs"][0]["score"] == task["after"]
     assert "Drawn" in cli("watch", run.path)[1]
 

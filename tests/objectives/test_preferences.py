@@ -134,10 +134,14 @@ def test_the_reference_includes_an_earlier_adapter(train, data, method, rank):
 @pytest.fixture
 def scored(monkeypatch):
     """How many answers the reference has scored."""
-    counts, score_tokens = [], reference_module.score_tokens
-    monkeypatch.setattr(
-        reference_module, "score_tokens", lambda *given: counts.append(len(given[2])) or score_tokens(*given)
-    )
+    counts, score = [], reference_module.Reference.score
+
+    def counting(reference, *given):
+        known = len(reference.known)
+        score(reference, *given)
+        counts.append(len(reference.known) - known)
+
+    monkeypatch.setattr(reference_module.Reference, "score", counting)
     return counts
 
 
@@ -188,10 +192,11 @@ def test_the_verdict_is_preference_accuracy_as_plain_transformers_finds_it(train
     def accuracy(rewards):
         return ((rewards[::2] - rewards[1::2]).sign().mean().item() + 1) / 2
 
-    task, by_shift = run.result["task"], objective in ("dpo", "kto")
+    task = run.result["task"]
     assert (task["kind"], task["rows"]) == ("preference", 30)
-    assert task["after"] == pytest.approx(accuracy(after - before if by_shift else after / lengths))
-    assert task["before"] == pytest.approx(0.5 if by_shift else accuracy(before / lengths))
+    assert task["after"] == pytest.approx(accuracy(after / lengths))
+    assert task["chosen_gained_more"] == pytest.approx(accuracy(after - before))
+    assert task["before"] == pytest.approx(accuracy(before / lengths))
     assert run.result["baselines"][0]["score"] == pytest.approx(accuracy(lengths))
     assert task["after"] > 0.9
     assert {"margin", "accuracy"} <= set(run.events("step")[0]) & set(run.result["after"])
@@ -235,7 +240,7 @@ def test_thumbs_train_and_are_scored_one_against_another(train):
         for n, row in enumerate(rows(80))
     ]
     run = train(thumbs, objective="kto", steps=12, lr=3e-3, eval_rows=30, stream=True)
-    assert (run.result["task"]["rows"], run.result["task"]["after"]) == (15, 1)
+    assert (run.result["task"]["rows"], run.result["task"]["after"]) == (14, 1)  # 14 are bad, and 16 good.
     assert run.events("step")[0]["examples"] == 4
 
 
@@ -249,7 +254,7 @@ def test_trained_pairs_are_no_proof_and_other_prompts_are_other_rows(train, data
     run = train(data, objective="dpo", steps=12, lr=3e-3, eval_rows=2)
     verdict = luthier.evaluate(run, data)["verdict"]
     assert verdict["outcome"] != "better"
-    assert "It was trained on 18 of the 20 chosen answers" in " ".join(verdict["reasons"])
+    assert "leaves out 18 rows that it was trained on" in " ".join(verdict["reasons"])
     elsewhere = write_jsonl("others.jsonl", [row | {"prompt": "so " + row["prompt"]} for row in rows()])
     runs = [train(data, objective="dpo", steps=1, eval_data=each, eval_rows=None) for each in (data, elsewhere)]
     with pytest.raises(luthier.InputError, match="too few are known to be the same"):

@@ -12,6 +12,7 @@ from steps import previewed
 from torch.nn.functional import logsigmoid
 
 import luthier
+from luthier.objectives.base.objective import Step
 from luthier.sequences.rows import Group
 
 
@@ -19,7 +20,7 @@ from luthier.sequences.rows import Group
 def options(tiny):
     def row(number):
         answers = ("blue sky " * (1 + number % 3), "red sea" + " no" * (number % 4))
-        return {"instruction": f"What is {number}?", "instances": [{"input": "", "output": each} for each in answers]}
+        return {"instruction": f"What is {number}?", "chosen": answers[0], "rejected": answers[1]}
 
     data = str(write_jsonl("pairs.jsonl", map(row, range(20))))
     return {"data": data, "model": tiny(), "method": "full", "batch_size": 5, "steps": 6, "lr": 2e-3, "eval_rows": 5}
@@ -38,7 +39,7 @@ def plain_pair_loss(network, examples):
 def test_groups_of_two_train_as_the_formula_does(options, inspect, runtime):
     settings = {"runtime": runtime, "optimizer": {"schedule": "constant", "max_grad_norm": 0}}
     run = toy.train(**options | {"eval_rows": 0, "order": "file", "steps": 4}, set=settings)
-    examples, network = previewed(inspect(options["data"])), plain_model(options["model"])
+    examples, network = previewed(inspect(options["data"], objective="dpo")), plain_model(options["model"])
     optimizer, expected = torch.optim.AdamW(network.parameters(), options["lr"], weight_decay=0), []
     for start in range(0, 40, 10):
         optimizer.zero_grad()
@@ -53,15 +54,15 @@ def test_groups_of_two_train_as_the_formula_does(options, inspect, runtime):
 def test_whole_groups_are_held_out_and_scored_by_the_objective(options, stream):
     run = toy.train(**options | {"steps": 12, "stream": stream})
     before, after = run.result["before"], run.result["after"]
-    assert (after["examples"], run.events("step")[0]["examples"]) == (10, 10)
+    assert (run.result["task"]["rows"], run.events("step")[0]["examples"]) == (5, 10)
     assert after["loss"] < before["loss"]
     assert after["pair_accuracy"] == 1 > before["pair_accuracy"]
     assert "Pair accuracy" in (run.path / "report.html").read_text()
 
 
 def test_an_objective_may_replace_a_step_s_groups(options, monkeypatch):
-    def swapped(self, model, packer, groups):
-        return [Group(group.examples[::-1]) for group in groups]
+    def swapped(self, model, packer, groups, state):
+        return Step([Group(group.examples[::-1]) for group in groups], len(groups))
 
     monkeypatch.setattr(toy.PreferTheFirst, "prepare", swapped)
     run = toy.train(**options | {"steps": 12})

@@ -81,7 +81,7 @@ def test_cloud_config(cli, tiny):
         steps=1,
         on_event=lambda e: e["event"] == "step" and active.append(Path("TRAINING_ACTIVE").exists()),
     )
-    assert (active, Path("TRAINING_ACTIVE").exists(), run.result["after"]["examples"]) == ([True], False, 3)
+    assert (active, Path("TRAINING_ACTIVE").exists(), run.result["after"]["examples"]) == ([True], False, 10)
     assert "training_config.dataloader_num_workers" in cli("convert", config)[1]
 
 
