@@ -8,7 +8,7 @@ from helpers import assert_same_weights
 
 import luthier
 from luthier.runs.checkpoints import list_checkpoints
-from luthier.runs.lock import locked
+from luthier.runs.run import locked
 from luthier.storage import atomic_file, cache_folder, cache_lock, partial_path
 
 
@@ -29,7 +29,7 @@ def test_it_removes_only_when_asked_and_only_what_nothing_needs(train, crashed, 
     before = {path: path.stat().st_size for path in Path().rglob("*") if path.is_file()}
     with locked(live.path):
         status, printed, _ = cli("clean")
-        assert (status, "clean --remove" in printed, "child stands on it" in printed) == (0, True, True)
+        assert (status, "clean --remove" in printed, "child was started from it" in printed) == (0, True, True)
         assert all(path.exists() for path in before)
         report = json.loads(cli("clean", "--remove", "--json")[1])
     assert list(map(steps_kept, (done, parent, live, broken))) == [[], [2], [4, 2], [2]]

@@ -16,7 +16,7 @@ from helpers import assert_same_weights, free_port, losses, notices, wait_for, w
 import luthier
 from luthier import RunError
 from luthier.hardware import heap
-from luthier.runs.lock import locked
+from luthier.runs.run import locked
 
 
 def test_detach_kill_resume_and_stop(train, cli):

@@ -21,7 +21,7 @@ from luthier.errors import Interrupted
 from luthier.hardware import memory
 from luthier.model.root import Model
 from luthier.runs.history import History
-from luthier.runs.lock import locked
+from luthier.runs.run import locked
 from luthier.training import learner
 from luthier.training.optimizers import Updater
 
@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_a_torn_log_and_a_move_are_survived(train, crashed)
     assert_same_weights(run.output, train(steps=8).output)
     assert "damaged" in run.events("notice")[0]["text"]
     assert all(json.loads(line)["time"] for line in run.events_path.read_text().splitlines())
-    assert [x for x, _ in History(run.events()).training_loss] == list(range(1, 9))
+    assert [x for x, _ in History(run.events()).curve("loss")] == list(range(1, 9))
     assert not list(run.path.rglob(".partial*"))
 
 
@@ -237,7 +237,7 @@ def test_provenance_and_report(train):
         20,
     )
     assert facts["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
-    assert [x for x, _ in History(run.events()).held_out_loss] == [0, 2, 4]
+    assert [x for x, _ in History(run.events()).curve("loss", held_out=True)] == [0, 2, 4]
     page = (run.path / "report.html").read_text()
     assert ("<script" in page, "&lt;script&gt;" in page, page.count("<circle")) == (False, True, 3)
 

@@ -4,31 +4,33 @@ import json
 import os
 import shlex
 import shutil
+import socket
 from pathlib import Path
 
 import gradio as gr
 import pytest
 import torch
-from helpers import write_jsonl
+from helpers import free_port, write_jsonl
 from steps import example, resolved
 from torch.utils.flop_counter import FlopCounterMode
 
 import luthier
-from luthier import InputError
+from luthier import InputError, RunError
 from luthier.api.common import libraries
 from luthier.model.building import training_skeleton
 from luthier.model.planning import useful_flops
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
-from luthier.runs.lock import locked
-from luthier.runs.plot import line_plot
+from luthier.runs.history import line_plot
+from luthier.runs.run import locked
 from luthier.web import form
+from luthier.web.form import RECIPE, locate
 from luthier.web.jobs import call_apart
 from luthier.web.live import follow
 from luthier.web.models import objectives_for
 from luthier.web.new_run import NewRunTab
-from luthier.web.problems import RECIPE, locate
 from luthier.web.runs_tab import RunsTab
+from luthier.web.use_tab import ModelServer
 from luthier.web.workspace import Workspace, require_confined
 from luthier.weights.model_spec import read_model_spec
 
@@ -275,6 +277,15 @@ def test_a_message_from_another_process_arrives_whole():
     with pytest.raises(InputError, match=r"first: no such setting.*\n.*second: no such setting") as refused:
         call_apart("dry_run", config={"first": 1, "second": 2})
     assert [each.key for each in (refused.value, *refused.value.others)] == ["first", "second"]
+
+
+def test_a_server_that_cannot_start_says_why(workspace):
+    server = ModelServer()
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="Pick another port"):
+        server.start(workspace.root / "linked", taken.getsockname()[1])
+    with pytest.raises(RunError, match="linked"):
+        server.start(workspace.root / "linked", free_port())
+    assert not server.is_up
 
 
 def test_a_damaged_or_diverged_run_leaves_the_others_in_view(workspace, train):

@@ -23,11 +23,10 @@ from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import digest_of, require_searchable, with_search
 from luthier.runs import notebook
 from luthier.runs.events import drop_unfinished_line, finite
-from luthier.runs.lock import locked
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.processes import wait_for_turn
 from luthier.runs.report import restore_result
-from luthier.runs.run import Listener, Run, is_run, require_unused
+from luthier.runs.run import Listener, Run, is_run, locked, require_unused
 
 
 @explaining_os_errors()

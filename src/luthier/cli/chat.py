@@ -119,10 +119,8 @@ def chat(
     with libraries():
         from luthier.generation.target import ChatSettings, Target
 
-        settings = ChatSettings(system, max_new_tokens, temperature)
-        session = _Session(
-            Target(recipe.model, recipe.runtime, recipe.data.chat_template), open_console(), compare, settings
-        )
+        opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+        session = _Session(opened, open_console(), compare, ChatSettings(system, max_new_tokens, temperature))
         if message is None:
             session.converse()
         else:

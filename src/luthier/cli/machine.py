@@ -13,6 +13,8 @@ from luthier.errors import InputError, require
 from luthier.network import is_loopback
 from luthier.recipe.options import PRECISION
 
+PASSWORD = "LUTHIER_PASSWORD"
+
 
 def doctor(
     precision: Annotated[str | None, typer.Option(metavar=PRECISION.metavar, help=PRECISION.help)] = None,
@@ -23,8 +25,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Try every fast path on this machine, and say what is used."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_labelled, print_notes, say
+    from luthier.cli.printing import Monitor, open_console, print_labelled, print_notes, say
     from luthier.runs.diagnosis import Diagnosis, conclusion, machine_lines
 
     with Monitor(open_console(stderr=True)) as monitor:
@@ -54,15 +55,10 @@ def clean(
 
     report, console = luthier.clean(folder, remove=remove), open_console(stderr=as_json)
     fate, size = "removed" if remove else "can go", file_size(report["removable_bytes"])
-    rows = [
-        [
-            item["what"],
-            short_path(item["path"]),
-            file_size(item["bytes"]),
-            f"kept: {item['kept']}" if item["kept"] else fate,
-        ]
-        for item in report["items"]
-    ]
+    rows = []
+    for item in report["items"]:
+        note = f"kept: {item['kept']}" if item["kept"] else fate
+        rows.append([item["what"], short_path(item["path"]), file_size(item["bytes"]), note])
     if rows:
         console.width = console.width if console.is_terminal else 1000
         print_table(console, ["What", "Where", "Size", ""], rows)
@@ -75,9 +71,6 @@ def clean(
         say(console, f"Nothing was removed. To free {size}: {program()} clean{where} --remove")
     if as_json:
         print_json(report)
-
-
-PASSWORD = "LUTHIER_PASSWORD"
 
 
 def ui(

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 import luthier
-from luthier.cli import chat, machine, results, runs, training
+from luthier.cli import chat, machine, results, training
 from luthier.display import program, quoted_path, visible
 from luthier.errors import InputError, Interrupted, RunError, explaining_os_errors
 
@@ -41,12 +41,11 @@ BY_PURPOSE: dict[str, dict[str, Callable[..., None]]] = {
         "convert": training.convert,
         "tune": training.tune,
     },
-    "Follow runs": {"runs": runs.runs, "watch": runs.watch, "stop": runs.stop, "resume": runs.resume},
+    "Follow runs": {"runs": training.runs, "watch": training.watch, "stop": training.stop, "resume": training.resume},
     "Judge a model": {"eval": results.evaluate, "compare": results.compare, "chat": chat.chat},
     "Put it to work": {"predict": results.predict, "serve": results.serve, "export": results.export},
     "Look after the machine": {"doctor": machine.doctor, "clean": machine.clean},
 }
-COMMANDS = {name: command for commands in BY_PURPOSE.values() for name, command in commands.items()}
 
 
 class _ByPurpose(TyperGroup):
@@ -66,8 +65,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for name, command in COMMANDS.items():
-    app.command(name)(_exiting_on_signal(command))
+for commands in BY_PURPOSE.values():
+    for name, command in commands.items():
+        app.command(name)(_exiting_on_signal(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,8 +1,8 @@
 """Parameters that several commands share."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
 from typing import Annotated, Any
 
 import typer
@@ -35,19 +35,12 @@ def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
     """Give a command that takes `**options` one flag for each, since Typer reads flags from the signature."""
 
     def decorate(command: Command) -> Command:
-        signature = inspect.signature(command)
+        signature = Signature.from_callable(command)
         own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
-        added = [
-            inspect.Parameter(
-                option.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=typer.Option(
-                    None, option.flag, *option.aliases, metavar=option.metavar or None, help=option.help
-                ),
-                annotation=option.kind | None,
-            )
-            for option in options
-        ]
+        added = []
+        for option in options:
+            flag = typer.Option(None, option.flag, *option.aliases, metavar=option.metavar or None, help=option.help)
+            added.append(Parameter(option.name, Parameter.KEYWORD_ONLY, default=flag, annotation=option.kind | None))
         command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
         return command

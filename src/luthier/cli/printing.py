@@ -1,21 +1,31 @@
-"""Plans, examples and results in the terminal. Users' text is never read as markup or control codes."""
+"""Plans, progress and results in the terminal. Users' text is never read as markup or control codes."""
 
+import math
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
 from luthier.cli.parameters import print_json
 from luthier.display import program, quoted_path, short_path, shorten, visible
 from luthier.runs import samples, tuning_wording, verdict_wording, wording
-from luthier.runs.plans import Estimate, PlanSummary, Preview, PreviewSpan
-from luthier.runs.results import Comparison, EvaluationReport, ExportReport, LabelSummary, Result
-from luthier.runs.run import ROWS_TO_CHECK, Run
+from luthier.runs.events import Event, StepEvent
+from luthier.runs.history import Pace
+from luthier.runs.plans import PlanSummary, Preview, PreviewSpan
+from luthier.runs.results import Comparison, EvaluationReport, ExportReport, Result
+from luthier.runs.run import ACTIVE, ROWS_TO_CHECK, Run
 
 COLOURS = {"better": "green", "unclear": "yellow", "worse": "red", "broken": "red"}
+SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_SAMPLES = 10, 60
 
 
 class _Console(Console):
@@ -54,10 +64,6 @@ def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence
     console.print(make_table(header, rows))
 
 
-def _print_texts(console: Console, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    console.print(make_table(header, ([shorten(cell, 200) for cell in row] for row in rows), ruled=True))
-
-
 def print_notes(console: Console, notes: Iterable[str]) -> None:
     for note in notes:
         say(console, f"Note: {note}", "yellow")
@@ -88,18 +94,6 @@ def print_plan(console: Console, plan: PlanSummary, stage: int, stages: int, lim
     print_notes(console, plan["warnings"])
 
 
-def print_estimate(console: Console, estimate: Estimate) -> None:
-    print_labelled(console, wording.estimate_lines(estimate))
-
-
-def _print_labels(console: Console, labels: LabelSummary | None) -> None:
-    if labels:
-        console.print()
-        print_labelled(console, wording.label_lines(labels))
-        for wanted, given, times in labels["confused"]:
-            print_labelled(console, [("Confused", f"{wanted} taken for {given} ({times})")])
-
-
 def _print_assessment(console: Console, result: Result | EvaluationReport) -> None:
     if "verdict" in result:
         headline, *reasons = verdict_wording.verdict_lines(result)
@@ -118,10 +112,14 @@ def print_evaluation(console: Console, report: EvaluationReport) -> None:
     if "loss" in report:  # A GGUF file gives only answers.
         console.print()
         print_table(console, *wording.evaluation_table(report))
-        _print_labels(console, report.get("labels"))
+        if labels := report.get("labels"):
+            console.print()
+            confused = [("Confused", f"{wanted} taken for {given} ({n})") for wanted, given, n in labels["confused"]]
+            print_labelled(console, [*wording.label_lines(labels), *confused])
     if report.get("worst"):
         say(console, "\nWorst examples", "bold")
-        _print_texts(console, *wording.worst_table(report["worst"]))
+        header, rows = wording.worst_table(report["worst"])
+        console.print(make_table(header, ([shorten(cell, 200) for cell in row] for row in rows), ruled=True))
 
 
 def print_comparison(console: Console, report: Comparison) -> None:
@@ -172,13 +170,99 @@ def print_ending(console: Console, run: Run, *, as_json: bool) -> None:
         print_notes(console, [f"{short_path(run.events_path)} is missing, and with it the run's curves."])
     if status == "done":
         _print_result(console, run)
-    elif status in ("running", "queued"):
+    elif status in ACTIVE:
         commands = [("Follow", f"{program()} watch {name}"), ("Stop", f"{program()} stop {name}")]
         print_labelled(console, [("Run", f"{short_path(run.path)} is {status}"), *commands])
     else:
         say(console, run.result.get("error", "") if status == "failed" else f"The run has {status}.", "bold")
-        print_labelled(console, [("Go on", f"{program()} resume {name}")])
+        print_labelled(console, [("Go on", run.resume_command)])
     if as_json:
-        print_json(
-            {"run": str(run.path), **(run.result if status not in ("running", "queued") else {}), "status": status}
-        )
+        print_json({"run": str(run.path), **({} if status in ACTIVE else run.result), "status": status})
+
+
+class Monitor:
+    """Shows a run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
+
+    def __init__(self, console: Console) -> None:
+        self.console, self.pace = console, Pace(0)
+        self._every: int | None = None
+        self._live = Live(console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
+        self._last_line, self._last_sample = time.monotonic(), -math.inf
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self, text: str, *, always: bool = False) -> None:
+        if always or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            say(self.console, text)
+            self._last_line = time.monotonic()
+
+    def _step(self, event: StepEvent) -> None:
+        self.pace.add(event)
+        total = self.pace.total_steps
+        count, is_last = f"step {event['step']:,}/{total:,}", event["step"] == total
+        is_due = is_last or bool(self._every and event["step"] % self._every == 0)
+        if self._live and not is_due:
+            bar = Table.grid(padding=(0, 2))
+            bar.add_row(ProgressBar(total, event["step"], width=18), Text(f"{count}  {self.pace.line()}"))
+            self._live.update(bar)
+        elif is_due or not self._every:
+            self._line(f"{count}  {self.pace.line()}", always=is_due or len(self.pace.recent) == 1)
+
+    def __call__(self, event: Event) -> None:
+        with suppress(OSError):  # A closed terminal or pipe must not end a run.
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
+        match event["event"]:
+            case "plan":
+                self.pace, self._every = Pace(event["steps"]), event.get("log_every")
+                if event.get("revised"):
+                    print_labelled(self.console, [wording.steps_line(event)])
+                else:
+                    print_plan(self.console, event, event["stage"], event["stages"])
+            case "phase" if self._live:
+                self._live.update(Spinner("dots", Text(visible(event["name"]))))
+            case "phase":
+                self._line(event["name"], always="time" in event and ":" not in event["name"])
+            case "queued":
+                self._line("Waiting for the other runs in this folder", always=True)
+            case "resume":
+                self._line(f"Going on after step {event['step']:,}", always=True)
+            case "trial":
+                self._line(tuning_wording.trial_line(event), always=True)
+            case "export":
+                print_export(self.console, event)
+            case "notice":
+                print_notes(self.console, [event["text"]])
+            case "sample" if time.monotonic() - self._last_sample >= SECONDS_BETWEEN_SAMPLES:
+                self._last_sample = time.monotonic()
+                print_labelled(self.console, wording.drawn_lines(event, 100))
+            case "step":
+                self._step(event)
+            case "eval" if 0 < event["step"] < self.pace.total_steps and event["loss"] is not None:
+                scores = f"held-out loss {event['loss']:.3f}"
+                if isinstance(reward := event.get("reward"), float):
+                    scores = f"held-out reward {reward:.3g}"
+                elif isinstance(accuracy := event.get("accuracy"), float):
+                    scores += f", accuracy {accuracy:.1%}"
+                else:
+                    scores += f", exact match {event['exact_match']:.1%}"
+                self._line(f"step {event['step']:,}: {scores}", always=True)
+
+
+@contextmanager
+def resumable(console: Console) -> Iterator[Monitor]:
+    """A monitor for a command that goes on where it stopped when it is repeated."""
+    try:
+        with Monitor(console) as monitor:
+            yield monitor
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise

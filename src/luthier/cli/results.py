@@ -50,8 +50,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a run, checkpoint, adapter, model or GGUF file. Without DATA, on the run's held-out rows."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_evaluation
+    from luthier.cli.printing import Monitor, open_console, print_evaluation
 
     options |= {"generate": generate, "extract": extract, "save": save, "max_new_tokens": max_new_tokens, "base": base}
     with Monitor(open_console(stderr=True)) as monitor:
@@ -78,8 +77,7 @@ def compare(
     **options: Any,
 ) -> None:
     """Score runs on the same rows, and list the settings that differ. Without --data, on their held-out rows."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_comparison
+    from luthier.cli.printing import Monitor, open_console, print_comparison
 
     with Monitor(open_console(stderr=True)) as monitor:
         report = luthier.compare(runs, data=data or None, set=overrides or (), on_event=monitor, **options)
@@ -105,8 +103,7 @@ def generate(
     **options: Any,
 ) -> None:
     """Write a model's answers as training data for any other."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_labelled, print_notes
+    from luthier.cli.printing import Monitor, open_console, print_labelled, print_notes
 
     options |= {"batch_size": batch_size, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     console = open_console(stderr=as_json)
@@ -135,8 +132,7 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Take the result elsewhere."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_export
+    from luthier.cli.printing import Monitor, open_console, print_export
 
     console = open_console(stderr=as_json)
     with Monitor(console) as monitor:
@@ -166,8 +162,7 @@ def predict(
     **options: Any,
 ) -> None:
     """Answer every row of a file. Repeat the command to go on after an interruption."""
-    from luthier.cli.monitor import resumable
-    from luthier.cli.printing import open_console, print_labelled, print_notes
+    from luthier.cli.printing import open_console, print_labelled, print_notes, resumable
 
     options |= {"max_new_tokens": max_new_tokens, "constrain": constrain}
     console = open_console(stderr=as_json)
@@ -220,8 +215,7 @@ def serve(
     from dotenv import load_dotenv
 
     from luthier.api.common import libraries, responder_for, target_recipe
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console
+    from luthier.cli.printing import Monitor, open_console
 
     load_dotenv(Path.cwd() / ".env")
     key = os.environ.get(API_KEY, "").strip() or None

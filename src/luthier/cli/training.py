@@ -1,6 +1,7 @@
-"""The commands that prepare data and train: `train`, `tune`, `inspect`, `convert` and `synthesize`."""
+"""The commands that prepare data, train, and follow runs."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
@@ -17,10 +18,13 @@ from luthier.cli.parameters import (
     with_options,
 )
 from luthier.display import counted, program, quoted_path, short_path
+from luthier.errors import InputError
 from luthier.recipe.options import PRECISION, TRAIN_OPTIONS
 from luthier.runs.plans import Estimate
 
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
 DatasetOption = Annotated[list[str] | None, typer.Option("--dataset", metavar="DATA", help="Another way to give DATA.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show the plan, memory and time, and keep nothing.")]
 
 
 def _sources(data: list[str] | None, dataset: list[str] | None) -> list[str] | None:
@@ -35,15 +39,13 @@ def train(
     overrides: SetOption = None,
     detach: DetachOption = False,
     queue: QueueOption = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan, memory and time, and keep nothing.")
-    ] = False,
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     **options: Any,
 ) -> None:
     """Train a model on your data."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_ending, print_estimate
+    from luthier.cli.printing import Monitor, open_console, print_ending, print_labelled
+    from luthier.runs.wording import estimate_lines
 
     console, arguments = open_console(stderr=as_json), {"config": config, "set": overrides or (), **options}
     with Monitor(console) as monitor:
@@ -56,7 +58,7 @@ def train(
     if dry_run and as_json:
         print_json(estimate)
     elif dry_run:
-        print_estimate(console, cast(Estimate, estimate))
+        print_labelled(console, estimate_lines(cast(Estimate, estimate)))
     else:
         print_ending(console, run, as_json=as_json)
 
@@ -73,8 +75,7 @@ def tune(
     **options: Any,
 ) -> None:
     """Search settings for --minutes, and train with the best."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_ending
+    from luthier.cli.printing import Monitor, open_console, print_ending
 
     console, arguments = open_console(stderr=as_json), {"config": config, "set": overrides or (), **options}
     with Monitor(console) as monitor:
@@ -93,13 +94,11 @@ def inspect(
     **options: Any,
 ) -> None:
     """Show what would be trained, without loading weights."""
-    from luthier.cli.monitor import Monitor
-    from luthier.cli.printing import open_console, print_plan
+    from luthier.cli.printing import Monitor, open_console, print_plan
 
+    arguments = {"config": config, "set": overrides or (), **options}
     with Monitor(open_console(stderr=True)) as monitor:
-        plan = luthier.inspect(
-            _sources(data, dataset), config=config, set=overrides or (), rows=rows, on_event=monitor, **options
-        )
+        plan = luthier.inspect(_sources(data, dataset), rows=rows, on_event=monitor, **arguments)
     if as_json:
         print_json(plan)
         return
@@ -139,8 +138,7 @@ def synthesize(
     **options: Any,
 ) -> None:
     """Make questions and answers from documents. Repeat the command to go on after an interruption."""
-    from luthier.cli.monitor import resumable
-    from luthier.cli.printing import open_console, print_labelled, print_notes
+    from luthier.cli.printing import open_console, print_labelled, print_notes, resumable
 
     options |= {"questions": questions, "about": about, "limit": limit, "set": overrides or ()}
     console = open_console(stderr=as_json)
@@ -151,15 +149,85 @@ def synthesize(
     written = f"{counted(report['rows'], 'model-written row')}; {sum(report['dropped'].values()):,} dropped"
     lines = [
         ("Read", f"{counted(report['files'], 'file')}, {counted(report['passages'], 'passage')}{earlier}"),
-        (
-            "Output",
-            f"{short_path(out)}: {written}",
-        ),
-        (
-            "Next",
-            f"read some, since they can be wrong; then {program()} train {quoted_path(out)}",
-        ),
+        ("Output", f"{short_path(out)}: {written}"),
+        ("Next", f"read some, since they can be wrong; then {program()} train {quoted_path(out)}"),
     ]
     print_labelled(console, lines)
     if as_json:
         print_json(report)
+
+
+def resume(
+    run: RunArgument,
+    devices: Annotated[int | None, typer.Option(metavar="N", help="Another number of processes.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A field under runtime, checkpoints or trackers. Repeatable."),
+    ] = None,
+    detach: DetachOption = False,
+    queue: QueueOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Go on with a stopped, failed or crashed run."""
+    from luthier.cli.printing import Monitor, open_console, print_ending, say
+
+    console = open_console(stderr=as_json)
+    was_done = luthier.Run.open(run).status == "done"
+    settings = overrides or ()
+    with Monitor(console) as monitor:
+        resumed = luthier.resume(run, devices=devices, set=settings, detach=detach, queue=queue, on_event=monitor)
+    if resumed.writes:
+        if was_done:
+            say(console, f"The run is done already. To train further, use train with --start-from {quoted_path(run)}")
+        print_ending(console, resumed, as_json=as_json)
+
+
+def stop(
+    run: RunArgument,
+    wait: Annotated[bool, typer.Option(help="Return only when it has stopped.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Save at the next step and stop."""
+    from luthier.cli.printing import open_console, print_ending, say
+
+    opened, console = luthier.Run.open(run), open_console(stderr=as_json)
+    is_active = opened.status in ("running", "queued")
+    say(console, "Stopping at the next step." if is_active else "The run is not running.")
+    opened.stop(wait=wait)
+    print_ending(console, opened, as_json=as_json)
+
+
+def runs(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where to look. Default: here and in runs/.")] = ".",
+    as_json: JsonOption = False,
+) -> None:
+    """List runs."""
+    from luthier.cli.printing import open_console, print_table, say
+    from luthier.runs.overview import overview, overview_cells
+    from luthier.runs.run import find_runs
+
+    if not Path(folder).is_dir():
+        raise InputError(folder, "no such folder.", "Name the one that holds the runs.")
+    lines = [overview(run) for run in find_runs(folder)]
+    if as_json:
+        print_json(lines)
+    elif lines:
+        console = open_console()
+        rows = [[short_path(line["path"]), *overview_cells(line), Path(line["model"] or "").name] for line in lines]
+        console.width = console.width if console.is_terminal else 1000
+        print_table(console, ["Run", "Status", "Step", "Loss", "Held-out loss", "Model"], rows)
+    else:
+        say(open_console(), f"No runs here. Start one with: {program()} train data.csv")
+
+
+def watch(run: RunArgument, as_json: JsonOption = False) -> None:
+    """Follow a run until it ends. Ctrl-C leaves it running."""
+    from luthier.cli.printing import Monitor, open_console, print_ending
+
+    opened, console = luthier.Run.open(run), open_console(stderr=as_json)
+    with Monitor(console) as monitor:
+        for event in opened.follow():
+            monitor(event)
+    print_ending(console, opened, as_json=as_json)
+    if opened.status in ("failed", "crashed"):
+        raise typer.Exit(1)

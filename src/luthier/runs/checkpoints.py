@@ -31,12 +31,10 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
 
 
 def seal(folder: Path, state: dict[str, Any]) -> None:
-    files = {
-        path.relative_to(folder).as_posix(): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
-    }
-    write_json(
-        folder / MANIFEST, {"version": CHECKPOINT_VERSION, "files": files, "state": state, "digest": digest(state)}
-    )
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
+    manifest = {"version": CHECKPOINT_VERSION, "files": files, "state": state, "digest": digest(state)}
+    write_json(folder / MANIFEST, manifest)
 
 
 def read_state(folder: Path) -> dict[str, Any]:

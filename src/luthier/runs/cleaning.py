@@ -10,9 +10,8 @@ from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.stages import split_stages
 from luthier.runs import checkpoints
-from luthier.runs.lock import locked
 from luthier.runs.moves import places_of_weights
-from luthier.runs.run import Run, find_runs, is_run
+from luthier.runs.run import ACTIVE, Run, find_runs, is_run, locked
 from luthier.storage import abandoned_in, cache_folder, cache_lock, cache_root, write_atomically
 
 CACHES = {
@@ -25,7 +24,7 @@ CACHES = {
 """The others are tiny, and some keep later runs making the same choices."""
 
 
-class Item(TypedDict):
+class DiskUse(TypedDict):
     what: str
     path: str
     bytes: int
@@ -34,7 +33,7 @@ class Item(TypedDict):
 
 
 class Cleaning(TypedDict):
-    items: list[Item]
+    items: list[DiskUse]
     removable_bytes: int
     removed: bool
 
@@ -89,19 +88,18 @@ class _Needs:
         return f"{self.unreadable} cannot be read, and may need it" if self.unreadable else ""
 
 
-def _checkpoint_items(run: Run, needs: _Needs, held: ExitStack | None) -> Iterator[Item]:
-    paths = [each.path for each in checkpoints.list_checkpoints(run.path)] + sorted(
-        run.path.glob("checkpoints/damaged-*")
-    )
+def _checkpoint_items(run: Run, needs: _Needs, held: ExitStack | None) -> Iterator[DiskUse]:
+    paths = [each.path for each in checkpoints.list_checkpoints(run.path)]
+    paths += sorted(run.path.glob("checkpoints/damaged-*"))
     status = run.status
     try:
-        if held and paths and status not in ("running", "queued"):
+        if held and paths and status not in ACTIVE:
             held.enter_context(locked(run.path))  # So that nobody resumes it meanwhile.
     except InputError:
         status = "running"
     for path in paths:
         kept = needs.reason_to_keep(path)
-        if status in ("running", "queued"):
+        if status in ACTIVE:
             kept = "its run is live"
         elif path.is_symlink() or run.output.resolve().is_relative_to(path.resolve()):
             kept = "it is a link, or the output"
@@ -110,7 +108,7 @@ def _checkpoint_items(run: Run, needs: _Needs, held: ExitStack | None) -> Iterat
         yield {"what": "Checkpoint", "path": str(path), "bytes": _size(path), "kept": kept}
 
 
-def _cache_items(needs: _Needs, is_in_use: bool) -> Iterator[Item]:
+def _cache_items(needs: _Needs, is_in_use: bool) -> Iterator[DiskUse]:
     for name, what in CACHES.items():
         if size := _size(path := cache_root() / name):
             kept = "a command is using the cache" if is_in_use else needs.reason_to_keep(path)
@@ -121,12 +119,12 @@ def _cache_items(needs: _Needs, is_in_use: bool) -> Iterator[Item]:
             yield {"what": what, "path": str(path), "bytes": size, "kept": kept}
 
 
-def _leftover_items(folder: Path, is_in_use: bool) -> Iterator[Item]:
+def _leftover_items(folder: Path, is_in_use: bool) -> Iterator[DiskUse]:
     """What killed commands left half written or half removed."""
     places = {folder, *folder.glob("[!.]*/"), *folder.glob("[!.]*/[!.]*/")}
     for run in find_runs(folder):
         places -= {place for place in places if place.resolve().is_relative_to(run.path.resolve())}
-        if run.status not in ("running", "queued"):
+        if run.status not in ACTIVE:
             places |= {run.path, *(path for path in run.path.iterdir() if path.is_dir())}
     if not is_in_use:
         places |= {cache_root(), *cache_root().glob("[!.]*"), *cache_root().glob("teachers/[!.]*")}
@@ -142,6 +140,7 @@ def clean(folder: Path, *, remove: bool) -> Cleaning:
         items += _cache_items(needs, is_in_use=not is_free)
         items += leftovers
         removable = [item for item in items if not item["kept"]]
-        for item in removable if remove else ():
-            checkpoints.discard(Path(item["path"]))
+        if remove:
+            for item in removable:
+                checkpoints.discard(Path(item["path"]))
     return {"items": items, "removable_bytes": sum(item["bytes"] for item in removable), "removed": remove}

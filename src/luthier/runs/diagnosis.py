@@ -31,13 +31,11 @@ class Diagnosis(TypedDict):
 def machine_lines(found: Diagnosis) -> list[tuple[str, str]]:
     count = counted(found["gpus"], "GPU") if found["device"] == "cuda" else counted(found["threads"], "thread")
     library = " through oneDNN" if found["matmul"] == "onednn" else ""
+    device = f"{found['device']} ({found['device_name']}), {count}, {gigabytes(found['memory_limit_bytes'])} to use"
     return [
         ("System", found["system"]),
         ("Versions", ", ".join(f"{name} {version}" for name, version in found["versions"].items())),
-        (
-            "Device",
-            f"{found['device']} ({found['device_name']}), {count}, {gigabytes(found['memory_limit_bytes'])} to use",
-        ),
+        ("Device", device),
         ("Products", f"{found['precision']}{library}, {found['gflops']:,.0f} GFLOP/s"),
     ]
 

@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
@@ -161,10 +162,8 @@ class EventReader:
         self.offset += len(complete)
         events: list[Any] = []
         for line in complete.splitlines():
-            try:
+            with suppress(ValueError):  # A power cut can leave a block of zeros in the middle of the log.
                 events.append(json.loads(line))
-            except ValueError:
-                continue  # A power cut can leave a block of zeros in the middle of the log.
         return [cast(Event, event) for event in events if isinstance(event, dict) and "event" in event]
 
 

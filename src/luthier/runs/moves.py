@@ -82,5 +82,5 @@ def with_moved_inputs(run: Run, recipe: Recipe) -> Recipe:
         return name if not path.is_absolute() or path.exists() else str(next(_with_same_ending(path, run.path), name))
 
     moved = Recipe.model_validate(map_paths(recipe.model_dump(mode="json"), found))
-    model = starting_weights(run, recipe.model) or recipe.model
+    model = with_moved_model(run, recipe).model
     return moved.replace(model=model.replace(tokenizer=model.tokenizer and found(model.tokenizer)))

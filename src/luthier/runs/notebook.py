@@ -7,15 +7,13 @@ from importlib.resources import files
 from typing import Any
 
 from luthier.runs.events import Event
-from luthier.runs.history import History, Pace
-from luthier.runs.plot import plots
+from luthier.runs.history import History, Pace, plots
+from luthier.runs.templating import templates
 
 SECONDS_BETWEEN_UPDATES = 0.5
 
 
 def _framed(macro: str, *arguments: Any) -> str:
-    from luthier.runs.templating import templates
-
     content = getattr(templates().get_template("notebook.html").module, macro)(*arguments)
     style = (files("luthier.runs") / "templates" / "parts.css").read_text(encoding="utf-8")
     # MathJax would typeset whatever a row has between two dollar signs.
@@ -24,9 +22,8 @@ def _framed(macro: str, *arguments: Any) -> str:
 
 def run_html(run: Any) -> str:
     status = run.status
-    return _framed(
-        "run", run.path.name, status, run.result if status != "running" else {}, plots(History(run.events()))
-    )
+    result = run.result if status != "running" else {}
+    return _framed("run", run.path.name, status, result, plots(History(run.events())))
 
 
 class Preview(dict[str, Any]):
@@ -68,9 +65,8 @@ class _Progress:
             return
         line = event["event"].capitalize() if has_ended else history.phase
         if pace.recent:
-            line += f" · step {pace.step:,} of {pace.total_steps:,}" + (
-                f" · {pace.line()}" if line == "Training" else ""
-            )
+            figures = f" · {pace.line()}" if line == "Training" else ""
+            line += f" · step {pace.step:,} of {pace.total_steps:,}{figures}"
         notes = [text for plan in history.plans.values() for text in plan["warnings"]] + history.notices
         drawn = [] if event["event"] == "done" else plots(history)  # A finished run shows its own.
         shown = _framed("progress", line, pace, notes, drawn, history.samples[-1:])

@@ -16,13 +16,16 @@ from typing import cast
 
 import psutil
 
-from luthier.display import program, quoted_path, short_path
+from luthier.display import short_path
 from luthier.errors import InputError, Interrupted, RunError
 from luthier.hardware.heap import tuned_environment
 from luthier.runs.events import EndEvent, Event, EventReader, last_events
-from luthier.runs.lock import HANDED_OVER, is_locked
 from luthier.runs.report import end_run
-from luthier.runs.run import ENDINGS, Run, find_runs
+from luthier.runs.run import ENDINGS, HANDED_OVER, Run, find_runs, is_locked
+
+SECONDS_BETWEEN_LOOKS = 0.5
+SECONDS_TO_FINISH_ALONE = 3
+"""After a rank fails, the others get this long to write down the cause."""
 
 
 class Stopped(Exception):
@@ -64,9 +67,6 @@ def catching_signals() -> Iterator[Signals]:
             signal.signal(number, handler)
 
 
-SECONDS_BETWEEN_LOOKS = 0.5
-
-
 def join_queue(run: Run) -> None:
     run.log({"event": "queued"})
 
@@ -91,10 +91,6 @@ def wait_for_turn(run: Run) -> bool:
     return True
 
 
-SECONDS_TO_FINISH_ALONE = 3
-"""After a rank fails, the others get this long to write down the cause."""
-
-
 def detach(run: Run, lock: int, *, queue: bool) -> None:
     """Go on in a process of its own. That inherits the lock, so the run counts as running from now."""
     command = [sys.executable, "-P", "-m", "luthier", "resume", str(run.path), *(["--queue"] if queue else [])]
@@ -113,19 +109,11 @@ def detach(run: Run, lock: int, *, queue: bool) -> None:
 def _rank_environment(rank: int, ranks: int, rendezvous: Path) -> dict[str, str]:
     cores = min(psutil.cpu_count(logical=False) or 1, len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1024)
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    defaults = {
-        "OMP_NUM_THREADS": max(1, cores // ranks),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
-    fixed = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": ranks,
-        "LOCAL_WORLD_SIZE": ranks,
-        "LUTHIER_RENDEZVOUS": rendezvous.as_uri(),
-    }
-    return {name: str(value) for name, value in {**defaults, **tuned_environment(), **fixed}.items()}
+    threads = {"OMP_NUM_THREADS": max(1, cores // ranks)}
+    sockets = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    environment = {**threads, **sockets, **tuned_environment(), **place, "LUTHIER_RENDEZVOUS": rendezvous.as_uri()}
+    return {name: str(value) for name, value in environment.items()}
 
 
 def supervise(run: Run, lock: int, ranks: int) -> None:
@@ -178,9 +166,6 @@ def supervise(run: Run, lock: int, ranks: int) -> None:
         if code >= 0:
             raise (InputError if ending["bad_input"] else RunError)(ending["error"])
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    message = (
-        f"Rank {first_failure or 0} {how}; see {short_path(run.path / 'ranks.log')}. "
-        f"Go on with: {program()} resume {quoted_path(run.path)}"
-    )
+    message = f"Rank {first_failure or 0} {how}; see {short_path(log.name)}. Go on with: {run.resume_command}"
     end_run(run, "failed", error=message, bad_input=False)
     raise RunError(message)

@@ -6,8 +6,7 @@ from typing import Literal, Unpack, cast
 
 from luthier.errors import InputError
 from luthier.runs.checkpoints import list_checkpoints
-from luthier.runs.history import History
-from luthier.runs.plot import plots
+from luthier.runs.history import History, plots
 from luthier.runs.results import Assessment, Ending, EvaluationReport, Result, StageOutcome
 from luthier.runs.run import Run
 from luthier.runs.templating import templates
@@ -22,17 +21,14 @@ def _evaluations(run: Run) -> Iterator[EvaluationReport]:
 
 def write_report(run: Run) -> None:
     history = History(run.events())
-    page = (
-        templates()
-        .get_template("report.html")
-        .render(
-            name=run.path.name,
-            result=run.result,
-            history=history,
-            plots=plots(history),
-            evaluations=list(_evaluations(run)),
-            recipe=(run.path / "recipe.yaml").read_text(encoding="utf-8"),
-        )
+    template = templates().get_template("report.html")
+    page = template.render(
+        name=run.path.name,
+        result=run.result,
+        history=history,
+        plots=plots(history),
+        evaluations=list(_evaluations(run)),
+        recipe=(run.path / "recipe.yaml").read_text(encoding="utf-8"),
     )
     write_atomically(run.path / "report.html", page)
 

@@ -1,5 +1,6 @@
 """A run is a directory. The command line, the Python API and the web page are clients of it."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -16,15 +17,52 @@ from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
-from luthier.runs.lock import is_locked, locked
 from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
 
 RUN_VERSION = 1
 ROWS_TO_CHECK = "rows_to_check.csv"
+ACTIVE = ("running", "queued")
 ENDINGS = ("done", "stopped", "failed")
 RECORD_FIX = "Restore it, or begin a new run from this one's output or one of its checkpoints with --start-from."
+HANDED_OVER = "LUTHIER_LOCK"
+"""Names a descriptor that holds the lock already, so that a detached run is never seen unlocked."""
 Listener = Callable[[Event], None]
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with (folder / ".lock").open("rb") as file:
+            return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Hold a run's lock, as its writer does. The system frees it when the process ends, however it ends."""
+    inherited = os.environ.pop(HANDED_OVER, None)
+    descriptor = int(inherited) if inherited else os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        deadline = time.monotonic() + 1  # Readers hold the lock for an instant to see whether it is free.
+        while not _try_lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                cause = "is running already."
+                raise InputError(short_path(folder), cause, f"Follow it with: {program()} watch {quoted_path(folder)}")
+            time.sleep(0.02)
+        if not inherited:
+            (folder / "stop").unlink(missing_ok=True)
+        yield descriptor
+    finally:
+        os.close(descriptor)  # Closing, unlike unlocking, leaves the lock with any process that it was handed to.
 
 
 def is_run(path: Path) -> bool:
@@ -158,12 +196,16 @@ class Run:
         return self.path / "split.npz"
 
     @property
+    def resume_command(self) -> str:
+        return f"{program()} resume {quoted_path(self.path)}"
+
+    @property
     def result(self) -> Result:
         """The content of `result.json`; empty before the run has first ended."""
         path = self.path / "result.json"
         if not path.exists() and self.status != "done":
             return cast(Result, {})
-        return read_stored(path, f"Write it again with: {program()} resume {quoted_path(self.path)}")
+        return read_stored(path, f"Write it again with: {self.resume_command}")
 
     @property
     def record(self) -> Record:
@@ -184,8 +226,7 @@ class Run:
         name, other = short_path(self.path), "name one of the folders in its checkpoints/"
         if self.status == "done":
             raise InputError(name, "is finished, but its output/ is gone.", f"Restore it from a copy, or {other}.")
-        cause = "has no output yet."
-        raise InputError(name, cause, f"Finish it with `{program()} resume {quoted_path(self.path)}`, or {other}.")
+        raise InputError(name, "has no output yet.", f"Finish it with `{self.resume_command}`, or {other}.")
 
     def update_record(self, **changes: Unpack[Record]) -> None:
         if self.writes:

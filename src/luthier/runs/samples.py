@@ -10,12 +10,12 @@ from luthier.display import shorten
 from luthier.runs.events import Position, finite
 from luthier.runs.run import Run
 
-FILE_NAME, LONGEST_SHOWN = "samples.jsonl", 400
+LONGEST_SHOWN = 400
 Record = Mapping[str, Any]
 
 
 def path_of(run: Run) -> Path:
-    return run.path / FILE_NAME
+    return run.path / "samples.jsonl"
 
 
 def forget_after(run: Run, position: Position) -> None:

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from luthier.display import counted, duration
-from luthier.runs.plot import COLOURS, Curve, line_plot
+from luthier.runs.history import COLOURS, Curve, line_plot
 from luthier.runs.results import Trial, Tuning
 from luthier.runs.wording import Table
 
@@ -45,11 +45,9 @@ def trial_table(tuning: Tuning) -> Table:
 def conclusion(tuning: Tuning) -> str:
     winner = "The defaults were" if tuning["winner"] == 1 else f"Trial {tuning['winner']} was"
     by = "the mean probability of the right answer" if tuning["score"] == "probability" else "the loss"
-    plus = (
-        ""
-        if tuning["lora_plus"] == 1
-        else f" The learning rates go with LoRA+ x{tuning['lora_plus']:g}, which --lr turns off."
-    )
+    plus = ""
+    if tuning["lora_plus"] != 1:
+        plus = f" The learning rates go with LoRA+ x{tuning['lora_plus']:g}, which --lr turns off."
     return (
         f"{winner} the best of {counted(len(tuning['trials']), 'trial')}, by {by} on {tuning['validation_rows']:,} "
         "validation rows. The output is trained with those settings on all training rows, and its verdict is from "

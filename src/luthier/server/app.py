@@ -21,11 +21,13 @@ from luthier.generation.jobs import Job
 from luthier.generation.responder import Responder, share_bases
 from luthier.network import comes_from_another_site, names_another_host
 from luthier.server.orders import Order, chat_order, completion_order
-from luthier.server.replies import Body, Reply
+from luthier.server.replies import Body, ReplyWriter
 from luthier.server.requests import ApiError, ChatRequest, CompletionRequest, json_response, parse
 from luthier.server.worker import Worker
 
 MOST_BODY_BYTES = 2_000_000
+CLIENT_LEFT = 499
+SECONDS_TO_FINISH = 5
 
 
 def require_access(request: Request, key: str | None) -> None:
@@ -51,13 +53,10 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-CLIENT_LEFT = 499
-
-
 class Exchange:
     """A request's jobs while its client waits. They are cancelled when it hangs up."""
 
-    def __init__(self, connection: Request, reply: Reply) -> None:
+    def __init__(self, connection: Request, reply: ReplyWriter) -> None:
         self.reply, self.jobs, self.has_left = reply, reply.order.jobs, False
         self._changed, self._loop = asyncio.Event(), asyncio.get_running_loop()
         self._watch = asyncio.create_task(self._wait_for_hang_up(connection))
@@ -124,9 +123,8 @@ class Routes:
             raise ApiError(400 if name is None else 404, message, "model", "model_not_found")
         return str(name)
 
-    async def _answer(
-        self, connection: Request, request: Any, make_order: Callable[[Any, Responder], Order]
-    ) -> Response:
+    async def _answer(self, connection: Request, kind: type[Any], make_order: Callable[..., Order]) -> Response:
+        request = parse(kind, await read_body(connection))
         name = self._served(request.model)
         responder = self.responders[name]
         with self.worker.reserving(request.n):
@@ -135,19 +133,18 @@ class Routes:
                     return Response(status_code=CLIENT_LEFT)
                 order = await run_in_threadpool(make_order, request, responder)
         self.worker.require_room(len(order.jobs))
-        exchange = Exchange(connection, Reply(request, order, responder, name))
+        exchange = Exchange(connection, ReplyWriter(request, order, responder, name))
         self.worker.submit(responder.engine, order.jobs)
         if request.stream:
-            return StreamingResponse(
-                exchange.events(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-            )
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(exchange.events(), media_type="text/event-stream", headers=headers)
         return await exchange.whole()
 
     async def chat(self, connection: Request) -> Response:
-        return await self._answer(connection, parse(ChatRequest, await read_body(connection)), chat_order)
+        return await self._answer(connection, ChatRequest, chat_order)
 
     async def complete(self, connection: Request) -> Response:
-        return await self._answer(connection, parse(CompletionRequest, await read_body(connection)), completion_order)
+        return await self._answer(connection, CompletionRequest, completion_order)
 
     async def model(self, name: str) -> Body:
         return {"id": self._served(name), "object": "model", "created": self.started, "owned_by": "luthier"}
@@ -186,9 +183,6 @@ def build_app(responders: Mapping[str, Responder], worker: Worker, key: str | No
     return app
 
 
-SECONDS_TO_FINISH = 5
-
-
 def load_models(responders: Mapping[str, Responder]) -> Worker:
     share_bases(list(responders.values()))
     return Worker([responder.engine for responder in responders.values()])
@@ -204,9 +198,8 @@ def answering_requests(
     would then sleep between products.
     """
     app = build_app(responders, worker, key)
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=SECONDS_TO_FINISH)
-    )
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=SECONDS_TO_FINISH)
+    server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

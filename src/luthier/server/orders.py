@@ -1,6 +1,6 @@
 """From a request to the jobs that answer it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ def _samplings(request: Request, room: int, asked: int | None, default: int) -> 
     return [replace(sampling, seed=seed) for seed in seeds]
 
 
-def _require_tokens(tokens: Sequence[int], responder: Responder, param: str) -> None:
+def _require_tokens(tokens: Iterable[int], responder: Responder, param: str) -> None:
     if unknown := [token for token in tokens if not 0 <= token < responder.vocabulary.size]:
         raise ApiError(400, f"{param}: the model has no token {unknown[0]}.", param)
 
@@ -110,9 +110,8 @@ def _calling(request: ChatRequest, responder: Responder) -> tuple[MakeJob, CallF
     if form is None:
         raise ApiError(400, "tools: this model's template has no calls in JSON that could be read back.", "tools")
     if request.response_format and request.response_format.type != "text":
-        raise ApiError(
-            400, "response_format: cannot be combined with tools, unless tool_choice is none.", "response_format"
-        )
+        message = "response_format: cannot be combined with tools, unless tool_choice is none."
+        raise ApiError(400, message, "response_format")
 
     def make(prompt: list[int], sampling: Sampling) -> Job:
         is_held = request.constrain or rules.is_begun or not rules.allows_several
@@ -133,7 +132,7 @@ def _answering(request: ChatRequest, responder: Responder) -> MakeJob:
 def chat_order(request: ChatRequest, responder: Responder) -> Order:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs: needs logprobs to be true.", "top_logprobs")
-    _require_tokens(list(request.logit_bias), responder, "logit_bias")
+    _require_tokens(request.logit_bias, responder, "logit_bias")
     calls, beginning = None, ""
     if request.tool_choice != "none" and (request.tools or request.tool_choice != "auto"):
         make, calls, beginning = _calling(request, responder)
@@ -152,29 +151,25 @@ def chat_order(request: ChatRequest, responder: Responder) -> Order:
 def completion_order(request: CompletionRequest, responder: Responder) -> Order:
     """The prompt is taken as it is, with no template."""
     given: Any = request.prompt
-    prompts, vocabulary = (
-        [given] if isinstance(given, str) or isinstance(given[0], int) else given,
-        responder.vocabulary,
-    )
+    prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+    vocabulary, context = responder.vocabulary, responder.target.context
     if len(prompts) * request.n > MOST_CHOICES:
         raise ApiError(400, f"prompt: a request may ask for {MOST_CHOICES} choices in all.", "prompt")
     if request.echo and request.logprobs is not None:
         raise ApiError(400, "echo: this server gives no logprobs for a prompt.", "echo", "unsupported_parameter")
-    _require_tokens(list(request.logit_bias), responder, "logit_bias")
+    _require_tokens(request.logit_bias, responder, "logit_bias")
     jobs, beginnings, prompt_tokens = list[Job](), [], 0
     for prompt in prompts:
         if not prompt:
             raise ApiError(400, "prompt: is empty.", "prompt")
-        if isinstance(prompt, str) and vocabulary.is_surely_longer(prompt, context := responder.target.context):
-            message = (
-                f"prompt: has {len(prompt):,} characters, far more than the model's context of {context:,} tokens."
-            )
-            raise ApiError(400, message, "prompt", "context_length_exceeded")
+        if isinstance(prompt, str) and vocabulary.is_surely_longer(prompt, context):
+            cause = f"has {len(prompt):,} characters, far more than the model's context of {context:,} tokens."
+            raise ApiError(400, f"prompt: {cause}", "prompt", "context_length_exceeded")
         tokens = vocabulary.with_start(vocabulary.encode(prompt)).tolist() if isinstance(prompt, str) else prompt
         _require_tokens(tokens, responder, "prompt")
         prompt_tokens += len(tokens)
         echoed = (prompt if isinstance(prompt, str) else vocabulary.decode(prompt)) if request.echo else ""
-        for each in _samplings(request, responder.target.context - len(tokens), request.max_tokens, COMPLETION_TOKENS):
+        for each in _samplings(request, context - len(tokens), request.max_tokens, COMPLETION_TOKENS):
             sampling = replace(each, alternatives=request.logprobs or 0, stop_tokens=responder.prompting.stop_tokens)
             jobs.append(SampledJob(tokens, sampling, decoder_after(tokens, vocabulary)))
             beginnings.append(echoed)

@@ -17,7 +17,7 @@ LOWEST_LOG_PROB = -9999.0
 """OpenAI's stand-in, since JSON has no infinity."""
 
 
-class Reply:
+class ReplyWriter:
     """Remembers how much of each choice it has given out. A whole reply is all of it at once."""
 
     def __init__(self, request: ChatRequest | CompletionRequest, order: Order, responder: Responder, name: str) -> None:
@@ -31,11 +31,8 @@ class Reply:
 
     def _token(self, token: int, log_prob: float) -> Body:
         spelt = self.responder.grammars.bytes_of(token)
-        return {
-            "token": spelt.decode(errors="replace"),
-            "logprob": max(log_prob, LOWEST_LOG_PROB),
-            "bytes": list(spelt),
-        }
+        log_prob = max(log_prob, LOWEST_LOG_PROB)
+        return {"token": spelt.decode(errors="replace"), "logprob": log_prob, "bytes": list(spelt)}
 
     def _log_probs(self, index: int, drawn: Sequence[SampledToken]) -> Body | None:
         if self.request.logprobs is None or self.request.logprobs is False:
@@ -47,17 +44,11 @@ class Reply:
         ]
         if self.is_chat:
             return {"content": tokens, "refusal": None}
-        *offsets, self._offsets[index] = accumulate(
-            (len(each["token"]) for each in tokens), initial=self._offsets[index]
-        )
-        return {
-            "tokens": [each["token"] for each in tokens],
-            "token_logprobs": [each["logprob"] for each in tokens],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in (*each["top_logprobs"], each)} for each in tokens
-            ],
-            "text_offset": offsets,
-        }
+        texts = [each["token"] for each in tokens]
+        *offsets, self._offsets[index] = accumulate(map(len, texts), initial=self._offsets[index])
+        log_probs = [each["logprob"] for each in tokens]
+        tops = [{top["token"]: top["logprob"] for top in (*each["top_logprobs"], each)} for each in tokens]
+        return {"tokens": texts, "token_logprobs": log_probs, "top_logprobs": tops, "text_offset": offsets}
 
     def _message(self, text: str, calls: Sequence[Call]) -> Body:
         listed: list[Body] = [
@@ -103,9 +94,10 @@ class Reply:
         return self.head | {"choices": choices, "usage": self._usage}
 
     def first_chunks(self) -> Iterator[Body]:
-        for index in self.unfinished if self.is_chat else ():
-            choice = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-            yield self.head | {"choices": [choice]}
+        if self.is_chat:
+            for index in self.unfinished:
+                choice = {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+                yield self.head | {"choices": [choice]}
 
     def new_chunks(self) -> Iterator[Body]:
         for index, job in list(self.unfinished.items()):

@@ -14,8 +14,8 @@ from luthier.errors import InputError
 from luthier.recipe.loading import load_recipe
 from luthier.storage import numbered
 from luthier.web import models
-from luthier.web.jobs import Job, call_apart
-from luthier.web.markup import QUIETLY, Update, explain, html, panel, upload_box
+from luthier.web.jobs import BackgroundJob, call_apart
+from luthier.web.markup import QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import UPLOADS, Workspace, require_confined
 
 TEACHERS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
@@ -35,7 +35,7 @@ class DocumentsTab:
                     TEACHERS, label="Model that writes", allow_custom_value=True, interactive=True
                 )
                 self.about = gr.Textbox(label="What they are about", placeholder="a name for the questions to use")
-                self.job = Job("Make rows", "synthesize")
+                self.job = BackgroundJob("Make rows", "synthesize", self._made)
                 self.train = gr.Button("Train on these rows", size="lg", visible=False)
             with gr.Column(scale=3, min_width=320):
                 self.rows = panel(html().made_rows([], 0), elem_id="made-rows")
@@ -43,9 +43,7 @@ class DocumentsTab:
     def connect(self, page: Any) -> None:
         taken = {self.upload, self.files, self.problem}
         self.upload.upload(self._take, [self.upload, self.files], taken, **QUIETLY)
-        self.job.connect(
-            page, [self.files, self.teacher, self.about], self._make, ({self.rows, self.train}, self._made)
-        )
+        self.job.connect(page, [self.files, self.teacher, self.about], self._make, self.rows, self.train)
 
     def list_documents(self) -> Any:
         return gr.update(choices=self.workspace.documents())
@@ -58,7 +56,7 @@ class DocumentsTab:
                     raise InputError(path.name, "is no document.", f"These can be read: {', '.join(DOCUMENTS)}.")
                 chosen = list(dict.fromkeys([*chosen, self.workspace.add_upload(path)]))
             except (InputError, OSError) as error:
-                problems += str(html().problem(explain(error)))
+                problems += error_html(error)
             path.unlink(missing_ok=True)
         return {self.upload: None, self.problem: problems, self.files: self.list_documents() | {"value": chosen}}
 

@@ -10,8 +10,7 @@ import gradio as gr
 from luthier.display import Progress
 from luthier.errors import InputError
 from luthier.storage import atomic_file
-from luthier.web.guard import download
-from luthier.web.jobs import Job, call_apart
+from luthier.web.jobs import BackgroundJob, call_apart
 from luthier.web.markup import AS_TYPED, html, panel
 from luthier.web.workspace import EXPORTS, Workspace
 
@@ -42,7 +41,7 @@ class ExportTab:
                 self.form = gr.Radio(choices, value="gguf", label="Export as", elem_id="forms")
                 self.quant = gr.Dropdown(quants, label="Number format", filterable=False, interactive=True)
                 self.repository = gr.Textbox(label="Repository", placeholder="owner/name", visible=False)
-                self.job = Job("Export", "export")
+                self.job = BackgroundJob("Export", "export", lambda: {self.downloads: self.list_downloads()})
             with gr.Column(scale=3, min_width=320):
                 self.downloads = panel(elem_id="downloads")
 
@@ -51,13 +50,12 @@ class ExportTab:
             return gr.update(visible=form == "gguf"), gr.update(visible=form == "hub")
 
         self.form.change(ask_what_applies, self.form, [self.quant, self.repository], **AS_TYPED)
-        listed = {self.downloads}, lambda: {self.downloads: self.list_downloads()}
-        self.job.connect(page, [self.run, self.form, self.quant, self.repository], self._export, listed)
+        self.job.connect(page, [self.run, self.form, self.quant, self.repository], self._export, self.downloads)
 
     def list_downloads(self) -> str:
         files = [path for path in self.folder.glob("*") if path.is_file() and self.workspace.holds(path)]
         files.sort(key=lambda path: -path.stat().st_mtime)
-        return str(html().downloads([download(path, self.workspace.root) for path in files]))
+        return str(html().downloads([self.workspace.download(path) for path in files]))
 
     def _write(self, name: str, form: str, quant: str, repository: str) -> dict[str, Any]:
         weights = str(self.workspace.weights(name))

@@ -1,15 +1,20 @@
-"""The form's fields, and how they and the recipe's YAML are kept in step."""
+"""The form's fields: keeping them in step with the recipe's YAML, and finding the one that an error belongs beside."""
 
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
+from luthier.data.readers.documents import NoRows
+from luthier.data.shapes.shape import UnknownColumns
 from luthier.errors import InputError, blaming
 from luthier.recipe import keys
 from luthier.recipe.files import parse_yaml, settings_yaml
+from luthier.recipe.keys import InvalidSetting
 from luthier.recipe.loading import escape_separator, holds_text, unescape_separator
+from luthier.recipe.options import FLAGS
 from luthier.recipe.schema import DEFAULT_MODEL
+from luthier.web.markup import explain
 
 Values = dict[str, Any]
 """What the controls show, by recipe key: text, or true or false for a switch. Empty means the default."""
@@ -39,10 +44,8 @@ class Field(NamedTuple):
 DATA, MODEL, TEMPLATE = Field("data.sources", "Data"), Field("model.name", "Model"), Field("data.template", "Template")
 PROMPT, ANSWER = Field("data.prompt", "Prompt column"), Field("data.answer", "Answer column")
 OBJECTIVE, MINUTES = Field("objective", "Learn from"), Field("minutes", "Minutes to spend", "no limit")
-START_FROM, REWARDS = (
-    Field("model.start_from", "Run, checkpoint or adapter"),
-    Field("rewards.use", "Rewards, one a line", "by the answers"),
-)
+START_FROM = Field("model.start_from", "Run, checkpoint or adapter")
+REWARDS = Field("rewards.use", "Rewards, one a line", "by the answers")
 OBJECTIVES = {
     "sft": "The answers (SFT)",
     "dpo": "Better and worse answers (DPO)",
@@ -135,9 +138,8 @@ def _shown(field: Field, settings: Mapping[str, Any]) -> Any:
     if field.choices and str(value) not in field.choices:
         return field.empty  # The list cannot show it. It stays in the YAML, where validation finds it.
     if isinstance(value, list):
-        return ("\n" if field == REWARDS else ", ").join(
-            str(each.get("path", "") if isinstance(each, dict) else each) for each in value
-        )
+        items = (str(each.get("path", "") if isinstance(each, dict) else each) for each in value)
+        return ("\n" if field == REWARDS else ", ").join(items)
     return escape_separator(str(value)) if field in SEPARATORS else str(value)
 
 
@@ -224,3 +226,47 @@ def reconcile(text: str, values: Values, settled: Values, lookups: Lookups = Loo
     if keys.lookup(settings, MODEL.path.split(".")) is None:
         shown[MODEL.path] = empty[MODEL.path]
     return Draft(settings, text, shown | edited)
+
+
+RECIPE, START = "Recipe as YAML", "start"
+SECTION_OF = {field.path: section for section, fields in SECTIONS.items() for field in fields}
+
+
+class Problem(NamedTuple):
+    section: str
+    text: str
+
+
+def glossary(fix: str) -> str:
+    """What the form calls each flag in a piece of advice."""
+    words, lines = {word.strip(".,:;") for word in fix.split()}, ""
+    for path in (path for path in FIELDS if FLAGS.get(path) in words):
+        fold = f", under More settings, {SECTION_OF[path]}" if SECTION_OF[path] in FOLDED else ""
+        lines += f'\nHere, {FLAGS[path]} is "{FIELDS[path].label}"{fold}.'
+    return lines
+
+
+def _field_of(key: str) -> str | None:
+    """The form's field for a key, or for a key inside it. A section such as `model` stands for its short form."""
+    if key not in keys.fields():
+        return None
+    if key in keys.SHORT_FORMS:
+        key += f".{keys.SHORT_FORMS[key]}"
+    return next((path for path in FIELDS if f"{key}.".startswith(f"{path}.")), None)
+
+
+def locate(error: Exception) -> Problem:
+    if isinstance(error, UnknownColumns):
+        other = ' Or change "Learn from".' if "--objective" in error.fix else ""
+        asked = InputError(error.place, error.cause, f"\nPick the prompt and the answer column here.{other}")
+        return Problem("columns", explain(asked))
+    if isinstance(error, NoRows):
+        fix = 'Make rows of it under From documents, or set "Row shape" to text, under More settings.'
+        return Problem("data", explain(InputError(error.place, error.cause, fix)))
+    if not isinstance(error, InputError) or error.key is None:
+        return Problem(START, explain(error))
+    if (path := _field_of(error.key)) is None:
+        return Problem(RECIPE, explain(error) + glossary(error.fix))
+    if isinstance(error, InvalidSetting):
+        error = InputError(FIELDS[path].label, error.cause, error.fix, others=error.others)
+    return Problem(SECTION_OF[path], explain(error) + glossary(error.fix))

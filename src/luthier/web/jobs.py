@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 import gradio as gr
 
@@ -15,7 +15,12 @@ import luthier
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.runs.events import Event
-from luthier.web.markup import AS_TYPED, Update, explain, html, panel
+from luthier.web.markup import AS_TYPED, Update, error_html, html, panel
+
+
+def last_line(printed: IO[bytes]) -> str:
+    printed.seek(0)
+    return printed.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def call_apart(function: str, progress: Progress | None = None, **arguments: Any) -> dict[str, Any]:
@@ -28,12 +33,10 @@ def call_apart(function: str, progress: Progress | None = None, **arguments: Any
             for answer in map(json.loads, process.stdout):
                 if progress and "phase" in answer:
                     progress(answer["phase"])
-        printed.seek(0)
-        last_line = printed.read().decode(errors="replace").strip().rpartition("\n")[2]
-    if process.returncode < 0:
-        raise RunError("It was killed, perhaps for its memory.")
-    if process.returncode:
-        raise RunError(f"Something unforeseen went wrong ({last_line}).")
+        if process.returncode < 0:
+            raise RunError("It was killed, perhaps for its memory.")
+        if process.returncode:
+            raise RunError(f"Something unforeseen went wrong ({last_line(printed)}).")
     if "refusal" in answer:
         first, *others = (InputError(**fields) for fields in answer["refusal"])
         raise first.with_others(others)
@@ -67,28 +70,27 @@ if __name__ == "__main__":
 
 
 SECONDS_BETWEEN_LOOKS = 1.0
-PackedStep = Callable[[Progress], str]
-"""It returns the HTML of its outcome."""
 
 
-class Job:
+class BackgroundJob:
     """One at a time, with the button that starts it and the panel that shows it."""
 
-    def __init__(self, label: str, name: str) -> None:
+    def __init__(self, label: str, name: str, other_views: Callable[[], Update] = dict) -> None:
+        """`other_views` gives the state of any other components that follow the job."""
+        self.other_views = other_views
         self.button = gr.Button(label, variant="primary", size="lg", elem_id=name)
         self.view = panel(elem_id=f"{name}-report")
         self.timer = gr.Timer(SECONDS_BETWEEN_LOOKS, active=False)
         self.shown, self._busy = "", threading.Lock()
-        self._also: Callable[[], Update] = dict
 
-    def _carry_out(self, packed: PackedStep) -> None:
+    def _carry_out(self, work: Callable[..., str], *values: Any) -> None:
         def progress(text: str) -> None:
             self.shown = html().busy(text)
 
         try:
-            self.shown = packed(progress)
+            self.shown = work(progress, *values)
         except Exception as error:
-            self.shown = html().problem(explain(error))
+            self.shown = error_html(error)
         finally:
             self._busy.release()
 
@@ -99,23 +101,16 @@ class Job:
     def look(self) -> Update:
         is_busy = self.is_busy
         state = {self.button: gr.update(interactive=not is_busy), self.timer: gr.Timer(active=is_busy)}
-        return state | {self.view: self.shown} | self._also()
+        return state | {self.view: self.shown} | self.other_views()
 
-    def connect(
-        self,
-        page: Any,
-        inputs: list[Any],
-        packed: Callable[..., str],
-        also: tuple[set[Any], Callable[[], Update]] | None = None,
-    ) -> set[Any]:
-        """`packed` takes the progress and the inputs' values. `also` has other views that follow it. Returns all."""
-        views, self._also = also or (set(), dict)
-        views = views | {self.button, self.view, self.timer}
+    def connect(self, page: Any, inputs: list[Any], work: Callable[..., str], *others: Any) -> set[Any]:
+        """`work` takes the progress and the inputs' values, and gives HTML. Returns its views, with the `others`."""
+        views = {self.button, self.view, self.timer, *others}
 
         def start(*values: Any) -> Update:
             if self._busy.acquire(blocking=False):
                 self.shown = html().busy("Starting…")
-                threading.Thread(target=self._carry_out, args=[lambda p: packed(p, *values)], daemon=True).start()
+                threading.Thread(target=self._carry_out, args=[work, *values], daemon=True).start()
             return self.look()
 
         self.button.click(start, inputs, views, **AS_TYPED)

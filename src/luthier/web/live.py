@@ -8,8 +8,7 @@ from typing import Any, cast
 
 from luthier.display import amount, counted, duration, gigabytes
 from luthier.runs.events import EvalEvent, Event, EventReader, PlanEvent, StepEvent
-from luthier.runs.history import History, Pace, thinned
-from luthier.runs.plot import FIGURES, Curve, curves
+from luthier.runs.history import FIGURES, Curve, History, Pace, curves, thinned
 from luthier.runs.run import Run
 
 LOG_LINES, PRINTED_BYTES = 200, 3000

@@ -37,6 +37,10 @@ def explain(error: Exception) -> str:
     return f"Something unforeseen went wrong ({type(error).__name__}: {first_line(error)})."
 
 
+def error_html(error: Exception) -> str:
+    return str(html().problem(explain(error)))
+
+
 def upload_box(label: str, megabytes: int, name: str, **options: Any) -> Any:
     """page.js refuses a file that is too large beside the box, where Gradio would only show a passing toast."""
     classes = ["upload", f"limit-{megabytes}"]

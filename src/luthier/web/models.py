@@ -26,6 +26,14 @@ from luthier.recipe.resolved import resolve_data
 from luthier.recipe.schema import BaseModelSpec, Data, Recipe
 from luthier.runs.plans import PlanSummary
 
+if TYPE_CHECKING:
+    from luthier.generation.target import Target
+
+EXAMPLES_SHOWN, SECONDS_BETWEEN_PIECES = 3, 0.1
+_loading = threading.RLock()
+_replier = ThreadPoolExecutor(1)
+"""One thread, since a reply of the base model switches the adapter off for everyone."""
+
 
 def column_names(data: Data) -> list[str]:
     """The first file's columns. There are none for plain text, or for a file that cannot be read."""
@@ -41,32 +49,16 @@ def column_names(data: Data) -> list[str]:
         return []
 
 
-def fitting_objectives(data: Data, vocabulary: Vocabulary) -> list[str]:
-    """Supervised training is always among them, since its message says how to mend a file that none can read."""
+def _can_read(data: Data, vocabulary: Vocabulary, row_type: str) -> bool:
+    """Whether the first source has rows of that type."""
     settings = with_sources(resolve_data(data, None), data.sources[:1], data.split).replace(bad_rows="skip")
-
-    def reads(**way: object) -> bool:
-        with suppress(InputError):
-            for source in settings.sources:
-                reading = Reading.to_train(for_source(settings, source, EVIDENCE_ROWS).replace(**way), vocabulary)
-                tally = Tally()
-                is_read = next(parse(find_files(source, tally, stream=data.stream), reading, tally), None) is not None
-                return is_read and not any(name == "text" for name, _ in tally.shapes)
-        return False
-
-    on_pairs = (
-        ["dpo", "kto", "orpo", "simpo"] if reads(row_type="pairs") else ["kto"] if reads(row_type="thumbs") else []
-    )
-    return ["sft", *on_pairs, *(["grpo"] if reads(row_type="prompts") else [])]
-
-
-if TYPE_CHECKING:
-    from luthier.generation.target import Target
-
-EXAMPLES_SHOWN, SECONDS_BETWEEN_PIECES = 3, 0.1
-_loading = threading.RLock()
-_replier = ThreadPoolExecutor(1)
-"""One thread, since a reply of the base model switches the adapter off for everyone."""
+    with suppress(InputError):
+        for source in settings.sources:
+            evidence = for_source(settings, source, EVIDENCE_ROWS).replace(row_type=row_type)
+            reading, tally = Reading.to_train(evidence, vocabulary), Tally()
+            is_read = next(parse(find_files(source, tally, stream=data.stream), reading, tally), None) is not None
+            return is_read and not any(name == "text" for name, _ in tally.shapes)
+    return False
 
 
 @contextmanager
@@ -95,11 +87,19 @@ def describe_plans(recipe: Recipe) -> tuple[list[PlanSummary], float]:
 
 
 def objectives_for(recipe: Recipe) -> list[str]:
+    """Supervised training is always among them, since its message says how to fix a file that none can read."""
+    fitting = ["sft"]
     with using_libraries(), suppress(InputError):
         from luthier.weights.model_spec import read_model_spec
 
-        return fitting_objectives(recipe.data, read_model_spec(recipe.model).vocabulary)
-    return ["sft"]
+        vocabulary = read_model_spec(recipe.model).vocabulary
+        if _can_read(recipe.data, vocabulary, "pairs"):
+            fitting += ["dpo", "kto", "orpo", "simpo"]
+        elif _can_read(recipe.data, vocabulary, "thumbs"):
+            fitting.append("kto")
+        if _can_read(recipe.data, vocabulary, "prompts"):
+            fitting.append("grpo")
+    return fitting
 
 
 @lru_cache(maxsize=1)
@@ -139,13 +139,13 @@ def stream_reply(
             raise _Abandoned
         so_far[0] = text
 
-    def packed() -> Any:
+    def generate() -> Any:
         target = _target(folder, modified)
         from luthier.generation.target import ChatSettings, reply
 
         return reply(target, turns, ChatSettings(**settings), base=base, on_text=note)
 
-    pending = _replier.submit(packed)
+    pending = _replier.submit(generate)
     try:
         while wait([pending], SECONDS_BETWEEN_PIECES).not_done:
             yield so_far[0], False

@@ -1,7 +1,7 @@
-"""What the New run tab does."""
+"""The New run tab: its controls, and what they do."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,17 @@ from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
-from luthier.recipe.schema import Recipe
+from luthier.recipe.schema import DEFAULT_MODEL, Recipe
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.plans import PlanSummary
 from luthier.runs.run import require_unused
 from luthier.web import form, models
+from luthier.web.form import Problem, locate
 from luthier.web.jobs import call_apart
-from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html
-from luthier.web.models import column_names
-from luthier.web.new_run_layout import NewRunLayout, objective_choices
-from luthier.web.problems import Problem, locate
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace, require_confined
 
+MODELS = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"]
 # The page reloads itself when the server comes back, which must not empty the form.
 KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"
 KEEP_PASTED = """(text) => {
@@ -37,16 +36,98 @@ SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
 }, 300); }"""
 
 
+def objective_choices(names: Iterable[str]) -> list[tuple[str, str]]:
+    return [(label, name) for name, label in form.OBJECTIVES.items() if name in names]
+
+
 def _has_data(recipe: Recipe) -> bool:
     return bool(recipe.data.sources or recipe.stages or (recipe.teacher and recipe.teacher.unlabelled))
 
 
-class NewRunTab(NewRunLayout):
+class NewRunTab:
     def __init__(self, workspace: Workspace) -> None:
-        super().__init__(workspace)
-        self.workspace, self.data = workspace, self.controls[form.DATA.path]
+        self.workspace = workspace
+        self.controls: dict[str, Any] = {}
+        self.problems: dict[str, Any] = {}
+        self.folds: dict[str, list[Any]] = {}
+        """What has to be open for a section to be seen."""
+        with gr.Row(elem_id="new-run"):
+            with gr.Column(scale=2, min_width=320, elem_id="form"):
+                self._data_controls()
+                self._dropdown(form.MODEL, MODELS, info="A name on the Hub, or a folder in the workspace")
+                self._problem("model")
+                with gr.Row():
+                    self._dropdown(form.OBJECTIVE, objective_choices(["sft"]), typed=False, scale=2, min_width=240)
+                    self._control(form.MINUTES, min_width=130)
+                self._problem("goal")
+                self.start = gr.Button("Start", variant="primary", size="lg", elem_id="start")
+                self._problem(form.START)
+                self._folded()
+            with gr.Column(scale=3, min_width=320):
+                with gr.Row(elem_id="columns"):
+                    for field in form.SECTIONS["columns"]:
+                        self._dropdown(field, [("Automatic", "")], typed=False, min_width=200)
+                self._problem("columns")
+                self.estimate = panel(elem_id="estimate")
+                self.preview = panel(html().welcome(), elem_id="preview")
+                self.measure = gr.Button("Measure time and memory on a few real steps", size="md", visible=False)
+                self.measured = panel()
+        # Kept in the browser, so that each request is complete in itself, whatever came before it.
+        self.settled = gr.Textbox(json.dumps(form.EMPTY), visible="hidden")
+        self.previewed = gr.Textbox(visible="hidden")
+        self.data = self.controls[form.DATA.path]
         self.inputs = {self.yaml, self.settled, self.pasted, *self.controls.values()}
         self.notices = {*self.problems.values(), *(fold for folds in self.folds.values() for fold in folds)}
+        self.listings = {self.data, self.controls[form.START_FROM.path]}
+        self.pickers = {self.controls[field.path] for field in (*form.SECTIONS["columns"], form.OBJECTIVE)}
+        """The lists whose choices depend on the data."""
+
+    def _problem(self, section: str, *folds: Any) -> None:
+        self.problems[section] = panel(elem_id=f"problem-{section.split()[0].lower()}")
+        self.folds[section] = list(folds)
+
+    def _dropdown(self, field: form.Field, choices: list[Any], *, typed: bool = True, **options: Any) -> None:
+        options = {"allow_custom_value": typed, "filterable": typed, "interactive": True, "min_width": 170} | options
+        self.controls[field.path] = gr.Dropdown(choices, value=field.empty, label=field.label, **options)
+
+    def _control(self, field: form.Field, min_width: int = 170) -> None:
+        if field.choices or field.path == "model.start_from":
+            self._dropdown(field, list(field.choices), typed=not field.choices)
+        elif field.is_switch:
+            self.controls[field.path] = gr.Checkbox(field.empty, label=field.label, interactive=True, min_width=170)
+        else:
+            size = {"max_lines": 8 if field.path in ("data.system", form.REWARDS.path) else 1, "min_width": min_width}
+            self.controls[field.path] = gr.Textbox(
+                "", label=field.label, placeholder=field.hint, interactive=True, **size
+            )
+
+    def _data_controls(self) -> None:
+        self.upload = upload_box("CSV, JSON, Excel, Parquet or text", self.workspace.upload_mb, "upload")
+        self.upload_problem = panel(elem_id="problem-upload")
+        self._dropdown(form.DATA, [], info="A file in the workspace, or a Hub data set as owner/name")
+        self._problem("data")
+        with gr.Accordion("Paste text instead", open=False) as self.paste_fold:
+            example = "JSON, JSON Lines, or plain pairs:\n\nTranslate: cat\n/\nchat\n####\nTranslate: dog\n/\nchien"
+            self.pasted = gr.Textbox(label="Rows", placeholder=example, lines=9, max_lines=14)
+            with gr.Row():
+                for field in form.SEPARATORS:
+                    self._control(field)
+            self.use_pasted = gr.Button("Use this text", size="md")
+            self._problem("paste", self.paste_fold)
+
+    def _folded(self) -> None:
+        with gr.Accordion("More settings", open=False) as more:
+            for title, fields in form.FOLDED.items():
+                with gr.Accordion(title, open=False) as fold:
+                    with gr.Row():
+                        for field in fields:
+                            self._control(field)
+                    self._problem(title, more, fold)
+            with gr.Accordion(form.RECIPE, open=False) as fold:
+                self.yaml = gr.Code(
+                    form.FIRST_YAML, "yaml", label="Recipe", interactive=True, buttons=["copy"], elem_id="yaml"
+                )
+                self._problem(form.RECIPE, more, fold)
 
     def connect(self, page: Any, show_run: Any) -> None:
         """Wire up the controls. `show_run` is a component that takes the name of a run that has been started."""
@@ -62,7 +143,7 @@ class NewRunTab(NewRunLayout):
         recalled = page.load(self._recalled, kept, {*kept, self.settled, self.paste_fold}, js=RECALL_DRAFT, **AS_TYPED)
         self.settle_after(recalled)
         self.pasted.change(None, self.pasted, js=KEEP_PASTED)
-        self.previewed.change(self._preview, self.previewed, self.notices | panels | self._pickers(), **latest)
+        self.previewed.change(self._preview, self.previewed, self.notices | panels | self.pickers, **latest)
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
         taken = {self.upload, self.upload_problem, self.data, self.controls[form.TEMPLATE.path]}
         self.settle_after(self.upload.upload(self._take_upload, self.upload, taken, **QUIETLY))
@@ -76,9 +157,8 @@ class NewRunTab(NewRunLayout):
             except Exception as error:
                 yield ready | self._show(locate(error))
 
-        self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED).then(
-            None, js=SCROLL_TO_PROBLEM
-        )
+        started = self.start.click(start, self.inputs, self.notices | {self.start, show_run}, **AS_TYPED)
+        started.then(None, js=SCROLL_TO_PROBLEM)
 
     @property
     def _settling(self) -> tuple[Any, set[Any], set[Any]]:
@@ -93,31 +173,21 @@ class NewRunTab(NewRunLayout):
         shown = {self.yaml: text, self.settled: json.dumps(form.EMPTY)}
         return shown | ({self.pasted: pasted, self.paste_fold: gr.update(open=True)} if pasted else {})
 
-    def _pickers(self) -> set[Any]:
-        """The lists whose choices depend on the data."""
-        return {self.controls[field.path] for field in (*form.SECTIONS["columns"], form.OBJECTIVE)}
-
-    @property
-    def listings(self) -> set[Any]:
-        return {self.data, self.controls["model.start_from"]}
-
     def list_choices(self) -> Update:
         starts: list[str] = []
         for name, run in self.workspace.runs().items():
             if run.output.is_dir():
                 starts.append(name)
             starts += [self.workspace.name_of(checkpoint.path) for checkpoint in list_checkpoints(run.path)]
-        return {
-            self.data: gr.update(choices=self.workspace.files()[0]),
-            self.controls["model.start_from"]: gr.update(choices=starts),
-        }
+        data = gr.update(choices=self.workspace.files()[0])
+        return {self.data: data, self.controls[form.START_FROM.path]: gr.update(choices=starts)}
 
     def _values(self, typed: Update) -> form.Values:
         return {path: typed[control] or form.EMPTY[path] for path, control in self.controls.items()}
 
     def _columns_of(self, name: str) -> list[str]:
         with suppress(InputError):
-            return column_names(self._allowed_recipe({"data": name}).data)
+            return models.column_names(self._allowed_recipe({"data": name}).data)
         return []
 
     def _pasted_is_data(self, typed: Update) -> bool:
@@ -155,7 +225,7 @@ class NewRunTab(NewRunLayout):
                 return {self.problems["paste"]: html().problem(problem.text)}
             return {self.previewed: typed[self.yaml]}  # The preview says what is wrong with it.
         changed = {self.controls[path]: value for path, value in draft.values.items() if value != values[path]}
-        for picker in self._pickers() & changed.keys():  # The preview then offers the other choices.
+        for picker in self.pickers & changed.keys():  # The preview then offers the other choices.
             value, is_objective = changed[picker], picker is self.controls[form.OBJECTIVE.path]
             choices = objective_choices(["sft", value]) if is_objective else [("Automatic", ""), *filter(None, [value])]
             changed[picker] = gr.update(value=value, choices=choices)
@@ -171,7 +241,7 @@ class NewRunTab(NewRunLayout):
         try:
             name = self.workspace.add_upload(Path(uploaded))
         except (InputError, OSError) as error:
-            return emptied | {self.upload_problem: html().problem(explain(error))}
+            return emptied | {self.upload_problem: error_html(error)}
         finally:
             Path(uploaded).unlink()
         data, templates = self.workspace.files()
@@ -182,11 +252,9 @@ class NewRunTab(NewRunLayout):
 
     def _offer_columns(self, recipe: Recipe, plan: PlanSummary | None) -> Update:
         detected = (" + ".join(plan["prompt_columns"]) or None, plan["answer_column"]) if plan else (None, None)
-        data, names = recipe.data, column_names(recipe.data)
+        data, names = recipe.data, models.column_names(recipe.data)
         fitting = objective_choices([*models.objectives_for(recipe), recipe.objective])
-        offers: Update = {
-            self.controls[form.OBJECTIVE.path]: gr.update(choices=fitting),
-        }
+        offers: Update = {self.controls[form.OBJECTIVE.path]: gr.update(choices=fitting)}
         for field, chosen, found in zip((form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected, strict=True):
             found = None if chosen else found
             others = dict.fromkeys(name for name in (*names, chosen) if name and name != found)
@@ -203,9 +271,7 @@ class NewRunTab(NewRunLayout):
 
     def _require_ready(self, recipe: Recipe) -> None:
         if not _has_data(recipe):
-            raise InputError(
-                cause="No data yet.", fix="Drop a file, choose one, or paste some text.", key="data.sources"
-            )
+            raise InputError("No data yet.", fix="Drop a file, choose one, or paste some text.", key="data.sources")
         require_unused(recipe.out)
 
     def _obstacle(self, recipe: Recipe) -> Update:
@@ -227,9 +293,8 @@ class NewRunTab(NewRunLayout):
             yield self._obstacle(recipe) | {self.estimate: html().busy("Reading the data…")}
             plans, seconds = models.describe_plans(recipe)
         except Exception as error:
-            problem = locate(error)
             offers = self._offer_columns(recipe, None) if recipe else {}
-            yield cleared | offers | self._show(problem) | {self.preview: html().no_preview()}
+            yield cleared | offers | self._show(locate(error)) | {self.preview: html().no_preview()}
             return
         yield self._offer_columns(recipe, plans[0]) | {
             self.estimate: html().estimate(plans, seconds),
@@ -248,7 +313,7 @@ class NewRunTab(NewRunLayout):
             self._allowed_recipe(settings := self._draft(typed).settings)
             shown = html().measured(call_apart("dry_run", config=settings))
         except Exception as error:
-            shown = html().problem(explain(error))
+            shown = error_html(error)
         yield {self.measure: gr.update(interactive=True), self.measured: shown}
 
     def _start(self, typed: Update) -> str:

@@ -28,9 +28,9 @@ def look() -> dict[str, Any]:
             button_primary_background_fill_dark="*primary_700",
             button_primary_background_fill_hover_dark="*primary_600",
             color_accent="*primary_600",
-            **dict.fromkeys(
-                ("body_text_color_subdued", "block_title_text_color", "block_label_text_color"), "*neutral_600"
-            ),
+            body_text_color_subdued="*neutral_600",
+            block_title_text_color="*neutral_600",
+            block_label_text_color="*neutral_600",
             body_text_color_subdued_dark="*neutral_300",
             input_placeholder_color="*neutral_500",
             input_placeholder_color_dark="*neutral_400",
@@ -69,9 +69,8 @@ class Page:
     def _offer_runs(self, picked: str | None, selected: str) -> Any:
         """What has been picked stays. Until then it is the run that is open under Runs."""
         names = [name for name, run in self.workspace.runs().items() if self.workspace.latest_weights(run)]
-        return gr.update(
-            choices=names, value=next((name for name in (picked, selected, *names) if name in names), None)
-        )
+        value = next((name for name in (picked, selected, *names) if name in names), None)
+        return gr.update(choices=names, value=value)
 
     def _train_on_made_rows(self) -> Update:
         data = gr.update(value=self.documents.made, choices=self.workspace.files()[0])
@@ -81,17 +80,10 @@ class Page:
         runs, use = self.runs, self.use
         others = self.new_tab, self.try_tab, self.use_tab, self.export_tab, self.documents_tab
         gr.on([tab.select for tab in others], lambda: gr.Timer(active=False), None, runs.timer, **QUIETLY)
-        self.runs_tab.select(
-            lambda name: (runs.shown_run(name), gr.Timer(active=True)),
-            runs.selected,
-            [runs.selected, runs.timer],
-            **QUIETLY,
-        ).then(None, runs.selected, js=KEEP_IN_ADDRESS)
-        for tab, picker in (
-            (self.try_tab, self.trial.run),
-            (self.use_tab, use.run),
-            (self.export_tab, self.export.run),
-        ):
+        visited = self.runs_tab.select(runs.visit, runs.selected, [runs.selected, runs.timer], **QUIETLY)
+        visited.then(None, runs.selected, js=KEEP_IN_ADDRESS)
+        pickers = {self.try_tab: self.trial.run, self.use_tab: use.run, self.export_tab: self.export.run}
+        for tab, picker in pickers.items():
             tab.select(self._offer_runs, [picker, runs.selected], picker, **AS_TYPED)
         self.new_tab.select(self.new_run.list_choices, None, self.new_run.listings, **QUIETLY)
         self.use_tab.select(use.list_files, None, use.file, **QUIETLY)
@@ -111,9 +103,3 @@ class Page:
         chosen = self.documents.train.click(self._train_on_made_rows, None, {self.new_run.data, self.tabs}, **QUIETLY)
         self.new_run.settle_after(chosen)
         self._connect_visits()
-
-
-def build_page(workspace: Workspace) -> Any:
-    with gr.Blocks(title="Luthier", analytics_enabled=False) as page:
-        Page(workspace).connect(page)
-    return page

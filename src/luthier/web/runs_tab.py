@@ -12,18 +12,16 @@ import gradio as gr
 import luthier
 from luthier.display import Progress
 from luthier.errors import InputError, first_line
-from luthier.runs.lock import is_locked
+from luthier.runs.history import COLOURS, FIGURES, Curve, step_plots
 from luthier.runs.overview import overview
-from luthier.runs.plot import COLOURS, FIGURES, Curve, step_plots
-from luthier.runs.run import ROWS_TO_CHECK, Run
+from luthier.runs.run import ROWS_TO_CHECK, Run, is_locked
 from luthier.runs.verdict_wording import verdict_lines
 from luthier.storage import digest
 from luthier.web import models
-from luthier.web.guard import download
-from luthier.web.jobs import Job, call_apart
+from luthier.web.form import glossary
+from luthier.web.jobs import BackgroundJob, call_apart
 from luthier.web.live import LiveRun, follow
-from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel
-from luthier.web.problems import glossary
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, explain, html, panel
 from luthier.web.workspace import Workspace, require_no_risks
 
 SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
@@ -31,8 +29,6 @@ PICK_A_RUN = """element.addEventListener('click', (event) => {
   const row = event.target.closest('[data-run]');
   if (row) trigger('click', {run: row.dataset.run});
 });"""
-
-
 KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
 RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
 ROWS_OF_A_KIND = 5
@@ -93,7 +89,7 @@ class RunsTab:
                 )
                 self.side_by_side = panel(elem_id="side-by-side")
                 with gr.Column(elem_id="comparer"):
-                    self.comparing = Job("Compare them on the same rows", "compare")
+                    self.comparing = BackgroundJob("Compare them on the same rows", "compare")
                 with gr.Accordion("Log", open=False):
                     self.log = panel(elem_id="log")
                 with gr.Accordion("What is trained", open=False):
@@ -130,6 +126,9 @@ class RunsTab:
         names = list(self.workspace.runs())
         return selected if selected in names else next(iter(names), None)
 
+    def visit(self, selected: str) -> tuple[str | None, Any]:
+        return self.shown_run(selected), gr.Timer(active=True)
+
     def _look(self, selected: str, others: list[str] | None, sent: str) -> Update:
         """The views that have changed. The others are not sent, so that an open list is left alone."""
         before, runs = json.loads(sent), self.workspace.runs()
@@ -143,9 +142,7 @@ class RunsTab:
 
     def _views(self, selected: str, others: list[str] | None) -> Update:
         runs, name = self.workspace.runs(), self.shown_run(selected)
-        shown: Update = {
-            self.list: html().run_list({key: _listed(run) for key, run in runs.items()}, name),
-        }
+        shown: Update = {self.list: html().run_list({key: _listed(run) for key, run in runs.items()}, name)}
         if name is None:
             return shown
         shown[self.others] = gr.update(choices=list(runs), visible=len(runs) > 1)
@@ -169,11 +166,10 @@ class RunsTab:
                 problems += str(html().problem(f"{other.path.name}: cannot be overlaid, since its files are damaged."))
         status, figures = state["status"], {run.path.name: _listed(run) for run in (live.run, *others)}
         report, mend = (self.workspace.shared_copy(live.run, name) for name in ("report.html", ROWS_TO_CHECK))
-        links = [path and download(path, self.workspace.root) for path in (report, mend)]
+        links = [path and self.workspace.download(path) for path in (report, mend)]
+        flags = glossary(" ".join(verdict_lines(state["result"])))
         return {
-            self.progress: html().progress(
-                live.run.path.name, state, links[0], glossary(" ".join(verdict_lines(state["result"])))
-            ),
+            self.progress: html().progress(live.run.path.name, state, links[0], flags),
             self.plot: str(html().plots(step_plots(overlay([live, *compared])), state["samples"])) + problems,
             self.side_by_side: html().side_by_side(figures) if others else "",
             self.outcome: html().outcome(state["result"], _rows_to_mend(mend), links[1]) if status == "done" else "",
@@ -198,7 +194,7 @@ class RunsTab:
         try:
             self.workspace.run(self.shown_run(selected)).stop(wait=False)
         except (InputError, OSError) as error:
-            return str(html().problem(explain(error)))
+            return error_html(error)
         return ""
 
     def _resume(self, selected: str) -> Iterator[tuple[str, Any]]:
@@ -211,5 +207,5 @@ class RunsTab:
             with models.using_libraries():
                 luthier.resume(run, detach=True, queue=True)
         except Exception as error:
-            problem = html().problem(explain(error))
+            problem = error_html(error)
         yield problem, gr.update(interactive=True)

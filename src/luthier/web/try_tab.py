@@ -9,7 +9,7 @@ import gradio as gr
 from luthier.data.samples import Turn
 from luthier.errors import InputError
 from luthier.web import models
-from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel
 from luthier.web.workspace import Workspace
 
 Exchange = dict[str, Any]
@@ -21,10 +21,8 @@ SAY_IF_IT_WAITS = """() => document.querySelector('#conversation [data-replying]
 
 def _turns(exchanges: list[Exchange], side: str) -> list[Turn]:
     """The conversation as one of the models has had it, with its own replies."""
-    turns = [
-        Turn(role, each[key] or "") for each in exchanges for role, key in (("user", "message"), ("assistant", side))
-    ]
-    return turns[:-1]
+    pairs = ((Turn("user", each["message"]), Turn("assistant", each[side] or "")) for each in exchanges)
+    return [turn for pair in pairs for turn in pair][:-1]
 
 
 class TryTab:
@@ -32,9 +30,8 @@ class TryTab:
         self.workspace, self.exchanges = workspace, gr.State([])
         self.run = gr.Dropdown([], value=None, label="Run", filterable=False, interactive=True, elem_id="try-run")
         self.conversation = panel(html().conversation([]), elem_id="conversation")
-        self.message = gr.Textbox(
-            label="Message", placeholder="Write a message like those in your data", submit_btn="Send"
-        )
+        hint = "Write a message like those in your data"
+        self.message = gr.Textbox(label="Message", placeholder=hint, submit_btn="Send")
         self.problem = panel()
         with gr.Row(elem_classes="actions"):
             self.clear = gr.Button("New conversation", size="md")
@@ -47,9 +44,8 @@ class TryTab:
         inputs = {self.run, self.message, self.exchanges, self.system, self.temperature, self.length}
         views = [self.exchanges, self.conversation, self.problem]
         # A message sent during a reply waits for it. Gradio would otherwise ignore the press.
-        replying = self.message.submit(
-            self._reply, inputs, {*views, self.message}, trigger_mode="always_last", **QUIETLY
-        )
+        options = QUIETLY | {"trigger_mode": "always_last"}
+        replying = self.message.submit(self._reply, inputs, {*views, self.message}, **options)
         self.message.submit(None, None, self.problem, js=SAY_IF_IT_WAITS)
         fresh = [self.clear.click, self.run.input]
         gr.on(fresh, lambda: ([], html().conversation([]), ""), None, views, cancels=[replying], **AS_TYPED)
@@ -76,6 +72,6 @@ class TryTab:
                 exchange[side] = exchange[side] or ""
         except Exception as error:
             shown = {self.conversation: html().conversation(exchanges[:-1]), self.message: message}
-            yield shown | {self.problem: html().problem(explain(error))}
+            yield shown | {self.problem: error_html(error)}
         else:
             yield {self.exchanges: exchanges, self.conversation: html().conversation(exchanges)}

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.request import ProxyHandler, build_opener
 
 import gradio as gr
 
@@ -18,11 +20,11 @@ from luthier.data.writers import WRITERS, Sheet
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.generation.predicting import COLUMNS
+from luthier.network import listen
 from luthier.storage import atomic_file
 from luthier.web import models
-from luthier.web.guard import download
-from luthier.web.jobs import Job, call_apart
-from luthier.web.markup import AS_TYPED, QUIETLY, Update, explain, html, panel, upload_box
+from luthier.web.jobs import BackgroundJob, call_apart, last_line
+from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace
 
 API_KEY, SECONDS_TO_END = "LUTHIER_API_KEY", 10
@@ -31,35 +33,34 @@ API_KEY, SECONDS_TO_END = "LUTHIER_API_KEY", 10
 class ModelServer:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._printed = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lasts as long as the page)
         self.is_up, self.name, self.port = False, "", 0
         atexit.register(self.stop)
-
-    def _output(self) -> str:
-        self._printed.seek(0)
-        return self._printed.read().decode(errors="replace").strip()
 
     def start(self, target: Path, port: int) -> None:
         """Return once it answers."""
         self.stop()
-        self._printed.truncate(0)
+        try:
+            listen("127.0.0.1", port).close()  # Or another program's answer could pass for the server's.
+        except InputError as error:
+            raise InputError(cause=error.cause, fix="Pick another port.") from None
         self.name, self.port = target.name, port
         command = [sys.executable, "-u", "-P", "-m", "luthier", "serve", str(target), f"--port={port}"]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=self._printed, stderr=self._printed)
-        self._process = process
-        while f":{port}/v1" not in self._output():
-            if process.poll() is not None:
-                cause = self._output().rpartition("\n")[2].replace("--port or --host", "port")
-                raise RunError(cause or "The server was killed, perhaps for its memory.")
-            time.sleep(0.2)
-        self.is_up = True
+        with tempfile.TemporaryFile() as printed:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=printed, stderr=printed)
+            self._process = process
+            while process.poll() is None:
+                with suppress(OSError), build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/health"):
+                    self.is_up = True
+                    return
+                time.sleep(0.2)
+            raise RunError(last_line(printed) or "The server was killed, perhaps for its memory.")
 
     def failure(self) -> str | None:
         """Once, if it has ended by itself."""
         if not (self.is_up and self._process and self._process.poll() is not None):
             return None
         self.is_up = False
-        return f"Its status was {self._process.returncode}."
+        return f"The server has ended. Its status was {self._process.returncode}."
 
     def stop(self) -> None:
         process, self._process, self.is_up = self._process, None, False
@@ -83,10 +84,8 @@ class ModelServer:
             f"reply = client.chat.completions.create(model={self.name!r}, messages={messages!r})",
             "print(reply.choices[0].message.content)",
         ]
-        return {
-            "From a terminal": f"curl {address}/chat/completions{header} -d {body}",
-            "From Python": "\n".join(python),
-        }
+        curl = f"curl {address}/chat/completions{header} -d {body}"
+        return {"From a terminal": curl, "From Python": "\n".join(python)}
 
 
 ROWS_SHOWN = 10
@@ -108,25 +107,24 @@ class UseTab:
         self.run = gr.Dropdown([], value=None, label="Run to use", filterable=False, interactive=True)
         with gr.Row():
             with gr.Column(scale=3, min_width=320):
-                panel(
-                    html().section("Answer a file", "Every row comes back with its prediction, the least sure first.")
-                )
+                promise = "Every row comes back with its prediction, the least sure first."
+                panel(html().section("Answer a file", promise))
                 self.upload = upload_box("Rows to answer", workspace.upload_mb, "rows-upload")
                 self.problem = panel(elem_id="problem-rows")
                 with gr.Row():
                     self.file = gr.Dropdown([], value=None, label="File to answer", allow_custom_value=True, scale=2)
                     self.column = gr.Textbox(label="Its prompt column", placeholder="as in training")
-                self.predicting = Job("Predict", "predict")
+                self.predicting = BackgroundJob("Predict", "predict")
             with gr.Column(scale=2, min_width=320):
                 panel(html().section("Serve it", "OpenAI's API, for programs on the machine that Luthier runs on."))
                 self.port = gr.Textbox("8000", label="Port")
-                self.serving = Job("Start the server", "serve")
+                self.serving = BackgroundJob("Start the server", "serve", self._state)
                 self.stop = gr.Button("Stop the server", variant="stop", size="lg", visible=False)
 
     def connect(self, page: Any) -> None:
         self.upload.upload(self._take, self.upload, {self.upload, self.file, self.problem}, **QUIETLY)
         self.predicting.connect(page, [self.run, self.file, self.column], self._predict)
-        self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, ({self.stop}, self._state))
+        self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, self.stop)
         self.stop.click(self._stop, None, self.server_views, **AS_TYPED)
 
     def list_files(self) -> Any:
@@ -136,7 +134,7 @@ class UseTab:
         try:
             name = self.workspace.add_upload(Path(uploaded))
         except (InputError, OSError) as error:
-            return {self.upload: None, self.problem: html().problem(explain(error))}
+            return {self.upload: None, self.problem: error_html(error)}
         finally:
             Path(uploaded).unlink()
         return {self.upload: None, self.problem: "", self.file: self.list_files() | {"value": name}}
@@ -155,7 +153,7 @@ class UseTab:
             raise InputError(str(error).replace("--prompt", '"Its prompt column"')) from None
         rows = _least_sure_first(answered, out, tally)[:ROWS_SHOWN]
         answered.unlink()
-        return str(html().predicted(report, tally.messages(), rows, download(out, self.workspace.root)))
+        return str(html().predicted(report, tally.messages(), rows, self.workspace.download(out)))
 
     def _serve(self, progress: Progress, name: str, port: str | None) -> str:
         run, weights, port = self.workspace.run(name), self.workspace.weights(name), (port or "").strip()
@@ -168,10 +166,10 @@ class UseTab:
 
     def _state(self) -> Update:
         if failure := self.server.failure():
-            self.serving.shown = html().problem(f"The server has ended. {failure}")
+            self.serving.shown = html().problem(failure)
         is_up = self.server.is_up
-        shown = {self.stop: gr.update(visible=is_up), self.serving.view: self.serving.shown}
-        return shown | {self.serving.button: gr.update(visible=not is_up, interactive=not self.serving.is_busy)}
+        start = gr.update(visible=not is_up, interactive=not self.serving.is_busy)
+        return {self.stop: gr.update(visible=is_up), self.serving.view: self.serving.shown, self.serving.button: start}
 
     def _stop(self) -> Update:
         self.server.stop()

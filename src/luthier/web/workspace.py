@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
+from urllib.parse import quote
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.readers.any_file import READERS, require_known_type
@@ -28,6 +29,7 @@ from luthier.runs.run import Run, find_runs, is_run
 from luthier.storage import CONFIGS, digest, glob_matches, numbered, partial_path, publish, read_json
 
 UPLOADS, EXPORTS = "uploads", "exports"
+DOWNLOADS = f"/gradio_api/file={EXPORTS}/"
 MEGABYTE = 2**20
 """As Gradio counts, so that its refusal of an upload names the limit that the page states."""
 MOST_LISTED, MOST_FOLDERS, LARGEST_TEMPLATE = 500, 2000, 20_000
@@ -120,6 +122,11 @@ class Workspace:
         names = numbered(stem.lstrip(".") or "run")
         return folder / next(name for name in names if not any(os.path.lexists(folder / (name + x)) for x in endings))
 
+    def download(self, export: Path) -> tuple[str, str, int]:
+        """The name, address and size of a file among the exports."""
+        address = DOWNLOADS[1:] + quote(export.relative_to(self.root / EXPORTS).as_posix())
+        return export.name, address, export.stat().st_size
+
     def shared_copy(self, run: Run, name: str) -> Path | None:
         """A copy of one of a run's files among the exports, which alone can be downloaded."""
         source = run.path / name
@@ -156,10 +163,8 @@ class Workspace:
     def add_pasted(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
         if len(content) > self.upload_mb * MEGABYTE:
-            cause = f"The text is over {self.upload_mb:,} MB."
-            raise InputError(
-                cause=cause, fix="Put it in the workspace as a file instead.", key="data.separators.examples"
-            )
+            fix = "Put it in the workspace as a file instead."
+            raise InputError(cause=f"The text is over {self.upload_mb:,} MB.", fix=fix, key="data.separators.examples")
         staging = self._staging()
         staging.write_bytes(content)
         return self._keep(staging, "pasted.json" if _is_json(text.strip()) else "pasted.txt")
@@ -177,25 +182,23 @@ def require_no_risks(recipe: Recipe) -> None:
 
 
 def require_confined(recipe: Recipe, workspace: Workspace) -> None:
-    def inside(name: str) -> str:
+    def require_inside(name: str) -> None:
         if not workspace.holds(name) or ".." in Path(name).parts or not all(map(workspace.holds, glob_matches(name))):
             raise InputError(name, "is hidden or outside the workspace.", "Copy it into the workspace, or upload it.")
-        return name
 
     require_no_risks(recipe)
     for stage in split_stages(recipe):
         for key in keys.with_fact(Fact.INPUT):
             with blaming(key):
                 for name in filter(None, keys.values(stage, key)):
-                    inside(name)
+                    require_inside(name)
         for source in (*stage.data.sources, *stage.eval.data):
             for link in (path for path in Path(source.path).rglob("*") if path.is_symlink()):
-                inside(str(link))
+                require_inside(str(link))
     for key in keys.with_fact(Fact.OUTPUT):
         for name in filter(None, keys.values(recipe, key)):
             with blaming(key):
-                inside(name.replace("{run}", "runs/run"))
+                require_inside(name.replace("{run}", "runs/run"))
     if recipe.out and (workspace.root / recipe.out).parent not in (workspace.root, workspace.root / "runs"):
-        raise InvalidSetting(
-            "recipe: out", "would not be listed on this page.", "Use a name such as runs/first.", key="out"
-        )
+        fix = "Use a name such as runs/first."
+        raise InvalidSetting("recipe: out", "would not be listed on this page.", fix, key="out")
