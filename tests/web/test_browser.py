@@ -329,9 +329,8 @@ def rows_from_a_document_are_read_and_then_trained(page, workspace):
     page.locator("#synthesize").click()
     expect(page.locator("#synthesize-report")).to_contain_text("no row that can be kept")
     (journal,) = (workspace.parent / "cache").glob("answers/*/*.jsonl")
-    journal.write_text(
-        json.dumps([*json.loads(journal.read_text())[:2], f"Q: What is sold? {HTML}\nA: Rye bread.", True])
-    )
+    record = [*json.loads(journal.read_text())[:2], f"Q: What is sold? {HTML}\nA: Rye bread.", True]
+    journal.write_text(json.dumps(record) + "\n")
     page.locator("#synthesize").click()
     expect(page.locator("#made-rows b")).to_have_text(f"What is sold? {HTML}")
     press(page, "Train on these rows")
