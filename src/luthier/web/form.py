@@ -28,6 +28,8 @@ class Field(NamedTuple):
 
     @property
     def choices(self) -> tuple[str, ...]:
+        if self.path == "objective":  # The recipe takes any text here, and checks it afterwards.
+            return tuple(OBJECTIVES)
         options = get_args(keys.fields()[self.path].annotation)
         return tuple(map(str, options)) if options and all(isinstance(each, str | int) for each in options) else ()
 
