@@ -8,7 +8,7 @@ from helpers import assert_same_weights
 
 import luthier
 from luthier.runs.checkpoints import list_checkpoints
-from luthier.runs.lock import locked
+from luthier.runs.run import locked
 from luthier.storage import atomic_file, cache_folder, cache_lock, partial_path
 
 
