@@ -7,9 +7,8 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api.machine import clean, doctor
     from luthier.api.models import chat, compare, evaluate, export, generate, load, predict
-    from luthier.api.training import dry_run, inspect, resume, synthesize, train, tune
+    from luthier.api.training import clean, doctor, dry_run, inspect, resume, synthesize, train, tune
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 
@@ -35,7 +34,7 @@ __all__ = [
     "tune",
 ]
 
-_HOMES = ("api.training", "api.models", "api.machine")
+_HOMES = ("api.training", "api.models")
 
 
 def __dir__() -> list[str]:

@@ -13,10 +13,8 @@ from tiny import ARCHITECTURES, make_model
 
 from luthier.generation import running
 from luthier.generation.constraints import json_grammar
-from luthier.generation.jobs import SampledJob, Sampling
-from luthier.generation.labels import LabelSearch, LabelTree
-from luthier.generation.responder import Responder
-from luthier.generation.target import Target
+from luthier.generation.jobs import LabelSearch, LabelTree, SampledJob, Sampling
+from luthier.generation.target import Responder, Target
 from luthier.kernels import cached_attention
 from luthier.model.folding import rounded_without_bias
 from luthier.recipe.schema import BaseModelSpec, Runtime

@@ -8,7 +8,7 @@ from tiny import CHATML, make_model, make_tokenizer
 from transformers import AutoTokenizer
 
 from luthier.objectives import distillation
-from luthier.objectives.distillation import alignment
+from luthier.objectives.distillation import loss
 
 OTHER_WORDS = "bluegreen bluegreen bluegreen redder redder s ky se a quite other words"
 NEVER_IN_TEXT = "ÿ"
@@ -22,10 +22,10 @@ def test_with_equal_tokenizers_it_is_the_usual_loss(train, tmp_path, monkeypatch
     rows = [*ROWS, chat("what", "red", "and", "blue", system="Colour")]
     options = {"teacher": make_model(tmp_path / "teacher", seed=7), "temperature": 2, "method": "full", "lr": 0.05}
     options |= {"batch_size": 5, "set": {"teacher.divergence": kind, **PLAIN_STEPS}}
-    usual, spellings = train(rows, **options), alignment.spellings
+    usual, spellings = train(rows, **options), loss.spellings
     monkeypatch.setattr(distillation, "first_difference", lambda *_: "They differ.")
     # A random teacher gives its control tokens as much probability as any, so here they spell their ids.
-    monkeypatch.setattr(alignment, "spellings", lambda *a: [x or b"\xfe%d" % at for at, x in enumerate(spellings(*a))])
+    monkeypatch.setattr(loss, "spellings", lambda *a: [x or b"\xfe%d" % at for at, x in enumerate(spellings(*a))])
     aligned = train(rows, **options)
     assert "100% of the trained tokens line up" in aligned.events("plan")[0]["teacher"]
     assert losses(aligned) == pytest.approx(losses(usual), rel=1e-4)

@@ -11,8 +11,6 @@ import luthier
 from luthier import InputError
 from luthier.objectives import distillation
 from luthier.objectives.distillation import Distillation
-from luthier.objectives.distillation import loss as distill
-from luthier.objectives.distillation import teacher as teaching
 from luthier.objectives.distillation.cache import TeacherCache, top_and_rest
 from luthier.objectives.distillation.loss import coarse_divergence
 from luthier.recipe.loading import load_recipe
@@ -70,7 +68,7 @@ def test_a_teacher_reads_packs_together_unless_that_would_change_them(tmp_path, 
         apart = [teacher.head_inputs(batch)[0] for batch in batches]
     sizes = []
     teacher.transformer.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
-    torch.testing.assert_close(list(distill._head_inputs(teacher, batches)), apart, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(list(distillation.loss._head_inputs(teacher, batches)), apart, rtol=1e-4, atol=1e-5)
     assert (len(sizes) == len(batches)) == bool(config)
     assert max(sizes) <= max(most_tokens, *(batch.tokens.numel() for batch in batches))
 
@@ -96,7 +94,7 @@ def test_a_large_vocabulary_fits_300_bytes_a_token(tiny, tmp_path):
 
 
 def test_the_cache_is_filled_once_and_resumes(train, crashed, tmp_path, monkeypatch):
-    monkeypatch.setattr(teaching, "EXAMPLES_PER_SEGMENT", 8)
+    monkeypatch.setattr(distillation, "EXAMPLES_PER_SEGMENT", 8)
     options = {"teacher": make_model(tmp_path / "teacher", seed=7), "steps": 12, "eval_rows": 4}
     exact, whole = train(**options), {"set": {"teacher.cache_top_k": 320}}
     assert {"kl", "teacher_agreement"} <= exact.result["after"].keys()
@@ -104,7 +102,7 @@ def test_the_cache_is_filled_once_and_resumes(train, crashed, tmp_path, monkeypa
     assert losses(run) == pytest.approx(losses(exact), rel=2e-3)
     assert len(list(Path(run.events("teacher_cache")[0]["path"]).glob("*.index"))) == 5
     assert 0.05 < train(**options, set={"teacher.cache_top_k": 16}).events("teacher_cache")[0]["covered_mass"] < 0.9
-    monkeypatch.setattr(teaching, "build_frozen", lambda *_, **__: pytest.fail("the teacher was loaded again"))
+    monkeypatch.setattr(distillation, "build_frozen", lambda *_, **__: pytest.fail("the teacher was loaded again"))
     assert_same_weights(train(**options, **whole).output, run.output)
 
 

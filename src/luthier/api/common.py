@@ -103,7 +103,7 @@ def runtime_to_try(recipe: Recipe) -> Runtime:
 
 
 if TYPE_CHECKING:
-    from luthier.generation.responder import Responder
+    from luthier.generation.target import Responder
 
 PathLike = str | os.PathLike[str]
 TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
@@ -184,7 +184,6 @@ def target_recipe(target: PathLike, data: Any, overrides: Overrides, options: Ma
 
 
 def responder_for(recipe: Recipe, *, constrain: bool) -> "Responder":
-    from luthier.generation.responder import Responder
-    from luthier.generation.target import Target
+    from luthier.generation.target import Responder, Target
 
     return Responder(Target(recipe.model, recipe.runtime, recipe.data.chat_template), constrain=constrain)

@@ -27,7 +27,7 @@ from luthier.runs.run import Listener
 from luthier.tasks import task_named
 
 if TYPE_CHECKING:
-    from luthier.generation.loaded import LoadedModel
+    from luthier.generation.predicting import LoadedModel
 
 
 def _pattern(extract: str | None) -> re.Pattern[str] | None:
@@ -135,8 +135,8 @@ def generate(
     if Path(out).suffix != ".jsonl" or Path(out).is_dir():
         raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
     with libraries():
-        from luthier.generation.answer_file import write_answers
         from luthier.generation.jobs import Sampling
+        from luthier.generation.synthesis import write_answers
 
         responder, sampling = responder_for(recipe, constrain=False), Sampling(max_new_tokens, temperature, seed=seed)
         return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, progress_of(on_event)))
@@ -177,7 +177,7 @@ def load(target: PathLike, *, constrain: bool = True, set: Overrides = (), **opt
     """Load a run, checkpoint, adapter or model once, for many calls of `predict(rows)` and `chat(messages)`."""
     recipe = target_recipe(target, None, set, options)
     with libraries():
-        from luthier.generation.loaded import LoadedModel
+        from luthier.generation.predicting import LoadedModel
 
         return LoadedModel(responder_for(recipe, constrain=constrain), recipe.data)
 

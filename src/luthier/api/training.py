@@ -1,4 +1,4 @@
-"""The verbs that make data, plan and train."""
+"""The verbs that plan and train, and those that check and tidy the machine for it."""
 
 import os
 import time
@@ -14,6 +14,7 @@ from luthier.api.common import (
     progress_of,
     require_inputs,
     require_model,
+    runtime_to_try,
     taking_turns,
 )
 from luthier.errors import InputError, explaining_os_errors, require_at_least
@@ -218,7 +219,7 @@ def synthesize(
         tally.warn(f"--limit takes the first {limit:,} of {len(passages):,} passages.")
     with libraries():
         from luthier.generation import synthesis
-        from luthier.generation.teaching import CachedTeacher
+        from luthier.generation.completer import CachedTeacher
 
         most_tokens = recipe.sampling.max_new_tokens if recipe.sampling.model_fields_set else None
         teacher_model, wanted = (
@@ -226,3 +227,26 @@ def synthesize(
             synthesis.SynthesisOptions(questions, about, most_tokens),
         )
         return dict(synthesis.synthesize(passages[:limit], teacher_model, wanted, path, tally, progress))
+
+
+@explaining_os_errors()
+def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Listener | None = None) -> dict[str, Any]:
+    """Try each fast path on this machine against the plain model, as `luthier doctor --json` prints it."""
+    runtime = runtime_to_try(load_recipe(None, {"precision": precision}, set))
+    with taking_turns(on_event), libraries():
+        from luthier.training.doctor import diagnose
+
+        return dict(diagnose(runtime, progress_of(on_event)))
+
+
+@explaining_os_errors()
+def clean(folder: PathLike = ".", *, remove: bool = False) -> dict[str, Any]:
+    """What the caches and the checkpoints of the runs in `folder` take. With `remove`, what nothing needs goes."""
+    from dotenv import load_dotenv
+
+    from luthier.runs import cleaning
+
+    if not Path(folder).is_dir():
+        raise InputError(folder, "no such folder.", "Name the one that holds the runs.")
+    load_dotenv(Path.cwd() / ".env")  # It may say where the cache is.
+    return dict(cleaning.clean(Path(folder), remove=remove))

@@ -148,7 +148,7 @@ def export(
 
 
 if TYPE_CHECKING:
-    from luthier.generation.responder import Responder
+    from luthier.generation.target import Responder
 
 API_KEY = "LUTHIER_API_KEY"
 ConstrainOption = Annotated[bool, typer.Option(help="Hold answers to the labels or the JSON that was trained.")]

@@ -10,10 +10,8 @@ import numpy as np
 from luthier.data.samples import Turn
 from luthier.display import Progress
 from luthier.generation.engine import Engine
-from luthier.generation.frames import frame_of
-from luthier.generation.jobs import Job, SampledJob, Sampling
-from luthier.generation.labels import InLabelTree, LabelTree
-from luthier.generation.prompting import Prompting
+from luthier.generation.jobs import InLabelTree, Job, LabelTree, SampledJob, Sampling
+from luthier.generation.prompting import Prompting, frame_of
 from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
 from luthier.model.scoring import Scores, score_tokens

@@ -3,29 +3,30 @@
 import gc
 import re
 import threading
+import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from luthier.data.samples import Conversation, Turn, as_messages, with_arguments_as_text
-from luthier.display import short_path
+from luthier.display import Progress, short_path
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
-from luthier.generation.jobs import Job, Sampling
-from luthier.generation.labels import LabelSearch, LabelTree
+from luthier.generation.jobs import Job, LabelSearch, LabelTree, Sampling
 from luthier.generation.remote import AT_ONCE, SPENT_THINKING, Server, Written
-from luthier.generation.responder import Responder
-from luthier.generation.target import Target
+from luthier.generation.target import Responder, Target
 from luthier.hardware.devices import empty_cache
 from luthier.hardware.heap import release_freed_memory
 from luthier.recipe.addresses import remote_model
 from luthier.recipe.schema import BaseModelSpec, Runtime, Teacher
+from luthier.storage import Journal, cache_folder, digest, open_journal, writing_to_cache
 
 TEACHER_KEY, JUDGE_KEY = "LUTHIER_TEACHER_KEY", "LUTHIER_JUDGE_KEY"
 MOST_FAILURES_IN_A_ROW = 50
@@ -176,3 +177,53 @@ def open_completer(settings: Teacher, key_name: str, place: str, runtime: Runtim
     if remote := remote_model(settings.name):
         return RemoteCompleter(settings.name, Server(remote, key_name, place))
     return LocalCompleter(settings, place, runtime or Runtime())
+
+
+VERSION = 1
+
+
+def _cached(folder: Path, most_tokens: int) -> dict[str, Written]:
+    """The answers that this limit would have given too."""
+    known: dict[str, Written] = {}
+    for path in sorted(folder.glob("*.jsonl")):
+        with path.open("rb") as file, suppress(ValueError, TypeError):
+            for key, limit, text, ended in Journal(file).records():
+                fits = limit == most_tokens or (ended and min(limit, len(text.encode(errors="replace"))) < most_tokens)
+                if text and fits:
+                    known.setdefault(key, Written(text, ended))
+    return known
+
+
+class CachedTeacher:
+    def __init__(self, settings: Teacher, runtime: Runtime) -> None:
+        self.completer = open_completer(settings, TEACHER_KEY, f"--teacher {settings.name}", runtime)
+        self.reused, self.folder = 0, Path()
+
+    def answers(self, wanted: Sequence[WantedAnswer], progress: Progress) -> list[Written]:
+        """They all have one limit and one set of labels."""
+        limit, held_to = wanted[0].most_tokens, wanted[0].labels if self.completer.target else None
+        self.folder = cache_folder("answers") / f"v{VERSION}-{digest([self.completer.identity, held_to])}"
+        known, keys = _cached(self.folder, limit), [digest(each.body) for each in wanted]
+        lacking = {key: each for key, each in zip(keys, wanted, strict=True) if key not in known}
+        self.reused, lock, found = sum(key not in lacking for key in keys), threading.Lock(), len(known)
+
+        def keep(key: str, written: Written) -> None:
+            with lock, writing_to_cache():
+                known[key] = written
+                if not written.problem:
+                    journal.append([key, limit, written.text, written.ended])
+                progress(f"Asking the teacher: {len(known) - found:,} of {len(lacking):,}")
+
+        if lacking:
+            progress("Asking the teacher")
+            with ExitStack() as stack:
+                with writing_to_cache():  # Every process has a journal of its own.
+                    journal = stack.enter_context(open_journal(self.folder / f"{uuid.uuid4().hex}.jsonl", "The cache"))
+                self.completer.complete(lacking, keep, has_answered=self.reused > 0)
+        return [known[key] for key in keys]
+
+    def notices(self) -> list[str]:
+        """Nothing shows that the model behind an address has changed."""
+        if self.completer.target or not self.reused:
+            return []
+        return [f"{self.reused:,} of the teacher's answers were cached. To ask for them anew, remove {self.folder}."]

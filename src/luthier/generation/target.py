@@ -1,4 +1,4 @@
-"""A run, checkpoint, adapter or model to evaluate, talk to or export."""
+"""A run, checkpoint, adapter or model to evaluate, talk to or export, and the way that it answers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,11 +12,13 @@ from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Turn
 from luthier.data.shapes.turns import parse_turns
 from luthier.errors import InputError, RunError
+from luthier.generation.constraints import CallFormat, Constraint, ConstraintError, Grammars, json_grammar
 from luthier.generation.engine import Engine
-from luthier.generation.jobs import SampledJob, Sampling
-from luthier.generation.prompting import Prompting, PromptTooLong
+from luthier.generation.jobs import InLabelTree, Job, LabelSearch, LabelTree, SampledJob, Sampling
+from luthier.generation.prompting import Prompting, PromptTooLong, tool_frame_of
 from luthier.hardware.devices import find_device
-from luthier.model.building import Frozen, build_frozen
+from luthier.model.building import Frozen, build_frozen, build_on_shared_base
+from luthier.model.folding import can_fold, fold
 from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
@@ -194,3 +196,76 @@ def reply(
     if job.problem:
         raise RunError(f"There is no reply: {job.problem}.")
     return Reply(job.text, job.finish == "stop")
+
+
+class Responder:
+    def __init__(self, target: Target, *, constrain: bool = True) -> None:
+        self.target, self.prompting, self.vocabulary = target, target.prompting, target.model_spec.vocabulary
+        self.task = self.prompting.task if constrain else None
+        self.labels = LabelTree(self.prompting.labels(self.vocabulary)) if self.task and self.task.choices else None
+        self.grammars = Grammars(self.vocabulary, self.prompting.stop_tokens)
+        self.shared_bases: dict[str, object] | None = None
+        held_to = self.task.constraint if self.task else None
+        self.grammar = f'start: " "? /{held_to}/' if isinstance(held_to, str) else held_to and json_grammar(held_to)
+        try:
+            self._own_constraint()
+        except ConstraintError as error:
+            cause = f"its answers cannot be held to {self.description}: {error}."
+            raise InputError(target.name, cause, "Add --no-constrain.") from None
+
+    def _load(self) -> Model:
+        target = self.target
+        if self.shared_bases is not None:
+            return build_on_shared_base(target.way_to_load(), self.shared_bases)
+        model = target.load()
+        if can_fold(model) and not fold(model):
+            del model
+            return target.load()
+        return model
+
+    @cached_property
+    def engine(self) -> Engine:
+        model = self._load()
+        choose_fast_paths(model, None)
+        return Engine(model)
+
+    @property
+    def description(self) -> str:
+        """What its answers are held to."""
+        if not (self.task and self.is_constrained):
+            return "free text"
+        return f"one of {len(self.task.choices):,} labels" if self.labels else self.task.description
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.labels or self.grammar)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        frame = tool_frame_of(self.prompting, self.vocabulary)
+        return CallFormat(frame, self.vocabulary.chat.end_token) if frame and frame.before_name.strip() else None
+
+    def _own_constraint(self) -> Constraint | None:
+        if self.labels:
+            return InLabelTree(self.labels)
+        return self.grammars.constraint(str(self.grammar)) if self.grammar else None
+
+    def free_job(self, prompt: Sequence[int], sampling: Sampling, constraint: Constraint | None = None) -> Job:
+        """A job that is held to nothing but `constraint`."""
+        sampling = replace(sampling, stop_tokens=self.prompting.stop_tokens)
+        return SampledJob(prompt, sampling, self.prompting.decoder(prompt, self.vocabulary), constraint)
+
+    def job(self, prompt: Sequence[int], sampling: Sampling) -> Job:
+        """A job for an answer of the kind that was trained."""
+        if self.labels and not (sampling.temperature or sampling.changes_scores):
+            sampling = replace(sampling, stop_tokens=self.prompting.stop_tokens)
+            return LabelSearch(prompt, sampling, self.prompting.decoder(prompt, self.vocabulary), self.labels)
+        return self.free_job(prompt, sampling, self._own_constraint())
+
+
+def share_bases(responders: Sequence[Responder]) -> None:
+    """Let those that have one base load it once. The others keep their own, and fold their adapter into it."""
+    keys, bases = [each.target.way_to_load().base_key for each in responders], dict[str, object]()
+    for responder, key in zip(responders, keys, strict=True):
+        if keys.count(key) > 1:
+            responder.shared_bases = bases

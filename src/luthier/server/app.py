@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 
 from luthier.generation.jobs import Job
-from luthier.generation.responder import Responder, share_bases
+from luthier.generation.target import Responder, share_bases
 from luthier.network import comes_from_another_site, names_another_host
 from luthier.server.orders import Order, chat_order, completion_order
 from luthier.server.replies import Body, Reply

@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from luthier.errors import InputError
-from luthier.generation.constraints import ConstraintError, json_grammar
+from luthier.generation.constraints import CallFormat, CallRules, ConstraintError, ValidCalls, json_grammar
 from luthier.generation.jobs import Job, SampledJob, Sampling
 from luthier.generation.prompting import PromptTooLong, decoder_after
-from luthier.generation.responder import Responder
-from luthier.generation.target import prompt_for, turns_of
-from luthier.generation.tool_calls import CallFormat, CallRules, ValidCalls
+from luthier.generation.target import Responder, prompt_for, turns_of
 from luthier.server.requests import (
     MOST_CHOICES,
     ApiError,

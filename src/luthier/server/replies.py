@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+from luthier.generation.constraints import Call
 from luthier.generation.jobs import Job, SampledToken
-from luthier.generation.responder import Responder
-from luthier.generation.tool_calls import Call
+from luthier.generation.target import Responder
 from luthier.server.orders import Order, unfit_schema
 from luthier.server.requests import ApiError, ChatRequest, CompletionRequest
 

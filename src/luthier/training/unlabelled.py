@@ -15,10 +15,9 @@ from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, short_path
 from luthier.errors import InputError, blaming
 from luthier.evaluation.eval_set import split_at_answer, spread
-from luthier.generation.completer import WantedAnswer
+from luthier.generation.completer import CachedTeacher, WantedAnswer
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.generation.remote import Written
-from luthier.generation.teaching import CachedTeacher
 from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Recipe, Source, Teacher
 from luthier.storage import cache_folder, digest, write_atomically

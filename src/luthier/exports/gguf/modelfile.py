@@ -4,8 +4,7 @@ import json
 import re
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.generation.frames import SYSTEM, TOOL, Frame, ToolFrame, frame_of, tool_frame_of
-from luthier.generation.prompting import Prompting
+from luthier.generation.prompting import SYSTEM, TOOL, Frame, Prompting, ToolFrame, frame_of, tool_frame_of
 
 
 def _text(text: str) -> str:

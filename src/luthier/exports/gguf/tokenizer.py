@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.generation.frames import adds_start
-from luthier.generation.prompting import Prompting
+from luthier.generation.prompting import Prompting, adds_start
 
 _CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _PUNCTUATION_AND_SPACE = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -1,25 +1,181 @@
-"""All of a run's rewards, weighted and summed."""
+"""A run's rewards, weighted and summed: built-in checks, a judge, and functions from the user's files."""
 
+import json
+import math
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self, cast
 
 from luthier.errors import InputError, RunError
+from luthier.generation.completer import JUDGE_KEY, open_completer
 from luthier.generation.jobs import Sampling
 from luthier.generation.prompting import Prompting
 from luthier.generation.rollouts import Answer, TrainerState, draw
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
-from luthier.objectives.rewards.built_in import Grader, check_named
-from luthier.objectives.rewards.functions import Function, FunctionFailed, RewardValues
-from luthier.recipe.schema import REWARD_NAMES, Rewards
+from luthier.recipe.schema import REWARD_NAMES, Rewards, Teacher
 from luthier.runs.results import ScoreSummary
 from luthier.sequences.rows import Asked, Prompt
 from luthier.tasks import choose_task
+from luthier.tasks.json_fields import Fields, f1, fields_of
+from luthier.tasks.number import boxed, result_of, same_result, stated_result
 from luthier.tasks.task import MOSTLY, Answers
+
+Check = Callable[[Answer, str | None], float | None]
+FOR_PARSING = 0.05
+GRADES = "12345"
+CRITERIA = "A good reply is correct, does what the message asks, and says no more than it needs to."
+
+
+def _unspaced(result: str) -> str:
+    result = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", result)
+    return "".join(result.split()).strip("$").replace("\\dfrac", "\\frac").replace("\\left", "").replace("\\right", "")
+
+
+def _exact(answer: Answer, expected: str | None) -> float | None:
+    if expected is None:
+        return None
+    wanted = stated_result(expected)
+    said = boxed(answer.text) if wanted is None else stated_result(answer.text)
+    if said is None and wanted is None:
+        return float(answer.text.strip() == expected.strip())
+    return float(_unspaced(answer.text if said is None else said) == _unspaced(expected if wanted is None else wanted))
+
+
+def _number(answer: Answer, expected: str | None) -> float | None:
+    return None if expected is None or result_of(expected) is None else float(same_result(answer.text, expected))
+
+
+def _filled(fields: Fields) -> Fields:
+    return frozenset((path, value) for path, value in fields if value not in ("None", "''", "[]", "{}"))
+
+
+def _json(answer: Answer, expected: str | None) -> float:
+    """The F1 over the fields that hold something. Parsing and empty fields are what a constant answer gets right."""
+    found, wanted = fields_of(answer.text), fields_of(expected or "")
+    if found is None or wanted is None:
+        return float(found is not None)
+    return FOR_PARSING + (1 - FOR_PARSING) * f1(_filled(found), _filled(wanted))
+
+
+def _length(free: int, most: int) -> Check:
+    """1 up to `free` tokens, falling evenly to 0 at `most`."""
+    return lambda answer, _: min(1.0, max(0.0, 1 - (len(answer.tokens) - free) / max(1, most - free)))
+
+
+def check_named(given: str, most_tokens: int) -> Check:
+    name, _, argument = given.partition(":")
+    if name == "regex":
+        return lambda answer, _: float(re.search(argument, answer.text, re.DOTALL) is not None)
+    if name == "length":
+        return _length(int(argument or 0), most_tokens)
+    return {"exact": _exact, "number": _number, "json": _json}[name]
+
+
+class Grader:
+    """A judge's mean grade under its probabilities, which tells answers apart where its first choice would not."""
+
+    def __init__(self, given: str, criteria: str | None) -> None:
+        self.completer, self.criteria = (
+            open_completer(Teacher(name=given), JUDGE_KEY, "the judge"),
+            criteria or CRITERIA,
+        )
+
+    def _question(self, row: Asked, answer: str) -> str:
+        turns = row.prompt if isinstance(row.prompt, list) else [{"role": "user", "content": row.prompt}]
+        message = "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+        expected = f"<right_answer>\n{row.expected}\n</right_answer>\n\n" if row.expected else ""
+        return (
+            f"Grade the reply to the message. {self.criteria}\n\n<message>\n{message}\n</message>\n\n{expected}"
+            f"<reply>\n{answer}\n</reply>\n\nAnswer with one digit from 1 (bad) to 5 (good), and nothing else."
+        )
+
+    def __call__(self, row: Asked, answers: Sequence[Answer]) -> list[float | None]:
+        texts = list(dict.fromkeys(answer.text for answer in answers))
+        chosen = self.completer.choose([self._question(row, text) for text in texts], GRADES, "a grade from 1 to 5")
+        grades = [sum(at * share for at, share in enumerate(shares)) / (len(GRADES) - 1) for shares in chosen]
+        return [grades[texts.index(answer.text)] for answer in answers]
+
+
+NOT_COLUMNS = ("prompt", "completion")
+
+
+class FunctionFailed(Exception):
+    """The argument says how."""
+
+
+class RewardValues(NamedTuple):
+    rewards: list[float | None]
+    logged: Mapping[str, Any] = {}
+    """What the function gave to `log_metric` and `log_extra`."""
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with suppress(OSError), process:
+        pass
+
+
+class Function:
+    def __init__(self, given: str, seconds: float) -> None:
+        file, _, name = given.rpartition(":")
+        self.seconds = seconds
+        command = [sys.executable, "-P", str(Path(__file__).with_name("host.py")), file, name]
+        # A session of its own keeps Ctrl-C from it, so that the step can end and be saved.
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        self.close = weakref.finalize(self, _end, self._process)
+        try:
+            self._reply()
+        except FunctionFailed as error:
+            self.close()
+            raise InputError(f"--reward {given}", f"cannot be loaded ({error}).", key="rewards.use") from None
+
+    def _reply(self) -> Any:
+        replies = self._process.stdout
+        assert replies is not None
+        if not select.select([replies], [], [], self.seconds)[0]:
+            self.close()
+            raise FunctionFailed(
+                f"it had not ended after {self.seconds:g} s; if it is only slow, raise rewards.seconds"
+            )
+        if not (line := replies.readline()):
+            raise FunctionFailed(f"its process ended with status {self._process.wait()}")
+        if "error" in (reply := json.loads(line)):
+            raise FunctionFailed(reply["error"])
+        return reply
+
+    def __call__(self, row: Asked, answers: Sequence[Answer], state: Mapping[str, Any]) -> RewardValues:
+        count, has_turns = len(answers), not isinstance(row.prompt, str)
+        arguments = {name: [value] * count for name, value in row.columns.items() if name not in NOT_COLUMNS} | {
+            "prompts": [row.prompt] * count,
+            "completions": [[{"role": "assistant", "content": x.text}] if has_turns else x.text for x in answers],
+            "completion_ids": [answer.tokens for answer in answers],
+        }
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):  # The reply tells that it has ended.
+            self._process.stdin.write(json.dumps({"arguments": arguments, "state": state}).encode() + b"\n")
+            self._process.stdin.flush()
+        found = RewardValues(**self._reply())
+        if len(found.rewards) != count:
+            raise FunctionFailed(f"it returned {len(found.rewards)} rewards for {count} completions")
+        for reward, answer in zip(found.rewards, answers, strict=True):
+            if reward is not None and not math.isfinite(reward):
+                raise FunctionFailed(f"it returned {reward} for {answer.text!r:.60}; to leave one out, return None")
+        return found
+
 
 OneReward = Callable[[Asked, Sequence[Answer], Mapping[str, Any]], RewardValues]
 CHOICES = "exact, number, json, regex:PATTERN, length, judge:MODEL or FILE.py:FUNCTION"
