@@ -7,8 +7,8 @@ from luthier.errors import InputError, RunError
 from luthier.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from luthier.api.models import chat, compare, evaluate, export, generate, load, predict
-    from luthier.api.training import clean, doctor, dry_run, inspect, resume, synthesize, train, tune
+    from luthier.api.models import chat, compare, evaluate, export, generate, load, predict, synthesize
+    from luthier.api.training import clean, doctor, dry_run, inspect, resume, train, tune
     from luthier.recipe.schema import Recipe
     from luthier.runs.run import Run
 

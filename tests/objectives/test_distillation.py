@@ -61,7 +61,7 @@ DYNAMIC_ROPE = {
 
 @pytest.mark.parametrize(("config", "most_tokens"), [({}, 60), ({}, 3072), (DYNAMIC_ROPE, 3072)])
 def test_a_teacher_reads_packs_together_unless_that_would_change_them(tmp_path, monkeypatch, config, most_tokens):
-    monkeypatch.setattr(distill, "TOKENS_PER_PASS", most_tokens)
+    monkeypatch.setattr(distillation.loss, "TOKENS_PER_PASS", most_tokens)
     teacher = load(make_model(tmp_path / "teacher", **config), "full", **{"runtime.pack_tokens": 20})[0]
     batches = accumulator(teacher).lay_out(singly(awkward_examples())).batches
     with torch.no_grad():

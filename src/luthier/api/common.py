@@ -1,32 +1,34 @@
 """What the verbs share: building a recipe, and loading the libraries once the cheap checks have passed."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from luthier.data.writers import WRITERS
+from dotenv import load_dotenv
+
+from luthier.data.chat.prompt_template import load_chat_template, load_template
 from luthier.display import program
-from luthier.errors import (
-    InputError,
-    blaming,
-    did_you_mean,
-    nearest_neighbour,
-    require,
-)
+from luthier.errors import InputError, blaming, did_you_mean, nearest_neighbour
+from luthier.quiet import quiet_libraries
 from luthier.recipe import keys
 from luthier.recipe.addresses import remote_model
 from luthier.recipe.facts import Fact
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, FLAGS, PRECISION
-from luthier.recipe.schema import Recipe, Runtime, Source
+from luthier.recipe.schema import Recipe, Source
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_model
 from luthier.runs.run import Listener, Run, is_run
 from luthier.storage import cache_lock
 from luthier.tasks import task_named
+
+if TYPE_CHECKING:
+    from luthier.generation.target import Responder, Target
+
+PathLike = str | os.PathLike[str]
+TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
 
 
 def require_model(name: str, flag: str) -> None:
@@ -42,19 +44,7 @@ def require_model(name: str, flag: str) -> None:
     raise InputError(place, "no such folder.", hint)
 
 
-def require_new_table(out: Path, *, has_data: bool) -> None:
-    if not has_data:
-        raise InputError(cause="There is no data to answer.", fix="Name a file.", key="data.sources")
-    if out.suffix.lower() not in WRITERS:
-        raise InputError(f"--out {out}", "has no suffix that can be written.", f"Use one of: {', '.join(WRITERS)}.")
-    if os.path.lexists(out):
-        raise InputError(f"--out {out}", "exists already, and is never overwritten.", "Pick a new name.")
-    if out.suffix.lower() == ".xlsx":
-        require("openpyxl", "Writing .xlsx", "xlsx")
-
-
 def require_sources(recipe: Recipe) -> None:
-    from luthier.data.chat.prompt_template import load_chat_template, load_template
     from luthier.data.sources.files import require_present
 
     for key, sources in (("data.sources", recipe.data.sources), ("eval.data", recipe.eval.data)):
@@ -79,35 +69,14 @@ def require_inputs(recipe: Recipe) -> None:
             with blaming("teacher.unlabelled"):
                 require_present(Source(path=teacher.unlabelled))
         if not (stage.data.sources or (teacher and (teacher.unlabelled or teacher.answers))):
-            raise InputError(
-                cause="No data to train on.",
-                fix=f"Name a file, for example: {program()} train data.jsonl",
-                key="data.sources",
-            )
+            fix = f"Name a file, for example: {program()} train data.jsonl"
+            raise InputError(cause="No data to train on.", fix=fix, key="data.sources")
         require_sources(stage)
         for key in keys.with_fact(Fact.MODEL):
             for name in filter(None, keys.values(stage, key)):
                 if not (key == "teacher.name" and remote_model(name)):
                     with blaming(key):
                         require_model(name, FLAGS[key])
-
-
-def runtime_to_try(recipe: Recipe) -> Runtime:
-    """For `doctor`, which has a model of its own and one process."""
-    usable = ("device", "precision", "matmul", "compile", "activation_checkpointing")
-    runtime = Runtime(**{name: getattr(recipe.runtime, name) for name in usable})
-    if recipe != Recipe(runtime=runtime):
-        names = ", ".join(f"runtime.{name}" for name in usable)
-        raise InputError("--set", f"doctor takes only {names}.", "Leave the others out.")
-    return runtime
-
-
-if TYPE_CHECKING:
-    from luthier.generation.target import Responder
-
-PathLike = str | os.PathLike[str]
-TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
-_RANDOM_STATE = threading.RLock()
 
 
 def _as_sources(data: Any) -> Any:
@@ -142,28 +111,9 @@ def build_recipe(
 @contextmanager
 def libraries() -> Iterator[None]:
     """Read `.env`, which the libraries look at when they are imported, and keep them quiet."""
-    from dotenv import load_dotenv
-
-    from luthier.quiet import quiet_libraries
-
     load_dotenv(Path.cwd() / ".env")
     with quiet_libraries(), cache_lock():
         yield
-
-
-@contextmanager
-def taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator[None]:
-    """Make threads that seed torch go one after another, since a process has one random state."""
-    if not needed:
-        yield
-        return
-    if not _RANDOM_STATE.acquire(blocking=False):
-        progress_of(listener)("Waiting for the run in another thread")
-        _RANDOM_STATE.acquire()
-    try:
-        yield
-    finally:
-        _RANDOM_STATE.release()
 
 
 def progress_of(listener: Listener | None) -> Callable[[str], None]:
@@ -183,7 +133,13 @@ def target_recipe(target: PathLike, data: Any, overrides: Overrides, options: Ma
     return recipe
 
 
-def responder_for(recipe: Recipe, *, constrain: bool) -> "Responder":
-    from luthier.generation.target import Responder, Target
+def target_for(recipe: Recipe) -> "Target":
+    from luthier.generation.target import Target
 
-    return Responder(Target(recipe.model, recipe.runtime, recipe.data.chat_template), constrain=constrain)
+    return Target(recipe.model, recipe.runtime, recipe.data.chat_template)
+
+
+def responder_for(recipe: Recipe, *, constrain: bool) -> "Responder":
+    from luthier.generation.target import Responder
+
+    return Responder(target_for(recipe), constrain=constrain)

@@ -1,4 +1,4 @@
-"""The verbs that take a trained model."""
+"""The verbs that take a trained model: to score it, to ask it, or to export it."""
 
 import math
 import os
@@ -10,15 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from luthier.api.common import (
-    PathLike,
-    libraries,
-    progress_of,
-    require_new_table,
-    responder_for,
-    target_recipe,
-)
-from luthier.errors import InputError, explaining_os_errors, require_at_least
+from luthier.api.common import PathLike, libraries, progress_of, require_model, responder_for, target_for, target_recipe
+from luthier.data.passages import find_documents, read_passages
+from luthier.data.rows import Tally
+from luthier.data.writers import WRITERS
+from luthier.errors import InputError, explaining_os_errors, require, require_at_least
 from luthier.recipe import keys
 from luthier.recipe.loading import Overrides, load_recipe
 from luthier.recipe.schema import Export
@@ -28,6 +24,8 @@ from luthier.tasks import task_named
 
 if TYPE_CHECKING:
     from luthier.generation.predicting import LoadedModel
+
+MOST_QUESTIONS = 20
 
 
 def _pattern(extract: str | None) -> re.Pattern[str] | None:
@@ -72,7 +70,6 @@ def evaluate(
         raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
     with libraries():
         from luthier.evaluation.evaluating import EvalOptions, evaluate_gguf, evaluate_target
-        from luthier.generation.target import Target
 
         wanted = EvalOptions(
             generate=bool(generate or pattern or save or max_new_tokens),
@@ -86,8 +83,7 @@ def evaluate(
         )
         if is_gguf:
             return notebook.Evaluation(evaluate_gguf(Path(target), settings, wanted, progress_of(on_event)))
-        opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return notebook.Evaluation(evaluate_target(opened, settings, wanted, progress_of(on_event)))
+        return notebook.Evaluation(evaluate_target(target_for(recipe), settings, wanted, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -107,9 +103,8 @@ def compare(
     metric = load_recipe(None, {"metric": metric}).eval.metric
     with libraries():
         from luthier.evaluation.comparing import compare_targets
-        from luthier.generation.target import Target
 
-        opening = [partial(Target, each.model, each.runtime, each.data.chat_template) for each in recipes]
+        opening = [partial(target_for, each) for each in recipes]
         return notebook.Compared(compare_targets(opening, recipes[0].data, metric, progress_of(on_event)))
 
 
@@ -142,6 +137,60 @@ def generate(
         return dict(write_answers(responder, recipe.data, Path(out), sampling, batch_size, progress_of(on_event)))
 
 
+def _require_own_file(out: Path) -> None:
+    if out.suffix.lower() != ".jsonl" or out.is_dir():
+        raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
+    if out.exists():
+        with out.open("rb") as file:
+            if b'"origin": "model-written"' not in file.readline(100_000):
+                raise InputError(f"--out {out}", "exists already, and is never overwritten.", "Pick a new name.")
+
+
+@explaining_os_errors()
+def synthesize(
+    documents: PathLike | Sequence[PathLike],
+    teacher: PathLike,
+    out: PathLike,
+    *,
+    questions: int = 3,
+    about: str | None = None,
+    limit: int | None = None,
+    precision: str | None = None,
+    set: Overrides = (),
+    on_event: Listener | None = None,
+) -> dict[str, Any]:
+    """Write questions and answers about documents to `out`, ready for `train`. Called again, it goes on."""
+    require_at_least(1, questions=questions, limit=1 if limit is None else limit)
+    if questions > MOST_QUESTIONS:
+        raise InputError(f"--questions {questions}", f"is over the limit of {MOST_QUESTIONS} for a passage.")
+    recipe = load_recipe(None, {"teacher": os.fspath(teacher), "precision": precision}, set)
+    assert recipe.teacher is not None
+    usable = {"teacher": {"name", "revision", "quantization", "trust_remote_code"}, "data": {"encoding"}}
+    usable["sampling"] = {"max_new_tokens"}
+    usable["runtime"] = {"device", "precision", "fast_path"}
+    if recipe.model_dump(exclude_unset=True) != recipe.model_dump(exclude_unset=True, include=usable):
+        names = ", ".join(f"{section}.{key}" for section, keys in usable.items() for key in sorted(keys))
+        raise InputError("--set", f"synthesize takes only {names}.", "Leave the others out.")
+    if not recipe.teacher.is_remote:
+        require_model(recipe.teacher.name, "--teacher")
+    _require_own_file(path := Path(out).expanduser())
+    names_given = [os.fspath(x) for x in ([documents] if isinstance(documents, str | os.PathLike) else documents)]
+    tally, progress = Tally(), progress_of(on_event)
+    passages = read_passages(find_documents(names_given, tally), recipe.data.encoding, tally, progress)
+    if not passages:
+        raise InputError(", ".join(names_given), " ".join(["there is no passage to ask about.", *tally.messages()]))
+    if limit and limit < len(passages):
+        tally.warn(f"--limit takes the first {limit:,} of {len(passages):,} passages.")
+    with libraries():
+        from luthier.generation import synthesis
+        from luthier.generation.completer import CachedTeacher
+
+        most_tokens = recipe.sampling.max_new_tokens if recipe.sampling.model_fields_set else None
+        teacher_model = CachedTeacher(recipe.teacher, recipe.runtime)
+        wanted = synthesis.SynthesisOptions(questions, about, most_tokens)
+        return dict(synthesis.synthesize(passages[:limit], teacher_model, wanted, path, tally, progress))
+
+
 @explaining_os_errors()
 def predict(
     target: PathLike,
@@ -164,7 +213,14 @@ def predict(
             raise InputError("out", "is missing.", "Name a file to write, or give a pandas DataFrame to get one back.")
         return load(target, constrain=constrain, set=set, **options).predict_frame(data, max_new_tokens=max_new_tokens)
     recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
-    require_new_table(path, has_data=bool(recipe.data.sources))
+    if not recipe.data.sources:
+        raise InputError(cause="There is no data to answer.", fix="Name a file.", key="data.sources")
+    if path.suffix.lower() not in WRITERS:
+        raise InputError(f"--out {path}", "has no suffix that can be written.", f"Use one of: {', '.join(WRITERS)}.")
+    if os.path.lexists(path):
+        raise InputError(f"--out {path}", "exists already, and is never overwritten.", "Pick a new name.")
+    if path.suffix.lower() == ".xlsx":
+        require("openpyxl", "Writing .xlsx", "xlsx")
     with libraries():
         from luthier.generation.predicting import predict_file
 
@@ -197,10 +253,10 @@ def chat(
     require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(target, None, set, {})
     with libraries():
-        from luthier.generation.target import ChatSettings, Target, reply, turns_of
+        from luthier.generation.target import ChatSettings, reply, turns_of
 
-        turns, opened = turns_of(message), Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        return reply(opened, turns, ChatSettings(system, max_new_tokens, temperature)).text
+        turns = turns_of(message)
+        return reply(target_for(recipe), turns, ChatSettings(system, max_new_tokens, temperature)).text
 
 
 @explaining_os_errors()

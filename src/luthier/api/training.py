@@ -1,34 +1,45 @@
 """The verbs that plan and train, and those that check and tidy the machine for it."""
 
 import os
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from luthier.api.common import (
-    PathLike,
-    build_recipe,
-    libraries,
-    progress_of,
-    require_inputs,
-    require_model,
-    runtime_to_try,
-    taking_turns,
-)
+from dotenv import load_dotenv
+
+from luthier.api.common import PathLike, build_recipe, libraries, progress_of, require_inputs
 from luthier.errors import InputError, explaining_os_errors, require_at_least
 from luthier.recipe.foreign.recognition import original_of
 from luthier.recipe.loading import Config, Overrides, load_recipe
-from luthier.recipe.schema import Recipe
+from luthier.recipe.schema import Recipe, Runtime
 from luthier.recipe.stages import digest_of, require_searchable, with_search
-from luthier.runs import notebook
+from luthier.runs import cleaning, notebook
 from luthier.runs.events import drop_unfinished_line, finite
 from luthier.runs.lock import locked
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.processes import wait_for_turn
 from luthier.runs.report import restore_result
 from luthier.runs.run import Listener, Run, is_run, require_unused
+
+_RANDOM_STATE = threading.RLock()
+
+
+@contextmanager
+def _taking_turns(listener: Listener | None, *, needed: bool = True) -> Iterator[None]:
+    """Make threads that seed torch go one after another, since a process has one random state."""
+    if not needed:
+        yield
+        return
+    if not _RANDOM_STATE.acquire(blocking=False):
+        progress_of(listener)("Waiting for the run in another thread")
+        _RANDOM_STATE.acquire()
+    try:
+        yield
+    finally:
+        _RANDOM_STATE.release()
 
 
 @explaining_os_errors()
@@ -59,7 +70,7 @@ def dry_run(
     """The plan, with the memory and time measured on a few real steps. Nothing is kept."""
     recipe = build_recipe(data, config, set, options, runs=True)
     require_inputs(recipe)
-    with taking_turns(on_event), libraries():
+    with _taking_turns(on_event), libraries():
         from luthier.training import launch
 
         return notebook.Preview(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
@@ -83,7 +94,8 @@ def train(
     With `queue`, the run waits until the other runs in its folder have ended.
     """
     began = time.time()
-    return _begin(build_recipe(data, config, set, options, runs=True), config, _Start(began, detach, queue), on_event)
+    recipe = build_recipe(data, config, set, options, runs=True)
+    return _begin(recipe, config, on_event, began, detach=detach, queue=queue)
 
 
 @explaining_os_errors()
@@ -107,23 +119,16 @@ def tune(
     out = Path(recipe.out).expanduser() if recipe.out else None
     if out and is_run(out) and Run(out).status != "done" and Run(out).record.get("asked") == digest_of(recipe):
         return resume(out, detach=detach, queue=queue, on_event=on_event)
-    return _begin(recipe, config, _Start(began, detach, queue), on_event)
+    return _begin(recipe, config, on_event, began, detach=detach, queue=queue)
 
 
-class _Start(NamedTuple):
-    began: float
-    detach: bool
-    queue: bool
-
-
-def _begin(recipe: Recipe, config: Config, start: _Start, on_event: Listener | None) -> Run:
-    began, detach, queue = start
+def _begin(recipe: Recipe, config: Config, on_event: Listener | None, began: float, detach: bool, queue: bool) -> Run:
     on_event = on_event or (None if detach else notebook.live_progress())
     original = original_of(Path(config)) if isinstance(config, str | os.PathLike) else None
     require_inputs(recipe)
     if os.environ.get("RANK", "0") == "0":
         require_unused(recipe.out)
-    with taking_turns(on_event, needed=not detach), libraries():
+    with _taking_turns(on_event, needed=not detach), libraries():
         from luthier.training import launch
 
         return launch.begin(recipe, on_event, launch.Launch(progress_of(on_event), detach, queue, began), original)
@@ -147,7 +152,7 @@ def resume(
         restore_result(opened)
         return opened
     on_event = opened.listener = on_event or (None if detach else notebook.live_progress())
-    with taking_turns(on_event, needed=not detach), ExitStack() as stack:
+    with _taking_turns(on_event, needed=not detach), ExitStack() as stack:
         lock, has_log = None, opened.events_path.exists()
         if opened.writes:
             lock = stack.enter_context(locked(opened.path))
@@ -167,73 +172,17 @@ def resume(
     return opened
 
 
-MOST_QUESTIONS = 20
-
-
-def _require_own_file(out: Path) -> None:
-    if out.suffix.lower() != ".jsonl" or out.is_dir():
-        raise InputError(f"--out {out}", "should be a file whose name ends in .jsonl.")
-    if out.exists():
-        with out.open("rb") as file:
-            if b'"origin": "model-written"' not in file.readline(100_000):
-                raise InputError(f"--out {out}", "exists already, and is never overwritten.", "Pick a new name.")
-
-
-@explaining_os_errors()
-def synthesize(
-    documents: PathLike | Sequence[PathLike],
-    teacher: PathLike,
-    out: PathLike,
-    *,
-    questions: int = 3,
-    about: str | None = None,
-    limit: int | None = None,
-    precision: str | None = None,
-    set: Overrides = (),
-    on_event: Listener | None = None,
-) -> dict[str, Any]:
-    """Write questions and answers about documents to `out`, ready for `train`. Called again, it goes on."""
-    from luthier.data.passages import find_documents, read_passages
-    from luthier.data.rows import Tally
-
-    require_at_least(1, questions=questions, limit=1 if limit is None else limit)
-    if questions > MOST_QUESTIONS:
-        raise InputError(f"--questions {questions}", f"is over the limit of {MOST_QUESTIONS} for a passage.")
-    recipe = load_recipe(None, {"teacher": os.fspath(teacher), "precision": precision}, set)
-    assert recipe.teacher is not None
-    usable = {"teacher": {"name", "revision", "quantization", "trust_remote_code"}, "data": {"encoding"}}
-    usable["sampling"] = {"max_new_tokens"}
-    usable["runtime"] = {"device", "precision", "fast_path"}
-    if recipe.model_dump(exclude_unset=True) != recipe.model_dump(exclude_unset=True, include=usable):
-        names = ", ".join(f"{section}.{key}" for section, keys in usable.items() for key in sorted(keys))
-        raise InputError("--set", f"synthesize takes only {names}.", "Leave the others out.")
-    if not recipe.teacher.is_remote:
-        require_model(recipe.teacher.name, "--teacher")
-    _require_own_file(path := Path(out).expanduser())
-    names_given = [os.fspath(x) for x in ([documents] if isinstance(documents, str | os.PathLike) else documents)]
-    tally, progress = Tally(), progress_of(on_event)
-    passages = read_passages(find_documents(names_given, tally), recipe.data.encoding, tally, progress)
-    if not passages:
-        raise InputError(", ".join(names_given), " ".join(["there is no passage to ask about.", *tally.messages()]))
-    if limit and limit < len(passages):
-        tally.warn(f"--limit takes the first {limit:,} of {len(passages):,} passages.")
-    with libraries():
-        from luthier.generation import synthesis
-        from luthier.generation.completer import CachedTeacher
-
-        most_tokens = recipe.sampling.max_new_tokens if recipe.sampling.model_fields_set else None
-        teacher_model, wanted = (
-            CachedTeacher(recipe.teacher, recipe.runtime),
-            synthesis.SynthesisOptions(questions, about, most_tokens),
-        )
-        return dict(synthesis.synthesize(passages[:limit], teacher_model, wanted, path, tally, progress))
-
-
 @explaining_os_errors()
 def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Listener | None = None) -> dict[str, Any]:
     """Try each fast path on this machine against the plain model, as `luthier doctor --json` prints it."""
-    runtime = runtime_to_try(load_recipe(None, {"precision": precision}, set))
-    with taking_turns(on_event), libraries():
+    recipe = load_recipe(None, {"precision": precision}, set)
+    # It has a model of its own and one process.
+    usable = ("device", "precision", "matmul", "compile", "activation_checkpointing")
+    runtime = Runtime(**{name: getattr(recipe.runtime, name) for name in usable})
+    if recipe != Recipe(runtime=runtime):
+        names = ", ".join(f"runtime.{name}" for name in usable)
+        raise InputError("--set", f"doctor takes only {names}.", "Leave the others out.")
+    with _taking_turns(on_event), libraries():
         from luthier.training.doctor import diagnose
 
         return dict(diagnose(runtime, progress_of(on_event)))
@@ -242,10 +191,6 @@ def doctor(*, precision: str | None = None, set: Overrides = (), on_event: Liste
 @explaining_os_errors()
 def clean(folder: PathLike = ".", *, remove: bool = False) -> dict[str, Any]:
     """What the caches and the checkpoints of the runs in `folder` take. With `remove`, what nothing needs goes."""
-    from dotenv import load_dotenv
-
-    from luthier.runs import cleaning
-
     if not Path(folder).is_dir():
         raise InputError(folder, "no such folder.", "Name the one that holds the runs.")
     load_dotenv(Path.cwd() / ".env")  # It may say where the cache is.

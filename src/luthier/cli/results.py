@@ -28,9 +28,12 @@ from luthier.network import is_loopback, listen
 from luthier.recipe.options import DATA_OPTIONS, METRIC, PRECISION, REWARD, TASK
 from luthier.runs.results import Comparison, EvaluationReport, ExportReport
 
-PROMPT_OPTIONS = [
-    option for option in DATA_OPTIONS if option.name in ("prompt", "system", "subset", "split", "limit", "bad_rows")
-]
+if TYPE_CHECKING:
+    from luthier.generation.target import Responder
+
+API_KEY = "LUTHIER_API_KEY"
+PROMPT_FLAGS = ("prompt", "system", "subset", "split", "limit", "bad_rows")
+ConstrainOption = Annotated[bool, typer.Option(help="Hold answers to the labels or the JSON that was trained.")]
 
 
 @with_options([*DATA_OPTIONS, TASK, METRIC, REWARD, PRECISION])
@@ -54,10 +57,9 @@ def evaluate(
     from luthier.cli.printing import open_console, print_evaluation
 
     options |= {"generate": generate, "extract": extract, "save": save, "max_new_tokens": max_new_tokens, "base": base}
+    options["fail_under"] = fail_under
     with Monitor(open_console(stderr=True)) as monitor:
-        report = luthier.evaluate(
-            target, data or None, fail_under=fail_under, set=overrides or (), on_event=monitor, **options
-        )
+        report = luthier.evaluate(target, data or None, set=overrides or (), on_event=monitor, **options)
     if as_json:
         print_json(report)
     else:
@@ -89,7 +91,7 @@ def compare(
         print_comparison(open_console(), cast(Comparison, report))
 
 
-@with_options([*PROMPT_OPTIONS, PRECISION])
+@with_options([*(option for option in DATA_OPTIONS if option.name in PROMPT_FLAGS), PRECISION])
 def generate(
     model: TargetArgument,
     prompts: Annotated[
@@ -145,13 +147,6 @@ def export(
     print_export(console, cast(ExportReport, report))
     if as_json:
         print_json(report)
-
-
-if TYPE_CHECKING:
-    from luthier.generation.target import Responder
-
-API_KEY = "LUTHIER_API_KEY"
-ConstrainOption = Annotated[bool, typer.Option(help="Hold answers to the labels or the JSON that was trained.")]
 
 
 @with_options([*DATA_OPTIONS, PRECISION])
@@ -228,9 +223,8 @@ def serve(
     if key is None and not is_loopback(host):
         cause = "other machines could reach the server, so it needs an API key."
         raise InputError(f"--host {host}", cause, f"Set {API_KEY} in the environment or in .env.")
-    recipes = {
-        name: target_recipe(each, None, overrides or (), options) for name, each in _by_model_name(targets).items()
-    }
+    named = _by_model_name(targets)
+    recipes = {name: target_recipe(each, None, overrides or (), options) for name, each in named.items()}
     with listen(host, port) as listener, libraries():
         with Monitor(open_console(stderr=True)) as monitor:
             monitor({"event": "phase", "name": "Loading"})

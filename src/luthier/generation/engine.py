@@ -215,9 +215,8 @@ class Engine:
                 if len(self._waiting) + len(self._plain) < self.batch.most_rows and len(begun) < MOST_UNDELIVERED:
                     drawn = list(islice(upcoming, self.batch.most_rows))
                     begun += drawn
-                    for job in sorted(
-                        drawn, key=lambda each: -len(each.prompt)
-                    ):  # Neighbours are padded to each other.
+                    drawn.sort(key=lambda each: -len(each.prompt))  # Neighbours are padded to each other.
+                    for job in drawn:
                         self.add(job)
                 if not begun:
                     return

@@ -14,6 +14,7 @@ from torch import Tensor
 from luthier.generation.constraints import Constraint, ConstraintError
 from luthier.generation.prompting import Tokens
 
+Decode = Callable[[list[int]], str]
 Finish = Literal["stop", "length", "cancelled", "failed"]
 
 
@@ -49,7 +50,7 @@ class SampledToken(NamedTuple):
 
 
 class Job:
-    def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Decode) -> None:
         self.prompt, self.sampling, self.decode = list(prompt), sampling, decode
         self.drawn: list[SampledToken] = []
         """The answer so far, with its stop token if it has reached one."""
@@ -82,10 +83,6 @@ class Job:
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.sampling.stop_tokens else tokens)
         starts = [at for stop in self.sampling.stop_strings if (at := text.find(stop)) >= 0]
         return text[: min(starts, default=None)], bool(starts)
-
-    @property
-    def has_stop_string(self) -> bool:
-        return bool(self.sampling.stop_strings) and self._before_stop_string()[1]
 
     @property
     def text(self) -> str:
@@ -147,18 +144,13 @@ def _nucleus(probs: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
 
 class SampledJob(Job):
     def __init__(
-        self,
-        prompt: Sequence[int],
-        sampling: Sampling,
-        decode: Callable[[list[int]], str] = str,
-        constraint: Constraint | None = None,
+        self, prompt: Sequence[int], sampling: Sampling, decode: Decode = str, constraint: Constraint | None = None
     ) -> None:
         super().__init__(prompt, sampling, decode)
         self.constraint = constraint
         if sampling.temperature:  # Without a seed of its own, it follows `torch.manual_seed`.
-            self._random = np.random.default_rng(
-                int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed
-            )
+            seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed
+            self._random = np.random.default_rng(seed)
 
     def _changed(self, log_probs: Tensor) -> Tensor:
         sampling, changes = self.sampling, dict(self.sampling.logit_bias)
@@ -204,7 +196,7 @@ class SampledJob(Job):
         self.drawn.append(SampledToken(token, float(log_probs[0, token]), self.alternatives(log_probs[0])))
         self.context.append(token)
         self.kept = len(self.context)
-        if token in self.sampling.stop_tokens or self.has_stop_string:
+        if token in self.sampling.stop_tokens or (self.sampling.stop_strings and self._before_stop_string()[1]):
             self.finish = "stop"
         elif len(self.drawn) >= self.sampling.max_new_tokens:
             self.finish = "length"
@@ -243,9 +235,7 @@ class LabelSearch(Job):
     label, no other can beat it.
     """
 
-    def __init__(
-        self, prompt: Sequence[int], sampling: Sampling, decode: Callable[[list[int]], str], tree: LabelTree
-    ) -> None:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Decode, tree: LabelTree) -> None:
         super().__init__(prompt, sampling, decode)
         self.tree = tree
         self._open: list[tuple[float, Tokens]] = []

@@ -80,18 +80,20 @@ def new_columns(prediction: Prediction, task: Task | None, *, as_text: bool = Fa
 
 def report_outcome(found: Iterable[Prediction], tally: Tally) -> tuple[int, int]:
     """Warn of the rows that have a problem and of the answers that were cut off, and return how many there are."""
-    counts, firsts = Counter[str](), dict[str, str]()
+    problems = cut_off = 0
+    first_problem = first_cut = ""
     for number, each in enumerate(found, 1):
-        if each.problem or each.is_cut_off:
-            counts[kind := "problem" if each.problem else "cut"] += 1
-            firsts.setdefault(kind, f"first: row {number:,}" + (f", {each.problem}" if each.problem else ""))
-    if counts["problem"]:
-        tally.warn(
-            f"{counted(counts['problem'], 'row')} could not be answered; see the column problem ({firsts['problem']})."
-        )
-    if counts["cut"]:
-        tally.warn(f"{counted(counts['cut'], 'answer')} reached --max-new-tokens, and ended there ({firsts['cut']}).")
-    return counts["problem"], counts["cut"]
+        if each.problem:
+            problems += 1
+            first_problem = first_problem or f"first: row {number:,}, {each.problem}"
+        elif each.is_cut_off:
+            cut_off += 1
+            first_cut = first_cut or f"first: row {number:,}"
+    if problems:
+        tally.warn(f"{counted(problems, 'row')} could not be answered; see the column problem ({first_problem}).")
+    if cut_off:
+        tally.warn(f"{counted(cut_off, 'answer')} reached --max-new-tokens, and ended there ({first_cut}).")
+    return problems, cut_off
 
 
 def kept_names(columns: Iterable[str]) -> dict[str, str]:
@@ -162,9 +164,8 @@ class Input:
 
     def __init__(self, settings: Data, tally: Tally) -> None:
         self.settings = with_sources(settings.replace(bad_rows="error"), settings.sources, settings.split)
-        self.sources = [
-            (for_source(self.settings, each, None), find_files(each, tally)) for each in self.settings.sources
-        ]
+        sources = self.settings.sources
+        self.sources = [(for_source(self.settings, each, None), find_files(each, tally)) for each in sources]
         self.counts: Counter[DataFile] = Counter()
         self.columns: dict[DataFile, dict[str, None]] = defaultdict(dict)
         self.too_long_for_excel = ""

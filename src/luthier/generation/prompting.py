@@ -25,24 +25,10 @@ from luthier.tasks.task import Task
 
 FILE_NAME, VERSION = "luthier.json", 1
 Tokens = tuple[int, ...]
-CHANGE_THE_ANSWER = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-)
+DECODING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size")
 """The base model's own ways to decode. The verdict is on greedy answers."""
 Style = Literal["chat", "template", "text", "tokens"]
-STYLES: dict[str, Style] = {
-    "template": "template",
-    "text": "text",
-    "continuations": "text",
-    "tokens": "tokens",
-    "pairs": "tokens",
-}
+STYLES = {"template": "template", "text": "text", "continuations": "text", "tokens": "tokens", "pairs": "tokens"}
 
 
 def _stop_tokens(style: Style, vocabulary: Vocabulary) -> tuple[int, ...]:
@@ -114,9 +100,8 @@ class Prompting:
         stored = read_stored(folder / FILE_NAME, "Restore it from a copy, or from one of the run's checkpoints.")
         if stored["version"] > VERSION:
             raise InputError(folder, "was written by a newer Luthier.", "Upgrade Luthier.")
-        template = stored["template"] and PromptTemplate(
-            tuple(stored["template"]["variables"]), stored["template"]["prompts"]
-        )
+        saved = stored["template"]
+        template = saved and PromptTemplate(tuple(saved["variables"]), saved["prompts"])
         run = run_holding(folder) if "task" not in stored else None
         record = run.record if run and folder == run.output else {}
         data = dict(split_stages(run.recipe)[-1].data) if run else {}
@@ -165,7 +150,7 @@ class Prompting:
         self.save_tokenizer(folder, vocabulary)
         path = folder / "generation_config.json"
         if path.is_file():
-            settings = {key: value for key, value in read_json(path).items() if key not in CHANGE_THE_ANSWER}
+            settings = {key: value for key, value in read_json(path).items() if key not in DECODING_KEYS}
             write_json(path, settings | {"do_sample": False})
 
     def save(self, folder: Path, vocabulary: Vocabulary) -> None:
@@ -184,12 +169,10 @@ class Prompting:
                 return vocabulary.chat.prompt(Conversation([*system, *turns], list(tools)))
             except BadRow as error:
                 raise InputError(f"{error}.") from None
-        text = turns[-1].content
-        if self.template:
-            text = (f"{self.system}\n\n" if self.system else "") + self.template.fill(
-                {self.template.variables[0]: vocabulary.escape(text)}
-            )
-        return text
+        if not self.template:
+            return turns[-1].content
+        filled = self.template.fill({self.template.variables[0]: vocabulary.escape(turns[-1].content)})
+        return f"{self.system}\n\n{filled}" if self.system else filled
 
     def decoder(self, prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[list[int]], str]:
         """From a reply's tokens to its text."""
@@ -249,9 +232,9 @@ class ToolFrame(NamedTuple):
 
 def adds_start(vocabulary: Vocabulary, prompting: Prompting) -> bool:
     start = vocabulary.start_text
-    return bool(start) and (
-        prompting.style != "chat" or prompting.text([Turn("user", "?")], vocabulary).startswith(start)
-    )
+    if start and prompting.style == "chat":
+        return prompting.text([Turn("user", "?")], vocabulary).startswith(start)
+    return bool(start)
 
 
 def _rendered(prompting: Prompting, vocabulary: Vocabulary, turns: list[Turn], tools: Tools = ()) -> str:
@@ -283,7 +266,7 @@ def _tool_openings(prompting: Prompting, vocabulary: Vocabulary) -> tuple[tuple[
     return (with_system.replace(listing, TOOL), without.replace(listing, TOOL)), between, wraps
 
 
-def _tool_frame(prompting: Prompting, vocabulary: Vocabulary, frame: Frame) -> ToolFrame:
+def _tool_frame(prompting: Prompting, vocabulary: Vocabulary) -> ToolFrame:
     def pieces(calls: int, *later: Turn, text: str = "") -> list[str]:
         call = {"type": "function", "function": {"name": MARK, "arguments": ARGUMENTS}}
         turns = [Turn("user", MARK), Turn("assistant", text, tool_calls=[call] * calls), *[Turn("tool", MARK)] * calls]
@@ -294,7 +277,8 @@ def _tool_frame(prompting: Prompting, vocabulary: Vocabulary, frame: Frame) -> T
     between_calls = between_results = "\n"
     if vocabulary.chat.abilities.several_calls or not vocabulary.chat.abilities.tool_calls:
         _, _, between_calls, _, _, between_results, _ = pieces(2)
-    before_name, with_text = opening.removeprefix(frame.before_earlier_answer), pieces(1, text=MARK)
+    before_name = opening.removeprefix(frame_of(prompting, vocabulary).before_earlier_answer)
+    with_text = pieces(1, text=MARK)
     after_text = with_text[1].removesuffix(before_name) if len(with_text) == 5 else ""
     calls = (after_text, before_name, before_arguments, between_calls, before_result, between_results)
     return ToolFrame(*_tool_openings(prompting, vocabulary), *calls, before_answer, before_reply)
@@ -303,8 +287,6 @@ def _tool_frame(prompting: Prompting, vocabulary: Vocabulary, frame: Frame) -> T
 def tool_frame_of(prompting: Prompting, vocabulary: Vocabulary) -> ToolFrame | None:
     """The fixed text around tools and calls. `None` unless they are JSON with nothing else that varies."""
     try:
-        return (
-            _tool_frame(prompting, vocabulary, frame_of(prompting, vocabulary)) if prompting.style == "chat" else None
-        )
+        return _tool_frame(prompting, vocabulary) if prompting.style == "chat" else None
     except (ValueError, IndexError, InputError):  # The text does not fall into the pieces above.
         return None

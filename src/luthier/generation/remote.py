@@ -104,9 +104,10 @@ class Server:
         try:
             return _written(self._post(request, limit), limit)
         except (openai.OpenAIError, ValueError, LookupError, TypeError, AttributeError) as error:
-            if getattr(error, "status_code", 0) in ABOUT_ONE_REQUEST:
+            status = getattr(error, "status_code", 0)
+            if status in ABOUT_ONE_REQUEST:
                 return Written("", False, self._without_key(error))
             fix = f"Check the model's name, the address (it mostly ends in /v1), and the key in {self.key_name}."
-            if getattr(error, "status_code", 0) == 429 or getattr(error, "status_code", 0) >= 500:
+            if status == 429 or status >= 500:
                 fix = f"It was tried {RETRIES + 1} times. Check your quota, or try again later."
             raise InputError(self.place, f"did not answer ({self._without_key(error)}).", fix) from None

@@ -53,10 +53,8 @@ def draw(
 ) -> list[Result]:
     """What `then` makes of each prompt's `count` answers. It runs on one rank, and all get its result or its error."""
     world, vocabulary = model.world, model.model_spec.vocabulary
-    seed, own = (
-        int(torch.randint(2**62, ())) if sampling.temperature else 0,
-        range(world.rank, len(prompts), world.size),
-    )
+    seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
+    own = range(world.rank, len(prompts), world.size)
     sampling = replace(sampling, stop_tokens=prompting.stop_tokens)
     jobs = {
         at: [
@@ -96,17 +94,15 @@ class Rollouts(NamedTuple):
     ) -> Self:
         if not prompting.answers_prompts:
             fix = "Give rows with prompts and answers, or a file of prompts as --unlabelled FILE."
-            raise InputError(
-                "--on-policy", "needs prompts, and the data is plain text or ids.", fix, key="teacher.on_policy"
-            )
+            cause = "needs prompts, and the data is plain text or ids."
+            raise InputError("--on-policy", cause, fix, key="teacher.on_policy")
         if recipe.teacher and recipe.teacher.cache_top_k:
             cause = "has new answers at every step, which teacher.cache_top_k cannot hold."
             raise InputError("--on-policy", cause, "Unset that.", key="teacher.cache_top_k")
         settings, count = recipe.sampling, recipe.sampling.samples or usual
         tokens = min(CPU_TOKENS, recipe.training.batch_size * (longest + count * settings.max_new_tokens))
-        return cls(
-            prompting, Sampling(settings.max_new_tokens, settings.temperature), count, tokens * student.cached_per_token
-        )
+        sampling = Sampling(settings.max_new_tokens, settings.temperature)
+        return cls(prompting, sampling, count, tokens * student.cached_per_token)
 
     @property
     def description(self) -> str:

@@ -48,9 +48,8 @@ class RowPrompter:
             self.prompting = replace(self.prompting, style="template", template=load_template(settings.prompt_template))
         self.longest = min(target.context - 1, settings.max_length or target.context)
         cuts = settings.overlong == "cut" and ("overlong" in settings.model_fields_set or self.prompting.max_length)
-        self.cut_to = (
-            min(target.context, settings.max_length or self.prompting.max_length or target.context) if cuts else None
-        )
+        limit = settings.max_length or self.prompting.max_length or target.context
+        self.cut_to = min(target.context, limit) if cuts else None
         """The length limit, if a longer prompt is shortened as in training."""
         self.prompt_columns: list[str] = []
 
@@ -72,21 +71,18 @@ class RowPrompter:
     def _lacking(self, missing: list[str], found: list[str], evidence: Evidence) -> InputError:
         trained = " + ".join([*self._needed_extras(), *self.trained.prompts])
         cause = f"has no {' and no '.join(missing)}, and the model's prompts were made of {trained}."
-        others = (
-            f"answer without it: {flags(found, None)}" if found else "name the columns in that order with --prompt."
-        )
+        without = found and f"answer without it: {flags(found, None)}"
+        others = without or "name the columns in that order with --prompt."
         fix = f"Found: {', '.join(evidence.columns[:30])}. Add or rename the column, or {others}"
         return InputError(evidence.file, cause, fix, key="data.prompt")
 
     def _as_trained(self, evidence: Evidence) -> TrainedColumns:
         """The trained columns under this file's names. There are none if the user chose others, or it has none."""
         trained = self.trained
-        found = {
-            name: evidence.find(name) for name in trained.prompts if not name.isdecimal() or name in evidence.columns
-        }
-        names = {name: columns[0] for name, columns in found.items() if len(columns) == 1}
         if self.settings.prompt:
             return TrainedColumns()
+        sought = [name for name in trained.prompts if not name.isdecimal() or name in evidence.columns]
+        names = {name: columns[0] for name in sought if len(columns := evidence.find(name)) == 1}
         # One column may go under another name, and a file of one column holds whole prompts.
         is_whole = not names and (len(trained.prompts) < 2 or evidence.columns in (["prompt"], ["messages"]))
         is_whole &= not all(map(describes_the_row, evidence.columns))  # An id or a date is no prompt.
@@ -160,10 +156,9 @@ class RowPrompter:
         def read(fields: Fields, tally: Tally) -> list[int]:
             (conversation,) = shape.convert(fields, tally)
             assert isinstance(conversation, Conversation)
-            ids = self.prompting.given_ids(conversation.turns, self.vocabulary)
-            return ids or self._tokens(
-                self.prompting.text(conversation.turns, self.vocabulary, conversation.tools), tally
-            )
+            if ids := self.prompting.given_ids(conversation.turns, self.vocabulary):
+                return ids
+            return self._tokens(self.prompting.text(conversation.turns, self.vocabulary, conversation.tools), tally)
 
         return read
 
@@ -192,9 +187,8 @@ class RowPrompter:
             top += more
         sound = [row.fields for row in top if not row.problem]
         known = {column for fields in sound for column in fields}
-        if sound and (
-            late := [each for each in columns if each not in known and _is_among(each, self.trained.prompts)]
-        ):
+        late = [each for each in columns if each not in known and _is_among(each, self.trained.prompts)]
+        if sound and late:
             sound.append(dict.fromkeys(late))
         read = self._reader(Evidence(name, sound, self.settings, self.vocabulary)) if sound else None
         return (self._question(row, read) for row in islice(chain(top, rows), skipped, None))

@@ -143,14 +143,11 @@ class RunningBatch:
                 tokens += range(start, start + len(feed))
                 ends += [link.end] * len(feed)
             start += len(feed)
-        shared = [
-            SharedPart(each.store, each.origin, np.array(used), np.array(ends)) for each, (used, ends) in uses.items()
-        ]
+        shared = [SharedPart(each.store, each.origin, *map(np.array, used)) for each, used in uses.items()]
         self.computed_tokens += start
         inputs = to_device(np.concatenate(feeds).astype(np.int64), device)
-        return self.model.head_inputs(CachedPass(inputs, slabs, shared, to_device(np.array(slots, np.int64), device)))[
-            0
-        ]
+        places = to_device(np.array(slots, np.int64), device)
+        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places))[0]
 
     def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
         origin = end_of(before)
@@ -202,9 +199,8 @@ class RunningBatch:
         if len(self.rows) > self.store.rows or room > self.store.length:
             length = -(-(room + room // 4) // LENGTH_STEP) * LENGTH_STEP
             wanted = min(self.most_rows, 2 * len(self.rows) + len(waiting), self.cache_tokens // length)
-            self.store = self.store.resized(
-                max(wanted, len(self.rows)), length, [row.length for row in self.rows if row.length]
-            )
+            lengths = [row.length for row in self.rows if row.length]
+            self.store = self.store.resized(max(wanted, len(self.rows)), length, lengths)
 
     def _retire(self) -> None:
         """Let finished rows leave. The memory of a long one is given back, and what a failed one left is wiped."""

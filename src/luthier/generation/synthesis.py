@@ -49,10 +49,8 @@ def write_answers(
     target, tally, prompting, vocabulary = responder.target, Tally(), responder.prompting, responder.vocabulary
     prompts = read_prompts(data, vocabulary, tally)
     settings = [target.model_spec.fingerprint(), sampling.max_new_tokens, sampling.temperature, sampling.seed]
-    conditions, plain_ids = (
-        target.conditions(data.system),
-        (digest([settings, *x])[:16] for x in enumerate(map(repr, prompts))),
-    )
+    conditions = target.conditions(data.system)
+    plain_ids = (digest([settings, *x])[:16] for x in enumerate(map(repr, prompts)))
     ids = [(digest([each, conditions])[:16], each) for each in plain_ids]  # A file of 0.2 has the second.
 
     def job_for(index: int) -> Job:
@@ -67,19 +65,16 @@ def write_answers(
             engine.batch.most_rows = batch_size
             for index, job in enumerate(engine.in_order(map(job_for, range(found, len(prompts)))), found):
                 if job.problem:
-                    raise RunError(
-                        f"Prompt {index + 1:,} cannot be answered: {job.problem}. The earlier ones are kept."
-                    )
+                    cause = f"Prompt {index + 1:,} cannot be answered: {job.problem}."
+                    raise RunError(f"{cause} The earlier ones are kept.")
                 cut_off.append(job.finish != "stop")
                 row = answered_row(prompts[index], reply_text(vocabulary, job.tokens, prompting.stop_tokens))
                 journal.append({"id": ids[index][0], **row, "cut_off": cut_off[-1]})
                 progress(f"Answering: {index + 1:,} of {len(prompts):,}")
-    warnings = tally.messages()
-    if any(cut_off):
-        warnings.append(
-            f"{sum(cut_off):,} answers reached --max-new-tokens. They are marked cut_off, and are not trained on."
-        )
-    return {"out": str(out), "rows": len(prompts), "resumed_at": found, "cut_off": sum(cut_off), "warnings": warnings}
+    warnings, cut = tally.messages(), sum(cut_off)
+    if cut:
+        warnings.append(f"{cut:,} answers reached --max-new-tokens. They are marked cut_off, and are not trained on.")
+    return {"out": str(out), "rows": len(prompts), "resumed_at": found, "cut_off": cut, "warnings": warnings}
 
 
 WORD = re.compile(r"(?:(?<![\w-])-)?\d+(?:[.,]\d+)*|[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_]+")
@@ -141,9 +136,8 @@ class SynthesisOptions(NamedTuple):
 
 
 def _request(passage: Passage, count: int, about: str | None) -> Conversation:
-    source = "".join(
-        f"{name}: {value}\n" for name, value in (("Subject", about), ("Section", passage.headings)) if value
-    )
+    subjects = (("Subject", about), ("Section", passage.headings))
+    source = "".join(f"{name}: {value}\n" for name, value in subjects if value)
     text = (
         "You write questions and answers that teach the facts in a passage. Each question is about another fact, and "
         "names its subject, so that it makes sense without the passage. Each answer is one sentence, and says only "
@@ -189,15 +183,10 @@ def _rows(
                 tally.drop(reason or "a duplicate question", shorten(f"{question} {answer}", 160))
                 continue
             asked.add(wording_of(question))
+            source = {"file": passage.file, "page": passage.page, "section": passage.headings, "passage": passage.text}
             yield {
                 "messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}],
-                # As a column of its own, the passage would be trained as part of the prompt.
-                "source": {
-                    "file": passage.file,
-                    "page": passage.page,
-                    "section": passage.headings,
-                    "passage": passage.text,
-                },
+                "source": source,  # As a column of its own, the passage would be trained as part of the prompt.
                 "origin": "model-written",
                 "teacher": teacher,
             }
@@ -219,11 +208,8 @@ def synthesize(
     ]
     rows = list(_rows(passages, teacher.answers(requests, progress), teacher.completer.name, tally))
     if not rows:
-        raise InputError(
-            teacher.completer.place,
-            " ".join(["wrote no row that can be kept.", *tally.messages()]),
-            "Try a larger one.",
-        )
+        cause = " ".join(["wrote no row that can be kept.", *tally.messages()])
+        raise InputError(teacher.completer.place, cause, "Try a larger one.")
     content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     if out.exists() and out.read_bytes() != content.encode():
         fix = "Pick a new name: the teacher's replies are cached, and will not be asked for again."

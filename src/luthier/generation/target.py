@@ -67,9 +67,8 @@ class Target:
         """How to load the model, or one that it is compared with: on the base as that was quantized in training."""
         model_spec, device = model_spec or self.model_spec, find_device(self.runtime.device)
         runtime = resolve_runtime(self.runtime, model_spec, device, [])
-        return Frozen(
-            model_spec, runtime, device, self.quantization or trained_quantization(model_spec.source.start_from)
-        )
+        quantization = self.quantization or trained_quantization(model_spec.source.start_from)
+        return Frozen(model_spec, runtime, device, quantization)
 
     def conditions(self, system: str | None) -> dict[str, str]:
         """What decides its answers beside its weights, for telling whether unfinished work can go on."""
@@ -257,10 +256,10 @@ class Responder:
 
     def job(self, prompt: Sequence[int], sampling: Sampling) -> Job:
         """A job for an answer of the kind that was trained."""
+        job = self.free_job(prompt, sampling, self._own_constraint())
         if self.labels and not (sampling.temperature or sampling.changes_scores):
-            sampling = replace(sampling, stop_tokens=self.prompting.stop_tokens)
-            return LabelSearch(prompt, sampling, self.prompting.decoder(prompt, self.vocabulary), self.labels)
-        return self.free_job(prompt, sampling, self._own_constraint())
+            return LabelSearch(prompt, job.sampling, job.decode, self.labels)
+        return job
 
 
 def share_bases(responders: Sequence[Responder]) -> None:

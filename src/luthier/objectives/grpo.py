@@ -25,13 +25,7 @@ from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import Objective, PackLoss, StageContext, Step, without_noise
-from luthier.objectives.rewards.total import (
-    RewardedAnswer,
-    RewardFunction,
-    describe,
-    reward_figures,
-    with_fitting_reward,
-)
+from luthier.objectives.rewards.total import RewardedAnswer, RewardFunction, reward_figures, with_fitting_reward
 from luthier.recipe.resolved import ObjectiveSpec, ResolvedRecipe, ResolvedRuntime
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Group, Prompt, prompts_in
@@ -43,13 +37,6 @@ Weights = dict[str, Tensor]
 
 def copy_of(model: Model) -> Weights:
     return {name: each.detach().clone() for name, each in model.trainable().items()}
-
-
-def loaded_again(stage: StageContext) -> Weights:
-    """For a fully tuned model that resumes from its checkpoint, and so never holds them."""
-    weights = copy_of(build_model(stage.recipe, stage.model_spec, stage.world, stage.start)[0])
-    gc.collect()
-    return weights
 
 
 @torch.no_grad()
@@ -124,13 +111,12 @@ class Grpo(Objective):
         return cls(recipe, student, Rollouts.plan(recipe, student, prompting, corpus.longest, SAMPLES))
 
     def pinned(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
-        return recipe.replace(
-            rewards=self.recipe.rewards, sampling=self.sampling.replace(samples=self.rollouts.per_prompt)
-        )
+        sampling = self.sampling.replace(samples=self.rollouts.per_prompt)
+        return recipe.replace(rewards=self.recipe.rewards, sampling=sampling)
 
     def describe(self) -> dict[str, Any]:
-        drawn = self.rollouts.description
-        return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": describe(self.recipe.rewards)}
+        drawn, rewards = self.rollouts.description, self.reward_function.description
+        return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": rewards}
 
     def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
         size = DTYPES[runtime.precision].itemsize
@@ -146,7 +132,9 @@ class Grpo(Objective):
         loaded = copy(self)
         loaded.alike = []
         if self.beta and stage.is_resumed and self.recipe.method == "full":
-            loaded.start = loaded_again(stage)
+            # It resumes from its checkpoint, and so never holds its first weights.
+            loaded.start = copy_of(build_model(stage.recipe, stage.model_spec, stage.world, stage.start)[0])
+            gc.collect()
         return loaded
 
     def adjust(self, student: Model) -> list[str]:
@@ -158,10 +146,8 @@ class Grpo(Objective):
         packed, found = lay_out(model, packer, samples), dict[int, NDArray[np.float32]]()
         with model.evaluating():
             for batch in packed.batches:
-                values, targets = (
-                    model.token_log_probs(batch, self.sampling.temperature).cpu().numpy(),
-                    batch.pack.targets,
-                )
+                values = model.token_log_probs(batch, self.sampling.temperature).cpu().numpy()
+                targets = batch.pack.targets
                 for own in np.unique(targets.examples):
                     at, are_own = packed.share[own], targets.examples == own
                     found[at] = np.zeros(len(samples[at].examples[0]), np.float32)
@@ -189,9 +175,8 @@ class Grpo(Objective):
         samples, records, lengths = [], [], []
         for prompt, rewarded in zip(prompts, by_prompt, strict=True):
             row = prompt.asked
-            for each, advantage in zip(
-                rewarded, advantages([x.reward for x in rewarded], scaled=is_plain), strict=True
-            ):
+            gains = advantages([each.reward for each in rewarded], scaled=is_plain)
+            for each, advantage in zip(rewarded, gains, strict=True):
                 if each.answer.tokens and (each.answer.ended or self.sampling.cut_off == "train"):
                     lengths.append(len(each.answer.tokens) if is_plain else self.sampling.max_new_tokens)
                     if advantage or self.beta:

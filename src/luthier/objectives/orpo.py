@@ -20,9 +20,8 @@ class Orpo(Preference):
 
     def pair_losses(self, chosen: AnswerScores, rejected: AnswerScores) -> tuple[Tensor, Tensor]:
         beta = self.settings.beta
-        return -beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected)), beta * (
-            chosen.per_token - rejected.per_token
-        )
+        margins = beta * (chosen.per_token - rejected.per_token)
+        return -beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected)), margins
 
 
 OBJECTIVE = Orpo

@@ -1,1 +1,1 @@
-"""What objectives are made of: their base classes, rollouts, and the scoring of given answers."""
+"""What objectives are made of: their base classes, and the scoring of given answers."""

@@ -50,9 +50,8 @@ class StageContext(NamedTuple):
         """Those that are held out or trained on, each at least once."""
         steps = islice(self.corpus.feed.steps(self.recipe.training.batch_size, Cursor()), self.recipe.schedule.steps)
         trained = (group for groups, _ in steps for group in groups)
-        return chain(
-            self.corpus.held_out, trained if self.recipe.data.mixed else islice(trained, self.corpus.per_epoch)
-        )
+        needed = None if self.recipe.data.mixed else self.corpus.per_epoch
+        return chain(self.corpus.held_out, islice(trained, needed))
 
 
 class PackLoss(NamedTuple):

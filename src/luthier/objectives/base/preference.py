@@ -95,9 +95,7 @@ class Reference:
             for start in range(0, len(keys), SAVED_AT_ONCE):
                 model, segment = first_weights(), keys[start : start + SAVED_AT_ONCE]
                 total = f" of {done - start + len(keys):,}" if len(some) < SORTED_AT_ONCE else ""
-                stage.run.begin_phase(
-                    f"Scoring the reference: {done:,}{total} answers" if done else "Scoring the reference"
-                )
+                stage.run.begin_phase("Scoring the reference" + (f": {done:,}{total} answers" if done else ""))
                 scores = score_tokens(model, packer_for(model), singly(lacking[key] for key in segment))
                 entries = list(zip(segment, scores.log_probs.tolist(), strict=True))
                 self.known.update(entries)

@@ -23,12 +23,11 @@ from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import StageContext, Step
-from luthier.objectives.distillation import loss
 from luthier.objectives.distillation.cache import CACHE_VERSION, TeacherCache
-from luthier.objectives.distillation.loss import AlignedLoss, Alignment
+from luthier.objectives.distillation.loss import AlignedLoss, Alignment, Loss
 from luthier.objectives.sft import Supervised
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, ResolvedTeacher
-from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime, Teacher
+from luthier.recipe.schema import BaseModelSpec, Quantization, Teacher
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Example, Group, examples_of, singly
 from luthier.storage import cache_folder, digest
@@ -43,20 +42,14 @@ PACK_SHARE = 0.75
 EXAMPLES_PER_SEGMENT = 64
 
 
-def read_teacher(settings: Teacher) -> ModelSpec:
-    return read_model_spec(BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"})))
-
-
 def first_difference(teacher: ModelSpec, student: ModelSpec, used_tokens: Sequence[int]) -> str | None:
     """A sentence on the first id that means something else to the teacher, if there is one."""
-    ours, theirs = (
-        {token: text for text, token in each.vocabulary.tokenizer.get_vocab().items()} for each in (student, teacher)
-    )
+    ours = {token: text for text, token in student.vocabulary.tokenizer.get_vocab().items()}
+    theirs = {token: text for text, token in teacher.vocabulary.tokenizer.get_vocab().items()}
     # Tokens that only one of them has do no harm, unless the data uses them.
     different = [token for token in ours.keys() & theirs.keys() if ours[token] != theirs[token]]
-    different += [
-        token for token in used_tokens if token >= teacher.vocabulary.size or (token in ours and token not in theirs)
-    ]
+    unknown = ours.keys() - theirs.keys()
+    different += [token for token in used_tokens if token >= teacher.vocabulary.size or token in unknown]
     if (first := min(different, default=None)) is None:
         return None
     other = repr(theirs[first]) if first in theirs else "unknown"
@@ -65,13 +58,6 @@ def first_difference(teacher: ModelSpec, student: ModelSpec, used_tokens: Sequen
 
 def teacher_quantization(settings: Teacher, teacher: ModelSpec) -> Quantization | None:
     return settings.quantization or trained_quantization(teacher.source.start_from)
-
-
-def teacher_bytes(settings: Teacher, teacher: ModelSpec, runtime: Runtime) -> float:
-    skeleton, quantization = build_skeleton(teacher).requires_grad_(False), teacher_quantization(settings, teacher)
-    if can_stay_narrow(teacher, runtime, quantization):
-        return narrow_bytes(skeleton)
-    return frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
 
 
 def load_teacher(settings: Teacher, model_spec: ModelSpec, stage: StageContext, stretch: float = 1) -> Model:
@@ -149,14 +135,13 @@ class Distillation(Supervised):
     def plan(cls, recipe: ResolvedRecipe, student: ModelSpec, corpus: Corpus) -> Self:
         settings, prompting = recipe.teacher, Prompting.of(recipe, student.vocabulary, corpus)
         assert isinstance(settings, ResolvedTeacher)
+        spec = BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"}))
         with blaming("teacher.name"):
-            model_spec = read_teacher(settings)
+            model_spec = read_model_spec(spec)
         rollouts = Rollouts.plan(recipe, student, prompting, corpus.longest) if settings.on_policy else None
         planned = cls(settings, model_spec, min(student.vocabulary.size, model_spec.vocabulary.size), rollouts=rollouts)
-        place, longest = (
-            f"--teacher {short_path(settings.name)}",
-            corpus.longest + (rollouts.sampling.max_new_tokens if rollouts else 0),
-        )
+        place = f"--teacher {short_path(settings.name)}"
+        longest = corpus.longest + (rollouts.sampling.max_new_tokens if rollouts else 0)
         if not (difference := first_difference(model_spec, student, corpus.used_tokens.tolist())):
             if model_spec.context and not model_spec.ropes and longest > model_spec.context:
                 cause = f"has only {model_spec.context:,} positions."
@@ -168,9 +153,8 @@ class Distillation(Supervised):
             fix = "Only text and a tokenizer.json can be lined up. Pick another teacher, or use --unlabelled --alpha 0."
             raise InputError(place, cause, fix, key="teacher.name")
         if settings.cache_top_k:
-            raise InputError(
-                place, cause, "Such a teacher cannot be cached: unset teacher.cache_top_k.", key="teacher.name"
-            )
+            fix = "Such a teacher cannot be cached: unset teacher.cache_top_k."
+            raise InputError(place, cause, fix, key="teacher.name")
         alignment, groups = Alignment(student.vocabulary, prompting.stop_tokens, model_spec), corpus.in_file_order
         some = examples_of(groups[at] for at in range(0, len(groups), len(groups) // ROWS_LINED_UP + 1))
         return replace(planned, alignment=alignment, lined_up=alignment.share_lined_up(some))
@@ -188,7 +172,12 @@ class Distillation(Supervised):
         return {"teacher": self.model_spec.fingerprint()}
 
     def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
-        size = teacher_bytes(self.settings, self.model_spec, runtime)
+        skeleton = build_skeleton(self.model_spec).requires_grad_(False)
+        quantization = teacher_quantization(self.settings, self.model_spec)
+        if can_stay_narrow(self.model_spec, runtime, quantization):
+            size: float = narrow_bytes(skeleton)
+        else:
+            size = frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
         if self.settings.cache_top_k:
             return ExtraMemory(beforehand=1.2 * size, per_logit=BYTES_PER_LOGIT)
         size += self.rollouts.bytes(runtime) if self.rollouts else 0
@@ -235,7 +224,7 @@ class Distillation(Supervised):
         if self.alignment and isinstance(self.teacher, Model):
             aligned = AlignedLoss(self.settings, self.teacher, self.alignment)
             return (aligned.scorer(batch, examples) for batch in batches)
-        return loss.Loss(self.settings, self.teacher, self.shared_tokens).scorers(batches, examples)
+        return Loss(self.settings, self.teacher, self.shared_tokens).scorers(batches, examples)
 
     def evaluate(self, model: Model, packer: Packer, groups: Sequence[Group], state: TrainerState) -> Scores:
         scores = super().evaluate(model, packer, groups, state)

@@ -35,9 +35,8 @@ def top_and_rest(logits: Tensor, temperature: float, count: int) -> tuple[Tensor
 
 
 def _key(example: Example) -> bytes:
-    return hashlib.blake2b(
-        example.tokens.tobytes() + np.packbits(example.weights > 0).tobytes(), digest_size=16
-    ).digest()
+    content = example.tokens.tobytes() + np.packbits(example.weights > 0).tobytes()
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 def _save(path: Path, array: NDArray[Any]) -> None:
@@ -123,14 +122,8 @@ class TeacherCache:
         parts = []
         for pack in packer_for(teacher).packs(singly(examples)):
             _, terms = teacher(teacher.batch(pack), keep_top)
-            parts.append(
-                (
-                    pack.targets.examples,
-                    pack.targets.offsets,
-                    terms["tokens"].cpu().numpy(),
-                    terms["log_p"].cpu().numpy(),
-                )
-            )
+            top, log_p = terms["tokens"].cpu().numpy(), terms["log_p"].cpu().numpy()
+            parts.append((pack.targets.examples, pack.targets.offsets, top, log_p))
         owners, offsets, tokens, log_probabilities = (np.concatenate(column) for column in zip(*parts, strict=True))
         records = np.empty(len(owners), self.record)
         records["low"], records["log_p"] = tokens & 0xFFFF, log_probabilities

@@ -102,14 +102,15 @@ def _head_inputs(teacher: Model, batches: Sequence[Batch]) -> Iterator[Tensor]:
 
 class Loss:
     def __init__(self, settings: ResolvedTeacher, teacher: Model | TeacherCache, shared_tokens: int) -> None:
-        self.settings, self.teacher, self.shared_tokens = settings, teacher, shared_tokens
+        self.teacher, self.shared_tokens = teacher, shared_tokens
+        self.alpha, self.kind, self.temperature = settings.alpha, settings.divergence, settings.temperature
 
     def _with_model(self, teacher: Model, hidden: Tensor) -> Comparison:
         def compare(logits: Tensor, chunk: Chunk, evaluates: bool) -> tuple[Tensor, Tensor, Tensor | None]:
             with torch.no_grad(), teacher.autocast():
                 theirs = teacher.head(hidden[chunk.rows])[:, : self.shared_tokens]
             first_choices = theirs.argmax(-1) if evaluates else None
-            return *exact_divergence(theirs, logits, self.settings.divergence, self.settings.temperature), first_choices
+            return *exact_divergence(theirs, logits, self.kind, self.temperature), first_choices
 
         return compare
 
@@ -120,11 +121,8 @@ class Loss:
         tokens, log_probabilities = (to_device(each, batch.tokens.device) for each in found)
 
         def compare(logits: Tensor, chunk: Chunk, evaluates: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-            top, settings = tokens[chunk.rows], self.settings
-            values, grad = coarse_divergence(
-                top, log_probabilities[chunk.rows], logits, settings.divergence, settings.temperature
-            )
-            return values, grad, top[:, 0]
+            top, theirs = tokens[chunk.rows], log_probabilities[chunk.rows]
+            return *coarse_divergence(top, theirs, logits, self.kind, self.temperature), top[:, 0]
 
         return compare
 
@@ -135,7 +133,7 @@ class Loss:
         return (self._scorer(self._with_cache(teacher, batch, examples)) for batch in batches)
 
     def _scorer(self, compare: Comparison) -> Scorer:
-        alpha, temperature = self.settings.alpha, self.settings.temperature
+        alpha, temperature = self.alpha, self.temperature
 
         def score(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
             shared = logits[:, : self.shared_tokens]
@@ -147,9 +145,8 @@ class Loss:
                 assert first_choices is not None
                 terms["agrees"] = (shared.argmax(-1) == first_choices)[chunk.target_rows]
             else:
-                grad[:, : self.shared_tokens].addcmul_(
-                    divergence_grad, chunk.row_weights[:, None], value=scale * alpha * temperature
-                )
+                weights = chunk.row_weights[:, None]
+                grad[:, : self.shared_tokens].addcmul_(divergence_grad, weights, value=scale * alpha * temperature)
             return terms, grad
 
         return score
@@ -270,19 +267,15 @@ class AlignedLoss:
     def _read(self, batch: Batch, examples: Sequence[Example]) -> tuple[Tensor, list[TeacherPath | None]]:
         """The teacher's hidden states, and a path through them for each of the batch's targets that has one."""
         teacher, targets = self.teacher, batch.pack.targets
-        answers = [
-            (at, x) for at in np.unique(targets.examples).tolist() for x in self.alignment.translate(examples[at])
-        ]
+        owners = np.unique(targets.examples).tolist()
+        answers = [(at, each) for at in owners for each in self.alignment.translate(examples[at])]
         hidden, rows, count = [], dict[tuple[int, int], int](), 0
         for pack in packer_for(teacher).packs(singly(answer.example for _, answer in answers)):
             with teacher.autocast():
                 hidden.append(teacher.head_inputs(teacher.batch(pack))[0])
             places = count + np.unique(pack.targets.slots, return_inverse=True)[1]
-            rows |= zip(
-                zip(pack.targets.examples.tolist(), pack.targets.offsets.tolist(), strict=True),
-                places.tolist(),
-                strict=True,
-            )
+            keys = zip(pack.targets.examples.tolist(), pack.targets.offsets.tolist(), strict=True)
+            rows |= zip(keys, places.tolist(), strict=True)
             count += len(hidden[-1])
         paths = {
             (at, offset): TeacherPath([rows[number, each] for each in covered], answer.example.tokens[covered].tolist())

@@ -70,17 +70,14 @@ def _json(answer: Answer, expected: str | None) -> float:
     return FOR_PARSING + (1 - FOR_PARSING) * f1(_filled(found), _filled(wanted))
 
 
-def _length(free: int, most: int) -> Check:
-    """1 up to `free` tokens, falling evenly to 0 at `most`."""
-    return lambda answer, _: min(1.0, max(0.0, 1 - (len(answer.tokens) - free) / max(1, most - free)))
-
-
 def check_named(given: str, most_tokens: int) -> Check:
+    """A built-in reward. Each is from 0 to 1, or `None` for a row that gives it nothing to check against."""
     name, _, argument = given.partition(":")
     if name == "regex":
         return lambda answer, _: float(re.search(argument, answer.text, re.DOTALL) is not None)
-    if name == "length":
-        return _length(int(argument or 0), most_tokens)
+    if name == "length":  # 1 up to the free tokens, falling evenly to 0 at the most.
+        free = int(argument or 0)
+        return lambda answer, _: min(1.0, max(0.0, 1 - (len(answer.tokens) - free) / max(1, most_tokens - free)))
     return {"exact": _exact, "number": _number, "json": _json}[name]
 
 
@@ -88,10 +85,8 @@ class Grader:
     """A judge's mean grade under its probabilities, which tells answers apart where its first choice would not."""
 
     def __init__(self, given: str, criteria: str | None) -> None:
-        self.completer, self.criteria = (
-            open_completer(Teacher(name=given), JUDGE_KEY, "the judge"),
-            criteria or CRITERIA,
-        )
+        self.completer = open_completer(Teacher(name=given), JUDGE_KEY, "the judge")
+        self.criteria = criteria or CRITERIA
 
     def _question(self, row: Asked, answer: str) -> str:
         turns = row.prompt if isinstance(row.prompt, list) else [{"role": "user", "content": row.prompt}]
@@ -130,6 +125,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 class Function:
+    """A reward function from a user's file, called as TRL calls it."""
+
     def __init__(self, given: str, seconds: float) -> None:
         file, _, name = given.rpartition(":")
         self.seconds = seconds
@@ -148,9 +145,8 @@ class Function:
         assert replies is not None
         if not select.select([replies], [], [], self.seconds)[0]:
             self.close()
-            raise FunctionFailed(
-                f"it had not ended after {self.seconds:g} s; if it is only slow, raise rewards.seconds"
-            )
+            cause = f"it had not ended after {self.seconds:g} s"
+            raise FunctionFailed(f"{cause}; if it is only slow, raise rewards.seconds")
         if not (line := replies.readline()):
             raise FunctionFailed(f"its process ended with status {self._process.wait()}")
         if "error" in (reply := json.loads(line)):
@@ -196,12 +192,6 @@ class RewardedAnswer(NamedTuple):
 def short_name(given: str) -> str:
     name = given.partition(":")[0]
     return name if name in (*REWARD_NAMES, "judge") else given.rpartition(":")[2]
-
-
-def describe(settings: Rewards) -> str:
-    names = [given if given.startswith(short_name(given)) else short_name(given) for given in settings.use]
-    weighted = [f"{weight:g} x {name}" for weight, name in zip(settings.weights, names, strict=False)]
-    return " + ".join(weighted or names)
 
 
 def with_fitting_reward(settings: Rewards, prompts: Sequence[Prompt]) -> Rewards:
@@ -250,11 +240,14 @@ class RewardFunction:
         self.state = TrainerState(1, 1, 1)
         names = list(map(short_name, settings.use))
         self.names = [name + (f"_{at + 1}" if names.count(name) > 1 else "") for at, name in enumerate(names)]
-        self.graders = {
-            given: Grader(given.removeprefix("judge:"), settings.criteria)
-            for given in settings.use
-            if given.startswith("judge:")
-        }
+        judges = [given for given in settings.use if given.startswith("judge:")]
+        self.graders = {given: Grader(given.removeprefix("judge:"), settings.criteria) for given in judges}
+
+    @property
+    def description(self) -> str:
+        names = [given if given.startswith(short_name(given)) else short_name(given) for given in self.settings.use]
+        weighted = [f"{weight:g} x {name}" for weight, name in zip(self.settings.weights, names, strict=False)]
+        return " + ".join(weighted or names)
 
     def _reward(self, given: str) -> OneReward:
         if grader := self.graders.get(given):
