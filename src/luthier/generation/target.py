@@ -256,10 +256,10 @@ class Responder:
 
     def job(self, prompt: Sequence[int], sampling: Sampling) -> Job:
         """A job for an answer of the kind that was trained."""
-        job = self.free_job(prompt, sampling, self._own_constraint())
         if self.labels and not (sampling.temperature or sampling.changes_scores):
-            return LabelSearch(prompt, job.sampling, job.decode, self.labels)
-        return job
+            sampling = replace(sampling, stop_tokens=self.prompting.stop_tokens)
+            return LabelSearch(prompt, sampling, self.prompting.decoder(prompt, self.vocabulary), self.labels)
+        return self.free_job(prompt, sampling, self._own_constraint())
 
 
 def share_bases(responders: Sequence[Responder]) -> None:
