@@ -3,6 +3,7 @@
 They work on plain JSON and arrays, so that this module sits below every room that opens a file.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -51,11 +52,13 @@ def draws_hold_out(edition: int) -> bool:
     return edition < 3
 
 
-def drawn_row_count(rows: int, tokens: int) -> int:
-    return min(100, rows // 10, max(8, 16_000 * rows // max(tokens, 1)))
+def drawn_row_count(index: Any, size: float, limit: int | None = None) -> int:
+    rows, tokens = int(index["starts_row"].sum()), int(index["length"].sum())
+    wanted = int(size) if size >= 1 else math.ceil(size * (limit or rows))
+    return wanted or min(100, rows // 10, max(8, 16_000 * rows // max(tokens, 1)))
 
 
-def drawn_hold_out(index: Any, wanted: int, seed: int, *, is_feedback: bool) -> Any:
+def drawn_hold_out(index: Any, size: float, seed: int, is_feedback: bool) -> Any:
     """Whether each example of a store's index is held out."""
     import numpy as np
 
@@ -70,7 +73,7 @@ def drawn_hold_out(index: Any, wanted: int, seed: int, *, is_feedback: bool) -> 
         return taken[groups]
 
     rows, last_of_row = np.cumsum(index["starts_row"]) - 1, index[np.append(index["starts_row"][1:], True)]
-    chosen = draw(last_of_row["prompt"], wanted)
+    chosen = draw(last_of_row["prompt"], wanted := drawn_row_count(index, size))
     if is_feedback:
         sizes = np.unique(last_of_row["prompt"], return_counts=True)[1]
         is_too_few = wanted and not chosen.any() and len(sizes) > 1
@@ -109,6 +112,16 @@ def first_tokens(cache: Path, parts: list[Any], settings: Json) -> tuple[Json, I
         return None
     examples = ((*(np.array(x[at : at + length]) for x in arrays), *entry) for at, length, _, *entry in index.tolist())
     return (about, examples) if len(index) == about["examples"] else None
+
+
+def is_sound_segment(records: Any, entries: Any, tokens: Any, vocabulary_size: int) -> bool:
+    """Whether a part of a teacher's cache that has no checksum, as 0.1 wrote them, agrees with itself."""
+    import numpy as np
+
+    probabilities = np.exp(records["log_p"].astype(np.float32))
+    masses = np.add.reduceat(1 - probabilities[:, -1], entries["start"].astype(np.int64))
+    adds_up = np.allclose(probabilities.sum(1), 1, atol=0.01) and np.allclose(masses, entries["mass"], 0.01, 0.01)
+    return bool(adds_up and tokens.max() < vocabulary_size and np.diff(np.sort(tokens, axis=1)).all())
 
 
 # Models and verdicts.

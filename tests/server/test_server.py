@@ -18,7 +18,7 @@ from helpers import chat, free_port, plain_model, wait_for
 from pydantic import BaseModel
 
 from luthier.generation.running import RunningBatch
-from luthier.server import worker as worker_module
+from luthier.server import app as worker_module
 from luthier.server.app import answering_requests, load_models
 
 SKY = chat("the sky")["messages"]

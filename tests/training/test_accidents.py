@@ -96,9 +96,7 @@ def test_a_full_disk_in_an_export(train, monkeypatch, to):
     assert not list(Path("exports").iterdir())
 
 
-@pytest.mark.parametrize(
-    "failing", ["luthier.runs.run.write_atomically", "luthier.data.corpus.saved_examples.np.savez"]
-)
+@pytest.mark.parametrize("failing", ["luthier.runs.run.write_atomically", "luthier.evaluation.records.np.savez"])
 def test_a_full_disk_at_start_up_leaves_the_directory_free(train, monkeypatch, failing):
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space left on device\. Check the disk"):
         patch.setattr(failing, full_disk)

@@ -82,8 +82,8 @@ def evaluate(
             fail_under=fail_under,
         )
         if is_gguf:
-            return notebook.Evaluation(evaluate_gguf(Path(target), settings, wanted, progress_of(on_event)))
-        return notebook.Evaluation(evaluate_target(target_for(recipe), settings, wanted, progress_of(on_event)))
+            return notebook.ShownEvaluation(evaluate_gguf(Path(target), settings, wanted, progress_of(on_event)))
+        return notebook.ShownEvaluation(evaluate_target(target_for(recipe), settings, wanted, progress_of(on_event)))
 
 
 @explaining_os_errors()
@@ -105,7 +105,7 @@ def compare(
         from luthier.evaluation.comparing import compare_targets
 
         opening = [partial(target_for, each) for each in recipes]
-        return notebook.Compared(compare_targets(opening, recipes[0].data, metric, progress_of(on_event)))
+        return notebook.ShownComparison(compare_targets(opening, recipes[0].data, metric, progress_of(on_event)))
 
 
 @explaining_os_errors()

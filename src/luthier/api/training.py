@@ -59,7 +59,7 @@ def inspect(
         from luthier.training.plan import plan_data
 
         stages = [plan.describe(rows) for plan in plan_data(recipe, progress_of(on_event))]
-    return notebook.Preview({**stages[0], "stages": stages} if len(stages) > 1 else stages[0])
+    return notebook.ShownPlan({**stages[0], "stages": stages} if len(stages) > 1 else stages[0])
 
 
 @explaining_os_errors()
@@ -72,7 +72,7 @@ def dry_run(
     with _taking_turns(on_event), libraries():
         from luthier.training import launch
 
-        return notebook.Preview(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
+        return notebook.ShownPlan(finite(launch.dry_run(recipe, on_event, progress_of(on_event))))
 
 
 @explaining_os_errors()

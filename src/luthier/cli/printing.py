@@ -17,7 +17,7 @@ from rich.text import Text
 
 from luthier.cli.parameters import print_json
 from luthier.display import program, quoted_path, short_path, shorten, visible
-from luthier.runs import samples, tuning_wording, verdict_wording, wording
+from luthier.runs import samples, verdict_wording, wording
 from luthier.runs.events import Event, StepEvent
 from luthier.runs.history import Pace
 from luthier.runs.plans import PlanSummary, Preview, PreviewSpan
@@ -146,8 +146,8 @@ def _print_result(console: Console, run: Run) -> None:
     before, after = result["before"], result["after"]
     console.print()
     if tuning := result.get("tuning"):
-        print_table(console, *tuning_wording.trial_table(tuning))
-        say(console, f"{tuning_wording.conclusion(tuning)}\n")
+        print_table(console, *verdict_wording.trial_table(tuning))
+        say(console, f"{verdict_wording.search_conclusion(tuning)}\n")
     if "task" in result:
         _print_assessment(console, result)
     else:
@@ -236,7 +236,7 @@ class Monitor:
             case "resume":
                 self._line(f"Going on after step {event['step']:,}", always=True)
             case "trial":
-                self._line(tuning_wording.trial_line(event), always=True)
+                self._line(verdict_wording.trial_line(event), always=True)
             case "export":
                 print_export(self.console, event)
             case "notice":

@@ -17,7 +17,6 @@ from luthier.model.root import Model
 from luthier.model.scoring import Scores, score_tokens
 from luthier.objectives.rewards.total import RewardFunction, RewardScores
 from luthier.sequences.rows import Group, prompts_in
-from luthier.tasks.scores import Question
 from luthier.tasks.task import EvalSet, Outputs
 
 GENERAL_TOKENS, SHOTS, LONGEST_SHOT = 24, 5, 600
@@ -40,6 +39,7 @@ class Answerer:
     ) -> None:
         self.model, self.prompting, self.reward, self.progress = model, prompting, reward, progress
         self.vocabulary = model.model_spec.vocabulary
+        self.most_tokens = reward.most_tokens if reward else None
 
     def score(self, groups: Sequence[Group], count_up: Callable[[int], None] | None = None) -> Scores:
         if self.reward and (prompts := prompts_in(groups)):
@@ -59,14 +59,10 @@ class Answerer:
             self.progress(f"{what}: {done:,} of {len(jobs):,}")
         return [job.text.strip() for job in jobs]
 
-    def answers(self, questions: Sequence[Question]) -> list[str]:
-        return self.finish([self.job(each.prompt, each.limit) for each in questions])
-
     def _examples(self, eval_set: EvalSet) -> str:
         short = [each for each in eval_set.training_rows if len(each.message + each.answer) <= LONGEST_SHOT]
-        shots = [
-            map(self.vocabulary.escape, short[at]) for at in np.random.default_rng(0).permutation(len(short))[:SHOTS]
-        ]
+        places = np.random.default_rng(0).permutation(len(short))[:SHOTS]
+        shots = [map(self.vocabulary.escape, short[at]) for at in places]
         if self.prompting.style != "chat":
             return "".join(f"{message}\n{answer}\n\n" for message, answer in shots)
         frame = frame_of(self.prompting, self.vocabulary)
@@ -101,7 +97,10 @@ class Answerer:
             outputs.constant_rewards = self.reward.of_constant([scores.prompts[at] for at in places], text, tokens)
         return outputs
 
-    def _generated(self, eval_set: EvalSet, scores: Scores, places: list[int] | None) -> Outputs:
+    def outputs(self, eval_set: EvalSet, scores: Scores, places: list[int] | None = None) -> Outputs:
+        """`scores` are its own, on the groups that the eval set was built from."""
+        if isinstance(scores, RewardScores):
+            return self._rewarded(eval_set, scores)
         examples = [item.example for item in eval_set.items]
         outputs = Outputs([], [], places=places)
         outputs.losses = np.nan_to_num(scores.losses[examples], nan=1e3, posinf=1e3).tolist()
@@ -113,12 +112,6 @@ class Answerer:
         outputs.answers = [job.text.strip() if job else x.expected for job, x in zip(jobs, questions, strict=True)]
         outputs.ended = [job is None or job.finish == "stop" for job in jobs]
         return outputs
-
-    def outputs(self, eval_set: EvalSet, scores: Scores, places: list[int] | None = None) -> Outputs:
-        """`scores` are its own, on the groups that the eval set was built from."""
-        if isinstance(scores, RewardScores):
-            return self._rewarded(eval_set, scores)
-        return self._generated(eval_set, scores, places)
 
     def with_general_answers(self, outputs: Outputs) -> Outputs:
         return replace(outputs, general=self.finish(self.general_jobs("retention", GENERAL_TOKENS)))

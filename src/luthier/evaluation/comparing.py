@@ -48,8 +48,8 @@ def differing_settings(recipes: Sequence[Recipe | None]) -> dict[str, list[Any]]
         found = keys.values(recipe, key) if recipe else []
         return found[0] if len(found) == 1 else found or None
 
-    leaves = (key for key, field in keys.fields().items() if not keys.section_of(field.annotation))
-    settings = {key: [setting(each, key) for each in recipes] for key in leaves if key.split(".")[0] not in UNTELLING}
+    leaves = (key for key in keys.leaves() if key.split(".")[0] not in UNTELLING)
+    settings = {key: [setting(each, key) for each in recipes] for key in leaves}
     known = [at for at, recipe in enumerate(recipes) if recipe]
     return {key: values for key, values in settings.items() if any(values[at] != values[known[0]] for at in known)}
 
@@ -72,9 +72,7 @@ def _on_common_rows(
         common = common[[len({each[key] for each in expected}) == 1 for key in common.tolist()]]
     if len(common) < min(FEWEST_ROWS, *map(len, scores)):
         if data.sources:
-            cause = (
-                "These runs were trained on these rows, or read them in different ways, so that too few count for all."
-            )
+            cause = "These runs were trained on these rows, or read them in different ways, so too few count for all."
             raise InputError(cause=cause, fix="Give new rows, and name their columns with --prompt and --answer.")
         cause = "These runs cannot be compared on their held-out rows, since too few are known to be the same."
         raise InputError(cause=cause, fix="Name rows that none was trained on, with --data FILE.")
@@ -85,9 +83,8 @@ def _on_common_rows(
 
 def _require_one_kind(answered_by_all: Sequence[BeforeAndAfter], recipes: Sequence[Recipe | None]) -> None:
     forms = {answered.eval_set.task.form for answered in answered_by_all}
-    if "prompts" in forms and (
-        len(forms) > 1 or len({each and split_stages(each)[-1].rewards for each in recipes}) > 1
-    ):
+    rewards = {each and split_stages(each)[-1].rewards for each in recipes}
+    if "prompts" in forms and (len(forms) > 1 or len(rewards) > 1):
         cause = "These runs are not scored by the same rewards."
         raise InputError(cause=cause, fix="Name rows with answers, with --data FILE, or use luthier eval --reward.")
     if len(forms) > 1:
@@ -100,17 +97,14 @@ def compare_targets(
 ) -> Comparison:
     """The targets are opened one at a time, so that one model is in memory."""
     names, recipes, answered_by_all, warnings = [], [], [], list[str]()
-    metric = metric_named(named_metric) if named_metric else None
+    metric = metric_named(named_metric)
     row_types = {objective_of(last_stage(opened())).spec.row_type for opened in targets} if data.sources else set()
+    row_type: RowType = "thumbs" if row_types & {"pairs", "thumbs"} else "demonstrations"
     for opened in targets:
         target = opened()
         names.append(short_path(target.name))
         recipes.append(target.run.recipe if target.run else None)
-        answered_by_all.append(
-            _answers_of(
-                target, data, "thumbs" if row_types & {"pairs", "thumbs"} else "demonstrations", progress, warnings
-            )
-        )
+        answered_by_all.append(_answers_of(target, data, row_type, progress, warnings))
         eval_set = answered_by_all[-1].eval_set
         if eval_set.is_all_trained:
             warnings.append(f"{names[-1]} was trained on all of these rows, so its score is too high for new ones.")

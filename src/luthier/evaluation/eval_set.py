@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from luthier.tasks.scores import Question
 from luthier.tasks.task import Answers, EvalSet, Form, Item, Outputs, Task, TrainingRow
 
 TEXT_PROMPT_TOKENS, LONGEST_TRAINING_TEXT, WORST_SHOWN = 24, 2000, 5
+Each = TypeVar("Each")
 
 
 class AnswerBudget(NamedTuple):
@@ -35,10 +36,10 @@ class AnswerBudget(NamedTuple):
     """For every answer, in place of one that follows the expected answer's length."""
 
 
-def spread(groups: Sequence[Group], count: int) -> list[Example]:
-    """The first examples of `count` groups. They are evenly spaced, since files are often sorted by label."""
-    count = min(count, len(groups))
-    return [groups[len(groups) * index // count].examples[0] for index in range(count)]
+def evenly(items: Sequence[Each], count: int) -> list[Each]:
+    """Up to `count` of them. They are evenly spaced, since files are often sorted by label."""
+    count = min(count, len(items))
+    return [items[len(items) * index // count] for index in range(count)]
 
 
 def split_at_answer(example: Example) -> tuple[list[int], list[int]]:
@@ -155,13 +156,10 @@ def build_eval_set(
 
 def task_of(groups: Sequence[Group], decoder: Decoder, named: str | None = None) -> Task:
     """For rows of which only the tokens are left."""
-    form: Form = (
-        "feedback" if isinstance(groups[0], Pair) else "prompts" if isinstance(groups[0], Prompt) else "answers"
-    )
-    form = "plain text" if form == "answers" and not decoder.prompting.answers_prompts else form
-    return choose_task(
-        Answers(Counter(decoder.texts(each).answer for each in groups), form), named, decoder.prompting.task
-    )
+    form: Form = "answers" if decoder.prompting.answers_prompts else "plain text"
+    form = "feedback" if isinstance(groups[0], Pair) else "prompts" if isinstance(groups[0], Prompt) else form
+    answers = Answers(Counter(decoder.texts(each).answer for each in groups), form)
+    return choose_task(answers, named, decoder.prompting.task)
 
 
 def sample_answers(eval_set: EvalSet, outputs: Outputs, count: int) -> list[SampleAnswer]:
@@ -169,15 +167,11 @@ def sample_answers(eval_set: EvalSet, outputs: Outputs, count: int) -> list[Samp
     last_of_row = list({question.key: at for at, question in enumerate(eval_set.questions)}.values())
     if eval_set.task.scores_every_turn:
         last_of_row = list(range(len(eval_set.questions)))
-    count = min(count, len(last_of_row))
-    return [
-        {
-            "prompt": eval_set.questions[at].message,
-            "expected": eval_set.questions[at].expected,
-            "answer": outputs.answers[at] + ("" if outputs.ended[at] else "…"),
-        }
-        for at in (last_of_row[len(last_of_row) * index // count] for index in range(count))
-    ]
+    samples: list[SampleAnswer] = []
+    for at in evenly(last_of_row, count):
+        question, answer = eval_set.questions[at], outputs.answers[at] + ("" if outputs.ended[at] else "…")
+        samples.append({"prompt": question.message, "expected": question.expected, "answer": answer})
+    return samples
 
 
 def worst_examples(

@@ -33,7 +33,6 @@ from luthier.objectives.base.objective import objective_of
 from luthier.objectives.rewards.total import RewardFunction, with_fitting_reward
 from luthier.recipe.resolved import RowType, resolve_data
 from luthier.recipe.schema import BaseModelSpec, Data, Recipe, Rewards, reaches_out
-from luthier.recipe.stages import split_stages
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.events import finite
 from luthier.runs.report import write_report
@@ -42,8 +41,8 @@ from luthier.sequences.rows import Group, examples_of, prompts_in
 from luthier.storage import cache_folder, digest, write_atomically, write_json
 from luthier.tasks import built_in_metrics, choose_task
 from luthier.tasks.scores import Metric, wilson_interval
-from luthier.tasks.tags import Tags
-from luthier.tasks.task import EvalSet, Outputs, Task
+from luthier.tasks.tags import tags_of
+from luthier.tasks.task import EvalSet, Outputs, Reason, Task
 from luthier.tasks.tokens import Tokens
 
 FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
@@ -73,7 +72,7 @@ class Rows(NamedTuple):
 
 
 def last_stage(target: Target) -> Recipe:
-    return split_stages(target.run.recipe)[-1] if target.run else Recipe(data=Data(system=target.prompting.system))
+    return target.run.last_stage if target.run else Recipe(data=Data(system=target.prompting.system))
 
 
 def _as_in_training(target: Target, given: Data) -> list[Data]:
@@ -99,10 +98,8 @@ def _read(target: Target, given: Data, row_type: RowType, progress: Progress, no
 
     def read(settings: Data, row_type: RowType) -> Stores:
         resolved = with_sources(with_lengths(settings, target.model_spec, notices), settings.sources, settings.split)
-        tags = task.tags if isinstance(task := target.prompting.task, Tags) else ()
-        return read_eval_rows(
-            resolved.replace(row_type=row_type, known_tags=tags), target.model_spec.vocabulary, progress
-        )
+        resolved = resolved.replace(row_type=row_type, known_tags=tags_of(target.prompting.task))
+        return read_eval_rows(resolved, target.model_spec.vocabulary, progress)
 
     with_columns, without = _as_in_training(target, given)
     if row_type in ("pairs", "thumbs"):
@@ -154,9 +151,9 @@ def _reward_function(target: Target, rows: Rows, options: EvalOptions) -> Reward
     if not named and any(map(reaches_out, stage.rewards.use)):
         flags = " ".join(f"--reward {shlex.quote(name)}" for name in stage.rewards.use)
         raise InputError(cause="The run's own rewards are not run unasked.", fix=f"To use them, add: {flags}")
-    settings = (
-        stage.rewards if named in ((), stage.rewards.use) else Rewards(use=named, criteria=stage.rewards.criteria)
-    )
+    settings = stage.rewards
+    if named not in ((), settings.use):
+        settings = Rewards(use=named, criteria=settings.criteria)
     settings = with_fitting_reward(settings, prompts_in(rows.groups))
     return RewardFunction(settings, options.max_new_tokens or stage.sampling.max_new_tokens).load()
 
@@ -165,11 +162,9 @@ def _metric(target: Target, options: EvalOptions, rows: Rows) -> Metric | None:
     """So is its own metric."""
     trained = last_stage(target).eval.metric if rows.task.form == "answers" else None
     if trained and trained not in built_in_metrics() and not options.metric:
-        rows.warnings.append(
-            f"The run's own metric is not run unasked. To use it: --metric {shlex.quote(str(trained))}"
-        )
-        trained = None
-    return metric_named(named) if (named := options.metric or trained) else None
+        rows.warnings.append(f"The run's own metric is not run unasked. To use it: --metric {shlex.quote(trained)}")
+        return None
+    return metric_named(options.metric or trained)
 
 
 def _require_fitting_options(form: str, options: EvalOptions) -> None:
@@ -277,9 +272,8 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         summary = scores.summary()
         if texts:
             whole_answers.append(_whole_answers(answerer, rows, eval_set, outputs, options.max_new_tokens))
-            right = sum(
-                is_right(a, row.answer, options.extract) for a, row in zip(whole_answers[-1], texts, strict=True)
-            )
+            pairs = zip(whole_answers[-1], texts, strict=True)
+            right = sum(is_right(answer, row.answer, options.extract) for answer, row in pairs)
             summary |= {"answer_match": right / len(texts), "answer_match_interval": wilson_interval(right, len(texts))}
         return summary, answerer.with_general_answers(outputs), scores
 
@@ -299,13 +293,10 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         _save_answers(options.save, texts, whole_answers, options)
     progress("Comparing with baselines")
     caveats = records.caveats_of(target.run) if target.run and not data.sources else []
-    assessment = assess(
-        answered := BeforeAndAfter(eval_set, before, after),
-        metric,
-        caveats,
-        None,
-        records.advice_on_forgetting(target.run),
-    )
+    if form == "answers" and target.is_adapter and last_stage(target).model.start_from:
+        caveats.append(Reason("base_model", "The starting model here is the base model, and not the earlier run"))
+    answered = BeforeAndAfter(eval_set, before, after)
+    assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
     report = finite(_with_gate({**report, **assessment}, answered, options.fail_under))
     _add_to_report(target, data, report)
@@ -332,7 +323,7 @@ def evaluate_gguf(file: Path, data: Data, options: EvalOptions, progress: Progre
         raise InputError(short_path(file), "has no held-out rows of its own.", "Name a data file after it.")
     if options.extract or options.save:
         raise InputError(short_path(file), "takes neither --extract nor --save.", "Use --metric, or evaluate its run.")
-    metric = metric_named(options.metric) if options.metric else None
+    metric = metric_named(options.metric)
     try:
         tokenizer = AutoTokenizer.from_pretrained(file.parent, gguf_file=file.name)
     except Exception as error:  # The file format and each tokenizer class raise their own.

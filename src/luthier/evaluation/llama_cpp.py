@@ -56,11 +56,8 @@ def serving(file: Path, questions: Sequence[Question]) -> Iterator[Route]:
             return json.load(response)
 
     options = f"--host 127.0.0.1 --port {port} --parallel {SLOTS} --ctx-size {SLOTS * (longest + 256)} --no-warmup"
-    options += " --jinja"
-    command, environment = (
-        [PROGRAM, "--model", str(file.absolute()), *options.split()],
-        os.environ | {"LLAMA_API_KEY": key},
-    )
+    command = [PROGRAM, "--model", str(file.absolute()), "--jinja", *options.split()]
+    environment = os.environ | {"LLAMA_API_KEY": key}
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
         try:
             while process.poll() is None:

@@ -73,8 +73,10 @@ def _users_metric(given: str) -> Metric:
     return Metric(name, name, lambda questions, answers: list(map(score, questions, answers)), is_share=False)
 
 
-def metric_named(given: str) -> Metric:
+def metric_named(given: str | None) -> Metric | None:
     """This runs the user's file, if it names one."""
+    if not given:
+        return None
     if given.startswith("judge:"):
         return _judge(given.removeprefix("judge:"))
     return built_in_metrics().get(given) or _users_metric(given)

@@ -1,11 +1,13 @@
 """What a run keeps for its verdict and for the runs that go on from it, and the assessment that is made from that."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -13,7 +15,6 @@ from luthier import migrations
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.feeds import Selection
 from luthier.data.corpus.preparing import Corpus, prepare_corpus
-from luthier.data.corpus.saved_examples import load_groups, save_arrays, save_groups, stored_arrays
 from luthier.data.corpus.split import Split, keys_of
 from luthier.data.rows import Tally
 from luthier.data.writers import WRITERS, Sheet
@@ -22,18 +23,62 @@ from luthier.errors import InputError
 from luthier.evaluation.eval_set import Decoder
 from luthier.evaluation.metrics import metric_named
 from luthier.evaluation.verdict import NOTHING_TO_COMPARE, TRAIN_LESS, BeforeAndAfter, assess
-from luthier.objectives.base.objective import objective_of
-from luthier.recipe.resolved import resolve_data
+from luthier.objectives.base.objective import data_of
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
-from luthier.runs.moves import with_moved_inputs
+from luthier.runs.moves import stages_now
 from luthier.runs.run import ROWS_TO_CHECK, Run
-from luthier.sequences.rows import Group
+from luthier.sequences.rows import Asked, Demonstration, Example, Group, Pair, Prompt, are_good, examples_of, prompts_in
 from luthier.storage import atomic_file, read_stored, text_key, write_atomically, write_json
 from luthier.tasks import load_task
 from luthier.tasks.scores import Question
 from luthier.tasks.task import EvalSet, Item, Outputs, Reason, TrainingRow
 from luthier.weights.model_spec import ModelSpec
+
+
+def save_arrays(path: Path, **arrays: Any) -> None:
+    with atomic_file(path) as staging, staging.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+@contextmanager
+def stored_arrays(path: Path) -> Iterator[Any]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            yield arrays
+    except (ValueError, KeyError, EOFError, BadZipFile):
+        raise InputError(short_path(path), "is damaged.", "Remove it, or name a data file to score on.") from None
+
+
+def save_groups(path: Path, groups: Sequence[Group]) -> None:
+    groups = list(groups)
+    examples = examples_of(groups)
+    save_arrays(
+        path,
+        tokens=np.concatenate([np.empty(0, np.int32), *(example.tokens for example in examples)]),
+        weights=np.concatenate([np.empty(0, np.float32), *(example.weights for example in examples)]),
+        ends=np.cumsum([len(example) for example in examples], dtype=np.int64),
+        group_ends=np.cumsum([len(group.examples) for group in groups if isinstance(group, Pair)], dtype=np.int64),
+        are_good=are_good(groups),
+        asked=np.frombuffer(json.dumps([prompt.asked for prompt in prompts_in(groups)]).encode(), np.uint8),
+        keys=np.array([group.key for group in groups], np.uint64),
+    )
+
+
+def load_groups(path: Path) -> list[Group]:
+    with stored_arrays(path) as arrays:
+        tokens, weights, ends = arrays["tokens"], arrays["weights"], arrays["ends"].tolist()
+        group_ends, good = arrays["group_ends"].tolist(), arrays["are_good"].tolist()
+        asked = json.loads(arrays["asked"].tobytes())
+        keys = arrays["keys"].tolist() if "keys" in arrays else [0] * len(ends)
+    examples = [Example(tokens[start:end], weights[start:end]) for start, end in pairwise([0, *ends])]
+    if asked:
+        return [Prompt.of(x.inputs, Asked(*row), key) for x, row, key in zip(examples, asked, keys, strict=True)]
+    if group_ends:
+        places = zip(pairwise([0, *group_ends]), keys, strict=False)
+        return [Pair(tuple(examples[a:b]), tuple(good[a:b]), key=key) for (a, b), key in places]
+    return [Demonstration((example,), key=key) for example, key in zip(examples, keys, strict=True)]
+
 
 VERSION, MOST_LISTED = 2, 100
 PARENT = "parent-"
@@ -109,14 +154,13 @@ def changed_data(stage: Recipe) -> str:
 
 
 def _read_again(stage: Recipe, model_spec: ModelSpec, progress: Progress) -> Corpus:
-    data = resolve_data(stage.data, model_spec.context).replace(row_type=objective_of(stage).spec.row_type)
-    return prepare_corpus(stage, data, model_spec.vocabulary, progress)
+    return prepare_corpus(stage, data_of(stage, model_spec.context), model_spec.vocabulary, progress)
 
 
 def held_out_of(run: Run, model_spec: ModelSpec, progress: Progress) -> Sequence[Group]:
     if run.held_out_path.exists():
         return load_groups(run.held_out_path)
-    stage = split_stages(with_moved_inputs(run, run.recipe))[-1]
+    stage = stages_now(run)[-1]
     corpus = _read_again(stage, model_spec, progress)
     if corpus.fingerprint != run.required_record["identity"][-1]["data"]:
         cause = f"{changed_data(stage)} A new hold-out would have trained rows in it."
@@ -132,15 +176,11 @@ def inherited_split(run: Run, decoder: Decoder, model_spec: ModelSpec, progress:
     with suppress(InputError):
         held_out = keys_of(map(decoder.key, held_out_of(run, model_spec, progress)))
     try:
-        *earlier, last = (
-            _read_again(x, model_spec, progress) for x in split_stages(with_moved_inputs(run, run.recipe))
-        )
+        *earlier, last = (_read_again(stage, model_spec, progress) for stage in stages_now(run))
         in_last = np.setdiff1d(keys_of(*last.split), held_out)
         trained = keys_of(trained, in_last, *(keys for corpus in earlier for keys in corpus.split))
     except InputError:
-        notices.append(
-            f"The data of {run.path.name} cannot be read, so some held-out rows may have been trained by it."
-        )
+        notices.append(f"The data of {run.path.name} cannot be read, so it may have trained on some held-out rows.")
     return Split().then(Split(trained, held_out))
 
 
@@ -155,24 +195,22 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
         loss = round(after.losses[each.number], 2)
         rows.append(("held out, and answered otherwise", each.message, each.expected, answer, loss))
     columns = ["row", "prompt", "answer_in_data", "other_answer", "doubt"]
+    sheet = Sheet(columns, lambda: (dict(zip(columns, row, strict=True)) for row in rows))
     if rows:
         with atomic_file(run.path / ROWS_TO_CHECK) as staging:
-            WRITERS[".csv"](
-                staging, Sheet(columns, lambda: (dict(zip(columns, x, strict=True)) for x in rows)), Tally()
-            )
+            WRITERS[".csv"](staging, sheet, Tally())
 
 
 def caveats_of(run: Run) -> list[Reason]:
     """About its own held-out rows."""
-    settings = split_stages(run.recipe)[-1].eval
-    if settings.every and (settings.keep_best or settings.patience) and not run.record.get("validation_rows"):
+    if run.last_stage.eval.chooses_a_step and not run.record.get("validation_rows"):
         finding = "These rows also chose the checkpoint, which flatters it a little"
         return [Reason("chose_checkpoint", finding, "Score other rows with luthier eval.")]
     return []
 
 
 def advice_on_forgetting(run: Run | None) -> str:
-    stage = split_stages(run.recipe)[-1] if run else Recipe()
+    stage = run.last_stage if run else Recipe()
     if stage.objective_name != "sft":
         return TRAIN_LESS
     return f"If you need them, train with --replay {min(0.9, 0.1 + 2 * (stage.training.replay or 0)):g}."
@@ -188,9 +226,7 @@ def assess_run(run: Run) -> None:
         caveats.append(Reason("last_stage", "The starting model is the one that the last stage began with"))
     named, parent, advice = stages[-1].eval.metric, kept_answers(run, PARENT), advice_on_forgetting(run)
     try:
-        assessment = assess(
-            answered, metric_named(named) if named and form == "answers" else None, caveats, parent, advice
-        )
+        assessment = assess(answered, metric_named(named if form == "answers" else None), caveats, parent, advice)
     except InputError as error:
         run.notify(str(error))
         failure = Reason("metric_failed", "--metric failed, so this is the task's usual score")

@@ -73,9 +73,8 @@ def damage(eval_set: EvalSet, before: Outputs | None, after: Outputs) -> Reason 
     earlier = _signs_of_damage(eval_set, before) if before else {}
     for sign, rows in _signs_of_damage(eval_set, after).items():
         if rows >= max(0.5, earlier.get(sign, 0) + 0.3):
-            return Reason(
-                "broken", f"{rows:.0%} of its answers {sign}", example=f", such as {answer!r:.50}" * bool(answer)
-            )
+            example = f", such as {answer!r:.50}" if answer else ""
+            return Reason("broken", f"{rows:.0%} of its answers {sign}", example=example)
     due = _commonest([each.expected or str(each.number) for each in questions])[1]
     is_new = before is None or before.answers.count(answer) < share * len(before.answers)
     if share >= 0.95 and (share - due) * len(questions) >= FEWEST_FOR_DAMAGE and is_new:
@@ -106,12 +105,12 @@ def _to_settle(difference: Difference) -> str:
 class _Judgement:
     """The tuned model against the starting one, chance and the baselines. Each difference is in its favour."""
 
-    def __init__(self, answered: BeforeAndAfter, metric: Metric) -> None:
+    def __init__(self, answered: BeforeAndAfter, metric: Metric | None = None) -> None:
         self.eval_set, self.before, self.after = answered
-        self.task, self.metric = self.eval_set.task, metric
+        self.task, self.metric = self.eval_set.task, metric or self.eval_set.task.metric
         self.scores = self._scores(self.after)
         self.scores_before = self._scores(self.before) if self.before else None
-        self.baselines = self.task.baselines(self.eval_set, self.after, metric) if len(self.scores) else {}
+        self.baselines = self.task.baselines(self.eval_set, self.after, self.metric) if len(self.scores) else {}
         if self.before and self.before.prompted:
             self.baselines["prompted"] = self._scores(replace(self.before, answers=self.before.prompted))
         self.margins = {name: self.scores.minus(scores) for name, scores in self.baselines.items()}
@@ -140,9 +139,8 @@ class _Judgement:
 
     def _luck(self) -> Difference | None:
         """The margin that should show that the answers fit their own rows, if it does not."""
-        doubtful = [
-            margin for name, margin in self.margins.items() if name == self.task.must_beat and not margin.is_gain
-        ]
+        over_baseline = self.margins.get(self.task.must_beat or "")
+        doubtful = [over_baseline] if over_baseline and not over_baseline.is_gain else []
         if self.task.form == "answers" and len(set(self.eval_set.expected)) > 1:
             # The same answers, given to other rows, score all that their form is worth.
             random, answers = np.random.default_rng(0), np.array(self.after.answers, object)
@@ -164,9 +162,8 @@ class _Judgement:
         if gain.is_loss:
             return "worse", Reason("score_fell", change, TRAIN_LESS)
         if self.eval_set.is_all_trained:
-            return "unclear", Reason(
-                "trained_rows", f"{change}, but all of them were trained on", "Score it on new rows."
-            )
+            finding = f"{change}, but all of them were trained on"
+            return "unclear", Reason("trained_rows", finding, "Score it on new rows.")
         if not gain.is_gain and fall.is_loss and gain.mean <= 0:
             return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
         if not gain.is_gain:
@@ -191,9 +188,8 @@ class _Judgement:
     def about_the_rows(self, task: TaskScore) -> Iterator[Reason]:
         eval_set = self.eval_set
         if eval_set.trained_rows and not eval_set.is_all_trained:
-            yield Reason(
-                "trained_rows", f"The score leaves out {counted(eval_set.trained_rows, 'row')} that it was trained on"
-            )
+            left_out = counted(eval_set.trained_rows, "row")
+            yield Reason("trained_rows", f"The score leaves out {left_out} that it was trained on")
         if self.task.form != "answers":
             return
         are_near = eval_set.features.near_duplicates() if eval_set.features else []
@@ -202,9 +198,8 @@ class _Judgement:
         task["near_duplicates"] = len(near)
         if near and not eval_set.is_all_trained and not self.task.scores_every_turn:
             rest = f"; the others score {score_text(task, others.score)}" if len(others) else ""
-            yield Reason(
-                "near_duplicates", f"{len(near):,} of the {task['rows']:,} rows nearly repeat a trained one{rest}"
-            )
+            finding = f"{len(near):,} of the {task['rows']:,} rows nearly repeat a trained one{rest}"
+            yield Reason("near_duplicates", finding)
         if (asked := len({x.key for x in eval_set.questions})) < (rows := len({x.key for x in eval_set.items})):
             yield Reason("sampled", f"To save time, answers were generated for {asked:,} of the {rows:,} rows")
         if self.before and self.before.places:
@@ -214,14 +209,13 @@ class _Judgement:
 
 def is_far_behind(answered: BeforeAndAfter) -> bool:
     """Whether more rows could not bring the start, with or without help in its prompt, near the tuned model."""
-    judgement = _Judgement(
-        answered._replace(eval_set=replace(answered.eval_set, training_rows=[])), answered.eval_set.task.metric
-    )
+    without_baselines = replace(answered.eval_set, training_rows=[])
+    judgement = _Judgement(answered._replace(eval_set=without_baselines))
     return min(judgement.gain().low, judgement.margins.get("prompted", judgement.gain()).low) > 0.2
 
 
 def _on_parent_s_task(parent: BeforeAndAfter, assessment: Assessment) -> Iterator[Reason]:
-    judgement = _Judgement(parent, parent.eval_set.task.metric)
+    judgement = _Judgement(parent)
     if not len(judgement.scores):
         return
     score, gain = judgement.summary(), judgement.gain()
@@ -229,9 +223,8 @@ def _on_parent_s_task(parent: BeforeAndAfter, assessment: Assessment) -> Iterato
     if gain.is_loss:
         change = f"from {score_text(score, score['before'])} to {score_text(score, score['after'])}"
         finding = f"It has lost some of what it knew: on the earlier run's {score['rows']:,} rows it went {change}"
-        yield Reason(
-            "parent_task_fell", finding, "Train on the earlier rows together with the new ones.", explains=True
-        )
+        advice = "Train on the earlier rows together with the new ones."
+        yield Reason("parent_task_fell", finding, advice, explains=True)
 
 
 def _verdict(outcome: Outcome, reasons: list[Reason]) -> Verdict:
@@ -275,9 +268,8 @@ def assess(
     if kept := _retention(before, after):
         assessment["retention"] = kept
         if kept["score"] < MOSTLY_FORGOTTEN:
-            example = ": to {prompt!r} it says {said!r}".format(
-                said=shorten(kept["samples"][0]["after"], 40), **kept["samples"][0]
-            )
+            sample = kept["samples"][0]
+            example = f": to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}"
             remarks.append(Reason("forgetting", "It has lost its general answers", if_forgotten, example))
     outcome, first = judgement.outcome(task)
     lost = list(_on_parent_s_task(parent, assessment)) if parent else []

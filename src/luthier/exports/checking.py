@@ -20,15 +20,14 @@ from luthier.evaluation import llama_cpp
 from luthier.evaluation.answering import Answerer
 from luthier.evaluation.llama_cpp import Chat
 from luthier.evaluation.records import kept_answers
+from luthier.generation.jobs import Job
 from luthier.generation.target import Target
 from luthier.hardware.devices import memory_in_use, memory_limit
 from luthier.model.building import build_frozen
 from luthier.model.probe import choose_fast_paths
-from luthier.objectives.base.objective import objective_of
-from luthier.recipe.resolved import resolve_data
+from luthier.objectives.base.objective import data_of
 from luthier.recipe.schema import BaseModelSpec
-from luthier.recipe.stages import split_stages
-from luthier.runs.moves import with_moved_inputs
+from luthier.runs.moves import stages_now
 from luthier.runs.results import ExportReport
 from luthier.runs.verdict_wording import score_text
 from luthier.storage import read_json
@@ -54,8 +53,7 @@ def _prompts_of_run(target: Target) -> Iterator[Conversation]:
     """Those of the data that its held-out rows came from, as far as that can still be read."""
     assert target.run is not None
     with suppress(InputError):
-        stage = split_stages(with_moved_inputs(target.run, target.run.recipe))[-1]
-        data = resolve_data(stage.data, None).replace(row_type=objective_of(stage).spec.row_type)
+        data = data_of(stage := stages_now(target.run)[-1], None)
         data = with_sources(data, stage.eval.data or data.sources, None if stage.eval.data else data.split)
         for source in data.sources:
             files = find_files(source, Tally(), stream=data.stream, held_out=bool(stage.eval.data))
@@ -131,17 +129,18 @@ def _in_transformers(target: Target, folder: Path) -> Answering:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts)
     stops = read_json(folder / "generation_config.json").get("eos_token_id") or []
     prompting = replace(exported.prompting, stop_tokens=tuple(stops if isinstance(stops, list) else [stops]))
+    answerer = Answerer(model, prompting)
 
-    def prompted(question: Question, chat: Chat | None) -> Question:
+    def job(question: Question, chat: Chat | None) -> Job:
         if chat is None:
-            return question
+            return answerer.job(question.prompt, question.limit)
         try:
             prompt = tokenizer.apply_chat_template(chat.messages, tools=chat.tools or None, add_generation_prompt=True)
         except (TemplateError, TypeError) as error:
             raise RunError(f"its chat template refuses a held-out row ({first_line(error)}).") from None
-        return question._replace(prompt=list(prompt["input_ids"]))
+        return answerer.job(prompt["input_ids"], question.limit)
 
-    return lambda questions, chats: Answerer(model, prompting).answers(list(map(prompted, questions, chats)))
+    return lambda questions, chats: answerer.finish(list(map(job, questions, chats)))
 
 
 def _compared(eval_set: EvalSet, questions: list[Question], ours: list[str], the_run_s: list[str]) -> ExportReport:
@@ -183,9 +182,6 @@ def with_answers_checked(target: Target, report: ExportReport, path: Path) -> Ex
     except RunError as error:
         return {**report, "not_compared": str(error)}
     compared = _compared(eval_set, eval_set.questions[::step], found, outputs.answers[::step])
-    return {
-        **report,
-        **compared,
-        "through_template": sum(chat is not None for chat in chats[::step]),
-        "warnings": compared["warnings"] + report.get("warnings", []),
-    }
+    compared["through_template"] = sum(chat is not None for chat in chats[::step])
+    compared["warnings"] += report.get("warnings", [])
+    return report | compared

@@ -66,9 +66,8 @@ def model_card(target: Target, is_adapter: bool) -> str:
     record = run.required_record
     lines += ["## Training", ""]
     lines += ["| Data | Rows | Method | Steps | Batch size | Learning rate |", "|---|---|---|---|---|---|"]
-    for stage, data, outcome in zip(
-        split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False
-    ):
+    stages = zip(split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False)
+    for stage, data, outcome in stages:
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
         method += f", by {objective_title(stage.objective)}" if stage.objective != "sft" else ""
         for key, helper in stage.helper_models.items():

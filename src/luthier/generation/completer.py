@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -211,14 +211,14 @@ class CachedTeacher:
             with lock, writing_to_cache():
                 known[key] = written
                 if not written.problem:
-                    journal.append([key, limit, written.text, written.ended])
+                    journal().append([key, limit, written.text, written.ended])
                 progress(f"Asking the teacher: {len(known) - found:,} of {len(lacking):,}")
 
         if lacking:
             progress("Asking the teacher")
             with ExitStack() as stack:
-                with writing_to_cache():  # Every process has a journal of its own.
-                    journal = stack.enter_context(open_journal(self.folder / f"{uuid.uuid4().hex}.jsonl", "The cache"))
+                path = self.folder / f"{uuid.uuid4().hex}.jsonl"  # Every process has a journal of its own.
+                journal = cache(lambda: stack.enter_context(open_journal(path, "The cache")))
                 self.completer.complete(lacking, keep, has_answered=self.reused > 0)
         return [known[key] for key in keys]
 

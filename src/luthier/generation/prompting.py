@@ -17,7 +17,6 @@ from luthier.data.rows import BadRow, TrainedColumns
 from luthier.data.samples import Conversation, Turn
 from luthier.errors import InputError
 from luthier.recipe.schema import Recipe
-from luthier.recipe.stages import split_stages
 from luthier.runs.moves import run_holding
 from luthier.storage import read_json, read_stored, write_json
 from luthier.tasks import load_task
@@ -104,7 +103,7 @@ class Prompting:
         template = saved and PromptTemplate(tuple(saved["variables"]), saved["prompts"])
         run = run_holding(folder) if "task" not in stored else None
         record = run.record if run and folder == run.output else {}
-        data = dict(split_stages(run.recipe)[-1].data) if run else {}
+        data = dict(run.last_stage.data) if run else {}
         stored = migrations.saved_model(stored, record, data, vocabulary.decode)
         return cls(
             style=stored["style"],

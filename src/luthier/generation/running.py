@@ -108,7 +108,7 @@ def cache_tokens(model: Model) -> int:
 
 
 @dataclass
-class Row:
+class RunningRow:
     job: Job
     chain: Chain
     room: int
@@ -126,7 +126,7 @@ class RunningBatch:
 
     def __init__(self, model: Model) -> None:
         self.model, self.prefixes, self.store = model, Prefixes(), KeyValues(0, 0)
-        self.rows: list[Row] = []
+        self.rows: list[RunningRow] = []
         self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
         self._prompts: dict[Job, Indices] = {}
@@ -173,7 +173,7 @@ class RunningBatch:
             chain = self._store_prefix(tokens[:end], chain)
         return chain
 
-    def _has_room_for(self, row: Row) -> bool:
+    def _has_room_for(self, row: RunningRow) -> bool:
         rows = [*self.rows, row]
         may_stop = self.model.device.type == "cpu" and len(self.rows) % ROW_STEP == 0  # Products are padded to these.
         if may_stop and sum(each.likely_length for each in self.rows) > CPU_TOKENS:
@@ -188,7 +188,7 @@ class RunningBatch:
         while waiting and len(self.rows) < self.most_rows and self.computed_tokens + feeds < limit:
             if not (job := waiting[0]).finish:
                 chain = self._chain_for(job, waiting)
-                row = Row(job, chain, len(job.prompt) - end_of(chain) + job.most_new_tokens)
+                row = RunningRow(job, chain, len(job.prompt) - end_of(chain) + job.most_new_tokens)
                 if not self._has_room_for(row):
                     break
                 self.prefixes.note_use(self._sharable(job), chain)

@@ -46,7 +46,7 @@ class Branches(NamedTuple):
         return Room(len(self.paths), sum(map(len, self.paths)), max(2, *map(len, self.paths)))
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """Neighbouring branches, as the kernel takes them."""
 
     queries: slice
@@ -69,7 +69,7 @@ def branches_of(tree: Tree) -> Branches:
 
 
 def call_arrays(branches: Branches, tokens: int, room: Room) -> list[Indices]:
-    """The arrays of a `Call`. Spare room is filled with empty branches, and with copies of no token."""
+    """The arrays of a `KernelCall`. Spare room is filled with empty branches, and with copies of no token."""
     keys, spare = np.concatenate(branches.paths), (0, room.branches - len(branches.paths))
     query_edges = np.pad(np.array(branches.edges) - branches.edges[0], spare, "edge")
     key_edges = np.pad(np.cumsum([0, *map(len, branches.paths)]), spare, "edge")
@@ -81,13 +81,13 @@ def call_arrays(branches: Branches, tokens: int, room: Room) -> list[Indices]:
     return [query_edges, key_edges, np.pad(keys, padding), np.pad(copies, padding), first_copies]
 
 
-def calls_of(tree: Tree, device: torch.device) -> list[Call]:
+def calls_of(tree: Tree, device: torch.device) -> list[KernelCall]:
     (edges, paths), calls = branches_of(tree), []
     shares = np.cumsum(list(map(len, paths))) // MOST_KEYS_AT_ONCE
     for first, last in pairwise([0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(paths)]):
         some = Branches(edges[first : last + 1], paths[first:last])
         arrays = [to_device(each.astype(np.int32), device) for each in call_arrays(some, edges[-1], some.room)]
-        calls.append(Call.of(slice(edges[first], edges[last]), arrays, some.room.longest))
+        calls.append(KernelCall.of(slice(edges[first], edges[last]), arrays, some.room.longest))
     return calls
 
 
@@ -99,11 +99,11 @@ def flash_backward(*arguments: Any, causal: bool, randomness: list[Tensor], **op
     return torch.ops.aten._flash_attention_backward(*arguments, 0.0, causal, *randomness, **options)
 
 
-def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _inputs(call: KernelCall, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query[call.queries], key.index_select(0, call.keys), value.index_select(0, call.keys)
 
 
-def _summed_over_copies(grad: Tensor, call: Call) -> Tensor:
+def _summed_over_copies(grad: Tensor, call: KernelCall) -> Tensor:
     """Unlike `index_add_`, this sums in fp32 and in a fixed order."""
     return embedding_bag(call.copies, grad.flatten(1), call.first_copies, mode="sum").unflatten(1, grad.shape[1:])
 
@@ -114,7 +114,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 class _VarlenAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call], options: Any) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[KernelCall], options: Any) -> Tensor:
         results = [flash_forward(*_inputs(call, query, key, value), *call.edges, **options) for call in calls]
         output = _joined([each[0] for each in results])
         ctx.save_for_backward(query, key, value, output, *(each[1] for each in results))

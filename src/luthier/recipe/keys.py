@@ -46,6 +46,11 @@ def fields() -> dict[str, FieldInfo]:
     return dict(_walk(Recipe, ""))
 
 
+def leaves() -> list[str]:
+    """The keys that hold values, and not sections."""
+    return [key for key, field in fields().items() if not section_of(field.annotation)]
+
+
 @cache
 def with_fact(fact: Fact) -> tuple[str, ...]:
     return tuple(key for key, field in fields().items() if fact in field.metadata)

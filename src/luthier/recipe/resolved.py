@@ -247,14 +247,9 @@ def _schedule(recipe: Recipe, steps: int) -> Schedule:
     def in_steps(interval: float) -> int:
         return int(interval) if interval >= 1 else math.ceil(round(interval * steps, 6))
 
-    warmup, save_every, eval_every = recipe.optimizer.warmup, recipe.checkpoints.every, recipe.eval.every
-    return Schedule(
-        steps,
-        steps // STEPS_PER_WARMUP_STEP if warmup is None else in_steps(warmup),
-        in_steps(save_every) if save_every else None,
-        in_steps(eval_every) if eval_every else None,
-        in_steps(recipe.trackers.every) if recipe.trackers.every else None,
-    )
+    warmup = steps // STEPS_PER_WARMUP_STEP if recipe.optimizer.warmup is None else in_steps(recipe.optimizer.warmup)
+    intervals = recipe.checkpoints.every, recipe.eval.every, recipe.trackers.every
+    return Schedule(steps, warmup, *(in_steps(each) if each else None for each in intervals))
 
 
 def resolve(
@@ -264,7 +259,6 @@ def resolve(
     per_epoch: int | None,
     trains_like: str,
     objective: ObjectiveSpec = SUPERVISED,
-    *,
     is_an_assistant: bool = False,
 ) -> ResolvedRecipe:
     """Fill in a stage from the model's hidden size and the groups in an epoch, which a stream may leave unknown."""
@@ -279,6 +273,7 @@ def resolve(
         epochs = training.epochs or _epochs(recipe, usual, steps_per_epoch)
         steps = max(1, math.ceil(round(epochs * steps_per_epoch, 6)))
     noise, replay = _prompt_noise(recipe, usual), _replay(recipe, is_an_assistant)
+    chosen = {"batch_size": batch_size, "epochs": epochs, "prompt_noise": noise, "replay": replay}
     return narrowed(
         recipe,
         ResolvedRecipe,
@@ -286,9 +281,7 @@ def resolve(
         loss=_loss(recipe, objective),
         teacher=_teacher(recipe, usual.teacher_temperature),
         lora=narrowed(recipe.lora, ResolvedLora, alpha=recipe.lora.alpha or 2.0 * recipe.lora.rank),
-        training=narrowed(
-            training, ResolvedTraining, batch_size=batch_size, epochs=epochs, prompt_noise=noise, replay=replay
-        ),
+        training=narrowed(training, ResolvedTraining, **chosen),
         optimizer=_optimizer(recipe, usual, objective, width),
         schedule=_schedule(recipe, steps),
     )

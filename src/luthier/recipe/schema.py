@@ -474,7 +474,7 @@ class Rewards(Section):
         return self
 
 
-class Sampling(Section):
+class SamplingSettings(Section):
     samples: Count | None = None
     """Answers drawn for each prompt. Default: 8 for GRPO, and 1 for a teacher to score."""
     max_new_tokens: Count = 256
@@ -552,6 +552,10 @@ class Evaluation(Section):
     """With `every`, the output is the evaluated step with the best score on a validation set."""
     patience: Count | None = None
     """Stop after this many evaluations without a new best."""
+
+    @property
+    def chooses_a_step(self) -> bool:
+        return bool(self.every and (self.keep_best or self.patience))
 
     @model_validator(mode="after")
     def _patience_needs_evaluations(self) -> Self:
@@ -657,7 +661,7 @@ class Recipe(Section):
     """What is minimised: `sft`, `dpo`, `kto`, `orpo`, `simpo` or `grpo`. With a `teacher`, `sft` is distillation."""
     loss: Annotated[Loss, Fact.FIXED] = Loss()
     rewards: Rewards = Rewards()
-    sampling: Annotated[Sampling, Fact.FIXED] = Sampling()
+    sampling: Annotated[SamplingSettings, Fact.FIXED] = SamplingSettings()
     method: Annotated[Literal["lora", "qlora", "full"], Fact.FIXED] = "lora"
     """Train an adapter, an adapter on quantized weights, or every weight."""
     lora: Annotated[Lora, Fact.FIXED] = Lora()

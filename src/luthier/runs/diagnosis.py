@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 from luthier.display import counted, gigabytes
 
 
-class Finding(TypedDict):
+class CheckResult(TypedDict):
     name: str
     status: Literal["used", "fell back", "not tried", "failed"]
     detail: str
@@ -24,7 +24,7 @@ class Diagnosis(TypedDict):
     precision: str
     matmul: str
     gflops: float
-    checks: list[Finding]
+    checks: list[CheckResult]
     warnings: list[str]
 
 

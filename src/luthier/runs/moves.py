@@ -10,6 +10,7 @@ from pathlib import Path
 
 from luthier.recipe.loading import map_paths
 from luthier.recipe.schema import BaseModelSpec, Recipe
+from luthier.recipe.stages import split_stages
 from luthier.runs.run import Run, find_runs, is_run
 from luthier.storage import model_fingerprint
 
@@ -84,3 +85,7 @@ def with_moved_inputs(run: Run, recipe: Recipe) -> Recipe:
     moved = Recipe.model_validate(map_paths(recipe.model_dump(mode="json"), found))
     model = with_moved_model(run, recipe).model
     return moved.replace(model=model.replace(tokenizer=model.tokenizer and found(model.tokenizer)))
+
+
+def stages_now(run: Run) -> list[Recipe]:
+    return split_stages(with_moved_inputs(run, run.recipe))

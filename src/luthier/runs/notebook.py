@@ -26,19 +26,19 @@ def run_html(run: Any) -> str:
     return _framed("run", run.path.name, status, result, plots(History(run.events())))
 
 
-class Preview(dict[str, Any]):
+class ShownPlan(dict[str, Any]):
     """What `inspect` and `dry_run` return."""
 
     def _repr_html_(self) -> str:
         return _framed("preview", self.get("stages", [self]))
 
 
-class Evaluation(dict[str, Any]):
+class ShownEvaluation(dict[str, Any]):
     def _repr_html_(self) -> str:
         return _framed("evaluation", self)
 
 
-class Compared(dict[str, Any]):
+class ShownComparison(dict[str, Any]):
     def _repr_html_(self) -> str:
         return _framed("comparison", self)
 

@@ -2,17 +2,6 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-METRICS = (
-    ("loss", "Loss", "{:.3f}"),
-    ("perplexity", "Perplexity", "{:,.2f}"),
-    ("token_accuracy", "Token accuracy", "{:.1%}"),
-    ("exact_match", "Exact match", "{:.1%}"),
-    ("answer_match", "Generated answers right", "{:.1%}"),
-)
-"""The scores of every objective, each with its label and format."""
-SHARES = ("accuracy", "agreement")
-"""An objective's own score is shown under its key's words, and as a percentage if that ends in one of these."""
-
 
 class ScoreSummary(TypedDict):
     """A model's scores on some examples. An objective adds its own. Rewards give only `examples` and `loss`."""

@@ -16,6 +16,7 @@ from luthier.errors import InputError
 from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
+from luthier.recipe.stages import split_stages
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
@@ -160,6 +161,10 @@ class Run:
         shutil.rmtree(self.path, ignore_errors=True)
         if keep_folder:
             self.path.mkdir(exist_ok=True)
+
+    @property
+    def last_stage(self) -> Recipe:
+        return split_stages(self.recipe)[-1]
 
     def save_recipe(self, recipe: Recipe) -> None:
         """Store the recipe. Rows and templates from the cache are copied into the run, so that it can move."""

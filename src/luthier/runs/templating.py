@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from luthier.display import shorten, visible
-from luthier.runs import tuning_wording, verdict_wording, wording
+from luthier.runs import verdict_wording, wording
 
 
 @cache
@@ -15,6 +15,6 @@ def templates() -> Environment:
         return visible(value) if type(value) is str else value
 
     environment = Environment(loader=PackageLoader("luthier.runs"), autoescape=True, finalize=as_text, trim_blocks=True)
-    environment.globals |= {"wording": wording, "verdicts": verdict_wording, "tunings": tuning_wording}
+    environment.globals |= {"wording": wording, "verdicts": verdict_wording}
     environment.filters["shorten"] = shorten
     return environment

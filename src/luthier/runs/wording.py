@@ -7,18 +7,20 @@ from luthier.display import amount, counted, duration, file_size, gigabytes, quo
 from luthier.recipe.schema import HELPER_MODELS
 from luthier.runs.events import SampleEvent
 from luthier.runs.plans import Estimate, FeedbackSummary, PlanSummary
-from luthier.runs.results import (
-    METRICS,
-    SHARES,
-    EvaluationReport,
-    ExportReport,
-    LabelSummary,
-    ScoreSummary,
-    WorstExample,
-)
+from luthier.runs.results import EvaluationReport, ExportReport, LabelSummary, ScoreSummary, WorstExample
 from luthier.tasks import built_in_metrics
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
+METRICS = (
+    ("loss", "Loss", "{:.3f}"),
+    ("perplexity", "Perplexity", "{:,.2f}"),
+    ("token_accuracy", "Token accuracy", "{:.1%}"),
+    ("exact_match", "Exact match", "{:.1%}"),
+    ("answer_match", "Generated answers right", "{:.1%}"),
+)
+"""The scores of every objective, each with its label and format."""
+SHARES = ("accuracy", "agreement")
+"""An objective's own score is shown under its key's words, and as a percentage if that ends in one of these."""
 Lines = list[tuple[str, str]]
 Table = tuple[list[str], list[Any]]
 
@@ -41,16 +43,14 @@ def _task_lines(plan: PlanSummary) -> Lines:
         metric, margin = built_in_metrics().get(task["metric"]), task["margin_of_error"]
         sureness = f", to within {100 * margin:.0f} points or better" if metric and metric.is_share else ""
         sureness = f", to within {margin:.2f} or better" if task["metric"] == "spearman" else sureness
-        lines.append(
-            ("Verdict", f"{title_of_metric(task['metric'])} on {counted(task['rows'], 'unseen row')}{sureness}")
-        )
+        rows = counted(task["rows"], "unseen row")
+        lines.append(("Verdict", f"{title_of_metric(task['metric'])} on {rows}{sureness}"))
     return lines
 
 
 def _feedback_text(feedback: FeedbackSummary) -> str:
-    parts = [f"{feedback['good']:,} good and {feedback['bad']:,} bad answers"] * bool(
-        feedback["good"] + feedback["bad"]
-    )
+    good, bad = feedback["good"], feedback["bad"]
+    parts = [f"{good:,} good and {bad:,} bad answers"] if good or bad else []
     if (longer := feedback["chosen_is_longer"]) is not None:
         parts.insert(0, f"{counted(feedback['pairs'], 'pair')}, with the longer answer chosen in {longer:.0%}")
     return "; ".join([*parts, f"{feedback['contradictory']:,} contradictory"])
@@ -187,9 +187,8 @@ def export_lines(report: ExportReport) -> Lines:
             same += f"; {as_tokens} were prompted with the run's tokens, and not through the export's chat template"
         lines.append(("Answers", same))
     if "score" in report:
-        lines.append(
-            ("Score", f"{report['metric']} {report['score']:.3f}, against the run's {report['run_score']:.3f}")
-        )
+        against = f"against the run's {report['run_score']:.3f}"
+        lines.append(("Score", f"{report['metric']} {report['score']:.3f}, {against}"))
     if "not_compared" in report:
         lines.append(("Answers", f"not compared with the run's: {report['not_compared']}"))
     if "modelfile" in report:

@@ -49,7 +49,5 @@ def choose_task(answers: Answers, named: str | None = None, known: Task | None =
 
 
 def load_task(stored: Mapping[str, Any]) -> Task:
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
-    }
-    return task_types()[fields.pop("kind")](**fields)
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    return task_types()[str(fields.pop("kind"))](**fields)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -27,9 +27,8 @@ def _label_numbers(questions: Sequence[Question], answers: Sequence[str]) -> lis
 def _macro_f1(rows: Values) -> float:
     """The mean F1 of the expected labels."""
     expected, given = rows.astype(int).T
-    wanted, said, right = (
-        np.bincount(x, minlength=int(rows.max()) + 1) for x in (expected, given, given[given == expected])
-    )
+    size = int(rows.max()) + 1
+    wanted, said, right = (np.bincount(each, minlength=size) for each in (expected, given, given[given == expected]))
     return float(np.mean(2 * right[wanted > 0] / (wanted + said)[wanted > 0]))
 
 
@@ -111,13 +110,8 @@ class Labels(Task):
     def inheriting(self, earlier: Self) -> Self:
         own = dict(zip(self.labels, self.counts, strict=True))
         labels = tuple(sorted({*own, *earlier.labels}))
-        return replace(
-            self,
-            labels=labels,
-            counts=tuple(own.get(label, 0) for label in labels),
-            is_closed=self.is_closed or earlier.is_closed,
-            has_rare_label=self.has_rare_label or earlier.has_rare_label,
-        )
+        counts, is_closed = tuple(own.get(label, 0) for label in labels), self.is_closed or earlier.is_closed
+        return type(self)(labels, counts, is_closed, self.has_rare_label or earlier.has_rare_label)
 
     @property
     def description(self) -> str:
@@ -174,9 +168,8 @@ class Labels(Task):
 
     def _confusions(self, expected: Sequence[str], answers: Sequence[str]) -> dict[str, Any]:
         valid, (majority, count) = {*self.labels, *expected}, Counter(expected).most_common(1)[0]
-        confused = Counter(
-            (due, said) for due, said in zip(expected, answers, strict=True) if due != said and said in valid
-        )
+        pairs = zip(expected, answers, strict=True)
+        confused = Counter((due, said) for due, said in pairs if due != said and said in valid)
         return {
             "count": len(valid),
             "majority": majority,
@@ -186,19 +179,14 @@ class Labels(Task):
         }
 
     def findings(self, eval_set: EvalSet, details: dict[str, Any]) -> Iterator[Reason]:
-        shares = {
-            label: count / max(1, sum(self.counts)) for label, count in zip(self.labels, self.counts, strict=False)
-        }
+        rows = max(1, sum(self.counts))
+        shares = {label: count / rows for label, count in zip(self.labels, self.counts, strict=False)}
         rare = [each for each in details["per_label"] if 0 < shares.get(each["label"], 0) < 0.5 / len(shares)]
         missed = [each["label"] for each in rare if not each["recall"]]
         if self.has_rare_label and missed and details["accuracy"] > 0.5:
-            yield Reason(
-                "rare_label",
-                f"It finds none of the rows of a rare label, which has only {shares[missed[0]]:.1%} of the data",
-                "Add rows with that label, leave out some with the common ones, or train for more --epochs.",
-                f": {missed[0]!r}",
-                explains=True,
-            )
+            finding = f"It finds none of the rows of a rare label, which has only {shares[missed[0]]:.1%} of the data"
+            advice = "Add rows with that label, leave out some with the common ones, or train for more --epochs."
+            yield Reason("rare_label", finding, advice, f": {missed[0]!r}", explains=True)
 
     def doubts(self, eval_set: EvalSet) -> list[Doubt]:
         return eval_set.features.doubts(eval_set.known_answers) if eval_set.features else []

@@ -103,6 +103,9 @@ def ends_in_result(text: str) -> bool:
     return boxed(text) is not None or _is_formula(text) or is_one_number(last_word.removeprefix("\\"))
 
 
+HAS_A_NUMBER = (lambda expected: result_of(expected) is not None, "has a number")
+
+
 @dataclass(frozen=True)
 class Number(Task):
     has_names: bool = False
@@ -111,14 +114,7 @@ class Number(Task):
     kind = "number"
     title = "numbers"
     rank = 60
-    metrics = (
-        Metric(
-            "number",
-            "The share of right numbers",
-            row_by_row(same_result),
-            needs=(lambda expected: result_of(expected) is not None, "has a number"),
-        ),
-    )
+    metrics = (Metric("number", "The share of right numbers", row_by_row(same_result), needs=HAS_A_NUMBER),)
     has_long_rows = True
 
     @classmethod

@@ -50,7 +50,7 @@ def answer_characters(before: Outputs, after: Outputs) -> dict[str, list[float]]
 
 
 @dataclass(frozen=True)
-class Preference(Task):
+class Preferences(Task):
     kind = "preference"
     title = "preferences"
     rank = 100
@@ -90,11 +90,9 @@ class Preference(Task):
     def findings(self, eval_set: EvalSet, details: dict[str, Any]) -> Iterator[Reason]:
         before, after = details["chosen_probability"]
         if after < before * np.exp(-COLLAPSE):
-            yield Reason(
-                "collapse",
-                f"The chosen answers' own probability has collapsed, from {before:.1%} to {after:.1%} a token",
-                "Read its answers, and try a lower --lr, a higher --beta or --set loss.supervised=0.2.",
-            )
+            finding = f"The chosen answers' own probability has collapsed, from {before:.1%} to {after:.1%} a token"
+            advice = "Read its answers, and try a lower --lr, a higher --beta or --set loss.supervised=0.2."
+            yield Reason("collapse", finding, advice)
         before, after = details.get("answer_characters", (0, 0))
         if after > MUCH_LONGER * before + 20:
             growth = f"from {before:,.0f} to {after:,.0f} characters on average"
@@ -104,4 +102,4 @@ class Preference(Task):
             yield Reason("unmatched", f"Each good answer is set against one bad one, which leaves {left} unscored")
 
 
-TASK = Preference
+TASK = Preferences

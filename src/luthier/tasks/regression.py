@@ -42,14 +42,8 @@ def _spearman(rows: Values) -> float:
     return float(np.corrcoef(rankdata(rows, axis=0).T)[0, 1]) if len(rows) and np.ptp(rows, axis=0).all() else 0.0
 
 
-SPEARMAN = Metric(
-    "spearman",
-    "Spearman's correlation",
-    _numbers,
-    _spearman,
-    is_share=False,
-    needs=(lambda expected: number_in(expected) is not None, "is a number"),
-)
+IS_A_NUMBER = (lambda expected: number_in(expected) is not None, "is a number")
+SPEARMAN = Metric("spearman", "Spearman's correlation", _numbers, _spearman, is_share=False, needs=IS_A_NUMBER)
 
 
 def _mean_error(questions: Sequence[Question], answers: Sequence[str]) -> float:

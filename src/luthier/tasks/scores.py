@@ -135,7 +135,7 @@ class Metric:
         return RowScores(self, np.array(ordered, np.uint64), np.array(rows, float))
 
 
-def row_by_row(score: Callable[[str, str], float]) -> Callable[[Sequence[Question], Sequence[str]], list[float]]:
+def row_by_row(score: Callable[[str, str], Any]) -> Callable[[Sequence[Question], Sequence[str]], list[Any]]:
     return lambda questions, answers: [score(a, q.expected) for q, a in zip(questions, answers, strict=True)]
 
 

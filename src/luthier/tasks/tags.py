@@ -10,7 +10,7 @@ import numpy as np
 
 from luthier.tasks.labels import MOST_LABELS, label_scores
 from luthier.tasks.linear import fit_classifier
-from luthier.tasks.scores import Metric, Question, Values
+from luthier.tasks.scores import Metric, Values, row_by_row
 from luthier.tasks.task import Answers, EvalSet, Outputs, Task, TrainsLike
 
 NO_TAGS = "(none)"
@@ -26,13 +26,10 @@ def tags_in(answer: str) -> list[str]:
     return [part for part in parts if part not in ("", NO_TAGS)]
 
 
-def _counts(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[int, int]]:
-    """For each row, twice the tags that are right, and the tags that are due and given."""
-    sets = (
-        (set(tags_in(q.expected.casefold())), set(tags_in(a.casefold())))
-        for q, a in zip(questions, answers, strict=True)
-    )
-    return [(2 * len(due & given), len(due) + len(given)) for due, given in sets]
+def _counts(answer: str, expected: str) -> tuple[int, int]:
+    """Twice the tags that are right, and the tags that are due and given."""
+    given, due = set(tags_in(answer.casefold())), set(tags_in(expected.casefold()))
+    return 2 * len(due & given), len(due) + len(given)
 
 
 def _micro_f1(rows: Values) -> float:
@@ -40,7 +37,7 @@ def _micro_f1(rows: Values) -> float:
     return float(right / mentioned) if mentioned else 1.0
 
 
-MICRO_F1 = Metric("micro_f1", "Micro F1", _counts, _micro_f1, lambda rows: max(1, int((rows[:, 1] > 0).sum())))
+MICRO_F1 = Metric("micro_f1", "Micro F1", row_by_row(_counts), _micro_f1, lambda rows: max(1, sum(rows[:, 1] > 0)))
 
 
 @dataclass(frozen=True)
@@ -133,6 +130,10 @@ class Tags(Task):
             "macro_f1": float(np.mean([each["f1"] for each in per_label] or [1.0])),
             "same_tags": float(np.mean([due == found for due, found in zip(expected, given, strict=True)])),
         }
+
+
+def tags_of(task: Task | None) -> tuple[str, ...]:
+    return task.tags if isinstance(task, Tags) else ()
 
 
 TASK = Tags

@@ -34,12 +34,9 @@ def _tool_names(text: str) -> list[str]:
     return sorted(name for name, _ in calls_in(text).elements())
 
 
+SAME_CALLS = row_by_row(lambda answer, expected: calls_in(answer) == calls_in(expected))
 RIGHT_CALLS = Metric(
-    "tool_calls",
-    "The share of right calls",
-    row_by_row(lambda answer, expected: calls_in(answer) == calls_in(expected)),
-    combine=min,
-    needs=(calls_in, "calls a tool"),
+    "tool_calls", "The share of right calls", SAME_CALLS, combine=min, needs=(calls_in, "calls a tool")
 )
 RIGHT_NAMES = replace(RIGHT_CALLS, score_rows=row_by_row(lambda ours, theirs: _tool_names(ours) == _tool_names(theirs)))
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from luthier.data.corpus.feeds import Steps
-from luthier.data.corpus.saved_examples import load_groups, save_groups
 from luthier.evaluation.answering import Answerer
-from luthier.evaluation.eval_set import spread
+from luthier.evaluation.eval_set import evenly
+from luthier.evaluation.records import load_groups, save_groups
 from luthier.sequences.packs import shared_length
 from luthier.sequences.rows import Example, examples_of, singly
 from luthier.training.learner import Learner, Stage
@@ -46,10 +46,8 @@ def with_replay(stage: Stage, steps: Steps, first_step: int) -> Steps:
     if not training.replay:
         yield from steps
         return
-    examples, per_step = (
-        examples_of(load_groups(_path(stage))),
-        training.batch_size * training.replay / (1 - training.replay),
-    )
+    examples = examples_of(load_groups(_path(stage)))
+    per_step = training.batch_size * training.replay / (1 - training.replay)
     order = np.random.default_rng(0).permutation(len(examples))
     for number, (groups, cursor) in zip(count(first_step), steps):
         weight = float(np.mean([group.examples[0].weights.sum() for group in groups]))
@@ -67,7 +65,7 @@ def _prompt(example: Example) -> NDArray[np.int32]:
 
 
 def _kept_tokens(plan: DataPlan) -> list[int]:
-    prompts = [_prompt(each) for each in spread(plan.corpus.in_file_order, ROWS_LOOKED_AT)]
+    prompts = [_prompt(each.examples[0]) for each in evenly(plan.corpus.in_file_order, ROWS_LOOKED_AT)]
     prompts = [prompt for prompt in prompts if len(prompt) > 1]  # Plain text in a mix has none.
     rows_with = Counter(token for prompt in prompts for token in set(prompt.tolist()))
     kept = [token for token, rows in rows_with.items() if rows >= SHARE_OF_A_TEMPLATE * len(prompts)]

@@ -14,7 +14,6 @@ from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_ans
 from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.schema import reaches_out
-from luthier.recipe.stages import split_stages
 from luthier.runs.results import StageOutcome
 from luthier.sequences.rows import Group
 from luthier.tasks.task import EvalSet
@@ -39,17 +38,13 @@ class Overhead(NamedTuple):
     """All else that follows the last step."""
 
 
-def _answerer(learner: Learner, plan: Plan) -> Answerer:
-    return Answerer(learner.model, plan.prompting, plan.objective.reward_function)
-
-
 def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     """How many rows the verdict has time for. If Luthier chose the held-out rows, the others are not scored."""
     corpus, minutes = last.corpus, stage.plan.recipe.minutes
     if not minutes or len(corpus.held_out) <= FEWEST_ROWS_IN_TIME:
         return math.inf
     began = time.perf_counter()
-    _answerer(learner, last).score(corpus.held_out[:TIMED_ROWS])
+    learner.answerer(last).score(corpus.held_out[:TIMED_ROWS])
     (seconds,) = stage.world.largest([(time.perf_counter() - began) / TIMED_ROWS])
     rows = max(FEWEST_ROWS_IN_TIME, int(VERDICT_SHARE * 60 * minutes / (seconds * PASSES_PER_ROW[corpus.task.form])))
     if last.chooses_scored_rows and rows < len(corpus.held_out):
@@ -63,8 +58,8 @@ def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], Answe
     """The held-out rows of the run that this one started from, if they can be scored without running its code."""
     groups: Sequence[Group] = ()
     if plan.parent is None:
-        return groups, _answerer(learner, plan)
-    stage, reward = split_stages(plan.parent.run.recipe)[-1], None
+        return groups, learner.answerer(plan)
+    stage, reward = plan.parent.run.last_stage, None
     if stage.rewards.use:
         reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)
     if not any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use):
@@ -79,7 +74,7 @@ def _answer_parent_s_task(stage: Stage, learner: Learner, plans: Sequence[Plan],
     if not (last.parent and groups):
         return
     task = last.parent.decoder.prompting.task or task_of(groups, last.parent.decoder)
-    budget = AnswerBudget(limit=answerer.reward.most_tokens if answerer.reward else None)
+    budget = AnswerBudget(limit=answerer.most_tokens)
     eval_set = records.kept_eval_set(stage.run, records.PARENT) if name == "end" else None
     eval_set = eval_set or build_eval_set(task, groups, last.parent.decoder, _trained_keys(plans), budget)
     if not eval_set.is_all_trained:
@@ -120,7 +115,7 @@ def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan], rows
     if not last.corpus.held_out:
         run.update_record(before=None, answers_before=[])
         return Overhead()
-    answerer = _answerer(learner, last)
+    answerer = learner.answerer(last)
     if scores is None or last is not stage.plan:
         began, scores = time.perf_counter(), answerer.score(last.corpus.held_out)
     (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
@@ -147,12 +142,10 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
     stage.world.wait()
     if eval_set := records.kept_eval_set(stage.run):
         stage.run.begin_phase("Answering after training")
-        answerer = _answerer(learner, plan)
+        answerer = learner.answerer(plan)
         records.keep(stage.run, "end", outputs := answerer.with_general_answers(answerer.outputs(eval_set, scores)))
         _answer_parent_s_task(stage, learner, plans, "end")
-        outcome["samples"], answers = (
-            sample_answers(eval_set, outputs, plan.recipe.eval.samples),
-            eval_set.answers_by_example(outputs),
-        )
+        outcome["samples"] = sample_answers(eval_set, outputs, plan.recipe.eval.samples)
+        answers = eval_set.answers_by_example(outputs)
     if plan.recipe.data.row_type == "demonstrations":
         outcome["worst"] = worst_examples(plan.corpus.held_out, scores, plan.decoder, answers)

@@ -30,7 +30,7 @@ from luthier.model.root import Model
 from luthier.objectives.sft import Supervised
 from luthier.recipe.resolved import ResolvedRuntime, resolve, resolve_data
 from luthier.recipe.schema import BaseModelSpec, Optimizer, Recipe, Runtime
-from luthier.runs.diagnosis import Diagnosis, Finding
+from luthier.runs.diagnosis import CheckResult, Diagnosis
 from luthier.sequences.rows import Example, singly
 from luthier.training.learner import Accumulator
 from luthier.training.optimizers import Updater
@@ -70,22 +70,22 @@ LONGEST, STEPS, RATE, LEAST_FALL = 512, 8, 2e-3, 0.2
 NO_BITSANDBYTES = "it needs bitsandbytes, from the extra 'quantization'"
 
 
-def _outcome(name: str, objection: str | None) -> Finding:
+def _outcome(name: str, objection: str | None) -> CheckResult:
     return {"name": name, "status": "fell back" if objection else "used", "detail": objection or ""}
 
 
-def _left_out(name: str, reason: str) -> Finding:
+def _left_out(name: str, reason: str) -> CheckResult:
     return {"name": name, "status": "not tried", "detail": reason}
 
 
-def _path(model: Model, key: str) -> Finding:
+def _path(model: Model, key: str) -> CheckResult:
     path = TABLE[key]
     if key in model.objections or getattr(model.paths, key):
         return _outcome(path.title, model.objections.get(key))
     return _left_out(path.title, path.needs)
 
 
-def _learns(name: str, model: Model, optimizer: Literal["adamw", "adamw_8bit"] = "adamw") -> Finding:
+def _learns(name: str, model: Model, optimizer: Literal["adamw", "adamw_8bit"] = "adamw") -> CheckResult:
     """A few steps on rows that share a beginning, with the paths that are on."""
     rows = [np.array([*range(40), *range(row, 200, 7)], np.int32) for row in range(8)]
     examples = [Example(row, (np.arange(len(row)) > 40).astype(np.float32)) for row in rows]
@@ -120,39 +120,39 @@ class Checks:
         choose_fast_paths(model, LONGEST, remember=False)
         return model
 
-    def _lora(self, name: str) -> Iterator[Finding]:
+    def _lora(self, name: str) -> Iterator[CheckResult]:
         model = self._probed()
         yield from (_path(model, key) for key, path in TABLE.items() if path.check is not Check.FIRST_ANSWER)
         yield _learns(name, model)
 
-    def _variant(self, name: str, method: str, architecture: str = "llama") -> Iterator[Finding]:
+    def _variant(self, name: str, method: str, architecture: str = "llama") -> Iterator[CheckResult]:
         model = self._probed(method, architecture)
         objections = "; ".join(f"{TABLE[key].title}: {why}" for key, why in model.objections.items())
         learnt = _learns(name, model)
         yield _outcome(name, objections) if objections and learnt["status"] == "used" else learnt
 
-    def _qlora(self, name: str) -> Iterator[Finding]:
+    def _qlora(self, name: str) -> Iterator[CheckResult]:
         yield from self._variant(name, "qlora") if find_spec("bitsandbytes") else [_left_out(name, NO_BITSANDBYTES)]
 
-    def _small_optimizer(self, name: str) -> Iterator[Finding]:
+    def _small_optimizer(self, name: str) -> Iterator[CheckResult]:
         if self.device.type == "mps" or not find_spec("bitsandbytes"):
             yield _left_out(name, "it does not run on MPS" if self.device.type == "mps" else NO_BITSANDBYTES)
         else:
             yield _learns(name, self._probed(), "adamw_8bit")
 
-    def _answering(self, name: str) -> Iterator[Finding]:
+    def _answering(self, name: str) -> Iterator[CheckResult]:
         model = self._probed().requires_grad_(False)
         with torch.no_grad(), model.autocast():
             yield _outcome(name, compare_with_plain(model) if model.paths.tree else "prefix sharing is off")
 
-    def _folding(self, name: str) -> Iterator[Finding]:
+    def _folding(self, name: str) -> Iterator[CheckResult]:
         if can_fold(model := self._loaded().requires_grad_(False).eval()):
             yield _outcome(name, None if fold(model) else "its logits differ from the plain model's")
         else:
             yield _left_out(name, "they are for a CPU with oneDNN")
 
-    def findings(self, progress: Callable[[str], None]) -> Iterator[Finding]:
-        checks: dict[str, Callable[[str], Iterator[Finding]]] = {
+    def findings(self, progress: Callable[[str], None]) -> Iterator[CheckResult]:
+        checks: dict[str, Callable[[str], Iterator[CheckResult]]] = {
             "LoRA": self._lora,
             "Full fine-tuning": partial(self._variant, method="full"),
             "QLoRA": self._qlora,
@@ -189,9 +189,7 @@ def diagnose(asked: Runtime, progress: Progress) -> Diagnosis:
     is_onednn = runtime.matmul == "onednn"
     rate = product_rate(device, WIDEST_TIMED, DTYPES[runtime.precision], is_onednn, TIMED_TOKENS[device.type])
     if device.type == "cpu" and not torch.version.cuda and Path("/dev/nvidiactl").exists():
-        notes.append(
-            "This machine has an NVIDIA GPU, but this build of torch has no CUDA. See pytorch.org/get-started."
-        )
+        notes.append("This machine has an NVIDIA GPU, but this torch has no CUDA. See pytorch.org/get-started.")
     with tempfile.TemporaryDirectory() as folder:
         findings = list(Checks(Path(folder), runtime, device).findings(progress))
     return {

@@ -10,15 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from luthier.data.corpus.saved_examples import load_groups
 from luthier.errors import InputError
-from luthier.evaluation.records import changed_data
+from luthier.evaluation.records import changed_data, load_groups
 from luthier.migrations import setting_key
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
-from luthier.recipe.stages import split_stages
-from luthier.runs.moves import with_moved_inputs
+from luthier.runs.moves import stages_now
 from luthier.runs.results import Identity, Provenance
 from luthier.runs.run import Run
 from luthier.sequences.rows import Example, examples_of
@@ -36,8 +34,9 @@ def _setting(recipe: Recipe, key: str) -> Any:
 
 def _fixed_settings(recipe: Recipe) -> dict[str, Any]:
     fixed = keys.with_fact(Fact.FIXED)
-    leaves = (key for key, field in keys.fields().items() if not keys.section_of(field.annotation))
-    return {key: _setting(recipe, key) for key in leaves if f"{key}.".startswith(tuple(f"{each}." for each in fixed))}
+    return {
+        key: _setting(recipe, key) for key in keys.leaves() if f"{key}.".startswith(tuple(f"{each}." for each in fixed))
+    }
 
 
 def _fingerprints(plan: Plan) -> dict[str, str]:
@@ -62,7 +61,7 @@ def _require_same_search(run: Run, recipe: Recipe) -> None:
 
 def _is_only_read_otherwise(run: Run, plan: Plan, number: int) -> bool:
     """Whether a stage's data and its settings are as they were, so that only a later Luthier has changed its rows."""
-    record, stored = run.required_record, split_stages(with_moved_inputs(run, run.recipe))[number]
+    record, stored = run.required_record, stages_now(run)[number]
     data = plan.recipe.data
     if record["provenance"]["versions"]["luthier"] == __version__ or data.stream or not run.held_out_path.exists():
         return False
@@ -95,9 +94,8 @@ def _adopt_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
         has_one = [_prompt_or_text(corpus.table.example(at)) in prompts for at in range(len(keys))]
         longest = max([corpus.longest, *map(len, examples_of(held_out))])
         left_out = np.unique(keys[has_one])
-        plans[-1].corpus = replace(
-            corpus.without(np.isin(keys, left_out)), held_out=held_out, left_out=left_out, longest=longest
-        )
+        rest = corpus.without(np.isin(keys, left_out))
+        plans[-1].corpus = replace(rest, held_out=held_out, left_out=left_out, longest=longest)
     return mended
 
 

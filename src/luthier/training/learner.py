@@ -14,6 +14,7 @@ from torch import Tensor
 
 from luthier.data.corpus.feeds import Cursor
 from luthier.errors import RunError
+from luthier.evaluation.answering import Answerer
 from luthier.generation.rollouts import TrainerState
 from luthier.hardware.devices import empty_cache, is_out_of_memory, trim_cache
 from luthier.hardware.world import World
@@ -32,7 +33,7 @@ from luthier.runs.run import Run
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Group, examples_of
 from luthier.storage import atomic_folder
-from luthier.training.optimizers import Updater, describe_state, restore_state, state_tensors
+from luthier.training.optimizers import Updater
 from luthier.training.plan import Plan
 from luthier.weights.loading import Start
 from luthier.weights.tensor_files import TensorFiles, write_tensors
@@ -171,7 +172,7 @@ class Learner:
         run.begin_phase("Loading the model")
         self._stage, self._start = stage, start
         start = Start(checkpoint) if checkpoint and recipe.method == "full" else start
-        self.model, notices = build_model(recipe, plan.model_spec, self.world, start, plan.corpus.used_tokens.tolist())
+        self.model, notices = build_model(recipe, plan.model_spec, self.world, start, plan.corpus.used_tokens)
         for notice in notices + objective.adjust(self.model) + choose_fast_paths(self.model, plan.corpus.longest):
             run.notify(notice)
         self.accumulator = Accumulator(self.model, objective, objective.packer(self.model), run.notify)
@@ -198,6 +199,9 @@ class Learner:
 
     def evaluate(self, groups: Sequence[Group]) -> Scores:
         return self.accumulator.objective.evaluate(self.model, self.accumulator.packer, groups, self._trainer_state())
+
+    def answerer(self, plan: Plan) -> Answerer:
+        return Answerer(self.model, plan.prompting, plan.objective.reward_function)
 
     def _update(self, step: Step, packed: PackedStep, lr: float, seed: int) -> StepStats | None:
         accumulator, updater, first_scale = self.accumulator, self.updater, self.updater.loss_scale
@@ -257,14 +261,14 @@ class Learner:
             "scales_loss": updater.scales_loss,
             "after_out_of_memory": self.world.gather([self.accumulator.packer.tokens, self.model.recomputes]),
             "pack_tokens": self.plan.recipe.runtime.pack_tokens,
-            "optimizer": describe_state(updater.optimizer, updater.parameters),
+            "optimizer": updater.describe_state(),
         }
         with self._new_folder(path) as folder:
             self._write_model(folder)
             if self.plan.recipe.method != "full":
                 weights = ((name, whole(each)) for name, each in updater.parameters.items())
                 write_tensors(folder, "trainable", weights, write=leads)
-            write_tensors(folder, "optimizer", state_tensors(updater.optimizer, updater.parameters), write=leads)
+            write_tensors(folder, "optimizer", updater.state_tensors(), write=leads)
             if leads:
                 checkpoints.seal(folder, state)
 
@@ -275,13 +279,7 @@ class Learner:
             weights = TensorFiles(folder, "trainable")
             for name, parameter in updater.parameters.items():
                 parameter.copy_(laid_out_like(parameter, weights[name]))
-        restore_state(
-            updater.optimizer,
-            updater.parameters,
-            state["optimizer"],
-            TensorFiles(folder, "optimizer"),
-            recipe.optimizer,
-        )
+        updater.restore(state["optimizer"], TensorFiles(folder, "optimizer"))
         self.state = LoopState(**state["progress"] | {"cursor": Cursor(*state["progress"]["cursor"])})
         # A checkpoint of another precision has no scale to go on with. In the first release's, it is 1 throughout.
         if updater.scales_loss and state.get("scales_loss", state["loss_scale"][0] != 1):

@@ -11,9 +11,7 @@ import torch
 
 from luthier.data.corpus.feeds import Cursor, Steps, StreamFeed
 from luthier.data.corpus.split import Split, keys_of
-from luthier.display import program, quoted_path
 from luthier.errors import InputError, RunError
-from luthier.evaluation.answering import Answerer
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
 from luthier.evaluation.records import keep_split
 from luthier.hardware.devices import memory_in_use
@@ -70,7 +68,7 @@ def _saving_if_a_reward_fails(stage: Stage, learner: Learner) -> Iterator[None]:
     except RewardFailed as error:
         if learner.state.step:
             _save(stage, learner)
-        raise RunError(f"{error} Mend that, and go on with: {program()} resume {quoted_path(stage.run.path)}") from None
+        raise RunError(f"{error} Mend that, and go on with: {stage.run.resume_command}") from None
 
 
 @contextmanager
@@ -87,14 +85,11 @@ def saving_if_it_fails(stage: Stage, learner: Learner) -> Iterator[None]:
 
 def _validation_scores(learner: Learner) -> dict[str, float]:
     plan, groups = learner.plan, learner.plan.corpus.validation
-    task, reward = plan.corpus.task, plan.objective.reward_function
-    answerer = Answerer(learner.model, plan.prompting, reward)
+    task, answerer = plan.corpus.task, learner.answerer(plan)
     scores = answerer.score(groups)
     found = {"validation_loss": scores.summary()["loss"]}
     if task.loss_counts != "always":
-        budget = AnswerBudget(
-            rows=0 if task.form == "feedback" else math.inf, limit=reward.most_tokens if reward else None
-        )
+        budget = AnswerBudget(rows=0 if task.form == "feedback" else math.inf, limit=answerer.most_tokens)
         eval_set = build_eval_set(task, groups, plan.decoder, keys_of(), budget)
         by_row = task.scores(eval_set, answerer.outputs(eval_set, scores), task.metric)
         found["validation_score"] = by_row.score if len(by_row) else 0.0

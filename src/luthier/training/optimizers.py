@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import get_scheduler
 
 from luthier.errors import InputError, first_line
@@ -19,17 +19,9 @@ from luthier.weights.tensor_files import TensorFiles
 
 def build_optimizer(model: Model, settings: Optimizer) -> Any:
     parameters, name = list(model.trainable().values()), settings.name
-    projected = set()
-    if "galore" in name:
-        projected = {
-            each for block in decoder_blocks(model.transformer) for each in block.parameters() if each.ndim == 2
-        }
-    galore = {
-        "rank": settings.galore.rank,
-        "update_proj_gap": settings.galore.update_gap,
-        "scale": settings.galore.scale,
-        "proj_type": "std",
-    }
+    blocks = decoder_blocks(model.transformer) if "galore" in name else []
+    projected = {each for block in blocks for each in block.parameters() if each.ndim == 2}
+    galore = dict(settings.galore) | {"update_proj_gap": settings.galore.update_gap, "proj_type": "std"}
     faster = {each for key, each in model.trainable().items() if ".lora_B." in key or ".lora_embedding_B." in key}
     matrices, decay = [each for each in parameters if each.ndim > 1], {"weight_decay": settings.weight_decay}
     groups: list[dict[str, Any]] = [
@@ -49,11 +41,10 @@ def build_optimizer(model: Model, settings: Optimizer) -> Any:
     if "galore" in name:
         import galore_torch
 
-        optimizer = (
-            galore_torch.GaLoreAdamW(groups, **adam, no_deprecation_warning=True)
-            if name == "galore"
-            else galore_torch.GaLoreAdamW8bit(groups, **adam)
-        )
+        if name == "galore":
+            optimizer = galore_torch.GaLoreAdamW(groups, **adam, no_deprecation_warning=True)
+        else:
+            optimizer = galore_torch.GaLoreAdamW8bit(groups, **adam)
         optimizer.register_step_post_hook(_lay_projections_out_as_stored)
         return optimizer
     require_offline("bitsandbytes", "An 8-bit optimizer", "quantization")
@@ -70,49 +61,6 @@ def _lay_projections_out_as_stored(optimizer: Any, *_: Any) -> None:
     """Make GaLore's projections contiguous. As views they may round otherwise than a restored copy."""
     for projector in (value for state in optimizer.state.values() for value in state.values() if _is_projector(value)):
         projector.ortho_matrix = projector.ortho_matrix.contiguous()
-
-
-def describe_state(optimizer: Any, parameters: dict[str, nn.Parameter]) -> dict[str, dict[str, Any]]:
-    """The optimizer's state as JSON: numbers as they are, and a marker for each tensor."""
-    return {
-        name: {
-            key: {"stored": "projector" if _is_projector(value) else "tensor"}
-            if isinstance(value, Tensor) or _is_projector(value)
-            else value
-            for key, value in optimizer.state[parameter].items()
-        }
-        for name, parameter in parameters.items()
-        if parameter in optimizer.state
-    }
-
-
-def state_tensors(optimizer: Any, parameters: dict[str, nn.Parameter]) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            value = value.ortho_matrix if _is_projector(value) else value
-            if isinstance(value, Tensor):
-                yield f"{name}/{key}", whole(value).clone()
-
-
-def restore_state(
-    optimizer: Any,
-    parameters: dict[str, nn.Parameter],
-    description: dict[str, dict[str, Any]],
-    tensors: TensorFiles,
-    settings: Optimizer,
-) -> None:
-    for name, entries in description.items():
-        for key, value in entries.items():
-            stored = value["stored"] if isinstance(value, dict) else None
-            if stored:
-                value = laid_out_like(parameters[name], tensors[f"{name}/{key}"])
-            if stored == "projector":
-                from galore_torch.galore_projector import GaLoreProjector
-
-                matrix, galore = value, settings.galore
-                value = GaLoreProjector(galore.rank, update_proj_gap=galore.update_gap, scale=galore.scale)
-                value.ortho_matrix = matrix
-            optimizer.state[parameters[name]][key] = value
 
 
 FIRST_LOSS_SCALE, LOWEST_LOSS_SCALE, STEPS_BEFORE_GROWTH = 2.0**14, 2.0**-8, 500
@@ -178,3 +126,38 @@ class Updater:
         self.steps_at_scale += 1
         if self.scales_loss and self.steps_at_scale >= STEPS_BEFORE_GROWTH:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        state = self.optimizer.state
+        return {name: state[parameter] for name, parameter in self.parameters.items() if parameter in state}
+
+    def describe_state(self) -> dict[str, dict[str, Any]]:
+        """The optimizer's state as JSON: numbers as they are, and a marker for each tensor."""
+
+        def described(value: Any) -> Any:
+            if _is_projector(value):
+                return {"stored": "projector"}
+            return {"stored": "tensor"} if isinstance(value, Tensor) else value
+
+        return {name: {key: described(each) for key, each in state.items()} for name, state in self._states().items()}
+
+    def state_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, state in self._states().items():
+            for key, value in state.items():
+                value = value.ortho_matrix if _is_projector(value) else value
+                if isinstance(value, Tensor):
+                    yield f"{name}/{key}", whole(value).clone()
+
+    def restore(self, description: dict[str, dict[str, Any]], tensors: TensorFiles) -> None:
+        for name, entries in description.items():
+            for key, value in entries.items():
+                stored = value["stored"] if isinstance(value, dict) else None
+                if stored:
+                    value = laid_out_like(self.parameters[name], tensors[f"{name}/{key}"])
+                if stored == "projector":
+                    from galore_torch.galore_projector import GaLoreProjector
+
+                    matrix, galore = value, self.settings.galore
+                    value = GaLoreProjector(galore.rank, update_proj_gap=galore.update_gap, scale=galore.scale)
+                    value.ortho_matrix = matrix
+                self.optimizer.state[self.parameters[name]][key] = value

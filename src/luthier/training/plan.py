@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -13,7 +12,7 @@ import psutil
 import torch
 
 from luthier import migrations
-from luthier.data.corpus.preparing import Corpus, History
+from luthier.data.corpus.preparing import Corpus, Lineage
 from luthier.data.corpus.split import Split, keys_of
 from luthier.data.corpus.summary import sample_steps, summarize
 from luthier.data.readers.data_file import data_suffix
@@ -41,7 +40,7 @@ from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.sequences.rows import Group, examples_of
 from luthier.tasks import choose_task
-from luthier.tasks.tags import Tags
+from luthier.tasks.tags import tags_of
 from luthier.training import refusals
 from luthier.training.optimizers import learning_rates
 from luthier.training.refusals import too_large
@@ -120,20 +119,15 @@ class DataPlan:
             section, _, name = key.rpartition(".")
             change = {section: getattr(recipe, section).replace(**{name: value})} if section else {name: value}
             recipe = recipe.replace(**change)
-        self.recipe = resolve(
-            recipe,
-            self.recipe.data,
-            self.model_spec.width,
-            self.corpus.per_epoch,
-            self.corpus.task.trains_like,
-            self.objective.spec,
-        )
-        self.sampled_steps = sample_steps(self.corpus, self.recipe.training.batch_size)
+        corpus, width, spec = self.corpus, self.model_spec.width, self.objective.spec
+        self.recipe = resolve(recipe, self.recipe.data, width, corpus.per_epoch, corpus.task.trains_like, spec)
+        self.sampled_steps = sample_steps(corpus, self.recipe.training.batch_size)
 
     def describe(self, rows: int = 1) -> PlanSummary:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size
         unlabelled = (recipe.teacher.unlabelled or recipe.teacher.answers) if recipe.teacher else None
         task, data = self.corpus.task, summarize(self.corpus, self.model_spec.vocabulary, self.sampled_steps, rows)
+        metric = recipe.eval.metric or task.metric.name
         summary: PlanSummary = {
             **data,
             "warnings": data["warnings"] + self.notices,
@@ -147,11 +141,7 @@ class DataPlan:
             "lora_plus": recipe.optimizer.lora_plus,
             "prompt_noise": recipe.training.prompt_noise if self.steps > self.first_epoch_steps else 0.0,
             "order": recipe.data.order,
-            "task": {
-                "kind": task.kind,
-                "description": task.description,
-                "metric": recipe.eval.metric or task.metric.name,
-            },
+            "task": {"kind": task.kind, "description": task.description, "metric": metric},
         }
         if rows_scored := len({group.key for group in self.corpus.held_out}):
             summary["task"] |= {"rows": rows_scored, "margin_of_error": task.margin_of_error(rows_scored)}
@@ -191,60 +181,15 @@ def _rows_worth_scoring(plan: DataPlan) -> int:
     return max(FEWEST_SCORED, int(VERDICT_SHARE * seen * tokens / cost))
 
 
-def _plan_stage(
-    asked: Recipe,
-    model_spec: ModelSpec,
-    parent: Parent | None,
-    progress: Progress,
-    history: History,
-    *,
-    asks_teacher: bool,
-) -> DataPlan:
-    require_timeable(asked)
-    notices, model_spec = refusals.idle_settings(asked), model_spec.with_chat_template(asked.data.chat_template)
-    asked = refusals.with_stored_quantization(asked, model_spec, notices)
-    asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
-    kind = objective_of(asked)
-    tags = history.task.tags if isinstance(history.task, Tags) else ()
-    data = with_lengths(asked.data, model_spec, notices).replace(row_type=kind.spec.row_type, known_tags=tags)
-    if data.row_type != "demonstrations" and data.train_on == "all":
-        cause = "does not go with feedback on answers."
-        raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
-    asked, said = with_answers(asked, data, model_spec.vocabulary, progress, asks=asks_teacher)
-    notices += said
-    corpus = whole_corpus(asked, data, model_spec.vocabulary, progress, history)
-    prompting = Prompting.of(asked, model_spec.vocabulary, corpus, data.max_length)
-    can_chat = prompting.style == "chat" and model_spec.vocabulary.has_own_template
-    is_an_assistant = can_chat and corpus.tally.has_tool_calls
-    recipe = resolve(
-        asked,
-        data,
-        model_spec.width,
-        corpus.per_epoch,
-        corpus.task.trains_like,
-        kind.spec,
-        is_an_assistant=is_an_assistant,
-    )
-    learning_rates(recipe)  # A schedule that cannot be built is refused now.
-    if asked.model.config and asked.method != "full":
-        notices.append("An adapter cannot carry model.config. To use the model outside Luthier, export it merged.")
-    objective, steps = kind.plan(recipe, model_spec, corpus), sample_steps(corpus, recipe.training.batch_size)
-    corpus.longest += objective.rollouts.sampling.max_new_tokens if objective.rollouts else 0
-    plan = DataPlan(objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices, parent)
-    if plan.chooses_scored_rows and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
-        notices.append(
-            f"So that the verdict takes at most a fifth of the run's time, it scores {rows:,} of the "
-            f"{len(corpus.held_out):,} rows that are kept from training. To choose the number: --eval-rows N"
-        )
-        corpus.held_out = corpus.scorable.first(rows)
+def _check_against_the_rows(plan: DataPlan, asked: Recipe) -> None:
+    """Refuse the settings that do not go with this data, and name those that have no effect on it."""
+    recipe, corpus, notices = plan.recipe, plan.corpus, plan.notices
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
     if recipe.training.replay and asked.training.replay is None:
-        notices.append(
-            f"So that the model can still be talked to, {recipe.training.replay:.0%} of the examples are its own "
-            "answers to general prompts. To train on your rows alone: --replay 0"
-        )
+        share = f"{recipe.training.replay:.0%} of the examples are its own answers to general prompts"
+        notices.append(f"So that the model can still be talked to, {share}. To train on your rows alone: --replay 0")
     if (recipe.training.prompt_noise or recipe.search == (NOISE,)) and not plan.can_thin_prompts:
         cause = "needs prompts that are not trained on, and does not go with cache_top_k."
         raise InputError(NOISE, cause, "Leave it out.", key=NOISE)
@@ -253,12 +198,41 @@ def _plan_stage(
     if recipe.search and (not corpus.held_out or (corpus.per_epoch or 0) < FEWEST_TO_SEARCH):
         cause = f"A search needs {FEWEST_TO_SEARCH} rows to train on and choose by, and held-out rows besides."
         raise InputError(cause=cause, fix="Add rows, or use luthier train.", key="search")
-    if recipe.eval.metric and data.is_feedback:
+    if recipe.eval.metric and recipe.data.is_feedback:
         notices.append("--metric has no effect, since the verdict on feedback is preference accuracy.")
-    elif recipe.eval.metric and data.row_type == "prompts":
+    elif recipe.eval.metric and recipe.data.row_type == "prompts":
         notices.append("--metric has no effect, since the verdict is on the rewards.")
     elif recipe.eval.metric and not corpus.held_out:
         notices.append("--metric has no effect, since nothing is held out.")
+
+
+def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress: Progress, asks: bool) -> DataPlan:
+    require_timeable(asked)
+    notices, model_spec = refusals.idle_settings(asked), model_spec.with_chat_template(asked.data.chat_template)
+    asked = refusals.with_stored_quantization(asked, model_spec, notices)
+    asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
+    kind, vocabulary = objective_of(asked), model_spec.vocabulary
+    data = with_lengths(asked.data, model_spec, notices)
+    data = data.replace(row_type=kind.spec.row_type, known_tags=tags_of(lineage.task))
+    if data.row_type != "demonstrations" and data.train_on == "all":
+        cause = "does not go with feedback on answers."
+        raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
+    asked, said = with_answers(asked, data, vocabulary, progress, asks=asks)
+    corpus = whole_corpus(asked, data, vocabulary, progress, lineage)
+    prompting = Prompting.of(asked, vocabulary, corpus, data.max_length)
+    has_tools = prompting.style == "chat" and vocabulary.has_own_template and corpus.tally.has_tool_calls
+    recipe = resolve(asked, data, model_spec.width, corpus.per_epoch, corpus.task.trains_like, kind.spec, has_tools)
+    learning_rates(recipe)  # A schedule that cannot be built is refused now.
+    objective, steps = kind.plan(recipe, model_spec, corpus), sample_steps(corpus, recipe.training.batch_size)
+    corpus.longest += objective.rollouts.sampling.max_new_tokens if objective.rollouts else 0
+    plan = DataPlan(objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices + said, None)
+    if plan.chooses_scored_rows and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
+        plan.notices.append(
+            f"So that the verdict takes at most a fifth of the run's time, it scores {rows:,} of the "
+            f"{len(corpus.held_out):,} rows that are kept from training. To choose the number: --eval-rows N"
+        )
+        corpus.held_out = corpus.scorable.first(rows)
+    _check_against_the_rows(plan, asked)
     return plan
 
 
@@ -278,23 +252,20 @@ def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False)
     *earlier, last = split_stages(recipe)
     notices: list[str] = []
     parent = _parent_of(model_spec, progress, notices)
-    history = History(parent.split, parent.decoder.prompting.task) if parent else History()
-    plan_stage = partial(
-        _plan_stage, model_spec=model_spec, parent=parent, progress=progress, asks_teacher=asks_teacher
-    )
-    final = plan_stage(last, history=history)
+    lineage = Lineage(parent.split, parent.decoder.prompting.task) if parent else Lineage()
+    final = _plan_stage(last, model_spec, lineage, progress, asks_teacher)
     # An earlier stage would otherwise learn the answers of the verdict.
     if last.objective != "sft" or not migrations.draws_hold_out(recipe.defaults):
-        history = history._replace(kept_back=keys_of(final.corpus.left_out, final.corpus.scorable.entries["key"]))
-    plans = [*(plan_stage(stage, history=history) for stage in earlier), final]
+        lineage = lineage._replace(kept_back=keys_of(final.corpus.left_out, final.corpus.scorable.entries["key"]))
+    plans = [*(_plan_stage(stage, model_spec, lineage, progress, asks_teacher) for stage in earlier), final]
     for before, plan in pairwise(plans):
         plan.corpus.task = choose_task(plan.corpus.answers, plan.recipe.data.task, before.corpus.task)
         plan.prompting = replace(plan.prompting, task=plan.corpus.task)
     for plan in plans:
+        plan.parent = parent
         if "preference" in dict(plan.corpus.tally.shapes) and not any(each.recipe.data.is_feedback for each in plans):
             plan.notices.append("To learn from the rejected answers too: --objective dpo")
-    plans[0].notices += notices
-    plans[0].notices += recipe.notes
+    plans[0].notices += [*notices, *recipe.notes]
     if model_spec.is_offline:
         name = model_spec.source.name
         plans[0].notices.append(f"The Hub cannot be reached, so the copy of {name} in its cache is used.")
@@ -322,9 +293,8 @@ def _answering_bytes(plan: DataPlan, runtime: ResolvedRuntime, free: float) -> f
     """The keys and values of the verdict's answers. They make do with less, and so never refuse a run."""
     some = examples_of(plan.corpus.held_out[:ROWS_ANSWERED_AT_ONCE])
     tokens = min(CPU_TOKENS, tree_size(some) + GENERAL_ANSWER_TOKENS)
-    return min(
-        tokens * plan.model_spec.cached_per_token * DTYPES[runtime.precision].itemsize, SHARE_OF_FREE_MEMORY * free
-    )
+    per_token = plan.model_spec.cached_per_token * DTYPES[runtime.precision].itemsize
+    return min(tokens * per_token, SHARE_OF_FREE_MEMORY * free)
 
 
 def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
@@ -344,9 +314,8 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     runtime = fitted
     estimate = need.total(runtime.pack_tokens, runtime.activation_checkpointing)
     if plan.corpus.held_out:
-        estimate = min(
-            limit, max(estimate, need.fixed + _answering_bytes(plan, runtime, limit - need.fixed)) + VERDICT_BYTES
-        )
+        answering = need.fixed + _answering_bytes(plan, runtime, limit - need.fixed)
+        estimate = min(limit, max(estimate, answering) + VERDICT_BYTES)
     if device.type == "cpu" and estimate > (free := psutil.virtual_memory().available + memory_in_use(device)):
         notices.append(f"Only {gigabytes(free)} are free now. Close other programs, or set runtime.memory_gb.")
     hardware: HardwareSummary = {
@@ -370,8 +339,7 @@ def plan_training(recipe: Recipe, progress: Progress, *, asks_teacher: bool = Fa
     if asks_teacher and any(map(lacks_answers, split_stages(recipe))):
         plan_training(recipe, progress)  # All that can be refused is refused before the teacher is paid.
     device = find_device(recipe.runtime.device)
-    if metric := split_stages(recipe)[-1].eval.metric:
-        metric_named(metric)  # One that cannot be loaded is refused now, and not after training.
+    metric_named(split_stages(recipe)[-1].eval.metric)  # One that cannot be loaded is refused before training.
     plans = plan_data(recipe, progress, asks_teacher=asks_teacher)
     for plan in plans:
         if plan.objective.reward_function:

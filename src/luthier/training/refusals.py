@@ -20,8 +20,7 @@ from luthier.recipe.schema import (
     Quantization,
     Recipe,
     Rewards,
-    Runtime,
-    Sampling,
+    SamplingSettings,
     Teacher,
 )
 from luthier.weights.model_spec import ModelSpec
@@ -54,7 +53,7 @@ def _idle_sampling_settings(recipe: Recipe) -> Iterator[str]:
     elif teacher and teacher.unlabelled:
         used = {"max_new_tokens"}
     for key, value in sampling:
-        if key not in used and value != getattr(Sampling(), key):
+        if key not in used and value != getattr(SamplingSettings(), key):
             yield f"sampling.{key} has no effect, since it is for --objective grpo or --on-policy."
 
 
@@ -71,16 +70,14 @@ def _idle_teacher_settings(teacher: Teacher | None) -> Iterator[str]:
 
 def idle_settings(recipe: Recipe) -> list[str]:
     """A notice for each setting that has no effect."""
-    optimizer, lora, quantization, notices = (
-        recipe.optimizer,
-        recipe.lora,
-        recipe.quantization,
-        [*_idle_loss_settings(recipe), *_idle_sampling_settings(recipe), *_idle_teacher_settings(recipe.teacher)],
-    )
+    optimizer, lora, quantization = recipe.optimizer, recipe.lora, recipe.quantization
+    notices = [*_idle_loss_settings(recipe), *_idle_sampling_settings(recipe), *_idle_teacher_settings(recipe.teacher)]
     if recipe.method == "full" and lora not in (Lora(), Lora(alpha=2 * lora.rank)):
         notices.append("The LoRA settings have no effect, since the method is full.")
     if recipe.method == "full" and optimizer.lora_plus not in (None, 1):
         notices.append("optimizer.lora_plus has no effect, since the method is full.")
+    if recipe.model.config and recipe.method != "full":
+        notices.append("An adapter cannot carry model.config. To use the model outside Luthier, export it merged.")
     if recipe.method != "qlora" and quantization != Quantization():
         notices.append("The quantization settings have no effect, since the method is not qlora.")
     if quantization.bits == 8 and quantization != Quantization(bits=8):
@@ -115,16 +112,11 @@ def with_stored_quantization(recipe: Recipe, model_spec: ModelSpec, notices: lis
         raise InputError(recipe.model.name, cause, "Otherwise name the model that it was made from.")
     own = Quantization(bits=8)
     if stored.get("load_in_4bit"):
-        own = Quantization(
-            type=stored.get("bnb_4bit_quant_type", "fp4"), double=bool(stored.get("bnb_4bit_use_double_quant"))
-        )
+        is_double = bool(stored.get("bnb_4bit_use_double_quant"))
+        own = Quantization(type=stored.get("bnb_4bit_quant_type", "fp4"), double=is_double)
     if (recipe.method, recipe.quantization) != ("qlora", own):
         notices.append(f"The model is stored in {own.bits} bits, and is trained with QLoRA as it is stored.")
     return recipe.replace(method="qlora", quantization=own)
-
-
-def _named_places(runtime: Runtime) -> list[int | str]:
-    return [*(runtime.device_map.values() if isinstance(runtime.device_map, dict) else ()), *(runtime.max_memory or ())]
 
 
 def _conflicts(recipe: Recipe, model_spec: ModelSpec, device: torch.device, ranks: int) -> Iterator[tuple[str, ...]]:
@@ -152,10 +144,10 @@ def _conflicts(recipe: Recipe, model_spec: ModelSpec, device: torch.device, rank
         yield "lora.loftq", "LoftQ does not work with DoRA.", "Turn lora.loftq or lora.dora off."
     if lora.options.get("init_lora_weights") == "loftq":
         yield "lora.options", "PEFT's own LoftQ is not used.", "Set lora.loftq=true in place of init_lora_weights."
-    if device.type == "cpu" and any(str(place) not in ("cpu", "disk") for place in _named_places(runtime)):
+    places = set(runtime.device_map.values()) if isinstance(runtime.device_map, dict) else set()
+    if device.type == "cpu" and set(map(str, [*places, *(runtime.max_memory or ())])) - {"cpu", "disk"}:
         cause = "runtime.device_map or max_memory names a GPU, but this run is on the CPU."
         yield "runtime.device_map", cause, "Remove them."
-    places = set(runtime.device_map.values()) if isinstance(runtime.device_map, dict) else set()
     if "disk" in places or ("cpu" in places and len(places) > 1):
         cause = "runtime.device_map offloads layers, which cannot be trained through."
         yield "runtime.device_map", cause, "Name only GPUs, or leave it out to be told what would fit."
@@ -200,11 +192,10 @@ def _other_settings(asked: Estimator, model_spec: ModelSpec) -> Iterator[tuple[s
 
 
 def _sharded(asked: Estimator) -> Iterator[tuple[str, Estimator]]:
-    for ranks in DEVICE_COUNTS if asked.device.type == "cuda" and not asked.runtime.device_map else ():
-        spread = asked._replace(
-            runtime=asked.runtime.replace(shard=True), workload=asked.workload._replace(ranks=ranks)
-        )
-        yield f"--devices {ranks} --shard", spread
+    if asked.device.type == "cuda" and not asked.runtime.device_map:
+        sharded = asked._replace(runtime=asked.runtime.replace(shard=True))
+        for ranks in DEVICE_COUNTS:
+            yield f"--devices {ranks} --shard", sharded._replace(workload=asked.workload._replace(ranks=ranks))
 
 
 def _shortened(asked: Estimator) -> Iterator[tuple[str, Estimator]]:
@@ -237,8 +228,6 @@ def too_large(asked: Estimator, model_spec: ModelSpec, skeleton: Any, limit: flo
         parameters = sum(each.numel() for each in skeleton.parameters()) * room / need.weights
         others = [f"a --model of up to about {parameters / 1e9:.2g}B parameters"]
     key = "max_memory" if asked.runtime.max_memory and not asked.runtime.memory_gb else "memory_gb"
-    return InputError(
-        cause=f"This run needs about {file_size(asked.least(need))} on {asked.device.type}, and there are "
-        f"{file_size(limit)} to use.",
-        fix=f"{advice} Or try {' or '.join(others)}. If there is more memory, set runtime.{key}.",
-    )
+    needed = f"This run needs about {file_size(asked.least(need))} on {asked.device.type}"
+    fix = f"{advice} Or try {' or '.join(others)}. If there is more memory, set runtime.{key}."
+    return InputError(cause=f"{needed}, and there are {file_size(limit)} to use.", fix=fix)

@@ -204,11 +204,8 @@ def _begin(stage: Stage, trials: Trials, budget: Budget) -> Tuning:
     can_lengthen = 2 * whole_run <= TRIAL_SHARE * left
     searched = _keys_worth_trying(plan, share, can_lengthen)
     for key in (key for key in plan.recipe.search if key not in searched):
-        reason = (
-            "prompt noise does not apply to plain text"
-            if key == NOISE and not plan.can_thin_prompts
-            else "trials are too short"
-        )
+        is_plain_text = key == NOISE and not plan.can_thin_prompts
+        reason = "prompt noise does not apply to plain text" if is_plain_text else "trials are too short"
         stage.run.notify(f"{key} is not searched, since {reason}.")
     return {
         "keys": searched,

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from luthier.display import program, quoted_path
 from luthier.errors import InputError, Interrupted, RunError, explain_os_error, first_line
 from luthier.evaluation.records import assess_run
 from luthier.exports.exporting import export_as_planned
@@ -40,10 +39,6 @@ from luthier.weights.model_spec import ModelSpec
 from luthier.weights.origin import is_adapter
 
 
-def stage_folder(run: Path, number: int) -> Path:
-    return run / "stages" / str(number)
-
-
 def merge_into(destination: Path, model_spec: ModelSpec, start: Start) -> None:
     model_spec = replace(model_spec, source=model_spec.source.replace(start_from=str(start.adapter)))
     with atomic_folder(destination) as folder:
@@ -64,10 +59,6 @@ def prepare_start(stage: Stage, start: Start, folder: Path) -> Start:
     return Start(folder)
 
 
-def start_after(start: Start, output: Path) -> Start:
-    return Start(start.weights, output) if is_adapter(output) else Start(output)
-
-
 def _sound_checkpoint(stage: Stage) -> Path | None:
     """The stage's newest undamaged checkpoint. Damaged ones are set aside under a name that says so."""
     found = None
@@ -76,10 +67,9 @@ def _sound_checkpoint(stage: Stage) -> Path | None:
             if (cause := checkpoints.damage(checkpoint.path)) is None:
                 found = checkpoint.path.name
             else:
-                stage.run.notify(
-                    f"The checkpoint {checkpoint.path.name} is damaged ({cause}), so the one before is used."
-                )
-                aside = checkpoint.path.with_name(f"damaged-{checkpoint.path.name}")
+                name = checkpoint.path.name
+                stage.run.notify(f"The checkpoint {name} is damaged ({cause}), so the one before is used.")
+                aside = checkpoint.path.with_name(f"damaged-{name}")
                 checkpoints.discard(aside)
                 checkpoint.path.rename(aside)
     name = stage.world.broadcast(found)
@@ -137,9 +127,8 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
             gc.collect()
             learner = Learner(replace(stage, can_stop=False), start, best)
             outcome["kept_step"], scores = learner.state.step, learner.evaluate(held_out)
-            merits = (
-                "scored best on the validation rows" if stage.plan.corpus.validation else "had the lowest held-out loss"
-            )
+            has_validation = bool(stage.plan.corpus.validation)
+            merits = "scored best on the validation rows" if has_validation else "had the lowest held-out loss"
             run.notify(f"The output is step {learner.state.step:,}, which {merits}.")
         outcome["after"] = scores.summary()
     with saving_if_it_fails(stage, learner):
@@ -159,7 +148,7 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
     resuming = world.broadcast(world.leads and bool(run.events("plan")))
     start, steps_before = first_start(plans[0]), 0
     for number, plan in enumerate(plans, 1):
-        stage, folder = Stage(plan, number, steps_before, world, run, signals), stage_folder(run.path, number)
+        stage, folder = Stage(plan, number, steps_before, world, run, signals), run.path / "stages" / str(number)
         start = prepare_start(stage, start, folder.with_name(f"{number}-base"))
         # An adapter on weights that exist only inside the run would not load by itself, so it is merged at the end.
         if plan is plans[-1] and (start.weights is None or plan.recipe.method == "full"):
@@ -170,7 +159,7 @@ def _train_stages(plans: Sequence[Plan], run: Run, world: World, signals: Signal
             resuming = False
             if folder != run.output:
                 gc.collect()  # The next stage, or the merge, needs this one's memory.
-        start = start_after(start, folder)
+        start = Start(start.weights, folder) if is_adapter(folder) else Start(folder)
         steps_before += world.broadcast(world.leads and run.record["stages"][number - 1]["steps"])
     if world.leads and not run.output.exists():
         run.notify("The last adapter sits on weights from an earlier stage, so the output is a merged model.")
@@ -205,7 +194,7 @@ def _what_is_kept(run: Run) -> str:
 
 
 def _explained(error: Exception, run: Run) -> Exception:
-    resume = f"{_what_is_kept(run)}; then: {program()} resume {quoted_path(run.path)}"
+    resume = f"{_what_is_kept(run)}; then: {run.resume_command}"
     if isinstance(error, OSError):
         return RunError(f"{explain_os_error(error)} {resume}")
     if is_out_of_memory(error):
@@ -235,11 +224,8 @@ def carry_out(plans: Sequence[Plan], run: Run, world: World) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     with catching_signals() as signals:
         try:
-            with (
-                _marked(recipe.markers.while_training if world.leads else None),
-                tracking(run, recipe),
-                _threads_of(run, world),
-            ):
+            marker = recipe.markers.while_training if world.leads else None
+            with _marked(marker), tracking(run, recipe), _threads_of(run, world):
                 _train_stages(plans, run, world, signals)
                 if world.leads:
                     assess_run(run)

@@ -136,9 +136,7 @@ def thin_evaluations(plans: Sequence[Plan], evaluation_seconds: float, seconds: 
         affordable = max(1, int(EVALUATING_SHARE * seconds / len(plans) / evaluation_seconds))
         if (plan.recipe.eval.every or 1) < 1 and _evaluations(plan, plan.steps) > affordable:
             plan.adopt({"eval.every": (every := math.ceil(1000 / (affordable + 1)) / 1000)})
-            notices.append(
-                f"eval.every is raised to {every:g}, since more evaluations would leave little time to train."
-            )
+            notices.append(f"eval.every is raised to {every:g}, so that the evaluations leave time to train.")
     return notices
 
 

@@ -2,24 +2,26 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import about
-from luthier.data.corpus.preparing import Corpus, History, prepare_corpus, read_prompts
+from luthier.data.corpus.preparing import Corpus, Lineage, prepare_corpus, read_prompts
 from luthier.data.corpus.split import keys_of
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation, Turn, answered_row
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, short_path
 from luthier.errors import InputError, blaming
-from luthier.evaluation.eval_set import split_at_answer, spread
+from luthier.evaluation.eval_set import evenly, split_at_answer
 from luthier.generation.completer import CachedTeacher, WantedAnswer
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.generation.remote import Written
 from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Recipe, Source, Teacher
+from luthier.sequences.rows import examples_of
 from luthier.storage import cache_folder, digest, write_atomically
 
 STAND_IN, KEY = "(the teacher's answer)", "teacher.unlabelled"
@@ -62,9 +64,7 @@ def _prompts(
             raise InputError(short_path(path), cause, "Give it the same columns.", key=KEY) from None
     tally.add(found)
     system = [] if known.system is None else [Turn("system", known.system)]
-    return [
-        each if each.turns[0].role == "system" else Conversation(system + each.turns, each.tools) for each in prompts
-    ]
+    return [each if each.turns[0].role == "system" else replace(each, turns=system + each.turns) for each in prompts]
 
 
 def _not_in(labelled: Corpus, prompts: list[Conversation], tally: Tally) -> list[Conversation]:
@@ -131,7 +131,7 @@ def _teacher_answers(
     name, stops = short_path(teacher.unlabelled), known.stop_tokens if known else ()
     labels = [reply_text(vocabulary, each, stops).strip() for each in known.labels(vocabulary)] if known else []
     if not asks:
-        some = spread(labelled.in_file_order, 100) if labelled else []
+        some = examples_of(evenly(labelled.in_file_order, 100)) if labelled else []
         stand_ins = cycle([reply_text(vocabulary, split_at_answer(each)[1], stops) for each in some] or [STAND_IN])
         said = f"The teacher will answer the {counted(len(prompts), 'prompt')} of {name}. Here, other text stands in."
         return _stored(prompts, [next(stand_ins) for _ in prompts]), [said, *tally.messages()]
@@ -174,13 +174,13 @@ def lacks_answers(recipe: Recipe) -> bool:
 
 
 def whole_corpus(
-    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, lineage: Lineage
 ) -> Corpus:
     """The recipe's own rows, and any that its teacher answered."""
     if recipe.teacher and recipe.teacher.answers:
         data = data.replace(sources=(*data.sources, TaughtSource(path=recipe.teacher.answers)))
     try:
-        return prepare_corpus(recipe, data, vocabulary, progress, history)
+        return prepare_corpus(recipe, data, vocabulary, progress, lineage)
     except UnknownColumns as error:
         if not recipe.teacher or recipe.teacher.answers:
             raise

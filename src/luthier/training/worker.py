@@ -20,8 +20,8 @@ def main(path: str) -> None:
     with quiet_libraries():
         from luthier.hardware.devices import find_device
         from luthier.hardware.world import joined_world
-        from luthier.training.dry_run import time_steps
         from luthier.training.identity import fit_plans_to_run
+        from luthier.training.launch import time_steps
         from luthier.training.plan import plan_training
         from luthier.training.stages import carry_out
 

@@ -15,6 +15,12 @@ from luthier.data.chat.prompt_template import PromptTemplate
 
 BEGIN, END = "{# Luthier: as in training. #}", "{# Luthier: the model's own template follows. #}"
 UNUSED, AFTER_UNUSED = "{% if false %}", "{% endif %}"
+EACH_TURN = (
+    '{% set fitted = namespace(turns=[], calls=[], given=[], taken=[], results=[], text="", skipped=0, supplied=0, '
+    "open=true) %}{% for turn in messages %}"
+)
+OTHER_TURNS = "{% else %}{% set fitted.turns = fitted.turns + [turn] %}{% endif %}{% endfor %}"
+USE_THEM = "{% set messages = fitted.turns %}"
 Templates = str | dict[str, str]
 """Some tokenizers have one for chats and one for tools."""
 
@@ -27,8 +33,9 @@ def _literal(text: str) -> str:
 @cache
 def _blocks() -> dict[str, str]:
     source = files("luthier.data.chat").joinpath("fallbacks.jinja").read_text(encoding="utf-8")
-    found = re.findall(r"{% block (\w+) %}(.*?){% endblock %}", source, re.DOTALL)
-    return {name: "".join(line.strip() for line in code.splitlines()) for name, code in found}
+    source = "".join(line.strip() for line in source.splitlines())
+    found = re.findall(r"{% block (each_)?(\w+) %}(.*?){% endblock %}", source)
+    return {name: EACH_TURN + code + OTHER_TURNS + USE_THEM if each else code for each, name, code in found}
 
 
 def _needed_blocks(chat: ChatFormat) -> Iterator[str]:

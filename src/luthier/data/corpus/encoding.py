@@ -171,9 +171,8 @@ class Encoder:
         vocabulary, everything = self.vocabulary, self.settings.train_on == "all"
         if isinstance(sample, Conversation):
             self._note_conversation(sample, tally)
-            return mark(
-                vocabulary.chat, self._without_own_end(sample, tally), self.settings.train_on, self._fits, tally
-            )
+            conversation = self._without_own_end(sample, tally)
+            return mark(vocabulary.chat, conversation, self.settings.train_on, self._fits, tally)
         if isinstance(sample, TokenRow):
             if everything and not sample.context and not sample.weights[1:].all():
                 tally.note("The row's own labels say what is trained, in place of --train-on all")
@@ -318,9 +317,8 @@ class PromptEncoder(Encoder):
                 reject(error, self.settings, tally)
                 continue
             for number, (example, prompt) in enumerate(zip(examples, prompts, strict=True)):
-                yield Encoded(
-                    example, Kind.ANSWERS, number == 0, row, about(prompt, row.typed_prompt), asked=prompt.asked
-                )
+                facts = about(prompt, row.typed_prompt)
+                yield Encoded(example, Kind.ANSWERS, number == 0, row, facts, asked=prompt.asked)
 
 
 def _with_one_boundary(examples: list[Example]) -> list[Example]:

@@ -206,6 +206,9 @@ class StreamFeed:
         encoder = encoder_for(self.vocabulary, self.settings)
         return Table(self.settings, [item for batch in batches(rows) for item in encoder.encode(batch, Tally())])
 
+    def first_rows(self, count: int) -> Table:
+        return self.table_of(islice(self.rows(Tally()), count))
+
     def blocks(self, tally: Tally, first: int = 0) -> Iterator[Table]:
         """One epoch, block by block. Blocks before `first` are read but not tokenized."""
         encoder = encoder_for(self.vocabulary, self.settings)

@@ -179,9 +179,7 @@ class _Converter:
             self.shape.convert(fields, Tally())  # A bad row is no evidence.
         self.late_columns += len(new)
         if self.late_columns > MOST_LATE_COLUMNS:
-            self.tally.note(
-                f"The row has columns that no earlier one has, past {MOST_LATE_COLUMNS} such; they are not used"
-            )
+            self.tally.note(f"The file has over {MOST_LATE_COLUMNS} late columns, and this row's new ones are not used")
             return
         self.filled.update(new)
         self.evidence = replace(self.evidence, rows=[*self.evidence.rows, fields])
@@ -197,9 +195,8 @@ class _Converter:
         key = _sort_key(field(row.fields, self.sort_column), self.sort_column) if self.sort_column else None
         samples = self.shape.convert(row.fields, self.tally)
         for sample in samples:
-            if (
-                isinstance(sample, OpenPrompt) and row.original
-            ):  # A reward also gets the columns that a path led through.
+            # A reward also gets the columns that a path led through.
+            if isinstance(sample, OpenPrompt) and row.original:
                 sample.asked = sample.asked._replace(columns=as_json(row.original) | sample.asked.columns)
         weight = self.shape.weight(row.fields) if self.shape.weight else 1.0
         variables = self.shape.trained.prompts if self.shape.name == "template" else ()

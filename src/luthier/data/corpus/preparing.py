@@ -1,6 +1,5 @@
 """From a recipe's data settings to its task, its split and its feed. Stored and streamed data go the same way."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -30,6 +29,7 @@ from luthier.sequences.rows import Group
 from luthier.storage import digest
 from luthier.tasks import choose_task
 from luthier.tasks.scores import FEWEST_ROWS
+from luthier.tasks.tags import tags_of
 from luthier.tasks.task import Answers, Form, Task
 
 SURVEYED_TOKENS = 4_000_000
@@ -39,7 +39,7 @@ MOST_VALIDATION_ROWS, FEWEST_VALIDATION_ROWS = 200, 8
 GIVE_DATA = "Give --eval-data to get one."
 
 
-class History(NamedTuple):
+class Lineage(NamedTuple):
     """What a stage has to respect of the training before and after it."""
 
     split: Split = Split()
@@ -71,7 +71,6 @@ class Corpus:
     longest: int
     overlap: int
     """Held-out rows whose prompt is also trained on."""
-    used_tokens: NDArray[np.int32]
     tally: Tally
     fingerprint: str
 
@@ -79,6 +78,10 @@ class Corpus:
     def lengths(self) -> NDArray[np.int32]:
         """Of every example that was counted, with short documents in their blocks."""
         return Selection.whole(self.table, as_blocks=True).lengths
+
+    @property
+    def used_tokens(self) -> list[int]:
+        return list(self.in_file_order.table.used_tokens().tolist())
 
     @property
     def split(self) -> Split:
@@ -124,24 +127,6 @@ def read_prompts(settings: Data, vocabulary: Vocabulary, tally: Tally) -> list[C
     return prompts
 
 
-def _given_eval_rows(
-    recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, tally: Tally
-) -> Stores | None:
-    if not recipe.eval.data:
-        return None
-    if recipe.eval.rows == 0:
-        tally.warn("--eval-data is not used, since --eval-rows is 0.")
-        return None
-    if 0 < (recipe.eval.rows or 0) < 1:
-        tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
-    settings = with_sources(settings.replace(limit=int(recipe.eval.rows or 0) or None), recipe.eval.data, None)
-    with blaming("eval.data"):
-        given = read_eval_rows(settings, vocabulary, progress)
-    for message in given.tally.messages():
-        tally.warn(f"Held-out data: {message}")
-    return given
-
-
 def _survey(feed: StreamFeed, recipe: Recipe, tally: Tally, progress: Progress) -> Table:
     """The stream's index, without its tokens. The schedule needs all of it unless the steps are given."""
     table, parts, tokens = Table(feed.settings), [], 0
@@ -162,183 +147,180 @@ def _survey(feed: StreamFeed, recipe: Recipe, tally: Tally, progress: Progress) 
     return table
 
 
-def labels_by_answer(table: Table, task: Task) -> dict[int, Sequence[str]]:
-    return {answer_key(answer): labels for answer in table.answers if (labels := task.labels_in(answer))}
-
-
-def _keys_to_hold_out(
-    recipe: Recipe, table: Table, index: NDArray[np.void], task: Task, earlier: Split, tally: Tally
-) -> Keys:
-    rows, prompts = int(index["starts_row"].sum()), len(np.unique(index["key"]))
-    size = recipe.eval.rows or usual_share(prompts * (LONG_ROW if task.has_long_rows else 1))
-    if size >= rows:
-        cause = f"--eval-rows {size} leaves nothing to train on: the data has {rows:,} usable rows."
-        raise InputError(cause=cause, fix="Lower it.", key="eval.rows")
-    keys = keys_of()
-    if recipe.eval.rows or prompts >= FEWEST_PROMPTS:
-        also_trained = Split(keys_of(table.earlier_keys))
-        keys = choose_keys(index, size, labels_by_answer(table, task), earlier.then(also_trained))
-    if (
-        len(keys) < min(FEWEST_ROWS, size if size >= 1 else math.inf)
-        and (seen := np.isin(index["key"], earlier.trained)).any()
-    ):
-        tally.warn(
-            f"The starting model was trained on {int(index['starts_row'][seen].sum()):,} of the {rows:,} rows, so only "
-            f"{len(keys)} can be held out, which is too few for a verdict. {GIVE_DATA}"
-        )
-    elif not len(keys):
-        tally.warn(f"There are too few different prompts to hold any out, so there is no verdict. {GIVE_DATA}")
-    return keys
-
-
-def _drawn_hold_out(
-    recipe: Recipe, table: Table, index: NDArray[np.void], feed: StreamFeed | None
-) -> NDArray[np.bool_]:
-    """The examples that an earlier edition holds out: a seeded draw, or a stream's first rows."""
-    known = index[index["row"] < HEAD_ROWS] if feed else index
-    rows, size = int(known["starts_row"].sum()), recipe.eval.rows or 0
-    wanted = int(size) if size >= 1 else math.ceil(size * ((feed and feed.settings.limit) or rows))
-    wanted = wanted or migrations.drawn_row_count(rows, int(known["length"].sum()))
-    if feed:
-        feed.skipped_rows = wanted
-        return np.array(index["row"] < wanted)
-    return np.array(
-        migrations.drawn_hold_out(index, wanted, recipe.training.seed, is_feedback=table.settings.is_feedback)
-    )
+def _choose(table: Table, index: NDArray[np.void], size: float, task: Task, earlier: Split) -> Keys:
+    labels = {answer_key(answer): labels for answer in table.answers if (labels := task.labels_in(answer))}
+    return choose_keys(index, size, labels, earlier.then(Split(keys_of(table.earlier_keys))))
 
 
 def validation_keys(table: Table, task: Task, unusable: Keys, rows: int) -> Keys:
     """The rows that come after the held-out ones in the same order, for choosing a checkpoint or settings."""
     index = table.index[: table.labelled]
     index = index[~np.isin(index["key"], unusable)]
-    wanted = min(MOST_VALIDATION_ROWS, max(FEWEST_VALIDATION_ROWS, rows))
     if len(np.unique(index["key"])) < 2 * FEWEST_VALIDATION_ROWS:
         return keys_of()
-    wanted = min(wanted, int(index["starts_row"].sum()) // 2)
-    return choose_keys(index, wanted, labels_by_answer(table, task), Split(keys_of(table.earlier_keys)))
+    wanted = min(MOST_VALIDATION_ROWS, max(FEWEST_VALIDATION_ROWS, rows), int(index["starts_row"].sum()) // 2)
+    return _choose(table, index, wanted, task, Split())
 
 
-def _rows_with(keys: Keys, table: Table, feed: StreamFeed | None) -> Selection:
-    if isinstance(table, Stores):
-        return Selection.by_keys(table, keys, table.labelled)
-    assert feed is not None
-    numbers = set(table.index["row"][np.isin(table.index["key"], keys)].tolist())
-    rows = islice(feed.rows(Tally()), max(numbers, default=-1) + 1)
-    return Selection.by_keys(feed.table_of(row for row in rows if row.number in numbers), keys)
+class _Preparation:
+    """Reads a stage's rows and decides their task, and then sets rows aside in turn."""
 
+    def __init__(self, recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> None:
+        self.recipe, self.settings, self.vocabulary, self.progress = recipe, settings, vocabulary, progress
+        self.stream: StreamFeed | None = None
+        if settings.stream:
+            self.tally = Tally()
+            self.stream = StreamFeed(settings, vocabulary, recipe.training.seed, self.tally)
+            self.table = _survey(self.stream, recipe, self.tally, progress)
+            self.head = self.stream.first_rows(HEAD_ROWS)
+        else:
+            self.table = self.head = self.stores = Stores(settings, vocabulary, progress)
+            self.tally = self.stores.tally
+        self.keys = self.table.index["key"]
+        self.is_left_out = np.zeros(len(self.keys), bool)
 
-def _leave_out(wanted: NDArray[np.bool_], is_left_out: NDArray[np.bool_], table: Table) -> int:
-    """Leave these examples out too, unless nothing would remain. Returns how many more rows that is."""
-    more = wanted & ~is_left_out
-    if (is_left_out | more).all():
-        return 0
-    is_left_out |= more
-    return int(table.index["starts_row"][more].sum())
+    def _given_eval_rows(self, task: Task) -> Stores | None:
+        wanted = self.recipe.eval
+        if wanted.data and wanted.rows == 0:
+            self.tally.warn("--eval-data is not used, since --eval-rows is 0.")
+        if not wanted.data or wanted.rows == 0:
+            return None
+        if 0 < (wanted.rows or 0) < 1:
+            self.tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
+        settings = self.settings.replace(limit=int(wanted.rows or 0) or None, known_tags=tags_of(task))
+        with blaming("eval.data"):
+            given = read_eval_rows(with_sources(settings, wanted.data, None), self.vocabulary, self.progress)
+        for message in given.tally.messages():
+            self.tally.warn(f"Held-out data: {message}")
+        return given
 
+    def _require_rows_left(self, has_some: bool) -> None:
+        if not has_some:
+            cause = f"--eval-rows {self.recipe.eval.rows} leaves nothing to train on"
+            usable = f"the data has {self.table.index['starts_row'].sum():,} usable rows"
+            raise InputError(cause=f"{cause}: {usable}.", fix="Lower it.", key="eval.rows")
 
-def _split_rows(
-    recipe: Recipe, table: Table, stream: StreamFeed | None, task: Task, history: History, tally: Tally
-) -> tuple[Selection, NDArray[np.bool_]]:
-    """The held-out rows, and which of the table's examples are therefore not trained on."""
-    index = table.index[: table.labelled]
-    is_left_out = np.zeros(len(table.index), bool)
-    if migrations.draws_hold_out(recipe.defaults):
-        is_left_out[: len(index)] = _drawn_hold_out(recipe, table, index, stream)
-        if stream:
-            return Selection.whole(stream.table_of(islice(stream.rows(Tally()), stream.skipped_rows))), is_left_out
-        return Selection(table, np.flatnonzero(is_left_out)), is_left_out
-    keys = _keys_to_hold_out(recipe, table, index, task, history.split, tally)
-    held_out, is_left_out = _rows_with(keys, table, stream), np.isin(table.index["key"], keys)
-    _leave_out(np.isin(table.index["key"], history.split.held_out), is_left_out, table)
-    if (
-        len(keys)
-        and (recipe.eval.rows or 0) >= 1
-        and (rows := int(held_out.entries["starts_row"].sum())) != recipe.eval.rows
-    ):
-        tally.warn(f"{rows} rows are held out, not {recipe.eval.rows}, so that none has a prompt that is trained on.")
-    return held_out, is_left_out
+    def _set_aside(self, keys: Keys) -> Selection:
+        """The rows with these keys, which are then not trained on."""
+        has_one = np.isin(self.keys, keys)
+        self.is_left_out |= has_one
+        if self.stream is None:
+            return Selection.by_keys(self.table, keys, self.table.labelled)
+        numbers = set(self.table.index["row"][has_one].tolist())
+        rows = islice(self.stream.rows(Tally()), max(numbers, default=-1) + 1)
+        return Selection.by_keys(self.stream.table_of(row for row in rows if row.number in numbers), keys)
 
+    def _leave_out(self, wanted: NDArray[np.bool_]) -> int:
+        """Leave these examples out too, unless nothing would remain. Returns how many more rows that is."""
+        more = wanted & ~self.is_left_out
+        if (self.is_left_out | more).all():
+            return 0
+        self.is_left_out |= more
+        return int(self.table.index["starts_row"][more].sum())
 
-def _prepare(
-    recipe: Recipe, settings: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History
-) -> Corpus:
-    seed, tally = recipe.training.seed, Tally()
-    stream = StreamFeed(settings, vocabulary, seed, tally) if settings.stream else None
-    if stream:
-        table, head = _survey(stream, recipe, tally, progress), stream.table_of(islice(stream.rows(Tally()), HEAD_ROWS))
-    else:
-        table = head = stores = Stores(settings, vocabulary, progress)
-        tally = stores.tally
-    keys, answers = table.index["key"], answers_in(table, tally)
-    task = choose_task(answers, settings.task, history.task)
-    known_tags = tuple(label for answer in table.answers for label in task.labels_in(answer) if tally.has_tags)
-    given = _given_eval_rows(
-        recipe, settings.replace(known_tags=tuple(sorted({*known_tags}))), vocabulary, progress, tally
-    )
-    held_out, is_left_out = Selection.whole(given or Table(settings)), np.zeros(len(keys), bool)
-    if given is None and recipe.eval.rows != 0:
-        held_out, is_left_out = _split_rows(recipe, table, stream, task, history, tally)
-    if rows := _leave_out(np.isin(keys, history.kept_back), is_left_out, table):
-        tally.warn(f"This stage leaves out {counted(rows, 'row')}, whose prompts the last stage holds out.")
-    is_answered = np.isin(keys, keys_of(keys[: table.labelled], held_out.entries["key"]))
-    if rows := _leave_out(is_answered & (np.arange(len(keys)) >= table.labelled), is_left_out, table):
-        tally.warn(f"{counted(rows, 'unlabelled prompt')} left out, since the data has the answers.")
-    validation: Sequence[Group] = ()
-    chooses_a_step = recipe.eval.every and (recipe.eval.keep_best or recipe.eval.patience)
-    if chooses_a_step and held_out and not migrations.draws_hold_out(recipe.defaults):
-        unusable = keys_of(keys[is_left_out], held_out.entries["key"], history.split.trained)
-        chosen = validation_keys(table, task, unusable, min(len(held_out) // 2, len(keys) // 10))
-        validation, is_left_out = _rows_with(chosen, table, stream), is_left_out | np.isin(keys, chosen)
-    if is_left_out.all():
-        cause = f"--eval-rows {recipe.eval.rows} leaves nothing to train on: the data has {tally.rows:,} usable rows."
-        raise InputError(cause=cause, fix="Lower it.", key="eval.rows")
-    overlap = int(np.isin(held_out.entries["key"][held_out.starts], keys[~is_left_out]).sum())
-    if overlap:
-        tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
+    def _drawn_rows(self) -> Selection:
+        """The rows that an earlier edition holds out: a seeded draw, or a stream's first."""
+        index, size = self.table.index[: self.table.labelled], self.recipe.eval.rows or 0
+        if self.stream is None:
+            drawn = migrations.drawn_hold_out(index, size, self.recipe.training.seed, self.settings.is_feedback)
+            self.is_left_out[: len(index)] = drawn
+            return Selection(self.table, np.flatnonzero(drawn))
+        count = migrations.drawn_row_count(index[index["row"] < HEAD_ROWS], size, self.settings.limit)
+        self.stream.skipped_rows, self.is_left_out = count, index["row"] < count
+        return Selection.whole(self.stream.first_rows(count))
 
-    left_out, shown = keys_of(keys[is_left_out]), Selection.whole(head, as_blocks=True)
-    trained = Selection(table, np.flatnonzero(~is_left_out), as_blocks=True)
-    longest = int(max(trained.lengths.max(), held_out.lengths.max(initial=0)))
-    feed: StoredFeed | StreamFeed
-    if stream:
-        feed, stream.left_out, is_left_out = stream, left_out, np.isin(head.index["key"], left_out)
-        per_epoch = None if recipe.training.steps else len(trained)
-        if recipe.training.steps:  # Longer rows may come.
+    def _held_out_rows(self, task: Task, earlier: Split) -> Selection:
+        if migrations.draws_hold_out(self.recipe.defaults):
+            return self._drawn_rows()
+        index, wanted = self.table.index[: self.table.labelled], self.recipe.eval.rows
+        rows, prompts = int(index["starts_row"].sum()), len(np.unique(index["key"]))
+        size = wanted or usual_share(prompts * (LONG_ROW if task.has_long_rows else 1))
+        self._require_rows_left(size < rows)
+        keys = _choose(self.table, index, size, task, earlier) if wanted or prompts >= FEWEST_PROMPTS else keys_of()
+        trained = int(index["starts_row"][np.isin(index["key"], earlier.trained)].sum())
+        if trained and len(keys) < (min(FEWEST_ROWS, size) if size >= 1 else FEWEST_ROWS):
+            cause = f"The starting model was trained on {trained:,} of the {rows:,} rows, so only {len(keys)}"
+            self.tally.warn(f"{cause} can be held out, which is too few for a verdict. {GIVE_DATA}")
+        elif not len(keys):
+            cause = "There are too few different prompts to hold any out"
+            self.tally.warn(f"{cause}, so there is no verdict. {GIVE_DATA}")
+        held_out = self._set_aside(keys)
+        self._leave_out(np.isin(self.keys, earlier.held_out))
+        if size >= 1 and (held := int(held_out.entries["starts_row"].sum())) not in (0, size):
+            self.tally.warn(f"{held} rows are held out, not {size}, so that none has a prompt that is trained on.")
+        return held_out
+
+    def _validation_rows(self, task: Task, held_out: Selection, earlier: Split) -> Sequence[Group]:
+        if not (self.recipe.eval.chooses_a_step and held_out) or migrations.draws_hold_out(self.recipe.defaults):
+            return ()
+        unusable = keys_of(self.keys[self.is_left_out], held_out.entries["key"], earlier.trained)
+        rows = min(len(held_out) // 2, len(self.keys) // 10)
+        return self._set_aside(validation_keys(self.table, task, unusable, rows))
+
+    def _feed(self, trained: Selection) -> StoredFeed | StreamFeed:
+        if self.stream:
+            self.stream.left_out = keys_of(self.keys[self.is_left_out])
+            return self.stream
+        feed = StoredFeed(self.stores, trained.positions, self.recipe.training.seed)
+        if self.settings.mixed:
+            for source, part, count in zip(self.settings.sources, feed.parts, feed.counts, strict=False):
+                self.tally.warn(
+                    f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}."
+                )
+        return feed
+
+    def corpus(self, lineage: Lineage) -> Corpus:
+        table, keys, tally, settings = self.table, self.keys, self.tally, self.settings
+        answers = answers_in(table, tally)
+        task = choose_task(answers, settings.task, lineage.task)
+        given = self._given_eval_rows(task)
+        held_out = Selection.whole(given or Table(settings))
+        if given is None and self.recipe.eval.rows != 0:
+            held_out = self._held_out_rows(task, lineage.split)
+        if rows := self._leave_out(np.isin(keys, lineage.kept_back)):
+            tally.warn(f"This stage leaves out {counted(rows, 'row')}, whose prompts the last stage holds out.")
+        is_answered = np.isin(keys, keys_of(keys[: table.labelled], held_out.entries["key"]))
+        if rows := self._leave_out(is_answered & (np.arange(len(keys)) >= table.labelled)):
+            tally.warn(f"{counted(rows, 'unlabelled prompt')} left out, since the data has the answers.")
+        validation = self._validation_rows(task, held_out, lineage.split)
+        self._require_rows_left(not self.is_left_out.all())
+        overlap = int(np.isin(held_out.entries["key"][held_out.starts], keys[~self.is_left_out]).sum())
+        if overlap:
+            tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
+
+        trained = Selection(table, np.flatnonzero(~self.is_left_out), as_blocks=True)
+        feed, shown = self._feed(trained), Selection.whole(self.head, as_blocks=True)
+        left_out = keys_of(keys[self.is_left_out])
+        is_held = np.isin(self.head.index["key"], left_out) if self.stream else self.is_left_out
+        longest = int(max(trained.lengths.max(), held_out.lengths.max(initial=0)))
+        per_epoch = sum(feed.counts) if isinstance(feed, StoredFeed) else len(trained)
+        is_uncounted = self.stream and self.recipe.training.steps
+        if is_uncounted:  # Longer rows may come.
             is_text = (table.index["kind"] != Kind.ANSWERS).all() and not settings.is_feedback
             longest = max(longest, settings.text_length if is_text else settings.max_length)
-        used_tokens = np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in head.items)])
-    else:
-        feed = StoredFeed(stores, trained.positions, seed)
-        per_epoch, used_tokens = sum(feed.counts), np.concatenate([store.used_tokens for store in stores.stores])
-        for source, part, count in zip(
-            settings.sources if settings.mixed else (), feed.parts, feed.counts, strict=False
-        ):
-            tally.warn(f"An epoch of the mix draws {count:,} examples from the {len(part):,} of {source.path}.")
-    own = (stream or stores).fingerprint()
-    return Corpus(
-        feed=feed,
-        task=task,
-        answers=answers,
-        table=table,
-        in_file_order=shown,
-        held_in_file_order=np.logical_and.reduceat(is_left_out, shown.starts),
-        held_out=held_out,
-        scorable=held_out,
-        validation=validation,
-        left_out=left_out,
-        per_epoch=per_epoch,
-        longest=longest,
-        overlap=overlap,
-        used_tokens=np.unique(used_tokens),
-        tally=tally,
-        fingerprint=digest([own, given.fingerprint() if given else None if stream else own]),
-    )
+        own = (self.stream or self.stores).fingerprint()
+        return Corpus(
+            feed=feed,
+            task=task,
+            answers=answers,
+            table=table,
+            in_file_order=shown,
+            held_in_file_order=np.logical_and.reduceat(is_held, shown.starts),
+            held_out=held_out,
+            scorable=held_out,
+            validation=validation,
+            left_out=left_out,
+            per_epoch=None if is_uncounted else per_epoch,
+            longest=longest,
+            overlap=overlap,
+            tally=tally,
+            fingerprint=digest([own, given.fingerprint() if given else None if self.stream else own]),
+        )
 
 
 def prepare_corpus(
-    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, history: History | None = None
+    recipe: Recipe, data: ResolvedData, vocabulary: Vocabulary, progress: Progress, lineage: Lineage | None = None
 ) -> Corpus:
     with blaming("data.sources"):
-        return _prepare(
-            recipe, with_sources(data, data.sources, data.split), vocabulary, progress, history or History()
-        )
+        settings = with_sources(data, data.sources, data.split)
+        return _Preparation(recipe, settings, vocabulary, progress).corpus(lineage or Lineage())

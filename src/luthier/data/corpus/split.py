@@ -67,10 +67,11 @@ def choose_keys(index: NDArray[Any], size: float, labels_of: Mapping[int, Sequen
     for places in by_label:
         is_first[places[is_free[places]][:1]] = True
     was_held = np.isin(keys, earlier.held_out)
+    if size < 1:
+        order = np.argsort(~is_first, kind="stable")  # Rows that are new since the earlier run are scored like any.
+        return keys[order[(is_free & (is_first | was_held | (keys < size * 2.0**64)))[order]]]
     order = np.lexsort((~was_held, ~is_first))
     order = order[is_free[order]]
-    if size < 1:
-        return keys[order[(is_first | was_held | (keys < size * 2.0**64))[order]]]
     taken: list[int] = []
     for place in order:
         if rows[place] <= size:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from luthier import migrations
+from luthier import migrations, storage
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import About, Encoded, Kind, Parsed, about, encoder_for
@@ -25,18 +25,7 @@ from luthier.errors import InputError, RunError
 from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Data, Source
 from luthier.sequences.rows import Asked, Example
-from luthier.storage import (
-    atomic_folder,
-    bytes_key,
-    cache_folder,
-    code_digest,
-    digest,
-    file_digest,
-    files_digest,
-    read_json,
-    write_json,
-    writing_to_cache,
-)
+from luthier.storage import bytes_key, cache_folder, digest
 
 FILES, CHECKSUM = ("about.json", "index", "rows", "tokens", "used", "weights"), "checksum"
 INDEX = np.dtype(
@@ -103,6 +92,9 @@ class Table:
         """How many examples come before a teacher's. If there are no others, those count."""
         return len(self.index)
 
+    def used_tokens(self) -> Any:
+        return np.unique(np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in self.items)]))
+
     def example(self, position: int) -> Example:
         return self.items[position].example
 
@@ -114,15 +106,14 @@ class Table:
 class Store(Table):
     def __init__(self, settings: ResolvedData, folder: Path) -> None:
         super().__init__(settings)
-        self.folder, stored = folder, read_json(folder / "about.json")
+        self.folder, stored = folder, storage.read_json(folder / "about.json")
         self.tally = Tally(**stored["tally"])
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
         self.sort_keys: list[Any] = stored["sort_keys"]
         self.asked = [Asked(*each) for each in stored["asked"]]
         self.answers, self.has_all_answers = Counter(stored["answers"]), stored["has_all_answers"]
         self.earlier_keys = stored["earlier_keys"]
-        self.index = np.fromfile(folder / "index", INDEX)
-        self.used_tokens = np.fromfile(folder / "used", "<i4")
+        self.index, self.used = np.fromfile(folder / "index", INDEX), np.fromfile(folder / "used", "<i4")
         if size := int(self.index["length"].sum()):
             self._tokens = np.memmap(folder / "tokens", "<i4", "r", shape=size)
             self._weights = np.memmap(folder / "weights", "<f4", "r", shape=size)
@@ -164,7 +155,7 @@ def _build(folder: Path, items: Iterable[list[Encoded]], table: Table, tally: Ta
             index.write(np.array(entries, INDEX).tobytes())
     (folder / "used").write_bytes(np.flatnonzero(used).astype("<i4").tobytes())
     noted = {name: getattr(table, name) for name in ("asked", "answers", "has_all_answers", "earlier_keys")}
-    write_json(folder / "about.json", {"tally": vars(tally), "sort_keys": sort_keys, **noted})
+    storage.write_json(folder / "about.json", {"tally": vars(tally), "sort_keys": sort_keys, **noted})
 
 
 def _encoded(
@@ -182,9 +173,8 @@ def _from_tokens(stored: dict[str, Any], examples: Iterable[Any], vocabulary: Vo
             raise DamagedStore(f"The tokens that Luthier 0.1 cached are damaged. Remove {cache_folder('examples')}.")
         turns = vocabulary.split_chat(vocabulary.decode(tokens))
         row = Parsed("", [], stored["sort_keys"][at] if stored["sort_keys"] else None)
-        yield [
-            Encoded(Example(tokens, weights), kind, starts_row, row, about(Conversation(turns)) if turns else About())
-        ]
+        facts = about(Conversation(turns)) if turns else About()
+        yield [Encoded(Example(tokens, weights), kind, starts_row, row, facts)]
 
 
 def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Store:
@@ -197,21 +187,21 @@ def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabu
         relevant["slice"] = bounds
     parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")
     first = migrations.first_tokens(cache, parts, relevant) if settings.row_type == "demonstrations" else None
-    reading = [relevant, settings.row_type, settings.known_tags, bool(first), code_digest("data")]
+    reading = [relevant, settings.row_type, settings.known_tags, bool(first), storage.code_digest("data")]
     folder = cache / digest([parts, reading])
     with suppress(OSError, ValueError):
-        if (folder / CHECKSUM).read_text() == files_digest([folder / name for name in FILES]):
+        if (folder / CHECKSUM).read_text() == storage.files_digest([folder / name for name in FILES]):
             return Store(settings, folder)
     was_damaged, tally = folder.exists(), Tally(**first[0]["tally"]) if first else Tally()
     items = _from_tokens(*first, vocabulary) if first else _encoded(files, settings, vocabulary, tally, progress)
     shutil.rmtree(folder, ignore_errors=True)
-    with writing_to_cache():
+    with storage.writing_to_cache():
         try:
-            with atomic_folder(folder) as staging:
+            with storage.atomic_folder(folder) as staging:
                 _build(staging, items, Table(settings), tally, vocabulary)
                 for file, (_, _, fingerprint) in zip(files, contents, strict=True):
                     file.require_unchanged(fingerprint)
-                (staging / CHECKSUM).write_text(digest([(name, file_digest(staging / name)) for name in FILES]))
+                (staging / CHECKSUM).write_text(storage.files_digest([staging / name for name in FILES]))
         except OSError:
             if not folder.exists():  # Otherwise another process has just built the same store.
                 raise
@@ -281,6 +271,9 @@ class Stores(Table):
     def labelled(self) -> int:
         has_both = len(self.stores) > 1 and isinstance(self.settings.sources[-1], TaughtSource)
         return int(self.bounds[-2 if has_both else -1])
+
+    def used_tokens(self) -> Any:
+        return np.unique(np.concatenate([store.used for store in self.stores]))
 
     def _in_store(self, position: int) -> tuple[Store, int]:
         source = int(np.searchsorted(self.bounds, position, side="right")) - 1

@@ -94,12 +94,9 @@ def summarize_feedback(index: NDArray[Any], tally: Tally) -> FeedbackSummary:
     elif not (good and bad):
         tally.warn(f"Every answer is marked {'good' if good else 'bad'}, so there is nothing to tell apart.")
     elif max(len(good), len(bad)) > 2 * min(len(good), len(bad)):
-        key, ratio = (
-            ("bad_weight", len(good) / len(bad)) if len(good) > len(bad) else ("good_weight", len(bad) / len(good))
-        )
-        tally.warn(
-            f"{len(good):,} answers are good and {len(bad):,} bad. To weigh them alike: --set loss.{key}={ratio:.2g}"
-        )
+        key, ratio = "bad" if len(good) > len(bad) else "good", max(len(good) / len(bad), len(bad) / len(good))
+        fix = f"To weigh them alike: --set loss.{key}_weight={ratio:.2g}"
+        tally.warn(f"{len(good):,} answers are good and {len(bad):,} bad. {fix}")
     return summary
 
 

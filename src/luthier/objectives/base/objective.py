@@ -19,7 +19,14 @@ from luthier.model.packed_step import PackedStep, lay_out, packer_for, run_fille
 from luthier.model.root import Model
 from luthier.model.scoring import GROUPS_AT_ONCE, Scores, score_tokens
 from luthier.objectives.rewards.total import RewardFunction
-from luthier.recipe.resolved import SUPERVISED, ObjectiveSpec, ResolvedRecipe, ResolvedRuntime
+from luthier.recipe.resolved import (
+    SUPERVISED,
+    ObjectiveSpec,
+    ResolvedData,
+    ResolvedRecipe,
+    ResolvedRuntime,
+    resolve_data,
+)
 from luthier.recipe.schema import Recipe
 from luthier.runs.run import Run
 from luthier.sequences.packer import Packer
@@ -166,3 +173,8 @@ def objective_of(recipe: Recipe) -> type[Objective]:
     """The `OBJECTIVE` of the module that the recipe names."""
     kind: type[Objective] = import_module(f"luthier.objectives.{recipe.objective_name}").OBJECTIVE
     return kind
+
+
+def data_of(stage: Recipe, context: int | None) -> ResolvedData:
+    """The stage's data settings, for rows of the kind that its objective reads."""
+    return resolve_data(stage.data, context).replace(row_type=objective_of(stage).spec.row_type)

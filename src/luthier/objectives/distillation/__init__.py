@@ -24,7 +24,7 @@ from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import StageContext, Step
 from luthier.objectives.distillation.cache import CACHE_VERSION, TeacherCache
-from luthier.objectives.distillation.loss import AlignedLoss, Alignment, Loss
+from luthier.objectives.distillation.loss import AlignedLoss, Alignment, TeacherLoss
 from luthier.objectives.sft import Supervised
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime, ResolvedTeacher
 from luthier.recipe.schema import BaseModelSpec, Quantization, Teacher
@@ -142,7 +142,7 @@ class Distillation(Supervised):
         planned = cls(settings, model_spec, min(student.vocabulary.size, model_spec.vocabulary.size), rollouts=rollouts)
         place = f"--teacher {short_path(settings.name)}"
         longest = corpus.longest + (rollouts.sampling.max_new_tokens if rollouts else 0)
-        if not (difference := first_difference(model_spec, student, corpus.used_tokens.tolist())):
+        if not (difference := first_difference(model_spec, student, corpus.used_tokens)):
             if model_spec.context and not model_spec.ropes and longest > model_spec.context:
                 cause = f"has only {model_spec.context:,} positions."
                 fix = f"Lower --max-length{' and --max-new-tokens, which together have' if rollouts else ''} to fit."
@@ -224,7 +224,7 @@ class Distillation(Supervised):
         if self.alignment and isinstance(self.teacher, Model):
             aligned = AlignedLoss(self.settings, self.teacher, self.alignment)
             return (aligned.scorer(batch, examples) for batch in batches)
-        return Loss(self.settings, self.teacher, self.shared_tokens).scorers(batches, examples)
+        return TeacherLoss(self.settings, self.teacher, self.shared_tokens).scorers(batches, examples)
 
     def evaluate(self, model: Model, packer: Packer, groups: Sequence[Group], state: TrainerState) -> Scores:
         scores = super().evaluate(model, packer, groups, state)

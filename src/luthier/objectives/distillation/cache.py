@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from luthier import migrations
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Terms
 from luthier.model.packed_step import packer_for
@@ -65,18 +66,6 @@ class TeacherCache:
         self.damaged = 0
         self.refresh()
 
-    def _is_plausible(self, records: NDArray[Any], entries: NDArray[Any]) -> bool:
-        """Whether a segment without a checksum, as the first release wrote them, agrees with itself."""
-        probabilities = np.exp(records["log_p"].astype(np.float32))
-        masses = np.add.reduceat(1 - probabilities[:, -1], entries["start"].astype(np.int64))
-        tokens = np.sort(self._tokens(records), axis=1)
-        return bool(
-            np.allclose(probabilities.sum(1), 1, atol=0.01)
-            and np.allclose(masses, entries["mass"], rtol=0.01, atol=0.01)
-            and (tokens[:, -1] < self.shared_tokens).all()
-            and np.diff(tokens).all()
-        )
-
     def _sound_entries(self, path: Path) -> NDArray[Any] | None:
         index, checksum = path.with_suffix(".index"), path.with_suffix(".checksum")
         with suppress(OSError, ValueError, EOFError, IndexError, SyntaxError, TokenError), np.errstate(all="ignore"):
@@ -86,7 +75,8 @@ class TeacherCache:
             if _records(path).dtype != self.record or entries.dtype != ENTRY:
                 return None
             if not checksum.exists():
-                if not self._is_plausible(_records(path), entries):
+                records = _records(path)
+                if not migrations.is_sound_segment(records, entries, self._tokens(records), self.shared_tokens):
                     return None
                 with suppress(OSError):
                     write_atomically(checksum, files_digest([path, index]))

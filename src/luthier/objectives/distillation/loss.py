@@ -100,7 +100,7 @@ def _head_inputs(teacher: Model, batches: Sequence[Batch]) -> Iterator[Tensor]:
         yield from hidden.split([len(batch.slots) for batch in group])
 
 
-class Loss:
+class TeacherLoss:
     def __init__(self, settings: ResolvedTeacher, teacher: Model | TeacherCache, shared_tokens: int) -> None:
         self.teacher, self.shared_tokens = teacher, shared_tokens
         self.alpha, self.kind, self.temperature = settings.alpha, settings.divergence, settings.temperature

@@ -124,7 +124,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         pass
 
 
-class Function:
+class UserFunction:
     """A reward function from a user's file, called as TRL calls it."""
 
     def __init__(self, given: str, seconds: float) -> None:
@@ -253,7 +253,7 @@ class RewardFunction:
         if grader := self.graders.get(given):
             return lambda row, answers, _: RewardValues(grader(row, answers))
         if given.partition(":")[0] not in REWARD_NAMES:
-            return Function(given, self.settings.seconds)
+            return UserFunction(given, self.settings.seconds)
         check = check_named(given, self.most_tokens)
         return lambda row, answers, _: RewardValues([check(answer, row.expected) for answer in answers])
 

@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Any
 
 from luthier.recipe.foreign import templates, translation
-from luthier.recipe.foreign.templates import Prompt
+from luthier.recipe.foreign.templates import Wording
 from luthier.recipe.foreign.translation import KeyRules, Translation
 from luthier.recipe.schema import JINJA_SUFFIXES
 
@@ -24,9 +24,9 @@ class Style:
     with_input: str
     without_input: str
 
-    def prompt(self, *, has_opening: bool = True) -> Prompt:
+    def prompt(self, *, has_opening: bool = True) -> Wording:
         system = self.system if has_opening else ""
-        return Prompt(
+        return Wording(
             system.format(OPENING_WITH_INPUT) + self.with_input,
             system.format(OPENING_WITHOUT_INPUT) + self.without_input,
         )
@@ -58,7 +58,7 @@ COLUMNS: dict[str, dict[str, str]] = {
 }
 
 
-def _built_in_strategy(dataset: Translation, name: str) -> tuple[Prompt, dict[str, str]] | None:
+def _built_in_strategy(dataset: Translation, name: str) -> tuple[Wording, dict[str, str]] | None:
     """The prompt and columns of a type such as `alpaca` or `oasst:chat`, if Luthier can write that prompt."""
     if name in ("alpaca_instruct", "alpaca_instruct.load_no_prompt"):
         return STYLES["instruct"].prompt(has_opening=name == "alpaca_instruct"), {}
@@ -84,13 +84,13 @@ def _format(mapping: Translation, key: str, default: str, variables: tuple[str, 
     return text
 
 
-def _custom(mapping: Translation) -> tuple[Prompt, dict[str, str]]:
+def _custom(mapping: Translation) -> tuple[Wording, dict[str, str]]:
     """The prompt and columns of a `type` that is a mapping."""
     columns = {name: mapping.text(f"field_{name}", name) for name in ("instruction", "input", "output", "system")}
     system_format = _format(mapping, "system_format", "{system}", ("system",))
     system = mapping.text("system_prompt")
     default_system = system_format.format(system=system) if system else ""
-    prompt = Prompt(
+    prompt = Wording(
         _format(mapping, "format", "{instruction} {input} ", ("instruction", "input")),
         _format(mapping, "no_input_format", "{instruction} ", ("instruction",)),
         default_system.replace("{", "{{").replace("}", "}}"),
@@ -135,7 +135,7 @@ class Dataset:
     config: Translation
     sources: list[dict[str, Any]]
     format: str
-    prompt: Prompt | None
+    prompt: Wording | None
 
 
 def _data_files(dataset: Translation, split: str) -> list[str]:
@@ -200,7 +200,7 @@ def _chat_fields(dataset: Translation, trains_all: bool) -> dict[str, Any]:
     return {"turn_names": turn_names, "columns": {name: column or name for name, column in columns.items()}}
 
 
-def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Prompt | None, dict[str, Any]]:
+def _reading(dataset: Translation, kind: Any, trains_all: bool) -> tuple[str, Wording | None, dict[str, Any]]:
     """The row format, the prompt and the source's own settings for a data set's `type`."""
     if kind in ("chat_template", "sharegpt", None):
         return "chat" if kind else "auto", None, _chat_fields(dataset, trains_all)

@@ -17,7 +17,7 @@ CHATML = """\
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Wording:
     """The text before an answer, with `{instruction}` and `{input}` in it."""
 
     with_input: str
