@@ -59,7 +59,7 @@ class KernelCall(NamedTuple):
     """Where in `copies` each token's begin."""
 
     @classmethod
-    def of(cls, queries: slice, arrays: Sequence[Tensor], longest: int) -> "Call":
+    def of(cls, queries: slice, arrays: Sequence[Tensor], longest: int) -> "KernelCall":
         return cls(queries, (arrays[0], arrays[1], longest, longest), *arrays[2:])
 
 
