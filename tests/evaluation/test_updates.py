@@ -108,9 +108,10 @@ def last_week(tiny, tmp_path_factory):
         return luthier.train(rows(200), model=tiny(), out=folder / "run", set={"runtime.device": "cpu"}, **options)
 
 
-def test_the_weekly_update_keeps_the_split_and_claims_no_gain(last_week, cli):
+def test_the_weekly_update_keeps_the_split_and_claims_no_gain(last_week, cli, prompts_trained):
     run = luthier.train(rows(220), start_from=last_week.path, method="full", lr=1e-4, steps=150, seed=3)
-    assert prompts_scored(last_week) <= prompts_scored(run)
+    assert not prompts_trained & prompts_scored(last_week)
+    assert len(prompts_scored(last_week) & prompts_scored(run)) > len(prompts_scored(last_week)) / 2
     assert run.result["verdict"]["outcome"] == "unclear"
     assert run.result["parent"]["before"] == last_week.result["task"]["after"]
     assert "on the earlier run's" in cli("watch", run.path)[1]

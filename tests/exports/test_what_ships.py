@@ -99,9 +99,9 @@ def caller(train, tiny):
 def test_the_check_prompts_through_the_export_s_own_template(caller, monkeypatch, form):
     report = luthier.export(caller, form, "right")
     assert report["same_answers"] == report["through_template"] == report["compared_answers"] == 6
-    prompts, answer = [], checking.Answerer.answers
+    prompts, answer = [], checking.Answerer.finish
     monkeypatch.setattr(Prompting, "chat_template", lambda *_: CHATML)
-    monkeypatch.setattr(checking.Answerer, "answers", lambda own, asked: prompts.extend(asked) or answer(own, asked))
+    monkeypatch.setattr(checking.Answerer, "finish", lambda own, asked: prompts.extend(asked) or answer(own, asked))
     luthier.export(caller, form, "stock")
     assert prompts
     assert not any("get_order" in AutoTokenizer.from_pretrained("stock").decode(each.prompt) for each in prompts)
@@ -112,7 +112,8 @@ def test_without_the_data_the_check_says_that_it_used_tokens(train, tiny, cli):
     run = train("rows.jsonl", model=tiny(max_position_embeddings=1024), steps=1, eval_rows=3)
     Path("rows.jsonl").unlink()
     out = " ".join(cli("export", run.path, "--to", "merged", "--out", "merged")[1].split())
-    assert "9 of 9 held-out answers equal the run's; 9 were prompted with the run's tokens" in out
+    count = run.result["after"]["examples"]
+    assert f"{count} of {count} held-out answers equal the run's; {count} were prompted with the run's tokens" in out
 
 
 def test_free_text_that_differs_is_scored_and_a_loss_is_said_first(train, tiny, cli, monkeypatch):

@@ -104,7 +104,7 @@ def change_defaults(monkeypatch):
     def change():
         for kind in resolved.TASK_DEFAULTS:
             monkeypatch.setitem(resolved.TASK_DEFAULTS, kind, resolved.TaskDefaults(10, 1, 1, lora_plus=3))
-        monkeypatch.setattr(resolved, "BATCH_SIZE", 3)
+        monkeypatch.setattr(resolved, "BATCH_SIZE", 1)
         monkeypatch.setattr(resolved, "LR_TIMES_WIDTH", 0.001)
         monkeypatch.setitem(migrations.EDITION_SETTINGS, LATEST_DEFAULTS + 1, {})
         later = {
@@ -125,7 +125,7 @@ def test_stored_recipes_repeat_their_runs_after_the_defaults_change(stored, chan
     today = luthier.train("rows.csv", model="base")
     change_defaults()
     later = luthier.train("rows.csv", model="base")
-    assert (later.recipe.lora.rank, later.recipe.training.batch_size) == (4, 3)
+    assert (later.recipe.lora.rank, later.recipe.training.batch_size) == (4, 1)
     assert losses(later) != losses(today)
     assert_repeats(stored("lora"))
     assert_repeats(today)

@@ -98,7 +98,7 @@ def test_a_run_on_data_that_the_release_misread_goes_on_with_all_rows(stored):
     held_out = stored("misread").held_out_path.read_bytes()
     run = luthier.resume(stored("misread"))
     assert (run.status, len(losses(run)), run.held_out_path.read_bytes()) == ("done", 14, held_out)
-    assert "reads its data otherwise" in notices(run)
+    assert "reads the data differently" in notices(run)
     plans = run.events("plan")
     assert (plans[0]["examples"], plans[-1]["examples"]) == (45, 60)
     assert plans[-1]["held_out"] == run.result["task"]["rows"] == 8

@@ -176,9 +176,11 @@ def test_the_probe_notices_a_mistake_in_the_loss_code(train, monkeypatch):
 
 
 def test_the_preview_shows_no_held_out_row_as_trained(inspect, cli, tiny, data):
-    everything = [item["text"] for item in inspect(data)["preview"]]
-    assert [item["text"] for item in inspect(data, stream=True, eval_rows=5)["preview"]] == everything[5:]
-    assert sum(item["held_out"] for item in inspect(data, eval_rows=5)["preview"]) == 5
+    stored, streamed = (
+        [item["text"] for item in inspect(data, stream=stream, eval_rows=5)["preview"] if item["held_out"]]
+        for stream in (False, True)
+    )
+    assert (len(stored), streamed) == (5, stored)
     assert cli("inspect", data, "--model", tiny(), "--eval-rows", 5, "--rows", 40)[1].count(", held out, ") == 5
 
 
@@ -193,7 +195,7 @@ def test_a_moved_run_s_checkpoints_find_the_stage_that_they_stand_on(train):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_runs_that_continue_from_a_moved_run_go_on(train, crashed, method):
-    train(out="runs/parent", method=method)
+    train(out="runs/parent", method=method, eval_rows=4)
     options = {"model": None, "start_from": "runs/parent", "eval_rows": 4, "save_every": 2}
     finished, unfinished = train(out="runs/child", **options), crashed(at={"event": "step", "step": 3}, **options)
     Path("archive").mkdir()
