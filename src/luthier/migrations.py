@@ -45,6 +45,11 @@ def setting_key(stored: str) -> str:
     return {"the sources' weights": "data.sources.weight"}.get(stored, stored)
 
 
+def defaults_to_int8(edition: int) -> bool:
+    """Until 0.2, `precision: auto` meant floats."""
+    return edition >= 3
+
+
 # The hold-out. Until 0.2 it was a seeded draw, which a stopped run and a stored recipe need in order to train alike.
 
 

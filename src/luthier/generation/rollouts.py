@@ -110,7 +110,7 @@ class Rollouts(NamedTuple):
         return f"{counted(self.per_prompt, 'answer')} a prompt, {length}"
 
     def bytes(self, runtime: ResolvedRuntime) -> float:
-        return self.cached_numbers * DTYPES[runtime.precision].itemsize
+        return self.cached_numbers * DTYPES[runtime.floats].itemsize
 
     def draw(
         self, model: Model, prompts: Sequence[Sequence[int]], then: Callable[[int, list[Answer]], Result]

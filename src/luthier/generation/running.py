@@ -131,6 +131,10 @@ class RunningBatch:
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
         self._prompts: dict[Job, Indices] = {}
 
+    def _filler(self, rows: int) -> int:
+        takes_any_shape = self.model.paths.native and self.model.runtime.matmul == "luthier"
+        return 0 if takes_any_shape else round_size(rows) - rows
+
     def _forward(
         self, feeds: Sequence[Sequence[int]], slabs: list[Slab], chains: list[Chain], slots: list[int]
     ) -> Tensor:
@@ -147,7 +151,7 @@ class RunningBatch:
         self.computed_tokens += start
         inputs = to_device(np.concatenate(feeds).astype(np.int64), device)
         places = to_device(np.array(slots, np.int64), device)
-        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places))[0]
+        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places, self._filler(start)))[0]
 
     def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
         origin = end_of(before)
@@ -243,7 +247,7 @@ class RunningBatch:
             feeds.append(job.context[origin + row.length :])
             end += len(feeds[-1])
             slots += range(end - job.wanted, end)
-        filler = [0] * (round_size(len(slots)) - len(slots))
+        filler = [0] * self._filler(len(slots))
         hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots + filler)
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)

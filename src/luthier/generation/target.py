@@ -37,6 +37,9 @@ class Target:
 
     def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None, chat_template: str | None = None) -> None:
         self.name, self.runtime = spec.name, runtime or Runtime()
+        if self.runtime.precision == "int8":
+            cause = "is only for training. A model answers with its real weights."
+            raise InputError("--precision int8", cause, "Leave it out.", key="runtime.precision")
         self.run = run_holding(Path(spec.name))
         self.model_spec = read_model_spec(spec).with_chat_template(chat_template)
         self.folder = Path(self.model_spec.source.start_from or self.model_spec.source.name)

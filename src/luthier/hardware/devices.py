@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ def device_name(device: torch.device) -> str:
 
 def machine_key(device: torch.device) -> list[Any]:
     """What a timing or a probe depends on. Virtual machines hide much behind one processor name."""
-    capabilities = getattr(torch.cpu, "get_capabilities", torch.backends.cpu.get_cpu_capability)()
+    capabilities = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability()
     limits = [os.environ.get(name) for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS")]
     return [device.type, device_name(device), torch.__version__, str(capabilities), limits]
 
@@ -57,6 +57,7 @@ def product(inputs: Tensor, weight: Tensor, onednn: bool) -> Tensor:
 NARROWEST_TIMED = 256
 """Narrower models are bound by overhead, not by products, and simply get fp32."""
 WIDEST_TIMED = 1024
+CLEAR_WIN = 1.25
 
 
 def synchronize(device: torch.device) -> None:
@@ -64,20 +65,29 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def product_rate(
-    device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
-) -> float:
-    """FLOP/s of a layer's forward and backward product: the best of a few tries."""
-    inputs, weight = (torch.full((rows, width), 0.01, dtype=dtype, device=device) for rows in (tokens, 3 * width))
+def best_rate(work: Callable[[], object], operations: int) -> float:
+    """Operations a second, in the best of a few tries."""
     fastest, deadline = float("inf"), time.perf_counter() + 0.5
     for attempt in range(12):
         start = time.perf_counter()
-        product(product(inputs, weight, onednn), weight.T, onednn)
-        synchronize(device)
+        work()
         fastest = min(fastest, time.perf_counter() - start)
         if attempt and time.perf_counter() > deadline:
             break
-    return 4 * tokens * weight.numel() / fastest
+    return operations / fastest
+
+
+def product_rate(
+    device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
+) -> float:
+    """FLOP/s of a layer's forward and backward product."""
+    inputs, weight = (torch.full((rows, width), 0.01, dtype=dtype, device=device) for rows in (tokens, 3 * width))
+
+    def both_ways() -> None:
+        product(product(inputs, weight, onednn), weight.T, onednn)
+        synchronize(device)
+
+    return best_rate(both_ways, 4 * tokens * weight.numel())
 
 
 def _measure(device: torch.device, width: int) -> dict[str, float]:
@@ -93,6 +103,12 @@ def _measure(device: torch.device, width: int) -> dict[str, float]:
     return rates
 
 
+def library_rates(device: torch.device, width: int) -> dict[str, float]:
+    """FLOP/s of torch's products: in fp32 by default and through oneDNN, and in bf16."""
+    width = min(width, WIDEST_TIMED)
+    return dict(remembered("timings", [machine_key(device), width], lambda: _measure(device, width)))
+
+
 def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
     """The precision to use, and the library for fp32. A choice must win clearly to replace the default."""
     if device.type == "cuda":
@@ -100,10 +116,9 @@ def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32", "default"
     if width < NARROWEST_TIMED:
         return "fp32", "default"
-    width = min(width, WIDEST_TIMED)
-    rates = remembered("timings", [machine_key(device), width], lambda: _measure(device, width))
-    matmul = "onednn" if rates["onednn"] > 1.25 * rates["default"] else "default"
-    return "bf16" if rates["bf16"] > 1.25 * rates[matmul] else "fp32", matmul
+    rates = library_rates(device, width)
+    matmul = "onednn" if rates["onednn"] > CLEAR_WIN * rates["default"] else "default"
+    return "bf16" if rates["bf16"] > CLEAR_WIN * rates[matmul] else "fp32", matmul
 
 
 CGROUP = Path("/sys/fs/cgroup")

@@ -89,10 +89,12 @@ class Chunk(NamedTuple):
     weights: Tensor
     row_weights: Tensor
     """The summed weight of each row's targets."""
+    is_native: bool = False
+    """Whether the CPU kernels are on."""
 
 
 class Batch:
-    def __init__(self, pack: Pack, device: torch.device, chunk_rows: int) -> None:
+    def __init__(self, pack: Pack, device: torch.device, chunk_rows: int, is_native: bool = False) -> None:
         move = partial(to_device, device=device)
         self.pack = pack
         self.tokens, self.positions, self.lengths = move(pack.tokens), move(pack.positions), move(pack.lengths)
@@ -106,7 +108,7 @@ class Batch:
         for start, end in pairwise(edges):
             own = slice(*np.searchsorted(rows, [start, end]).tolist())
             chunk_targets = target_rows[own] - start, tokens[own], self.weights[own]
-            self.chunks.append(Chunk(slice(start, end), own, *chunk_targets, row_weights[start:end]))
+            self.chunks.append(Chunk(slice(start, end), own, *chunk_targets, row_weights[start:end], is_native))
 
     def sum_by_example(self, values: Tensor) -> Tensor:
         """Each example's weighted sum of its targets' values, in the order of their groups."""

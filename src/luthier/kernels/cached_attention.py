@@ -189,12 +189,14 @@ def _lay_out(slab: Slab, first_token: int, window: int | None, like: Tensor) -> 
 class CachedPass:
     """One forward pass over new tokens, slab after slab. `Model.head_inputs` takes it in place of a `Batch`."""
 
-    def __init__(self, tokens: Tensor, slabs: Sequence[Slab], shared: Sequence[SharedPart], slots: Tensor) -> None:
+    def __init__(
+        self, tokens: Tensor, slabs: Sequence[Slab], shared: Sequence[SharedPart], slots: Tensor, filler: int = 0
+    ) -> None:
         self.slabs, self.shared, self.slots, self.tree = slabs, shared, slots, self
         starts = np.concatenate([slab.origins + slab.lengths for slab in slabs])
         counts = np.concatenate([slab.counts for slab in slabs])
         self._positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        self._filler = round_size(len(tokens)) - len(tokens)
+        self._filler = filler
         positions = np.pad(self._positions, (0, self._filler))
         self.tokens = torch.cat([tokens, tokens[-1:].expand(self._filler)])[None]
         self.positions = to_device(positions, tokens.device)[None]

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from luthier.kernels.batch import Batch, Chunk
+from luthier.kernels.cpu.library import as_array, as_tensor, kernels
+from luthier.kernels.cpu.linear import Arithmetic, Linear, linear, project_backward
 
 Terms = dict[str, Tensor]
 Scorer = Callable[[Tensor, Chunk, float | None], tuple[Terms, Tensor | None]]
@@ -25,9 +28,14 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
     temperature: float = 1.0
+    native: tuple[Linear, Arithmetic] | None = None
+    """The output layer on the CPU kernels, if they are on and it is one that they know."""
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.layer(hidden.unsqueeze(0)).squeeze(0).to(hidden.device)
+        if self.native:
+            logits = linear(self.native[0], hidden, self.native[1])
+        else:
+            logits = self.layer(hidden.unsqueeze(0)).squeeze(0).to(hidden.device)
         if self.cap is not None:
             return torch.tanh(logits.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
         return logits if self.scale == self.temperature else logits.float() * (self.scale / self.temperature)
@@ -67,6 +75,40 @@ class _ChunkedHead(torch.autograd.Function):
         return grad_hidden.mul_(grad), None, *scaled
 
 
+def _is_for_kernel(logits: Tensor, chunk: Chunk) -> bool:
+    return chunk.is_native and logits.is_contiguous() and logits.shape[1] <= kernels().LARGEST_VOCABULARY
+
+
+def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each target's loss, and each row's likeliest token. With `weights`, the logits become their gradient instead."""
+    starts = np.searchsorted(chunk.target_rows.numpy(), np.arange(len(logits) + 1)).astype(np.int32)
+    losses, likeliest = torch.empty(len(chunk.tokens)), torch.empty(len(logits), dtype=torch.int32)
+    targets = starts, chunk.tokens.int().numpy(), None if weights is None else weights.float().numpy()
+    kernels().cross_entropy(losses.numpy(), likeliest.numpy(), as_array(logits), *targets)
+    return losses, likeliest
+
+
+def _log_probs_and_slopes(logits: Tensor, chunk: Chunk, firsts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the probabilities less 1 for each row's first target."""
+    if _is_for_kernel(logits, chunk):
+        losses, _ = _native_cross_entropy(logits, chunk, torch.zeros(len(chunk.tokens)).index_fill_(0, firsts, 1))
+        return -losses, logits
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    values, probabilities = log_probs[chunk.target_rows, chunk.tokens], log_probs.exp_()
+    probabilities[chunk.target_rows[firsts], chunk.tokens[firsts]] -= 1
+    return values, probabilities
+
+
+def _through_weight(head: Head, grad: Tensor, hidden: Tensor) -> Tensor:
+    if not head.native:
+        weight = cast(Tensor, head.layer.weight)
+        return grad.to(weight.dtype) @ weight
+    layer, arithmetic = head.native
+    return as_tensor(
+        project_backward([layer], [as_array(grad.to(hidden.dtype))], as_array(hidden), [None], arithmetic, {})
+    )
+
+
 class _FrozenLogProbs(torch.autograd.Function):
     """Each target's slope by its hidden state is taken while the logits exist, and scaled once the loss is known."""
 
@@ -74,14 +116,13 @@ class _FrozenLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Head, batch: Batch) -> Tensor:
         weight, values, slopes = cast(Tensor, head.layer.weight), [], []
         for chunk in batch.chunks:
-            log_probs = head(hidden[chunk.rows]).log_softmax(-1, dtype=torch.float32)
-            values.append(log_probs[chunk.target_rows, chunk.tokens])
             # A row's first target is taken off before the product, where 16 bits would cancel a sure one's slope.
-            rows = torch.arange(len(log_probs), device=hidden.device)
-            firsts, probabilities = chunk.tokens[torch.searchsorted(chunk.target_rows, rows)], log_probs.exp_()
-            probabilities[rows, firsts] -= 1
-            away = (probabilities.to(weight.dtype) @ weight)[chunk.target_rows]
-            slopes.append(weight[chunk.tokens] - weight[firsts[chunk.target_rows]] - away)
+            own = hidden[chunk.rows]
+            firsts = torch.searchsorted(chunk.target_rows, torch.arange(len(own), device=hidden.device))
+            log_probs, probabilities = _log_probs_and_slopes(head(own), chunk, firsts)
+            values.append(log_probs)
+            away = _through_weight(head, probabilities, own)[chunk.target_rows]
+            slopes.append(weight[chunk.tokens] - weight[chunk.tokens[firsts][chunk.target_rows]] - away)
         rows = torch.cat([chunk.target_rows + chunk.rows.start for chunk in batch.chunks])
         ctx.save_for_backward(torch.cat(slopes), rows)
         ctx.scale, ctx.shape = head.scale / head.temperature, hidden.shape
@@ -104,7 +145,10 @@ def token_log_probs(head: Head, hidden: Tensor, batch: Batch) -> Tensor:
         return _FrozenLogProbs.apply(hidden, head, batch)
 
     def of_chunk(rows: Tensor, chunk: Chunk) -> Tensor:
-        return head(rows).log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]
+        logits = head(rows)
+        if not logits.requires_grad and _is_for_kernel(logits, chunk):
+            return -_native_cross_entropy(logits, chunk, None)[0]
+        return logits.log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]
 
     return torch.cat([checkpoint(of_chunk, hidden[chunk.rows], chunk, use_reentrant=False) for chunk in batch.chunks])
 
@@ -122,6 +166,12 @@ def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float
 
 
 def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
+    if _is_for_kernel(logits, chunk):
+        losses, likeliest = _native_cross_entropy(logits, chunk, None if scale is None else chunk.weights * scale)
+        terms = {"loss": losses, "cross_entropy": losses}
+        if scale is None:
+            return terms | {"correct": likeliest[chunk.target_rows] == chunk.tokens}, None
+        return terms, logits
     if scale is not None and logits.dtype == torch.float32 and logits.is_cpu:
         log_probabilities = torch._log_softmax(logits, -1, False, out=logits)
     else:

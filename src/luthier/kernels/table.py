@@ -16,6 +16,9 @@ class FastPaths(NamedTuple):
     fused: bool = False
     head: tuple[float, float | None] | None = None
     """The scale and soft cap after the output layer, if the head is chunked."""
+    native: bool = False
+    int8: str = ""
+    """Which of the frozen layers' products are in integers: those of the "backward" pass, or "both"."""
     varlen: bool = False
     flex: bool = False
     compiled: bool = False
@@ -34,6 +37,9 @@ class Site(NamedTuple):
     wants_compiling: bool
     can_replay: bool
     """Whether a small adapter is trained on one GPU, with every activation kept."""
+    suits_native: bool = False
+    """Whether the model is Llama-shaped, and whole on one CPU."""
+    wants_int8: bool = False
 
 
 class Check(Enum):
@@ -41,6 +47,8 @@ class Check(Enum):
     """Against the plain model, on short rows. The verdict is remembered."""
     EVERY_START = auto()
     """Against the paths above, on rows of several tiles. It depends on compilers, and is built each time anyway."""
+    BY_GRADIENT = auto()
+    """At every start, by the cosine of its gradient with that of the paths above. It depends on the weights."""
     FIRST_ANSWER = auto()
     """Against the plain model, when it first has to answer. It has no switch in `FastPaths`."""
 
@@ -52,6 +60,10 @@ class FastPath(NamedTuple):
     applies: Callable[[Site], bool] = lambda _: True
     needs: str = ""
     """What `applies` asks for, in words."""
+
+
+def _has_native(site: Site) -> bool:
+    return site.suits_native and site.paths.tree and site.paths.head is not None
 
 
 def _has_flex(site: Site) -> bool:
@@ -72,6 +84,20 @@ TABLE = {
     "tree": FastPath("Prefix sharing", Check.ONCE, "Prefix sharing is off for this model, which trains on padded rows"),
     "fused": FastPath("Fused layers", Check.ONCE, "Fused layers are off for this model"),
     "head": FastPath("Chunked head", Check.ONCE, "The chunked head is off for this model, which computes full logits"),
+    "native": FastPath(
+        "CPU kernels",
+        Check.ONCE,
+        "Luthier's CPU kernels are off, so this model runs more slowly",
+        _has_native,
+        "they are for Llama-shaped models on a CPU, without torch.compile",
+    ),
+    "int8": FastPath(
+        "Products in int8",
+        Check.BY_GRADIENT,
+        "Products in int8 are off for this model",
+        lambda site: site.wants_int8 and site.paths.native,
+        "they are for the CPU kernels, where they are faster, and --precision rules them in or out",
+    ),
     "varlen": FastPath(
         "FlashAttention",
         Check.EVERY_START,

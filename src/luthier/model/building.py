@@ -177,7 +177,7 @@ def build_model(
     assert isinstance(runtime, ResolvedRuntime), "the plan resolves the runtime"
     quantization = recipe.applied_quantization
     sharded = runtime.shard and world.size > 1
-    dtype = torch.float32 if recipe.method == "full" else DTYPES[runtime.precision]
+    dtype = torch.float32 if recipe.method == "full" else DTYPES[runtime.floats]
     placement = (None, torch.device("cpu")) if sharded and not quantization else (dtype, world.device)
     network = load_network(model_spec, *placement, weights=start.weights, quantization=quantization, runtime=runtime)
     if sharded and dtype == torch.float32:
@@ -218,14 +218,14 @@ class Frozen(NamedTuple):
         model_spec, quantization = self.model_spec, self.quantization
         is_unshared = model_spec.is_quantized or (quantization and quantization.bits == 8)
         weights = [model_spec.source.name, model_spec.revision, model_spec.source.config, model_spec.vocabulary.size]
-        return digest([weights, self.runtime.precision, repr(quantization), is_unshared and id(model_spec)])
+        return digest([weights, self.runtime.floats, repr(quantization), is_unshared and id(model_spec)])
 
 
 def build_on_shared_base(way: Frozen, bases: dict[str, Any]) -> Model:
     """A frozen model whose base's weights are loaded into `bases`, unless they are there."""
     model_spec, runtime, device, quantization = way
     if way.base_key not in bases:
-        dtype = DTYPES[runtime.precision]
+        dtype = DTYPES[runtime.floats]
         bases[way.base_key] = load_network(model_spec, dtype, device, quantization=quantization, runtime=runtime)
     network = copy_sharing_weights(bases[way.base_key], model_spec.source.start_from)
     if model_spec.source.start_from:
@@ -244,7 +244,7 @@ def build_frozen(
     """A model to evaluate, talk to or learn from, with its adapter if it has one."""
     tries_narrow = not generates and narrow_weights.can_stay_narrow(model_spec, runtime, quantization)
     narrow = _load_narrow(model_spec, device) if tries_narrow else None
-    dtype = DTYPES[runtime.precision]
+    dtype = DTYPES[runtime.floats]
     network = narrow or load_network(model_spec, dtype, device, quantization=quantization, runtime=runtime)
     if model_spec.source.start_from:
         network = attach_stored(network, model_spec.source.start_from)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from luthier.hardware.heap import release_freed_memory
+from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.layers import Projection
+from luthier.model.planning import suits_native
 from luthier.model.probe import difference, probe_tokens, tolerances
 from luthier.model.root import Model
 from luthier.weights.loading import decoder_blocks
@@ -50,6 +52,8 @@ def _merged_weight(layer: Projection) -> Tensor:
 def can_fold(model: Model) -> bool:
     if model.device.type != "cpu" or not (model.runtime.fast_path and torch.backends.mkldnn.is_available()):
         return False
+    if suits_native(model.runtime, model.model_spec, model.device) and not why_missing():
+        return False  # The CPU kernels add the adapter's products as they go, and round no weight.
     if getattr(model.transformer, "is_quantized", False):
         return False
     is_bf16 = model.compute_dtype == torch.bfloat16

@@ -59,7 +59,9 @@ class FixedInputs:
         self._buffer = torch.zeros(sum(map(len, arrays)), dtype=torch.int32, device=first.tree.device)
         parts = self._buffer.split(list(map(len, arrays)))
         self._columns, self._tree = parts[:3], first.tree
-        self._tree.once(("varlen", self._buffer.device), lambda: [varlen.KernelCall.of(slice(None), parts[3:], room.longest)])
+        self._tree.once(
+            ("varlen", self._buffer.device), lambda: [varlen.KernelCall.of(slice(None), parts[3:], room.longest)]
+        )
         self.fill(first)
 
     def fill(self, padded: Padded) -> None:

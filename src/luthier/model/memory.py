@@ -144,7 +144,7 @@ class Estimator(NamedTuple):
 
     def _weight_bytes(self, model_spec: ModelSpec, skeleton: Any, layers: int) -> float:
         """The weights, gradients and optimizer state on one rank."""
-        method, size, ranks = self.recipe.method, DTYPES[self.runtime.precision].itemsize, self.workload.ranks
+        method, size, ranks = self.recipe.method, DTYPES[self.runtime.floats].itemsize, self.workload.ranks
         trainable = sum(each.numel() for each in skeleton.parameters() if each.requires_grad)
         frozen = frozen_bytes(skeleton, size, self.recipe.applied_quantization)
         trained = trainable * (8 + STATE_BYTES[self.recipe.optimizer.name] + (size if size < 4 else 0))
@@ -167,7 +167,7 @@ class Estimator(NamedTuple):
         # Elsewhere, a block's two norms keep their inputs as well as their outputs.
         norms = (2 if fused and self.device.type == "cpu" else 4) * width
         numbers = (norms + attention + _mlp_numbers(model_spec, fused=fused) + heads * keys) * (2 if lora.dora else 1)
-        return float(DTYPES[self.runtime.precision].itemsize * numbers)
+        return float(DTYPES[self.runtime.floats].itemsize * numbers)
 
     def estimate(self, model_spec: ModelSpec, skeleton: Any) -> MemoryNeed:
         kind, workload, extra = self.device.type, self.workload, self.extra

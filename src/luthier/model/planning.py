@@ -2,16 +2,27 @@
 
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from luthier.errors import InputError
-from luthier.hardware.devices import NARROWEST_TIMED, fastest_products
+from luthier.hardware.devices import (
+    CLEAR_WIN,
+    NARROWEST_TIMED,
+    WIDEST_TIMED,
+    fastest_products,
+    library_rates,
+    machine_key,
+)
+from luthier.kernels.cpu.decoder import is_llama_shaped
+from luthier.kernels.cpu.library import fingerprint, kernels, use_torch_threads, why_missing
+from luthier.kernels.cpu.linear import product_rate
 from luthier.recipe.resolved import ResolvedData, ResolvedRuntime, narrowed, resolve_data
 from luthier.recipe.schema import Data, Recipe, Runtime
 from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import Example
+from luthier.storage import remembered
 from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import layer_weights
 
@@ -31,27 +42,80 @@ FROZEN_PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 """For a model that is not trained. Training fits its packs to the memory."""
 
 
+def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) -> bool:
+    """Whether the CPU kernels are to be tried. The probe has the last word."""
+    is_wanted = device.type == "cpu" and runtime.fast_path and not runtime.compile and runtime.precision != "fp16"
+    return is_wanted and is_llama_shaped(model_spec.config)
+
+
+def _kernel_rates(width: int) -> dict[str, float]:
+    """FLOP/s of the CPU kernels' products, by precision."""
+
+    def measure() -> dict[str, float]:
+        use_torch_threads()
+        narrowest = torch.bfloat16 if kernels().HAS_BF16 else torch.float32
+        return {
+            "fp32": product_rate(width, torch.float32),
+            "bf16": product_rate(width, narrowest) if kernels().HAS_BF16 else 0.0,
+            "int8": product_rate(width, narrowest, int8=True),
+        }
+
+    return dict(remembered("timings", [machine_key(torch.device("cpu")), fingerprint(), width], measure))
+
+
+class Products(NamedTuple):
+    floats: str
+    matmul: str
+    is_int8_faster: bool = False
+
+
+def _fastest_with_kernels(floats: str, width: int, device: torch.device) -> Products:
+    """The kernels' own products are used unless torch's win clearly, as they do with Intel's AMX."""
+    if width < NARROWEST_TIMED:
+        return Products("fp32" if floats == "auto" else floats, "luthier")
+    own, torchs = _kernel_rates(min(width, WIDEST_TIMED)), library_rates(device, width)
+    fp32_library = fastest_products(device, width)[1]
+    best = {"fp32": max(own["fp32"], torchs[fp32_library]), "bf16": max(own["bf16"], torchs["bf16"])}
+    if floats == "auto":
+        floats = "bf16" if own["bf16"] and best["bf16"] > CLEAR_WIN * best["fp32"] else "fp32"
+    library = fp32_library if floats == "fp32" else "default"
+    matmul = library if best[floats] > CLEAR_WIN * own[floats] else "luthier"
+    return Products(floats, matmul, own["int8"] > CLEAR_WIN * best[floats])
+
+
+def _fastest(floats: str, width: int, device: torch.device, *, is_native: bool) -> Products:
+    if is_native:
+        return _fastest_with_kernels(floats, width, device)
+    fastest, library = fastest_products(device, width) if floats in ("auto", "fp32") else (floats, "default")
+    floats = fastest if floats == "auto" else floats
+    return Products(floats, library if floats == "fp32" else "default")
+
+
 def resolve_runtime(
-    runtime: Runtime, model_spec: ModelSpec, device: torch.device, notices: list[str]
+    runtime: Runtime, model_spec: ModelSpec, device: torch.device, notices: list[str], *, may_take_int8: bool = False
 ) -> ResolvedRuntime:
-    return resolve_for_width(runtime, model_spec.width, device, notices)
+    is_native = suits_native(runtime, model_spec, device)
+    return resolve_for_width(
+        runtime, model_spec.width, device, notices, is_native=is_native, may_take_int8=may_take_int8
+    )
 
 
-def resolve_for_width(runtime: Runtime, width: int, device: torch.device, notices: list[str]) -> ResolvedRuntime:
-    precision, matmul = str(runtime.precision), str(runtime.matmul)
+def resolve_for_width(
+    runtime: Runtime, width: int, device: torch.device, notices: list[str], *, is_native: bool, may_take_int8: bool
+) -> ResolvedRuntime:
+    is_native = is_native and not why_missing()
+    asked = runtime.beside_int8 if runtime.precision == "int8" else runtime.precision
     is_timed = device.type == "cpu" and width >= NARROWEST_TIMED
-    if precision in ("bf16", "fp16") and is_timed and fastest_products(device, width)[0] != precision:
-        fix = "--precision auto may be much faster."
-        notices.append(f"{precision} is not the fastest precision on this processor; {fix}")
-    if precision == "auto" or (precision, matmul) == ("fp32", "auto"):
-        fastest_precision, fastest_matmul = fastest_products(device, width)
-        precision = fastest_precision if precision == "auto" else precision
-        matmul = (fastest_matmul if matmul == "auto" else matmul) if precision == "fp32" else "default"
+    if asked in ("bf16", "fp16") and is_timed and _fastest("auto", width, device, is_native=is_native).floats != asked:
+        notices.append(f"{asked} is not the fastest precision on this processor; --precision auto may be much faster.")
+    floats, matmul, is_int8_faster = _fastest(asked, width, device, is_native=is_native)
+    is_int8 = runtime.precision == "int8" or (runtime.precision == "auto" and may_take_int8 and is_int8_faster)
     return narrowed(
         runtime,
         ResolvedRuntime,
-        precision=precision,
-        matmul=matmul if matmul != "auto" and device.type == "cpu" else "default",
+        precision="int8" if is_int8 else floats,
+        beside_int8=floats if is_int8 else "auto",
+        matmul="default" if device.type != "cpu" else matmul if runtime.matmul == "auto" else runtime.matmul,
         pack_tokens=runtime.pack_tokens or FROZEN_PACK_TOKENS[device.type],
         activation_checkpointing=bool(runtime.activation_checkpointing),
     )

@@ -15,8 +15,10 @@ from luthier.hardware.devices import is_out_of_memory, machine_key
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Head, Terms, cross_entropy
+from luthier.kernels.cpu.library import fingerprint
 from luthier.kernels.flex import TILE
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
+from luthier.model.planning import suits_native
 from luthier.model.root import Model
 from luthier.model.sharding import forget_unfinished_pass, local_part
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
@@ -246,6 +248,11 @@ def _probe(model: Model) -> dict[str, Any]:
                     objections[name] = objection
                 else:
                     paths = candidate
+        if "native" in _to_try(model, paths, Check.ONCE):  # It builds on the others.
+            if objection := _objection(model, paths._replace(native=True), reference):
+                objections["native"] = objection
+            else:
+                paths = paths._replace(native=True)
     return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
 
 
@@ -261,7 +268,8 @@ def _can_replay(model: Model) -> bool:
 def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
-    wishes = model.runtime.compile, _can_replay(model)
+    is_native = suits_native(model.runtime, model.model_spec, model.device) and not model.sharded
+    wishes = model.runtime.compile, _can_replay(model), is_native, model.runtime.precision == "int8"
     site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
@@ -285,13 +293,52 @@ def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, st
     return paths
 
 
+PASSAGE = """A violin is made from about seventy pieces of wood. The top is spruce, which is light and stiff along its
+grain, and the back, the ribs and the neck are maple. Anna bought 12 wedges of spruce at $45 each, so she paid $540. She
+kept them in the loft for ten years before she cut the first one.
+
+Question: Why does the wood have to dry for so long?
+Answer: Wet wood shrinks as it dries, and a top that was glued too early would crack.
+
+{"customer": "Tom Reed", "instrument": "viola", "repair": "new bridge", "due": "14 March"}"""
+LEAST_COSINE = 0.98
+
+
+def _passage_gradient(model: Model, paths: FastPaths) -> Tensor:
+    """On real text, since it is real text's outliers that integers lose."""
+    vocabulary = model.model_spec.vocabulary
+    tokens = np.array(vocabulary.encode(PASSAGE)[: model.model_spec.context], np.int32) % vocabulary.size
+    (pack,) = tree_packs([Example(tokens, np.minimum(np.arange(len(tokens)), 1).astype(np.float32))], len(tokens))
+    with model.using(paths):
+        try:
+            _logits(model, pack, backward=True)
+            return _take_gradients(model).double()
+        finally:
+            model.zero_grad()
+
+
+def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
+    """Take as much in integers as leaves the gradient's direction alone."""
+    if not _to_try(model, paths, Check.BY_GRADIENT) or not model.trainable():
+        return paths
+    with _adapters_switched_on(model):
+        reference = _passage_gradient(model, paths)
+        for ways in ("both", "backward"):
+            cosine = float(torch.cosine_similarity(_passage_gradient(model, paths._replace(int8=ways)), reference, 0))
+            if cosine >= LEAST_COSINE:
+                model.int8_cosine = cosine
+                return paths._replace(int8=ways)
+    objections["int8"] = f"their gradient has a cosine of {cosine:.3f} with the true one, and {LEAST_COSINE} is needed"
+    return paths
+
+
 def verdict_key(model: Model) -> list[Any]:
     """All that a probe's verdict depends on."""
     return [
         machine_key(model.device),
         [code_digest("kernels", "model", "weights", "sequences"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
-        [model.runtime.precision, model.runtime.matmul],
+        [model.runtime.floats, model.runtime.matmul, model.runtime.compile, fingerprint()],
         [(name, type(module).__name__) for name, module in model.named_modules()],
         list(model.trainable()),
     ]
@@ -316,7 +363,7 @@ def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = Tru
         model.use(paths)
         return []
     if verdict["window"] is not None and verdict["window"] < longest:
-        paths = paths._replace(tree=False)
+        paths = paths._replace(tree=False, native=False)
         objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"
-    model.use(_add_compiled_paths(model, paths, objections))
+    model.use(_add_compiled_paths(model, _add_int8(model, paths, objections), objections))
     return [f"{TABLE[name].when_off}: {objection}." for name, objection in objections.items()]

@@ -1,7 +1,7 @@
 """The root module. The loss is computed inside its `forward`, so wrappers need no special cases."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from luthier.hardware.devices import DTYPES
+from luthier.hardware.devices import DTYPES, fastest_products
 from luthier.hardware.world import World
 from luthier.kernels import attention
 from luthier.kernels.batch import Batch
 from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.chunked_head import Head, Scorer, Terms, score, token_log_probs
+from luthier.kernels.cpu.decoder import NativeDecoder
+from luthier.kernels.cpu.linear import Arithmetic, LinearSource
 from luthier.kernels.layers import fused_linear, fused_mlp, fused_norm
 from luthier.kernels.table import FastPaths
 from luthier.model.graphs import Graphs, Inputs
@@ -33,11 +35,13 @@ class Model(nn.Module):
         self.device = device = world.device
         self.sharded = self.recomputes = False
         self.neftune_alpha = 0.0
-        self.compute_dtype = DTYPES[runtime.precision]
+        self.compute_dtype = DTYPES[runtime.floats]
         self.chunk_rows = max(64, LOGITS_PER_CHUNK[device.type] // model_spec.vocabulary.size)
         self.paths = FastPaths()
         self.objections: dict[str, str] = {}
         """Why each path that the probe turned off is off."""
+        self.int8_cosine: float | None = None
+        """Of the probe's gradient in int8 with the true one, if int8 is on."""
         self.unseen_window: int | None = None
         """The length up to which tree attention is exact, where the layers do not hand their window over."""
         self.base_digest: str | None = None
@@ -48,6 +52,8 @@ class Model(nn.Module):
         self._fused: list[nn.Module] = []
         self._compiled: dict[nn.Module, Any] = {}
         self._graphs: Graphs | None = None
+        self._decoder: NativeDecoder | None = None
+        self._native_head: LinearSource | None = None
 
     @property
     def transformer(self) -> Any:
@@ -58,7 +64,13 @@ class Model(nn.Module):
     def head(self) -> Head:
         if self.paths.head is None:
             return Head(nn.Identity())
-        return Head(self.transformer.get_output_embeddings(), *self.paths.head)
+        layer = self._native_head if self._is_native else None
+        native = (layer.read(), Arithmetic(self.runtime.matmul)) if layer else None
+        return Head(self.transformer.get_output_embeddings(), *self.paths.head, native=native)
+
+    @property
+    def _is_native(self) -> bool:
+        return self.paths.native and self.paths.tree
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
@@ -82,18 +94,29 @@ class Model(nn.Module):
                 self._compiled[block] = block.forward, torch.compile(block.forward, dynamic=True)
             block.forward = self._compiled[block][wanted]
 
+    @cached_property
+    def _uses_onednn(self) -> bool:
+        """For the layers that torch runs, also when the CPU kernels were planned for and then turned off."""
+        if self.runtime.matmul == "luthier":
+            return fastest_products(self.device, self.model_spec.width) == ("fp32", "onednn")
+        return self.runtime.matmul == "onednn"
+
     def use(self, paths: FastPaths) -> None:
         name = attention.registered(flex=paths.flex, varlen=paths.varlen) if paths.tree else self._plain_attention
         self.transformer.config.get_text_config()._attn_implementation_internal = name
         if paths.compiled != self.paths.compiled:
             self._compile_blocks(paths.compiled)
+        if paths.native and not self.paths.native:
+            self._decoder, self._native_head = NativeDecoder(self.transformer, self.compute_dtype), None
+            with suppress(attention.Unsupported):  # One with trained rows, for example, is run by torch.
+                self._native_head = LinearSource(self.transformer.get_output_embeddings())
         if paths.fused != self.paths.fused:
             while self._fused:
                 del self._fused.pop().forward
             for module in self.network.modules() if paths.fused else ():
                 if "forward" in vars(module):
                     continue  # Another library has replaced it.
-                products = self.compute_dtype, self.runtime.matmul == "onednn"
+                products = self.compute_dtype, self._uses_onednn
                 if faster := fused_linear(module, *products) or fused_mlp(module, *products) or fused_norm(module):
                     module.forward = faster
                     self._fused.append(module)
@@ -137,7 +160,21 @@ class Model(nn.Module):
             self.train(was_training)
 
     def batch(self, pack: Pack) -> Batch:
-        return Batch(pack, self.device, self.chunk_rows)
+        return Batch(pack, self.device, self.chunk_rows, self._is_native)
+
+    def _with_noise(self, embedded: Tensor, lengths: Tensor) -> Tensor:
+        """NEFTune."""
+        if not (self.training and self.neftune_alpha):
+            return embedded
+        size = self.neftune_alpha * (lengths.clamp_min(1) * embedded.shape[-1]).rsqrt().unsqueeze(-1)
+        return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size.to(embedded.device)).to(embedded.dtype)
+
+    def _native_layers(self, batch: Batch | CachedPass, *, int8_forward: bool) -> Tensor:
+        assert self._decoder is not None
+        int8 = self.paths.int8 if torch.is_grad_enabled() else ""  # Evaluation and answers use the real weights.
+        arithmetic = Arithmetic(self.runtime.matmul, int8 == "both" and int8_forward, bool(int8))
+        embedded = self._with_noise(self.transformer.get_input_embeddings()(batch.tokens), batch.lengths)
+        return self._decoder(embedded[0], batch, arithmetic, self.recomputes)
 
     def _layers(self, batch: Batch | CachedPass | Inputs) -> tuple[Tensor, Tensor | None]:
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
@@ -152,8 +189,7 @@ class Model(nn.Module):
             return (inputs[0][:, :0].detach(),)  # The model finishes its pass, on no positions.
 
         def add_noise(_: nn.Module, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
-            size = self.neftune_alpha * (batch.lengths.clamp_min(1) * embedded.shape[-1]).rsqrt().unsqueeze(-1)
-            return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size.to(embedded.device)).to(embedded.dtype)
+            return self._with_noise(embedded, batch.lengths)
 
         with ExitStack() as hooks:
             if self.paths.head is not None:
@@ -182,8 +218,14 @@ class Model(nn.Module):
             self._graphs = Graphs(self._recorded_layers, self._trained, weights)
         return self._graphs.run(batch.pack, self.training)
 
-    def head_inputs(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
-        """What `head` takes at each scored position, and the balancing loss of a mixture of experts."""
+    def head_inputs(self, batch: Batch | CachedPass, *, int8_forward: bool = False) -> tuple[Tensor, Tensor | None]:
+        """What `head` takes at each scored position, and the balancing loss of a mixture of experts.
+
+        Only a loss on tokens allows `int8_forward`. Others subtract log-probabilities that the real weights gave, and
+        would take the rounding for something learnt.
+        """
+        if self._is_native and batch.tree is not None:
+            return self._native_layers(batch, int8_forward=int8_forward), None
         hidden, balance = None, None
         if self.paths.graphs and isinstance(batch, Batch) and torch.is_grad_enabled():
             hidden = self._replayed(batch)
@@ -218,7 +260,7 @@ class Model(nn.Module):
     def forward(self, batch: Batch, scorer: Scorer, scale: float | None = None) -> tuple[Tensor | None, Terms]:
         """Score a batch. `scale` multiplies the weighted sum of losses; without it, no gradient is prepared."""
         with self.autocast():
-            hidden, balance = self.head_inputs(batch)
+            hidden, balance = self.head_inputs(batch, int8_forward=True)
             loss, terms = score(self.head, hidden, batch, scorer, scale)
         if loss is not None and scale is not None and balance is not None:
             loss = loss + balance * batch.weights.sum() * scale

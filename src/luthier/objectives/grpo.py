@@ -119,7 +119,7 @@ class Grpo(Objective):
         return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": rewards}
 
     def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
-        size = DTYPES[runtime.precision].itemsize
+        size = DTYPES[runtime.floats].itemsize
         needed = self.rollouts.bytes(runtime)
         for target in filter(None, (each.completer.target for each in self.reward_function.graders.values())):
             needed += frozen_bytes(build_skeleton(target.model_spec).requires_grad_(False), size, None)

@@ -32,7 +32,9 @@ DATA_OPTIONS = (
     Option("limit", "data.limit", int, "N", "Read only the first N rows."),
     Option("bad_rows", "data.bad_rows", str, "ACTION", "For rows that cannot be read: error (default) or skip."),
 )
-PRECISION = Option("precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16 or fp16.")
+PRECISION = Option(
+    "precision", "runtime.precision", str, "NAME", "auto (default), fp32, bf16, fp16, or int8 for training on a CPU."
+)
 TASK = Option("task", "data.task", str, "KIND", "labels, tags, regression, json, number, tool_calls or text.")
 METRIC = Option("metric", "eval.metric", str, "NAME", "The task's score: a name, judge:MODEL or FILE.py:FUNCTION.")
 REWARD = Option(

@@ -127,10 +127,15 @@ class ResolvedOptimizer(Optimizer):
 
 
 class ResolvedRuntime(Runtime):
-    precision: Literal["fp32", "bf16", "fp16"]
-    matmul: Literal["default", "onednn"]
+    precision: Literal["fp32", "bf16", "fp16", "int8"]
+    matmul: Literal["luthier", "default", "onednn"]
     pack_tokens: int
     activation_checkpointing: bool
+
+    @property
+    def floats(self) -> str:
+        """The precision of weights and activations, and of every product that is not in int8."""
+        return self.beside_int8 if self.precision == "int8" else self.precision
 
 
 class Schedule(NamedTuple):

@@ -618,10 +618,12 @@ class Export(Section):
 class Runtime(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), Fact.WHOLE_RUN] = "auto"
     """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The precision of matrix products. Trained weights are always fp32."""
-    matmul: Literal["auto", "default", "onednn"] = "auto"
-    """The library for fp32 products on a CPU. `auto` times both."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
+    """The precision of matrix products. `int8` is for frozen layers, in training on a CPU. Trained weights are fp32."""
+    beside_int8: Literal["auto", "fp32", "bf16"] = "auto"
+    """With `precision: int8`, the precision of all other products, and of evaluation."""
+    matmul: Literal["auto", "luthier", "default", "onednn"] = "auto"
+    """Whose matrix products a CPU uses: Luthier's own, torch's default or oneDNN's. `auto` times them."""
     pack_tokens: Count | None = None
     """Most tokens in one forward pass. Changes speed and memory, and which noise dropout draws."""
     fast_path: bool = True

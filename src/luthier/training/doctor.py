@@ -146,7 +146,7 @@ class Checks:
             yield _outcome(name, compare_with_plain(model) if model.paths.tree else "prefix sharing is off")
 
     def _folding(self, name: str) -> Iterator[CheckResult]:
-        if can_fold(model := self._loaded().requires_grad_(False).eval()):
+        if can_fold(model := self._loaded(architecture="gemma2").requires_grad_(False).eval()):
             yield _outcome(name, None if fold(model) else "its logits differ from the plain model's")
         else:
             yield _left_out(name, "they are for a CPU with oneDNN")
@@ -185,9 +185,10 @@ def _versions() -> dict[str, str]:
 
 def diagnose(asked: Runtime, progress: Progress) -> Diagnosis:
     device, notes = find_device(asked.device), list[str]()
-    runtime = resolve_for_width(asked, WIDEST_TIMED, device, notes)
+    is_native = device.type == "cpu" and not asked.compile and asked.precision != "fp16"
+    runtime = resolve_for_width(asked, WIDEST_TIMED, device, notes, is_native=is_native, may_take_int8=True)
     is_onednn = runtime.matmul == "onednn"
-    rate = product_rate(device, WIDEST_TIMED, DTYPES[runtime.precision], is_onednn, TIMED_TOKENS[device.type])
+    rate = product_rate(device, WIDEST_TIMED, DTYPES[runtime.floats], is_onednn, TIMED_TOKENS[device.type])
     if device.type == "cpu" and not torch.version.cuda and Path("/dev/nvidiactl").exists():
         notes.append("This machine has an NVIDIA GPU, but this torch has no CUDA. See pytorch.org/get-started.")
     with tempfile.TemporaryDirectory() as folder:

@@ -293,7 +293,7 @@ def _answering_bytes(plan: DataPlan, runtime: ResolvedRuntime, free: float) -> f
     """The keys and values of the verdict's answers. They make do with less, and so never refuse a run."""
     some = examples_of(plan.corpus.held_out[:ROWS_ANSWERED_AT_ONCE])
     tokens = min(CPU_TOKENS, tree_size(some) + GENERAL_ANSWER_TOKENS)
-    per_token = plan.model_spec.cached_per_token * DTYPES[runtime.precision].itemsize
+    per_token = plan.model_spec.cached_per_token * DTYPES[runtime.floats].itemsize
     return min(tokens * per_token, SHARE_OF_FREE_MEMORY * free)
 
 
@@ -303,7 +303,10 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     refusals.require_compatible(recipe, plan.model_spec, device, ranks)
     if recipe.runtime.shard and ranks == 1:
         notices.append("--shard has no effect on one process. Add --devices N.")
-    runtime = resolve_runtime(recipe.runtime, plan.model_spec, device, notices)
+    may_take_int8 = migrations.defaults_to_int8(recipe.defaults) and not refusals.against_int8(
+        recipe, plan.model_spec, device, ranks
+    )
+    runtime = resolve_runtime(recipe.runtime, plan.model_spec, device, notices, may_take_int8=may_take_int8)
     skeleton, workload = training_skeleton(recipe, plan.model_spec), _workload(plan, ranks)
     notices += architecture_notices(recipe, plan.model_spec, skeleton, device)
     estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))

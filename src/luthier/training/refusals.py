@@ -8,8 +8,10 @@ import torch
 
 from luthier.display import file_size
 from luthier.errors import InputError, require
+from luthier.kernels.cpu.library import why_missing
 from luthier.model.building import training_skeleton
 from luthier.model.memory import Estimator
+from luthier.model.planning import suits_native
 from luthier.objectives.base.objective import objective_of
 from luthier.recipe.resolved import ResolvedRecipe
 from luthier.recipe.schema import (
@@ -159,9 +161,22 @@ def _conflicts(recipe: Recipe, model_spec: ModelSpec, device: torch.device, rank
         yield "runtime.devices", f"--devices is {runtime.devices}, but this machine has {gpus} GPUs.", "Lower it."
 
 
+def against_int8(recipe: Recipe, model_spec: ModelSpec, device: torch.device, ranks: int) -> str | None:
+    """Why the frozen layers' products cannot be in int8, if they cannot."""
+    if recipe.method == "full":
+        return "full fine-tuning has no frozen layers"
+    if not suits_native(recipe.runtime, model_spec, device) or (recipe.runtime.shard and ranks > 1):
+        return "it needs a Llama-shaped model on a CPU, with the fast path on, and neither compiling nor sharding"
+    return why_missing() and f"it needs Luthier's CPU kernels, and {why_missing()}"
+
+
 def require_compatible(recipe: Recipe, model_spec: ModelSpec, device: torch.device, ranks: int) -> None:
     for key, cause, fix in _conflicts(recipe, model_spec, device, ranks):
         raise InputError(cause=cause, fix=fix, key=key)
+    # A resolved recipe also says what to use beside int8, and goes on with that wherever it is resumed.
+    is_asked_for = recipe.runtime.precision == "int8" and recipe.runtime.beside_int8 == "auto"
+    if is_asked_for and (reason := against_int8(recipe, model_spec, device, ranks)):
+        raise InputError("--precision int8", f"cannot be used: {reason}.", "Leave it out.", key="runtime.precision")
     if recipe.method == "qlora" or "8bit" in recipe.optimizer.name:
         require_offline("bitsandbytes", "Training with 4 or 8 bits", "quantization")
     if recipe.search:
@@ -187,7 +202,7 @@ def _other_settings(asked: Estimator, model_spec: ModelSpec) -> Iterator[tuple[s
         yield "--method lora", asked._replace(recipe=recipe.replace(method="lora"))
     if recipe.method != "qlora" and not model_spec.stored_quantization:
         yield "--method qlora", asked._replace(recipe=recipe.replace(method="qlora"))
-    if runtime.precision == "fp32" and recipe.method != "full":
+    if runtime.floats == "fp32" and recipe.method != "full":
         yield "--precision bf16", asked._replace(runtime=runtime.replace(precision="bf16"))
 
 

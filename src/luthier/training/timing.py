@@ -13,7 +13,8 @@ from luthier.hardware.devices import DTYPES, find_device, product_rate
 from luthier.model.building import training_skeleton
 from luthier.model.memory import LIBRARY_BYTES
 from luthier.model.planning import useful_flops
-from luthier.recipe.schema import DEFAULT_MODEL, Runtime
+from luthier.recipe.resolved import ResolvedRuntime
+from luthier.recipe.schema import DEFAULT_MODEL
 from luthier.recipe.stages import join_stages
 from luthier.runs.run import Run
 from luthier.sequences.packs import tree_size
@@ -34,14 +35,14 @@ def step_flops(plan: Plan) -> float:
     return useful_flops(skeleton, plan.model_spec, steps) + plan.objective.flops(steps)
 
 
-def matmul_rate(runtime: Runtime, width: int, tokens: int = 512) -> float:
-    device, dtype = find_device(runtime.device), DTYPES[runtime.precision]
+def matmul_rate(runtime: ResolvedRuntime, width: int, tokens: int = 512) -> float:
+    device, dtype = find_device(runtime.device), DTYPES[runtime.floats]
     return product_rate(device, min(width, 2048), dtype, runtime.matmul == "onednn", tokens)
 
 
 def rough_seconds(plan: Plan) -> float:
     gpus = plan.hardware["ranks"] if plan.hardware["device"] == "cuda" else 1  # Ranks on a CPU share its cores.
-    rate = matmul_rate(plan.recipe.runtime, plan.model_spec.width)
+    rate = matmul_rate(plan.runtime, plan.model_spec.width)
     return plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)
 
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from luthier.kernels.layers import Widened, is_linear
-from luthier.recipe.schema import Quantization, Runtime
+from luthier.recipe.resolved import ResolvedRuntime
+from luthier.recipe.schema import Quantization
 from luthier.weights.adapter_files import stored_config
 from luthier.weights.model_spec import ModelSpec
 
@@ -25,8 +26,8 @@ def _matrix_layers(network: Any) -> list[Any]:
     return [module for module in network.modules() if is_linear(module) or isinstance(module, nn.Embedding)]
 
 
-def can_stay_narrow(model_spec: ModelSpec, runtime: Runtime, quantization: Quantization | None) -> bool:
-    if runtime.precision != "fp32" or runtime.device_map or quantization or model_spec.stored_quantization:
+def can_stay_narrow(model_spec: ModelSpec, runtime: ResolvedRuntime, quantization: Quantization | None) -> bool:
+    if runtime.floats != "fp32" or runtime.device_map or quantization or model_spec.stored_quantization:
         return False
     adapter = model_spec.source.start_from
     # Starts such as PiSSA's rewrite the base's weights, which would then be rounded.

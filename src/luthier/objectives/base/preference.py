@@ -50,7 +50,7 @@ def _folder(stage: StageContext) -> Path:
         [model_spec.source.config, model_spec.vocabulary.size, model_spec.new_rows],
         [quantization and quantization.model_dump(), changes_the_start and [lora.model_dump(), recipe.training.seed]],
         # Each of these rounds in its own way, which would show as a margin before any training.
-        [stage.runtime.precision, stage.world.device.type, recipe.method == "full", stage.runtime.fast_path],
+        [stage.runtime.floats, stage.world.device.type, recipe.method == "full", stage.runtime.fast_path],
     ]
     return cache_folder("references") / f"v{VERSION}-{digest(key)}"
 

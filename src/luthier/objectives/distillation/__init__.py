@@ -95,7 +95,7 @@ def filled_cache(
     assert settings.cache_top_k
     quantization = teacher_quantization(settings, model_spec)
     key: list[object] = [model_spec.fingerprint(), model_spec.source.config, quantization and quantization.model_dump()]
-    key += [stage.runtime.precision, settings.temperature, settings.cache_top_k, shared_tokens]
+    key += [stage.runtime.floats, settings.temperature, settings.cache_top_k, shared_tokens]
     folder = cache_folder("teachers") / f"v{CACHE_VERSION}-{digest(key)}"
     cache, model = TeacherCache(folder, settings.cache_top_k, shared_tokens, settings.temperature), None
     if cache.damaged:
@@ -177,7 +177,7 @@ class Distillation(Supervised):
         if can_stay_narrow(self.model_spec, runtime, quantization):
             size: float = narrow_bytes(skeleton)
         else:
-            size = frozen_bytes(skeleton, DTYPES[runtime.precision].itemsize, quantization)
+            size = frozen_bytes(skeleton, DTYPES[runtime.floats].itemsize, quantization)
         if self.settings.cache_top_k:
             return ExtraMemory(beforehand=1.2 * size, per_logit=BYTES_PER_LOGIT)
         size += self.rollouts.bytes(runtime) if self.rollouts else 0

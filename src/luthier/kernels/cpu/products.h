@@ -1,0 +1,372 @@
+/* Matrix products. The left side is read where it lies. The right side is copied a panel at a time into the order, and
+   the type, that the dot instructions want. That costs a few percent, and no weight is ever stored twice. */
+
+#define PANEL_COLUMNS 64
+#define PANEL_VECTORS (PANEL_COLUMNS / LANES)
+#define PANEL_WORDS 768 /* Of depth. The panel then stays in the second-level cache. */
+#define TILE_ROWS 6
+#define ROTATED 64 /* Numbers that are mixed before they are rounded to integers, which spreads an outlier out. */
+
+typedef struct {
+    Type type;
+    long depth, columns, words;
+    Words *vectors; /* A strip of TILE_VECTORS after another, each word by word of depth. */
+    Floats scales[PANEL_VECTORS];
+    Ints offsets[PANEL_VECTORS];
+} Panel;
+
+INLINE long per_word(Type type) { return 4 / size_of(type); }
+
+INLINE Words *vectors_at(const Panel *panel, long vector) {
+    return panel->vectors + vector / TILE_VECTORS * TILE_VECTORS * panel->words + vector % TILE_VECTORS;
+}
+
+/* LANES words along one column of a matrix that is stored by columns. */
+INLINE Words column_words(Type type, Type stored, const char *source, long count) {
+    if (type == FP32) return (Words)load(source, stored, count);
+    if (stored == BF16 && count >= 2 * LANES) return *(const Words *)source;
+    union { Halves halves[2]; Words words; } both;
+    both.halves[0] = round_to_bf16(load(source, stored, count));
+    both.halves[1] = round_to_bf16(load(source + LANES * size_of(stored), stored, count - LANES));
+    return both.words;
+}
+
+INLINE Words row_halves(Type stored, const char *source, long count) {
+    return stored == BF16 ? (Words)load(source, BF16, count) >> 16 : widen(round_to_bf16(load(source, FP32, count)));
+}
+
+INLINE void fetch_square(Type type, Type stored, Matrix source, long rows, long columns, Words square[LANES]) {
+    if (!is_by_rows(source)) {
+        UNROLLED for (int column = 0; column < LANES; column++)
+            square[column] = column_words(type, stored, at(source, 0, column), column < columns ? rows : 0);
+        transpose(square);
+        return;
+    }
+    UNROLLED for (int word = 0; word < LANES; word++) {
+        long row = word * per_word(type);
+        if (type == FP32) square[word] = (Words)load(at(source, row, 0), stored, row < rows ? columns : 0);
+        else square[word] = row_halves(stored, at(source, row, 0), row < rows ? columns : 0) |
+                            row_halves(stored, at(source, row + 1, 0), row + 1 < rows ? columns : 0) << 16;
+    }
+}
+
+static __attribute__((noinline)) void fetch_edge(Type type, Matrix source, Words square[LANES]) {
+    fetch_square(type, source.type, source, source.rows, source.columns, square);
+}
+
+/* LANES columns and LANES words of rows from that corner on, as `type`, with zeros beyond the matrix. */
+INLINE void fetch(Type type, Matrix source, long row, long column, Words *target, long step) {
+    long rows = LANES * per_word(type);
+    Matrix corner = part(source, row, rows, column, LANES);
+    if (corner.rows < rows || corner.columns < LANES) {
+        Words edge[LANES];
+        fetch_edge(type, corner, edge);
+        UNROLLED for (int word = 0; word < LANES; word++) target[word * step] = edge[word];
+        return;
+    }
+    Words square[LANES];
+    if (source.type == FP32) fetch_square(type, FP32, corner, rows, LANES, square);
+    else fetch_square(type, BF16, corner, rows, LANES, square);
+    UNROLLED for (int word = 0; word < LANES; word++) target[word * step] = square[word];
+}
+
+/* The source may be of another type, and stored by columns. */
+static void copy(Matrix target, Matrix source) {
+    for (long row = 0; row < source.rows; row += LANES) {
+        for (long column = 0; column < source.columns; column += LANES) {
+            Words square[LANES];
+            fetch(FP32, source, row, column, square, 1);
+            for (long line = 0; line < smaller(LANES, source.rows - row); line++)
+                write_lanes(target, row + line, column, (Floats)square[line]);
+        }
+    }
+}
+
+/* Three stages of the Walsh-Hadamard transform across vectors, or fewer for fewer than eight. */
+INLINE void mix_vectors(Floats *values, int count) {
+    UNROLLED for (int distance = 1; distance < count; distance *= 2) {
+        UNROLLED for (int upper = 0; upper < count; upper++) {
+            if (upper & distance) continue;
+            Floats sum = values[upper] + values[upper | distance];
+            values[upper | distance] = values[upper] - values[upper | distance];
+            values[upper] = sum;
+        }
+    }
+}
+
+/* ROTATED rows of LANES columns, mixed along the rows. Returns each column's largest magnitude. */
+INLINE Floats fetch_rotated(Matrix source, long row, long column, Floats *rotated) {
+    Words words[ROTATED];
+    Floats eight[8], largest = ZEROS;
+    for (int word = 0; word < ROTATED / per_word(source.type); word += LANES) {
+        if (source.type == FP32) fetch(FP32, source, row + word, column, words + word, 1);
+        else fetch(BF16, source, row + 2 * word, column, words + word, 1);
+    }
+    for (int first = 0; first < ROTATED; first += 8) {
+        UNROLLED for (int line = 0; line < 8; line++) {
+            Words pair = words[(first + line) / 2];
+            if (source.type == FP32) eight[line] = (Floats)words[first + line];
+            else eight[line] = (Floats)(pair << (line % 2 ? 0 : 16) & 0xffff0000u);
+        }
+        mix_vectors(eight, 8);
+        UNROLLED for (int line = 0; line < 8; line++) rotated[first + line] = eight[line];
+    }
+    for (int first = 0; first < 8; first++) {
+        UNROLLED for (int line = 0; line < 8; line++) eight[line] = rotated[first + 8 * line];
+        mix_vectors(eight, 8);
+        UNROLLED for (int line = 0; line < 8; line++) {
+            rotated[first + 8 * line] = eight[line];
+            largest = maximum(largest, magnitude(eight[line]));
+        }
+    }
+    return largest;
+}
+
+#define TINY 1e-30f
+
+static void pack_integers(Panel *panel, Matrix source, long vector, Floats *rotated) {
+    const int bits = 8 * sizeof(Integer);
+    Floats largest = splat(TINY), offsets = ZEROS;
+    for (long row = 0; row < panel->depth; row += ROTATED)
+        largest = maximum(largest, fetch_rotated(source, row, vector * LANES, rotated + row));
+    Floats factors = (float)LARGEST_INTEGER / largest;
+    Words *target = vectors_at(panel, vector);
+    for (long word = 0; word < panel->depth / per_word(INTEGERS); word++) {
+        Words packed = {0};
+        UNROLLED for (int place = 0; place < 32 / bits; place++)
+            packed |= ((Words)(*rotated++ * factors + ROUNDER) & ((1u << bits) - 1)) << place * bits;
+        target[word * TILE_VECTORS] = packed;
+        if (ZERO_POINTS) offsets = (Floats)((Ints)offsets + (Ints)dot(INTEGERS, ZEROS, splat_word(ZERO_POINTS), packed));
+    }
+    /* Both sides are rotated, and each grows by the root of ROTATED. */
+    panel->scales[vector] = largest * (1.0f / LARGEST_INTEGER / ROTATED);
+    panel->offsets[vector] = (Ints)offsets;
+}
+
+#define PANEL_BYTES (PANEL_WORDS * PANEL_COLUMNS * 4)
+#define PACKING_BYTES (PANEL_BYTES + PANEL_WORDS * 4 * sizeof(Floats))
+
+static void pack(Panel *panel, Type type, Matrix source, char *room) {
+    panel->type = type;
+    panel->depth = type == INTEGERS ? pieces_of(source.rows, ROTATED) * ROTATED : source.rows;
+    panel->columns = source.columns;
+    panel->words = pieces_of(panel->depth, LANES * per_word(type)) * LANES;
+    panel->vectors = (Words *)room;
+    for (long vector = 0; vector * LANES < source.columns; vector++) {
+        if (type == INTEGERS) {
+            pack_integers(panel, source, vector, (Floats *)(room + PANEL_BYTES));
+            continue;
+        }
+        for (long word = 0; word < panel->words; word += LANES) {
+            Words *target = vectors_at(panel, vector) + word * TILE_VECTORS;
+            if (type == FP32) fetch(FP32, source, word, vector * LANES, target, TILE_VECTORS);
+            else if (HAS_BF16) fetch(BF16, source, 2 * word, vector * LANES, target, TILE_VECTORS);
+        }
+    }
+}
+
+/* The left side of a product in integers: each row rotated, and rounded on a scale of its own. */
+typedef struct {
+    Matrix source, integers;
+    float *scales;
+} Quantizing;
+
+#define WIDEST_QUANTIZED (WORKSPACE_BYTES / 4)
+
+static void quantize_row(const void *job, long row, char *workspace) {
+    const Quantizing own = *(const Quantizing *)job;
+    Floats *rotated = (Floats *)workspace, largest = splat(TINY);
+    for (long column = 0; column < own.integers.columns; column += ROTATED) {
+        Floats block[ROTATED / LANES];
+        UNROLLED for (int vector = 0; vector < ROTATED / LANES; vector++)
+            block[vector] = mix_lanes(read_lanes(own.source, row, column + vector * LANES));
+        mix_vectors(block, ROTATED / LANES);
+        UNROLLED for (int vector = 0; vector < ROTATED / LANES; vector++) {
+            rotated[column / LANES + vector] = block[vector];
+            largest = maximum(largest, magnitude(block[vector]));
+        }
+    }
+    float scale = own.scales[row] = largest_lane(largest) / LARGEST_INTEGER, factor = 1 / scale;
+    Integers *target = (Integers *)at(own.integers, row, 0);
+    for (long vector = 0; vector < own.integers.columns / LANES; vector++)
+        target[vector] = __builtin_convertvector((Words)(rotated[vector] * factor + ROUNDER) ^ ZERO_POINTS, Integers);
+}
+
+/* Rows of sums in fp32, each PANEL_COLUMNS long. */
+typedef struct {
+    float *values;
+    bool is_added_to;
+    const float *row_scales; /* Of a left side in integers. */
+} Sums;
+
+/* The sums of `height` rows by `width` vectors stay in registers. Rows beyond the matrix repeat its last. */
+INLINE void multiply_tile(Type type, int height, int width, Matrix left, long first_row, const Panel *panel, long vector,
+                          Sums sums) {
+    const char *rows[2 * TILE_ROWS];
+    Floats tile[2 * TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int row = 0; row < height; row++) {
+        rows[row] = at(left, smaller(first_row + row, left.rows - 1), 0);
+        UNROLLED for (int column = 0; column < width; column++) tile[row][column] = ZEROS;
+    }
+    const Words *strip = vectors_at(panel, vector);
+    long end = panel->depth / per_word(type) * 4;
+#define ADD_WORD(place, bytes)                                                             \
+    UNROLLED for (int row = 0; row < height; row++) {                                      \
+        uint32_t word = 0;                                                                 \
+        memcpy(&word, rows[row] + place, bytes);                                           \
+        UNROLLED for (int column = 0; column < width; column++)                            \
+            tile[row][column] = dot(type, tile[row][column], splat_word(word), strip[column]); \
+    }
+    for (long place = 0; place < end; place += 4, strip += TILE_VECTORS) ADD_WORD(place, 4)
+    if (type == BF16 && panel->depth % 2) ADD_WORD(end, 2)
+#undef ADD_WORD
+    UNROLLED for (int row = 0; row < height; row++) {
+        if (first_row + row >= left.rows) break;
+        Floats *target = (Floats *)(sums.values + (first_row + row) * PANEL_COLUMNS) + vector;
+        UNROLLED for (int column = 0; column < width; column++) {
+            Floats found = tile[row][column];
+            if (type == INTEGERS) {
+                found = __builtin_convertvector((Ints)found - panel->offsets[vector + column], Floats);
+                found *= panel->scales[vector + column] * sums.row_scales[first_row + row];
+            }
+            if (sums.is_added_to) found += target[column];
+            target[column] = found;
+        }
+    }
+}
+
+INLINE void multiply_as(Type type, Matrix left, const Panel *panel, Sums sums) {
+    long vectors = pieces_of(panel->columns, LANES), in_strips = vectors / TILE_VECTORS * TILE_VECTORS;
+    for (long row = 0; row < left.rows; row += TILE_ROWS) {
+        for (long vector = 0; vector < in_strips; vector += TILE_VECTORS) {
+            if (left.rows - row > 4) multiply_tile(type, TILE_ROWS, TILE_VECTORS, left, row, panel, vector, sums);
+            else if (left.rows - row == 4) multiply_tile(type, 4, TILE_VECTORS, left, row, panel, vector, sums);
+            else multiply_tile(type, 3, TILE_VECTORS, left, row, panel, vector, sums);
+        }
+    }
+    /* One vector needs twice the rows to keep the pipeline full. */
+    for (long row = 0; row < left.rows; row += 2 * TILE_ROWS)
+        for (long vector = in_strips; vector < vectors; vector++)
+            multiply_tile(type, 2 * TILE_ROWS, 1, left, row, panel, vector, sums);
+}
+
+static void multiply(Matrix left, const Panel *panel, Sums sums) {
+    if (panel->type == FP32) multiply_as(FP32, left, panel, sums);
+    else if (panel->type == INTEGERS) multiply_as(INTEGERS, left, panel, sums);
+    else if (HAS_BF16) multiply_as(BF16, left, panel, sums);
+}
+
+/* out = factor * (the sum of each term's left @ right) + added, rounded once. */
+
+#define MOST_TERMS 8
+#define BLOCK_ROWS 1032
+#define ROW_GROUP (2 * TILE_ROWS)
+
+typedef struct {
+    Matrix left, right;
+    const float *row_scales;
+} Term;
+
+typedef struct {
+    Matrix out, added; /* `added` may be without data. */
+    Term terms[MOST_TERMS];
+    long term_count, shares;
+    float factor;
+} Product;
+
+/* Cache lines to ask for while the arithmetic goes on. Waiting for them at packing would leave it idle. */
+typedef struct {
+    Matrix runs;
+    long run, place, lines_a_turn;
+} Prefetch;
+
+INLINE Prefetch prefetch_of(Matrix matrix, long turns) {
+    Matrix runs = is_by_rows(matrix) ? matrix : transposed(matrix);
+    runs.columns = larger(0, runs.columns) * size_of(runs.type);
+    return (Prefetch){runs, 0, 0, pieces_of(larger(0, runs.rows) * pieces_of(runs.columns, 64), turns)};
+}
+
+INLINE void prefetch_some(Prefetch *ahead) {
+    for (long line = 0; line < ahead->lines_a_turn && ahead->run < ahead->runs.rows; line++) {
+        __builtin_prefetch(at(ahead->runs, ahead->run, 0) + ahead->place, 0, 2);
+        if ((ahead->place += 64) >= ahead->runs.columns) ahead->place = 0, ahead->run++;
+    }
+}
+
+static void write_sums(const Product *product, const float *sums, long first_row, long rows, long first_column) {
+    Matrix out = part(product->out, first_row, rows, first_column, PANEL_COLUMNS);
+    Matrix added = part(product->added, first_row, rows, first_column, PANEL_COLUMNS);
+    float factor = product->factor;
+    for (long row = 0; row < out.rows; row++, sums += PANEL_COLUMNS) {
+        if (!is_by_rows(out)) {
+            for (long column = 0; column < out.columns; column++) *(float *)at(out, row, column) = sums[column] * factor;
+            continue;
+        }
+        for (long column = 0; column < out.columns; column += LANES) {
+            Floats values = *(const Floats *)(sums + column) * factor;
+            if (product->added.data) values += read_lanes(added, row, column);
+            write_lanes(out, row, column, values);
+        }
+    }
+}
+
+static void multiply_block(const Product *product, long first_row, long rows, long column, char *workspace) {
+    float *values = take_room(&workspace, BLOCK_ROWS * PANEL_COLUMNS * 4);
+    for (long number = 0; number < product->term_count; number++) {
+        Term term = product->terms[number];
+        long depth = term.right.rows, pieces = pieces_of(depth, PANEL_WORDS * per_word(term.left.type));
+        long piece = pieces_of(pieces_of(depth, pieces), ROTATED) * ROTATED;
+        for (long start = 0; start < depth; start += piece) {
+            Panel panel;
+            pack(&panel, term.left.type, part(term.right, start, piece, column, PANEL_COLUMNS), workspace);
+            bool ends_term = start + piece >= depth;
+            Matrix next = part(term.right, ends_term ? 0 : start + piece, piece, column + ends_term * PANEL_COLUMNS,
+                               PANEL_COLUMNS);
+            Prefetch ahead = prefetch_of(next, pieces_of(rows, ROW_GROUP));
+            for (long row = 0; row < rows; row += ROW_GROUP) {
+                long height = smaller(ROW_GROUP, rows - row);
+                const float *scales = term.row_scales ? term.row_scales + first_row + row : NULL;
+                Sums sums = {values + row * PANEL_COLUMNS, number || start, scales};
+                prefetch_some(&ahead);
+                multiply(part(term.left, first_row + row, height, start, piece), &panel, sums);
+                if (ends_term && number == product->term_count - 1)
+                    write_sums(product, sums.values, first_row + row, height, column);
+            }
+        }
+    }
+}
+
+/* A share is a run of row groups, panel after panel, so two threads pack at most one panel twice. */
+static void multiply_share(const void *job, long share, char *workspace) {
+    const Product *product = job;
+    long all_groups = pieces_of(product->out.rows, ROW_GROUP), panels = pieces_of(product->out.columns, PANEL_COLUMNS);
+    long blocks = pieces_of(product->out.rows, BLOCK_ROWS);
+    for (long block = 0; block < blocks; block++) {
+        long first_group = all_groups * block / blocks, groups = all_groups * (block + 1) / blocks - first_group;
+        long end = groups * panels * (share + 1) / product->shares;
+        for (long unit = groups * panels * share / product->shares; unit < end;) {
+            long count = smaller(end - unit, groups - unit % groups), row = (first_group + unit % groups) * ROW_GROUP;
+            long rows = smaller(count * ROW_GROUP, product->out.rows - row);
+            multiply_block(product, row, rows, unit / groups * PANEL_COLUMNS, workspace);
+            unit += count;
+        }
+    }
+}
+
+static void run_product(Product *product) {
+    long work = 0;
+    for (long number = 0; number < product->term_count; number++)
+        work += larger(product->out.rows, ROW_GROUP) * product->out.columns * product->terms[number].right.rows;
+    product->shares = smaller(team.threads, pieces_of(work, 1 << 18));
+    run_tasks(multiply_share, product, product->shares);
+}
+
+typedef struct {
+    Matrix target, source;
+} Copying;
+
+static void copy_rows(const void *job, long group, char *workspace) {
+    const Copying *own = job;
+    long columns = own->source.columns;
+    copy(part(own->target, group * LANES, LANES, 0, columns), part(own->source, group * LANES, LANES, 0, columns));
+}
