@@ -44,7 +44,7 @@ def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int,
         "flops": step_flops(plan),
         "runtime": plan.recipe.runtime.model_dump(),
         "width": plan.model_spec.width,
-        "tokens": max(sizes * 2, key=lambda tokens: matmul_rate(plan.recipe.runtime, plan.model_spec.width, tokens)),
+        "tokens": max(sizes * 2, key=lambda tokens: matmul_rate(plan.runtime, plan.model_spec.width, tokens)),
     }
 
 

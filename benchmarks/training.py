@@ -16,7 +16,7 @@ from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name, find_device
-from luthier.recipe.schema import Runtime
+from luthier.recipe.resolved import ResolvedRuntime
 from luthier.training.timing import matmul_rate
 
 
@@ -35,10 +35,10 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
     job = {"data": str(data), "model": arguments.model or workload.model, "method": workload.method}
     job |= {"batch_size": workload.batch_size, "epochs": epochs}
     arithmetic = measure(peers.arithmetic, **job, set=arguments.set)
-    runtime = Runtime(**arithmetic["runtime"])
+    runtime = ResolvedRuntime(**arithmetic["runtime"])
     sizes = arguments.micro_batch or (workload.cpu_micro_batches if on_cpu else [workload.batch_size])
     sides = {"Luthier": partial(peers.luthier_steps, **job, set=arguments.set)} | {
-        f"{peer} {size}": partial(steps, **job, precision=runtime.precision, micro_batch=size)
+        f"{peer} {size}": partial(steps, **job, precision=runtime.floats, micro_batch=size)
         for peer, steps in _peers(on_cpu).items()
         for size in sizes
     }
@@ -54,7 +54,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
         our_time, their_time = seconds_per_step(ours, epochs), seconds_per_step(theirs, epochs)
         yield [
             name,
-            f"{peer}, {runtime.precision}, micro-batch {theirs['micro_batch']}",
+            f"{peer}, {runtime.floats}, micro-batch {theirs['micro_batch']}",
             f"{their_time:.3g} / {our_time:.3g}",
             f"{their_time / our_time:.2f}x",
             f"{arithmetic['flops'] / our_time / rate:.0%} of {rate / 1e9:,.0f}",

@@ -63,37 +63,78 @@ SHAPES = [(1, 1, 1), (1, 7, 3), (5, 1, 70), (13, 33, 16), (16, 201, 96), (29, 64
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
-def test_a_sum_of_products_for_weights_stored_either_way(kernels, multiplied, dtype, draw, rows, depth, columns):
-    left, small_left = draw(rows, depth, dtype=multiplied), draw(rows, 3, dtype=multiplied)
-    small_right, added = draw(3, columns), draw(rows, columns, dtype=multiplied)
+def test_a_product_with_a_right_side_stored_either_way(kernels, multiplied, dtype, draw, rows, depth, columns):
+    left = draw(rows, depth, dtype=multiplied)
     for right in (draw(depth, columns, dtype=dtype), draw(columns, depth, dtype=dtype).T):
         out = blank(rows, columns, dtype=multiplied)
-        kernels.multiply(out, [(small_left, small_right), (left, right)], added, 0.5)
-        assert_close(out, 0.5 * (wide(small_left) @ small_right + wide(left) @ wide(right)) + wide(added))
-        across = blank(columns, rows)
-        kernels.multiply(across.T, [(left, right)])
-        assert_close(across.T, wide(left) @ wide(right))
+        kernels.multiply(out, left, right)
+        assert_close(out, wide(left) @ wide(right))
+
+
+def plain_layer(weight, out):
+    return weight, None, None, None, 0, 0, 0, out, None
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES[1:])
-def test_a_product_in_integers_survives_outliers(kernels, dtype, draw, rows, depth, columns):
-    values = draw(rows, depth)
-    values[:, 0] *= 40
-    left, scales = narrow(values, dtype), blank(rows)
-    integers = np.zeros((rows, -(-depth // 64) * 64), f"i{kernels.INTEGER_BYTES}")
-    kernels.quantize(integers, scales, left)
-    for right in (draw(depth, columns, dtype=dtype), draw(columns, depth, dtype=dtype).T):
-        out = blank(rows, columns)
-        kernels.multiply(out, [((integers, scales), right)])
-        assert error(out, wide(left) @ wide(right)) < (0.025 if kernels.INTEGER_BYTES == 1 else 0.003)
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_layers_with_adapters_and_their_gradients(kernels, multiplied, draw, rows, depth, columns, dropout):
+    inputs, identity = draw(rows, depth, dtype=multiplied), np.eye(depth, dtype=np.float32)
+    layers, masks = [], []
+    for seed, rank in enumerate((16, 3)):
+        factors = draw(rank, depth), draw(columns, rank)
+        layers.append((draw(columns, depth, dtype=np.uint16), draw(columns), *factors, 0.5, dropout, seed))
+        masks.append(1 if not dropout else mask_of(kernels, rows, identity, dropout, seed))
+    outs = [(blank(rows, columns, dtype=multiplied), blank(rows, len(each[2]), dtype=multiplied)) for each in layers]
+    kernels.project([(*each, *own) for each, own in zip(layers, outs, strict=True)], inputs, None, False)
+    described, expected = [], 0
+    for layer, mask, (out, narrow_part) in zip(layers, masks, outs, strict=True):
+        weight, bias, down, up = map(wide, layer[:4])
+        assert_close(out, wide(inputs) @ weight.T + bias + 0.5 * (wide(inputs) * mask) @ down.T @ up.T)
+        described.append(
+            (*layer, draw(rows, columns, dtype=multiplied), narrow_part, blank(*down.shape), blank(*up.shape))
+        )
+        expected += wide(described[-1][7]) @ weight + 0.5 * wide(described[-1][7]) @ up @ down * mask
+    found = blank(rows, depth, dtype=multiplied)
+    kernels.project_backward(described, inputs, found, False)
+    assert_close(found, expected)
+    for (_, _, down, up, *_, grad, _, grad_down, grad_up), mask in zip(described, masks, strict=True):
+        assert error(grad_down, 0.5 * (wide(grad) @ up).T @ (wide(inputs) * mask)) < TOLERANCES[multiplied]
+        assert error(grad_up, 0.5 * wide(grad).T @ (wide(inputs) * mask) @ down.T) < TOLERANCES[multiplied]
+
+
+def mask_of(kernels, rows, identity, rate, seed):
+    """It is what an adapter that copies its inputs makes of ones."""
+    ones, mask = np.ones((rows, len(identity)), np.float32), blank(rows, len(identity))
+    layer = None, None, identity, identity[:1], 1, rate, seed, blank(rows, 1), mask
+    kernels.project([layer], ones, None, False)
+    return mask
+
+
+def test_dropout_keeps_the_mean_and_follows_its_seed(kernels):
+    first, again, other = (mask_of(kernels, 300, np.eye(301, dtype=np.float32), 0.2, seed) for seed in (1, 1, 2))
+    assert set(first.ravel()) == {0, 1.25}
+    assert np.array_equal(first, again)
+    assert first.mean() == pytest.approx(1, abs=0.01)
+    for one, two in ((first, other), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert abs(np.corrcoef(one.ravel(), two.ravel())[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES[3:])
+def test_products_in_integers_survive_outliers(kernels, multiplied, dtype, draw, rows, depth, columns):
+    inputs, grad = (narrow(draw(rows, size) * [40, *[1] * (size - 1)], multiplied) for size in (depth, columns))
+    weight, added = draw(columns, depth, dtype=dtype), draw(rows, columns, dtype=multiplied)
+    out, found = blank(rows, columns, dtype=multiplied), blank(rows, depth, dtype=multiplied)
+    kernels.project([plain_layer(weight, out)], inputs, added, True)
+    kernels.project_backward([plain_layer(weight, grad)], inputs, found, True)
+    most = 0.02 if kernels.INTEGER_BYTES == 1 else 0.002
+    assert error(out, wide(inputs) @ wide(weight).T + wide(added)) < most
+    assert error(found, wide(grad) @ wide(weight)) < most
 
 
 def test_the_largest_integers_do_not_overflow(kernels):
-    left = np.zeros((1, 6400), np.float32)
-    left[:, ::64] = 1  # Rotated, every number is the largest.
-    integers, scales, out = np.zeros((1, 6400), f"i{kernels.INTEGER_BYTES}"), blank(1), blank(1, 1)
-    kernels.quantize(integers, scales, left)
-    kernels.multiply(out, [((integers, scales), left.T)])
+    inputs, out = np.zeros((1, 6400), np.float32), blank(1, 1)
+    inputs[:, ::64] = 1  # Rotated, every number is the largest.
+    kernels.project([plain_layer(inputs, out)], inputs, None, True)
     assert out[0, 0] == pytest.approx(100, rel=1e-5)
 
 
@@ -102,7 +143,7 @@ def test_a_product_does_not_depend_on_the_number_of_threads(kernels, draw):
     for threads in (1, 2, 5):
         kernels.use_threads(start_of_team(), threads)
         results.append(blank(100, 200))
-        kernels.multiply(results[-1], [(left, right)])
+        kernels.multiply(results[-1], left, right)
     assert all(np.array_equal(results[0], each) for each in results)
 
 
@@ -154,17 +195,6 @@ def test_swiglu_and_its_gradients(kernels, dtype, draw):
     assert_close(up, silu(gates) * wide(grad))
 
 
-def test_dropout_keeps_the_mean_and_follows_its_seed(kernels):
-    ones, (first, again, other) = np.ones((300, 301), np.float32), blank(3, 300, 301)
-    for out, seed in ((first, 1), (again, 1), (other, 2)):
-        kernels.dropout(out, ones, 0.2, seed)
-    assert set(first.ravel()) == {0, 1.25}
-    assert np.array_equal(first, again)
-    assert first.mean() == pytest.approx(1, abs=0.01)
-    for one, two in ((first, other), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
-        assert abs(np.corrcoef(one.ravel(), two.ravel())[0, 1]) < 0.02
-
-
 @pytest.mark.parametrize("size", [7, 1003])
 def test_cross_entropy_with_several_targets_to_a_row(kernels, dtype, draw, size):
     logits = narrow(draw(3, size) * 8, dtype)
@@ -184,7 +214,9 @@ def test_cross_entropy_with_several_targets_to_a_row(kernels, dtype, draw, size)
 def test_a_logit_that_is_not_a_number_reaches_the_loss(kernels, draw):
     logits, losses = draw(1, 100), np.zeros(1, np.float32)
     logits[0, 50] = np.nan
-    kernels.cross_entropy(losses, np.zeros(1, np.int32), logits, np.array([0, 1], np.int32), np.zeros(1, np.int32), None)
+    kernels.cross_entropy(
+        losses, np.zeros(1, np.int32), logits, np.array([0, 1], np.int32), np.zeros(1, np.int32), None
+    )
     assert np.isnan(losses[0])
 
 
@@ -207,7 +239,9 @@ def a_tree():
 @pytest.mark.parametrize(("key_heads", "group", "width", "window"), [(3, 3, 64, 0), (2, 1, 6, 20), (1, 7, 80, 70)])
 def test_tree_attention_and_its_gradients(kernels, multiplied, draw, key_heads, group, width, window):
     (positions, ends), places = a_tree(), np.arange(263)
-    visible = (places <= places[:, None]) & (places[:, None] < ends) & (positions[:, None] - positions < (window or 999))
+    visible = (
+        (places <= places[:, None]) & (places[:, None] < ends) & (positions[:, None] - positions < (window or 999))
+    )
     inputs = [draw(263, heads * width, dtype=multiplied) for heads in (key_heads * group, key_heads, key_heads)]
     grad, out = draw(*inputs[0].shape, dtype=multiplied), blank(*inputs[0].shape, dtype=multiplied)
     arguments = out, blank(263 * key_heads * group), *inputs, positions, ends, (key_heads, width, width**-0.5, window)
@@ -224,7 +258,9 @@ def test_tree_attention_and_its_gradients(kernels, multiplied, draw, key_heads, 
         # Along itself, a wrong size shows. Along random directions, a part that is missing does.
         for direction in (found, draw(*found.shape), draw(*found.shape)):
             direction = direction.astype(float) / np.linalg.norm(direction)
-            scale = np.linalg.norm(found) / (1 if np.vdot(direction, found) > 0.9 * np.linalg.norm(found) else found.size**0.5)
+            scale = np.linalg.norm(found) / (
+                1 if np.vdot(direction, found) > 0.9 * np.linalg.norm(found) else found.size**0.5
+            )
             gap = numeric_slope(loss, wide(inputs[at]), direction) - np.vdot(direction, found)
             assert abs(gap) < 5 * TOLERANCES[multiplied] * scale
 
@@ -251,9 +287,9 @@ def test_cached_attention_over_a_prefix_and_a_rows_own_tokens(kernels, multiplie
 def test_shapes_and_indices_that_would_reach_other_memory_are_refused(kernels, draw):
     one = np.zeros(1, np.int32)
     with pytest.raises(ValueError, match="shapes that agree"):
-        kernels.multiply(blank(2, 3), [(draw(2, 4), draw(5, 3))])
+        kernels.multiply(blank(2, 3), draw(2, 4), draw(5, 3))
     with pytest.raises(ValueError, match="another type"):
-        kernels.multiply(blank(2, 3), [(draw(2, 4), np.zeros((4, 3)))])
+        kernels.multiply(blank(2, 3), draw(2, 4), np.zeros((4, 3)))
     with pytest.raises(ValueError, match="within bounds"):
         kernels.cross_entropy(blank(1), one, draw(1, 5), np.array([0, 1], np.int32), one + 5, None)
     tables = np.array([0, 1, 0, 1], np.int32), np.array([0, 0, 9, 0, 9], np.int32)

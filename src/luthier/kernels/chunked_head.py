@@ -80,7 +80,7 @@ def _is_for_kernel(logits: Tensor, chunk: Chunk) -> bool:
 
 
 def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each target's loss, and each row's likeliest token. With `weights`, the logits become their gradient instead."""
+    """Each target's loss, and each row's likeliest token. With `weights`, the logits become their gradient."""
     starts = np.searchsorted(chunk.target_rows.numpy(), np.arange(len(logits) + 1)).astype(np.int32)
     losses, likeliest = torch.empty(len(chunk.tokens)), torch.empty(len(logits), dtype=torch.int32)
     targets = starts, chunk.tokens.int().numpy(), None if weights is None else weights.float().numpy()

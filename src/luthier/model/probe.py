@@ -312,7 +312,7 @@ def _passage_gradient(model: Model, paths: FastPaths) -> Tensor:
     with model.using(paths):
         try:
             _logits(model, pack, backward=True)
-            return _take_gradients(model).double()
+            return _take_gradients(model)
         finally:
             model.zero_grad()
 
@@ -324,7 +324,8 @@ def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> Fas
     with _adapters_switched_on(model):
         reference = _passage_gradient(model, paths)
         for ways in ("both", "backward"):
-            cosine = float(torch.cosine_similarity(_passage_gradient(model, paths._replace(int8=ways)), reference, 0))
+            found = _passage_gradient(model, paths._replace(int8=ways))
+            cosine = float(found @ reference / ((found @ found) * (reference @ reference)).sqrt())
             if cosine >= LEAST_COSINE:
                 model.int8_cosine = cosine
                 return paths._replace(int8=ways)

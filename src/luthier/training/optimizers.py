@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import get_scheduler
 
 from luthier.errors import InputError, first_line
+from luthier.kernels.cpu.optimizer import NativeAdamW, total_norm
 from luthier.model.root import Model
 from luthier.model.sharding import laid_out_like, local_part, whole
 from luthier.recipe.resolved import ResolvedRecipe
@@ -90,6 +91,7 @@ class Updater:
     def __init__(self, model: Model, settings: Optimizer) -> None:
         self.model, self.settings, self.parameters = model, settings, model.trainable()
         self.optimizer = build_optimizer(model, settings)
+        self._native = NativeAdamW(self.optimizer) if model.paths.native and settings.name == "adamw" else None
         self.scales_loss = model.compute_dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.steps_at_scale = 0
@@ -98,6 +100,8 @@ class Updater:
         return [local_part(each.grad) for each in self.parameters.values() if each.grad is not None]
 
     def _norm(self, tensors: list[Tensor]) -> float:
+        if self.model.paths.native:
+            return total_norm(tensors)
         square = torch.nn.utils.get_total_norm(tensors).to(self.model.device).square()
         return float(self.model.world.sum(square) if self.model.sharded else square) ** 0.5
 
@@ -117,11 +121,12 @@ class Updater:
     def update(self, lr: float, norm: float) -> None:
         limit = self.settings.max_grad_norm
         factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / self.loss_scale
-        if factor != 1:
-            torch._foreach_mul_(self._grads(), factor)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_factor", 1)
-        self.optimizer.step()
+        if not (self._native and self._native.step(factor)):
+            if factor != 1:
+                torch._foreach_mul_(self._grads(), factor)
+            self.optimizer.step()
         self.model.drop_gradients()
         self.steps_at_scale += 1
         if self.scales_loss and self.steps_at_scale >= STEPS_BEFORE_GROWTH:

@@ -72,7 +72,7 @@ static void multiply_small(const QueryBlock *block, Matrix left, Matrix right, f
     for (long column = 0; column < right.columns; column += PANEL_COLUMNS) {
         Panel panel;
         pack(&panel, left.type, part(right, 0, right.rows, column, PANEL_COLUMNS), block->packing);
-        multiply(left, &panel, (Sums){sums + column * left.rows, is_added_to, NULL});
+        multiply(left, &panel, (Sums){sums + column * left.rows, is_added_to});
     }
 }
 

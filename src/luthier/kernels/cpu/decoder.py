@@ -18,7 +18,6 @@ from luthier.kernels.cpu.library import (
     Array,
     as_array,
     as_tensor,
-    empty,
     empty_like,
     kernels,
     use_torch_threads,
@@ -59,9 +58,9 @@ class Norm(NamedTuple):
     def backward(self, inputs: Array, grad: Array, found: Gradients, added: Array | None = None) -> Array:
         out, inputs, grad = empty_like(inputs), self._parts(inputs), self._parts(grad)
         if self.gain.tensor.requires_grad:
-            unit = empty(len(inputs), inputs.shape[1], np.float32)
+            unit = empty_like(inputs)
             kernels().norm(unit, inputs, np.ones(inputs.shape[1], np.float32), self.eps)
-            found[id(self.gain.tensor)] = as_array(as_tensor(unit).mul_(as_tensor(grad)).sum(0))
+            found[id(self.gain.tensor)] = as_array(as_tensor(unit).float().mul_(as_tensor(grad)).sum(0))
         kernels().norm_backward(self._parts(out), inputs, self.gain.array, self.eps, grad, added)
         return out
 

@@ -16,8 +16,6 @@ from luthier.kernels.attention import Unsupported
 from luthier.kernels.cpu.library import ARRAY_TYPES, Array, as_array, as_tensor, empty, empty_like, kernels
 from luthier.kernels.layers import add_product, dense_weight, narrow_weight
 
-Left = Array | tuple[Array, Array]
-"""The left side of a product: floats, or integers and each row's scale."""
 Gradients = dict[int, Array]
 """By the `id` of the tensor that each belongs to."""
 
@@ -31,46 +29,18 @@ class Arithmetic(NamedTuple):
     int8_backward: bool = False
 
 
-def quantized(rows: Array) -> Left:
-    library = kernels()
-    integers = empty(len(rows), -(-rows.shape[1] // library.ROTATED) * library.ROTATED, f"i{library.INTEGER_BYTES}")
-    scales = np.empty(len(rows), np.float32)
-    library.quantize(integers, scales, rows)
-    return integers, scales
-
-
-def _transposed(matrix: Array) -> Array:
-    copy = empty(matrix.shape[1], len(matrix), matrix.dtype)
-    kernels().copy(copy, matrix.T)
-    return copy
-
-
-def _product(left: Array, right: Array, dtype: Any, factor: float = 1.0) -> Array:
-    out = empty(len(left), right.shape[1], dtype)
-    kernels().multiply(out, [(left, right)], None, factor)
+def _transposed_product(left: Array, right: Array) -> Array:
+    """`left.T @ right`, in fp32."""
+    across, out = empty(left.shape[1], len(left), left.dtype), empty(left.shape[1], right.shape[1], np.float32)
+    kernels().copy(across, left.T)
+    kernels().multiply(out, across, right)
     return out
 
 
-def _sum_of_products(
-    out: Array, narrow: list[tuple[Left, Array]], wide: list[tuple[Left, Array]], added: Array | None, matmul: str
-) -> Array:
-    if matmul == "luthier" or isinstance(wide[0][0], tuple):
-        kernels().multiply(out, narrow + wide, added)
-        return out
-    total = as_tensor(out)
-    if narrow:
-        kernels().multiply(out, narrow, added)
-    else:
-        out[:] = 0 if added is None else added
+def _add_by_torch(total: Array, left: Array, right: Array, matmul: str) -> Array:
+    sums = as_tensor(total)
     with torch.autocast("cpu", enabled=False):
-        for left, right in wide:
-            assert not isinstance(left, tuple)
-            total = add_product(total, as_tensor(left), as_tensor(right).to(total.dtype).T, matmul == "onednn")
-    return as_array(total)
-
-
-def _ones(rows: int, columns: int, dtype: Any) -> Array:
-    return np.full((rows, columns), 1 if dtype == np.float32 else 0x3F80, dtype)
+        return as_array(add_product(sums, as_tensor(left), as_tensor(right).to(sums.dtype).T, matmul == "onednn"))
 
 
 class Value(NamedTuple):
@@ -107,18 +77,11 @@ class Adapter(NamedTuple):
     dropout: float
     seed: int
 
-    def dropped(self, inputs: Array) -> Array:
-        if not self.dropout:
-            return inputs
-        out = empty_like(inputs)
-        kernels().dropout(out, inputs, self.dropout, self.seed)
-        return out
-
 
 class Linear(NamedTuple):
     """A layer as one pass finds it, so that its backward pass sees the same."""
 
-    base: nn.Module
+    base: Any
     weight: Value | None
     """`None` if it is stored in a form that the kernels do not read, and has to be widened for each use."""
     bias: Value | None
@@ -131,6 +94,13 @@ class Linear(NamedTuple):
     def trained(self) -> list[Tensor]:
         values = (self.weight, self.bias, *(self.adapter[:2] if self.adapter else ()))
         return [each.tensor for each in values if each is not None and each.tensor.requires_grad]
+
+    def for_kernel(self, with_weight: bool) -> tuple[Any, ...]:
+        weight, bias = self.matrix() if with_weight else None, self.bias and self.bias.array
+        if self.adapter is None:
+            return weight, bias, None, None, 0, 0, 0
+        down, up, *settings = self.adapter
+        return weight, bias, down.array, up.array, *settings
 
 
 class LinearSource:
@@ -170,31 +140,24 @@ def project(
     layers: Sequence[Linear], inputs: Array, arithmetic: Arithmetic, added: Array | None = None
 ) -> tuple[list[Array], list[Array | None]]:
     """The outputs of layers that share their inputs, and their adapters' narrow activations for the backward pass."""
-    left = quantized(inputs) if arithmetic.int8_forward else inputs
-    outputs, narrows = [], []
-    for layer in layers:
-        terms: list[tuple[Left, Array]] = []
-        narrow, adapter, matrix = None, layer.adapter, layer.matrix()
-        if adapter:
-            narrow = _product(adapter.dropped(inputs), adapter.down.array.T, inputs.dtype, adapter.scaling)
-            terms.append((narrow, adapter.up.array.T))
-        if layer.bias:
-            terms.append((_ones(len(inputs), 1, inputs.dtype), layer.bias.array))
-        out = empty(len(inputs), len(matrix), inputs.dtype)
-        outputs.append(_sum_of_products(out, terms, [(left, matrix.T)], added, arithmetic.matmul))
-        narrows.append(narrow)
+    is_own, tokens = arithmetic.int8_forward or arithmetic.matmul == "luthier", len(inputs)
+    outputs = [empty(tokens, each.base.out_features, inputs.dtype) for each in layers]
+    narrows = [empty(tokens, len(each.adapter.down.array), inputs.dtype) if each.adapter else None for each in layers]
+    described = [(*each.for_kernel(is_own), *own) for each, *own in zip(layers, outputs, narrows, strict=True)]
+    kernels().project(described, inputs, added, arithmetic.int8_forward)
+    if not is_own:
+        outputs = [
+            _add_by_torch(out, inputs, each.matrix().T, arithmetic.matmul)
+            for each, out in zip(layers, outputs, strict=True)
+        ]
     return outputs, narrows
 
 
-def _adapter_backward(adapter: Adapter, grad: Array, inputs: Array, narrow: Array, found: Gradients) -> Array:
-    """Note the factors' gradients, and return that of the narrow activations."""
-    grad_narrow = _product(grad, adapter.up.array, grad.dtype, adapter.scaling)
-    if adapter.down.tensor.requires_grad:
-        found[id(adapter.down.tensor)] = _product(_transposed(grad_narrow), adapter.dropped(inputs), np.float32)
-    if adapter.up.tensor.requires_grad:
-        grad_up = found[id(adapter.up.tensor)] = empty(grad.shape[1], narrow.shape[1], np.float32)
-        kernels().multiply(grad_up.T, [(_transposed(narrow), grad)])  # This way round, only the narrow side is copied.
-    return grad_narrow
+def _room_for_gradient(value: Value, found: Gradients) -> Array | None:
+    if not value.tensor.requires_grad:
+        return None
+    grad = found[id(value.tensor)] = np.empty(value.array.shape, np.float32)
+    return grad
 
 
 def project_backward(
@@ -206,23 +169,20 @@ def project_backward(
     found: Gradients,
 ) -> Array:
     """Note the gradients of what is trained in these layers, and return that of their inputs."""
-    terms: list[tuple[Left, Array]] = []
-    wide: list[tuple[Left, Array]] = []
-    added = None
+    is_own, described = arithmetic.int8_backward or arithmetic.matmul == "luthier", []
     for layer, grad, narrow in zip(layers, grads, narrows, strict=True):
-        if layer.adapter and narrow is not None:
-            term = _adapter_backward(layer.adapter, grad, inputs, narrow, found), layer.adapter.down.array
-            if layer.adapter.dropout:
-                dropped = layer.adapter.dropped(_product(*term, grad.dtype))
-                added = dropped if added is None else as_array(as_tensor(added).add_(as_tensor(dropped)))
-            else:
-                terms.append(term)
+        factor_grads = [_room_for_gradient(each, found) for each in layer.adapter[:2]] if layer.adapter else []
+        described.append((*layer.for_kernel(is_own), grad, narrow, *factor_grads))
         if layer.bias and layer.bias.tensor.requires_grad:
-            found[id(layer.bias.tensor)] = _product(_ones(1, len(grad), grad.dtype), grad, np.float32)[0]
+            found[id(layer.bias.tensor)] = as_array(as_tensor(grad).sum(0, dtype=torch.float32))
         if layer.weight and layer.weight.tensor.requires_grad:
-            found[id(layer.weight.tensor)] = _product(_transposed(grad), inputs, np.float32)
-        wide.append((quantized(grad) if arithmetic.int8_backward else grad, layer.matrix()))
-    return _sum_of_products(empty_like(inputs), terms, wide, added, arithmetic.matmul)
+            found[id(layer.weight.tensor)] = _transposed_product(grad, inputs)
+    grad_inputs = empty_like(inputs)
+    kernels().project_backward(described, inputs, grad_inputs, arithmetic.int8_backward)
+    if not is_own:
+        for layer, grad in zip(layers, grads, strict=True):
+            grad_inputs = _add_by_torch(grad_inputs, grad, layer.matrix(), arithmetic.matmul)
+    return grad_inputs
 
 
 class _Projected(torch.autograd.Function):
@@ -250,10 +210,10 @@ def linear(layer: Linear, inputs: Tensor, arithmetic: Arithmetic) -> Tensor:
 def product_rate(width: int, dtype: torch.dtype, *, int8: bool = False, tokens: int = 512) -> float:
     """FLOP/s of a frozen layer's forward and backward product, as `devices.product_rate` finds it for torch's."""
     inputs, weight = (as_array(torch.full((rows, width), 0.01, dtype=dtype)) for rows in (tokens, 3 * width))
-    outputs = empty(tokens, 3 * width, inputs.dtype)
+    layer = [(weight, None, None, None, 0, 0, 0, empty(tokens, 3 * width, inputs.dtype), None)]
 
     def both_ways() -> None:
-        kernels().multiply(outputs, [(quantized(inputs) if int8 else inputs, weight.T)])
-        kernels().multiply(empty_like(inputs), [(quantized(outputs) if int8 else outputs, weight)])
+        kernels().project(layer, inputs, None, int8)
+        kernels().project_backward(layer, inputs, empty_like(inputs), int8)
 
     return best_rate(both_ways, 4 * tokens * weight.size)

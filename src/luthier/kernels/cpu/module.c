@@ -7,7 +7,9 @@
 #include "matrices.h"
 #include "products.h"
 #include "rowwise.h"
+#include "layers.h"
 #include "attention.h"
+#include "optimizer.h"
 
 #define ANY (-1)
 
@@ -25,7 +27,7 @@ static Matrix view_of(PyObject *array, const char *formats, long rows, long colu
     int last = buffer.ndim - 1;
     if (require((last == 0 || last == 1) && strchr(formats, format), "a vector or a matrix of another type")) {
         matrix = (Matrix){buffer.buf, last ? buffer.shape[0] : 1, buffer.shape[last], last ? buffer.strides[0] : 0,
-                          buffer.strides[last], format == 'H' ? BF16 : buffer.itemsize == 4 ? FP32 : INTEGERS};
+                          buffer.strides[last], format == 'H' ? BF16 : FP32};
         if (matrix.columns <= 1 || matrix.rows == 0) matrix.column_step = buffer.itemsize;
         else if (matrix.rows == 1 && !is_by_rows(matrix)) matrix.row_step = buffer.itemsize;
         require(is_by_rows(matrix) || matrix.row_step == buffer.itemsize, "adjacent rows or columns");
@@ -37,7 +39,6 @@ static Matrix view_of(PyObject *array, const char *formats, long rows, long colu
 
 #define FLOATS "fH"
 #define MULTIPLIED (HAS_BF16 ? "fH" : "f")
-#define INTEGER_FORMAT (sizeof(Integer) == 1 ? "b" : "h")
 
 static Matrix rows_of(PyObject *array, const char *formats, long rows, long columns) {
     Matrix matrix = view_of(array, formats, rows, columns);
@@ -45,12 +46,14 @@ static Matrix rows_of(PyObject *array, const char *formats, long rows, long colu
     return matrix;
 }
 
+static const char *format_of(Matrix matrix) { return matrix.type == FP32 ? "f" : "H"; }
+
 static Matrix shaped_like(PyObject *array, Matrix other) {
-    return rows_of(array, other.type == FP32 ? "f" : "H", other.rows, other.columns);
+    return rows_of(array, format_of(other), other.rows, other.columns);
 }
 
-static Matrix optional(PyObject *array, long rows, long columns) {
-    return array == Py_None ? (Matrix){0} : rows_of(array, FLOATS, rows, columns);
+static Matrix optional(PyObject *array, const char *formats, long rows, long columns) {
+    return array == Py_None ? (Matrix){0} : rows_of(array, formats, rows, columns);
 }
 
 static void *vector_of(PyObject *array, const char *format, long count) { return rows_of(array, format, 1, count).data; }
@@ -87,34 +90,56 @@ KERNEL(bytes_to_cache_line) {
     return PyErr_Occurred() ? NULL : PyLong_FromSize_t(-(uintptr_t)room.data % 64);
 }
 
-static Term term_of(PyObject *pair, Matrix out) {
-    PyObject *left, *right, *scales;
-    Term term = {0};
-    if (!require(PyTuple_Check(pair), "pairs") || !PyArg_ParseTuple(pair, "OO", &left, &right)) return term;
-    term.right = view_of(right, FLOATS, ANY, out.columns);
-    require(term.right.rows > 0, "something to multiply");
-    if (!PyTuple_Check(left)) {
-        term.left = rows_of(left, MULTIPLIED, out.rows, term.right.rows);
-    } else if (PyArg_ParseTuple(left, "OO", &left, &scales)) {
-        term.left = rows_of(left, INTEGER_FORMAT, out.rows, pieces_of(term.right.rows, ROTATED) * ROTATED);
-        term.row_scales = vector_of(scales, "f", out.rows);
-    }
-    return term;
+KERNEL(multiply) {
+    PyObject *out, *left, *right;
+    PARSE("OOO", &out, &left, &right);
+    Term term = {rows_of(left, MULTIPLIED, ANY, ANY)};
+    term.right = view_of(right, FLOATS, term.left.columns, ANY);
+    Product product = {rows_of(out, FLOATS, term.left.rows, term.right.columns), .terms = {term}, term.right.rows > 0};
+    product.factor = 1, product.shares = shares_of(term.left.rows, larger(1, term.right.rows), term.right.columns);
+    IF_VALID(run_tasks(multiply_share, &product, product.shares));
 }
 
-KERNEL(multiply) {
-    PyObject *out, *terms, *added = Py_None;
-    Product product = {.factor = 1};
-    PARSE("OO!|Of", &out, &PyList_Type, &terms, &added, &product.factor);
-    product.out = view_of(out, FLOATS, ANY, ANY);
-    product.added = optional(added, product.out.rows, product.out.columns);
-    require(is_by_rows(product.out) || (product.out.type == FP32 && added == Py_None), "an output by rows");
-    product.term_count = PyList_Size(terms);
-    if (!require(product.term_count > 0 && product.term_count <= MOST_TERMS, "one to eight terms")) return NULL;
-    for (long number = 0; number < product.term_count; number++)
-        product.terms[number] = term_of(PyList_GetItem(terms, number), product.out);
-    IF_VALID(run_product(&product));
+static void read_layer(Layer *layer, PyObject *description, Matrix inputs) {
+    PyObject *weight, *bias, *down, *up, *outer, *narrow, *grad_down = Py_None, *grad_up = Py_None;
+    if (!require(PyTuple_Check(description), "a tuple for each layer")) return;
+    if (!PyArg_ParseTuple(description, "OOOOffIOO|OO", &weight, &bias, &down, &up, &layer->scaling, &layer->dropout,
+                          &layer->seed, &outer, &narrow, &grad_down, &grad_up))
+        return;
+    layer->outer = rows_of(outer, format_of(inputs), inputs.rows, ANY);
+    long width = layer->outer.columns;
+    require(width && inputs.columns && larger(width, inputs.columns) <= WIDEST_QUANTIZED, "narrower layers");
+    if (weight != Py_None) layer->weight = view_of(weight, FLOATS, width, inputs.columns);
+    layer->bias = optional(bias, FLOATS, 1, width);
+    if (down == Py_None) {
+        layer->dropout = 0;
+        return;
+    }
+    layer->down = view_of(down, FLOATS, ANY, inputs.columns);
+    require(layer->down.rows, "a rank above 0");
+    layer->up = view_of(up, FLOATS, width, layer->down.rows);
+    layer->narrow = rows_of(narrow, format_of(inputs), inputs.rows, layer->down.rows);
+    layer->grad_down = optional(grad_down, "f", layer->down.rows, inputs.columns);
+    layer->grad_up = optional(grad_up, "f", width, layer->down.rows);
 }
+
+static PyObject *project(PyObject *arguments, bool is_backward) {
+    PyObject *layers, *inputs, *other;
+    int in_integers;
+    PARSE("O!OOp", &PyList_Type, &layers, &inputs, &other, &in_integers);
+    Layers group = {.count = PyList_Size(layers), .in_integers = in_integers, rows_of(inputs, MULTIPLIED, ANY, ANY)};
+    if (!require(group.count > 0 && group.count <= MOST_LAYERS, "one to three layers")) return NULL;
+    for (long number = 0; number < group.count; number++)
+        read_layer(group.layers + number, PyList_GetItem(layers, number), group.inputs);
+    if (is_backward) group.other = shaped_like(other, group.inputs);
+    else if (other != Py_None && require(group.count == 1, "one layer to add to"))
+        group.other = shaped_like(other, group.layers[0].outer);
+    require(group.inputs.rows || !is_backward, "tokens to learn from");
+    IF_VALID(if (!run_layers(&group, is_backward)) return PyErr_NoMemory());
+}
+
+KERNEL(project) { return project(arguments, false); }
+KERNEL(project_backward) { return project(arguments, true); }
 
 KERNEL(copy) {
     PyObject *target, *source;
@@ -124,20 +149,9 @@ KERNEL(copy) {
     IF_VALID(run_rows(copy_rows, &job, pieces_of(job.target.rows, LANES), LANES * job.target.columns));
 }
 
-KERNEL(quantize) {
-    PyObject *integers, *scales, *source;
-    PARSE("OOO", &integers, &scales, &source);
-    Quantizing job = {.source = rows_of(source, FLOATS, ANY, ANY)};
-    job.integers = rows_of(integers, INTEGER_FORMAT, job.source.rows, pieces_of(job.source.columns, ROTATED) * ROTATED);
-    job.scales = vector_of(scales, "f", job.source.rows);
-    require(job.integers.columns <= WIDEST_QUANTIZED, "narrower rows");
-    IF_VALID(run_rows(quantize_row, &job, job.source.rows, job.source.columns));
-}
-
 static Norm norm_of(PyObject *out, PyObject *inputs, PyObject *gain, float eps) {
     Matrix source = rows_of(inputs, FLOATS, ANY, ANY);
-    return (Norm){source, rows_of(gain, FLOATS, 1, source.columns), rows_of(out, FLOATS, source.rows, source.columns),
-                  .eps = eps};
+    return (Norm){source, rows_of(gain, FLOATS, 1, source.columns), shaped_like(out, source), .eps = eps};
 }
 
 KERNEL(norm) {
@@ -154,7 +168,7 @@ KERNEL(norm_backward) {
     PARSE("OOOfOO", &out, &inputs, &gain, &eps, &grad, &added);
     Norm job = norm_of(out, inputs, gain, eps);
     job.grad = shaped_like(grad, job.inputs);
-    job.added = optional(added, job.out.rows, job.out.columns);
+    job.added = optional(added, format_of(job.out), job.out.rows, job.out.columns);
     IF_VALID(run_rows(norm_backward_row, &job, job.out.rows, job.out.columns));
 }
 
@@ -163,7 +177,7 @@ KERNEL(rope) {
     int is_backward = 0;
     PARSE("OOO|p", &heads, &cosines, &sines, &is_backward);
     Rope job = {.heads = rows_of(heads, FLOATS, ANY, ANY), .direction = is_backward ? -1 : 1};
-    job.cosines = rows_of(cosines, FLOATS, job.heads.rows, ANY);
+    job.cosines = rows_of(cosines, "f", job.heads.rows, ANY);
     job.sines = shaped_like(sines, job.cosines);
     require(job.cosines.columns && job.heads.columns % (2 * job.cosines.columns) == 0, "whole heads");
     IF_VALID(run_rows(rope_row, &job, job.heads.rows, job.heads.columns));
@@ -179,15 +193,6 @@ static PyObject *run_swiglu(RowTask *task, PyObject *arguments) {
 
 KERNEL(swiglu) { return run_swiglu(swiglu_row, arguments); }
 KERNEL(swiglu_backward) { return run_swiglu(swiglu_backward_row, arguments); }
-
-KERNEL(dropout) {
-    PyObject *out, *inputs;
-    Dropout job;
-    PARSE("OOfI", &out, &inputs, &job.rate, &job.seed);
-    job.inputs = rows_of(inputs, FLOATS, ANY, ANY);
-    job.out = shaped_like(out, job.inputs);
-    IF_VALID(run_rows(dropout_row, &job, job.out.rows, job.out.columns));
-}
 
 KERNEL(cross_entropy) {
     PyObject *losses, *likeliest, *logits, *starts, *tokens, *weights;
@@ -288,24 +293,68 @@ KERNEL(attend_cached) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Few large tensors are cut into parts. That depends on their number alone, so the sum is the same on any threads. */
+static long parts_for(long tensors) { return pieces_of(256, larger(1, tensors)); }
+
+KERNEL(sum_of_squares) {
+    PyObject *grads;
+    PARSE("O!", &PyList_Type, &grads);
+    long count = PyList_Size(grads), parts = parts_for(count);
+    Parameter *parameters = calloc(count + 1, sizeof(Parameter) + parts * sizeof(double));
+    if (!parameters) return PyErr_NoMemory();
+    Update update = {parameters, parts, .squares = (double *)(parameters + count)};
+    for (long number = 0; number < count; number++) parameters[number].grad = rows_of(PyList_GetItem(grads, number), "f", 1, ANY);
+    if (require(team.threads, "use_threads to be called first")) run_tasks(sum_squares, &update, count * parts);
+    double total = 0;
+    for (long number = 0; number < count * parts; number++) total += update.squares[number];
+    free(parameters);
+    return PyErr_Occurred() ? NULL : PyFloat_FromDouble(total);
+}
+
+static void read_parameter(Parameter *parameter, PyObject *arrays) {
+    PyObject *weight, *mean, *square, *step, *grad;
+    if (!require(PyTuple_Check(arrays), "a tuple for each tensor")) return;
+    if (!PyArg_ParseTuple(arrays, "OOOOO", &weight, &mean, &square, &step, &grad)) return;
+    Matrix like = rows_of(weight, "f", 1, ANY);
+    *parameter = (Parameter){like, shaped_like(grad, like), shaped_like(mean, like), shaped_like(square, like)};
+    float *steps = vector_of(step, "f", 1);
+    if (!PyErr_Occurred()) parameter->step = ++*steps;
+}
+
+KERNEL(adamw) {
+    PyObject *tensors;
+    Update own;
+    PARSE("O!dddddd", &PyList_Type, &tensors, &own.lr, &own.beta1, &own.beta2, &own.eps, &own.decay, &own.grad_factor);
+    long count = PyList_Size(tensors);
+    Parameter *parameters = calloc(count + 1, sizeof(Parameter));
+    if (!parameters) return PyErr_NoMemory();
+    own.parameters = parameters, own.parts = parts_for(count);
+    for (long number = 0; number < count; number++) read_parameter(parameters + number, PyList_GetItem(tensors, number));
+    if (require(team.threads, "use_threads to be called first")) run_tasks(step_adamw, &own, count * own.parts);
+    free(parameters);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 #define METHOD(name, signature) {#name, name##_kernel, METH_VARARGS, #name signature}
 
 static PyMethodDef methods[] = {
     METHOD(use_threads, "(address_of_gomp_parallel, threads)"),
     METHOD(bytes_to_cache_line, "(bytes)"),
-    METHOD(multiply, "(out, [(left, right), ...], added=None, factor=1). A left side may be (integers, scales)."),
+    METHOD(multiply, "(out, left, right)"),
+    METHOD(project, "([(weight, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),
+    METHOD(project_backward, "([(... seed, grad, narrow, grad_down, grad_up)], inputs, grad_inputs, in_integers)"),
     METHOD(copy, "(target, source)"),
-    METHOD(quantize, "(integers, scales, source)"),
     METHOD(norm, "(out, inputs, gain, eps)"),
     METHOD(norm_backward, "(out, inputs, gain, eps, grad, added)"),
     METHOD(rope, "(heads, cosines, sines, is_backward=False)"),
     METHOD(swiglu, "(out, gate, up)"),
     METHOD(swiglu_backward, "(grad, gate, up)"),
-    METHOD(dropout, "(out, inputs, rate, seed)"),
     METHOD(cross_entropy, "(losses, likeliest, logits, starts, tokens, weights)"),
     METHOD(attend, "(out, log_sums, queries, keys, values, positions, subtree_ends, settings)"),
     METHOD(attend_backward, "(the arguments of attend, grad, grad_queries, grad_keys, grad_values)"),
     METHOD(attend_cached, "(out, queries, positions, settings, runs, spans, stores)"),
+    METHOD(sum_of_squares, "([vector])"),
+    METHOD(adamw, "([(weight, mean, square, step, grad)], lr, beta1, beta2, eps, decay, grad_factor)"),
     {NULL},
 };
 
@@ -318,7 +367,6 @@ PyMODINIT_FUNC INITIALIZER(MODULE_NAME)(void) {
     if (!module) return NULL;
     PyModule_AddIntConstant(module, "HAS_BF16", HAS_BF16);
     PyModule_AddIntConstant(module, "INTEGER_BYTES", sizeof(Integer));
-    PyModule_AddIntMacro(module, ROTATED);
     PyModule_AddIntMacro(module, WIDEST_HEAD);
     PyModule_AddIntMacro(module, LARGEST_VOCABULARY);
     return module;

@@ -94,19 +94,25 @@ INLINE void mix_vectors(Floats *values, int count) {
     }
 }
 
+INLINE Floats largest_magnitudes(const Floats *values, int count) {
+    Floats largest = magnitude(values[0]);
+    UNROLLED for (int place = 1; place < count; place++) largest = maximum(largest, magnitude(values[place]));
+    return largest;
+}
+
 /* ROTATED rows of LANES columns, mixed along the rows. Returns each column's largest magnitude. */
-INLINE Floats fetch_rotated(Matrix source, long row, long column, Floats *rotated) {
+INLINE Floats fetch_rotated(Type stored, Matrix source, long row, long column, Floats *rotated) {
     Words words[ROTATED];
     Floats eight[8], largest = ZEROS;
-    for (int word = 0; word < ROTATED / per_word(source.type); word += LANES) {
-        if (source.type == FP32) fetch(FP32, source, row + word, column, words + word, 1);
-        else fetch(BF16, source, row + 2 * word, column, words + word, 1);
-    }
+    bool is_in_place = is_by_rows(source) && row + ROTATED <= source.rows && column + LANES <= source.columns;
+    source.type = stored;
+    for (int word = 0; !is_in_place && word < ROTATED / per_word(stored); word += LANES)
+        fetch(stored, source, row + word * per_word(stored), column, words + word, 1);
     for (int first = 0; first < ROTATED; first += 8) {
         UNROLLED for (int line = 0; line < 8; line++) {
-            Words pair = words[(first + line) / 2];
-            if (source.type == FP32) eight[line] = (Floats)words[first + line];
-            else eight[line] = (Floats)(pair << (line % 2 ? 0 : 16) & 0xffff0000u);
+            if (is_in_place) eight[line] = load(at(source, row + first + line, column), stored, LANES);
+            else if (stored == FP32) eight[line] = (Floats)words[first + line];
+            else eight[line] = (Floats)(words[(first + line) / 2] << (line % 2 ? 0 : 16) & 0xffff0000u);
         }
         mix_vectors(eight, 8);
         UNROLLED for (int line = 0; line < 8; line++) rotated[first + line] = eight[line];
@@ -114,10 +120,8 @@ INLINE Floats fetch_rotated(Matrix source, long row, long column, Floats *rotate
     for (int first = 0; first < 8; first++) {
         UNROLLED for (int line = 0; line < 8; line++) eight[line] = rotated[first + 8 * line];
         mix_vectors(eight, 8);
-        UNROLLED for (int line = 0; line < 8; line++) {
-            rotated[first + 8 * line] = eight[line];
-            largest = maximum(largest, magnitude(eight[line]));
-        }
+        UNROLLED for (int line = 0; line < 8; line++) rotated[first + 8 * line] = eight[line];
+        largest = maximum(largest, largest_magnitudes(eight, 8));
     }
     return largest;
 }
@@ -127,11 +131,13 @@ INLINE Floats fetch_rotated(Matrix source, long row, long column, Floats *rotate
 static void pack_integers(Panel *panel, Matrix source, long vector, Floats *rotated) {
     const int bits = 8 * sizeof(Integer);
     Floats largest = splat(TINY), offsets = ZEROS;
-    for (long row = 0; row < panel->depth; row += ROTATED)
-        largest = maximum(largest, fetch_rotated(source, row, vector * LANES, rotated + row));
+    for (long row = 0; row < panel->depth; row += ROTATED) {
+        if (source.type == FP32) largest = maximum(largest, fetch_rotated(FP32, source, row, vector * LANES, rotated + row));
+        else largest = maximum(largest, fetch_rotated(BF16, source, row, vector * LANES, rotated + row));
+    }
     Floats factors = (float)LARGEST_INTEGER / largest;
     Words *target = vectors_at(panel, vector);
-    for (long word = 0; word < panel->depth / per_word(INTEGERS); word++) {
+    for (long word = 0, words = panel->words; word < words; word++) {
         Words packed = {0};
         UNROLLED for (int place = 0; place < 32 / bits; place++)
             packed |= ((Words)(*rotated++ * factors + ROUNDER) & ((1u << bits) - 1)) << place * bits;
@@ -173,18 +179,17 @@ typedef struct {
 
 #define WIDEST_QUANTIZED (WORKSPACE_BYTES / 4)
 
-static void quantize_row(const void *job, long row, char *workspace) {
-    const Quantizing own = *(const Quantizing *)job;
+ROW_TASK(quantize_row, Quantizing, source) {
     Floats *rotated = (Floats *)workspace, largest = splat(TINY);
     for (long column = 0; column < own.integers.columns; column += ROTATED) {
+        const char *source = at(own.source, row, column);
+        long left = own.source.columns - column;
         Floats block[ROTATED / LANES];
         UNROLLED for (int vector = 0; vector < ROTATED / LANES; vector++)
-            block[vector] = mix_lanes(read_lanes(own.source, row, column + vector * LANES));
+            block[vector] = mix_lanes(load(source + vector * LANES * size_of(type), type, left - vector * LANES));
         mix_vectors(block, ROTATED / LANES);
-        UNROLLED for (int vector = 0; vector < ROTATED / LANES; vector++) {
-            rotated[column / LANES + vector] = block[vector];
-            largest = maximum(largest, magnitude(block[vector]));
-        }
+        UNROLLED for (int vector = 0; vector < ROTATED / LANES; vector++) rotated[column / LANES + vector] = block[vector];
+        largest = maximum(largest, largest_magnitudes(block, ROTATED / LANES));
     }
     float scale = own.scales[row] = largest_lane(largest) / LARGEST_INTEGER, factor = 1 / scale;
     Integers *target = (Integers *)at(own.integers, row, 0);
@@ -192,20 +197,45 @@ static void quantize_row(const void *job, long row, char *workspace) {
         target[vector] = __builtin_convertvector((Words)(rotated[vector] * factor + ROUNDER) ^ ZERO_POINTS, Integers);
 }
 
+/* Cache lines to ask for, a few at a time, while the arithmetic goes on. Waiting for them at packing would idle it. */
+typedef struct {
+    const char *run;
+    long run_step, run_bytes, runs_left, place, lines_a_turn;
+} Prefetch;
+
+#define TURN_WORDS 32
+
+INLINE Prefetch prefetch_of(Matrix matrix, long turns) {
+    Matrix runs = is_by_rows(matrix) ? matrix : transposed(matrix);
+    if (runs.rows <= 0 || runs.columns <= 0) return (Prefetch){0};
+    long bytes = runs.columns * size_of(runs.type) + (uintptr_t)runs.data % 64;
+    return (Prefetch){runs.data, runs.row_step, bytes, runs.rows, 0, pieces_of(runs.rows * pieces_of(bytes, 64), turns)};
+}
+
+INLINE void prefetch_some(Prefetch *ahead) {
+    for (long lines = ahead->lines_a_turn; lines; lines--) {
+        __builtin_prefetch(ahead->run + ahead->place, 0, 2);
+        if ((ahead->place += 64) < ahead->run_bytes) continue;
+        ahead->place = 0, ahead->run += ahead->run_step;
+        if (!--ahead->runs_left) return;
+    }
+}
+
 /* Rows of sums in fp32, each PANEL_COLUMNS long. */
 typedef struct {
     float *values;
     bool is_added_to;
     const float *row_scales; /* Of a left side in integers. */
+    Prefetch *ahead;
 } Sums;
 
 /* The sums of `height` rows by `width` vectors stay in registers. Rows beyond the matrix repeat its last. */
-INLINE void multiply_tile(Type type, int height, int width, Matrix left, long first_row, const Panel *panel, long vector,
-                          Sums sums) {
+INLINE void multiply_tile(Type type, int height, int width, const Matrix *left, long first_row, const Panel *panel,
+                          long vector, const Sums *sums) {
     const char *rows[2 * TILE_ROWS];
     Floats tile[2 * TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < height; row++) {
-        rows[row] = at(left, smaller(first_row + row, left.rows - 1), 0);
+        rows[row] = at(*left, smaller(first_row + row, left->rows - 1), 0);
         UNROLLED for (int column = 0; column < width; column++) tile[row][column] = ZEROS;
     }
     const Words *strip = vectors_at(panel, vector);
@@ -217,48 +247,62 @@ INLINE void multiply_tile(Type type, int height, int width, Matrix left, long fi
         UNROLLED for (int column = 0; column < width; column++)                            \
             tile[row][column] = dot(type, tile[row][column], splat_word(word), strip[column]); \
     }
-    for (long place = 0; place < end; place += 4, strip += TILE_VECTORS) ADD_WORD(place, 4)
+    for (long place = 0; place < end;) {
+        if (sums->ahead && sums->ahead->runs_left) prefetch_some(sums->ahead);
+        for (long stop = smaller(end, place + 4 * TURN_WORDS); place < stop; place += 4, strip += TILE_VECTORS)
+            ADD_WORD(place, 4)
+    }
     if (type == BF16 && panel->depth % 2) ADD_WORD(end, 2)
 #undef ADD_WORD
-    UNROLLED for (int row = 0; row < height; row++) {
-        if (first_row + row >= left.rows) break;
-        Floats *target = (Floats *)(sums.values + (first_row + row) * PANEL_COLUMNS) + vector;
+    const long real_rows = left->rows - first_row;
+    const bool is_added_to = sums->is_added_to;
+    Floats *target = (Floats *)(sums->values + first_row * PANEL_COLUMNS) + vector;
+    UNROLLED for (int row = 0; row < height; row++, target += PANEL_VECTORS) {
+        if (row >= real_rows) break;
+        float row_scale = type == INTEGERS ? sums->row_scales[first_row + row] : 1;
         UNROLLED for (int column = 0; column < width; column++) {
             Floats found = tile[row][column];
             if (type == INTEGERS) {
                 found = __builtin_convertvector((Ints)found - panel->offsets[vector + column], Floats);
-                found *= panel->scales[vector + column] * sums.row_scales[first_row + row];
+                found *= panel->scales[vector + column] * row_scale;
             }
-            if (sums.is_added_to) found += target[column];
+            if (is_added_to) found += target[column];
             target[column] = found;
         }
     }
 }
 
-INLINE void multiply_as(Type type, Matrix left, const Panel *panel, Sums sums) {
+/* Each shape of tile is a function of its own. Inlined, they would leave too few registers for the rows' addresses. */
+#define TILE(name, height, width)                                                                                  \
+    static __attribute__((noinline)) void name(const Matrix *left, long row, const Panel *panel, long vector,      \
+                                               const Sums *sums) {                                                 \
+        if (panel->type == FP32) multiply_tile(FP32, height, width, left, row, panel, vector, sums);               \
+        else if (panel->type == INTEGERS) multiply_tile(INTEGERS, height, width, left, row, panel, vector, sums);  \
+        else if (HAS_BF16) multiply_tile(BF16, height, width, left, row, panel, vector, sums);                     \
+    }
+TILE(multiply_full_tile, TILE_ROWS, TILE_VECTORS)
+TILE(multiply_four_rows, 4, TILE_VECTORS)
+TILE(multiply_three_rows, 3, TILE_VECTORS)
+TILE(multiply_one_vector, 2 * TILE_ROWS, 1)
+
+static void multiply(Matrix left, const Panel *panel, Sums sums) {
     long vectors = pieces_of(panel->columns, LANES), in_strips = vectors / TILE_VECTORS * TILE_VECTORS;
     for (long row = 0; row < left.rows; row += TILE_ROWS) {
         for (long vector = 0; vector < in_strips; vector += TILE_VECTORS) {
-            if (left.rows - row > 4) multiply_tile(type, TILE_ROWS, TILE_VECTORS, left, row, panel, vector, sums);
-            else if (left.rows - row == 4) multiply_tile(type, 4, TILE_VECTORS, left, row, panel, vector, sums);
-            else multiply_tile(type, 3, TILE_VECTORS, left, row, panel, vector, sums);
+            if (left.rows - row > 4) multiply_full_tile(&left, row, panel, vector, &sums);
+            else if (left.rows - row == 4) multiply_four_rows(&left, row, panel, vector, &sums);
+            else multiply_three_rows(&left, row, panel, vector, &sums);
         }
     }
     /* One vector needs twice the rows to keep the pipeline full. */
     for (long row = 0; row < left.rows; row += 2 * TILE_ROWS)
         for (long vector = in_strips; vector < vectors; vector++)
-            multiply_tile(type, 2 * TILE_ROWS, 1, left, row, panel, vector, sums);
+            multiply_one_vector(&left, row, panel, vector, &sums);
 }
 
-static void multiply(Matrix left, const Panel *panel, Sums sums) {
-    if (panel->type == FP32) multiply_as(FP32, left, panel, sums);
-    else if (panel->type == INTEGERS) multiply_as(INTEGERS, left, panel, sums);
-    else if (HAS_BF16) multiply_as(BF16, left, panel, sums);
-}
+/* out = factor * (the sum of each term's left @ right) + added + bias, rounded once. */
 
-/* out = factor * (the sum of each term's left @ right) + added, rounded once. */
-
-#define MOST_TERMS 8
+#define MOST_TERMS 6
 #define BLOCK_ROWS 1032
 #define ROW_GROUP (2 * TILE_ROWS)
 
@@ -268,50 +312,46 @@ typedef struct {
 } Term;
 
 typedef struct {
-    Matrix out, added; /* `added` may be without data. */
+    Matrix out, added, bias; /* The last two may be without data. */
     Term terms[MOST_TERMS];
     long term_count, shares;
     float factor;
 } Product;
 
-/* Cache lines to ask for while the arithmetic goes on. Waiting for them at packing would leave it idle. */
-typedef struct {
-    Matrix runs;
-    long run, place, lines_a_turn;
-} Prefetch;
-
-INLINE Prefetch prefetch_of(Matrix matrix, long turns) {
-    Matrix runs = is_by_rows(matrix) ? matrix : transposed(matrix);
-    runs.columns = larger(0, runs.columns) * size_of(runs.type);
-    return (Prefetch){runs, 0, 0, pieces_of(larger(0, runs.rows) * pieces_of(runs.columns, 64), turns)};
-}
-
-INLINE void prefetch_some(Prefetch *ahead) {
-    for (long line = 0; line < ahead->lines_a_turn && ahead->run < ahead->runs.rows; line++) {
-        __builtin_prefetch(at(ahead->runs, ahead->run, 0) + ahead->place, 0, 2);
-        if ((ahead->place += 64) >= ahead->runs.columns) ahead->place = 0, ahead->run++;
+INLINE void write_sums_as(Type type, const Product *product, const float *sums, long first_row, long rows, long start) {
+    const Matrix out = part(product->out, first_row, rows, start, PANEL_COLUMNS);
+    const Matrix added = part(product->added, first_row, rows, start, PANEL_COLUMNS);
+    const Matrix bias = part(product->bias, 0, 1, start, PANEL_COLUMNS);
+    const bool has_added = product->added.data, has_bias = product->bias.data;
+    const float factor = product->factor;
+    for (long row = 0; row < rows; row++, sums += PANEL_COLUMNS) {
+        ALONG(out, {
+            Floats values = *(const Floats *)(sums + column) * factor;
+            if (has_bias) values += load(at(bias, 0, column), bias.type, count);
+            if (has_added) values += GET(added);
+            PUT(out, values);
+        });
     }
 }
 
-static void write_sums(const Product *product, const float *sums, long first_row, long rows, long first_column) {
-    Matrix out = part(product->out, first_row, rows, first_column, PANEL_COLUMNS);
-    Matrix added = part(product->added, first_row, rows, first_column, PANEL_COLUMNS);
-    float factor = product->factor;
-    for (long row = 0; row < out.rows; row++, sums += PANEL_COLUMNS) {
-        if (!is_by_rows(out)) {
-            for (long column = 0; column < out.columns; column++) *(float *)at(out, row, column) = sums[column] * factor;
-            continue;
-        }
-        for (long column = 0; column < out.columns; column += LANES) {
-            Floats values = *(const Floats *)(sums + column) * factor;
-            if (product->added.data) values += read_lanes(added, row, column);
-            write_lanes(out, row, column, values);
+static void write_sums(const Product *product, const float *sums, long first_row, long rows, long column) {
+    if (product->out.type == FP32) write_sums_as(FP32, product, sums, first_row, rows, column);
+    else write_sums_as(BF16, product, sums, first_row, rows, column);
+}
+
+/* A panel's part of each row is too short for the processor to foresee the next. */
+INLINE void prefetch_outputs(const Product *product, long first_row, long rows, long column) {
+    for (long row = first_row; row < first_row + rows; row++) {
+        for (long place = 0; place < PANEL_COLUMNS * size_of(product->out.type); place += 64) {
+            __builtin_prefetch(at(product->out, row, column) + place, 1);
+            if (product->added.data) __builtin_prefetch(at(product->added, row, column) + place);
         }
     }
 }
 
 static void multiply_block(const Product *product, long first_row, long rows, long column, char *workspace) {
     float *values = take_room(&workspace, BLOCK_ROWS * PANEL_COLUMNS * 4);
+    if (!product->term_count) write_sums(product, memset(values, 0, rows * PANEL_COLUMNS * 4), first_row, rows, column);
     for (long number = 0; number < product->term_count; number++) {
         Term term = product->terms[number];
         long depth = term.right.rows, pieces = pieces_of(depth, PANEL_WORDS * per_word(term.left.type));
@@ -320,45 +360,47 @@ static void multiply_block(const Product *product, long first_row, long rows, lo
             Panel panel;
             pack(&panel, term.left.type, part(term.right, start, piece, column, PANEL_COLUMNS), workspace);
             bool ends_term = start + piece >= depth;
+            bool is_written = ends_term && number == product->term_count - 1 && is_by_rows(product->out);
             Matrix next = part(term.right, ends_term ? 0 : start + piece, piece, column + ends_term * PANEL_COLUMNS,
                                PANEL_COLUMNS);
-            Prefetch ahead = prefetch_of(next, pieces_of(rows, ROW_GROUP));
+            long tiles = pieces_of(rows, TILE_ROWS) * PANEL_VECTORS / TILE_VECTORS;
+            Prefetch ahead = prefetch_of(next, tiles * pieces_of(panel.words, TURN_WORDS));
             for (long row = 0; row < rows; row += ROW_GROUP) {
                 long height = smaller(ROW_GROUP, rows - row);
                 const float *scales = term.row_scales ? term.row_scales + first_row + row : NULL;
-                Sums sums = {values + row * PANEL_COLUMNS, number || start, scales};
-                prefetch_some(&ahead);
+                Sums sums = {values + row * PANEL_COLUMNS, number || start, scales, &ahead};
+                if (is_written) prefetch_outputs(product, first_row + row, height, column);
                 multiply(part(term.left, first_row + row, height, start, piece), &panel, sums);
-                if (ends_term && number == product->term_count - 1)
-                    write_sums(product, sums.values, first_row + row, height, column);
+                if (is_written) write_sums(product, sums.values, first_row + row, height, column);
             }
         }
     }
+    if (is_by_rows(product->out)) return;
+    Matrix out = part(product->out, first_row, rows, column, PANEL_COLUMNS);
+    copy(transposed(out), transposed(part(dense(values, rows, PANEL_COLUMNS, FP32), 0, rows, 0, out.columns)));
 }
 
-/* A share is a run of row groups, panel after panel, so two threads pack at most one panel twice. */
+/* A share is a run of row groups, panel after panel, so two threads pack at most one panel twice. With few rows, even
+   that would cost more than it evens out. */
 static void multiply_share(const void *job, long share, char *workspace) {
     const Product *product = job;
-    long all_groups = pieces_of(product->out.rows, ROW_GROUP), panels = pieces_of(product->out.columns, PANEL_COLUMNS);
-    long blocks = pieces_of(product->out.rows, BLOCK_ROWS);
+    long all_rows = product->out.rows, height = all_rows <= 3 * ROW_GROUP ? 3 * ROW_GROUP : ROW_GROUP;
+    long all_groups = pieces_of(all_rows, height), panels = pieces_of(product->out.columns, PANEL_COLUMNS);
+    long blocks = pieces_of(all_rows, BLOCK_ROWS);
     for (long block = 0; block < blocks; block++) {
         long first_group = all_groups * block / blocks, groups = all_groups * (block + 1) / blocks - first_group;
         long end = groups * panels * (share + 1) / product->shares;
         for (long unit = groups * panels * share / product->shares; unit < end;) {
-            long count = smaller(end - unit, groups - unit % groups), row = (first_group + unit % groups) * ROW_GROUP;
-            long rows = smaller(count * ROW_GROUP, product->out.rows - row);
-            multiply_block(product, row, rows, unit / groups * PANEL_COLUMNS, workspace);
+            long count = smaller(end - unit, groups - unit % groups), row = (first_group + unit % groups) * height;
+            multiply_block(product, row, smaller(count * height, all_rows - row), unit / groups * PANEL_COLUMNS, workspace);
             unit += count;
         }
     }
 }
 
-static void run_product(Product *product) {
-    long work = 0;
-    for (long number = 0; number < product->term_count; number++)
-        work += larger(product->out.rows, ROW_GROUP) * product->out.columns * product->terms[number].right.rows;
-    product->shares = smaller(team.threads, pieces_of(work, 1 << 18));
-    run_tasks(multiply_share, product, product->shares);
+/* Among how many threads a product is worth sharing. */
+INLINE long shares_of(long rows, long depth, long columns) {
+    return smaller(team.threads, pieces_of(larger(rows, ROW_GROUP) * depth * columns, 1 << 18));
 }
 
 typedef struct {

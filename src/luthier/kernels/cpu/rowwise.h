@@ -6,54 +6,46 @@ typedef struct {
     float eps;
 } Norm;
 
-INLINE float inverse_rms(Matrix inputs, long row, float eps) {
+#define GAIN load(at(own.gain, 0, column), own.gain.type, count)
+
+ROW_TASK(norm_row, Norm, inputs) {
     Floats squares = ZEROS;
-    for (long column = 0; column < inputs.columns; column += LANES) {
-        Floats values = read_lanes(inputs, row, column);
-        squares += values * values;
-    }
-    return 1 / sqrtf(sum_of_lanes(squares) / inputs.columns + eps);
+    ALONG(own.inputs, squares += GET(own.inputs) * GET(own.inputs));
+    float inverse = 1 / sqrtf(sum_of_lanes(squares) / own.inputs.columns + own.eps);
+    ALONG(own.inputs, PUT(own.out, GET(own.inputs) * inverse * GAIN));
 }
 
-static void norm_row(const void *job, long row, char *workspace) {
-    const Norm own = *(const Norm *)job;
-    float inverse = inverse_rms(own.inputs, row, own.eps);
-    for (long column = 0; column < own.inputs.columns; column += LANES)
-        write_lanes(own.out, row, column, read_lanes(own.inputs, row, column) * inverse * read_lanes(own.gain, 0, column));
-}
-
-static void norm_backward_row(const void *job, long row, char *workspace) {
-    const Norm own = *(const Norm *)job;
-    float inverse = inverse_rms(own.inputs, row, own.eps);
-    Floats products = ZEROS;
-    for (long column = 0; column < own.inputs.columns; column += LANES)
-        products += read_lanes(own.grad, row, column) * read_lanes(own.gain, 0, column) * read_lanes(own.inputs, row, column);
+ROW_TASK(norm_backward_row, Norm, inputs) {
+    Floats squares = ZEROS, products = ZEROS;
+    ALONG(own.inputs, {
+        squares += GET(own.inputs) * GET(own.inputs);
+        products += GET(own.grad) * GAIN * GET(own.inputs);
+    });
+    float inverse = 1 / sqrtf(sum_of_lanes(squares) / own.inputs.columns + own.eps);
     float along_inputs = sum_of_lanes(products) * inverse * inverse / own.inputs.columns;
-    for (long column = 0; column < own.inputs.columns; column += LANES) {
-        Floats scaled = read_lanes(own.grad, row, column) * read_lanes(own.gain, 0, column);
-        Floats found = (scaled - read_lanes(own.inputs, row, column) * along_inputs) * inverse;
-        if (own.added.data) found += read_lanes(own.added, row, column);
-        write_lanes(own.out, row, column, found);
-    }
+    ALONG(own.inputs, {
+        Floats found = (GET(own.grad) * GAIN - GET(own.inputs) * along_inputs) * inverse;
+        if (own.added.data) found += GET(own.added);
+        PUT(own.out, found);
+    });
 }
 
-/* In place. The cosines and sines have half a head's width. The backward pass turns the other way. */
+/* In place. The cosines and sines are in fp32, and have half a head's width. The backward pass turns the other way. */
 typedef struct {
     Matrix heads, cosines, sines;
     float direction;
 } Rope;
 
-static void rope_row(const void *job, long row, char *workspace) {
-    const Rope own = *(const Rope *)job;
+ROW_TASK(rope_row, Rope, heads) {
     long half = own.cosines.columns;
     for (long start = 0; start < own.heads.columns; start += 2 * half) {
-        Matrix low = part(own.heads, row, 1, start, half), high = part(own.heads, row, 1, start + half, half);
-        for (long column = 0; column < half; column += LANES) {
-            Floats cosines = read_lanes(own.cosines, row, column), sines = read_lanes(own.sines, row, column) * own.direction;
-            Floats first = read_lanes(low, 0, column), second = read_lanes(high, 0, column);
-            write_lanes(low, 0, column, first * cosines - second * sines);
-            write_lanes(high, 0, column, second * cosines + first * sines);
-        }
+        Matrix low = part(own.heads, 0, row + 1, start, half), high = part(own.heads, 0, row + 1, start + half, half);
+        ALONG(own.cosines, {
+            Floats cosines = GET_AS(FP32, own.cosines), sines = GET_AS(FP32, own.sines) * own.direction;
+            Floats first = GET(low), second = GET(high);
+            PUT(low, first * cosines - second * sines);
+            PUT(high, second * cosines + first * sines);
+        });
     }
 }
 
@@ -61,33 +53,24 @@ typedef struct {
     Matrix gate, up, out;
 } Swiglu;
 
-INLINE Floats sigmoid(Floats values) {
-    Floats small = exponential(-magnitude(values));
-    return where(values < 0.0f, small, splat(1)) / (1.0f + small);
-}
+INLINE Floats sigmoid(Floats values) { return 1.0f / (1.0f + exponential(-maximum(splat(-80), values))); }
 
-static void swiglu_row(const void *job, long row, char *workspace) {
-    const Swiglu own = *(const Swiglu *)job;
-    for (long column = 0; column < own.gate.columns; column += LANES) {
-        Floats gate = read_lanes(own.gate, row, column);
-        write_lanes(own.out, row, column, gate * sigmoid(gate) * read_lanes(own.up, row, column));
-    }
+ROW_TASK(swiglu_row, Swiglu, gate) {
+    ALONG(own.gate, PUT(own.out, GET(own.gate) * GET(own.up) * sigmoid(GET(own.gate))));
 }
 
 /* `out` is the output's gradient. The other two are replaced by theirs. */
-static void swiglu_backward_row(const void *job, long row, char *workspace) {
-    const Swiglu own = *(const Swiglu *)job;
-    for (long column = 0; column < own.gate.columns; column += LANES) {
-        Floats gate = read_lanes(own.gate, row, column), up = read_lanes(own.up, row, column);
-        Floats grad = read_lanes(own.out, row, column), share = sigmoid(gate), activated = gate * share;
-        write_lanes(own.up, row, column, grad * activated);
-        write_lanes(own.gate, row, column, grad * up * (share + activated * (1.0f - share)));
-    }
+ROW_TASK(swiglu_backward_row, Swiglu, gate) {
+    ALONG(own.gate, {
+        Floats up = GET(own.up), grad = GET(own.out), share = sigmoid(GET(own.gate)), activated = GET(own.gate) * share;
+        PUT(own.up, grad * activated);
+        PUT(own.gate, grad * up * (share + activated * (1.0f - share)));
+    });
 }
 
 /* The mask is a hash of the seed and each number's place, so the backward pass draws it again instead of keeping it. */
 typedef struct {
-    Matrix inputs, out;
+    Matrix inputs, out, added; /* `added` may be without data. */
     float rate;
     uint32_t seed;
 } Dropout;
@@ -98,18 +81,20 @@ INLINE Words scrambled(Words bits) {
     return bits ^ bits >> 16;
 }
 
-static void dropout_row(const void *job, long row, char *workspace) {
-    const Dropout own = *(const Dropout *)job;
+ROW_TASK(dropout_row, Dropout, inputs) {
     Words key = scrambled(scrambled(splat_word(own.seed)) + (uint32_t)row);
-    for (long column = 0; column < own.inputs.columns; column += LANES) {
+    int32_t lowest_kept = own.rate * (1 << 24);
+    float growth = 1 / (1 - own.rate);
+    ALONG(own.inputs, {
         Words draws = scrambled(key ^ ((Words)LANE_NUMBERS + (uint32_t)column) * 0x9e3779b9u) >> 8;
-        Ints survives = (Ints)draws >= (int32_t)(own.rate * (1 << 24));
-        write_lanes(own.out, row, column, where(survives, read_lanes(own.inputs, row, column) / (1 - own.rate), ZEROS));
-    }
+        Floats kept = where((Ints)draws >= lowest_kept, GET(own.inputs) * growth, ZEROS);
+        if (own.added.data) kept += GET(own.added);
+        PUT(own.out, kept);
+    });
 }
 
 /* A row of logits has the targets from `starts[row]` up to the next row's. With weights, the logits are replaced by the
-   gradient of the weighted sum of losses. Without them, each row's likeliest token is found. */
+   gradient of the weighted sum of losses. */
 typedef struct {
     Matrix logits;
     const int32_t *starts, *tokens;
@@ -119,56 +104,43 @@ typedef struct {
 } CrossEntropy;
 
 #define LARGEST_VOCABULARY (WORKSPACE_BYTES / 4 - LANES)
+#define STRETCH 512 /* Logits that are summed in fp32. Over a whole row, a sure token would swallow the small shares. */
+#define LOGITS(matrix) where(LANE_NUMBERS < (int32_t)count, GET(matrix), splat(-INFINITY))
 
-INLINE Floats read_logits(Matrix logits, long row, long column) {
-    Floats values = read_lanes(logits, row, column);
-    int32_t count = logits.columns - column;
-    return count < LANES ? where(LANE_NUMBERS < count, values, splat(-INFINITY)) : values;
-}
-
-INLINE long first_equal(Matrix logits, long row, float value) {
-    for (long start = 0; start < logits.columns; start += 8 * LANES) {
+INLINE long likeliest_of(Type type, Matrix logits, long row, float *top) {
+    long best_start = 0;
+    *top = -INFINITY;
+    for (long start = 0; start < logits.columns; start += STRETCH) {
+        Matrix stretch = part(logits, 0, row + 1, start, STRETCH);
         Floats largest = splat(-INFINITY);
-        for (long column = start; column < smaller(start + 8 * LANES, logits.columns); column += LANES)
-            largest = maximum(largest, read_logits(logits, row, column));
-        if (largest_lane(largest) != value) continue;
-        for (long column = start; column < logits.columns; column++)
-            if (load(at(logits, row, column), logits.type, 1)[0] == value) return column;
+        ALONG(stretch, largest = maximum(largest, LOGITS(stretch)));
+        if (largest_lane(largest) > *top) *top = largest_lane(largest), best_start = start;
     }
+    for (long token = best_start; token < logits.columns; token++)
+        if (number_at(logits, row, token) == *top) return token;
     return 0;
 }
 
-static void cross_entropy_row(const void *job, long row, char *workspace) {
-    const CrossEntropy own = *(const CrossEntropy *)job;
-    Matrix logits = own.logits;
-    float *shares = (float *)workspace, row_weight = 0;
-    Floats largest = splat(-INFINITY);
-    for (long column = 0; column < logits.columns; column += LANES)
-        largest = maximum(largest, read_logits(logits, row, column));
-    float top = largest_lane(largest);
-    double total = 0; /* In fp32, a sure token would swallow the many small shares after it. */
-    for (long start = 0; start < logits.columns; start += 32 * LANES) {
+ROW_TASK(cross_entropy_row, CrossEntropy, logits) {
+    float *shares = (float *)workspace, row_weight = 0, top;
+    double total = 0;
+    own.likeliest[row] = likeliest_of(type, own.logits, row, &top);
+    for (long start = 0; start < own.logits.columns; start += STRETCH) {
+        Matrix stretch = part(own.logits, 0, row + 1, start, STRETCH);
         Floats sums = ZEROS;
-        for (long column = start; column < smaller(start + 32 * LANES, logits.columns); column += LANES)
-            sums += *(Floats *)(shares + column) = exponential(read_logits(logits, row, column) - top);
+        ALONG(stretch, sums += *(Floats *)(shares + start + column) = exponential(LOGITS(stretch) - top));
         total += sum_of_lanes(sums);
     }
     for (long target = own.starts[row]; target < own.starts[row + 1]; target++) {
-        own.losses[target] = log(total) + (top - load(at(logits, row, own.tokens[target]), logits.type, 1)[0]);
+        own.losses[target] = log(total) + (top - number_at(own.logits, row, own.tokens[target]));
         row_weight += own.weights ? own.weights[target] : 0;
     }
-    if (!own.weights) {
-        own.likeliest[row] = first_equal(logits, row, top);
-        return;
-    }
+    if (!own.weights) return;
     float factor = row_weight / total;
-    for (long column = 0; column < logits.columns; column += LANES) {
-        Floats *place = (Floats *)(shares + column);
-        write_lanes(logits, row, column, *place *= factor);
-    }
+    ALONG(own.logits, PUT(own.logits, *(Floats *)(shares + column) *= factor));
     /* A target's weight is taken off before rounding, where 16 bits would cancel a sure one's gradient. */
     for (long target = own.starts[row]; target < own.starts[row + 1]; target++) {
         long token = own.tokens[target];
-        store(at(logits, row, token), logits.type, 1, splat(shares[token] -= own.weights[target]));
+        store(at(own.logits, row, token), type, 1, splat(shares[token] -= own.weights[target]));
     }
 }

@@ -80,6 +80,7 @@ INLINE Floats where(Ints mask, Floats chosen, Floats otherwise) {
 
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffffu); }
 
+/* If either is not a number, the result is the second or not a number. */
 INLINE Floats maximum(Floats first, Floats second) {
 #if LANES == 16
     return (Floats)_mm512_max_ps((__m512)first, (__m512)second);
@@ -87,6 +88,16 @@ INLINE Floats maximum(Floats first, Floats second) {
     return (Floats)_mm256_max_ps((__m256)first, (__m256)second);
 #else
     return (Floats)vmaxq_f32((float32x4_t)first, (float32x4_t)second);
+#endif
+}
+
+INLINE Floats square_root(Floats values) {
+#if LANES == 16
+    return (Floats)_mm512_sqrt_ps((__m512)values);
+#elif LANES == 8
+    return (Floats)_mm256_sqrt_ps((__m256)values);
+#else
+    return (Floats)vsqrtq_f32((float32x4_t)values);
 #endif
 }
 
@@ -160,17 +171,32 @@ INLINE Halves round_to_bf16(Floats values) {
 /* Up to LANES numbers, and zeros after the last of `count`. */
 INLINE Floats load(const void *source, Type type, long count) {
     Floats padded = ZEROS;
-    if (count <= 0) return padded;
-    if (__builtin_expect(count < LANES, 0)) source = memcpy(&padded, source, count * size_of(type));
+    if (__builtin_expect(count < LANES, 0)) {
+        if (count <= 0) return padded;
+#if LANES == 16
+        if (type == FP32) return (Floats)_mm512_maskz_loadu_ps((1 << count) - 1, source);
+        return (Floats)(widen((Halves)_mm256_maskz_loadu_epi16((1 << count) - 1, source)) << 16);
+#else
+        source = memcpy(&padded, source, count * size_of(type));
+#endif
+    }
     return type == FP32 ? *(const Floats *)source : (Floats)(widen(*(const Halves *)source) << 16);
 }
 
 INLINE void store(void *target, Type type, long count, Floats values) {
-    Floats spare;
-    void *place = __builtin_expect(count < LANES, 0) ? &spare : target;
-    if (type == FP32) *(Floats *)place = values;
-    else *(Halves *)place = round_to_bf16(values);
-    if (count < LANES) memcpy(target, &spare, count * size_of(type));
+    if (__builtin_expect(count >= LANES, 1)) {
+        if (type == FP32) *(Floats *)target = values;
+        else *(Halves *)target = round_to_bf16(values);
+        return;
+    }
+#if LANES == 16
+    if (type == FP32) _mm512_mask_storeu_ps(target, (1 << count) - 1, (__m512)values);
+    else _mm256_mask_storeu_epi16(target, (1 << count) - 1, (__m256i)round_to_bf16(values));
+#else
+    Floats spare = values;
+    if (type == BF16) *(Halves *)&spare = round_to_bf16(values);
+    memcpy(target, &spare, count * size_of(type));
+#endif
 }
 
 /* Arithmetic */
@@ -205,12 +231,12 @@ INLINE Floats dot(Type type, Floats sums, Words left, Words right) {
 /* Adding this to a small number leaves its nearest integer in the lowest bits. */
 #define ROUNDER 12582912.0f
 
-/* Within 2 units in the last place. Below -60 it is 0, since denormal numbers would slow the products after it. */
+/* e to these powers, of up to 87, within 3e-7. Below -60 it is 0, since denormal numbers would slow later products.
+   It is 2 to a whole power, which is put into the exponent's bits, times a minimax polynomial of the rest. */
 INLINE Floats exponential(Floats powers) {
-    Floats shifted = powers * 1.44269504f + ROUNDER, twos = shifted - ROUNDER;
-    Floats rest = powers - twos * 0.693359375f + twos * 2.12194440e-4f;
-    Floats series = rest * (1.0f / 5040) + 1.0f / 720;
-    series = (((series * rest + 1.0f / 120) * rest + 1.0f / 24) * rest + 1.0f / 6) * rest + 0.5f;
-    series = (series * rest + 1.0f) * rest + 1.0f;
-    return where(powers < -60.0f, ZEROS, series * (Floats)(((Words)shifted + 127) << 23));
+    const float log2_e = 1.44269504f, biased = ROUNDER + 127;
+    Floats whole = powers * log2_e + biased, rest = powers * log2_e - (whole - biased);
+    Floats series = ((0.00132647271f * rest + 0.00967151286f) * rest + 0.0555073375f) * rest + 0.240222421f;
+    series = (series * rest + 0.693146978f) * rest + 1.0f;
+    return where(powers < -60.0f, ZEROS, series * (Floats)((Words)whole << 23));
 }
