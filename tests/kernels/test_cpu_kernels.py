@@ -71,8 +71,9 @@ def test_a_product_with_a_right_side_stored_either_way(kernels, multiplied, dtyp
         assert_close(out, wide(left) @ wide(right))
 
 
-def plain_layer(weight, out):
-    return weight, None, None, None, 0, 0, 0, out, None
+def in_integers(kernels, weight, outer, is_backward=False):
+    ranges = np.zeros(kernels.count_ranges(*(weight if is_backward else weight.T).shape), np.float32)
+    return [(weight, ranges, None, None, None, 0, 0, 0, outer, None)]
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES[1:])
@@ -82,22 +83,22 @@ def test_layers_with_adapters_and_their_gradients(kernels, multiplied, draw, row
     layers, masks = [], []
     for seed, rank in enumerate((16, 3)):
         factors = draw(rank, depth), draw(columns, rank)
-        layers.append((draw(columns, depth, dtype=np.uint16), draw(columns), *factors, 0.5, dropout, seed))
+        layers.append((draw(columns, depth, dtype=np.uint16), None, draw(columns), *factors, 0.5, dropout, seed))
         masks.append(1 if not dropout else mask_of(kernels, rows, identity, dropout, seed))
-    outs = [(blank(rows, columns, dtype=multiplied), blank(rows, len(each[2]), dtype=multiplied)) for each in layers]
+    outs = [(blank(rows, columns, dtype=multiplied), blank(rows, len(each[3]), dtype=multiplied)) for each in layers]
     kernels.project([(*each, *own) for each, own in zip(layers, outs, strict=True)], inputs, None, False)
     described, expected = [], 0
     for layer, mask, (out, narrow_part) in zip(layers, masks, outs, strict=True):
-        weight, bias, down, up = map(wide, layer[:4])
+        weight, bias, down, up = map(wide, (layer[0], *layer[2:5]))
         assert_close(out, wide(inputs) @ weight.T + bias + 0.5 * (wide(inputs) * mask) @ down.T @ up.T)
         described.append(
             (*layer, draw(rows, columns, dtype=multiplied), narrow_part, blank(*down.shape), blank(*up.shape))
         )
-        expected += wide(described[-1][7]) @ weight + 0.5 * wide(described[-1][7]) @ up @ down * mask
+        expected += wide(described[-1][8]) @ weight + 0.5 * wide(described[-1][8]) @ up @ down * mask
     found = blank(rows, depth, dtype=multiplied)
     kernels.project_backward(described, inputs, found, False)
     assert_close(found, expected)
-    for (_, _, down, up, *_, grad, _, grad_down, grad_up), mask in zip(described, masks, strict=True):
+    for (_, _, _, down, up, *_, grad, _, grad_down, grad_up), mask in zip(described, masks, strict=True):
         assert error(grad_down, 0.5 * (wide(grad) @ up).T @ (wide(inputs) * mask)) < TOLERANCES[multiplied]
         assert error(grad_up, 0.5 * wide(grad).T @ (wide(inputs) * mask) @ down.T) < TOLERANCES[multiplied]
 
@@ -105,7 +106,7 @@ def test_layers_with_adapters_and_their_gradients(kernels, multiplied, draw, row
 def mask_of(kernels, rows, identity, rate, seed):
     """It is what an adapter that copies its inputs makes of ones."""
     ones, mask = np.ones((rows, len(identity)), np.float32), blank(rows, len(identity))
-    layer = None, None, identity, identity[:1], 1, rate, seed, blank(rows, 1), mask
+    layer = None, None, None, identity, identity[:1], 1, rate, seed, blank(rows, 1), mask
     kernels.project([layer], ones, None, False)
     return mask
 
@@ -124,8 +125,12 @@ def test_products_in_integers_survive_outliers(kernels, multiplied, dtype, draw,
     inputs, grad = (narrow(draw(rows, size) * [40, *[1] * (size - 1)], multiplied) for size in (depth, columns))
     weight, added = draw(columns, depth, dtype=dtype), draw(rows, columns, dtype=multiplied)
     out, found = blank(rows, columns, dtype=multiplied), blank(rows, depth, dtype=multiplied)
-    kernels.project([plain_layer(weight, out)], inputs, added, True)
-    kernels.project_backward([plain_layer(weight, grad)], inputs, found, True)
+    layers = in_integers(kernels, weight, out)
+    kernels.project(layers, inputs, added, True)
+    first = out.copy()
+    kernels.project(layers, inputs, added, True)  # With the ranges that the first call noted.
+    assert np.array_equal(out, first)
+    kernels.project_backward(in_integers(kernels, weight, grad, True), inputs, found, True)
     most = 0.02 if kernels.INTEGER_BYTES == 1 else 0.002
     assert error(out, wide(inputs) @ wide(weight).T + wide(added)) < most
     assert error(found, wide(grad) @ wide(weight)) < most
@@ -134,7 +139,7 @@ def test_products_in_integers_survive_outliers(kernels, multiplied, dtype, draw,
 def test_the_largest_integers_do_not_overflow(kernels):
     inputs, out = np.zeros((1, 6400), np.float32), blank(1, 1)
     inputs[:, ::64] = 1  # Rotated, every number is the largest.
-    kernels.project([plain_layer(inputs, out)], inputs, None, True)
+    kernels.project(in_integers(kernels, inputs, out), inputs, None, True)
     assert out[0, 0] == pytest.approx(100, rel=1e-5)
 
 

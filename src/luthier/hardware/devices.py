@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import psutil
@@ -65,29 +66,34 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def best_rate(work: Callable[[], object], operations: int) -> float:
-    """Operations a second, in the best of a few tries."""
-    fastest, deadline = float("inf"), time.perf_counter() + 0.5
-    for attempt in range(12):
-        start = time.perf_counter()
-        work()
-        fastest = min(fastest, time.perf_counter() - start)
-        if attempt and time.perf_counter() > deadline:
-            break
-    return operations / fastest
+def product_flops(width: int, tokens: int = 512) -> int:
+    return 12 * tokens * width**2
 
 
-def product_rate(
+def torchs_products(
     device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
-) -> float:
-    """FLOP/s of a layer's forward and backward product."""
+) -> Callable[[], None]:
+    """A layer's forward and backward product, to be timed."""
     inputs, weight = (torch.full((rows, width), 0.01, dtype=dtype, device=device) for rows in (tokens, 3 * width))
 
     def both_ways() -> None:
         product(product(inputs, weight, onednn), weight.T, onednn)
         synchronize(device)
 
-    return best_rate(both_ways, 4 * tokens * weight.numel())
+    return both_ways
+
+
+def product_rate(
+    device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
+) -> float:
+    """FLOP/s of those products: the best of a few tries."""
+    work = torchs_products(device, width, dtype, onednn, tokens)
+    fastest, deadline = float("inf"), time.perf_counter() + 0.5
+    for attempt in range(12):
+        fastest = min(fastest, timeit(work, number=1))
+        if attempt and time.perf_counter() > deadline:
+            break
+    return product_flops(width, tokens) / fastest
 
 
 def _measure(device: torch.device, width: int) -> dict[str, float]:
@@ -103,12 +109,6 @@ def _measure(device: torch.device, width: int) -> dict[str, float]:
     return rates
 
 
-def library_rates(device: torch.device, width: int) -> dict[str, float]:
-    """FLOP/s of torch's products: in fp32 by default and through oneDNN, and in bf16."""
-    width = min(width, WIDEST_TIMED)
-    return dict(remembered("timings", [machine_key(device), width], lambda: _measure(device, width)))
-
-
 def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
     """The precision to use, and the library for fp32. A choice must win clearly to replace the default."""
     if device.type == "cuda":
@@ -116,7 +116,8 @@ def fastest_products(device: torch.device, width: int) -> tuple[str, str]:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32", "default"
     if width < NARROWEST_TIMED:
         return "fp32", "default"
-    rates = library_rates(device, width)
+    width = min(width, WIDEST_TIMED)
+    rates = remembered("timings", [machine_key(device), width], lambda: _measure(device, width))
     matmul = "onednn" if rates["onednn"] > CLEAR_WIN * rates["default"] else "default"
     return "bf16" if rates["bf16"] > CLEAR_WIN * rates[matmul] else "fp32", matmul
 

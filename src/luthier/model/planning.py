@@ -1,7 +1,11 @@
 """What follows from a model and a recipe before weights load: length limits, precision, arithmetic and notices."""
 
+import math
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +16,18 @@ from luthier.hardware.devices import (
     NARROWEST_TIMED,
     WIDEST_TIMED,
     fastest_products,
-    library_rates,
     machine_key,
+    product_flops,
+    torchs_products,
 )
 from luthier.kernels.cpu.decoder import is_llama_shaped
-from luthier.kernels.cpu.library import fingerprint, kernels, use_torch_threads, why_missing
-from luthier.kernels.cpu.linear import product_rate
+from luthier.kernels.cpu.library import fingerprint, kernels, may_have_matrix_unit, use_torch_threads, why_missing
+from luthier.kernels.cpu.linear import own_products
 from luthier.recipe.resolved import ResolvedData, ResolvedRuntime, narrowed, resolve_data
 from luthier.recipe.schema import Data, Recipe, Runtime
 from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import Example
-from luthier.storage import remembered
+from luthier.storage import code_digest, remembered
 from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import layer_weights
 
@@ -48,44 +53,60 @@ def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) 
     return is_wanted and is_llama_shaped(model_spec.config)
 
 
-def _kernel_rates(width: int) -> dict[str, float]:
-    """FLOP/s of the CPU kernels' products, by precision."""
-
-    def measure() -> dict[str, float]:
-        use_torch_threads()
-        narrowest = torch.bfloat16 if kernels().HAS_BF16 else torch.float32
-        return {
-            "fp32": product_rate(width, torch.float32),
-            "bf16": product_rate(width, narrowest) if kernels().HAS_BF16 else 0.0,
-            "int8": product_rate(width, narrowest, int8=True),
-        }
-
-    return dict(remembered("timings", [machine_key(torch.device("cpu")), fingerprint(), width], measure))
-
-
 class Products(NamedTuple):
     floats: str
     matmul: str
     is_int8_faster: bool = False
 
 
-def _fastest_with_kernels(floats: str, width: int, device: torch.device) -> Products:
-    """The kernels' own products are used unless torch's win clearly, as they do with Intel's AMX."""
+TIMED_ROUNDS, MOST_TIMED_SECONDS = 12, 1.0
+
+
+def _time_products(width: int) -> dict[str, float]:
+    """One core's FLOP/s for each kind of product. They take turns, since a shared machine's speed can halve within a second."""
+    use_torch_threads()
+    cpu, has_bf16 = torch.device("cpu"), kernels().HAS_BF16
+    types = {"fp32": torch.float32, "bf16": torch.bfloat16} if has_bf16 else {"fp32": torch.float32}
+    kinds = {f"{name} luthier": own_products(width, dtype) for name, dtype in types.items()}
+    kinds["int8"] = own_products(width, torch.bfloat16 if has_bf16 else torch.float32, int8=True)
+    if may_have_matrix_unit():
+        kinds |= {f"{name} default": torchs_products(cpu, width, dtype) for name, dtype in types.items()}
+    seconds, deadline = dict.fromkeys(kinds, math.inf), time.perf_counter() + MOST_TIMED_SECONDS
+    for attempt in range(TIMED_ROUNDS):
+        seconds = {name: min(seconds[name], timeit(work, number=1)) for name, work in kinds.items()}
+        if attempt > 1 and time.perf_counter() > deadline:
+            break
+    return {name: product_flops(width) / each for name, each in seconds.items()}
+
+
+def kernel_rates(width: int) -> dict[str, float]:
+    width = min(width, WIDEST_TIMED)
+    key, threads = (
+        [machine_key(torch.device("cpu")), code_digest("model"), fingerprint(), width],
+        torch.get_num_threads(),
+    )
+    torch.set_num_threads(1)  # Several would wait for whichever core is busiest with other work.
+    try:
+        return dict(remembered("timings", key, lambda: _time_products(width)))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _fastest_with_kernels(floats: str, width: int) -> Products:
+    """The kernels' own products are used unless torch's win clearly, as they do on a matrix unit."""
     if width < NARROWEST_TIMED:
         return Products("fp32" if floats == "auto" else floats, "luthier")
-    own, torchs = _kernel_rates(min(width, WIDEST_TIMED)), library_rates(device, width)
-    fp32_library = fastest_products(device, width)[1]
-    best = {"fp32": max(own["fp32"], torchs[fp32_library]), "bf16": max(own["bf16"], torchs["bf16"])}
+    rates = defaultdict(float, kernel_rates(width))
+    best = {name: max(rates[f"{name} luthier"], rates[f"{name} default"]) for name in ("fp32", "bf16")}
     if floats == "auto":
-        floats = "bf16" if own["bf16"] and best["bf16"] > CLEAR_WIN * best["fp32"] else "fp32"
-    library = fp32_library if floats == "fp32" else "default"
-    matmul = library if best[floats] > CLEAR_WIN * own[floats] else "luthier"
-    return Products(floats, matmul, own["int8"] > CLEAR_WIN * best[floats])
+        floats = "bf16" if best["bf16"] > CLEAR_WIN * best["fp32"] else "fp32"
+    matmul = "default" if best[floats] > CLEAR_WIN * rates[f"{floats} luthier"] else "luthier"
+    return Products(floats, matmul, rates["int8"] > CLEAR_WIN * best[floats])
 
 
 def _fastest(floats: str, width: int, device: torch.device, *, is_native: bool) -> Products:
     if is_native:
-        return _fastest_with_kernels(floats, width, device)
+        return _fastest_with_kernels(floats, width)
     fastest, library = fastest_products(device, width) if floats in ("auto", "fp32") else (floats, "default")
     floats = fastest if floats == "auto" else floats
     return Products(floats, library if floats == "fp32" else "default")

@@ -65,6 +65,7 @@ class Model(nn.Module):
         if self.paths.head is None:
             return Head(nn.Identity())
         layer = self._native_head if self._is_native else None
+        # Never in int8: a row's gradient is one large number beside thousands of small ones, which would round to 0.
         native = (layer.read(), Arithmetic(self.runtime.matmul)) if layer else None
         return Head(self.transformer.get_output_embeddings(), *self.paths.head, native=native)
 

@@ -23,15 +23,16 @@ typedef struct {
 typedef struct {
     const Attention *attention;
     long key_head, first_row, rows;
-    int32_t places[QUERY_ROWS], positions[QUERY_ROWS];
+    int32_t places[QUERY_ROWS], positions[QUERY_ROWS], lowest_position;
+    int32_t tokens[QUERY_ROWS], heads[QUERY_ROWS];
     Matrix queries, weights;
     float *scores, *sums;
     char *packing;
 } QueryBlock;
 
 INLINE Matrix head_of(const QueryBlock *block, Matrix tokens, long row) {
-    long group = block->attention->group, width = block->attention->width, number = block->first_row + row;
-    return part(tokens, number / group, 1, (block->key_head * group + number % group) * width, width);
+    long width = block->attention->width;
+    return part(tokens, block->tokens[row], 1, block->heads[row] * width, width);
 }
 
 static Matrix gather_heads(const QueryBlock *block, Matrix tokens, char **workspace) {
@@ -55,23 +56,26 @@ static void write_head(const QueryBlock *block, Matrix tokens, long row, float f
 static void open_block(QueryBlock *block, const Attention *attention, long key_head, long first_row, long end_row,
                        char **workspace) {
     long rows = smaller(QUERY_ROWS, end_row - first_row), panels = pieces_of(attention->width, PANEL_COLUMNS);
-    long sums_bytes = panels * rows * PANEL_COLUMNS * 4;
+    long bytes = panels * rows * PANEL_COLUMNS * 4;
     block->attention = attention, block->key_head = key_head, block->first_row = first_row, block->rows = rows;
-    for (long row = 0; row < rows; row++) {
-        block->places[row] = (first_row + row) / attention->group;
-        block->positions[row] = attention->positions[block->places[row]];
+    block->lowest_position = INT32_MAX;
+    for (long row = 0, token = first_row / attention->group, head = first_row % attention->group; row < rows; row++) {
+        block->places[row] = block->tokens[row] = token, block->heads[row] = key_head * attention->group + head;
+        block->positions[row] = attention->positions[token];
+        block->lowest_position = smaller(block->lowest_position, block->positions[row]);
+        if (++head == attention->group) head = 0, token++;
     }
     block->queries = gather_heads(block, attention->queries, workspace);
     block->weights = dense(take_room(workspace, QUERY_ROWS * KEY_ROWS * 4), rows, KEY_ROWS, attention->queries.type);
     block->scores = take_room(workspace, QUERY_ROWS * KEY_ROWS * 4);
-    block->sums = memset(take_room(workspace, sums_bytes), 0, sums_bytes);
+    block->sums = memset(take_room(workspace, bytes), 0, bytes);
     block->packing = take_room(workspace, WIDEST_HEAD * PANEL_COLUMNS * 4);
 }
 
 static void multiply_small(const QueryBlock *block, Matrix left, Matrix right, float *sums, bool is_added_to) {
     for (long column = 0; column < right.columns; column += PANEL_COLUMNS) {
         Panel panel;
-        pack(&panel, left.type, part(right, 0, right.rows, column, PANEL_COLUMNS), block->packing);
+        pack(&panel, left.type, part(right, 0, right.rows, column, PANEL_COLUMNS), block->packing, NULL);
         multiply(left, &panel, (Sums){sums + column * left.rows, is_added_to});
     }
 }
@@ -90,31 +94,44 @@ typedef struct {
 } Softmax;
 
 static void open_softmax(Softmax *softmax, long rows) {
-    for (long row = 0; row < rows; row++) softmax->tops[row] = -1e30f, softmax->totals[row] = ZEROS;
+    for (long row = 0; row < QUERY_ROWS; row++) softmax->tops[row] = -1e30f;
+    for (long row = 0; row < rows; row++) softmax->totals[row] = ZEROS;
 }
 
+/* In passes over all rows, since one row's steps depend on each other and would leave the processor waiting. */
 static void meet_keys(const QueryBlock *block, const KeyBlock *keys, Softmax *softmax) {
     const Matrix weights = block->weights;
-    float scale = block->attention->scale;
+    const long rows = block->rows, count = keys->keys.rows, width = block->attention->width;
+    const float scale = block->attention->scale;
+    float tops[QUERY_ROWS] = {0}, fading[QUERY_ROWS];
     multiply_small(block, block->queries, transposed(keys->keys), block->scores, false);
-    for (long row = 0; row < block->rows; row++) {
-        Floats scores[PANEL_VECTORS], largest = splat(softmax->tops[row]);
-        UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-            Floats scaled = ((Floats *)block->scores)[row * PANEL_VECTORS + vector] * scale;
-            scores[vector] = where(is_visible(block, row, keys, vector * LANES), scaled, splat(-INFINITY));
-            largest = maximum(largest, scores[vector]);
+    for (long row = 0; row < rows; row++) {
+        Floats largest = splat(softmax->tops[row]), *scores = (Floats *)(block->scores + row * KEY_ROWS);
+        for (long column = 0; column < count; column += LANES, scores++) {
+            *scores = where(is_visible(block, row, keys, column), *scores * scale, splat(-INFINITY));
+            largest = maximum(largest, *scores);
         }
-        float top = largest_lane(largest);
-        Floats fading = exponential(splat(softmax->tops[row] - top)), total = softmax->totals[row] * fading;
-        UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-            Floats shares = exponential(scores[vector] - top);
-            store(at(weights, row, vector * LANES), weights.type, LANES, shares);
+        tops[row] = largest_lane(largest);
+    }
+    for (long row = 0; row < rows; row += LANES) {
+        *(Floats *)(fading + row) = exponential(*(Floats *)(softmax->tops + row) - *(Floats *)(tops + row));
+        *(Floats *)(softmax->tops + row) = *(Floats *)(tops + row);
+    }
+    for (long row = 0; row < rows; row++) {
+        Floats total = softmax->totals[row] * fading[row];
+        for (long column = 0; column < count; column += LANES) {
+            Floats shares = exponential(*(Floats *)(block->scores + row * KEY_ROWS + column) - tops[row]);
+            store(at(weights, row, column), weights.type, LANES, shares);
             total += shares;
         }
-        for (long column = 0; column < block->attention->width; column += LANES) *sums_at(block, row, column) *= fading;
-        softmax->tops[row] = top, softmax->totals[row] = total;
+        softmax->totals[row] = total;
     }
-    multiply_small(block, part(weights, 0, block->rows, 0, keys->values.rows), keys->values, block->sums, true);
+    for (long start = 0; start < width; start += PANEL_COLUMNS) {
+        Floats *sums = sums_at(block, 0, start);
+        for (long row = 0; row < rows; row++)
+            UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) *sums++ *= fading[row];
+    }
+    multiply_small(block, part(weights, 0, rows, 0, count), keys->values, block->sums, true);
 }
 
 static void close_softmax(const QueryBlock *block, const Softmax *softmax) {
@@ -131,35 +148,30 @@ typedef struct {
     Attention attention;
     Matrix keys, values;
     const int32_t *subtree_ends;
-    /* For the backward pass. Each of `shares` tasks of a key head has its own sums for the keys and the values. */
+    /* For the backward pass. Each of `shares` tasks of a key head has its own room for sums. */
     Matrix grad, grad_queries, grad_keys, grad_values;
     long shares;
-    float *key_sums;
+    char *rooms;
 } Tree;
 
-/* Describes the keys from `start` on. Returns false if no query of the block can see any. */
-static bool find_keys(const Tree *tree, const QueryBlock *block, long start, KeyBlock *keys) {
-    long count = smaller(KEY_ROWS, block->places[block->rows - 1] + 1 - start), width = tree->attention.width;
-    int32_t lowest = INT32_MAX, is_seen = 0;
-    for (long row = 0; row < block->rows; row++) lowest = block->positions[row] < lowest ? block->positions[row] : lowest;
-    int32_t too_far = lowest - tree->attention.window;
-    for (long key = start; key < start + count; key++)
-        is_seen |= (tree->subtree_ends[key] > block->places[0]) & (tree->attention.positions[key] > too_far);
-    if (!is_seen) return false;
-    count = smaller(KEY_ROWS, tree->keys.rows - start); /* Whole blocks are packed faster. */
-    for (long key = 0; key < KEY_ROWS; key++) {
-        keys->firsts[key] = start + key;
-        keys->ends[key] = key < count ? tree->subtree_ends[start + key] : 0;
-        keys->positions[key] = key < count ? tree->attention.positions[start + key] : 0;
-    }
-    keys->keys = part(tree->keys, start, count, block->key_head * width, width);
-    keys->values = part(tree->values, start, count, block->key_head * width, width);
-    return true;
+/* The next keys that a block of queries sees: moves `start` to the first, and returns how many to take from there. */
+static long next_keys(const Tree *tree, const QueryBlock *block, long *start) {
+    long first_place = block->places[0], end = block->places[block->rows - 1] + 1;
+    int32_t too_far = block->lowest_position - tree->attention.window;
+#define IS_SEEN(key) (tree->subtree_ends[key] > first_place && tree->attention.positions[key] > too_far)
+    while (*start < end && !IS_SEEN(*start))
+        *start = tree->subtree_ends[*start] > first_place ? *start + 1 : larger(*start + 1, tree->subtree_ends[*start]);
+    long count = smaller(KEY_ROWS, end - *start);
+    while (count > 0 && !IS_SEEN(*start + count - 1)) count--;
+#undef IS_SEEN
+    return larger(0, count);
 }
 
-INLINE long query_blocks(const Attention *attention) {
-    return pieces_of(attention->queries.rows * attention->group, QUERY_ROWS);
+INLINE Matrix keys_of(const QueryBlock *block, Matrix tokens, long start, long count) {
+    return part(tokens, start, count, block->key_head * block->attention->width, block->attention->width);
 }
+
+INLINE long query_rows(const Attention *attention) { return attention->queries.rows * attention->group; }
 
 static void attend_in_tree(const void *job, long number, char *workspace) {
     const Tree *tree = job;
@@ -167,11 +179,20 @@ static void attend_in_tree(const void *job, long number, char *workspace) {
     QueryBlock block;
     KeyBlock keys;
     Softmax softmax;
-    long blocks = query_blocks(attention), first_row = (blocks - 1 - number % blocks) * QUERY_ROWS; /* Longest first. */
-    open_block(&block, attention, number / blocks, first_row, attention->queries.rows * attention->group, &workspace);
+    long blocks = pieces_of(query_rows(attention), QUERY_ROWS), first_row = (blocks - 1 - number % blocks) * QUERY_ROWS;
+    open_block(&block, attention, number / blocks, first_row, query_rows(attention), &workspace);
     open_softmax(&softmax, block.rows);
-    for (long start = 0; start <= block.places[block.rows - 1]; start += KEY_ROWS)
-        if (find_keys(tree, &block, start, &keys)) meet_keys(&block, &keys, &softmax);
+    for (long start = 0, count; (count = next_keys(tree, &block, &start)); start += count) {
+        count = smaller(pieces_of(count, LANES) * LANES, tree->keys.rows - start); /* Whole vectors are packed faster. */
+        for (long key = 0; key < KEY_ROWS; key++) {
+            keys.firsts[key] = start + key;
+            keys.ends[key] = key < count ? tree->subtree_ends[start + key] : 0;
+            keys.positions[key] = key < count ? attention->positions[start + key] : 0;
+        }
+        keys.keys = keys_of(&block, tree->keys, start, count);
+        keys.values = keys_of(&block, tree->values, start, count);
+        meet_keys(&block, &keys, &softmax);
+    }
     close_softmax(&block, &softmax);
 }
 
@@ -218,78 +239,119 @@ static void attend_in_cache(const void *job, long number, char *all_workspace) {
     }
 }
 
-/* The backward pass */
+/* The backward pass has the keys as rows and the queries in lanes. A key's gradient is then a row of a product, and
+   the queries' four panels are packed once for all their keys. */
 
-/* The sums for a block of keys, and after them for its values, each [width, KEY_ROWS]. */
-INLINE float *key_sums_at(const Tree *tree, long task, long key_block) {
-    return tree->key_sums + (task * pieces_of(tree->keys.rows, KEY_ROWS) + key_block) * 2 * tree->attention.width * KEY_ROWS;
+typedef struct {
+    float *key_sums, *value_sums; /* A panel's columns for all keys, and then the next panel's. */
+    Matrix keys_across;
+} TaskRoom;
+
+INLINE long sums_bytes(const Tree *tree) {
+    return pieces_of(tree->attention.width, PANEL_COLUMNS) * tree->keys.rows * PANEL_COLUMNS * 4;
 }
 
-static Matrix transposed_copy(Matrix matrix, char **workspace) {
-    Matrix target = dense(take_room(workspace, matrix.columns * QUERY_ROWS * 4), matrix.columns, matrix.rows, matrix.type);
-    copy(target, transposed(matrix));
-    return target;
+INLINE long room_bytes(const Tree *tree) { return 3 * sums_bytes(tree); }
+
+INLINE TaskRoom room_of(const Tree *tree, long task) {
+    char *room = tree->rooms + task * room_bytes(tree);
+    Matrix across = dense(room + 2 * sums_bytes(tree), tree->attention.width, tree->keys.rows, tree->attention.queries.type);
+    return (TaskRoom){(float *)room, (float *)(room + sums_bytes(tree)), across};
+}
+
+/* A block of queries, or of their outputs' gradients, as the right side of a product either way. */
+typedef struct {
+    Panel across, along[WIDEST_HEAD / PANEL_COLUMNS];
+} BothWays;
+
+static void pack_both_ways(BothWays *panels, Matrix rows, char **workspace) {
+    pack(&panels->across, rows.type, transposed(rows), take_room(workspace, WIDEST_HEAD * PANEL_COLUMNS * 4), NULL);
+    for (long column = 0; column < rows.columns; column += PANEL_COLUMNS)
+        pack(panels->along + column / PANEL_COLUMNS, rows.type, part(rows, 0, rows.rows, column, PANEL_COLUMNS),
+             take_room(workspace, PANEL_COLUMNS * PANEL_COLUMNS * 4), NULL);
+}
+
+static void add_to_keys(const Tree *tree, float *sums, long start, Matrix left, const BothWays *right) {
+    for (long panel = 0; panel * PANEL_COLUMNS < tree->attention.width; panel++)
+        multiply(left, right->along + panel, (Sums){sums + (panel * tree->keys.rows + start) * PANEL_COLUMNS, true});
 }
 
 static void differentiate_block(const Tree *tree, long task, long first_row, char *workspace) {
     const Attention *attention = &tree->attention;
-    long all_rows = attention->queries.rows * attention->group, width = attention->width;
+    const TaskRoom room = room_of(tree, task);
+    const long width = attention->width, end_row = smaller(query_rows(attention), first_row + PANEL_COLUMNS);
+    const float scale = attention->scale;
     QueryBlock block;
-    KeyBlock keys;
-    open_block(&block, attention, task / tree->shares, first_row, all_rows, &workspace);
-    const float *log_sums = attention->log_sums + block.key_head * all_rows + first_row;
-    const Matrix grads = gather_heads(&block, tree->grad, &workspace), weights = block.weights;
-    const Matrix queries_across = transposed_copy(block.queries, &workspace), grads_across = transposed_copy(grads, &workspace);
-    const Matrix slopes = dense(take_room(&workspace, QUERY_ROWS * KEY_ROWS * 4), block.rows, KEY_ROWS, grads.type);
-    float *grad_weights = take_room(&workspace, QUERY_ROWS * KEY_ROWS * 4), means[QUERY_ROWS], scale = attention->scale;
+    BothWays queries, grads;
+    open_block(&block, attention, task / tree->shares, first_row, end_row, &workspace);
+    const Matrix own_grads = gather_heads(&block, tree->grad, &workspace);
+    const Type type = own_grads.type;
+    pack_both_ways(&queries, block.queries, &workspace);
+    pack_both_ways(&grads, own_grads, &workspace);
+    float *grad_weights = take_room(&workspace, KEY_ROWS * PANEL_COLUMNS * 4);
+    float *query_sums = memset(take_room(&workspace, width * PANEL_COLUMNS * 4), 0, width * PANEL_COLUMNS * 4);
+    char *slope_room = take_room(&workspace, KEY_ROWS * PANEL_COLUMNS * 4);
+    float means[PANEL_COLUMNS] = {0}, log_sums[PANEL_COLUMNS] = {0};
     for (long row = 0; row < block.rows; row++) {
         Matrix out = head_of(&block, attention->out, row);
         Floats products = ZEROS;
         for (long column = 0; column < width; column += LANES)
-            products += read_lanes(out, 0, column) * read_lanes(grads, row, column);
+            products += read_lanes(out, 0, column) * read_lanes(own_grads, row, column);
         means[row] = sum_of_lanes(products);
+        log_sums[row] = attention->log_sums[block.key_head * query_rows(attention) + first_row + row];
     }
-    for (long start = 0; start <= block.places[block.rows - 1]; start += KEY_ROWS) {
-        if (!find_keys(tree, &block, start, &keys)) continue;
-        multiply_small(&block, block.queries, transposed(keys.keys), block.scores, false);
-        multiply_small(&block, grads, transposed(keys.values), grad_weights, false);
-        for (long row = 0; row < block.rows; row++) {
-            UNROLLED for (int column = 0; column < KEY_ROWS; column += LANES) {
-                Ints mask = is_visible(&block, row, &keys, column);
-                Floats shares = exponential(*(Floats *)(block.scores + row * KEY_ROWS + column) * scale - log_sums[row]);
-                Floats slope = shares * (*(Floats *)(grad_weights + row * KEY_ROWS + column) - means[row]) * scale;
-                store(at(weights, row, column), weights.type, LANES, where(mask, shares, ZEROS));
-                store(at(slopes, row, column), slopes.type, LANES, where(mask, slope, ZEROS));
+    for (long row = block.rows; row < PANEL_COLUMNS; row++) block.places[row] = block.positions[row] = -1;
+    for (long start = 0, count; (count = next_keys(tree, &block, &start)); start += count) {
+        const Matrix weights = part(dense(block.weights.data, count, PANEL_COLUMNS, type), 0, count, 0, block.rows);
+        const Matrix slopes = part(dense(slope_room, count, PANEL_COLUMNS, type), 0, count, 0, block.rows);
+        multiply(keys_of(&block, tree->keys, start, count), &queries.across, (Sums){block.scores});
+        multiply(keys_of(&block, tree->values, start, count), &grads.across, (Sums){grad_weights});
+        for (long row = 0; row < count; row++) {
+            int32_t key = start + row, end = tree->subtree_ends[key], reach = attention->positions[key] + attention->window;
+            UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += LANES) {
+                Ints places = *(Ints *)(block.places + column);
+                Ints mask = (places >= key) & (places < end) & (*(Ints *)(block.positions + column) < reach);
+                Floats scores = *(Floats *)(block.scores + row * PANEL_COLUMNS + column) * scale;
+                Floats shares = where(mask, exponential(scores - *(Floats *)(log_sums + column)), ZEROS);
+                Floats slope = *(Floats *)(grad_weights + row * PANEL_COLUMNS + column) - *(Floats *)(means + column);
+                store(at(weights, row, column), type, LANES, shares);
+                store(at(slopes, row, column), type, LANES, shares * scale * slope);
             }
         }
-        float *key_sums = key_sums_at(tree, task, start / KEY_ROWS);
-        multiply_small(&block, part(slopes, 0, block.rows, 0, keys.keys.rows), keys.keys, block.sums, true);
-        multiply_small(&block, queries_across, slopes, key_sums, true);
-        multiply_small(&block, grads_across, weights, key_sums + width * KEY_ROWS, true);
+        add_to_keys(tree, room.key_sums, start, slopes, &queries);
+        add_to_keys(tree, room.value_sums, start, weights, &grads);
+        multiply_small(&block, part(room.keys_across, 0, width, start, count), slopes, query_sums, true);
     }
-    for (long row = 0; row < block.rows; row++) write_head(&block, tree->grad_queries, row, 1);
+    copy(own_grads, transposed(part(dense(query_sums, width, PANEL_COLUMNS, FP32), 0, width, 0, block.rows)));
+    for (long row = 0; row < block.rows; row++)
+        memcpy(head_of(&block, tree->grad_queries, row).data, at(own_grads, row, 0), width * size_of(type));
 }
 
 static void differentiate_share(const void *job, long task, char *workspace) {
     const Tree *tree = job;
-    float *sums = key_sums_at(tree, task, 0);
-    memset(sums, 0, (key_sums_at(tree, task + 1, 0) - sums) * sizeof(float));
-    for (long block = task % tree->shares; block < query_blocks(&tree->attention); block += tree->shares)
-        differentiate_block(tree, task, block * QUERY_ROWS, workspace);
+    TaskRoom room = room_of(tree, task);
+    long width = tree->attention.width, rows = query_rows(&tree->attention);
+    memset(room.key_sums, 0, 2 * sums_bytes(tree));
+    copy(room.keys_across, transposed(part(tree->keys, 0, tree->keys.rows, task / tree->shares * width, width)));
+    for (long row = task % tree->shares * PANEL_COLUMNS; row < rows; row += tree->shares * PANEL_COLUMNS)
+        differentiate_block(tree, task, row, workspace);
 }
 
-static void collect_key_sums(const void *job, long number, char *workspace) {
-    const Tree *tree = job;
-    long width = tree->attention.width, key_head = number % tree->attention.key_heads;
-    long key_block = number / tree->attention.key_heads, start = key_block * KEY_ROWS;
-    float *sums = key_sums_at(tree, key_head * tree->shares, key_block);
-    for (long share = 1; share < tree->shares; share++) {
-        const float *others = key_sums_at(tree, key_head * tree->shares + share, key_block);
-        for (long place = 0; place < 2 * width * KEY_ROWS; place++) sums[place] += others[place];
-    }
-    for (int is_values = 0; is_values < 2; is_values++) {
-        Matrix target = part(is_values ? tree->grad_values : tree->grad_keys, start, KEY_ROWS, key_head * width, width);
-        Matrix source = transposed(dense(sums + is_values * width * KEY_ROWS, width, KEY_ROWS, FP32));
-        copy(target, part(source, 0, target.rows, 0, width));
+ROW_TASK(collect_key_sums, Tree, grad_keys) {
+    for (long key_head = 0; key_head < own.attention.key_heads; key_head++) {
+        for (long start = 0; start < own.attention.width; start += PANEL_COLUMNS) {
+            long first = key_head * own.attention.width + start, columns = smaller(PANEL_COLUMNS, own.attention.width - start);
+            Matrix keys = part(own.grad_keys, 0, row + 1, first, columns), values = part(own.grad_values, 0, row + 1, first, columns);
+            ALONG(keys, {
+                Floats key_sum = ZEROS, value_sum = ZEROS;
+                for (long share = 0; share < own.shares; share++) {
+                    TaskRoom room = room_of(&own, key_head * own.shares + share);
+                    long place = start * own.keys.rows + row * PANEL_COLUMNS + column;
+                    key_sum += *(Floats *)(room.key_sums + place), value_sum += *(Floats *)(room.value_sums + place);
+                }
+                PUT(keys, key_sum);
+                PUT(values, value_sum);
+            });
+        }
     }
 }

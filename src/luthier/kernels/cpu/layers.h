@@ -6,6 +6,7 @@
 /* Any of its matrices may be without data. Without a weight, the caller adds that product. */
 typedef struct {
     Matrix weight, bias, down, up;
+    float *ranges; /* Of the weight in integers, for this direction. Zeros at first, and kept by the caller. */
     float scaling, dropout;
     uint32_t seed;
     Matrix outer; /* Its output, or that one's gradient. */
@@ -74,10 +75,10 @@ static void add_term(Product *product, Matrix left, Matrix right) {
     product->terms[product->term_count++] = (Term){left, right};
 }
 
-static void add_weight(Product *product, const Quantizing *rounded, Matrix left, Matrix weight) {
+static void add_weight(Product *product, const Layer *layer, const Quantizing *rounded, Matrix left, Matrix weight) {
     if (!weight.data) return;
-    add_term(product, rounded ? rounded->integers : left, weight);
-    product->terms[product->term_count - 1].row_scales = rounded ? rounded->scales : NULL;
+    if (layer->ranges) product->terms[product->term_count++] = (Term){rounded->integers, weight, rounded->scales, layer->ranges};
+    else add_term(product, left, weight);
 }
 
 static void narrow_forward(const void *job, long share, char *workspace) {
@@ -97,7 +98,7 @@ static void wide_forward(const void *job, long share, char *workspace) {
     for (const Layer *layer = group->layers; layer < group->layers + group->count; layer++) {
         Product product = {layer->outer, group->other, layer->bias, .shares = group->shares, 1};
         if (layer->down.data) add_term(&product, layer->narrow, transposed(layer->up));
-        add_weight(&product, group->in_integers ? &group->layers[0].rounded : NULL, group->inputs, transposed(layer->weight));
+        add_weight(&product, layer, &group->layers[0].rounded, group->inputs, transposed(layer->weight));
         multiply_share(&product, share, workspace);
     }
 }
@@ -136,7 +137,7 @@ static void wide_backward(const void *job, long share, char *workspace) {
         else if (layer->down.data) add_term(&total, layer->grad_narrow, layer->down);
     }
     for (const Layer *layer = group->layers; layer < group->layers + group->count; layer++)
-        add_weight(&total, group->in_integers ? &layer->rounded : NULL, layer->outer, layer->weight);
+        add_weight(&total, layer, &layer->rounded, layer->outer, layer->weight);
     multiply_share(&total, share, workspace);
 }
 

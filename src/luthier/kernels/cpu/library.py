@@ -41,6 +41,12 @@ def runnable_builds() -> list[str]:
     ]
 
 
+def may_have_matrix_unit() -> bool:
+    """Whether torch may have products that the kernels lack: Intel's AMX, Apple's, or Arm's matrix instructions."""
+    name = build_name() or ""
+    return name.startswith("neon") or (name == "avx512_bf16" and bool(torch.cpu.get_capabilities().get("amx_bf16")))
+
+
 @cache
 def build_name() -> str | None:
     return next((name for name in runnable_builds() if find_spec(f"{__package__}._{name}")), None)

@@ -3,7 +3,7 @@
 A layer's output is one sum of products, rounded once: the adapter's, the bias's and the weight's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from luthier.hardware.devices import best_rate
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.cpu.library import ARRAY_TYPES, Array, as_array, as_tensor, empty, empty_like, kernels
 from luthier.kernels.layers import add_product, dense_weight, narrow_weight
 
+FEWEST_INT8_TOKENS = 32
+"""With fewer, rounding a weight takes longer than the integers save."""
 Gradients = dict[int, Array]
 """By the `id` of the tensor that each belongs to."""
 
@@ -86,6 +87,8 @@ class Linear(NamedTuple):
     """`None` if it is stored in a form that the kernels do not read, and has to be widened for each use."""
     bias: Value | None
     adapter: Adapter | None
+    ranges: tuple[Array, Array]
+    """Where the kernels note what they find of a frozen weight when they first round it, forward and backward."""
 
     def matrix(self) -> Array:
         """[out, in]"""
@@ -95,12 +98,17 @@ class Linear(NamedTuple):
         values = (self.weight, self.bias, *(self.adapter[:2] if self.adapter else ()))
         return [each.tensor for each in values if each is not None and each.tensor.requires_grad]
 
-    def for_kernel(self, with_weight: bool) -> tuple[Any, ...]:
+    def for_kernel(self, with_weight: bool, ranges: Array) -> tuple[Any, ...]:
         weight, bias = self.matrix() if with_weight else None, self.bias and self.bias.array
         if self.adapter is None:
-            return weight, bias, None, None, 0, 0, 0
+            return weight, ranges, bias, None, None, 0, 0, 0
         down, up, *settings = self.adapter
-        return weight, bias, down.array, up.array, *settings
+        return weight, ranges, bias, down.array, up.array, *settings
+
+
+def _blank_ranges(inputs: int, outputs: int) -> tuple[Array, Array]:
+    count = kernels().count_ranges
+    return np.zeros(count(inputs, outputs), np.float32), np.zeros(count(outputs, inputs), np.float32)
 
 
 class LinearSource:
@@ -118,6 +126,7 @@ class LinearSource:
         elif kind.__name__ != "Linear4bit":
             raise Unsupported(f"it has layers of the kind {kind.__name__}")
         self._bias = None if base.bias is None else Source(base, "bias")
+        self._ranges = _blank_ranges(base.in_features, base.out_features)
         if self._lora:
             self._factors = Source(module.lora_A["default"]), Source(module.lora_B["default"])
             self._dropout = module.lora_dropout["default"]
@@ -133,18 +142,22 @@ class LinearSource:
 
     def read(self) -> Linear:
         weight = self._weight.read() if self._weight else None
-        return Linear(self._base, weight, self._bias.read() if self._bias else None, self._adapter())
+        return Linear(self._base, weight, self._bias.read() if self._bias else None, self._adapter(), self._ranges)
 
 
 def project(
     layers: Sequence[Linear], inputs: Array, arithmetic: Arithmetic, added: Array | None = None
 ) -> tuple[list[Array], list[Array | None]]:
     """The outputs of layers that share their inputs, and their adapters' narrow activations for the backward pass."""
-    is_own, tokens = arithmetic.int8_forward or arithmetic.matmul == "luthier", len(inputs)
+    tokens = len(inputs)
+    is_int8 = arithmetic.int8_forward and tokens >= FEWEST_INT8_TOKENS
+    is_own = is_int8 or arithmetic.matmul == "luthier"
     outputs = [empty(tokens, each.base.out_features, inputs.dtype) for each in layers]
     narrows = [empty(tokens, len(each.adapter.down.array), inputs.dtype) if each.adapter else None for each in layers]
-    described = [(*each.for_kernel(is_own), *own) for each, *own in zip(layers, outputs, narrows, strict=True)]
-    kernels().project(described, inputs, added, arithmetic.int8_forward)
+    described = [
+        (*each.for_kernel(is_own, each.ranges[0]), *own) for each, *own in zip(layers, outputs, narrows, strict=True)
+    ]
+    kernels().project(described, inputs, added, is_int8)
     if not is_own:
         outputs = [
             _add_by_torch(out, inputs, each.matrix().T, arithmetic.matmul)
@@ -169,16 +182,17 @@ def project_backward(
     found: Gradients,
 ) -> Array:
     """Note the gradients of what is trained in these layers, and return that of their inputs."""
-    is_own, described = arithmetic.int8_backward or arithmetic.matmul == "luthier", []
+    is_int8 = arithmetic.int8_backward and len(inputs) >= FEWEST_INT8_TOKENS
+    is_own, described = is_int8 or arithmetic.matmul == "luthier", []
     for layer, grad, narrow in zip(layers, grads, narrows, strict=True):
         factor_grads = [_room_for_gradient(each, found) for each in layer.adapter[:2]] if layer.adapter else []
-        described.append((*layer.for_kernel(is_own), grad, narrow, *factor_grads))
+        described.append((*layer.for_kernel(is_own, layer.ranges[1]), grad, narrow, *factor_grads))
         if layer.bias and layer.bias.tensor.requires_grad:
             found[id(layer.bias.tensor)] = as_array(as_tensor(grad).sum(0, dtype=torch.float32))
         if layer.weight and layer.weight.tensor.requires_grad:
             found[id(layer.weight.tensor)] = _transposed_product(grad, inputs)
     grad_inputs = empty_like(inputs)
-    kernels().project_backward(described, inputs, grad_inputs, arithmetic.int8_backward)
+    kernels().project_backward(described, inputs, grad_inputs, is_int8)
     if not is_own:
         for layer, grad in zip(layers, grads, strict=True):
             grad_inputs = _add_by_torch(grad_inputs, grad, layer.matrix(), arithmetic.matmul)
@@ -207,13 +221,14 @@ def linear(layer: Linear, inputs: Tensor, arithmetic: Arithmetic) -> Tensor:
     return outputs
 
 
-def product_rate(width: int, dtype: torch.dtype, *, int8: bool = False, tokens: int = 512) -> float:
-    """FLOP/s of a frozen layer's forward and backward product, as `devices.product_rate` finds it for torch's."""
+def own_products(width: int, dtype: torch.dtype, *, int8: bool = False, tokens: int = 512) -> Callable[[], None]:
+    """The same work as `devices.torchs_products`, on the kernels."""
     inputs, weight = (as_array(torch.full((rows, width), 0.01, dtype=dtype)) for rows in (tokens, 3 * width))
-    layer = [(weight, None, None, None, 0, 0, 0, empty(tokens, 3 * width, inputs.dtype), None)]
+    outputs, (forward, backward) = empty(tokens, 3 * width, inputs.dtype), _blank_ranges(width, 3 * width)
+    others = None, None, None, 0, 0, 0, outputs, None
 
     def both_ways() -> None:
-        kernels().project(layer, inputs, None, int8)
-        kernels().project_backward(layer, inputs, empty_like(inputs), int8)
+        kernels().project([(weight, forward, *others)], inputs, None, int8)
+        kernels().project_backward([(weight, backward, *others)], inputs, empty_like(inputs), int8)
 
-    return best_rate(both_ways, 4 * tokens * weight.size)
+    return both_ways

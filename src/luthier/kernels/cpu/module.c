@@ -100,16 +100,24 @@ KERNEL(multiply) {
     IF_VALID(run_tasks(multiply_share, &product, product.shares));
 }
 
-static void read_layer(Layer *layer, PyObject *description, Matrix inputs) {
-    PyObject *weight, *bias, *down, *up, *outer, *narrow, *grad_down = Py_None, *grad_up = Py_None;
+KERNEL(count_ranges) {
+    long depth, columns;
+    PARSE("ll", &depth, &columns);
+    return PyLong_FromLong(count_ranges(depth, columns));
+}
+
+static void read_layer(Layer *layer, PyObject *description, Matrix inputs, bool in_integers, bool is_backward) {
+    PyObject *weight, *ranges, *bias, *down, *up, *outer, *narrow, *grad_down = Py_None, *grad_up = Py_None;
     if (!require(PyTuple_Check(description), "a tuple for each layer")) return;
-    if (!PyArg_ParseTuple(description, "OOOOffIOO|OO", &weight, &bias, &down, &up, &layer->scaling, &layer->dropout,
+    if (!PyArg_ParseTuple(description, "OOOOOffIOO|OO", &weight, &ranges, &bias, &down, &up, &layer->scaling, &layer->dropout,
                           &layer->seed, &outer, &narrow, &grad_down, &grad_up))
         return;
     layer->outer = rows_of(outer, format_of(inputs), inputs.rows, ANY);
     long width = layer->outer.columns;
     require(width && inputs.columns && larger(width, inputs.columns) <= WIDEST_QUANTIZED, "narrower layers");
     if (weight != Py_None) layer->weight = view_of(weight, FLOATS, width, inputs.columns);
+    long depth = is_backward ? width : inputs.columns, columns = is_backward ? inputs.columns : width;
+    if (in_integers) layer->ranges = vector_of(ranges, "f", count_ranges(depth, columns));
     layer->bias = optional(bias, FLOATS, 1, width);
     if (down == Py_None) {
         layer->dropout = 0;
@@ -130,7 +138,7 @@ static PyObject *project(PyObject *arguments, bool is_backward) {
     Layers group = {.count = PyList_Size(layers), .in_integers = in_integers, rows_of(inputs, MULTIPLIED, ANY, ANY)};
     if (!require(group.count > 0 && group.count <= MOST_LAYERS, "one to three layers")) return NULL;
     for (long number = 0; number < group.count; number++)
-        read_layer(group.layers + number, PyList_GetItem(layers, number), group.inputs);
+        read_layer(group.layers + number, PyList_GetItem(layers, number), group.inputs, in_integers, is_backward);
     if (is_backward) group.other = shaped_like(other, group.inputs);
     else if (other != Py_None && require(group.count == 1, "one layer to add to"))
         group.other = shaped_like(other, group.layers[0].outer);
@@ -228,7 +236,7 @@ static bool read_tree(Tree *tree, PyObject *arguments, PyObject **grads) {
     Attention own = attention_of(out, queries, positions, settings);
     own.log_sums = vector_of(log_sums, "f", own.queries.rows * own.key_heads * own.group);
     tree->attention = own;
-    tree->keys = rows_of(keys, FLOATS, own.queries.rows, own.key_heads * own.width);
+    tree->keys = rows_of(keys, format_of(own.queries), own.queries.rows, own.key_heads * own.width);
     tree->values = shaped_like(values, tree->keys);
     tree->subtree_ends = vector_of(ends, "i", own.queries.rows);
     return !PyErr_Occurred();
@@ -238,7 +246,7 @@ KERNEL(attend) {
     PyObject *unused[4];
     Tree tree;
     if (!read_tree(&tree, arguments, unused)) return NULL;
-    IF_VALID(run_tasks(attend_in_tree, &tree, tree.attention.key_heads * query_blocks(&tree.attention)));
+    IF_VALID(run_tasks(attend_in_tree, &tree, tree.attention.key_heads * pieces_of(query_rows(&tree.attention), QUERY_ROWS)));
 }
 
 KERNEL(attend_backward) {
@@ -251,14 +259,14 @@ KERNEL(attend_backward) {
     tree.grad_values = shaped_like(grads[3], tree.keys);
     if (!require(team.threads, "use_threads to be called first")) return NULL;
     /* The fewest shares of a key head with which every thread has as many tasks as the others. */
-    long key_heads = tree.attention.key_heads, key_blocks = pieces_of(tree.keys.rows, KEY_ROWS);
+    long key_heads = tree.attention.key_heads;
     tree.shares = 1;
     while (tree.shares * key_heads % team.threads && tree.shares * key_heads < 3 * team.threads) tree.shares++;
-    tree.key_sums = aligned_alloc(64, (tree.shares * key_heads * key_blocks + 1) * 2 * tree.attention.width * KEY_ROWS * 4);
-    if (!tree.key_sums) return PyErr_NoMemory();
+    tree.rooms = aligned_alloc(64, tree.shares * key_heads * room_bytes(&tree) + 64);
+    if (!tree.rooms) return PyErr_NoMemory();
     run_tasks(differentiate_share, &tree, key_heads * tree.shares);
-    run_tasks(collect_key_sums, &tree, key_heads * key_blocks);
-    free(tree.key_sums);
+    run_rows(collect_key_sums, &tree, tree.keys.rows, 2 * tree.keys.columns);
+    free(tree.rooms);
     Py_RETURN_NONE;
 }
 
@@ -341,7 +349,8 @@ static PyMethodDef methods[] = {
     METHOD(use_threads, "(address_of_gomp_parallel, threads)"),
     METHOD(bytes_to_cache_line, "(bytes)"),
     METHOD(multiply, "(out, left, right)"),
-    METHOD(project, "([(weight, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),
+    METHOD(count_ranges, "(depth, columns)"),
+    METHOD(project, "([(weight, ranges, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),
     METHOD(project_backward, "([(... seed, grad, narrow, grad_down, grad_up)], inputs, grad_inputs, in_integers)"),
     METHOD(copy, "(target, source)"),
     METHOD(norm, "(out, inputs, gain, eps)"),

@@ -100,75 +100,102 @@ INLINE Floats largest_magnitudes(const Floats *values, int count) {
     return largest;
 }
 
-/* ROTATED rows of LANES columns, mixed along the rows. Returns each column's largest magnitude. */
-INLINE Floats fetch_rotated(Type stored, Matrix source, long row, long column, Floats *rotated) {
+#define MIX_EVERY_EIGHTH(row_of)                                                       \
+    UNROLLED for (int first = 0; first < 8; first++) {                                 \
+        Floats eight[8];                                                               \
+        UNROLLED for (int line = 0; line < 8; line++) {                                \
+            int own = first + 8 * line;                                                \
+            eight[line] = (Floats)(row_of);                                            \
+        }                                                                              \
+        mix_vectors(eight, 8);                                                         \
+        UNROLLED for (int line = 0; line < 8; line++) half[first + 8 * line] = eight[line]; \
+    }
+
+/* The first half of rotating ROTATED rows of LANES columns. Mixing each eight neighbours in `half` completes it. */
+INLINE void rotate_halfway(Type stored, Matrix source, long row, long column, Floats half[ROTATED]) {
+    if (is_by_rows(source) && row + ROTATED <= source.rows && column + LANES <= source.columns) {
+        const char *corner = at(source, row, column);
+        MIX_EVERY_EIGHTH(load(corner + own * source.row_step, stored, LANES))
+        return;
+    }
     Words words[ROTATED];
-    Floats eight[8], largest = ZEROS;
-    bool is_in_place = is_by_rows(source) && row + ROTATED <= source.rows && column + LANES <= source.columns;
     source.type = stored;
-    for (int word = 0; !is_in_place && word < ROTATED / per_word(stored); word += LANES)
+    for (int word = 0; word < ROTATED / per_word(stored); word += LANES)
         fetch(stored, source, row + word * per_word(stored), column, words + word, 1);
-    for (int first = 0; first < ROTATED; first += 8) {
-        UNROLLED for (int line = 0; line < 8; line++) {
-            if (is_in_place) eight[line] = load(at(source, row + first + line, column), stored, LANES);
-            else if (stored == FP32) eight[line] = (Floats)words[first + line];
-            else eight[line] = (Floats)(words[(first + line) / 2] << (line % 2 ? 0 : 16) & 0xffff0000u);
-        }
-        mix_vectors(eight, 8);
-        UNROLLED for (int line = 0; line < 8; line++) rotated[first + line] = eight[line];
-    }
-    for (int first = 0; first < 8; first++) {
-        UNROLLED for (int line = 0; line < 8; line++) eight[line] = rotated[first + 8 * line];
-        mix_vectors(eight, 8);
-        UNROLLED for (int line = 0; line < 8; line++) rotated[first + 8 * line] = eight[line];
-        largest = maximum(largest, largest_magnitudes(eight, 8));
-    }
-    return largest;
+    if (stored == FP32) MIX_EVERY_EIGHTH(words[own])
+    else MIX_EVERY_EIGHTH(words[own / 2] << (own % 2 ? 0 : 16) & 0xffff0000u)
 }
+
+/* Runs the statement on each `eight` rows of a vector of the source's columns, rotated. */
+#define EACH_ROTATED(...)                                                                    \
+    for (long row = 0; row < source.rows; row += ROTATED) {                                  \
+        Floats half[ROTATED], eight[8];                                                      \
+        if (source.type == FP32) rotate_halfway(FP32, source, row, vector * LANES, half);    \
+        else rotate_halfway(BF16, source, row, vector * LANES, half);                        \
+        for (int first = 0; first < ROTATED; first += 8) {                                   \
+            UNROLLED for (int line = 0; line < 8; line++) eight[line] = half[first + line];  \
+            mix_vectors(eight, 8);                                                           \
+            __VA_ARGS__;                                                                     \
+        }                                                                                    \
+    }
 
 #define TINY 1e-30f
 
-static void pack_integers(Panel *panel, Matrix source, long vector, Floats *rotated) {
-    const int bits = 8 * sizeof(Integer);
-    Floats largest = splat(TINY), offsets = ZEROS;
-    for (long row = 0; row < panel->depth; row += ROTATED) {
-        if (source.type == FP32) largest = maximum(largest, fetch_rotated(FP32, source, row, vector * LANES, rotated + row));
-        else largest = maximum(largest, fetch_rotated(BF16, source, row, vector * LANES, rotated + row));
-    }
-    Floats factors = (float)LARGEST_INTEGER / largest;
-    Words *target = vectors_at(panel, vector);
-    for (long word = 0, words = panel->words; word < words; word++) {
-        Words packed = {0};
-        UNROLLED for (int place = 0; place < 32 / bits; place++)
-            packed |= ((Words)(*rotated++ * factors + ROUNDER) & ((1u << bits) - 1)) << place * bits;
-        target[word * TILE_VECTORS] = packed;
-        if (ZERO_POINTS) offsets = (Floats)((Ints)offsets + (Ints)dot(INTEGERS, ZEROS, splat_word(ZERO_POINTS), packed));
-    }
-    /* Both sides are rotated, and each grows by the root of ROTATED. */
-    panel->scales[vector] = largest * (1.0f / LARGEST_INTEGER / ROTATED);
-    panel->offsets[vector] = (Ints)offsets;
+static __attribute__((noinline)) Floats find_ranges(Matrix source, long vector) {
+    Floats largest = splat(TINY);
+    EACH_ROTATED(largest = maximum(largest, largest_magnitudes(eight, 8)))
+    return largest;
 }
 
-#define PANEL_BYTES (PANEL_WORDS * PANEL_COLUMNS * 4)
-#define PACKING_BYTES (PANEL_BYTES + PANEL_WORDS * 4 * sizeof(Floats))
+/* `ranges` are the columns' largest rotated magnitudes. They are found on first use, which halves all later packing. */
+static __attribute__((noinline)) void pack_integers(Panel *panel, Matrix source, long vector, Floats *ranges) {
+    const int bits = 8 * sizeof(Integer);
+    Floats largest = *ranges, offsets[2] = {{0}};
+    if (largest_lane(-largest) == 0) *ranges = largest = find_ranges(source, vector);
+    Floats factors = (float)LARGEST_INTEGER / largest;
+    Words *target = vectors_at(panel, vector);
+    EACH_ROTATED(UNROLLED for (int line = 0; line < 8; line += 32 / bits, target += TILE_VECTORS) {
+        Words packed = {0};
+        UNROLLED for (int place = 0; place < 32 / bits; place++)
+            packed |= ((Words)(eight[line + place] * factors + ROUNDER) & ((1u << bits) - 1)) << place * bits;
+        *target = packed;
+        if (ZERO_POINTS) offsets[line / 4] = dot(INTEGERS, offsets[line / 4], splat_word(ZERO_POINTS), packed);
+    })
+    /* Both sides are rotated, and each grows by the root of ROTATED. */
+    panel->scales[vector] = largest * (1.0f / LARGEST_INTEGER / ROTATED);
+    panel->offsets[vector] = (Ints)offsets[0] + (Ints)offsets[1];
+}
 
-static void pack(Panel *panel, Type type, Matrix source, char *room) {
+static void pack(Panel *panel, Type type, Matrix source, char *room, float *ranges) {
     panel->type = type;
     panel->depth = type == INTEGERS ? pieces_of(source.rows, ROTATED) * ROTATED : source.rows;
     panel->columns = source.columns;
     panel->words = pieces_of(panel->depth, LANES * per_word(type)) * LANES;
     panel->vectors = (Words *)room;
-    for (long vector = 0; vector * LANES < source.columns; vector++) {
-        if (type == INTEGERS) {
-            pack_integers(panel, source, vector, (Floats *)(room + PANEL_BYTES));
-            continue;
-        }
-        for (long word = 0; word < panel->words; word += LANES) {
+    long vectors = pieces_of(source.columns, LANES), words = panel->words;
+    if (type == INTEGERS) {
+        for (long vector = 0; vector < vectors; vector++) pack_integers(panel, source, vector, (Floats *)ranges + vector);
+        return;
+    }
+    /* In the order in which the source is stored. */
+    bool by_rows = is_by_rows(source);
+    for (long outer = 0; outer < (by_rows ? words / LANES : vectors); outer++) {
+        for (long inner = 0; inner < (by_rows ? vectors : words / LANES); inner++) {
+            long word = (by_rows ? outer : inner) * LANES, vector = by_rows ? inner : outer;
             Words *target = vectors_at(panel, vector) + word * TILE_VECTORS;
             if (type == FP32) fetch(FP32, source, word, vector * LANES, target, TILE_VECTORS);
             else if (HAS_BF16) fetch(BF16, source, 2 * word, vector * LANES, target, TILE_VECTORS);
         }
     }
+}
+
+/* A product is cut into equal pieces of depth, so that a panel holds one. */
+INLINE long piece_of(long depth, Type type) {
+    return pieces_of(pieces_of(depth, pieces_of(depth, PANEL_WORDS * per_word(type))), ROTATED) * ROTATED;
+}
+
+INLINE long count_ranges(long depth, long columns) {
+    return depth > 0 ? pieces_of(depth, piece_of(depth, INTEGERS)) * pieces_of(columns, PANEL_COLUMNS) * PANEL_COLUMNS : 0;
 }
 
 /* The left side of a product in integers: each row rotated, and rounded on a scale of its own. */
@@ -308,7 +335,8 @@ static void multiply(Matrix left, const Panel *panel, Sums sums) {
 
 typedef struct {
     Matrix left, right;
-    const float *row_scales;
+    const float *row_scales; /* These two are for integers. */
+    float *ranges;
 } Term;
 
 typedef struct {
@@ -354,11 +382,12 @@ static void multiply_block(const Product *product, long first_row, long rows, lo
     if (!product->term_count) write_sums(product, memset(values, 0, rows * PANEL_COLUMNS * 4), first_row, rows, column);
     for (long number = 0; number < product->term_count; number++) {
         Term term = product->terms[number];
-        long depth = term.right.rows, pieces = pieces_of(depth, PANEL_WORDS * per_word(term.left.type));
-        long piece = pieces_of(pieces_of(depth, pieces), ROTATED) * ROTATED;
+        long depth = term.right.rows, piece = piece_of(depth, term.left.type);
         for (long start = 0; start < depth; start += piece) {
             Panel panel;
-            pack(&panel, term.left.type, part(term.right, start, piece, column, PANEL_COLUMNS), workspace);
+            long first_range = column * pieces_of(depth, piece) + start / piece * PANEL_COLUMNS;
+            float *ranges = term.ranges ? term.ranges + first_range : NULL;
+            pack(&panel, term.left.type, part(term.right, start, piece, column, PANEL_COLUMNS), workspace, ranges);
             bool ends_term = start + piece >= depth;
             bool is_written = ends_term && number == product->term_count - 1 && is_by_rows(product->out);
             Matrix next = part(term.right, ends_term ? 0 : start + piece, piece, column + ends_term * PANEL_COLUMNS,
