@@ -29,7 +29,7 @@ def _timed(answer: Callable[[list[Turns]], list[str]], prompts: str) -> Figures:
 def luthier_answers(run: str, prompts: str, precision: str, new_tokens: int) -> Figures:
     import luthier
 
-    model = luthier.load(run, constrain=False, precision=precision)
+    model = luthier.load(run, precision=precision)
     return _timed(lambda rows: [row["prediction"] for row in model.predict(rows, max_new_tokens=new_tokens)], prompts)
 
 
@@ -107,7 +107,7 @@ def _through_server(command: Sequence[str], prompts: str, new_tokens: int, clien
 
 
 def served_answers(run: str, prompts: str, precision: str, new_tokens: int, clients: int) -> Figures:
-    command = [sys.executable, "-m", "luthier", "serve", run, "--precision", precision, "--no-constrain"]
+    command = [sys.executable, "-m", "luthier", "serve", run, "--precision", precision]
     return _through_server(command, prompts, new_tokens, clients)
 
 

@@ -29,9 +29,9 @@ class Answering(NamedTuple):
 
 
 ANSWERING = {
-    "system": Answering(40, 32, (2, 4, 8, 16), 32),
-    "short": Answering(40, 32, (16, 32, 64, 128), 128),
-    "maths": Answering(10, 256, (16, 32, 64), 64),
+    "system": Answering(20, 32, (2, 4, 8, 16), 32),
+    "short": Answering(20, 32, (16, 32, 64, 128), 128),
+    "maths": Answering(20, 256, (16, 32, 64), 64),
 }
 
 

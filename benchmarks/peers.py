@@ -32,9 +32,10 @@ def luthier_steps(data: str, model: str, method: str, batch_size: int, epochs: i
 
 def arithmetic(data: str, model: str, method: str, batch_size: int, epochs: int, **options: Any) -> Figures:
     """A step's useful operations, the runtime that Luthier picks, and the size at which plain products are fastest."""
+    from luthier.model.runtime import matmul_rate
     from luthier.recipe.loading import load_recipe
     from luthier.training.plan import plan_training
-    from luthier.training.timing import matmul_rate, step_flops
+    from luthier.training.timing import step_flops
 
     settings = options.pop("set", ())
     options |= {"data": data, "model": model, "method": method, "batch_size": batch_size, "max_length": MAX_LENGTH}

@@ -16,8 +16,8 @@ from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name, find_device
+from luthier.model.runtime import matmul_rate
 from luthier.recipe.resolved import ResolvedRuntime
-from luthier.training.timing import matmul_rate
 
 
 def _peers(on_cpu: bool) -> dict[str, Callable[..., Figures]]:

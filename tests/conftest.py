@@ -38,6 +38,18 @@ def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setenv("LUTHIER_DEVICE", "cpu")
 
 
+@pytest.fixture
+def without_cpu_kernels(monkeypatch):
+    """Llama-shaped models take the path that they have on a GPU, or where the kernels cannot be had."""
+    monkeypatch.setattr("luthier.kernels.cpu.decoder.FAMILIES", ())
+
+
+@pytest.fixture(params=["CPU kernels", "torch's kernels"])
+def either_path(request):
+    if request.param != "CPU kernels":
+        request.getfixturevalue("without_cpu_kernels")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random model, by architecture and config changes."""

@@ -12,8 +12,8 @@ from luthier.generation.rollouts import TrainerState
 from luthier.hardware.world import World
 from luthier.model.building import build_model
 from luthier.model.packed_step import packer_for
-from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
+from luthier.model.runtime import resolve_runtime
 from luthier.model.scoring import score_tokens
 from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe

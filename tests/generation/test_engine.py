@@ -94,7 +94,7 @@ def test_little_memory_makes_smaller_batches_and_the_same_answers(tiny, monkeypa
         assert job.tokens == greedy(network, job.prompt, 5, stops=())
 
 
-def test_a_wrong_engine_is_found_out_and_generate_answers(tiny, monkeypatch):
+def test_a_wrong_engine_is_found_out_and_generate_answers(tiny, monkeypatch, without_cpu_kernels):
     monkeypatch.setattr(cached_attention, "MASKED", 0.0)
     monkeypatch.setattr("luthier.generation.engine.remembered", lambda _, __, compute: compute())
     engine, network = responder(tiny()).engine, plain_model(tiny())

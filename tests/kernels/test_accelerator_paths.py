@@ -23,6 +23,7 @@ from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import singly
 from luthier.training import loop
 
+pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
 RANDOM = np.random.default_rng(0)
 UNRELATED = [example([1, row, *RANDOM.integers(0, 300, size)]) for row, size in enumerate((150, 40, 200))]
 RELATED = [example([*UNRELATED[2].tokens, *RANDOM.integers(0, 300, size)], 190) for size in (100, 3, 70)]

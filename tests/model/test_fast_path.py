@@ -30,7 +30,7 @@ def test_loss_and_gradients_equal_plain_transformers(tiny, architecture, method,
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
 @pytest.mark.parametrize(("block", "keys_kept"), [(4, 1000), (7, 0)])
-def test_small_blocks_and_chunks_change_nothing(tiny, monkeypatch, architecture, block, keys_kept):
+def test_small_blocks_and_chunks_change_nothing(tiny, either_path, monkeypatch, architecture, block, keys_kept):
     monkeypatch.setattr(batch, "CPU_BLOCK", block)
     monkeypatch.setattr(attention, "MOST_KEYS_KEPT", keys_kept)
     model, reference, _ = load(tiny(architecture, tie_word_embeddings=True), "full")
@@ -47,7 +47,7 @@ def test_long_rows_change_nothing(tiny, monkeypatch, architecture):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_products_change_nothing(tiny):
+def test_onednn_products_change_nothing(tiny, either_path):
     model, reference, notices = load(tiny("qwen2", tie_word_embeddings=True), **{"runtime.matmul": "onednn"})
     assert not notices
     assert_matches(model, reference, awkward_examples())
@@ -92,7 +92,7 @@ def test_rows_with_1_and_99_targets_weigh_by_token(tiny):
     assert_matches(model, reference, [example([5, 6]), example(list(range(100)))], tokens=10)
 
 
-def test_changing_one_row_moves_no_other(tiny):
+def test_changing_one_row_moves_no_other(tiny, either_path):
     model, _, _ = load(tiny())
     examples = awkward_examples()
     before = example_losses(model, examples)
@@ -178,7 +178,7 @@ def test_a_small_update_survives_bf16(tiny, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("precision", "method"), [("bf16", "lora"), ("bf16", "full"), ("fp16", "lora")])
-def test_16_bit_loss_curves_follow_fp32(train, precision, method, device):
+def test_16_bit_loss_curves_follow_fp32(train, either_path, precision, method, device):
     options = {"steps": 12, "lr": 3e-3, "method": method, "set": {"runtime.device": device}}
     exact, rounded = (losses(train(precision=each, **options)) for each in ("fp32", precision))
     assert exact[-1] < 0.8 * exact[0]

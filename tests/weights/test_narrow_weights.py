@@ -12,8 +12,8 @@ from tiny import ARCHITECTURES, make_model
 from luthier.kernels import layers
 from luthier.model.building import build_frozen
 from luthier.model.packed_step import packer_for
-from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
+from luthier.model.runtime import resolve_runtime
 from luthier.recipe.schema import BaseModelSpec, Runtime
 from luthier.sequences.rows import singly
 from luthier.weights.model_spec import read_model_spec

@@ -19,9 +19,9 @@ from luthier.generation.prompting import Prompting, PromptTooLong, tool_frame_of
 from luthier.hardware.devices import find_device
 from luthier.model.building import Frozen, build_frozen, build_on_shared_base
 from luthier.model.folding import can_fold, fold
-from luthier.model.planning import resolve_runtime
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
+from luthier.model.runtime import resolve_runtime
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.runs.moves import run_holding, starting_weights
 from luthier.storage import digest

@@ -83,17 +83,20 @@ def torchs_products(
     return both_ways
 
 
-def product_rate(
-    device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
-) -> float:
-    """FLOP/s of those products: the best of a few tries."""
-    work = torchs_products(device, width, dtype, onednn, tokens)
+def best_rate(work: Callable[[], None], flops: int) -> float:
+    """FLOP/s, in the best of a few tries."""
     fastest, deadline = float("inf"), time.perf_counter() + 0.5
     for attempt in range(12):
         fastest = min(fastest, timeit(work, number=1))
         if attempt and time.perf_counter() > deadline:
             break
-    return product_flops(width, tokens) / fastest
+    return flops / fastest
+
+
+def product_rate(
+    device: torch.device, width: int, dtype: torch.dtype, onednn: bool = False, tokens: int = 512
+) -> float:
+    return best_rate(torchs_products(device, width, dtype, onednn, tokens), product_flops(width, tokens))
 
 
 def _measure(device: torch.device, width: int) -> dict[str, float]:

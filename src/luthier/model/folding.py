@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from luthier.hardware.heap import release_freed_memory
 from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.layers import Projection
-from luthier.model.planning import suits_native
 from luthier.model.probe import difference, probe_tokens, tolerances
 from luthier.model.root import Model
+from luthier.model.runtime import suits_native
 from luthier.weights.loading import decoder_blocks
 from luthier.weights.tensor_files import release_pages
 

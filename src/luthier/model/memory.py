@@ -159,6 +159,8 @@ class Estimator(NamedTuple):
         """The activations that one layer keeps for one token."""
         width, heads, lora = model_spec.width, model_spec.heads, self.recipe.lora
         attention = 2 * model_spec.head_width * (heads + model_spec.key_heads)
+        if model_spec.text_config.model_type == "qwen3":  # Its queries and keys are kept from before their norms too.
+            attention += attention // 2
         fused = self.recipe.method != "full" and self.runtime.fast_path and not (lora.dropout or lora.dora)
         keeping = min(self.workload.typical, MOST_KEYS_KEPT)  # Only a row's first tokens keep their probabilities.
         keys = (keeping / 2 + 64) * keeping / self.workload.typical

@@ -18,8 +18,8 @@ from luthier.kernels.chunked_head import Head, Terms, cross_entropy
 from luthier.kernels.cpu.library import fingerprint
 from luthier.kernels.flex import TILE
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
-from luthier.model.planning import suits_native
 from luthier.model.root import Model
+from luthier.model.runtime import suits_native
 from luthier.model.sharding import forget_unfinished_pass, local_part
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.sequences.rows import Example
@@ -265,11 +265,14 @@ def _can_replay(model: Model) -> bool:
     return 0 < trained < MOST_REPLAYED_SHARE * every and not has_dropout and not _rounds_activations(model)
 
 
+def _suits_native(model: Model) -> bool:
+    return suits_native(model.runtime, model.model_spec, model.device) and not model.sharded
+
+
 def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
-    is_native = suits_native(model.runtime, model.model_spec, model.device) and not model.sharded
-    wishes = model.runtime.compile, _can_replay(model), is_native, model.runtime.precision == "int8"
+    wishes = model.runtime.compile, _can_replay(model), _suits_native(model), model.runtime.precision == "int8"
     site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
@@ -327,7 +330,6 @@ def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> Fas
             found = _passage_gradient(model, paths._replace(int8=ways))
             cosine = float(found @ reference / ((found @ found) * (reference @ reference)).sqrt())
             if cosine >= LEAST_COSINE:
-                model.int8_cosine = cosine
                 return paths._replace(int8=ways)
     objections["int8"] = f"their gradient has a cosine of {cosine:.3f} with the true one, and {LEAST_COSINE} is needed"
     return paths
@@ -339,7 +341,7 @@ def verdict_key(model: Model) -> list[Any]:
         machine_key(model.device),
         [code_digest("kernels", "model", "weights", "sequences"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
-        [model.runtime.floats, model.runtime.matmul, model.runtime.compile, fingerprint()],
+        [model.runtime.floats, model.runtime.matmul, _suits_native(model), fingerprint()],
         [(name, type(module).__name__) for name, module in model.named_modules()],
         list(model.trainable()),
     ]

@@ -40,8 +40,6 @@ class Model(nn.Module):
         self.paths = FastPaths()
         self.objections: dict[str, str] = {}
         """Why each path that the probe turned off is off."""
-        self.int8_cosine: float | None = None
-        """Of the probe's gradient in int8 with the true one, if int8 is on."""
         self.unseen_window: int | None = None
         """The length up to which tree attention is exact, where the layers do not hand their window over."""
         self.base_digest: str | None = None

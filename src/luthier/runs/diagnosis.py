@@ -30,7 +30,7 @@ class Diagnosis(TypedDict):
 
 def machine_lines(found: Diagnosis) -> list[tuple[str, str]]:
     count = counted(found["gpus"], "GPU") if found["device"] == "cuda" else counted(found["threads"], "thread")
-    library = " through oneDNN" if found["matmul"] == "onednn" else ""
+    library = {"onednn": " through oneDNN", "luthier": " on Luthier's kernels"}.get(found["matmul"], "")
     device = f"{found['device']} ({found['device_name']}), {count}, {gigabytes(found['memory_limit_bytes'])} to use"
     return [
         ("System", found["system"]),

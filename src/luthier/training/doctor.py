@@ -18,15 +18,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from luthier.display import Progress
 from luthier.errors import first_line
 from luthier.generation.engine import compare_with_plain
-from luthier.hardware.devices import DTYPES, WIDEST_TIMED, device_name, find_device, memory_limit, product_rate
+from luthier.hardware.devices import WIDEST_TIMED, device_name, find_device, memory_limit
 from luthier.hardware.world import World
+from luthier.kernels.cpu.library import build_name
 from luthier.kernels.table import TABLE, Check
 from luthier.model.building import build_model
 from luthier.model.folding import can_fold, fold
 from luthier.model.packed_step import packer_for
-from luthier.model.planning import resolve_for_width
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
+from luthier.model.runtime import matmul_rate, resolve_for_width
 from luthier.objectives.sft import Supervised
 from luthier.recipe.resolved import ResolvedRuntime, resolve, resolve_data
 from luthier.recipe.schema import BaseModelSpec, Optimizer, Recipe, Runtime
@@ -81,7 +82,10 @@ def _left_out(name: str, reason: str) -> CheckResult:
 def _path(model: Model, key: str) -> CheckResult:
     path = TABLE[key]
     if key in model.objections or getattr(model.paths, key):
-        return _outcome(path.title, model.objections.get(key))
+        outcome = _outcome(path.title, model.objections.get(key))
+        if key not in model.objections and key == "native":
+            outcome["detail"] = f"built for {build_name()}"
+        return outcome
     return _left_out(path.title, path.needs)
 
 
@@ -187,8 +191,7 @@ def diagnose(asked: Runtime, progress: Progress) -> Diagnosis:
     device, notes = find_device(asked.device), list[str]()
     is_native = device.type == "cpu" and not asked.compile and asked.precision != "fp16"
     runtime = resolve_for_width(asked, WIDEST_TIMED, device, notes, is_native=is_native, may_take_int8=True)
-    is_onednn = runtime.matmul == "onednn"
-    rate = product_rate(device, WIDEST_TIMED, DTYPES[runtime.floats], is_onednn, TIMED_TOKENS[device.type])
+    rate = matmul_rate(runtime, WIDEST_TIMED, TIMED_TOKENS[device.type])
     if device.type == "cpu" and not torch.version.cuda and Path("/dev/nvidiactl").exists():
         notes.append("This machine has an NVIDIA GPU, but this torch has no CUDA. See pytorch.org/get-started.")
     with tempfile.TemporaryDirectory() as folder:

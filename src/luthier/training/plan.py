@@ -28,7 +28,8 @@ from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
 from luthier.hardware.devices import DTYPES, device_name, find_device, memory_in_use, memory_limit
 from luthier.model import memory
 from luthier.model.building import training_skeleton
-from luthier.model.planning import architecture_notices, resolve_runtime, with_lengths
+from luthier.model.planning import architecture_notices, with_lengths
+from luthier.model.runtime import resolve_runtime
 from luthier.objectives.base.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe

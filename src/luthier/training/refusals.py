@@ -11,7 +11,7 @@ from luthier.errors import InputError, require
 from luthier.kernels.cpu.library import why_missing
 from luthier.model.building import training_skeleton
 from luthier.model.memory import Estimator
-from luthier.model.planning import suits_native
+from luthier.model.runtime import suits_native
 from luthier.objectives.base.objective import objective_of
 from luthier.recipe.resolved import ResolvedRecipe
 from luthier.recipe.schema import (
@@ -167,6 +167,8 @@ def against_int8(recipe: Recipe, model_spec: ModelSpec, device: torch.device, ra
         return "full fine-tuning has no frozen layers"
     if not suits_native(recipe.runtime, model_spec, device) or (recipe.runtime.shard and ranks > 1):
         return "it needs a Llama-shaped model on a CPU, with the fast path on, and neither compiling nor sharding"
+    if recipe.lora.dora or (recipe.applied_quantization and recipe.applied_quantization.bits == 8):
+        return "it does not go with DoRA, or with weights that bitsandbytes holds in 8 bits"
     return why_missing() and f"it needs Luthier's CPU kernels, and {why_missing()}"
 
 

@@ -9,11 +9,10 @@ from statistics import fmean, median
 
 from luthier.data.corpus.feeds import Cursor
 from luthier.display import counted, duration
-from luthier.hardware.devices import DTYPES, find_device, product_rate
 from luthier.model.building import training_skeleton
 from luthier.model.memory import LIBRARY_BYTES
 from luthier.model.planning import useful_flops
-from luthier.recipe.resolved import ResolvedRuntime
+from luthier.model.runtime import matmul_rate
 from luthier.recipe.schema import DEFAULT_MODEL
 from luthier.recipe.stages import join_stages
 from luthier.runs.run import Run
@@ -33,11 +32,6 @@ def step_flops(plan: Plan) -> float:
     """The mean FLOPs of the first steps."""
     skeleton, steps = training_skeleton(plan.recipe, plan.model_spec), list(map(examples_of, plan.sampled_steps))
     return useful_flops(skeleton, plan.model_spec, steps) + plan.objective.flops(steps)
-
-
-def matmul_rate(runtime: ResolvedRuntime, width: int, tokens: int = 512) -> float:
-    device, dtype = find_device(runtime.device), DTYPES[runtime.floats]
-    return product_rate(device, min(width, 2048), dtype, runtime.matmul == "onednn", tokens)
 
 
 def rough_seconds(plan: Plan) -> float:
