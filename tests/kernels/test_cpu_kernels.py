@@ -210,6 +210,9 @@ def test_cross_entropy_with_several_targets_to_a_row(kernels, dtype, draw, size)
     kernels.cross_entropy(losses, likeliest, logits, starts, tokens, None)
     assert_close(losses, -log_probs[rows, tokens])
     assert likeliest.tolist() == scores.argmax(1).tolist()
+    found = blank(3, size)
+    kernels.log_softmax(found, likeliest, logits)
+    assert_close(found, log_probs)
     kernels.cross_entropy(losses, likeliest, logits, starts, tokens, weights)
     expected = np.exp(log_probs) * np.bincount(rows, weights)[:, None]
     expected[rows, tokens] -= weights

@@ -27,7 +27,7 @@ VARIANTS = {
     "mistral": ("mistral", {"sliding_window": 90}),
     "qwen2": ("qwen2", WINDOWS),
     "qwen3": ("qwen3", WINDOWS | {"head_dim": 80}),
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": 0}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1, 1], "pad_token_id": 0}),
 }
 
 

@@ -17,6 +17,7 @@ from luthier.errors import first_line
 from luthier.generation.jobs import Job, SampledJob, Sampling, hand_out
 from luthier.generation.running import RunningBatch
 from luthier.hardware.devices import is_out_of_memory
+from luthier.hardware.heap import keep_freed_memory
 from luthier.kernels.table import TABLE, FastPaths
 from luthier.model.probe import difference, probe_tokens, tolerances, verdict_key
 from luthier.model.root import Model
@@ -155,6 +156,8 @@ class Engine:
         self._waiting: deque[Job] = deque()
         self._plain: deque[Job] = deque()
         self._longest, self.notices = 0.0, []
+        if model.paths.native:
+            keep_freed_memory()
         if model.runtime.fast_path and not model.sharded:
             with self._running():
                 objection = objection_to_engine(model)

@@ -1,10 +1,9 @@
 """One answer in the making, sampled or searched among labels: what the model is to read, and what comes of it."""
 
-import heapq
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from luthier.generation.constraints import Constraint, ConstraintError
 from luthier.generation.prompting import Tokens
+from luthier.kernels.chunked_head import log_softmax
 
 Decode = Callable[[list[int]], str]
 Finish = Literal["stop", "length", "cancelled", "failed"]
@@ -112,10 +112,10 @@ class Job:
         raise NotImplementedError
 
 
-def hand_out(jobs: Sequence[Job], logits: Tensor) -> None:
+def hand_out(jobs: Sequence[Job], logits: Tensor, *, is_native: bool = False) -> None:
     """Give each job its positions' scores. One whose scores are not finite fails, and costs no other."""
-    log_probs, start = logits.float().log_softmax(-1), 0
-    best, likeliest = (each.tolist() for each in log_probs.max(-1))
+    log_probs, top_tokens = log_softmax(logits, is_native=is_native)
+    best, likeliest, start = log_probs.gather(1, top_tokens[:, None]).flatten().tolist(), top_tokens.tolist(), 0
     for job in jobs:
         own, length = slice(start, start + job.wanted), len(job.drawn)
         start = own.stop
@@ -228,33 +228,37 @@ class InLabelTree:
         self.path += (token,)
 
 
-class LabelSearch(Job):
-    """Finds the most probable label by best-first search, which mostly reads no more tokens than greedy decoding.
+LIKELY_LOSS = 0.5
+"""In log-probability, at a token that must follow. Reading further ahead saves passes, and may waste tokens."""
 
-    A beginning is at least as probable as any label that it leads to. So once the likeliest open path is a whole
-    label, no other can beat it.
+
+class LabelSearch(Job):
+    """Finds the most probable label by branch and bound, which mostly reads no more tokens than greedy decoding.
+
+    A beginning is at least as probable as any label that it leads to, so one that is behind the best label so far is
+    dropped. The search is depth first, since the cache holds one path, and no token is then read twice.
     """
 
     def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Decode, tree: LabelTree) -> None:
         super().__init__(prompt, sampling, decode)
         self.tree = tree
         self._open: list[tuple[float, Tokens]] = []
+        """Beginnings with their log-probabilities. The next to follow is last."""
+        self._best: tuple[float, Tokens] = -math.inf, ()
         self._steps: dict[Tokens, SampledToken] = {}
         """The last token of each path that has been scored."""
-        self._read(())
+        self._read((), math.inf)
 
     @property
     def most_new_tokens(self) -> int:
         return self.tree.longest
 
-    def _read(self, path: Tokens) -> None:
-        """Ask for the scores after `path`, and after every token that must follow it."""
+    def _read(self, path: Tokens, lead: float) -> None:
+        """Ask for the scores after `path`, and after as many tokens that must follow as its lead is likely to last."""
+        self.kept = len(self.prompt) + max(0, len(path) - 1)
         self.wanted, children = 1, self.tree.children
-        while len(children[path]) == 1 and (*path, *children[path]) in children:
+        while lead > self.wanted * LIKELY_LOSS and len(children[path]) == 1 and (*path, *children[path]) in children:
             path, self.wanted = (*path, *children[path]), self.wanted + 1
-        earlier = self.context[len(self.prompt) :]
-        same = takewhile(lambda pair: pair[0] == pair[1], zip(earlier, path, strict=False))
-        self.kept = len(self.prompt) + len(list(same))
         self.context = [*self.prompt, *path]
 
     def _along(self, path: Tokens) -> list[SampledToken]:
@@ -267,11 +271,15 @@ class LabelSearch(Job):
             for token, log_prob in zip(children, scores[children].tolist(), strict=True):
                 self._steps[*path[:depth], token] = SampledToken(token, log_prob, alternatives)
         so_far = sum(step.log_prob for step in self._along(path))
-        for token in self.tree.children[path]:
-            heapq.heappush(self._open, (-so_far - self._steps[*path, token].log_prob, (*path, token)))
-        _, best = heapq.heappop(self._open)
-        if best in self.tree.children:
-            self._read(best)
-        else:
-            self.drawn = self._along(best)[: self.sampling.max_new_tokens]
-            self.finish = "stop" if len(best) <= self.sampling.max_new_tokens else "length"
+        longer = [(*path, token) for token in self.tree.children[path]]
+        self._open += sorted((so_far + self._steps[each].log_prob, each) for each in longer)
+        while self._open:
+            log_prob, path = self._open.pop()
+            if self._best[1] and log_prob <= self._best[0]:
+                continue
+            if path in self.tree.children:
+                self._read(path, log_prob - self._best[0])
+                return
+            self._best = log_prob, path
+        self.drawn = self._along(self._best[1])[: self.sampling.max_new_tokens]
+        self.finish = "stop" if len(self._best[1]) <= self.sampling.max_new_tokens else "length"

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -50,7 +50,8 @@ def end_of(chain: Chain) -> int:
 
 def _in_common(first: Indices, second: Indices) -> int:
     size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
+    differ = first[:size] != second[:size]
+    return int(differ.argmax()) if differ.any() else size
 
 
 class Prefixes:
@@ -93,7 +94,7 @@ class Prefixes:
             self.stored.remove(idle.pop(0))
 
 
-MOST_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
+MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 256}
 PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}
 SHARE_OF_FREE_MEMORY, LENGTH_STEP, SHORT_ROW, FEW_TOKENS = 0.3, 32, 96, 8
 CPU_TOKENS, LIKELY_ANSWER, ROW_STEP = 12_000, 256, 16
@@ -130,6 +131,7 @@ class RunningBatch:
         self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
         self._prompts: dict[Job, Indices] = {}
+        self._memo: dict[object, Any] = {}
 
     def _filler(self, rows: int) -> int:
         takes_any_shape = self.model.paths.native and self.model.runtime.matmul == "luthier"
@@ -151,7 +153,7 @@ class RunningBatch:
         self.computed_tokens += start
         inputs = to_device(np.concatenate(feeds).astype(np.int64), device)
         places = to_device(np.array(slots, np.int64), device)
-        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places, self._filler(start)))[0]
+        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places, self._filler(start), self._memo))[0]
 
     def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
         origin = end_of(before)
@@ -251,5 +253,6 @@ class RunningBatch:
         hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots + filler)
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)
-        hand_out([row.job for row in self.rows], self.model.head(hidden)[: len(slots)])
+        logits = self.model.head(hidden)[: len(slots)]
+        hand_out([row.job for row in self.rows], logits, is_native=self.model.paths.native)
         self._retire()

@@ -7,7 +7,7 @@ import math
 import mmap
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ class KeyValues:
         self.rows, self.length = rows, length
         self.layers: list[tuple[Tensor, Tensor]] = []
         """[rows, key heads, length, width]. Layers may differ in heads, width and device."""
+        self.arrays: dict[int, list[Any]] = {}
+        """The CPU kernels' views of the layers."""
         self._maps: dict[int, mmap.mmap] = {}
 
     def _zeros(self, like: Tensor) -> Tensor:
@@ -62,6 +64,7 @@ class KeyValues:
     def resized(self, rows: int, length: int, lengths: Sequence[int]) -> "KeyValues":
         """A store of another size with the first rows' tokens. This one is emptied layer by layer."""
         new = KeyValues(rows, length)
+        self.arrays.clear()
         while self.layers:
             old = self.layers.pop(0)
             for before, after in zip(old, new.layer(len(new.layers), *old), strict=True):
@@ -190,8 +193,16 @@ class CachedPass:
     """One forward pass over new tokens, slab after slab. `Model.head_inputs` takes it in place of a `Batch`."""
 
     def __init__(
-        self, tokens: Tensor, slabs: Sequence[Slab], shared: Sequence[SharedPart], slots: Tensor, filler: int = 0
+        self,
+        tokens: Tensor,
+        slabs: Sequence[Slab],
+        shared: Sequence[SharedPart],
+        slots: Tensor,
+        filler: int = 0,
+        memo: dict[object, Any] | None = None,
     ) -> None:
+        self.memo = {} if memo is None else memo
+        """What the model keeps from pass to pass, since its weights stay as they are for as long as their keys do."""
         self.slabs, self.shared, self.slots, self.tree = slabs, shared, slots, self
         starts = np.concatenate([slab.origins + slab.lengths for slab in slabs])
         counts = np.concatenate([slab.counts for slab in slabs])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from luthier.kernels.batch import Batch, Chunk
-from luthier.kernels.cpu.library import as_array, as_tensor, kernels
+from luthier.kernels.cpu.library import as_array, as_tensor, empty, kernels
 from luthier.kernels.cpu.linear import Arithmetic, Linear, linear, project_backward
 
 Terms = dict[str, Tensor]
@@ -75,8 +75,18 @@ class _ChunkedHead(torch.autograd.Function):
         return grad_hidden.mul_(grad), None, *scaled
 
 
-def _is_for_kernel(logits: Tensor, chunk: Chunk) -> bool:
-    return chunk.is_native and logits.is_contiguous() and logits.shape[1] <= kernels().LARGEST_VOCABULARY
+def _fits_kernel(logits: Tensor) -> bool:
+    return logits.is_contiguous() and logits.shape[1] <= kernels().LARGEST_VOCABULARY
+
+
+def log_softmax(logits: Tensor, *, is_native: bool) -> tuple[Tensor, Tensor]:
+    """The log-probabilities in fp32, and each row's likeliest token."""
+    if not (is_native and _fits_kernel(logits)):
+        log_probs = logits.float().log_softmax(-1)
+        return log_probs, log_probs.argmax(-1)
+    found, likeliest = empty(len(logits), logits.shape[1], np.float32), np.empty(len(logits), np.int32)
+    kernels().log_softmax(found, likeliest, as_array(logits))
+    return as_tensor(found), as_tensor(likeliest).long()
 
 
 def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -90,7 +100,7 @@ def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) 
 
 def _log_probs_and_slopes(logits: Tensor, chunk: Chunk, firsts: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the probabilities less 1 for each row's first target."""
-    if _is_for_kernel(logits, chunk):
+    if chunk.is_native and _fits_kernel(logits):
         losses, _ = _native_cross_entropy(logits, chunk, torch.zeros(len(chunk.tokens)).index_fill_(0, firsts, 1))
         return -losses, logits
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
@@ -146,7 +156,7 @@ def token_log_probs(head: Head, hidden: Tensor, batch: Batch) -> Tensor:
 
     def of_chunk(rows: Tensor, chunk: Chunk) -> Tensor:
         logits = head(rows)
-        if not logits.requires_grad and _is_for_kernel(logits, chunk):
+        if not logits.requires_grad and chunk.is_native and _fits_kernel(logits):
             return -_native_cross_entropy(logits, chunk, None)[0]
         return logits.log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]
 
@@ -166,7 +176,7 @@ def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float
 
 
 def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
-    if _is_for_kernel(logits, chunk):
+    if chunk.is_native and _fits_kernel(logits):
         losses, likeliest = _native_cross_entropy(logits, chunk, None if scale is None else chunk.weights * scale)
         terms = {"loss": losses, "cross_entropy": losses}
         if scale is None:

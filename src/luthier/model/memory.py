@@ -55,6 +55,8 @@ GATHERED_BLOCKS = 3
 """The block in use, the buffer that it was gathered into, and the next one's."""
 PACK_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 16384}
 """Beyond these sizes, products get no faster."""
+NATIVE_PACK_TOKENS = 1024
+"""The CPU kernels pack each weight once for each pack, and keep less for each token."""
 STATE_BYTES = {
     "adamw": 8.0,
     "adamw_8bit": 2.1,
@@ -194,7 +196,8 @@ class Estimator(NamedTuple):
         """Pack sizes, from the largest useful one down, and then again with activation checkpointing."""
         asked = self.recipe.runtime
         # A pack recomputes the prefix that its rows share, so that should be a small part of it.
-        largest = max(int(self.extra.pack_share * PACK_TOKENS[self.device.type]), 4 * self.workload.shared_prefix)
+        useful = NATIVE_PACK_TOKENS if self.runtime.matmul == "luthier" else PACK_TOKENS[self.device.type]
+        largest = max(int(self.extra.pack_share * useful), 4 * self.workload.shared_prefix)
         sizes = [asked.pack_tokens] if asked.pack_tokens else [largest >> n for n in range(8) if largest >> n >= 64]
         modes = [False, True] if asked.activation_checkpointing is None else [asked.activation_checkpointing]
         return [(size, recomputes) for recomputes in modes for size in sizes]

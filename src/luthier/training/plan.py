@@ -53,7 +53,7 @@ VERDICT_SHARE, FEWEST_SCORED = 0.2, 40
 """Of a run's time; and the rows that are scored however short it is."""
 FORWARD_SHARE = 0.4
 """What reading a token costs beside training on it."""
-ROWS_ANSWERED_AT_ONCE, GENERAL_ANSWER_TOKENS = 64, 1024
+ROWS_ANSWERED_AT_ONCE, GENERAL_ANSWER_TOKENS = 128, 1024
 VERDICT_BYTES = 0.2e9
 """The baselines' libraries, and what answering leaves behind."""
 

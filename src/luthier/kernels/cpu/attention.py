@@ -44,6 +44,13 @@ class TreeAttention:
         return grads
 
 
+def _arrays(store: KeyValues, layer: int) -> list[Array]:
+    """A layer's keys and values, each [rows x key heads x length, width]."""
+    if layer not in store.arrays:
+        store.arrays[layer] = [as_array(each.flatten(0, 2)) for each in store.layers[layer]]
+    return store.arrays[layer]
+
+
 class CacheAttention:
     """Each row's new tokens are a run, which attends to spans of the stores: its prefixes, and then its own tokens."""
 
@@ -71,7 +78,7 @@ class CacheAttention:
         if layer == len(self._stores[0].layers):
             like = as_tensor(keys).unflatten(1, (heads.key_heads, heads.width))
             self._stores[0].layer(layer, like, like)
-        stored = [as_array(each).reshape(-1, heads.width) for store in self._stores for each in store.layers[layer]]
+        stored = [array for store in self._stores for array in _arrays(store, layer)]
         for store, new in zip(stored, (keys, values), strict=False):
             store[self._places] = new.reshape(-1, heads.width)[: len(self._places)]
         out = empty_like(queries)

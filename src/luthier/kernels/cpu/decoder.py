@@ -106,7 +106,7 @@ class DecoderBlock(NamedTuple):
     """Query, key, value, output, gate, up and down."""
     norms: list[Norm]
     """Before attention, before the MLP, and those of the queries and the keys if it has them."""
-    rows: Array | None
+    rows: Array | None = None
     """In the last block, only the positions that are scored go on from attention."""
 
     def trained(self) -> list[Tensor]:
@@ -206,9 +206,9 @@ class BlockSource:
         self.heads = Heads(config.num_key_value_heads, attention.head_dim, attention.scaling, min(window or 0, 2**30))
         self._number, self._has_rope = number, bool(getattr(attention, "use_rope", True))
 
-    def read(self, rows: Array | None) -> DecoderBlock:
+    def read(self) -> DecoderBlock:
         layers, norms = [each.read() for each in self._layers], [each.read() for each in self._norms]
-        return DecoderBlock(self._number, self.heads, self._has_rope, layers, norms, rows)
+        return DecoderBlock(self._number, self.heads, self._has_rope, layers, norms)
 
 
 class NativeDecoder:
@@ -233,8 +233,10 @@ class NativeDecoder:
         cosines, sines = (as_array(each[0, :, : each.shape[-1] // 2]) for each in turns)
         run = Pass(attention, cosines, sines, arithmetic, recomputes)
         hidden = embedded.to(self.dtype).contiguous()
-        for source in self._blocks:
-            block = source.read(batch.slots.numpy() if source is self._blocks[-1] else None)
+        memo = batch.memo if isinstance(batch, CachedPass) else {}
+        if self not in memo:
+            memo[self] = [source.read() for source in self._blocks]
+        for block in (*memo[self][:-1], memo[self][-1]._replace(rows=batch.slots.numpy())):
             if torch.is_grad_enabled():
                 hidden = _Block.apply(hidden, block, run, *block.trained())
             else:

@@ -99,7 +99,8 @@ static void wide_forward(const void *job, long share, char *workspace) {
         Product product = {layer->outer, group->other, layer->bias, .shares = group->shares, 1};
         if (layer->down.data) add_term(&product, layer->narrow, transposed(layer->up));
         add_weight(&product, layer, &group->layers[0].rounded, group->inputs, transposed(layer->weight));
-        multiply_share(&product, share, workspace);
+        /* Every other layer is dealt out in reverse, which evens out panels that do not divide among the threads. */
+        multiply_share(&product, (layer - group->layers) % 2 ? group->shares - 1 - share : share, workspace);
     }
 }
 
@@ -127,8 +128,7 @@ static void wide_backward(const void *job, long share, char *workspace) {
     const Layers *group = job;
     Product total = {group->other, .shares = group->shares, 1};
     for (const Layer *layer = group->layers; layer < group->layers + group->count; layer++) {
-        /* The second is transposed so that only its narrow side had to be copied. It is dealt out in reverse, which
-           evens out panels that do not divide among the threads. */
+        /* The second is transposed so that only its narrow side had to be copied. */
         Product down = {layer->grad_down, .terms = {{layer->grad_narrow_across, layer->dropped}}, 1, group->shares, 1};
         Product up = {transposed(layer->grad_up), .terms = {{layer->narrow_across, layer->outer}}, 1, group->shares, 1};
         if (layer->grad_down.data) multiply_share(&down, share, workspace);

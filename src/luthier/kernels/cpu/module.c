@@ -202,6 +202,15 @@ static PyObject *run_swiglu(RowTask *task, PyObject *arguments) {
 KERNEL(swiglu) { return run_swiglu(swiglu_row, arguments); }
 KERNEL(swiglu_backward) { return run_swiglu(swiglu_backward_row, arguments); }
 
+KERNEL(log_softmax) {
+    PyObject *out, *likeliest, *logits;
+    PARSE("OOO", &out, &likeliest, &logits);
+    Matrix scores = rows_of(logits, FLOATS, ANY, ANY);
+    LogSoftmax job = {scores, rows_of(out, "f", scores.rows, scores.columns), vector_of(likeliest, "i", scores.rows)};
+    require(scores.columns <= LARGEST_VOCABULARY, "a smaller vocabulary");
+    IF_VALID(run_rows(log_softmax_row, &job, scores.rows, scores.columns));
+}
+
 KERNEL(cross_entropy) {
     PyObject *losses, *likeliest, *logits, *starts, *tokens, *weights;
     PARSE("OOOOOO", &losses, &likeliest, &logits, &starts, &tokens, &weights);
@@ -358,6 +367,7 @@ static PyMethodDef methods[] = {
     METHOD(rope, "(heads, cosines, sines, is_backward=False)"),
     METHOD(swiglu, "(out, gate, up)"),
     METHOD(swiglu_backward, "(grad, gate, up)"),
+    METHOD(log_softmax, "(out, likeliest, logits)"),
     METHOD(cross_entropy, "(losses, likeliest, logits, starts, tokens, weights)"),
     METHOD(attend, "(out, log_sums, queries, keys, values, positions, subtree_ends, settings)"),
     METHOD(attend_backward, "(the arguments of attend, grad, grad_queries, grad_keys, grad_values)"),

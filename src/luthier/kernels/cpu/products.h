@@ -25,10 +25,7 @@ INLINE Words *vectors_at(const Panel *panel, long vector) {
 INLINE Words column_words(Type type, Type stored, const char *source, long count) {
     if (type == FP32) return (Words)load(source, stored, count);
     if (stored == BF16 && count >= 2 * LANES) return *(const Words *)source;
-    union { Halves halves[2]; Words words; } both;
-    both.halves[0] = round_to_bf16(load(source, stored, count));
-    both.halves[1] = round_to_bf16(load(source + LANES * size_of(stored), stored, count - LANES));
-    return both.words;
+    return round_both_to_bf16(load(source, stored, count), load(source + LANES * size_of(stored), stored, count - LANES));
 }
 
 INLINE Words row_halves(Type stored, const char *source, long count) {

@@ -121,16 +121,34 @@ INLINE long likeliest_of(Type type, Matrix logits, long row, float *top) {
     return 0;
 }
 
-ROW_TASK(cross_entropy_row, CrossEntropy, logits) {
-    float *shares = (float *)workspace, row_weight = 0, top;
+/* Writes the unnormalized probabilities, and returns their sum. */
+INLINE double find_shares(Type type, Matrix logits, long row, float top, float *shares) {
     double total = 0;
-    own.likeliest[row] = likeliest_of(type, own.logits, row, &top);
-    for (long start = 0; start < own.logits.columns; start += STRETCH) {
-        Matrix stretch = part(own.logits, 0, row + 1, start, STRETCH);
+    for (long start = 0; start < logits.columns; start += STRETCH) {
+        Matrix stretch = part(logits, 0, row + 1, start, STRETCH);
         Floats sums = ZEROS;
         ALONG(stretch, sums += *(Floats *)(shares + start + column) = exponential(LOGITS(stretch) - top));
         total += sum_of_lanes(sums);
     }
+    return total;
+}
+
+typedef struct {
+    Matrix logits, out; /* `out` is in fp32. */
+    int32_t *likeliest;
+} LogSoftmax;
+
+ROW_TASK(log_softmax_row, LogSoftmax, logits) {
+    float top;
+    own.likeliest[row] = likeliest_of(type, own.logits, row, &top);
+    float log_total = log(find_shares(type, own.logits, row, top, (float *)workspace));
+    ALONG(own.logits, store(at(own.out, row, column), FP32, count, GET(own.logits) - top - log_total));
+}
+
+ROW_TASK(cross_entropy_row, CrossEntropy, logits) {
+    float *shares = (float *)workspace, row_weight = 0, top;
+    own.likeliest[row] = likeliest_of(type, own.logits, row, &top);
+    double total = find_shares(type, own.logits, row, top, shares);
     for (long target = own.starts[row]; target < own.starts[row + 1]; target++) {
         own.losses[target] = log(total) + (top - number_at(own.logits, row, own.tokens[target]));
         row_weight += own.weights ? own.weights[target] : 0;

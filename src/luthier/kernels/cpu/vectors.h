@@ -168,6 +168,15 @@ INLINE Halves round_to_bf16(Floats values) {
 #endif
 }
 
+INLINE Words round_both_to_bf16(Floats first, Floats second) {
+#if defined(__AVX512BF16__)
+    return (Words)_mm512_cvtne2ps_pbh((__m512)second, (__m512)first);
+#else
+    union { Halves halves[2]; Words words; } both = {{round_to_bf16(first), round_to_bf16(second)}};
+    return both.words;
+#endif
+}
+
 /* Up to LANES numbers, and zeros after the last of `count`. */
 INLINE Floats load(const void *source, Type type, long count) {
     Floats padded = ZEROS;
