@@ -1,13 +1,11 @@
 """A CPU step beside that of an earlier commit of Luthier, with and without int8, and where the step's time goes."""
 
 import argparse
-import io
 import json
 import os
 import resource
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections import Counter
@@ -20,7 +18,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import peers
-from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
+from benchmarks.measuring import Figures, install_commit, measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name
@@ -76,7 +74,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path) -> Iterator[
     runtime = measure(peers.arithmetic, **job)["runtime"]
     floats = runtime["beside_int8"] if runtime["precision"] == "int8" else runtime["precision"]
     sides = {
-        "earlier": partial(side, source=str(folder / "src")),
+        "earlier": partial(side, source=str(folder / "earlier")),
         "default": partial(side, source=str(ROOT / "src")),
         "floats": partial(side, source=str(ROOT / "src"), flags=[*side.keywords["flags"], "--precision", floats]),
     }
@@ -109,10 +107,9 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{device_name(torch.device('cpu'))}, {torch.get_num_threads()} threads, kernels for {build_name()}")
     print(f"Pairs of figures are those of {arguments.against}, then this tree's.\n", flush=True)
-    archive = subprocess.run(["git", "archive", arguments.against, "src"], cwd=ROOT, capture_output=True, check=True)
     header = ["Workload", "Precision", "s/step", "Speed", "Peak GB", "Estimated GB", "In layers' products, attention"]
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
-        source.extractall(folder, filter="data")
+    with tempfile.TemporaryDirectory() as folder:
+        install_commit(arguments.against, Path(folder, "earlier"))
         print_table(header, (line for name in arguments.workloads for line in compare(name, arguments, Path(folder))))
 
 

@@ -39,6 +39,18 @@ def measure(function: Callable[..., Figures], **arguments: Any) -> Figures:
         return figures_of(launch(function, arguments, Path(folder)), function, Path(folder))
 
 
+def git(*arguments: str) -> bytes:
+    return subprocess.run(["git", *arguments], cwd=Path(__file__).parents[1], check=True, capture_output=True).stdout
+
+
+def install_commit(commit: str, folder: Path) -> None:
+    """Put that commit's Luthier into a folder for PYTHONPATH, with its kernels compiled."""
+    with tempfile.TemporaryDirectory() as source:
+        subprocess.run(["tar", "-x", "-C", source], input=git("archive", commit), check=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, source]
+        subprocess.run(pip, check=True, capture_output=True)
+
+
 def seconds_per_step(figures: Figures, epochs: int) -> float:
     """The mean over the last epoch, in which every peer sees exactly the same rows."""
     times = figures["times"]

@@ -19,19 +19,14 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import quality_peers
-from benchmarks.measuring import Figures, measure, print_table
+from benchmarks.measuring import Figures, git, install_commit, measure, print_table
 from benchmarks.quality_tasks import FOLDS, TASKS, Split, split_of
 from benchmarks.workloads import SMALL, write_rows
 from luthier.hardware.heap import tuned_environment
 from luthier.storage import digest
 
 COMMITS = {"first": "af594e7", "now": "HEAD"}
-CLONE = Path(__file__).parent.parent
 TRL_LEARNING_RATE = 1e-3
-
-
-def _git(*arguments: str) -> bytes:
-    return subprocess.run(["git", *arguments], cwd=CLONE, check=True, capture_output=True).stdout
 
 
 def _cpu_seconds() -> float:
@@ -46,11 +41,11 @@ class Bench:
     seed: int
 
     def source_of(self, commit: str) -> Path:
-        tree = _git("rev-parse", f"{COMMITS.get(commit, commit)}:src").decode().strip()
+        commit = COMMITS.get(commit, commit)
+        tree = git("rev-parse", f"{commit}:src").decode().strip()
         if not (folder := self.keep / "sources" / tree).exists():
             staging = folder.with_suffix(f".{os.getpid()}")
-            staging.mkdir(parents=True)
-            subprocess.run(["tar", "-x", "-C", staging], input=_git("archive", tree), check=True)
+            install_commit(commit, staging)
             with suppress(OSError):  # A benchmark that runs beside this one was first.
                 staging.rename(folder)
         return folder
