@@ -28,7 +28,7 @@ ollama: .tools/ollama
 benchmark: .venv/dev
 	$(BIN)/python -m benchmarks.training --maths $(MATHS) --short $(SHORT)
 
-.venv/base: pyproject.toml constraints.txt
+.venv/base: pyproject.toml setup.py constraints.txt $(wildcard src/luthier/kernels/cpu/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) torch
