@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from laying import lay_out
 
 import luthier
+from luthier.data.corpus import preparing
 from luthier.training.learner import Learner
 
 
@@ -109,9 +110,11 @@ def last_week(tiny, tmp_path_factory):
 
 
 def test_the_weekly_update_keeps_the_split_and_claims_no_gain(last_week, cli, prompts_trained):
-    run = luthier.train(rows(220), start_from=last_week.path, method="full", lr=1e-4, steps=150, seed=3)
+    run = luthier.train(
+        rows(200) + rows(20, seed=1), start_from=last_week.path, method="full", lr=1e-4, steps=150, seed=3
+    )
     assert not prompts_trained & prompts_scored(last_week)
-    assert len(prompts_scored(last_week) & prompts_scored(run)) > len(prompts_scored(last_week)) / 2
+    assert prompts_scored(last_week) <= prompts_scored(run)
     assert run.result["verdict"]["outcome"] == "unclear"
     assert run.result["parent"]["before"] == last_week.result["task"]["after"]
     assert "on the earlier run's" in cli("watch", run.path)[1]
@@ -127,6 +130,29 @@ def test_a_label_that_the_new_file_lacks_is_kept_and_its_loss_is_said(last_week)
     assert "It has lost some of what it knew" in run.result["verdict"]["reasons"][1]
     original = [each["before"] for each in last_week.result["retention"]["samples"]]
     assert [each["before"] for each in run.result["retention"]["samples"]] == original
+
+
+@pytest.mark.parametrize("is_earlier_stage", [False, True])
+def test_a_scored_prompt_beyond_what_was_counted_of_a_stream_is_not_trained(
+    train, prompts_trained, monkeypatch, is_earlier_stage
+):
+    monkeypatch.setattr(preparing, "SURVEYED_TOKENS", 0)
+    numbered = [{"prompt": f"row {number}", "answer": "red"} for number in range(2300)]
+    stream, late = write_jsonl("stream.jsonl", numbered), write_jsonl("late.jsonl", numbered[2200:])
+    if is_earlier_stage:
+        first = {"data": {"sources": [stream], "stream": True}, "training": {"steps": 6, "batch_size": 400}}
+        run = train(late, eval_rows=20, set={"stages": [first, {}]})
+    else:
+        run = train(stream, stream=True, steps=6, batch_size=400, eval_data=late, eval_rows=None)
+    assert "row 2150" in prompts_trained
+    assert prompts_scored(run)
+    assert not prompts_trained & prompts_scored(run)
+
+
+def test_eval_without_the_base_says_which_rows_were_trained_on(train):
+    run = train(rows(40))
+    assert "trained on every one of these rows" in " ".join(luthier.evaluate(run, rows(40), base=False)["warnings"])
+    assert "leaves out 40 rows" in " ".join(luthier.evaluate(run, rows(40) + rows(20, seed=1), base=False)["warnings"])
 
 
 def test_if_the_parent_has_trained_on_every_row_that_is_said(train):

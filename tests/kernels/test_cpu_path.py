@@ -207,3 +207,15 @@ def test_int8_is_refused_where_it_cannot_apply(train, tiny):
         train(precision="int8", model=tiny("gpt2"))
     with pytest.raises(InputError, match="only for training"):
         luthier.load(tiny(), precision="int8")
+
+
+def test_a_stored_int8_is_given_up_where_the_weights_are_trained(train):
+    run = luthier.train(config=train(precision="int8").path / "recipe.yaml", method="full")
+    assert run.recipe.runtime.precision == "fp32"
+    assert "int8 cannot be used" in " ".join(run.events("plan")[0]["warnings"])
+
+
+def test_a_verdict_from_without_dropout_is_not_taken_for_a_run_with_it(train, tiny):
+    model = tiny(attention_dropout=0.1)
+    train([{"prompt": f"row {n}", "chosen": "red", "rejected": "blue"} for n in range(8)], model=model, objective="dpo")
+    assert train(model=model).status == "done"

@@ -17,7 +17,7 @@ from luthier.data.corpus.preparing import answers_in, read_eval_rows
 from luthier.data.corpus.split import keys_of
 from luthier.data.corpus.store import Stores, with_sources
 from luthier.data.shapes.shape import UnknownColumns
-from luthier.display import Progress, counting, short_path
+from luthier.display import Progress, counted, counting, short_path
 from luthier.errors import InputError, explain_os_error, first_line, require
 from luthier.evaluation import llama_cpp, records
 from luthier.evaluation.answering import Answerer
@@ -298,6 +298,12 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     answered = BeforeAndAfter(eval_set, before, after)
     assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
+    if eval_set.trained_rows and "verdict" not in assessment:  # A verdict says this itself.
+        trained = counted(eval_set.trained_rows, "row")
+        every_row = "The model was trained on every one of these rows, so the score says nothing about new ones."
+        rows.warnings.append(
+            every_row if eval_set.is_all_trained else f"The score leaves out {trained} that it was trained on."
+        )
     report = finite(_with_gate({**report, **assessment}, answered, options.fail_under))
     _add_to_report(target, data, report)
     return report

@@ -335,6 +335,10 @@ def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> Fas
     return paths
 
 
+LIVE_SETTINGS = ("attention_dropout", "lora_bias")
+"""Of modules. The CPU kernels depend on them, and the config does not tell them."""
+
+
 def verdict_key(model: Model) -> list[Any]:
     """All that a probe's verdict depends on."""
     return [
@@ -342,7 +346,7 @@ def verdict_key(model: Model) -> list[Any]:
         [code_digest("kernels", "model", "weights", "sequences"), transformers.__version__, peft.__version__],
         model.transformer.config.to_dict(),
         [model.runtime.floats, model.runtime.matmul, _suits_native(model), fingerprint()],
-        [(name, type(module).__name__) for name, module in model.named_modules()],
+        [(name, type(each).__name__, *map(vars(each).get, LIVE_SETTINGS)) for name, each in model.named_modules()],
         list(model.trainable()),
     ]
 

@@ -62,9 +62,11 @@ class Model(nn.Module):
     def head(self) -> Head:
         if self.paths.head is None:
             return Head(nn.Identity())
-        layer = self._native_head if self._is_native else None
+        layer = self._native_head.read() if self._native_head and self._is_native else None
+        if layer and layer.adapter and layer.adapter.dropout:
+            layer = None  # Every chunk would draw the same mask.
         # Never in int8: a row's gradient is one large number beside thousands of small ones, which would round to 0.
-        native = (layer.read(), Arithmetic(self.runtime.matmul)) if layer else None
+        native = (layer, Arithmetic(self.runtime.matmul)) if layer else None
         return Head(self.transformer.get_output_embeddings(), *self.paths.head, native=native)
 
     @property

@@ -304,10 +304,12 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     refusals.require_compatible(recipe, plan.model_spec, device, ranks)
     if recipe.runtime.shard and ranks == 1:
         notices.append("--shard has no effect on one process. Add --devices N.")
-    may_take_int8 = migrations.defaults_to_int8(recipe.defaults) and not refusals.against_int8(
-        recipe, plan.model_spec, device, ranks
-    )
-    runtime = resolve_runtime(recipe.runtime, plan.model_spec, device, notices, may_take_int8=may_take_int8)
+    asked, against_int8 = recipe.runtime, refusals.against_int8(recipe, plan.model_spec, device, ranks)
+    if against_int8 and asked.precision == "int8":  # It is a run's own recipe, on another machine or with changes.
+        notices.append(f"The recipe's int8 cannot be used, so products are in {asked.beside_int8}: {against_int8}.")
+        asked = asked.replace(precision=asked.beside_int8)
+    may_take_int8 = migrations.defaults_to_int8(recipe.defaults) and not against_int8
+    runtime = resolve_runtime(asked, plan.model_spec, device, notices, may_take_int8=may_take_int8)
     skeleton, workload = training_skeleton(recipe, plan.model_spec), _workload(plan, ranks)
     notices += architecture_notices(recipe, plan.model_spec, skeleton, device)
     estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))

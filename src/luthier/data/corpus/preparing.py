@@ -257,9 +257,11 @@ class _Preparation:
         rows = min(len(held_out) // 2, len(self.keys) // 10)
         return self._set_aside(validation_keys(self.table, task, unusable, rows))
 
-    def _feed(self, trained: Selection) -> StoredFeed | StreamFeed:
+    def _feed(self, trained: Selection, scored: Keys) -> StoredFeed | StreamFeed:
         if self.stream:
-            self.stream.left_out = keys_of(self.keys[self.is_left_out])
+            # A prompt that is scored may still come in the part of the stream that has not been read.
+            unread = () if migrations.draws_hold_out(self.recipe.defaults) else np.setdiff1d(scored, self.keys)
+            self.stream.left_out = keys_of(self.keys[self.is_left_out], unread)
             return self.stream
         feed = StoredFeed(self.stores, trained.positions, self.recipe.training.seed)
         if self.settings.mixed:
@@ -289,7 +291,9 @@ class _Preparation:
             tally.warn(f"{overlap:,} of {len(held_out):,} held-out examples have a prompt that is also trained on.")
 
         trained = Selection(table, np.flatnonzero(~self.is_left_out), as_blocks=True)
-        feed, shown = self._feed(trained), Selection.whole(self.head, as_blocks=True)
+        inherited = lineage.split.held_out if given is None and self.recipe.eval.rows != 0 else ()
+        feed = self._feed(trained, keys_of(held_out.entries["key"], lineage.kept_back, inherited))
+        shown = Selection.whole(self.head, as_blocks=True)
         left_out = keys_of(keys[self.is_left_out])
         is_held = np.isin(self.head.index["key"], left_out) if self.stream else self.is_left_out
         longest = int(max(trained.lengths.max(), held_out.lengths.max(initial=0)))

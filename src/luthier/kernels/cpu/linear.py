@@ -190,6 +190,7 @@ def project_backward(
         if layer.bias and layer.bias.tensor.requires_grad:
             found[id(layer.bias.tensor)] = as_array(as_tensor(grad).sum(0, dtype=torch.float32))
         if layer.weight and layer.weight.tensor.requires_grad:
+            assert not is_int8, "the ranges that were noted of a weight hold only while it is frozen"
             found[id(layer.weight.tensor)] = _transposed_product(grad, inputs)
     grad_inputs = empty_like(inputs)
     kernels().project_backward(described, inputs, grad_inputs, is_int8)

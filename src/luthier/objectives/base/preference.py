@@ -20,6 +20,7 @@ from luthier.errors import RunError
 from luthier.generation.rollouts import TrainerState
 from luthier.hardware.devices import empty_cache
 from luthier.kernels.batch import Batch, to_device
+from luthier.kernels.cpu.library import fingerprint
 from luthier.model.building import build_model
 from luthier.model.packed_step import PackedStep, packer_for
 from luthier.model.probe import choose_fast_paths
@@ -51,6 +52,7 @@ def _folder(stage: StageContext) -> Path:
         [quantization and quantization.model_dump(), changes_the_start and [lora.model_dump(), recipe.training.seed]],
         # Each of these rounds in its own way, which would show as a margin before any training.
         [stage.runtime.floats, stage.world.device.type, recipe.method == "full", stage.runtime.fast_path],
+        [stage.runtime.matmul, stage.runtime.compile, stage.runtime.shard, lora.dora, fingerprint()],
     ]
     return cache_folder("references") / f"v{VERSION}-{digest(key)}"
 
