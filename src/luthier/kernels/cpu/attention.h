@@ -44,7 +44,8 @@ static Matrix gather_heads(const QueryBlock *block, Matrix tokens, char **worksp
 
 /* The sums of a block have a panel's columns for all rows, and then the next panel's. */
 INLINE Floats *sums_at(const QueryBlock *block, long row, long column) {
-    return (Floats *)(block->sums + (column / PANEL_COLUMNS * block->rows + row) * PANEL_COLUMNS + column % PANEL_COLUMNS);
+    return (Floats *)(block->sums + (column / PANEL_COLUMNS * block->rows + row) * PANEL_COLUMNS +
+                      column % PANEL_COLUMNS);
 }
 
 static void write_head(const QueryBlock *block, Matrix tokens, long row, float factor) {
@@ -129,7 +130,7 @@ static void meet_keys(const QueryBlock *block, const KeyBlock *keys, Softmax *so
     for (long start = 0; start < width; start += PANEL_COLUMNS) {
         Floats *sums = sums_at(block, 0, start);
         for (long row = 0; row < rows; row++)
-            UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) *sums++ *= fading[row];
+            UNROLLED_FOR (int vector = 0; vector < PANEL_VECTORS; vector++) *sums++ *= fading[row];
     }
     multiply_small(block, part(weights, 0, rows, 0, count), keys->values, block->sums, true);
 }
@@ -183,7 +184,8 @@ static void attend_in_tree(const void *job, long number, char *workspace) {
     open_block(&block, attention, number / blocks, first_row, query_rows(attention), &workspace);
     open_softmax(&softmax, block.rows);
     for (long start = 0, count; (count = next_keys(tree, &block, &start)); start += count) {
-        count = smaller(pieces_of(count, LANES) * LANES, tree->keys.rows - start); /* Whole vectors are packed faster. */
+        count =
+            smaller(pieces_of(count, LANES) * LANES, tree->keys.rows - start); /* Whole vectors are packed faster. */
         for (long key = 0; key < KEY_ROWS; key++) {
             keys.firsts[key] = start + key;
             keys.ends[key] = key < count ? tree->subtree_ends[start + key] : 0;
@@ -198,8 +200,12 @@ static void attend_in_tree(const void *job, long number, char *workspace) {
 
 /* Cached keys. A run of new tokens sees its spans: the prefixes that its row shares, and the row's own store. */
 
-typedef struct { int32_t first_token, tokens, first_span, spans; } Run;
-typedef struct { int32_t store, first_row, head_rows, first_position, length; } Span;
+typedef struct {
+    int32_t first_token, tokens, first_span, spans;
+} Run;
+typedef struct {
+    int32_t store, first_row, head_rows, first_position, length;
+} Span;
 
 typedef struct {
     Attention attention;
@@ -221,7 +227,8 @@ static void attend_in_cache(const void *job, long number, char *all_workspace) {
         open_block(&block, attention, key_head, first_row, end_row, &workspace);
         memcpy(block.places, block.positions, sizeof block.places);
         open_softmax(&softmax, block.rows);
-        for (const Span *span = cache->spans + run.first_span; span < cache->spans + run.first_span + run.spans; span++) {
+        for (const Span *span = cache->spans + run.first_span; span < cache->spans + run.first_span + run.spans;
+             span++) {
             long end = smaller(span->length, block.positions[block.rows - 1] + 1 - span->first_position);
             long start = larger(0, (long)block.positions[0] - attention->window + 1 - span->first_position);
             for (; start < end; start += KEY_ROWS) {
@@ -255,7 +262,8 @@ INLINE long room_bytes(const Tree *tree) { return 3 * sums_bytes(tree); }
 
 INLINE TaskRoom room_of(const Tree *tree, long task) {
     char *room = tree->rooms + task * room_bytes(tree);
-    Matrix across = dense(room + 2 * sums_bytes(tree), tree->attention.width, tree->keys.rows, tree->attention.queries.type);
+    Matrix across =
+        dense(room + 2 * sums_bytes(tree), tree->attention.width, tree->keys.rows, tree->attention.queries.type);
     return (TaskRoom){(float *)room, (float *)(room + sums_bytes(tree)), across};
 }
 
@@ -307,8 +315,9 @@ static void differentiate_block(const Tree *tree, long task, long first_row, cha
         multiply(keys_of(&block, tree->keys, start, count), &queries.across, (Sums){block.scores});
         multiply(keys_of(&block, tree->values, start, count), &grads.across, (Sums){grad_weights});
         for (long row = 0; row < count; row++) {
-            int32_t key = start + row, end = tree->subtree_ends[key], reach = attention->positions[key] + attention->window;
-            UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += LANES) {
+            int32_t key = start + row, end = tree->subtree_ends[key],
+                    reach = attention->positions[key] + attention->window;
+            UNROLLED_FOR (int column = 0; column < PANEL_COLUMNS; column += LANES) {
                 Ints places = *(Ints *)(block.places + column);
                 Ints mask = (places >= key) & (places < end) & (*(Ints *)(block.positions + column) < reach);
                 Floats scores = *(Floats *)(block.scores + row * PANEL_COLUMNS + column) * scale;
@@ -340,8 +349,10 @@ static void differentiate_share(const void *job, long task, char *workspace) {
 ROW_TASK(collect_key_sums, Tree, grad_keys) {
     for (long key_head = 0; key_head < own.attention.key_heads; key_head++) {
         for (long start = 0; start < own.attention.width; start += PANEL_COLUMNS) {
-            long first = key_head * own.attention.width + start, columns = smaller(PANEL_COLUMNS, own.attention.width - start);
-            Matrix keys = part(own.grad_keys, 0, row + 1, first, columns), values = part(own.grad_values, 0, row + 1, first, columns);
+            long first = key_head * own.attention.width + start,
+                 columns = smaller(PANEL_COLUMNS, own.attention.width - start);
+            Matrix keys = part(own.grad_keys, 0, row + 1, first, columns),
+                   values = part(own.grad_values, 0, row + 1, first, columns);
             ALONG(keys, {
                 Floats key_sum = ZEROS, value_sum = ZEROS;
                 for (long share = 0; share < own.shares; share++) {

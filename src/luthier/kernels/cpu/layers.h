@@ -48,7 +48,9 @@ static char *place_temporaries(Layers *group, bool is_backward, char *room) {
     return room;
 }
 
-typedef struct { long first, count; } Tokens;
+typedef struct {
+    long first, count;
+} Tokens;
 
 INLINE Tokens tokens_of(const Layers *group, long share) {
     long squares = pieces_of(group->inputs.rows, LANES), first = squares * share / group->shares * LANES;
@@ -77,7 +79,8 @@ static void add_term(Product *product, Matrix left, Matrix right) {
 
 static void add_weight(Product *product, const Layer *layer, const Quantizing *rounded, Matrix left, Matrix weight) {
     if (!weight.data) return;
-    if (layer->ranges) product->terms[product->term_count++] = (Term){rounded->integers, weight, rounded->scales, layer->ranges};
+    if (layer->ranges)
+        product->terms[product->term_count++] = (Term){rounded->integers, weight, rounded->scales, layer->ranges};
     else add_term(product, left, weight);
 }
 
@@ -114,11 +117,13 @@ static void narrow_backward(const void *job, long share, char *workspace) {
         long rank = layer->down.rows;
         multiply_own_rows(layer->grad_narrow, layer->outer, layer->up, layer->scaling, own, workspace);
         copy(part(layer->narrow_across, 0, rank, own.first, own.count), transposed(own_rows(layer->narrow, own)));
-        copy(part(layer->grad_narrow_across, 0, rank, own.first, own.count), transposed(own_rows(layer->grad_narrow, own)));
+        copy(part(layer->grad_narrow_across, 0, rank, own.first, own.count),
+             transposed(own_rows(layer->grad_narrow, own)));
         if (!layer->dropout) continue;
         /* The mask comes between this product and the sum, so it cannot be one of the wide product's terms. */
         multiply_own_rows(layer->dropped, layer->grad_narrow, layer->down, 1, own, workspace);
-        each_token(dropout_row, &(Dropout){layer->dropped, group->other, so_far, layer->dropout, layer->seed}, own, workspace);
+        each_token(dropout_row, &(Dropout){layer->dropped, group->other, so_far, layer->dropout, layer->seed}, own,
+                   workspace);
         so_far = group->other;
         drop_inputs(group, layer, own, workspace);
     }

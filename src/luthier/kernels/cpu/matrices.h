@@ -40,16 +40,18 @@ INLINE void write_lanes(Matrix matrix, long row, long column, Floats values) {
     store(at(matrix, row, column), matrix.type, matrix.columns - column, values);
 }
 
-INLINE float number_at(Matrix matrix, long row, long column) { return load(at(matrix, row, column), matrix.type, 1)[0]; }
+INLINE float number_at(Matrix matrix, long row, long column) {
+    return load(at(matrix, row, column), matrix.type, 1)[0];
+}
 
 /* Runs the statement on each vector of a row, where GET and PUT read and write it. They use the caller's `row` and
    `type`. The statement is compiled twice, so that only the row's last vector has to ask how long it is. */
-#define ALONG(matrix, ...)                                                                   \
-    do {                                                                                     \
-        long column = 0;                                                                     \
+#define ALONG(matrix, ...)                                                                               \
+    do {                                                                                                 \
+        long column = 0;                                                                                 \
         for (const long count = LANES; column + count <= (matrix).columns; column += LANES) __VA_ARGS__; \
-        const long count = (matrix).columns - column;                                        \
-        if (count) __VA_ARGS__;                                                              \
+        const long count = (matrix).columns - column;                                                    \
+        if (count) __VA_ARGS__;                                                                          \
     } while (0)
 #define GET_AS(type, matrix) load(at(matrix, row, 0) + column * size_of(type), type, count)
 #define GET(matrix) GET_AS(type, matrix)
@@ -99,13 +101,13 @@ INLINE void *take_room(char **workspace, long bytes) {
 typedef void RowTask(const void *job, long row, char *workspace);
 
 /* Defines a RowTask whose body has the job as `own`, and is compiled for each `type` of that job's matrix. */
-#define ROW_TASK(name, Job, matrix)                                                   \
-    INLINE void name##_as(Type type, const Job own, long row, char *workspace);       \
-    static void name(const void *job, long row, char *workspace) {                    \
-        const Job *own = job;                                                         \
-        if (own->matrix.type == FP32) name##_as(FP32, *own, row, workspace);          \
-        else name##_as(BF16, *own, row, workspace);                                   \
-    }                                                                                 \
+#define ROW_TASK(name, Job, matrix)                                             \
+    INLINE void name##_as(Type type, const Job own, long row, char *workspace); \
+    static void name(const void *job, long row, char *workspace) {              \
+        const Job *own = job;                                                   \
+        if (own->matrix.type == FP32) name##_as(FP32, *own, row, workspace);    \
+        else name##_as(BF16, *own, row, workspace);                             \
+    }                                                                           \
     INLINE void name##_as(Type type, const Job own, long row, char *workspace)
 
 typedef struct {

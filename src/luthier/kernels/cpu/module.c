@@ -5,6 +5,7 @@
 
 #include "vectors.h"
 #include "matrices.h"
+#include "panels.h"
 #include "products.h"
 #include "rowwise.h"
 #include "layers.h"
@@ -26,12 +27,13 @@ static Matrix view_of(PyObject *array, const char *formats, long rows, long colu
     char format = buffer.format[0];
     int last = buffer.ndim - 1;
     if (require((last == 0 || last == 1) && strchr(formats, format), "a vector or a matrix of another type")) {
-        matrix = (Matrix){buffer.buf, last ? buffer.shape[0] : 1, buffer.shape[last], last ? buffer.strides[0] : 0,
-                          buffer.strides[last], format == 'H' ? BF16 : FP32};
+        matrix = dense(buffer.buf, last ? buffer.shape[0] : 1, buffer.shape[last], format == 'H' ? BF16 : FP32);
+        matrix.row_step = last ? buffer.strides[0] : 0, matrix.column_step = buffer.strides[last];
         if (matrix.columns <= 1 || matrix.rows == 0) matrix.column_step = buffer.itemsize;
         else if (matrix.rows == 1 && !is_by_rows(matrix)) matrix.row_step = buffer.itemsize;
         require(is_by_rows(matrix) || matrix.row_step == buffer.itemsize, "adjacent rows or columns");
-        require((rows == ANY || rows == matrix.rows) && (columns == ANY || columns == matrix.columns), "shapes that agree");
+        require((rows == ANY || rows == matrix.rows) && (columns == ANY || columns == matrix.columns),
+                "shapes that agree");
     }
     PyBuffer_Release(&buffer);
     return matrix;
@@ -56,7 +58,9 @@ static Matrix optional(PyObject *array, const char *formats, long rows, long col
     return array == Py_None ? (Matrix){0} : rows_of(array, formats, rows, columns);
 }
 
-static void *vector_of(PyObject *array, const char *format, long count) { return rows_of(array, format, 1, count).data; }
+static void *vector_of(PyObject *array, const char *format, long count) {
+    return rows_of(array, format, 1, count).data;
+}
 
 static bool are_within(const int32_t *values, long count, long end) {
     bool holds = !PyErr_Occurred();
@@ -64,8 +68,16 @@ static bool are_within(const int32_t *values, long count, long end) {
     return require(holds, "indices within bounds");
 }
 
-#define PARSE(...) if (!PyArg_ParseTuple(arguments, __VA_ARGS__)) return NULL
-#define IF_VALID(call) do { if (!require(team.threads, "use_threads to be called first")) return NULL; call; Py_RETURN_NONE; } while (0)
+static bool can_run(void) { return require(team.threads, "use_threads to be called first"); }
+
+#define PARSE(...) \
+    if (!PyArg_ParseTuple(arguments, __VA_ARGS__)) return NULL
+#define IF_VALID(call)               \
+    do {                             \
+        if (!can_run()) return NULL; \
+        call;                        \
+        Py_RETURN_NONE;              \
+    } while (0)
 #define KERNEL(name) static PyObject *name##_kernel(PyObject *module, PyObject *arguments)
 
 KERNEL(use_threads) {
@@ -109,8 +121,8 @@ KERNEL(count_ranges) {
 static void read_layer(Layer *layer, PyObject *description, Matrix inputs, bool in_integers, bool is_backward) {
     PyObject *weight, *ranges, *bias, *down, *up, *outer, *narrow, *grad_down = Py_None, *grad_up = Py_None;
     if (!require(PyTuple_Check(description), "a tuple for each layer")) return;
-    if (!PyArg_ParseTuple(description, "OOOOOffIOO|OO", &weight, &ranges, &bias, &down, &up, &layer->scaling, &layer->dropout,
-                          &layer->seed, &outer, &narrow, &grad_down, &grad_up))
+    if (!PyArg_ParseTuple(description, "OOOOOffIOO|OO", &weight, &ranges, &bias, &down, &up, &layer->scaling,
+                          &layer->dropout, &layer->seed, &outer, &narrow, &grad_down, &grad_up))
         return;
     layer->outer = rows_of(outer, format_of(inputs), inputs.rows, ANY);
     long width = layer->outer.columns;
@@ -215,8 +227,11 @@ KERNEL(cross_entropy) {
     PyObject *losses, *likeliest, *logits, *starts, *tokens, *weights;
     PARSE("OOOOOO", &losses, &likeliest, &logits, &starts, &tokens, &weights);
     Matrix scores = rows_of(logits, FLOATS, ANY, ANY), found = rows_of(losses, "f", 1, ANY);
-    CrossEntropy job = {scores, vector_of(starts, "i", scores.rows + 1), vector_of(tokens, "i", found.columns),
-                        weights == Py_None ? NULL : vector_of(weights, "f", found.columns), (float *)found.data,
+    CrossEntropy job = {scores,
+                        vector_of(starts, "i", scores.rows + 1),
+                        vector_of(tokens, "i", found.columns),
+                        weights == Py_None ? NULL : vector_of(weights, "f", found.columns),
+                        (float *)found.data,
                         vector_of(likeliest, "i", scores.rows)};
     require(scores.columns <= LARGEST_VOCABULARY, "a smaller vocabulary");
     are_within(job.starts, scores.rows + 1, found.columns + 1);
@@ -255,7 +270,8 @@ KERNEL(attend) {
     PyObject *unused[4];
     Tree tree;
     if (!read_tree(&tree, arguments, unused)) return NULL;
-    IF_VALID(run_tasks(attend_in_tree, &tree, tree.attention.key_heads * pieces_of(query_rows(&tree.attention), QUERY_ROWS)));
+    IF_VALID(run_tasks(attend_in_tree, &tree,
+                       tree.attention.key_heads * pieces_of(query_rows(&tree.attention), QUERY_ROWS)));
 }
 
 KERNEL(attend_backward) {
@@ -266,7 +282,7 @@ KERNEL(attend_backward) {
     tree.grad_queries = shaped_like(grads[1], tree.attention.queries);
     tree.grad_keys = shaped_like(grads[2], tree.keys);
     tree.grad_values = shaped_like(grads[3], tree.keys);
-    if (!require(team.threads, "use_threads to be called first")) return NULL;
+    if (!can_run()) return NULL;
     /* The fewest shares of a key head with which every thread has as many tasks as the others. */
     long key_heads = tree.attention.key_heads;
     tree.shares = 1;
@@ -284,8 +300,9 @@ static void check_cache(const Cache *cache, long runs, long spans, long stores) 
     if (!are_within((const int32_t *)cache->runs, 4 * runs, INT32_MAX)) return;
     if (!are_within((const int32_t *)cache->spans, 5 * spans, INT32_MAX)) return;
     for (const Run *run = cache->runs; run < cache->runs + runs; run++)
-        require((long)run->first_token + run->tokens <= own->queries.rows && (long)run->first_span + run->spans <= spans,
-                "runs within bounds");
+        require(
+            (long)run->first_token + run->tokens <= own->queries.rows && (long)run->first_span + run->spans <= spans,
+            "runs within bounds");
     for (const Span *span = cache->spans; span < cache->spans + spans; span++) {
         long end = span->first_row + (own->key_heads - 1) * span->head_rows + span->length;
         require(2L * span->store + 1 < stores && end <= cache->stores[2 * span->store].rows, "spans within bounds");
@@ -299,13 +316,13 @@ KERNEL(attend_cached) {
     long count = PyList_Size(stores);
     Matrix *views = calloc(count + 1, sizeof(Matrix));
     if (!views) return PyErr_NoMemory();
-    Cache cache = {attention_of(out, queries, positions, settings), (Run *)run_table.data, (Span *)span_table.data, views};
+    Cache cache = {attention_of(out, queries, positions, settings), (Run *)run_table.data, (Span *)span_table.data,
+                   views};
     for (long number = 0; number < count; number++)
         views[number] = rows_of(PyList_GetItem(stores, number), FLOATS, number % 2 ? views[number - 1].rows : ANY,
                                 cache.attention.width);
     check_cache(&cache, run_table.columns / 4, span_table.columns / 5, count);
-    if (require(team.threads, "use_threads to be called first"))
-        run_tasks(attend_in_cache, &cache, run_table.columns / 4 * cache.attention.key_heads);
+    if (can_run()) run_tasks(attend_in_cache, &cache, run_table.columns / 4 * cache.attention.key_heads);
     free(views);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
@@ -320,8 +337,9 @@ KERNEL(sum_of_squares) {
     Parameter *parameters = calloc(count + 1, sizeof(Parameter) + parts * sizeof(double));
     if (!parameters) return PyErr_NoMemory();
     Update update = {parameters, parts, .squares = (double *)(parameters + count)};
-    for (long number = 0; number < count; number++) parameters[number].grad = rows_of(PyList_GetItem(grads, number), "f", 1, ANY);
-    if (require(team.threads, "use_threads to be called first")) run_tasks(sum_squares, &update, count * parts);
+    for (long number = 0; number < count; number++)
+        parameters[number].grad = rows_of(PyList_GetItem(grads, number), "f", 1, ANY);
+    if (can_run()) run_tasks(sum_squares, &update, count * parts);
     double total = 0;
     for (long number = 0; number < count * parts; number++) total += update.squares[number];
     free(parameters);
@@ -346,8 +364,9 @@ KERNEL(adamw) {
     Parameter *parameters = calloc(count + 1, sizeof(Parameter));
     if (!parameters) return PyErr_NoMemory();
     own.parameters = parameters, own.parts = parts_for(count);
-    for (long number = 0; number < count; number++) read_parameter(parameters + number, PyList_GetItem(tensors, number));
-    if (require(team.threads, "use_threads to be called first")) run_tasks(step_adamw, &own, count * own.parts);
+    for (long number = 0; number < count; number++)
+        read_parameter(parameters + number, PyList_GetItem(tensors, number));
+    if (can_run()) run_tasks(step_adamw, &own, count * own.parts);
     free(parameters);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
@@ -359,7 +378,8 @@ static PyMethodDef methods[] = {
     METHOD(bytes_to_cache_line, "(bytes)"),
     METHOD(multiply, "(out, left, right)"),
     METHOD(count_ranges, "(depth, columns)"),
-    METHOD(project, "([(weight, ranges, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),
+    METHOD(project,
+           "([(weight, ranges, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),
     METHOD(project_backward, "([(... seed, grad, narrow, grad_down, grad_up)], inputs, grad_inputs, in_integers)"),
     METHOD(copy, "(target, source)"),
     METHOD(norm, "(out, inputs, gain, eps)"),

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 
 #define FOUR_LANES(f, s, at) f(at, s), f(at + 1, s), f(at + 2, s), f(at + 3, s)
 #if defined(__AVX512F__)
@@ -128,12 +128,12 @@ INLINE float largest_lane(Floats values) {
 }
 
 INLINE void transpose(Words square[LANES]) {
-#define STEP(distance)                                                        \
-    UNROLLED for (int row = 0; row < LANES; row++) {                          \
-        if (row & distance) continue;                                         \
-        Words upper = square[row], lower = square[row | distance];            \
-        square[row] = SHUFFLE(upper, lower, LOW_HALF, distance);              \
-        square[row | distance] = SHUFFLE(upper, lower, HIGH_HALF, distance);  \
+#define STEP(distance)                                                       \
+    UNROLLED_FOR (int row = 0; row < LANES; row++) {                         \
+        if (row & distance) continue;                                        \
+        Words upper = square[row], lower = square[row | distance];           \
+        square[row] = SHUFFLE(upper, lower, LOW_HALF, distance);             \
+        square[row | distance] = SHUFFLE(upper, lower, HIGH_HALF, distance); \
     }
     EACH_DISTANCE(STEP)
 #undef STEP
@@ -142,7 +142,8 @@ INLINE void transpose(Words square[LANES]) {
 /* The Walsh-Hadamard transform of one vector's lanes, unscaled. */
 INLINE Floats mix_lanes(Floats values) {
 #define SIGN(lane, distance) ((lane) & (distance) ? -1.0f : 1.0f)
-#define STEP(distance) values = SHUFFLE(values, values, PARTNER, distance) + values * (Floats){EACH_LANE(SIGN, distance)};
+#define STEP(distance) \
+    values = SHUFFLE(values, values, PARTNER, distance) + values * (Floats){EACH_LANE(SIGN, distance)};
     EACH_DISTANCE(STEP)
 #undef STEP
     return values;
@@ -173,7 +174,10 @@ INLINE Words round_both_to_bf16(Floats first, Floats second) {
 #if defined(__AVX512BF16__)
     return (Words)_mm512_cvtne2ps_pbh((__m512)second, (__m512)first);
 #else
-    union { Halves halves[2]; Words words; } both = {{round_to_bf16(first), round_to_bf16(second)}};
+    union {
+        Halves halves[2];
+        Words words;
+    } both = {{round_to_bf16(first), round_to_bf16(second)}};
     return both.words;
 #endif
 }
