@@ -37,7 +37,8 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
     arithmetic = measure(peers.arithmetic, **job, set=arguments.set)
     runtime = ResolvedRuntime(**arithmetic["runtime"])
     sizes = arguments.micro_batch or (workload.cpu_micro_batches if on_cpu else [workload.batch_size])
-    sides = {"Luthier": partial(peers.luthier_steps, **job, set=arguments.set)} | {
+    settings = [f"runtime.precision={runtime.floats}", *arguments.set]  # The peers have no int8.
+    sides = {"Luthier": partial(peers.luthier_steps, **job, set=settings)} | {
         f"{peer} {size}": partial(steps, **job, precision=runtime.floats, micro_batch=size)
         for peer, steps in _peers(on_cpu).items()
         for size in sizes
@@ -45,7 +46,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
     rates: list[float] = []
 
     def time_plain_products() -> None:
-        rates.append(matmul_rate(runtime, arithmetic["width"], arithmetic["tokens"]))
+        rates.append(matmul_rate(runtime.replace(precision=runtime.floats), arithmetic["width"], arithmetic["tokens"]))
 
     results = measure_in_turns(sides, on_cpu=on_cpu, between_rounds=time_plain_products)
     ours, rate = results["Luthier"], fmean(rates)

@@ -49,7 +49,8 @@ def loss_in_plain_peft(inspect, network, **options):
 def test_adapter_options_are_exact_have_an_effect_and_load_in_peft(train, inspect, tiny, settings, tied):
     base = tiny("qwen2", tie_word_embeddings=tied)
     model, reference, notices = load(base, **settings)
-    assert not notices
+    is_left_to_torch = "lora.dora" in settings or "lora.modules_to_save" in settings
+    assert ["CPU kernels are off" in each for each in notices] == [True] * is_left_to_torch
     assert_matches(model, reference, awkward_examples())
     run, default = (train(model=base, lr=1e-2, set={"eval.samples": 0} | each, **HELD_OUT) for each in (settings, {}))
     assert (losses(run) != losses(default)) == ("runtime.activation_checkpointing" not in settings)

@@ -131,8 +131,8 @@ def test_the_best_step_is_kept_and_patience_ends_the_run(train, inspect, tiny):
     held_out = [{"prompt": row["prompt"], "answer": "the sky and the sea"} for row in pairs(4)]
     run = train(steps=60, lr=2e-2, eval_data=held_out, eval_rows=None, eval_every=2, set={"eval.patience": 3})
     curve = {event["step"]: event["loss"] for event in run.events("eval") if event["step"]}
-    scores = {event["step"]: event.get("validation_score", 0) for event in run.events("eval")}
-    best = max(curve, key=lambda step: (scores[step], -curve[step]))
+    merits = {each["step"]: (each["validation_score"], -each["validation_loss"]) for each in run.events("eval")}
+    best = max(curve, key=merits.get)
     assert run.result["steps"] == best + 6 < 60
     measured = plain_loss(plain_model(tiny(), run.output), previewed(inspect(held_out))).item()
     assert measured == pytest.approx(curve[best], rel=1e-4) == run.result["after"]["loss"]

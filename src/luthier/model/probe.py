@@ -272,7 +272,8 @@ def _suits_native(model: Model) -> bool:
 def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
-    wishes = model.runtime.compile, _can_replay(model), _suits_native(model), model.runtime.precision == "int8"
+    wants_int8 = model.runtime.precision == "int8" and hasattr(model.network, "peft_config")  # Only frozen weights.
+    wishes = model.runtime.compile, _can_replay(model), _suits_native(model), wants_int8
     site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
