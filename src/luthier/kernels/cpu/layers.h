@@ -2,6 +2,7 @@
    the tokens, for the adapters' narrow products and for rounding to integers, and one for the wide products. */
 
 #define MOST_LAYERS 3
+#define MOST_PRODUCTS (2 * MOST_LAYERS + 1)
 
 /* Any of its matrices may be without data. Without a weight, the caller adds that product. */
 typedef struct {
@@ -18,8 +19,9 @@ typedef struct {
 
 typedef struct {
     Layer layers[MOST_LAYERS];
-    long count, shares;
-    bool in_integers;
+    long count, shares, token_shares;
+    atomic_long *taken; /* For each share of each wide product. */
+    bool in_integers, is_backward;
     Matrix inputs;
     Matrix other; /* Forward, what is added to the output. Backward, the inputs' gradient. */
 } Layers;
@@ -53,8 +55,8 @@ typedef struct {
 } Tokens;
 
 INLINE Tokens tokens_of(const Layers *group, long share) {
-    long squares = pieces_of(group->inputs.rows, LANES), first = squares * share / group->shares * LANES;
-    return (Tokens){first, smaller(group->inputs.rows, squares * (share + 1) / group->shares * LANES) - first};
+    long squares = pieces_of(group->inputs.rows, LANES), first = squares * share / group->token_shares * LANES;
+    return (Tokens){first, smaller(group->inputs.rows, squares * (share + 1) / group->token_shares * LANES) - first};
 }
 
 INLINE Matrix own_rows(Matrix matrix, Tokens own) { return part(matrix, own.first, own.count, 0, matrix.columns); }
@@ -84,6 +86,8 @@ static void add_weight(Product *product, const Layer *layer, const Quantizing *r
     else add_term(product, left, weight);
 }
 
+INLINE atomic_long *taken_of(const Layers *group, long product) { return group->taken + product * group->shares; }
+
 static void narrow_forward(const void *job, long share, char *workspace) {
     const Layers *group = job;
     Tokens own = tokens_of(group, share);
@@ -102,6 +106,7 @@ static void wide_forward(const void *job, long share, char *workspace) {
         Product product = {layer->outer, group->other, layer->bias, .shares = group->shares, 1};
         if (layer->down.data) add_term(&product, layer->narrow, transposed(layer->up));
         add_weight(&product, layer, &group->layers[0].rounded, group->inputs, transposed(layer->weight));
+        product.taken = taken_of(group, layer - group->layers);
         /* Every other layer is dealt out in reverse, which evens out panels that do not divide among the threads. */
         multiply_share(&product, (layer - group->layers) % 2 ? group->shares - 1 - share : share, workspace);
     }
@@ -136,6 +141,7 @@ static void wide_backward(const void *job, long share, char *workspace) {
         /* The second is transposed so that only its narrow side had to be copied. */
         Product down = {layer->grad_down, .terms = {{layer->grad_narrow_across, layer->dropped}}, 1, group->shares, 1};
         Product up = {transposed(layer->grad_up), .terms = {{layer->narrow_across, layer->outer}}, 1, group->shares, 1};
+        down.taken = taken_of(group, 2 * (layer - group->layers)), up.taken = down.taken + group->shares;
         if (layer->grad_down.data) multiply_share(&down, share, workspace);
         if (layer->grad_up.data) multiply_share(&up, group->shares - 1 - share, workspace);
         if (layer->dropout) total.added = group->other;
@@ -143,7 +149,15 @@ static void wide_backward(const void *job, long share, char *workspace) {
     }
     for (const Layer *layer = group->layers; layer < group->layers + group->count; layer++)
         add_weight(&total, layer, &layer->rounded, layer->outer, layer->weight);
+    total.taken = taken_of(group, MOST_PRODUCTS - 1);
     multiply_share(&total, share, workspace);
+}
+
+/* A thread that is done helps its neighbours. Cores differ in speed, by their kind or by what else runs on them. */
+static void wide_pass(const void *job, long share, char *workspace) {
+    const Layers *group = job;
+    for (long turn = 0; turn < smaller(group->shares, 4); turn++)
+        (group->is_backward ? wide_backward : wide_forward)(group, (share + turn) % group->shares, workspace);
 }
 
 /* Returns false if there is no memory for the temporaries. */
@@ -151,9 +165,12 @@ static bool run_layers(Layers *group, bool is_backward) {
     char *room = aligned_alloc(64, (uintptr_t)place_temporaries(group, is_backward, NULL) + 64);
     if (!room) return false;
     place_temporaries(group, is_backward, room);
-    group->shares = shares_of(group->inputs.rows, group->inputs.columns, group->layers[0].outer.columns);
-    run_tasks(is_backward ? narrow_backward : narrow_forward, group, group->shares);
-    run_tasks(is_backward ? wide_backward : wide_forward, group, group->shares);
+    group->shares = larger(1, shares_of(group->inputs.rows, group->inputs.columns, group->layers[0].outer.columns));
+    group->token_shares = group->shares * larger(1, group->inputs.rows / (128 * group->shares));
+    atomic_long taken[MOST_PRODUCTS * group->shares];
+    group->taken = memset(taken, 0, sizeof taken), group->is_backward = is_backward;
+    run_tasks(is_backward ? narrow_backward : narrow_forward, group, group->token_shares);
+    run_tasks(wide_pass, group, group->shares);
     free(room);
     return true;
 }

@@ -123,6 +123,6 @@ static void take_rows(const void *job, long share, char *workspace) {
 }
 
 static void run_rows(RowTask *task, const void *job, long count, long numbers_per_row) {
-    Rows rows = {task, job, count, smaller(team.threads, pieces_of(count * numbers_per_row, 16384))};
+    Rows rows = {task, job, count, smaller(4 * team.threads, pieces_of(count * numbers_per_row, 32768))};
     run_tasks(take_rows, &rows, rows.shares);
 }

@@ -147,7 +147,8 @@ static PyObject *project(PyObject *arguments, bool is_backward) {
     PyObject *layers, *inputs, *other;
     int in_integers;
     PARSE("O!OOp", &PyList_Type, &layers, &inputs, &other, &in_integers);
-    Layers group = {.count = PyList_Size(layers), .in_integers = in_integers, rows_of(inputs, MULTIPLIED, ANY, ANY)};
+    Layers group = {
+        .count = PyList_Size(layers), .in_integers = in_integers, .inputs = rows_of(inputs, MULTIPLIED, ANY, ANY)};
     if (!require(group.count > 0 && group.count <= MOST_LAYERS, "one to three layers")) return NULL;
     for (long number = 0; number < group.count; number++)
         read_layer(group.layers + number, PyList_GetItem(layers, number), group.inputs, in_integers, is_backward);

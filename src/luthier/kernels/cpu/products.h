@@ -122,6 +122,7 @@ typedef struct {
     Term terms[MOST_TERMS];
     long term_count, shares;
     float factor;
+    atomic_long *taken; /* If threads help each other: how many panels of each share have been claimed. */
 } Product;
 
 INLINE void write_sums_as(Type type, const Product *product, const float *sums, long first_row, long rows, long start) {
@@ -193,15 +194,18 @@ static void multiply_share(const void *job, long share, char *workspace) {
     const Product *product = job;
     long all_rows = product->out.rows, height = all_rows <= 3 * ROW_GROUP ? 3 * ROW_GROUP : ROW_GROUP;
     long all_groups = pieces_of(all_rows, height), panels = pieces_of(product->out.columns, PANEL_COLUMNS);
-    long blocks = pieces_of(all_rows, BLOCK_ROWS);
+    long blocks = pieces_of(all_rows, BLOCK_ROWS), number = 0;
+    atomic_long unshared = 0, *taken = product->taken ? product->taken + share : &unshared;
+    long claimed = atomic_fetch_add(taken, 1);
     for (long block = 0; block < blocks; block++) {
         long first_group = all_groups * block / blocks, groups = all_groups * (block + 1) / blocks - first_group;
         long end = groups * panels * (share + 1) / product->shares;
-        for (long unit = groups * panels * share / product->shares; unit < end;) {
-            long count = smaller(end - unit, groups - unit % groups), row = (first_group + unit % groups) * height;
-            multiply_block(product, row, smaller(count * height, all_rows - row), unit / groups * PANEL_COLUMNS,
-                           workspace);
-            unit += count;
+        for (long unit = groups * panels * share / product->shares, count; unit < end; unit += count) {
+            count = smaller(end - unit, groups - unit % groups);
+            if (number++ != claimed) continue;
+            long row = (first_group + unit % groups) * height, rows = smaller(count * height, all_rows - row);
+            multiply_block(product, row, rows, unit / groups * PANEL_COLUMNS, workspace);
+            claimed = atomic_fetch_add(taken, 1);
         }
     }
 }

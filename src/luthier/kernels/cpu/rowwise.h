@@ -104,8 +104,9 @@ typedef struct {
 } CrossEntropy;
 
 #define LARGEST_VOCABULARY (WORKSPACE_BYTES / 4 - LANES)
-#define STRETCH 512 /* Logits that are summed in fp32. Over a whole row, a sure token would swallow the small shares. \
-                     */
+#define STRETCH                                                                                           \
+    512 /* Logits that are summed in fp32. Over a whole row, a sure token would swallow the small shares. \
+         */
 #define LOGITS(matrix) where(LANE_NUMBERS < (int32_t)count, GET(matrix), splat(-INFINITY))
 
 INLINE long likeliest_of(Type type, Matrix logits, long row, float *top) {
