@@ -125,8 +125,8 @@ class LocalCompleter(Completer):
 
     def __init__(self, settings: Teacher, place: str, runtime: Runtime) -> None:
         spec = BaseModelSpec(**settings.model_dump(include={"name", "revision", "trust_remote_code"}))
-        floats = runtime.beside_int8 if runtime.precision == "int8" else runtime.precision
-        self.target = Target(spec, Runtime(device=runtime.device, precision=floats, fast_path=runtime.fast_path))
+        usable = Runtime(device=runtime.device, precision=runtime.floats, fast_path=runtime.fast_path)
+        self.target = Target(spec, usable)
         self.name, self.place, self.target.quantization = short_path(settings.name), place, settings.quantization
 
     @property

@@ -67,10 +67,8 @@ def _time_products(width: int) -> dict[str, float]:
 
 def _kernel_rates(width: int) -> dict[str, float]:
     width = min(width, WIDEST_TIMED)
-    key, threads = (
-        [machine_key(torch.device("cpu")), code_digest("model"), fingerprint(), width],
-        torch.get_num_threads(),
-    )
+    key = [machine_key(torch.device("cpu")), code_digest("model"), fingerprint(), width]
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Several would wait for whichever core is busiest with other work.
     try:
         return dict(remembered("timings", key, lambda: _time_products(width)))
@@ -111,7 +109,7 @@ def resolve_for_width(
     runtime: Runtime, width: int, device: torch.device, notices: list[str], *, is_native: bool, may_take_int8: bool
 ) -> ResolvedRuntime:
     is_native = is_native and not why_missing()
-    asked = runtime.beside_int8 if runtime.precision == "int8" else runtime.precision
+    asked = runtime.floats
     is_timed = device.type == "cpu" and width >= NARROWEST_TIMED
     if asked in ("bf16", "fp16") and is_timed and _fastest("auto", width, device, is_native=is_native).floats != asked:
         notices.append(f"{asked} is not the fastest precision on this processor; --precision auto may be much faster.")

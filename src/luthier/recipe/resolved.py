@@ -132,11 +132,6 @@ class ResolvedRuntime(Runtime):
     pack_tokens: int
     activation_checkpointing: bool
 
-    @property
-    def floats(self) -> str:
-        """The precision of weights and activations, and of every product that is not in int8."""
-        return self.beside_int8 if self.precision == "int8" else self.precision
-
 
 class Schedule(NamedTuple):
     """A stage's length and intervals, in optimizer steps. `None` is never."""

@@ -643,6 +643,11 @@ class Runtime(Section):
     max_memory: dict[int | str, int | str] | None = None
     """With `device_map`, the most to put on each GPU, such as `{0: 20GiB}`."""
 
+    @property
+    def floats(self) -> Literal["auto", "fp32", "bf16", "fp16"]:
+        """The precision of weights and activations, and of every product that is not in int8."""
+        return self.beside_int8 if self.precision == "int8" else self.precision
+
     @model_validator(mode="after")
     def _one_way_to_spread(self) -> Self:
         if self.device_map and (self.devices > 1 or self.shard):
