@@ -43,7 +43,7 @@ def command_steps(source: str, data: str, flags: list[str]) -> Figures:
 
 def shares(**job: Any) -> Figures:
     """The seconds of all steps but the first, and those that they spend in each kernel."""
-    from luthier.training.learner import Learner
+    from luthier.training.language_learner import LanguageLearner
 
     spent, steps = Counter[str](), list[Counter[str]]()
 
@@ -58,7 +58,10 @@ def shares(**job: Any) -> Figures:
         return call
 
     timers = {name: timed(name, getattr(kernels(), name)) for name in (*PRODUCTS, *ATTENTION)}
-    with patch.multiple(kernels(), **timers), patch.object(Learner, "learn", timed("step", Learner.learn)):
+    with (
+        patch.multiple(kernels(), **timers),
+        patch.object(LanguageLearner, "learn", timed("step", LanguageLearner.learn)),
+    ):
         peers.luthier_steps(**job)
     return dict(steps[-1] - steps[0])
 

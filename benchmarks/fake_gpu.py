@@ -26,7 +26,7 @@ from luthier.model.building import build_model
 from luthier.model.packed_step import packer_for
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import LOGITS_PER_CHUNK
-from luthier.training.learner import Accumulator
+from luthier.training.language_learner import Accumulator
 from luthier.training.optimizers import Updater
 from luthier.training.plan import Plan
 

@@ -1,7 +1,8 @@
 """Each task's score and CPU minutes: Luthier's defaults, beside the first release's, TRL and baselines.
 
-A side is a baseline's name; `first`, `now` or a commit, with any flags of `luthier train` after it; or `trl` and a
-number of CPU minutes, which are by default those of `now`. Commits are run from a copy, so the clone can be edited.
+A side is a baseline's name; `first`, `now` or a commit, with any flags of `luthier train` after it; or `trl` or
+`setfit` and a number of CPU minutes, which are by default those of `now`. SetFit gets the encoder that `now` chose,
+and has to be installed first. Commits are run from a copy, so the clone can be edited.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from luthier.storage import digest
 
 COMMITS = {"first": "af594e7", "now": "HEAD"}
 TRL_LEARNING_RATE = 1e-3
+PEERS = ("trl", "setfit")
 
 
 def _cpu_seconds() -> float:
@@ -67,6 +69,8 @@ class Bench:
             "interval": task["interval"],
             "exact": report.get("answer_match"),
             "loss": report["loss"],
+            "calibration_error": task.get("calibration_error"),
+            "baselines": {each["name"]: each["score"] for each in report["baselines"]},
         }
 
     def _train_trl(self, rows: Path, out: Path, minutes: float) -> Figures:
@@ -84,19 +88,26 @@ class Bench:
             answers = quality_peers.BASELINES[name](self.split)
             score = fmean(answer == row["answer"] for answer, row in zip(answers, self.split.scored, strict=True))
             return {"metric": "accuracy", "score": score, "cpu_minutes": (_cpu_seconds() - began) / 60}
+        if name == "setfit":
+            from luthier.hardware.devices import fastest_products, find_device
+
+            job = {"model": self.figures("now")["model"], "precision": fastest_products(find_device("cpu"), 768)[0]}
+            return measure(quality_peers.train_setfit, **self.split._asdict(), **job, cpu_seconds=60 * float(flags[0]))
         rows, out = write_rows(self.split.trained, folder / "trained.jsonl"), folder / "run"
         if name == "trl":
             return self._train_trl(rows, out, float(flags[0])) | self.score(out, folder)
         result = self.luthier(name, "train", rows, "--out", out, "--seed", str(self.seed), *flags)
         spent = {"cpu_minutes": (_cpu_seconds() - began) / 60, "minutes": (time.monotonic() - clock) / 60}
-        return spent | {"steps": result["steps"]} | self.score(out, folder)
+        return (
+            spent | {"steps": result["steps"], "model": result["provenance"]["base"]["name"]} | self.score(out, folder)
+        )
 
     def figures(self, side: str) -> Figures:
         """From the cache, unless the rows, the side's code or its settings are new."""
         name, *flags = shlex.split(side)
-        if name == "trl" and not flags:
+        if name in PEERS and not flags:
             flags = [f"{self.figures('now')['cpu_minutes']:.1f}"]
-        code = name if name in (*quality_peers.BASELINES, "trl") else self.source_of(name).name
+        code = name if name in (*quality_peers.BASELINES, *PEERS) else self.source_of(name).name
         key = digest([self.split, code, flags, self.seed, os.environ.get("OMP_NUM_THREADS")])
         folder = self.keep / f"{self.task}-{key[:12]}"
         if not (kept := folder / "figures.json").exists():
@@ -110,15 +121,19 @@ def _line(task: str, side: str, figures: Figures) -> list[str]:
     def shown(key: str, form: str) -> str:
         return "" if figures.get(key) is None else format(figures[key], form)
 
-    score = f"{shown('score', '.1%')} {figures['metric']}"
+    form = ".3f" if figures["metric"] == "spearman" else ".1%"
+    score, baselines = f"{shown('score', form)} {figures['metric']}", figures.get("baselines", {})
     return [
         task,
         side,
         score,
+        ", ".join(f"{name} {baselines[name]:{form}}" for name in ("linear", "embeddings") if name in baselines),
+        shown("calibration_error", ".1%"),
         shown("exact", ".1%"),
         shown("loss", ".3f"),
         shown("steps", ","),
         shown("cpu_minutes", ".1f"),
+        shown("minutes", ".1f"),
     ]
 
 
@@ -140,9 +155,10 @@ def main() -> None:
         _line(bench.task, side, bench.figures(side))
         for bench in benches
         for side in arguments.sides
-        if side not in quality_peers.BASELINES or bench.task.startswith("banking77")
+        if side.split()[0] not in (*quality_peers.BASELINES, "setfit") or bench.task.startswith("banking77")
     )
-    print_table(["Task", "Side", "Score", "Exactly right", "Loss", "Steps", "CPU minutes"], lines)
+    scores = ["Score", "Its verdict's baselines", "Calibration error", "Exactly right", "Loss"]
+    print_table(["Task", "Side", *scores, "Steps", "CPU minutes", "Minutes"], lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What else a person could do with the same rows: three baselines for labels, and TRL for a given time."""
+"""What else a person could do with the same rows: three baselines for labels, and TRL or SetFit for a time."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from benchmarks.quality_tasks import Row, Split
 from benchmarks.workloads import chat_row, write_rows
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-TRL_BATCH, TRL_TIMED_STEPS = 8, 10
+TRL_BATCH, TIMED_STEPS = 8, 10
 
 
 def _column(rows: list[Row], name: str) -> list[str]:
@@ -69,12 +69,43 @@ def train_trl(data: str, model: str, precision: str, lr: float, cpu_seconds: flo
             settings |= {"max_steps": steps, "learning_rate": lr, "warmup_steps": steps // 20}
             return peers.trl_trainer(file, model, "lora", TRL_BATCH, 1, precision, TRL_BATCH, folder, **settings)()
 
-        trial = trainer(TRL_TIMED_STEPS)
+        trial = trainer(TIMED_STEPS)
         start_up = time.process_time()
         trial.train()
         paced = time.process_time()
-        steps = max(1, math.ceil((cpu_seconds - start_up) * TRL_TIMED_STEPS / (paced - start_up)))
+        steps = max(1, math.ceil((cpu_seconds - start_up) * TIMED_STEPS / (paced - start_up)))
         real = trainer(steps)
         real.train()
         real.save_model(out)
     return {"uncounted_seconds": paced - start_up, "steps": steps, "epochs": steps * TRL_BATCH / len(rows)}
+
+
+def train_setfit(trained: list[Row], scored: list[Row], model: str, precision: str, cpu_seconds: float) -> Figures:
+    """Its own defaults, with as many steps on pairs as fit. Its time includes loading, and fitting its head."""
+    import torch
+    from datasets import Dataset
+    from setfit import SetFitModel, Trainer, TrainingArguments
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    rows = Dataset.from_dict({"text": _column(trained, "prompt"), "label": _column(trained, "answer")})
+    start_up = time.process_time()
+
+    def train(steps: int, folder: str) -> tuple[Any, float, float]:
+        """The model, and the seconds of its steps and of all else."""
+        began, fitted = time.process_time(), SetFitModel.from_pretrained(model)
+        settings = TrainingArguments(folder, max_steps=steps, save_strategy="no", report_to="none")
+        trainer, ends = Trainer(model=fitted, args=settings, train_dataset=rows), list[float]()
+        hook = register_optimizer_step_post_hook(lambda *_: ends.append(time.process_time()))
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16", cache_enabled=False):
+            trainer.train()
+        hook.remove()
+        stepping = (ends[-1] - ends[0]) * steps / max(1, steps - 1)
+        return fitted, stepping, time.process_time() - began - stepping
+
+    with tempfile.TemporaryDirectory() as folder:
+        _, stepping, other = train(TIMED_STEPS, folder)
+        steps = max(2, int((cpu_seconds - start_up - other) * TIMED_STEPS / stepping))
+        fitted, *spent = train(steps, folder)
+    answers = fitted.predict(_column(scored, "prompt"))
+    score = sum(answer == row["answer"] for answer, row in zip(answers, scored, strict=True)) / len(scored)
+    return {"metric": "accuracy", "score": float(score), "steps": steps, "cpu_minutes": (start_up + sum(spent)) / 60}

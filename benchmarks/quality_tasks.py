@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SMALL_ROWS, FOLDS = 300, 5
-Row = dict[str, str]
+FOUR_A_LABEL = "banking77-308"
+Row = dict[str, Any]
 
 
 class Split(NamedTuple):
@@ -27,6 +28,18 @@ def _banking(folder: Path) -> Split:
             return [{"prompt": each["text"], "answer": each["category"]} for each in csv.DictReader(file)]
 
     return Split(read("banking77_train.csv"), read("banking77_test.csv"))
+
+
+def _emotions(folder: Path) -> Split:
+    return Split(_json_lines(folder / "emotions_train.jsonl"), _json_lines(folder / "emotions_test.jsonl"))
+
+
+def _valence(folder: Path) -> Split:
+    def read(name: str) -> list[Row]:
+        with (folder / name).open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file))
+
+    return Split(read("valence_train.csv"), read("valence_test.csv"))
 
 
 def _restaurant(folder: Path) -> Split:
@@ -59,11 +72,13 @@ def _dolly(folder: Path) -> Split:
 
 READERS: dict[str, Callable[[Path], Split]] = {
     "banking77": _banking,
+    "emotions": _emotions,
+    "valence": _valence,
     "restaurant": _restaurant,
     "svamp": _svamp,
     "dolly": _dolly,
 }
-TASKS = [*READERS, *(f"{name}-{SMALL_ROWS}" for name in READERS)]
+TASKS = [*READERS, *(f"{name}-{SMALL_ROWS}" for name in READERS), FOUR_A_LABEL]
 
 
 def _dealt(rows: list[Row], by_label: bool) -> list[Row]:

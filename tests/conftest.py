@@ -5,10 +5,10 @@ from itertools import count
 
 import pytest
 import torch
-from helpers import pairs, write_jsonl
+from helpers import pairs, topic_rows, write_jsonl
 from hypothesis import HealthCheck, settings
 from stand_in_hub import stand_in_hub
-from tiny import make_model
+from tiny import make_encoder, make_model
 
 import luthier
 from luthier.cli.main import main
@@ -20,6 +20,7 @@ settings.load_profile("quick")
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["LUTHIER_EMBEDDINGS"] = "off"  # That baseline's encoder would be downloaded.
 
 
 def pytest_collection_finish():
@@ -57,6 +58,30 @@ def tiny(tmp_path_factory):
     @cache
     def build(architecture="llama", **changes):
         return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder of a tiny random encoder."""
+
+    @cache
+    def build(architecture="bert", **changes):
+        return make_encoder(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def encoder_run(encoder, tmp_path_factory):
+    """A finished run of each task, which no test may change."""
+
+    @cache
+    def build(task="labels"):
+        folder = tmp_path_factory.mktemp(task)
+        rows = write_jsonl(folder / "rows.jsonl", topic_rows(240, task))
+        return luthier.train(rows, model=encoder(), out=folder / task, lr=2e-3, epochs=6, eval_rows=60)
 
     return build
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import socket
@@ -16,6 +17,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from tiny import TOPICS
 from transformers import AutoModelForCausalLM
 
 ROOT = Path(__file__).parent.parent
@@ -38,6 +40,29 @@ def write_jsonl(path, rows):
 
 def pairs(count):
     return [{"prompt": f"what is {n}{' and' * (n % 5)}", "answer": COLOURS[n % 3] * (1 + n % 2)} for n in range(count)]
+
+
+def topic_rows(count, task="labels", seed=0):
+    """Texts of a few words, and which topic most of them have, or all their topics, or their share of fruit."""
+    draw, rows = random.Random(seed), {}
+    while len(rows) < count:
+        main, other = draw.choice(list(TOPICS)), draw.choice(list(TOPICS))
+        topics = [main] * draw.randint(3, 6) + [other] * draw.randint(0, 2)
+        text = " ".join(draw.choice(TOPICS[topic].split()) for topic in draw.sample(topics, len(topics))).title()
+        answers = {
+            "labels": {"label": main},
+            "tags": {"tags": sorted(set(topics))},
+            "regression": {"sweetness": round(100 + 50 * topics.count("fruit") / len(topics) + draw.random(), 2)},
+        }
+        rows[text] = {"text": text, **answers[task]}
+    return list(rows.values())
+
+
+def plain_outputs(folder, texts):
+    """An encoder's outputs, from sentence-transformers alone."""
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(folder), device="cpu").encode(texts, convert_to_tensor=True)
 
 
 def chat(*contents, system=None):

@@ -19,7 +19,7 @@ from luthier.objectives.sft import Supervised
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import resolve, resolve_data
 from luthier.sequences.rows import Example, singly
-from luthier.training.learner import Accumulator
+from luthier.training.language_learner import Accumulator
 from luthier.weights.model_spec import read_model_spec
 
 

@@ -1,12 +1,14 @@
 """Tiny random models and a tiny tokenizer."""
 
+import string
 from copy import deepcopy
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
@@ -172,4 +174,36 @@ def make_model(folder, architecture="llama", *, seed=0, tokenizer=None, dtype=to
                 parameter += 0.1 * torch.randn_like(parameter)
     network.to(dtype).save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+ENCODERS = ("bert", "mpnet", "roberta", "xlm-roberta", "distilbert", "deberta-v2", "modernbert")
+TOPICS = {"fruit": "apple pear plum lime fig", "tool": "saw drill axe file nail", "bird": "owl hen crow dove swan"}
+
+
+def make_encoder(folder, architecture="bert", *, seed=0, **changes):
+    """Its tokenizer lower-cases, as most encoders' do, and spells a word that it does not know."""
+    letters = string.ascii_lowercase + string.digits + string.punctuation
+    special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+    pieces = [*special, *letters, *(f"##{each}" for each in letters), *" ".join([*TOPICS.values(), *TOPICS]).split()]
+    backend = Tokenizer(models.WordPiece({piece: at for at, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    backend.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 0), ("[SEP]", 2)]
+    )
+    backend.decoder = decoders.WordPiece()
+    names = dict(zip(("cls_token", "pad_token", "sep_token", "unk_token", "mask_token"), special, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=backend, **names).save_pretrained(folder)
+    sizes = {"vocab_size": len(pieces), "hidden_size": 40, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes |= {"hidden_dim" if architecture == "distilbert" else "intermediate_size": 52, "max_position_embeddings": 66}
+    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "cls_token_id": 0, "sep_token_id": 2}
+    torch.manual_seed(seed)
+    network = AutoModel.from_config(
+        AutoConfig.for_model(architecture, **sizes | tokens | {"initializer_range": 0.15} | changes)
+    )
+    with torch.no_grad():
+        for name, parameter in network.named_parameters():
+            if parameter.ndim == 1 or "relative_attention_bias" in name:
+                parameter += (0.1 if parameter.ndim == 1 else 1) * torch.randn_like(parameter)
+    network.save_pretrained(folder)
     return str(folder)

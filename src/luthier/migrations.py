@@ -50,6 +50,11 @@ def defaults_to_int8(edition: int) -> bool:
     return edition >= 3
 
 
+def defaults_to_encoders(edition: int) -> bool:
+    """Until 0.2, a recipe that named no model meant the default language model."""
+    return edition >= 3
+
+
 # The hold-out. Until 0.2 it was a seeded draw, which a stopped run and a stored recipe need in order to train alike.
 
 

@@ -168,7 +168,7 @@ def files_digest(files: Sequence[Path]) -> str:
 def weights_digest(folder: Path) -> str:
     """A digest of a model folder's weights and config."""
     files = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") or path.name in CONFIGS)
-    return files_digest(sorted(files))
+    return files_digest([*sorted(files), *folder.glob("3_Dense/model.safetensors")])  # That is an encoder's head.
 
 
 def model_fingerprint(names: Sequence[str | None], revision: str | None) -> str:

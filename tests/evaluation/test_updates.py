@@ -13,13 +13,13 @@ from laying import lay_out
 
 import luthier
 from luthier.data.corpus import preparing
-from luthier.training.learner import Learner
+from luthier.training.language_learner import LanguageLearner
 
 
 @pytest.fixture
 def prompts_trained(monkeypatch):
     """Every user's message that reaches an optimizer, as text. It knows nothing of keys."""
-    seen, learn = set(), Learner.learn
+    seen, learn = set(), LanguageLearner.learn
 
     def watched(learner, groups, *others):
         for example in (each for group in groups for each in group.examples):
@@ -27,7 +27,7 @@ def prompts_trained(monkeypatch):
             seen.add(text.rpartition("user\n")[2].partition("<|im_end|>")[0].lower())
         return learn(learner, groups, *others)
 
-    monkeypatch.setattr(Learner, "learn", watched)
+    monkeypatch.setattr(LanguageLearner, "learn", watched)
     return seen
 
 

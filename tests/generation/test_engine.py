@@ -14,7 +14,7 @@ from tiny import ARCHITECTURES, make_model
 from luthier.generation import running
 from luthier.generation.constraints import json_grammar
 from luthier.generation.jobs import LabelSearch, LabelTree, SampledJob, Sampling
-from luthier.generation.target import Responder, Target
+from luthier.generation.target import Target, responder_of
 from luthier.kernels import cached_attention
 from luthier.model.folding import rounded_without_bias
 from luthier.recipe.schema import BaseModelSpec, Runtime
@@ -24,7 +24,7 @@ WORDS = np.random.default_rng(0).integers(4, 300, 600).tolist()
 
 
 def responder(folder, **runtime):
-    return Responder(Target(BaseModelSpec(name=str(folder)), Runtime(**{"precision": "fp32"} | runtime)))
+    return responder_of(Target(BaseModelSpec(name=str(folder)), Runtime(**{"precision": "fp32"} | runtime)))
 
 
 def awkward_prompts():

@@ -21,7 +21,6 @@ from luthier.model import graphs
 from luthier.model.packed_step import lay_out
 from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import singly
-from luthier.training import loop
 
 pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
 RANDOM = np.random.default_rng(0)
@@ -182,7 +181,7 @@ def test_a_step_reads_nothing_back_from_the_device(tiny, method):
 def test_packing_ahead_changes_nothing(train, monkeypatch):
     options, laid_out, ahead = {"steps": 14, "stream": True, "set": {"lora.dropout": 0.1}}, [], []
     plain = train(**options)
-    monkeypatch.setattr(loop, "AHEAD_ON", ("cpu",))
+    monkeypatch.setattr("luthier.training.language_learner.AHEAD_ON", ("cpu",))
     monkeypatch.setattr("luthier.training.learner.lay_out", lambda *given: laid_out.append(1) or lay_out(*given))
     run = train(**options, on_event=lambda event: event["event"] == "step" and ahead.append(len(laid_out)))
     assert_same_weights(run.output, plain.output)

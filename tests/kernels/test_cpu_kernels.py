@@ -252,7 +252,16 @@ def test_tree_attention_and_its_gradients(kernels, multiplied, draw, key_heads, 
     )
     inputs = [draw(263, heads * width, dtype=multiplied) for heads in (key_heads * group, key_heads, key_heads)]
     grad, out = draw(*inputs[0].shape, dtype=multiplied), blank(*inputs[0].shape, dtype=multiplied)
-    arguments = out, blank(263 * key_heads * group), *inputs, positions, ends, (key_heads, width, width**-0.5, window)
+    arguments = (
+        out,
+        blank(263 * key_heads * group),
+        *inputs,
+        positions,
+        ends,
+        None,
+        None,
+        (key_heads, width, width**-0.5, window),
+    )
     kernels.attend(*arguments)
     assert_close(out, plain_attention(*map(wide, inputs), visible, key_heads, width))
     grads = [blank(*each.shape, dtype=multiplied) for each in inputs]

@@ -1,6 +1,7 @@
 """`luthier serve`, through OpenAI's own client."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from generation.test_engine import plain_log_probs, responder
 from helpers import chat, free_port, plain_model, wait_for
 from pydantic import BaseModel
 
+import luthier
 from luthier.generation.running import RunningBatch
 from luthier.server import app as worker_module
 from luthier.server.app import answering_requests, load_models
@@ -272,3 +274,25 @@ def test_the_command_serves_a_run_under_its_name_until_it_is_stopped(train):
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+def test_an_encoder_answers_with_its_label_and_confidence(encoder_run):
+    expected = luthier.load(encoder_run()).predict(["Owl Hen Saw", "Fig Lime"], probabilities=True)
+    with serving(tiny=encoder_run().output) as client:
+        reply = ask(client, chat("Owl Hen Saw", system="Be brief.")["messages"], logprobs=True, top_logprobs=2)
+        (choice,), (token,) = reply.choices, reply.choices[0].logprobs.content
+        assert (choice.message.content, choice.finish_reason, reply.usage.prompt_tokens) == ("bird", "stop", 5)
+        assert choice.confidence == pytest.approx(expected[0]["confidence"], abs=1e-3)
+        for top in (token, *token.top_logprobs):
+            assert math.exp(top.logprob) == pytest.approx(expected[0][f"p_{top.token}"], abs=1e-3)
+        chunks = ask(client, chat("Fig Lime")["messages"], stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected[1]["prediction"]
+        both = client.completions.create(model="tiny", prompt=["Owl Hen Saw", "Fig Lime"])
+        assert [each.text for each in both.choices] == [each["prediction"] for each in expected]
+        for fields in (
+            {"tools": TOOLS},
+            {"response_format": {"type": "json_object"}},
+            {"messages": chat(" ")["messages"]},
+        ):
+            with pytest.raises(openai.BadRequestError):
+                ask(client, **fields)

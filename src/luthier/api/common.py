@@ -140,6 +140,6 @@ def target_for(recipe: Recipe) -> "Target":
 
 
 def responder_for(recipe: Recipe, *, constrain: bool) -> "Responder":
-    from luthier.generation.target import Responder
+    from luthier.generation.target import responder_of
 
-    return Responder(target_for(recipe), constrain=constrain)
+    return responder_of(target_for(recipe), constrain=constrain)

@@ -187,6 +187,8 @@ def synthesize(
 
         most_tokens = recipe.sampling.max_new_tokens if recipe.sampling.model_fields_set else None
         teacher_model = CachedTeacher(recipe.teacher, recipe.runtime)
+        if target := teacher_model.completer.target:
+            target.require_language_model("write questions")
         wanted = synthesis.SynthesisOptions(questions, about, most_tokens)
         return dict(synthesis.synthesize(passages[:limit], teacher_model, wanted, path, tally, progress))
 
@@ -199,19 +201,22 @@ def predict(
     *,
     max_new_tokens: int = 512,
     constrain: bool = True,
+    probabilities: bool = False,
     set: Overrides = (),
     on_event: Listener | None = None,
     **options: Any,
 ) -> Any:
     """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop.
 
+    With `probabilities`, each label or tag gets a column too.
     Without `out`, `data` is a pandas DataFrame, and a new one is returned.
     """
     require_at_least(1, max_new_tokens=max_new_tokens)
     if out is None:
         if not hasattr(data, "itertuples"):
             raise InputError("out", "is missing.", "Name a file to write, or give a pandas DataFrame to get one back.")
-        return load(target, constrain=constrain, set=set, **options).predict_frame(data, max_new_tokens=max_new_tokens)
+        model = load(target, constrain=constrain, set=set, **options)
+        return model.predict_frame(data, max_new_tokens=max_new_tokens, probabilities=probabilities)
     recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
     if not recipe.data.sources:
         raise InputError(cause="There is no data to answer.", fix="Name a file.", key="data.sources")
@@ -222,10 +227,12 @@ def predict(
     if path.suffix.lower() == ".xlsx":
         require("openpyxl", "Writing .xlsx", "xlsx")
     with libraries():
-        from luthier.generation.predicting import predict_file
+        from luthier.generation.predicting import Asking, predict_file
 
         responder = responder_for(recipe, constrain=constrain)
-        return dict(predict_file(responder, recipe.data, path, max_new_tokens, progress_of(on_event)))
+        return dict(
+            predict_file(responder, recipe.data, path, Asking(max_new_tokens, probabilities), progress_of(on_event))
+        )
 
 
 @explaining_os_errors()

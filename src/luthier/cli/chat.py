@@ -71,15 +71,17 @@ class _Session:
         from luthier.data.samples import Turn
         from luthier.generation.target import reply
 
-        finished = True
+        finished, notes = True, []
         with _two_columns(self.console) if self.compare else _one_column() as show:
             for side in ("Tuned", "Base") if self.compare else ("Tuned",):
                 turns = [*self.histories[side], Turn("user", message)]
                 answer = reply(self.target, turns, self.settings, base=side == "Base", on_text=partial(show, side))
                 show(side, answer.text)
                 self.histories[side], finished = [*turns, Turn("assistant", answer.text)], finished and answer.finished
-        if not finished:
-            print("(cut off at --max-new-tokens)", file=sys.stderr)
+                if answer.confidence is not None and side == "Tuned":
+                    notes.append(f"(confidence {answer.confidence:.2f})")
+        for note in notes if finished else ["(cut off at --max-new-tokens)"]:
+            print(note, file=sys.stderr)
 
     def converse(self) -> None:
         print(HELP, file=sys.stderr)

@@ -252,7 +252,7 @@ class Monitor:
                     scores = f"held-out reward {reward:.3g}"
                 elif isinstance(accuracy := event.get("accuracy"), float):
                     scores += f", accuracy {accuracy:.1%}"
-                else:
+                elif "exact_match" in event:
                     scores += f", exact match {event['exact_match']:.1%}"
                 self._line(f"step {event['step']:,}: {scores}", always=True)
 

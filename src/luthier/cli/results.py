@@ -122,7 +122,7 @@ def generate(
 
 def export(
     run: TargetArgument,
-    to: Annotated[str, typer.Option(metavar="FORM", help="merged, gguf, hub, adapter, tokenizer or recipe.")],
+    to: Annotated[str, typer.Option(metavar="FORM", help="merged, gguf, onnx, hub, adapter, tokenizer or recipe.")],
     out: Annotated[str, typer.Option(metavar="WHERE", help="A new folder or file, or owner/name on the Hub.")],
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="For merged: bf16, fp16 or fp32.")] = None,
     quant: Annotated[
@@ -152,6 +152,7 @@ def predict(
     out: Annotated[str, typer.Option(metavar="FILE", help="A new .csv, .tsv, .jsonl, .xlsx or .parquet file.")],
     max_new_tokens: MaxNewTokensOption = 512,
     constrain: ConstrainOption = True,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each label or tag.")] = False,
     overrides: TargetSetOption = None,
     as_json: JsonOption = False,
     **options: Any,
@@ -159,7 +160,7 @@ def predict(
     """Answer every row of a file. Repeat the command to go on after an interruption."""
     from luthier.cli.printing import open_console, print_labelled, print_notes, resumable
 
-    options |= {"max_new_tokens": max_new_tokens, "constrain": constrain}
+    options |= {"max_new_tokens": max_new_tokens, "constrain": constrain, "probabilities": probabilities}
     console = open_console(stderr=as_json)
     with resumable(console) as monitor:
         report = luthier.predict(target, data, out, set=overrides or (), on_event=monitor, **options)

@@ -7,16 +7,19 @@ from importlib.resources import files
 
 import numpy as np
 
+from luthier.data.chat.vocabulary import TextBytes, TextRow
 from luthier.data.samples import Turn
 from luthier.display import Progress
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import InLabelTree, Job, LabelTree, SampledJob, Sampling
 from luthier.generation.prompting import Prompting, frame_of
+from luthier.model.encoder import EncoderModel, HeadScores
 from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
 from luthier.model.scoring import Scores, score_tokens
 from luthier.objectives.rewards.total import RewardFunction, RewardScores
-from luthier.sequences.rows import Group, prompts_in
+from luthier.sequences.rows import Group, examples_of, prompts_in
+from luthier.tasks.confidence import apply_calibration
 from luthier.tasks.task import EvalSet, Outputs
 
 GENERAL_TOKENS, SHOTS, LONGEST_SHOT = 24, 5, 600
@@ -111,7 +114,50 @@ class Answerer:
         self.finish(list(filter(None, jobs)))
         outputs.answers = [job.text.strip() if job else x.expected for job, x in zip(jobs, questions, strict=True)]
         outputs.ended = [job is None or job.finish == "stop" for job in jobs]
+        if eval_set.task.suits_an_encoder:
+            expected = (scores.log_probs * scores.sums["targets"] / scores.sums["weight"])[examples]
+            log_probs = [job.log_prob if job else expected[x.number] for job, x in zip(jobs, questions, strict=True)]
+            outputs.confidences = np.exp(log_probs).tolist()
+            apply_calibration(self.prompting.calibration, questions, outputs)
         return outputs
 
     def with_general_answers(self, outputs: Outputs) -> Outputs:
         return replace(outputs, general=self.finish(self.general_jobs("retention", GENERAL_TOKENS)))
+
+
+class EncoderAnswerer:
+    """The same for an encoder. Scoring a row answers it, and there is no prompt to explain the task in."""
+
+    most_tokens = None
+
+    def __init__(self, model: EncoderModel, prompting: Prompting) -> None:
+        self.model, self.prompting = model, prompting
+
+    def score(self, groups: Sequence[Group], count_up: Callable[[int], None] | None = None) -> HeadScores:
+        rows = text_rows(groups)
+        return self.model.assess(rows, self.model.scores_of([row.text for row in rows], count_up))
+
+    def outputs(self, eval_set: EvalSet, scores: Scores, places: list[int] | None = None) -> Outputs:
+        assert isinstance(scores, HeadScores)
+        examples = [item.example for item in eval_set.items]
+        decisions = [scores.decisions[examples[question.number]] for question in eval_set.questions]
+        outputs = Outputs([each.answer for each in decisions], [True] * len(decisions))
+        outputs.losses = np.nan_to_num(scores.losses[examples], nan=1e3, posinf=1e3).tolist()
+        outputs.token_accuracies = scores.sums["correct"][examples].tolist()
+        outputs.confidences = [each.probability for each in decisions]
+        outputs.nearness = [each.nearness for each in decisions if each.nearness is not None]
+        apply_calibration(self.prompting.calibration, eval_set.questions, outputs)
+        return outputs
+
+    def prompted(self, eval_set: EvalSet, outputs: Outputs) -> Outputs:
+        return outputs
+
+    def with_general_answers(self, outputs: Outputs) -> Outputs:
+        return outputs
+
+
+AnyAnswerer = Answerer | EncoderAnswerer
+
+
+def text_rows(groups: Sequence[Group]) -> list[TextRow]:
+    return list(map(TextBytes().row, examples_of(groups)))

@@ -8,9 +8,8 @@ import numpy as np
 
 from luthier.display import Progress, short_path
 from luthier.errors import InputError
-from luthier.evaluation.answering import Answerer
 from luthier.evaluation.eval_set import AnswerBudget
-from luthier.evaluation.evaluating import eval_set_for, last_stage, rows_for
+from luthier.evaluation.evaluating import answerer_of, eval_set_for, last_stage, rows_for
 from luthier.evaluation.metrics import metric_named, require_something_to_score
 from luthier.evaluation.records import kept_answers
 from luthier.evaluation.verdict import BeforeAndAfter
@@ -22,7 +21,6 @@ from luthier.recipe.schema import Data, Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.results import ComparedRun, Comparison, TaskScore
 from luthier.runs.verdict_wording import score_text
-from luthier.sequences.rows import examples_of
 from luthier.tasks.scores import FEWEST_ROWS, Difference, RowScores
 
 UNTELLING = ("out", "notes", "trackers", "markers", "checkpoints", "export")
@@ -38,8 +36,8 @@ def _answers_of(
     if rows.task.form == "prompts":
         raise InputError(short_path(target.name), "has not answered its held-out prompts.", "Name rows with --data.")
     eval_set = eval_set_for(target, rows, AnswerBudget() if rows.task.form == "answers" else AnswerBudget(rows=0))
-    warnings += rows.warnings + target.speed_up(max(map(len, examples_of(rows.groups))), with_base=False)
-    answerer = Answerer(target.model, target.prompting, progress=progress)
+    answerer, notices = answerer_of(target, rows, progress)
+    warnings += rows.warnings + notices
     return BeforeAndAfter(eval_set, None, answerer.outputs(eval_set, answerer.score(rows.groups)))
 
 

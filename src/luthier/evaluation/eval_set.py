@@ -1,7 +1,6 @@
 """From held-out rows, which are tokens, to the eval set: what to ask a model, and what it should answer."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,10 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from luthier.data.chat.format import MARK
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.split import Keys
-from luthier.data.samples import Turn
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.model.scoring import Scores
 from luthier.runs.results import SampleAnswer, WorstExample
@@ -60,18 +57,7 @@ class Decoder:
         return reply_text(self.vocabulary, tokens, self.prompting.stop_tokens).strip()
 
     def message(self, prompt: Sequence[int]) -> str:
-        """The last message, without the template around it."""
-        prompting, vocabulary = self.prompting, self.vocabulary
-        text = vocabulary.decode(prompt)
-        if not prompting.answers_prompts:
-            return text.removeprefix(vocabulary.start_text)
-        before, _, after = prompting.text([Turn("user", MARK)], vocabulary).partition(MARK)
-        if prompting.style == "chat":
-            opening = before.rpartition(vocabulary.chat.end_token)[2]
-        else:
-            opening = "".join(re.split(r"(?<=\n)(?=.)", before)[-1:])
-        text = text.removesuffix(after)
-        return (text.rpartition(opening)[2] if opening.strip() else text).strip()
+        return self.prompting.message(prompt, self.vocabulary)
 
     def texts(self, group: Group) -> TrainingRow:
         prompt, answer = split_at_answer(group.examples[0])

@@ -4,8 +4,9 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -20,12 +21,15 @@ from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, counting, short_path
 from luthier.errors import InputError, explain_os_error, first_line, require
 from luthier.evaluation import llama_cpp, records
-from luthier.evaluation.answering import Answerer
+from luthier.evaluation.answering import Answerer, AnyAnswerer, EncoderAnswerer
+from luthier.evaluation.embeddings import with_embeddings_baseline
 from luthier.evaluation.eval_set import AnswerBudget, Decoder, build_eval_set, split_at_answer, task_of, worst_examples
 from luthier.evaluation.metrics import metric_named, require_something_to_score
 from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind
 from luthier.generation.prompting import Prompting
 from luthier.generation.target import Target
+from luthier.hardware.devices import find_device
+from luthier.model.encoder import HeadScores
 from luthier.model.planning import with_lengths
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
@@ -132,6 +136,9 @@ def rows_for(target: Target, given: Data, row_type: RowType, progress: Progress)
     stores = _read(target, given, row_type, progress, notices := [])
     answers = answers_in(stores, stores.tally)
     task = choose_task(answers, stores.settings.task, prompting.task)
+    if target.model_spec.is_encoder and prompting.task and task.kind != prompting.task.kind:
+        cause = f"its answers are read as {task.description}, and this encoder gives {prompting.task.description}."
+        raise InputError(short_path(given.sources[0].path), cause, "Name the right column with --answer.")
     task = Tokens() if answers.form == "answers" and not prompting.answers_prompts else task
     return Rows(Selection.whole(stores), task, list(dict.fromkeys(notices + stores.tally.messages())))
 
@@ -241,13 +248,57 @@ def _with_gate(report: EvaluationReport, answered: BeforeAndAfter, threshold: fl
     return {**report, "passed": "task" in report and report["task"]["after"] >= threshold and not damage(*answered)}
 
 
+def _cross_validated(target: Target, options: EvalOptions, metric: Metric | None) -> EvaluationReport | None:
+    """The run's own verdict again, if its model has seen all of its rows and the folds' models are gone."""
+    run = target.run if target.run and target.folder == target.run.output else None
+    if not (run and (answered := records.kept_answers(run)) and answered.eval_set.folds):
+        return None
+    if options.generate:
+        raise InputError(short_path(target.name), "was trained on all of its own rows.", "Name a data file after it.")
+    outcome, answered = run.record["stages"][-1], answered if options.with_base else answered._replace(before=None)
+    facts = {"data": "the run's rows, by cross-validation", "warnings": [], "worst": outcome.get("worst", [])}
+    report = cast(EvaluationReport, {**(outcome["after"] or {}), **facts, **assess(answered, metric)})
+    return cast(EvaluationReport, finite(_with_gate(report, answered, options.fail_under)))
+
+
+def answerer_of(
+    target: Target, rows: Rows, progress: Progress, reward: RewardFunction | None = None
+) -> tuple[AnyAnswerer, list[str]]:
+    """The target, loaded to answer these rows, and notices."""
+    if target.model_spec.is_encoder:
+        encoder = target.load_encoder()
+        return EncoderAnswerer(encoder, target.prompting), encoder.notices
+    notices = target.speed_up(_longest(rows, reward), with_base=False)
+    return Answerer(target.model, target.prompting, reward, progress), notices
+
+
+def _longest(rows: Rows, reward: RewardFunction | None) -> int:
+    return max(map(len, examples_of(rows.groups))) + (reward.most_tokens if reward else 0)
+
+
+@contextmanager
+def _starting_answerer(
+    target: Target, rows: Rows, progress: Progress, reward: RewardFunction | None
+) -> Iterator[AnyAnswerer]:
+    prompting = replace(target.prompting, calibration=None)
+    if target.model_spec.is_encoder:
+        yield EncoderAnswerer(target.load_encoder(base=True), prompting)
+        return
+    with _starting_model(target, rows.task.form, _longest(rows, reward)) as model:
+        yield Answerer(model, prompting, reward, progress)
+
+
 def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: Progress) -> EvaluationReport:
+    if options.rewards:
+        target.require_language_model("be scored by --reward")
     row_type = "prompts" if options.rewards else objective_of(last_stage(target)).spec.row_type
     if row_type == "prompts" and not options.rewards and (options.metric or options.extract or options.save):
         row_type = "demonstrations"
     rows = rows_for(target, data, row_type, progress)
     _require_fitting_options(form := rows.task.form, options)
     reward, metric = _reward_function(target, rows, options), _metric(target, options, rows)
+    if target.model_spec.is_encoder and not data.sources and (kept := _cross_validated(target, options, metric)):
+        return kept
     eval_set = eval_set_for(target, rows, AnswerBudget(limit=reward.most_tokens) if reward else options.budget)
     require_something_to_score(metric or rows.task.metric, eval_set.expected)
     decoder = Decoder(target.prompting, target.model_spec.vocabulary)
@@ -256,11 +307,11 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         rows.warnings.append(f"--extract finds nothing in {unmatched:,} expected answers, which are compared whole.")
     whole_answers: list[list[str]] = []
 
-    def run(model: Model, name: str, after: Outputs | None = None) -> tuple[ScoreSummary, Outputs, Scores]:
-        answerer = Answerer(model, target.prompting, reward, progress)
+    def run(answerer: AnyAnswerer, name: str, after: Outputs | None = None) -> tuple[ScoreSummary, Outputs, Scores]:
         scores = answerer.score(rows.groups, counting(progress, f"Scoring the {name}", len(rows.groups)))
         outputs = None
-        if after and form == "answers" and len(eval_set.questions) > 2 * START_SAMPLE and not (texts or metric):
+        is_slow = isinstance(answerer, Answerer) and len(eval_set.questions) > 2 * START_SAMPLE
+        if after and form == "answers" and is_slow and not (texts or metric):
             # A base model that is far behind need not answer every row, which would take most of the time.
             keys = set(sorted({each.key for each in eval_set.questions})[:START_SAMPLE])
             places = [at for at, each in enumerate(eval_set.questions) if each.key in keys]
@@ -271,31 +322,34 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
             outputs = answerer.prompted(eval_set, outputs) if after else outputs
         summary = scores.summary()
         if texts:
-            whole_answers.append(_whole_answers(answerer, rows, eval_set, outputs, options.max_new_tokens))
+            if isinstance(answerer, Answerer):
+                whole_answers.append(_whole_answers(answerer, rows, eval_set, outputs, options.max_new_tokens))
+            elif isinstance(scores, HeadScores):
+                whole_answers.append([each.answer for each in scores.decisions])
             pairs = zip(whole_answers[-1], texts, strict=True)
             right = sum(is_right(answer, row.answer, options.extract) for answer, row in pairs)
             summary |= {"answer_match": right / len(texts), "answer_match_interval": wilson_interval(right, len(texts))}
         return summary, answerer.with_general_answers(outputs), scores
 
     progress("Loading the model")
-    longest = max(map(len, examples_of(rows.groups))) + (reward.most_tokens if reward else 0)
-    rows.warnings.extend(target.speed_up(longest, with_base=False))
-    (summary, after, scores), before = run(target.model, "model"), None
+    tuned, notices = answerer_of(target, rows, progress, reward)
+    rows.warnings.extend(notices)
+    (summary, after, scores), before = run(tuned, "model"), None
     names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
     report: EvaluationReport = {**summary, "data": names, "warnings": rows.warnings}
     if form in ("answers", "plain text"):
         answers = dict(enumerate(whole_answers[0])) if texts else eval_set.answers_by_example(after)
         report["worst"] = worst_examples(rows.groups, scores, decoder, answers)
     if options.with_base and target.has_base:
-        with _starting_model(target, form, longest) as model:
-            report["base"], before, _ = run(model, "base model", after)
+        with _starting_answerer(target, rows, progress, reward) as starting:
+            report["base"], before, _ = run(starting, "base model", after)
     if options.save:
         _save_answers(options.save, texts, whole_answers, options)
     progress("Comparing with baselines")
     caveats = records.caveats_of(target.run) if target.run and not data.sources else []
     if form == "answers" and target.is_adapter and last_stage(target).model.start_from:
         caveats.append(Reason("base_model", "The starting model here is the base model, and not the earlier run"))
-    answered = BeforeAndAfter(eval_set, before, after)
+    answered = BeforeAndAfter(with_embeddings_baseline(eval_set, find_device(target.runtime.device)), before, after)
     assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
     if eval_set.trained_rows and "verdict" not in assessment:  # A verdict says this itself.

@@ -190,7 +190,8 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
         ("trained, and its label may be wrong", *eval_set.training_rows[row], likelier, round(margin, 2))
         for row, likelier, margin in eval_set.task.doubts(eval_set)[:MOST_LISTED]
     ]
-    missed = [(x, answer) for x, answer in zip(eval_set.questions, after.answers, strict=True) if answer != x.expected]
+    answers = zip(eval_set.questions, after.answers, strict=True)
+    missed = [(x, answer) for x, answer in answers if not eval_set.task.is_right(answer, x.expected)]
     for each, answer in sorted(missed, key=lambda pair: -after.losses[pair[0].number])[:MOST_LISTED]:
         loss = round(after.losses[each.number], 2)
         rows.append(("held out, and answered otherwise", each.message, each.expected, answer, loss))

@@ -22,6 +22,7 @@ TRAIN_LESS = "Try a lower --lr or fewer --epochs."
 CHECK_THE_DATA = "Check that the answers belong to their prompts, or train for more --epochs or --minutes."
 TO_BEAT_BASELINE = {
     "linear": "Try more --epochs or --minutes, or a larger --model; or ship the linear model.",
+    "embeddings": "Try more --epochs or --minutes, or another --model.",
     "prompted": "Try more rows or more --epochs, or use the starting model with such a prompt.",
     **dict.fromkeys(("longer", "shorter"), "Try more pairs, or pairs whose answers are equally long."),
 }
@@ -192,8 +193,19 @@ class _Judgement:
             yield Reason("trained_rows", f"The score leaves out {left_out} that it was trained on")
         if self.task.form != "answers":
             return
-        are_near = eval_set.features.near_duplicates() if eval_set.features else []
-        near = {question.key for question, is_near in zip(eval_set.questions, are_near, strict=False) if is_near}
+        if eval_set.folds:
+            task["folds"] = folds = len(set(eval_set.folds))
+            finding = f"The score is by cross-validation: each row was answered by one of {folds} models that had not"
+            yield Reason("cross_validated", f"{finding} seen it. The saved model is trained on every row")
+        if eval_set.no_embeddings:
+            yield Reason(
+                "no_embeddings",
+                "The baseline of sentence embeddings is left out",
+                example=f": {eval_set.no_embeddings}",
+            )
+        near = set[int]()
+        if features := eval_set.features:
+            near = {eval_set.questions[at].key for part in eval_set.parts() for at in features.near_duplicates(*part)}
         others = self.scores.only(np.setdiff1d(self.scores.keys, np.array(list(near), np.uint64)))
         task["near_duplicates"] = len(near)
         if near and not eval_set.is_all_trained and not self.task.scores_every_turn:
@@ -209,7 +221,7 @@ class _Judgement:
 
 def is_far_behind(answered: BeforeAndAfter) -> bool:
     """Whether more rows could not bring the start, with or without help in its prompt, near the tuned model."""
-    without_baselines = replace(answered.eval_set, training_rows=[])
+    without_baselines = replace(answered.eval_set, training_rows=[], by_embeddings=[])
     judgement = _Judgement(answered._replace(eval_set=without_baselines))
     return min(judgement.gain().low, judgement.margins.get("prompted", judgement.gain()).low) > 0.2
 

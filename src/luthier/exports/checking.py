@@ -143,8 +143,10 @@ def _in_transformers(target: Target, folder: Path) -> Answering:
     return lambda questions, chats: answerer.finish(list(map(job, questions, chats)))
 
 
-def _compared(eval_set: EvalSet, questions: list[Question], ours: list[str], the_run_s: list[str]) -> ExportReport:
-    same = sum(first == second for first, second in zip(ours, the_run_s, strict=True))
+def compared_answers(
+    eval_set: EvalSet, questions: list[Question], ours: list[str], the_run_s: list[str], advice: str
+) -> ExportReport:
+    same = sum(map(eval_set.task.is_same, ours, the_run_s))
     report: ExportReport = {"same_answers": same, "compared_answers": len(ours), "warnings": []}
     expected = [each.expected for each in questions]
     if same == len(ours) or not any(expected):
@@ -154,7 +156,6 @@ def _compared(eval_set: EvalSet, questions: list[Question], ours: list[str], the
     report |= {"metric": task.metric.name, "score": scores.score, "run_score": run_scores.score}
     old, new = (score_text({"metric": task.metric.name}, each.score) for each in (run_scores, scores))
     change = f"{task.metric.title} goes from {old} to {new} on {len(scores):,} rows"
-    advice = "Keep more bits, with --dtype fp32 or --quant F16; after QLoRA, ship the merged model."
     if scores.minus(run_scores).is_loss:
         report["warnings"] = [f"The export is worse than the run. {change}. {advice}"]
     elif not task.scores_beginnings and same < FEW_ALIKE * len(ours) and scores.score < run_scores.score:
@@ -181,7 +182,8 @@ def with_answers_checked(target: Target, report: ExportReport, path: Path) -> Ex
                 step, found = 1, answer(eval_set.questions, chats)
     except RunError as error:
         return {**report, "not_compared": str(error)}
-    compared = _compared(eval_set, eval_set.questions[::step], found, outputs.answers[::step])
+    advice = "Keep more bits, with --dtype fp32 or --quant F16; after QLoRA, ship the merged model."
+    compared = compared_answers(eval_set, eval_set.questions[::step], found, outputs.answers[::step], advice)
     compared["through_template"] = sum(chat is not None for chat in chats[::step])
     compared["warnings"] += report.get("warnings", [])
     return report | compared

@@ -6,11 +6,12 @@ from pathlib import Path
 from luthier.display import program, quoted_path, short_path
 from luthier.errors import InputError, RunError, explain_os_error
 from luthier.exports.checking import with_answers_checked
+from luthier.exports.encoders import export_encoder, export_onnx, require_onnx
 from luthier.exports.gguf.writing import export_gguf, require_convertible
 from luthier.exports.hub import export_to_hub, require_repository_name
 from luthier.exports.merged import export_adapter, export_merged, require_plain_adapter
 from luthier.generation.target import Target
-from luthier.recipe.schema import BaseModelSpec, Export, Recipe
+from luthier.recipe.schema import DEFAULT_MODEL, BaseModelSpec, Export, Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_inputs
 from luthier.runs.results import ExportReport
@@ -25,11 +26,27 @@ def _is_taken(path: Path) -> bool:
     return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
 
 
+def _require_kind_of_model(settings: Export, model_spec: ModelSpec) -> None:
+    name = short_path(model_spec.source.name)
+    if settings.to == "onnx" and not model_spec.is_encoder:
+        fix = "Use --to gguf or --to merged. Labels, tags and scores get an encoder when no --model is named."
+        raise InputError("--to onnx", f"is for encoders, and {name} is a language model.", fix, key="export.to")
+    if model_spec.is_encoder and settings.to in ("gguf", "adapter"):
+        cause = f"is for language models, and {name} is an encoder."
+        fix = f"Use --to onnx or --to merged. For a language model, train again with: --model {DEFAULT_MODEL}"
+        raise InputError(f"--to {settings.to}", cause, fix, key="export.to")
+    if model_spec.is_encoder and settings.dtype not in ("auto", "fp32"):
+        raise InputError("--dtype", "is for language models. An encoder is kept in fp32.", "Leave it out.")
+    if settings.to == "onnx":
+        require_onnx()
+
+
 def _check(settings: Export, model_spec: ModelSpec, *, is_adapter: bool) -> None:
     applies_to = {"dtype": ("merged", "hub"), "quant": ("gguf",), "merge": ("hub",), "public": ("hub",)}
     for option in settings.model_dump(exclude_defaults=True).keys() & applies_to.keys():
         if settings.to not in applies_to[option]:
             raise InputError(f"--{option}", f"applies only to --to {' or '.join(applies_to[option])}.", "Leave it out.")
+    _require_kind_of_model(settings, model_spec)
     if settings.to == "hub":
         require_repository_name(settings.out)
     elif RUN not in settings.out and _is_taken(Path(settings.out).expanduser()):
@@ -56,7 +73,11 @@ def export_target(target: Target, settings: Export) -> ExportReport:
             write_json(out, with_moved_inputs(target.run, target.run.recipe).model_dump(mode="json", warnings=False))
         else:
             with atomic_folder(out) as folder:
-                if settings.to == "merged":
+                if settings.to == "onnx":
+                    details = export_onnx(target, folder)
+                elif settings.to == "merged" and target.model_spec.is_encoder:
+                    details = export_encoder(target, folder)
+                elif settings.to == "merged":
                     details = export_merged(target, folder, settings.dtype)
                 elif settings.to == "tokenizer":
                     target.prompting.save_tokenizer(folder, target.model_spec.vocabulary)
@@ -69,7 +90,7 @@ def export_target(target: Target, settings: Export) -> ExportReport:
         cause = explain_os_error(error)
         raise RunError(f"{short_path(out)}: cannot be written. {cause} Nothing was left there.") from error
     report: ExportReport = {"to": settings.to, "out": str(out), **details}
-    if settings.to in ("tokenizer", "recipe"):
+    if settings.to in ("tokenizer", "recipe") or target.model_spec.is_encoder:
         return report
     return with_answers_checked(target, report, Path(report.get("file", out)))
 

@@ -12,6 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from luthier.errors import InputError, RunError, first_line
 from luthier.exports.checking import with_answers_checked
+from luthier.exports.encoders import export_encoder
 from luthier.exports.merged import export_adapter, export_merged
 from luthier.generation.target import Target
 from luthier.migrations import verdict_findings
@@ -57,6 +58,8 @@ def model_card(target: Target, is_adapter: bool) -> str:
         "pipeline_tag": "text-generation",
         "tags": ["luthier"],
     }
+    if target.model_spec.is_encoder:
+        header |= {"library_name": "sentence-transformers", "pipeline_tag": "text-classification"}
     header |= {} if Path(base).is_absolute() else {"base_model": base}
     kind = "A LoRA adapter for" if is_adapter else "A model fine-tuned from"
     summary = f"{kind} {_cell(_public_name(base))}, made with Luthier."
@@ -69,6 +72,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
     stages = zip(split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False)
     for stage, data, outcome in stages:
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
+        method = f"its last {stage.encoder.layers} layers, and a head" if stage.encoder.layers else method
         method += f", by {objective_title(stage.objective)}" if stage.objective != "sft" else ""
         for key, helper in stage.helper_models.items():
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""
@@ -125,11 +129,13 @@ def export_to_hub(target: Target, settings: Export) -> ExportReport:
         warnings.append(f"{cause} --merge uploads a whole model.")
     with tempfile.TemporaryDirectory() as name:
         folder, details = Path(name), ExportReport()
-        if is_adapter:
+        if target.model_spec.is_encoder:
+            details = export_encoder(target, folder)
+        elif is_adapter:
             export_adapter(target, folder)
+            details = with_answers_checked(target, details, folder)
         else:
-            details = export_merged(target, folder, settings.dtype)
-        details = with_answers_checked(target, details, folder)
+            details = with_answers_checked(target, export_merged(target, folder, settings.dtype), folder)
         _remove_paths(folder)
         (folder / "README.md").write_text(model_card(target, is_adapter), encoding="utf-8")
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}

@@ -21,7 +21,7 @@ from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
 from luthier.generation.jobs import Job, LabelSearch, LabelTree, Sampling
 from luthier.generation.remote import AT_ONCE, SPENT_THINKING, Server, Written
-from luthier.generation.target import Responder, Target
+from luthier.generation.target import Responder, Target, responder_of
 from luthier.hardware.devices import empty_cache
 from luthier.hardware.heap import release_freed_memory
 from luthier.recipe.addresses import remote_model
@@ -135,11 +135,13 @@ class LocalCompleter(Completer):
 
     @cached_property
     def _responder(self) -> Responder:
-        return Responder(self.target)
+        return responder_of(self.target)
 
     def _job(self, wanted: WantedAnswer, labels: LabelTree | None) -> Job:
         responder, sampling = self._responder, Sampling(wanted.most_tokens)
         tokens = responder.prompting.tokens(wanted.prompt.turns, responder.vocabulary, wanted.prompt.tools)
+        if self.target.model_spec.is_encoder:
+            return responder.job(tokens, sampling)
         job = responder.free_job(tokens, sampling) if wanted.grammar else responder.job(tokens, sampling)
         if wanted.grammar:
             with suppress(ConstraintError):
@@ -164,6 +166,7 @@ class LocalCompleter(Completer):
         empty_cache(self.target.way_to_load().device)
 
     def choose(self, questions: Sequence[str], options: str, in_words: str) -> list[list[float]]:
+        self.target.require_language_model("judge answers")
         prompting, vocabulary = self.target.prompting, self.target.model_spec.vocabulary
         tokens = [vocabulary.encode(option)[-1] for option in options]
         jobs = [_Choosing(prompting.tokens([Turn("user", each)], vocabulary), tokens) for each in questions]

@@ -283,3 +283,60 @@ class LabelSearch(Job):
             self._best = log_prob, path
         self.drawn = self._along(self._best[1])[: self.sampling.max_new_tokens]
         self.finish = "stop" if len(self._best[1]) <= self.sampling.max_new_tokens else "length"
+
+
+class Continuation(NamedTuple):
+    """One way for an answer to go on."""
+
+    names: tuple[int, ...]
+    """The numbers of the labels or tags that it will have said."""
+    tokens: Tokens
+    """Those that are still to come."""
+    is_last: bool = True
+
+
+UNLIKELY, MOST_SEARCHED_TOKENS = math.log(1e-3), 64
+
+
+class ProbabilitySearch(Job):
+    """Finds each label's or tag's probability, by following every beginning of an answer that is not unlikely.
+
+    The probability of one that is not followed is shared evenly among the ways in which it could go on.
+    """
+
+    def __init__(
+        self, prompt: Sequence[int], firsts: Sequence[Continuation], laters: Sequence[Tokens], stop: int, count: int
+    ) -> None:
+        """`laters` has each tag's tokens after another tag, and is empty for labels. `count` is their number."""
+        super().__init__(prompt, Sampling(MOST_SEARCHED_TOKENS), str)
+        self._laters, self._stop, self._masses, self._total = laters, stop, np.zeros(count), 0.0
+        self._open: list[tuple[float, Tokens, Sequence[Continuation]]] = [(0.0, (), firsts)]
+
+    @property
+    def probabilities(self) -> list[float]:
+        return list((self._masses / (self._total or 1)).tolist())
+
+    def _after_a_token(self, way: Continuation) -> list[Continuation]:
+        if len(way.tokens) > 1 or way.is_last:
+            return [way._replace(tokens=way.tokens[1:])]
+        later = list(enumerate(self._laters))[way.names[-1] + 1 :]  # Tags are trained in their order.
+        return [Continuation(way.names, (self._stop,)), *(Continuation((*way.names, at), x, False) for at, x in later)]
+
+    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+        so_far, path, ways = self._open.pop()
+        by_token: dict[int, list[Continuation]] = {}
+        for way in ways:
+            by_token.setdefault(way.tokens[0], []).append(way)
+        for (token, group), log_prob in zip(by_token.items(), log_probs[0, list(by_token)].tolist(), strict=True):
+            is_open = any(len(way.tokens) > 1 or not way.is_last for way in group)
+            if is_open and so_far + log_prob > UNLIKELY and len(path) + 1 < MOST_SEARCHED_TOKENS:
+                following = [each for way in group for each in self._after_a_token(way) if each.tokens]
+                self._open.append((so_far + log_prob, (*path, token), following))
+                continue
+            self._total += (mass := math.exp(so_far + log_prob))
+            np.add.at(self._masses, [name for way in group for name in way.names], mass / len(group))
+        if self._open:
+            self.context = [*self.prompt, *self._open[-1][1]]
+            self.kept = len(self.context) - 1
+        else:
+            self.finish = "stop"

@@ -1,7 +1,6 @@
 """`luthier predict` and `luthier.load`. A file is read three times, and never held: to count, answer and write."""
 
 import json
-import math
 import os
 import threading
 import time
@@ -10,9 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from luthier import migrations
 from luthier.data.chat.prompt_template import load_template
@@ -28,12 +29,14 @@ from luthier.data.sources.in_memory import rows_of
 from luthier.data.writers import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Sheet, cell_text
 from luthier.display import Progress, counted, duration, short_path
 from luthier.errors import InputError, RunError, require_at_least
-from luthier.generation.jobs import Job, Sampling
+from luthier.generation.encoder_engine import EncoderJob
+from luthier.generation.jobs import Job, ProbabilitySearch, Sampling
 from luthier.generation.row_prompts import RowPrompt, RowPrompter
 from luthier.generation.target import Responder, prompt_for, turns_of
 from luthier.recipe.schema import Data
 from luthier.runs.results import PredictionReport
 from luthier.storage import Journal, atomic_file, digest, open_journal
+from luthier.tasks.confidence import with_highest
 from luthier.tasks.task import Task
 
 COLUMNS = ("prediction", "confidence", "problem")
@@ -44,38 +47,70 @@ class Prediction(NamedTuple):
     confidence: float
     problem: str = ""
     is_cut_off: bool = False
+    probabilities: Sequence[float] = ()
 
 
-def _prediction(job: Job, *, is_constrained: bool) -> Prediction:
-    if job.problem:
-        return Prediction("", 0.0, job.problem)
-    if job.finish == "length" and (is_constrained or not job.drawn):
+class Asking(NamedTuple):
+    max_new_tokens: int = 512
+    probabilities: bool = False
+
+    def columns(self, responder: Responder) -> list[str]:
+        """Those that are added to each row."""
+        if not self.probabilities:
+            return list(COLUMNS)
+        task = responder.task
+        if not (task and task.names and responder.is_constrained):
+            cause = (
+                f"needs a model that is held to its labels or tags, and this one answers with {responder.description}."
+            )
+            raise InputError("--probabilities", cause, "Leave it out.")
+        return [*COLUMNS, *(f"p_{name}" for name in task.names)]
+
+
+def _rounded(share: float) -> float:
+    return float(f"{share:.4g}")
+
+
+def _prediction(responder: Responder, jobs: Sequence[Job], asking: Asking) -> Prediction:
+    """From the job for a row's answer, and any for its probabilities."""
+    job, last = jobs[0], jobs[-1]
+    if problem := job.problem or last.problem:
+        return Prediction("", 0.0, problem)
+    if job.finish == "length" and (responder.is_constrained or not job.drawn):
         return Prediction("", 0.0, f"the answer did not end within {len(job.drawn):,} tokens")
-    # A long text's own probability is next to nothing, so it would only sort the rows by length.
-    log_prob = job.log_prob / (1 if is_constrained else len(job.drawn))
-    return Prediction(job.text.strip(), float(f"{math.exp(log_prob):.4g}"), is_cut_off=job.finish == "length")
+    confidence, shares = responder.confidence(job), list[float]()
+    if asking.probabilities and isinstance(last, EncoderJob | ProbabilitySearch):
+        shares = last.probabilities
+        if responder.labels and responder.prompting.calibration:
+            shares = with_highest(np.array(shares), confidence).tolist()
+    return Prediction(job.text.strip(), _rounded(confidence), "", job.finish == "length", list(map(_rounded, shares)))
 
 
-def predictions(responder: Responder, questions: Iterable[RowPrompt], max_new_tokens: int) -> Iterator[Prediction]:
+def predictions(responder: Responder, questions: Iterable[RowPrompt], asking: Asking) -> Iterator[Prediction]:
     """A label is always finished, whatever `max_new_tokens` is."""
-    sampling = Sampling(responder.labels.longest if responder.labels else max_new_tokens)
+    sampling = Sampling(responder.labels.longest if responder.labels else asking.max_new_tokens)
 
-    def job_for(question: RowPrompt) -> Job:
-        job = responder.job(question.prompt, sampling)
+    def jobs_for(question: RowPrompt) -> list[Job]:
+        jobs = [responder.job(question.prompt, sampling)]
+        jobs += responder.probability_jobs(question.prompt) if asking.probabilities else []
         if question.problem:
-            job.fail(question.problem)
-        return job
+            for job in jobs:
+                job.fail(question.problem)
+        return jobs
 
-    jobs = responder.engine.in_order(map(job_for, questions))
-    return (_prediction(job, is_constrained=responder.is_constrained) for job in jobs)
+    finished = responder.engine.in_order(chain.from_iterable(map(jobs_for, questions)))
+    more = len(responder.probability_jobs([])) if asking.probabilities else 0
+    return (_prediction(responder, [job, *islice(finished, more)], asking) for job in finished)
 
 
-def new_columns(prediction: Prediction, task: Task | None, *, as_text: bool = False) -> dict[str, Any]:
+def new_cells(
+    prediction: Prediction, columns: Sequence[str], task: Task | None, *, as_text: bool = False
+) -> dict[str, Any]:
     """Tags are a list, or joined `as_text`, and a regression's prediction is a number."""
     value = task.prediction(prediction.prediction) if task else prediction.prediction
     if isinstance(value, list):
         value = ", ".join(value) if as_text else None if prediction.problem else value
-    return dict(zip(COLUMNS, (value, prediction.confidence, prediction.problem), strict=True))
+    return dict(zip_longest(columns, (value, prediction.confidence, prediction.problem, *prediction.probabilities)))
 
 
 def report_outcome(found: Iterable[Prediction], tally: Tally) -> tuple[int, int]:
@@ -96,11 +131,11 @@ def report_outcome(found: Iterable[Prediction], tally: Tally) -> tuple[int, int]
     return problems, cut_off
 
 
-def kept_names(columns: Iterable[str]) -> dict[str, str]:
+def kept_names(columns: Iterable[str], added: Sequence[str]) -> dict[str, str]:
     """The name under which each of the input's columns is kept. One that a new column needs gives way."""
     names = {column: column for column in columns}
-    for column in (each for each in COLUMNS if each in names):
-        while names[column] in COLUMNS or names[column] in names:
+    for column in (each for each in added if each in names):
+        while names[column] in added or names[column] in names:
             names[column] = f"input_{names[column]}"
     return names
 
@@ -237,7 +272,9 @@ def _text_form(given: Input, out: Path) -> TextForm:
     return form if first.suffix == out.suffix.lower() else TextForm(form.encoding, line_end=form.line_end)
 
 
-def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, task: Task | None, tally: Tally) -> None:
+def _write(
+    out: Path, given: Input, names: dict[str, str], added: list[str], journal: Journal, task: Task | None, tally: Tally
+) -> None:
     schema = _arrow_schema(list(given.counts)) if out.suffix.lower() == ".parquet" else None
     if schema is not None:
         names = {name: names.get(name, name) for name in schema.names}
@@ -248,11 +285,11 @@ def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, tas
             fields = row.fields if schema is None else row.original or row.fields
             if file.suffix in (".xlsx", ".xlsm"):
                 fields = {key: None if cell == "" else cell for key, cell in fields.items()}
-            added = new_columns(prediction, task, as_text=out.suffix.lower() not in (".jsonl", ".parquet"))
-            yield {names[key]: value for key, value in fields.items()} | added
+            cells = new_cells(prediction, added, task, as_text=out.suffix.lower() not in (".jsonl", ".parquet"))
+            yield {names[key]: value for key, value in fields.items()} | cells
 
     is_csv = all(file.suffix in (".csv", ".tsv") for file in given.counts)
-    table = Sheet([*names.values(), *COLUMNS], rows, names.values() if is_csv else (), _text_form(given, out), schema)
+    table = Sheet([*names.values(), *added], rows, names.values() if is_csv else (), _text_form(given, out), schema)
     with atomic_file(out) as staging:
         WRITERS[out.suffix.lower()](staging, table, tally)
         if os.path.lexists(out):
@@ -260,17 +297,16 @@ def _write(out: Path, given: Input, names: dict[str, str], journal: Journal, tas
             raise InputError(f"--out {short_path(out)}", cause, "Move it away, and repeat the command.")
 
 
-def predict_file(
-    responder: Responder, data: Data, out: Path, max_new_tokens: int, progress: Progress
-) -> PredictionReport:
+def predict_file(responder: Responder, data: Data, out: Path, asking: Asking, progress: Progress) -> PredictionReport:
     tally, target, began = Tally(), responder.target, time.monotonic()
+    added, max_new_tokens = asking.columns(responder), asking.max_new_tokens
     for key in sorted(IDLE_SETTINGS.keys() & data.model_fields_set):
         tally.warn(IDLE_SETTINGS[key])
     given, prompter = Input(data, tally), RowPrompter(target, data, tally)
     for_excel = out.suffix.lower() == ".xlsx"
-    names, total = kept_names(given.survey(tally, progress, for_excel=for_excel)), given.counts.total()
-    if for_excel and (total > EXCEL_ROWS or len(names) + len(COLUMNS) > EXCEL_COLUMNS):
-        cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(COLUMNS):,} columns."
+    names, total = kept_names(given.survey(tally, progress, for_excel=for_excel), added), given.counts.total()
+    if for_excel and (total > EXCEL_ROWS or len(names) + len(added) > EXCEL_COLUMNS):
+        cause = f"a sheet cannot hold {total:,} rows of {len(names) + len(added):,} columns."
         raise InputError(f"--out {short_path(out)}", cause, "Write .csv or .parquet.")
     if given.too_long_for_excel:
         cause = f"has a cell of over {EXCEL_CHARACTERS:,} characters, which Excel cannot hold."
@@ -285,6 +321,7 @@ def predict_file(
     task, labels = responder.task, responder.prompting.labels(responder.vocabulary) if responder.labels else []
     held_to = [task.kind, labels, getattr(task, "types", ())] if task and responder.is_constrained else ["text", [], []]
     settings = [migrations.prediction_settings(data.model_dump(exclude={"sources"})), max_new_tokens, held_to, total]
+    settings += added[len(COLUMNS) :]
     identity = digest([target.model_spec.fingerprint(), [file.fingerprint() for file in given.counts], settings])
     template = data.prompt_template and repr(load_template(data.prompt_template))
     reading = [data.model_dump(include=migrations.SINCE_0_2), template, prompter.cut_to]
@@ -294,10 +331,10 @@ def predict_file(
             progress("Loading the model")
             for notice in responder.engine.notices:
                 tally.warn(notice)
-            answers = predictions(responder, given.questions(prompter, found), max_new_tokens)
+            answers = predictions(responder, given.questions(prompter, found), asking)
             _answer(journal, answers, found, total, progress)
         progress(f"Writing {short_path(out)}")
-        _write(out, given, names, journal, target.prompting.task, tally)
+        _write(out, given, names, added, journal, target.prompting.task, tally)
         problems, cut_off = report_outcome(_made_so_far(journal), tally)
     return {
         "out": str(out),
@@ -330,8 +367,10 @@ class LoadedModel:
             return {column: item if isinstance(item, str) else list(item)}
         return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else None
 
-    def predict(self, rows: Iterable[Any], *, max_new_tokens: int = 512) -> list[dict[str, Any]]:
-        """Each row with its `prediction`, `confidence` and `problem`, in order.
+    def predict(
+        self, rows: Iterable[Any], *, max_new_tokens: int = 512, probabilities: bool = False
+    ) -> list[dict[str, Any]]:
+        """Each row with its `prediction`, `confidence` and `problem`, in order. `probabilities` adds each `p_LABEL`.
 
         `rows` are texts, dicts or conversations, or a DataFrame or a `datasets.Dataset`.
         """
@@ -343,25 +382,29 @@ class LoadedModel:
             fields = self._fields(item)
             problem = "" if fields is not None else f"should be a text or a dict, but is {item!r:.40}"
             given.append(Row(f"rows[{index}]", fields or {}, problem))
-        tally, names = Tally(), kept_names(dict.fromkeys(key for row in given for key in row.fields))
+        asking = Asking(max_new_tokens, probabilities)
+        added, task = asking.columns(self._responder), self._responder.prompting.task
+        tally, names = Tally(), kept_names(dict.fromkeys(key for row in given for key in row.fields), added)
         with self._lock:
             questions = RowPrompter(self._responder.target, self._settings, tally).questions("rows", given, names)
-            found = list(predictions(self._responder, questions, max_new_tokens))
+            found = list(predictions(self._responder, questions, asking))
         report_outcome(found, tally)
         for message in tally.messages():
             warnings.warn(message, stacklevel=2)
         return [
-            {names[key]: value for key, value in row.fields.items()} | new_columns(each, self._responder.prompting.task)
+            {names[key]: value for key, value in row.fields.items()} | new_cells(each, added, task)
             for row, each in zip(given, found, strict=True)
         ]
 
-    def predict_frame(self, frame: Any, *, max_new_tokens: int = 512) -> Any:
-        """A copy of a pandas DataFrame, with its index and types, and the three new columns."""
+    def predict_frame(self, frame: Any, *, max_new_tokens: int = 512, probabilities: bool = False) -> Any:
+        """A copy of a pandas DataFrame, with its index and types, and the new columns."""
         if not hasattr(frame, "itertuples"):
             raise InputError("frame", "should be a pandas DataFrame.", "For other rows, use predict.")
-        rows, names = self.predict(frame, max_new_tokens=max_new_tokens), kept_names(map(str, frame.columns))
+        rows = self.predict(frame, max_new_tokens=max_new_tokens, probabilities=probabilities)
+        added = Asking(max_new_tokens, probabilities).columns(self._responder)
+        names = kept_names(map(str, frame.columns), added)
         kept = frame.rename(columns={name: new for name, new in names.items() if new != name})
-        return kept.assign(**{column: [row[column] for row in rows] for column in COLUMNS})
+        return kept.assign(**{column: [row[column] for row in rows] for column in added})
 
     def chat(
         self,

@@ -1,32 +1,35 @@
 """How a model was prompted in training. Stored beside it, so that chat and exports prompt and stop the same way."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from luthier import migrations
 from luthier.data.chat import saved_template
 from luthier.data.chat.format import MARK, Tools
 from luthier.data.chat.prompt_template import PromptTemplate, load_template
-from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.data.corpus.preparing import Corpus
 from luthier.data.corpus.store import answer_key
 from luthier.data.rows import BadRow, TrainedColumns
 from luthier.data.samples import Conversation, Turn
+from luthier.display import short_path
 from luthier.errors import InputError
 from luthier.recipe.schema import Recipe
 from luthier.runs.moves import run_holding
 from luthier.storage import read_json, read_stored, write_json
 from luthier.tasks import load_task
+from luthier.tasks.confidence import Calibration
 from luthier.tasks.task import Task
 
 FILE_NAME, VERSION = "luthier.json", 1
 Tokens = tuple[int, ...]
 DECODING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size")
 """The base model's own ways to decode. The verdict is on greedy answers."""
-Style = Literal["chat", "template", "text", "tokens"]
+Style = Literal["chat", "template", "text", "tokens", "encoder"]
 STYLES = {"template": "template", "text": "text", "continuations": "text", "tokens": "tokens", "pairs": "tokens"}
 
 
@@ -73,11 +76,16 @@ class Prompting:
     label_tokens: tuple[Tokens, ...] = ()
     """Those of the task's choices as they were trained, through their stop tokens."""
     max_length: int | None = None
-    """The length limit, if training cut prompts to fit it."""
+    """The length limit, if training cut prompts to fit it. Of an encoder, its window."""
+    calibration: Calibration | None = field(default=None, repr=False)
+    """For the model's confidence. It changes no answer."""
 
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus, max_length: int | None = None) -> "Prompting":
         tally = corpus.tally
+        if isinstance(vocabulary, TextBytes):
+            columns = tally.columns._replace(extras=())
+            return cls("encoder", (vocabulary.END,), columns=columns, task=corpus.task, max_length=max_length)
         styles = [STYLES.get(name, "chat") for name, _ in tally.shapes]
         style: Style = next(each for each in ("chat", "template", "text", "tokens") if each in styles)
         common_system = tally.system_prompts[0] if len(tally.system_prompts) == 1 else None
@@ -93,6 +101,10 @@ class Prompting:
     @classmethod
     def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
         """How the model in a folder is prompted. One from elsewhere chats if it has a template."""
+        if not (folder / FILE_NAME).is_file() and isinstance(vocabulary, TextBytes):
+            cause = "is an encoder that Luthier has not trained, so it has no task to answer."
+            fix = "Train it first, with --model. If it is a trained one on the Hub, download it and name its folder."
+            raise InputError(short_path(folder), cause, fix)
         if not (folder / FILE_NAME).is_file():
             style: Style = "chat" if vocabulary.has_own_template else "text"
             return cls(style, _stop_tokens(style, vocabulary))
@@ -114,6 +126,7 @@ class Prompting:
             task=stored["task"] and load_task(stored["task"]),
             label_tokens=tuple(map(tuple, stored["label_tokens"])),
             max_length=stored.get("max_length"),
+            calibration=Calibration.load(stored["calibration"]) if stored.get("calibration") else None,
         )
 
     @classmethod
@@ -129,7 +142,7 @@ class Prompting:
     @property
     def answers_prompts(self) -> bool:
         """As opposed to going on with a text or with token ids."""
-        return self.style in ("chat", "template")
+        return self.style in ("chat", "template", "encoder")
 
     def chat_template(self, vocabulary: Vocabulary) -> saved_template.Templates:
         """The template with which any other tool prompts the model as `text` does."""
@@ -154,8 +167,9 @@ class Prompting:
 
     def save(self, folder: Path, vocabulary: Vocabulary) -> None:
         self.save_for_other_tools(folder, vocabulary)
-        records = {"columns": self.columns._asdict(), "task": self.task and self.task.stored()}
-        write_json(folder / FILE_NAME, {"version": VERSION, **asdict(self), **records})
+        records: dict[str, Any] = {"columns": self.columns._asdict(), "task": self.task and self.task.stored()}
+        records["calibration"] = self.calibration and self.calibration.stored()
+        write_json(folder / FILE_NAME, {"version": VERSION, **asdict(replace(self, calibration=None)), **records})
 
     def with_system(self, system: str | None) -> "Prompting":
         return self if system is None else replace(self, system=system)
@@ -169,9 +183,22 @@ class Prompting:
             except BadRow as error:
                 raise InputError(f"{error}.") from None
         if not self.template:
-            return turns[-1].content
+            return turns[-1].content.strip() if self.style == "encoder" else turns[-1].content
         filled = self.template.fill({self.template.variables[0]: vocabulary.escape(turns[-1].content)})
         return f"{self.system}\n\n{filled}" if self.system else filled
+
+    def message(self, prompt: Sequence[int], vocabulary: Vocabulary) -> str:
+        """A prompt's last message, without the template around it."""
+        text = vocabulary.decode(prompt)
+        if self.style not in ("chat", "template"):
+            return text.removeprefix(vocabulary.start_text)
+        before, _, after = self.text([Turn("user", MARK)], vocabulary).partition(MARK)
+        if self.style == "chat":
+            opening = before.rpartition(vocabulary.chat.end_token)[2]
+        else:
+            opening = "".join(re.split(r"(?<=\n)(?=.)", before)[-1:])
+        text = text.removesuffix(after)
+        return (text.rpartition(opening)[2] if opening.strip() else text).strip()
 
     def decoder(self, prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[list[int]], str]:
         """From a reply's tokens to its text."""

@@ -51,6 +51,10 @@ class RowPrompter:
         limit = settings.max_length or self.prompting.max_length or target.context
         self.cut_to = min(target.context, limit) if cuts else None
         """The length limit, if a longer prompt is shortened as in training."""
+        if target.model_spec.is_encoder:
+            if {"system", "template", "max_length", "overlong"} & settings.model_fields_set:
+                tally.warn("--system, --template, --max-length and --overlong have no effect on an encoder.")
+            self.prompting, self.longest, self.cut_to = target.prompting, target.context, None
         self.prompt_columns: list[str] = []
 
     def _tokens(self, text: str, tally: Tally) -> list[int]:

@@ -17,6 +17,7 @@ from luthier.data.samples import Conversation, Turn, answered_row
 from luthier.display import Progress, shorten
 from luthier.errors import InputError, RunError
 from luthier.generation.completer import CachedTeacher, WantedAnswer
+from luthier.generation.engine import Engine
 from luthier.generation.jobs import Job, Sampling
 from luthier.generation.prompting import reply_text
 from luthier.generation.remote import Written
@@ -47,6 +48,7 @@ def write_answers(
     responder: Responder, data: Data, out: Path, sampling: Sampling, batch_size: int, progress: Progress
 ) -> AnswerFile:
     target, tally, prompting, vocabulary = responder.target, Tally(), responder.prompting, responder.vocabulary
+    target.require_language_model("write text; luthier predict gives its answers")
     prompts = read_prompts(data, vocabulary, tally)
     settings = [target.model_spec.fingerprint(), sampling.max_new_tokens, sampling.temperature, sampling.seed]
     conditions = target.conditions(data.system)
@@ -62,6 +64,7 @@ def write_answers(
         found = len(cut_off)
         if found < len(prompts):
             engine = responder.engine
+            assert isinstance(engine, Engine)
             engine.batch.most_rows = batch_size
             for index, job in enumerate(engine.in_order(map(job_for, range(found, len(prompts)))), found):
                 if job.problem:

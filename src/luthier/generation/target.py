@@ -1,5 +1,6 @@
 """A run, checkpoint, adapter or model to evaluate, talk to or export, and the way that it answers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -8,16 +9,29 @@ from pathlib import Path
 from typing import NamedTuple
 
 from luthier.data.chat.format import Tools
-from luthier.data.rows import BadRow, Tally
+from luthier.data.rows import MAX_ROW_CHARACTERS, BadRow, Tally
 from luthier.data.samples import Turn
 from luthier.data.shapes.turns import parse_turns
+from luthier.display import short_path
 from luthier.errors import InputError, RunError
 from luthier.generation.constraints import CallFormat, Constraint, ConstraintError, Grammars, json_grammar
+from luthier.generation.encoder_engine import EncoderEngine, EncoderJob
 from luthier.generation.engine import Engine
-from luthier.generation.jobs import InLabelTree, Job, LabelSearch, LabelTree, SampledJob, Sampling
-from luthier.generation.prompting import Prompting, PromptTooLong, tool_frame_of
+from luthier.generation.jobs import (
+    Continuation,
+    InLabelTree,
+    Job,
+    LabelSearch,
+    LabelTree,
+    ProbabilitySearch,
+    SampledJob,
+    Sampling,
+)
+from luthier.generation.prompting import Prompting, PromptTooLong, reply_text, tool_frame_of
 from luthier.hardware.devices import find_device
+from luthier.hardware.world import World
 from luthier.model.building import Frozen, build_frozen, build_on_shared_base
+from luthier.model.encoder import EncoderModel
 from luthier.model.folding import can_fold, fold
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
@@ -25,6 +39,7 @@ from luthier.model.runtime import resolve_runtime
 from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
 from luthier.runs.moves import run_holding, starting_weights
 from luthier.storage import digest
+from luthier.tasks.tags import NO_TAGS
 from luthier.weights.adapter_files import stored_config
 from luthier.weights.model_spec import ModelSpec, read_model_spec
 from luthier.weights.origin import changed_base, trained_quantization
@@ -46,7 +61,7 @@ class Target:
         self.prompting = Prompting.load(self.folder, self.model_spec.vocabulary)
         self.quantization: Quantization | None = None
         """In place of the one that it was trained with."""
-        self._engines: dict[bool, Engine] = {}
+        self._engines: dict[bool, Engine | EncoderEngine] = {}
 
     @property
     def is_adapter(self) -> bool:
@@ -60,6 +75,8 @@ class Target:
     def context(self) -> int:
         """The most tokens that it reads."""
         model_spec = self.model_spec
+        if model_spec.is_encoder:  # It reads in windows, and its prompts are bytes.
+            return MAX_ROW_CHARACTERS
         longest = model_spec.context or UNSTATED_CONTEXT
         for rope in model_spec.ropes:  # Scaling stretches the length that the model was first trained at.
             first = rope.get("original_max_position_embeddings") or model_spec.context or 0
@@ -83,6 +100,17 @@ class Target:
             "way of prompting": digest([repr(replace(prompting, system=None, template=None)), prompting.max_length]),
             "model config": digest(self.model_spec.source.config),
         }
+
+    def require_language_model(self, purpose: str) -> None:
+        if self.model_spec.is_encoder:
+            cause = f"is an encoder, which cannot {purpose}."
+            raise InputError(short_path(self.name), cause, "Name a language model.")
+
+    def load_encoder(self, *, base: bool = False) -> EncoderModel:
+        """With `base`, the encoder as its run began with it."""
+        way, prompting = self.way_to_load(read_model_spec(self.first_model) if base else None), self.prompting
+        assert prompting.task and prompting.max_length
+        return EncoderModel(way.model_spec, way.runtime, World(way.device), prompting.max_length, prompting.task)
 
     def load(self) -> Model:
         return build_frozen(*self.way_to_load())
@@ -124,8 +152,14 @@ class Target:
             yield self._separate_base
 
     @contextmanager
-    def engine(self, *, base: bool = False) -> Iterator[Engine]:
+    def engine(self, *, base: bool = False) -> Iterator[Engine | EncoderEngine]:
         """An engine for the model or its base. It is kept, so that a conversation's earlier turns are read once."""
+        if self.model_spec.is_encoder:
+            if base not in self._engines:
+                calibration = None if base else self.prompting.calibration
+                self._engines[base] = EncoderEngine(self.load_encoder(base=base), calibration)
+            yield self._engines[base]
+            return
         model = self._separate_base if base and not self._holds_base else self.model
         if base not in self._engines and not model.paths.fused:
             choose_fast_paths(model, None)
@@ -149,6 +183,8 @@ class ChatSettings(NamedTuple):
 class Reply(NamedTuple):
     text: str
     finished: bool
+    confidence: float | None = None
+    """Of an encoder."""
 
 
 def turns_of(message: object, name: str = "message") -> list[Turn]:
@@ -170,7 +206,7 @@ def prompt_for(target: Target, turns: Sequence[Turn], system: str | None = None,
     if system is not None and turns[0].role == "system":
         raise InputError("system", "is given twice, since the turns begin with one too.", "Leave out either.")
     prompt = target.prompting.with_system(system).tokens(turns, target.model_spec.vocabulary, tools, target.context)
-    if not prompt:
+    if not prompt or (target.model_spec.is_encoder and not turns[-1].content.strip()):
         raise InputError(cause="The message is empty.", fix="Write something for the model to go on from.")
     if len(prompt) >= target.context:
         cause = f"The conversation has {len(prompt):,} tokens, and the model reads {target.context:,}."
@@ -191,13 +227,15 @@ def reply(
     stops, decode = prompting.stop_tokens, prompting.decoder(prompt, target.model_spec.vocabulary)
     if prompting.style == "tokens" and not any(character.isalpha() for character in turns[-1].content):
         stops, decode = (), lambda tokens: " ".join(map(str, tokens))
-    job = SampledJob(prompt, Sampling(settings.max_new_tokens, settings.temperature, stop_tokens=stops), decode)
+    job: Job = SampledJob(prompt, Sampling(settings.max_new_tokens, settings.temperature, stop_tokens=stops), decode)
+    if target.model_spec.is_encoder:
+        job = EncoderJob(prompt, prompting.message(prompt, target.model_spec.vocabulary))
     job.on_update = (lambda _: on_text(job.text)) if on_text else None
     with target.engine(base=base) as engine:
         list(engine.in_order([job]))
     if job.problem:
         raise RunError(f"There is no reply: {job.problem}.")
-    return Reply(job.text, job.finish == "stop")
+    return Reply(job.text, job.finish == "stop", job.decision.probability if isinstance(job, EncoderJob) else None)
 
 
 class Responder:
@@ -226,7 +264,7 @@ class Responder:
         return model
 
     @cached_property
-    def engine(self) -> Engine:
+    def engine(self) -> Engine | EncoderEngine:
         model = self._load()
         choose_fast_paths(model, None)
         return Engine(model)
@@ -236,7 +274,7 @@ class Responder:
         """What its answers are held to."""
         if not (self.task and self.is_constrained):
             return "free text"
-        return f"one of {len(self.task.choices):,} labels" if self.labels else self.task.description
+        return f"one of {len(self.task.choices):,} labels" if self.task.choices else self.task.description
 
     @property
     def is_constrained(self) -> bool:
@@ -263,6 +301,63 @@ class Responder:
             sampling = replace(sampling, stop_tokens=self.prompting.stop_tokens)
             return LabelSearch(prompt, sampling, self.prompting.decoder(prompt, self.vocabulary), self.labels)
         return self.free_job(prompt, sampling, self._own_constraint())
+
+    def confidence(self, job: Job) -> float:
+        # A long text's own probability is next to nothing, so it would only sort the rows by length.
+        own = math.exp(job.log_prob / (1 if self.is_constrained else len(job.drawn)))
+        if not (self.task and (calibration := self.prompting.calibration)):
+            return own
+        return calibration.confidence(math.exp(job.log_prob), self.prompting.message(job.prompt, self.vocabulary))
+
+    @cached_property
+    def _ways_to_answer(self) -> tuple[list[Continuation], list[tuple[int, ...]]]:
+        """How an answer can begin, and each tag's tokens after another tag."""
+        assert self.task is not None
+        vocabulary, stops, names = self.vocabulary, self.prompting.stop_tokens, list(self.task.names)
+        if self.task.choices:
+            spelt = ((reply_text(vocabulary, x, stops).strip(), x) for x in self.prompting.labels(vocabulary))
+            return [Continuation((names.index(label),), tokens) for label, tokens in spelt if label in names], []
+
+        def tokens_of(text: str, after: str = "") -> tuple[int, ...]:
+            return tuple(vocabulary.encode(after + vocabulary.escape(text))[len(vocabulary.encode(after)) :])
+
+        firsts = [Continuation((at,), tokens_of(tag), False) for at, tag in enumerate(names)]
+        return [*firsts, Continuation((), (*tokens_of(NO_TAGS), stops[0]))], [tokens_of(f", {x}", "a") for x in names]
+
+    def probability_jobs(self, prompt: Sequence[int]) -> list[Job]:
+        """What else has to run to find each label's or tag's probability."""
+        assert self.task is not None
+        return [ProbabilitySearch(prompt, *self._ways_to_answer, self.prompting.stop_tokens[0], len(self.task.names))]
+
+
+class EncoderResponder(Responder):
+    """An encoder gives nothing but its task's answers, whatever it is asked."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.prompting, self.vocabulary = target, target.prompting, target.model_spec.vocabulary
+        self.task, self.labels, self.shared_bases = self.prompting.task, None, None
+
+    @cached_property
+    def engine(self) -> EncoderEngine:
+        return EncoderEngine(self.target.load_encoder(), self.prompting.calibration)
+
+    @property
+    def is_constrained(self) -> bool:
+        return True
+
+    def job(self, prompt: Sequence[int], sampling: Sampling) -> Job:
+        return EncoderJob(prompt, self.prompting.message(prompt, self.vocabulary))
+
+    def confidence(self, job: Job) -> float:
+        assert isinstance(job, EncoderJob)
+        return job.decision.probability
+
+    def probability_jobs(self, prompt: Sequence[int]) -> list[Job]:
+        return []
+
+
+def responder_of(target: Target, *, constrain: bool = True) -> Responder:
+    return EncoderResponder(target) if target.model_spec.is_encoder else Responder(target, constrain=constrain)
 
 
 def share_bases(responders: Sequence[Responder]) -> None:

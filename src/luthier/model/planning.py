@@ -1,5 +1,6 @@
 """What follows from a model and a recipe before weights load: length limits, arithmetic and notices."""
 
+import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -14,8 +15,17 @@ from luthier.sequences.rows import Example
 from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import layer_weights
 
+SHORTEST_WINDOW = 8
+
 
 def with_lengths(data: Data, model_spec: ModelSpec, notices: list[str]) -> ResolvedData:
+    if model_spec.is_encoder:
+        longest = model_spec.positions or math.inf
+        if data.max_length and not SHORTEST_WINDOW <= data.max_length <= longest:
+            cause = f"is an encoder's window, and this one's can have from {SHORTEST_WINDOW} to {longest:,} tokens."
+            fix = "Leave it out: a longer text is read in several windows."
+            raise InputError(f"--max-length {data.max_length}", cause, fix, key="data.max_length")
+        return resolve_data(data, model_spec.window)
     context = model_spec.context
     if context and data.max_length and data.max_length > context:
         if not model_spec.ropes:

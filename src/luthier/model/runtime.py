@@ -22,6 +22,7 @@ from luthier.hardware.devices import (
     torchs_products,
 )
 from luthier.kernels.cpu.decoder import is_llama_shaped
+from luthier.kernels.cpu.encoder import is_bert_shaped
 from luthier.kernels.cpu.library import fingerprint, kernels, may_have_matrix_unit, use_torch_threads, why_missing
 from luthier.kernels.cpu.linear import own_products
 from luthier.recipe.resolved import ResolvedRuntime, narrowed
@@ -36,7 +37,7 @@ FROZEN_PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) -> bool:
     """Whether the CPU kernels are to be tried. The probe has the last word."""
     is_wanted = device.type == "cpu" and runtime.fast_path and not runtime.compile and runtime.precision != "fp16"
-    return is_wanted and is_llama_shaped(model_spec.config)
+    return is_wanted and (is_bert_shaped if model_spec.is_encoder else is_llama_shaped)(model_spec.config)
 
 
 class Products(NamedTuple):

@@ -28,7 +28,7 @@ def _assignment(path: str, value: Any) -> list[str]:
 
 
 def train_command(recipe: Recipe) -> str:
-    settings = map_paths(recipe.model_dump(mode="json", exclude_defaults=True), short_path)
+    settings = map_paths(recipe.changed_settings(), short_path)
     if recipe.stages:  # A flag would hold in every stage, but a later --set of the stages stands.
         settings["stages"] = settings.pop("stages")
     options = {option.path: option for option in TRAIN_OPTIONS}

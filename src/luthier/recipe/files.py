@@ -97,7 +97,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def to_settings(recipe: Recipe, *, complete: bool = True) -> dict[str, Any]:
     """The recipe as a file holds it: every setting, or only those that differ from the defaults."""
-    settings = recipe.model_dump(mode="json", exclude_none=complete, exclude_defaults=not complete, warnings=False)
+    settings = (
+        recipe.model_dump(mode="json", exclude_none=True, warnings=False) if complete else recipe.changed_settings()
+    )
     everything = recipe.model_dump(mode="json", warnings=False)
     for path in EDITION_SETTINGS[recipe.defaults]:  # Left out, these would be read back as the edition's defaults.
         settings = keys.assign(settings, path, keys.lookup(everything, path.split(".")))

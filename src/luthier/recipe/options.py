@@ -45,7 +45,7 @@ REWARD = Option(
     "exact, number, json, regex:PATTERN, length, judge:MODEL or FILE.py:FUNCTION. Repeatable.",
 )
 TRAIN_OPTIONS = (
-    Option("model", "model.name", str, "NAME_OR_DIR", "The base model. Default: SmolLM2-135M-Instruct."),
+    Option("model", "model.name", str, "NAME_OR_DIR", "A language model or an encoder. Default: by the task."),
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
     Option("start_from", "model.start_from", str, "RUN", "Go on from a run, a checkpoint or an adapter."),
     *DATA_OPTIONS,

@@ -36,6 +36,12 @@ def _whole_or_fraction(value: float) -> float:
     return int(value) if value == int(value) else value
 
 
+def _not_one(value: int) -> int:
+    if value == 1:
+        raise ValueError("should be 0, or at least 2")
+    return value
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -304,7 +310,7 @@ class Data(Section):
 
 class BaseModelSpec(Section):
     name: Annotated[Name, Fact.INPUT, Fact.MODEL, Fact.SHORT_FORM] = DEFAULT_MODEL
-    """A Hub name or a folder. `model: NAME` is short for this."""
+    """A Hub name or a folder. `model: NAME` is short for this. Unless it is set, some tasks get an encoder instead."""
     revision: Name | None = None
     """A branch, tag or commit on the Hub."""
     start_from: Annotated[Name | None, Fact.INPUT, Fact.MODEL] = None
@@ -368,6 +374,11 @@ class Lora(Section):
         if self.target_pattern and self.target_modules:
             raise ValueError("target_pattern replaces target_modules; keep one")
         return self
+
+
+class EncoderSettings(Section):
+    layers: Count | None = None
+    """How many of an encoder's last layers are tuned beside its head. Default: by the data and the time."""
 
 
 class Teacher(Section):
@@ -542,6 +553,8 @@ class Evaluation(Section):
     """Held-out data, read with the settings of `data`."""
     rows: Annotated[Steps | None, Fact.FIXED] = None
     """Rows to hold out (below 1: their share), or to read from `eval.data`. 0 turns evaluation off."""
+    folds: Annotated[Annotated[Whole, Field(ge=0, le=20), AfterValidator(_not_one)] | None, Fact.FIXED] = None
+    """For an encoder: cross-validate on this many folds, and train on every row. 0 holds rows out instead."""
     metric: Annotated[Annotated[str, AfterValidator(_valid_metric)] | None, RUNS_A_FILE, ASKS_A_JUDGE] = None
     """The task's score, in place of the one that fits the data: a name, a judge, or `FILE.py:FUNCTION`."""
     samples: Annotated[Whole, Field(ge=0)] = 3
@@ -601,7 +614,7 @@ class Markers(Section):
 
 
 class Export(Section):
-    to: Literal["merged", "gguf", "hub", "adapter", "tokenizer", "recipe"]
+    to: Literal["merged", "gguf", "onnx", "hub", "adapter", "tokenizer", "recipe"]
     """What to write."""
     out: Annotated[Name, Fact.OUTPUT]
     """A new folder or file, where `{run}` stands for the run directory; for `hub`, owner/name."""
@@ -673,6 +686,7 @@ class Recipe(Section):
     """Train an adapter, an adapter on quantized weights, or every weight."""
     lora: Annotated[Lora, Fact.FIXED] = Lora()
     quantization: Annotated[Quantization, Fact.FIXED] = Quantization()
+    encoder: Annotated[EncoderSettings, Fact.FIXED] = EncoderSettings()
     teacher: Teacher | None = None
     minutes: Annotated[Positive | None, Fact.WHOLE_RUN] = None
     """End within this time, with the verdict. Once the machine is timed, the steps are stored in its place."""
@@ -693,6 +707,13 @@ class Recipe(Section):
     """Shown in the plan. A converted config lists here the keys that are not applied."""
     out: Annotated[Name | None, Fact.WHOLE_RUN, Fact.OUTPUT] = None
     """The run directory. Default: a new one under `runs/`."""
+
+    def changed_settings(self) -> dict[str, Any]:
+        """Those that differ from the defaults. A named model or method counts, since it rules encoders out."""
+        settings = self.model_dump(mode="json", exclude_defaults=True, warnings=False)
+        if "name" in self.model.model_fields_set:
+            settings["model"] = {"name": self.model.name, **settings.get("model", {})}
+        return settings | ({"method": self.method} if "method" in self.model_fields_set else {})
 
     @property
     def applied_quantization(self) -> Quantization | None:

@@ -82,6 +82,15 @@ class PlannedTask(TypedDict, total=False):
     rows: int
     margin_of_error: float
     """These two are there if rows are held out."""
+    folds: int
+    """With cross-validation."""
+
+
+class PlannedEncoder(TypedDict):
+    layers: int
+    tuned_layers: int
+    reason: str | None
+    """Why it was chosen, unless it was named."""
 
 
 class PlanSummary(DataSummary, HardwareSummary):
@@ -91,6 +100,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     data: list[str]
     model: str
     method: str
+    encoder: NotRequired[PlannedEncoder]
     steps: int
     epochs: float | None
     batch_size: int

@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 
 class ScoreSummary(TypedDict):
-    """A model's scores on some examples. An objective adds its own. Rewards give only `examples` and `loss`."""
+    """A model's scores on some examples. An objective adds its own. Rewards and encoders leave some out."""
 
     examples: int
     loss: float
@@ -43,6 +43,14 @@ class LabelScore(TypedDict):
     f1: float
 
 
+class Acceptable(TypedDict):
+    """The rows whose confidence is at least the threshold have this accuracy, and are this share of all."""
+
+    accuracy: float
+    threshold: float | None
+    share: float
+
+
 class TaskScore(TypedDict, total=False):
     """Each task adds the figures of its `details`."""
 
@@ -54,6 +62,10 @@ class TaskScore(TypedDict, total=False):
     interval: list[float]
     near_duplicates: int
     per_label: list[LabelScore]
+    calibration_error: float
+    acceptable: list[Acceptable]
+    folds: int
+    """If the score is by cross-validation."""
 
 
 class ParentScore(TaskScore):

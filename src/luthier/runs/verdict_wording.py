@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from luthier.display import counted, duration
 from luthier.runs.history import COLOURS, Curve, line_plot
-from luthier.runs.results import Assessment, Comparison, Retention, TaskScore, Trial, Tuning
+from luthier.runs.results import Acceptable, Assessment, Comparison, Retention, TaskScore, Trial, Tuning
 from luthier.runs.wording import Lines, Table, title_of_metric
 from luthier.tasks import built_in_metrics, task_types
 
@@ -14,6 +14,7 @@ BASELINES = {
     "majority": "the commonest answer",
     "constant": "always answering the median",
     "linear": "TF-IDF with a linear model",
+    "embeddings": "frozen sentence embeddings with a linear model",
     "prompted": "the starting model with a proper prompt",
     "longer": "picking the longer answer",
     "shorter": "picking the shorter answer",
@@ -102,10 +103,20 @@ def score_bars(assessment: Assessment) -> list[Bar]:
     ]
 
 
+def _acceptable_text(found: Acceptable) -> str:
+    if found["threshold"] is None:
+        return f"no threshold shows {found['accuracy']:.0%} accuracy"
+    rows = f"{found['share']:.0%} of the rows at {found['accuracy']:.0%} accuracy"
+    return f"{rows} (confidence {found['threshold']:g} or more)"
+
+
 def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
     details = [form.format(task[key]) for key, form in DETAILS.items() if key in task and key != task["metric"]]
     lines = [("Also", ", ".join(details))] if details else []
+    if "acceptable" in task:
+        error = f"confidence is off by {100 * task['calibration_error']:.1f} points on average"
+        lines.append(("Accept", "; ".join([*map(_acceptable_text, task["acceptable"]), error])))
     if "chosen_probability" in task:
         lines.append(("Chosen", "{:.1%} to {:.1%} probability a token".format(*task["chosen_probability"])))
     if "answer_characters" in task:

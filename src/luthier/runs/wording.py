@@ -44,6 +44,8 @@ def _task_lines(plan: PlanSummary) -> Lines:
         sureness = f", to within {100 * margin:.0f} points or better" if metric and metric.is_share else ""
         sureness = f", to within {margin:.2f} or better" if task["metric"] == "spearman" else sureness
         rows = counted(task["rows"], "unseen row")
+        if "folds" in task:
+            rows = f"all {task['rows']:,} rows by {task['folds']}-fold cross-validation"
         lines.append(("Verdict", f"{title_of_metric(task['metric'])} on {rows}{sureness}"))
     return lines
 
@@ -61,6 +63,9 @@ def _data_lines(plan: PlanSummary) -> Lines:
     tokens = f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained"
     if "rewards" in plan:
         tokens = f"{plan['tokens'] - plan['examples']:,} in prompts, and the model's own answers are trained"
+    saving = f"; sharing prefixes saves {plan['prefix_saving']:.0%}"
+    if "encoder" in plan:
+        tokens, saving = f"{plan['tokens']:,}", ""
     lengths = "per example {min:,} to {max:,}, median {median:,}".format(**plan["lengths"])
     judged = [("Feedback", _feedback_text(plan["feedback"]))] if "feedback" in plan else []
     return [
@@ -69,7 +74,7 @@ def _data_lines(plan: PlanSummary) -> Lines:
         ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {plan['held_out']:,} held out"),
         *judged,
         ("Tokens", f"{tokens}; {lengths}"),
-        ("Repeats", f"{counted(plan['duplicates'], 'duplicate')}; sharing prefixes saves {plan['prefix_saving']:.0%}"),
+        ("Repeats", f"{counted(plan['duplicates'], 'duplicate')}{saving}"),
     ]
 
 
@@ -98,9 +103,14 @@ def steps_line(plan: PlanSummary) -> tuple[str, str]:
 
 def plan_lines(plan: PlanSummary) -> Lines:
     model = f"{short_path(plan['model'])}, {METHODS[plan['method']]}"
+    if encoder := plan.get("encoder"):
+        tuned = f"{encoder['tuned_layers']} of its {encoder['layers']} layers tuned"
+        model = f"{short_path(plan['model'])}, an encoder with {tuned}"
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
+    if encoder and encoder["reason"]:
+        helpers.insert(0, ("Why", f"{encoder['reason']}. To choose yourself: --model"))
     if "beta" in plan:
         helpers.append(("Learning", f"{objective_title(plan['objective'])}, beta {plan['beta']:g}"))
     helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "rewards") if key in plan]
@@ -179,8 +189,9 @@ def export_lines(report: ExportReport) -> Lines:
     lines = [("Exported", short_path(report.get("file", report["out"])))]
     if "logit_difference" in report:
         difference = f"largest logit difference from the trained model {report['logit_difference']:.2g}"
-        agreement = f"same top token at {report['top_token_agreement']:.0%} of positions"
-        lines.append(("Checked", f"{report['dtype']}: {difference}; {agreement}"))
+        if "top_token_agreement" in report:
+            difference += f"; same top token at {report['top_token_agreement']:.0%} of positions"
+        lines.append(("Checked", f"{report['dtype']}: {difference}"))
     if "same_answers" in report:
         same = f"{report['same_answers']} of {report['compared_answers']} held-out answers equal the run's"
         if as_tokens := report["compared_answers"] - report.get("through_template", 0):

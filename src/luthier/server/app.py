@@ -20,6 +20,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 
 from luthier.errors import first_line
+from luthier.generation.encoder_engine import EncoderEngine
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import Job
 from luthier.generation.target import Responder, share_bases
@@ -27,6 +28,7 @@ from luthier.network import comes_from_another_site, names_another_host
 from luthier.server.orders import Body, Order, ReplyWriter, chat_order, completion_order
 from luthier.server.requests import ApiError, ChatRequest, CompletionRequest, json_response, parse
 
+AnyEngine = Engine | EncoderEngine
 MOST_JOBS = 256
 """Answers that are being written or wait for it, over all models."""
 
@@ -40,9 +42,9 @@ def _fail(jobs: Sequence[Job], problem: str) -> None:
 
 
 class Worker:
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[AnyEngine]) -> None:
         self.engines = engines
-        self._inbox: queue.SimpleQueue[tuple[Engine, Sequence[Job]] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[AnyEngine, Sequence[Job]] | None] = queue.SimpleQueue()
         self._admitted: list[Job] = []
         self._reserved = 0
 
@@ -66,7 +68,7 @@ class Worker:
         finally:
             self._reserved -= jobs
 
-    def submit(self, engine: Engine, jobs: Sequence[Job]) -> None:
+    def submit(self, engine: AnyEngine, jobs: Sequence[Job]) -> None:
         self._admitted += jobs
         self._inbox.put((engine, jobs))
 
@@ -77,7 +79,7 @@ class Worker:
     def fail_all(self, problem: str) -> None:
         _fail(self._admitted, problem)
 
-    def _step(self, engine: Engine) -> None:
+    def _step(self, engine: AnyEngine) -> None:
         try:
             engine.step()
         except Exception as error:  # Such as running out of memory. The server must outlast it.

@@ -1,5 +1,6 @@
 """From a request to jobs, and from those to OpenAI's response bodies, whole or in chunks."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from luthier.errors import InputError
 from luthier.generation.constraints import Call, CallFormat, CallRules, ConstraintError, ValidCalls, json_grammar
+from luthier.generation.encoder_engine import EncoderEngine, EncoderJob
 from luthier.generation.jobs import Job, SampledJob, SampledToken, Sampling
 from luthier.generation.prompting import PromptTooLong, decoder_after
 from luthier.generation.target import Responder, prompt_for, turns_of
@@ -68,7 +70,7 @@ def _chat_prompt(request: ChatRequest, responder: Responder) -> list[int]:
     try:
         turns, system = turns_of(request.messages, "messages"), None
         if responder.prompting.style != "chat":
-            if turns[0].role == "system" and responder.prompting.template:
+            if turns[0].role == "system" and responder.prompting.answers_prompts:
                 system = turns.pop(0).content
             if len(turns) > 1:
                 raise InputError("messages", "this model was not trained on conversations.", "Send one user message.")
@@ -130,9 +132,24 @@ def _answering(request: ChatRequest, responder: Responder) -> MakeJob:
     return lambda prompt, sampling: responder.free_job(prompt, sampling, responder.grammars.constraint(grammar))
 
 
+def _encoder_order(request: Request, responder: Responder, prompts: Sequence[list[int]]) -> Order:
+    """An encoder has one answer to a text, so the settings of sampling change nothing."""
+    jobs = [responder.job(prompt, Sampling()) for prompt in prompts for _ in range(request.n)]
+    engine, texts = responder.engine, [responder.vocabulary.decode(prompt) for prompt in prompts]
+    assert isinstance(engine, EncoderEngine)
+    return Order(jobs, sum(len(window) for each in engine.model.windows_of(texts) for window in each), [""] * len(jobs))
+
+
 def chat_order(request: ChatRequest, responder: Responder) -> Order:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs: needs logprobs to be true.", "top_logprobs")
+    if responder.target.model_spec.is_encoder:
+        has_format = request.response_format and request.response_format.type != "text"
+        for param in (
+            name for name, is_set in {"tools": request.tools, "response_format": has_format}.items() if is_set
+        ):
+            raise ApiError(400, f"{param}: this model is an encoder, which writes no text.", param)
+        return _encoder_order(request, responder, [_chat_prompt(request, responder)])
     _require_tokens(request.logit_bias, responder, "logit_bias")
     calls, beginning = None, ""
     if request.tool_choice != "none" and (request.tools or request.tool_choice != "auto"):
@@ -158,6 +175,10 @@ def completion_order(request: CompletionRequest, responder: Responder) -> Order:
         raise ApiError(400, f"prompt: a request may ask for {MOST_CHOICES} choices in all.", "prompt")
     if request.echo and request.logprobs is not None:
         raise ApiError(400, "echo: this server gives no logprobs for a prompt.", "echo", "unsupported_parameter")
+    if responder.target.model_spec.is_encoder:
+        if not all(isinstance(each, str) and each.strip() for each in prompts):
+            raise ApiError(400, "prompt: this model is an encoder, and takes texts that are not empty.", "prompt")
+        return _encoder_order(request, responder, [responder.prompting.encode(x.strip(), vocabulary) for x in prompts])
     _require_tokens(request.logit_bias, responder, "logit_bias")
     jobs, beginnings, prompt_tokens = list[Job](), [], 0
     for prompt in prompts:
@@ -194,10 +215,21 @@ class ReplyWriter:
         self.unfinished = dict(enumerate(order.jobs))
         self._characters, self._tokens, self._offsets = ([0] * len(order.jobs) for _ in range(3))
 
-    def _token(self, token: int, log_prob: float) -> Body:
-        spelt = self.responder.grammars.bytes_of(token)
+    def _token(self, token: int | str, log_prob: float) -> Body:
+        spelt = token.encode() if isinstance(token, str) else self.responder.grammars.bytes_of(token)
         log_prob = max(log_prob, LOWEST_LOG_PROB)
         return {"token": spelt.decode(errors="replace"), "logprob": log_prob, "bytes": list(spelt)}
+
+    def _whole_answer(self, job: EncoderJob) -> Body:
+        """An encoder's answer as one token, with its confidence. The alternatives are the likeliest labels or tags."""
+        assert self.responder.task is not None
+        count = self.request.top_logprobs if isinstance(self.request, ChatRequest) else self.request.logprobs
+        likeliest = sorted(zip(job.probabilities, self.responder.task.names, strict=True), reverse=True)[: count or 0]
+        own, *others = (
+            self._token(name, math.log(share) if share else -math.inf)
+            for share, name in [(job.decision.probability, job.text), *likeliest]
+        )
+        return own | {"top_logprobs": others}
 
     def _log_probs(self, index: int, drawn: Sequence[SampledToken]) -> Body | None:
         if self.request.logprobs is None or self.request.logprobs is False:
@@ -207,6 +239,8 @@ class ReplyWriter:
             | {"top_logprobs": [self._token(*pair) for pair in each.alternatives]}
             for each in drawn
         ]
+        if isinstance(job := self.order.jobs[index], EncoderJob):
+            tokens = [self._whole_answer(job)]
         if self.is_chat:
             return {"content": tokens, "refusal": None}
         texts = [each["token"] for each in tokens]
@@ -230,6 +264,8 @@ class ReplyWriter:
             raise unfit_schema(job.problem, of_tools=self.order.calls is not None)
         if finish == "failed":
             raise ApiError(500, f"There is no answer: {job.problem}.")
+        if isinstance(job, EncoderJob) and not finish:
+            return None
         text, calls, form = self.order.beginnings[index] + job.text, list[Call](), self.order.calls
         if form:
             text, calls = form.read(text) if finish else (form.text_before_calls(text), [])
@@ -242,7 +278,9 @@ class ReplyWriter:
         if finish:
             del self.unfinished[index]
         reason = "tool_calls" if calls and finish == "stop" else finish
-        choice = {"index": index, "logprobs": self._log_probs(index, drawn), "finish_reason": reason}
+        choice: Body = {"index": index, "logprobs": self._log_probs(index, drawn), "finish_reason": reason}
+        if isinstance(job, EncoderJob):
+            choice["confidence"] = job.decision.probability
         if not self.is_chat:
             return choice | {"text": new_text}
         if self.request.stream:

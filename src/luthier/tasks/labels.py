@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from luthier.tasks.confidence import confidence_details
 from luthier.tasks.linear import Doubt, fit_classifier
 from luthier.tasks.number import is_one_number
 from luthier.tasks.scores import Metric, Question, Values, row_by_row
@@ -81,6 +82,7 @@ class Labels(Task):
     longest_answer = 40
     has_short_answers = True
     invalid_answers = "are none of the labels"
+    suits_an_encoder = True
 
     @classmethod
     def fits(cls, answers: Answers) -> bool:
@@ -138,6 +140,10 @@ class Labels(Task):
     def choices(self) -> Sequence[str]:
         return self.labels if self.is_closed else ()
 
+    @property
+    def names(self) -> Sequence[str]:
+        return self.labels
+
     def labels_in(self, answer: str) -> Sequence[str]:
         return (answer,)
 
@@ -150,12 +156,10 @@ class Labels(Task):
     def instruction(self) -> tuple[str, Sequence[str]]:
         return f"Classify the message. Answer with one of these labels: {', '.join(self.labels)}", self.labels
 
-    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
-        answers = super().baseline_answers(eval_set)
-        if (features := eval_set.features) and len(set(eval_set.known_answers)) > 1:
-            classifier = fit_classifier(features.trained, eval_set.known_answers, balanced=self.has_rare_label)
-            answers["linear"] = classifier.predict(features.asked).tolist()
-        return answers
+    def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:
+        if len(set(known)) == 1:
+            return known[:1] * asked.shape[0]
+        return list(fit_classifier(trained, known, balanced=self.has_rare_label).predict(asked).tolist())
 
     def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
         per_label = label_scores([[each] for each in eval_set.expected], [[each] for each in after.answers])
@@ -164,6 +168,7 @@ class Labels(Task):
             "macro_f1": MACRO_F1(eval_set.questions, after.answers).score,
             "accuracy": ACCURACY(eval_set.questions, after.answers).score,
             "labels": self._confusions(eval_set.expected, after.answers),
+            **confidence_details(eval_set, after),
         }
 
     def _confusions(self, expected: Sequence[str], answers: Sequence[str]) -> dict[str, Any]:

@@ -37,11 +37,11 @@ class TextFeatures:
         self.trained = normalize(both.fit_transform([f"{each[:LONGEST_TEXT]} ." for each in trained]))
         self.asked = normalize(both.transform([f"{each[:LONGEST_TEXT]} ." for each in asked]))
 
-    def near_duplicates(self) -> list[bool]:
-        """Whether each asked text is nearly a trained one."""
-        parts = (self.asked[at : at + ROWS_AT_ONCE] for at in range(0, self.asked.shape[0], ROWS_AT_ONCE))
-        nearest = (each for part in parts for each in (part @ self.trained.T).max(1).toarray()[:, 0])
-        return [bool(each >= NEARLY_THE_SAME) for each in nearest]
+    def near_duplicates(self, asked: NDArray[np.intp], trained: NDArray[np.intp]) -> list[int]:
+        """Those of the asked texts at these places that are nearly one of the trained texts at those."""
+        parts, others = np.array_split(asked, len(asked) // ROWS_AT_ONCE + 1), self.trained[trained].T
+        nearest = np.concatenate([(self.asked[part] @ others).max(1).toarray()[:, 0] for part in parts])
+        return list(asked[nearest >= NEARLY_THE_SAME].tolist())
 
     def _unseen_scores(self, codes: NDArray[np.intp]) -> NDArray[np.float64]:
         """Each trained row's score for each label, from a classifier that has not seen it. NaN if that knew none."""

@@ -16,6 +16,8 @@ NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 RESULT_WORDS = {"answer", "answers", "solution", "result"}
 """Such a column holds the results of sums, which are right or wrong."""
+NEAR_ENOUGH, ROUNDING = 0.1, 0.01
+"""Shares of the range of the answers."""
 VAGUE_WORDS = {"output", "completion", "response", "reply", "target", "a"}
 
 
@@ -54,6 +56,8 @@ def _mean_error(questions: Sequence[Question], answers: Sequence[str]) -> float:
 class Regression(Task):
     lowest: float = 0.0
     highest: float = 0.0
+    mean: float = 0.0
+    spread: float = 0.0
 
     kind = "regression"
     title = "regression"
@@ -63,6 +67,7 @@ class Regression(Task):
     has_short_answers = True
     must_beat = "constant"
     invalid_answers = "are no number"
+    suits_an_encoder = True
 
     @classmethod
     def fits(cls, answers: Answers) -> bool:
@@ -81,14 +86,14 @@ class Regression(Task):
 
     @classmethod
     def of(cls, answers: Answers) -> Self:
-        numbers = [number for each in answers.counts if (number := number_in(each)) is not None]
-        return cls(min(numbers), max(numbers))
+        numbers = [number for each in answers.counts.elements() if (number := number_in(each)) is not None]
+        return cls(min(numbers), max(numbers), float(np.mean(numbers)), float(np.std(numbers)))
 
     def accepts(self, answers: Answers) -> bool:
         return not self.objection(answers)
 
     def inheriting(self, earlier: Self) -> Self:
-        return replace(self, lowest=min(self.lowest, earlier.lowest), highest=max(self.highest, earlier.highest))
+        return replace(earlier, lowest=min(self.lowest, earlier.lowest), highest=max(self.highest, earlier.highest))
 
     @property
     def description(self) -> str:
@@ -112,6 +117,16 @@ class Regression(Task):
     def is_valid(self, answer: str) -> bool:
         return number_in(answer) is not None
 
+    def _is_within(self, share: float, *answers: str) -> bool:
+        first, second = map(number_in, answers)
+        return first is not None and second is not None and abs(first - second) <= share * (self.highest - self.lowest)
+
+    def is_right(self, answer: str, expected: str) -> bool:
+        return self._is_within(NEAR_ENOUGH, answer, expected)
+
+    def is_same(self, answer: str, other: str) -> bool:
+        return answer == other or self._is_within(ROUNDING, answer, other)
+
     def prediction(self, answer: str) -> float | None:
         return number_in(answer)
 
@@ -123,15 +138,16 @@ class Regression(Task):
         known = [number for each in eval_set.known_answers if (number := number_in(each)) is not None]
         return [f"{np.median(known or [0]):f}"] * len(eval_set.questions)
 
-    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
+    def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:
         from sklearn.linear_model import Ridge
 
-        answers = {"constant": self._constant(eval_set)}
-        numbers = np.array([number_in(each) for each in eval_set.known_answers], float)
-        if (features := eval_set.features) and (known := np.isfinite(numbers)).any():
-            model = Ridge().fit(features.trained[known], numbers[known])
-            answers["linear"] = [f"{number:f}" for number in model.predict(features.asked)]
-        return answers
+        numbers = np.array(list(map(number_in, known)), float)
+        if not (are_numbers := np.isfinite(numbers)).any():
+            return ["0"] * asked.shape[0]
+        return [f"{number:f}" for number in Ridge().fit(trained[are_numbers], numbers[are_numbers]).predict(asked)]
+
+    def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
+        return {"constant": self._constant(eval_set)}
 
     def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
         return {

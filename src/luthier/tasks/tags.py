@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from luthier.tasks.confidence import confidence_details
 from luthier.tasks.labels import MOST_LABELS, label_scores
 from luthier.tasks.linear import fit_classifier
 from luthier.tasks.scores import Metric, Values, row_by_row
@@ -24,6 +25,10 @@ def tags_text(tags: Iterable[str]) -> str:
 def tags_in(answer: str) -> list[str]:
     parts = dict.fromkeys(part.strip() for part in answer.split(","))
     return [part for part in parts if part not in ("", NO_TAGS)]
+
+
+def _commonest(answers: Iterable[str], count: int) -> list[str]:
+    return [tag for tag, _ in Counter(tag for answer in answers for tag in tags_in(answer)).most_common(count)]
 
 
 def _counts(answer: str, expected: str) -> tuple[int, int]:
@@ -44,6 +49,7 @@ MICRO_F1 = Metric("micro_f1", "Micro F1", row_by_row(_counts), _micro_f1, lambda
 class Tags(Task):
     tags: tuple[str, ...] = ()
     is_closed: bool = False
+    may_be_none: bool = True
 
     kind = "tags"
     title = "tags"
@@ -52,6 +58,7 @@ class Tags(Task):
     longest_answer = 128
     has_short_answers = True
     invalid_answers = "have a tag that the data lacks"
+    suits_an_encoder = True
 
     @classmethod
     def fits(cls, answers: Answers) -> bool:
@@ -64,10 +71,14 @@ class Tags(Task):
     @classmethod
     def of(cls, answers: Answers) -> Self:
         tags = sorted({tag for answer in answers.counts for tag in tags_in(answer)}, key=str.casefold)
-        return cls(tuple(tags), answers.is_complete and 0 < len(tags) <= MOST_LABELS)
+        return cls(tuple(tags), answers.is_complete and 0 < len(tags) <= MOST_LABELS, NO_TAGS in answers.counts)
+
+    def accepts(self, answers: Answers) -> bool:
+        return answers.are_tags or answers.share(self.is_valid) == 1
 
     def inheriting(self, earlier: Self) -> Self:
-        return replace(self, tags=tuple(sorted({*self.tags, *earlier.tags}, key=str.casefold)))
+        tags = tuple(sorted({*self.tags, *earlier.tags}, key=str.casefold))
+        return replace(self, tags=tags, may_be_none=self.may_be_none or earlier.may_be_none)
 
     @property
     def description(self) -> str:
@@ -88,6 +99,13 @@ class Tags(Task):
         tag = "|".join(re.sub(r"[\\.+*?()|\[\]{}^$/]", r"\\\g<0>", each) for each in self.tags)
         return rf"\(none\)|({tag})(, ({tag})){{0,{min(len(self.tags), 20) - 1}}}"
 
+    @property
+    def names(self) -> Sequence[str]:
+        return self.tags
+
+    def is_right(self, answer: str, expected: str) -> bool:
+        return set(tags_in(answer.casefold())) == set(tags_in(expected.casefold()))
+
     def labels_in(self, answer: str) -> Sequence[str]:
         return tags_in(answer)
 
@@ -101,22 +119,20 @@ class Tags(Task):
         listed = ", ".join(self.tags[:MOST_LABELS])
         return f"List the tags that fit the message, with commas between them, or {NO_TAGS}. Tags: {listed}", ()
 
+    def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:
+        rows, found = list(map(tags_in, known)), [list[str]() for _ in range(asked.shape[0])]
+        for tag in _commonest(known, MOST_IN_BASELINE):
+            has_it = [tag in tags for tags in rows]
+            chosen = np.ones(len(found), bool)
+            if not all(has_it):
+                chosen = fit_classifier(trained, has_it, balanced=True).predict(asked)
+            for row in np.flatnonzero(chosen):
+                found[row].append(tag)
+        return list(map(tags_text, found))
+
     def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
-        known = list(map(tags_in, eval_set.known_answers))
-        commonest = [tag for tag, _ in Counter(tag for tags in known for tag in tags).most_common(MOST_IN_BASELINE)]
         # "No tags" may be the commonest answer, and scores nothing.
-        answers = {"majority": [tags_text(commonest[:1])] * len(eval_set.questions)}
-        if features := eval_set.features:
-            found: list[list[str]] = [[] for _ in eval_set.questions]
-            for tag in commonest:
-                has_it = [tag in tags for tags in known]
-                chosen = np.ones(len(found), bool)
-                if not all(has_it):
-                    chosen = fit_classifier(features.trained, has_it, balanced=True).predict(features.asked)
-                for row in np.flatnonzero(chosen):
-                    found[row].append(tag)
-            answers["linear"] = list(map(tags_text, found))
-        return answers
+        return {"majority": [tags_text(_commonest(eval_set.known_answers, 1))] * len(eval_set.questions)}
 
     def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
         spellings = {tag.casefold(): tag for tag in self.tags}
@@ -129,6 +145,7 @@ class Tags(Task):
             "per_label": per_label,
             "macro_f1": float(np.mean([each["f1"] for each in per_label] or [1.0])),
             "same_tags": float(np.mean([due == found for due, found in zip(expected, given, strict=True)])),
+            **confidence_details(eval_set, after),
         }
 
 

@@ -7,11 +7,15 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from luthier.tasks.linear import Doubt, TextFeatures
 from luthier.tasks.scores import Metric, Question, RowScores
 
 Form = Literal["answers", "plain text", "feedback", "prompts"]
 TrainsLike = Literal["labels", "json", "text"]
+Places = NDArray[np.intp]
 MOSTLY = 0.9
 
 
@@ -65,6 +69,11 @@ class Outputs:
     """Its answers to the general prompts that measure forgetting."""
     places: list[int] | None = None
     """Which of the questions it was asked, if not all."""
+    confidences: list[float] = field(default_factory=list)
+    """For each answer, the chance that it is right. It is the model's own, unless `is_calibrated`."""
+    is_calibrated: bool = False
+    nearness: list[float] = field(default_factory=list)
+    """From an encoder of labels: the cosine between each text and its label."""
 
 
 @dataclass
@@ -78,6 +87,27 @@ class EvalSet:
     trained_rows: int = 0
     """How many of the given rows the model was trained on. They are left out, unless that is all of them."""
     is_all_trained: bool = False
+    folds: list[int] = field(default_factory=list)
+    """In cross-validation, each question's fold. The training rows are then the questions, in their order."""
+    by_embeddings: list[str] = field(default_factory=list)
+    """The answers of the `embeddings` baseline, if it could be had."""
+    no_embeddings: str = ""
+    """Why it could not."""
+
+    def parts(self) -> Iterator[tuple[Places, Places]]:
+        """The questions, with the training rows that may be learnt from to answer them: all at once, or by fold."""
+        folds = np.array(self.folds)
+        for fold in np.unique(folds):
+            yield np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        if not self.folds:
+            yield np.arange(len(self.questions)), np.arange(len(self.training_rows))
+
+    def linear_answers(self, trained: Any, asked: Any) -> list[str]:
+        """Those of the task's linear model, from a row of features for each training row and each question."""
+        answers, known = np.empty(len(self.questions), object), np.array(self.known_answers, object)
+        for questions, rows in self.parts():
+            answers[questions] = self.task.linear_answers(trained[rows], known[rows].tolist(), asked[questions])
+        return list(answers)
 
     def answered_in(self, outputs: Outputs) -> list[Question]:
         return self.questions if outputs.places is None else [self.questions[at] for at in outputs.places]
@@ -140,6 +170,8 @@ class Task:
     """When the held-out loss decides the verdict."""
     invalid_answers: ClassVar[str] = ""
     """What the verdict says of the answers that `is_valid` refuses."""
+    suits_an_encoder: ClassVar[bool] = False
+    """Such a task needs nothing written. It has `linear_answers`, and a confidence that is calibrated."""
 
     @classmethod
     def fits(cls, answers: Answers) -> bool:
@@ -194,6 +226,11 @@ class Task:
         return ()
 
     @property
+    def names(self) -> Sequence[str]:
+        """The labels or tags, each of which has a probability."""
+        return ()
+
+    @property
     def constraint(self) -> dict[str, Any] | str | None:
         """Otherwise a JSON Schema or a regular expression that its answers are held to."""
         return None
@@ -204,6 +241,14 @@ class Task:
 
     def is_valid(self, answer: str) -> bool:
         return True
+
+    def is_right(self, answer: str, expected: str) -> bool:
+        """What a confidence is the chance of."""
+        return answer == expected
+
+    def is_same(self, answer: str, other: str) -> bool:
+        """Whether two answers differ by no more than rounding would explain."""
+        return answer == other
 
     def prediction(self, answer: str) -> Any:
         """An answer as `predict` gives it."""
@@ -220,12 +265,20 @@ class Task:
     def scores(self, eval_set: EvalSet, outputs: Outputs, metric: Metric) -> RowScores:
         return metric(eval_set.answered_in(outputs), outputs.answers)
 
+    def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:
+        """The answers for the `asked` features, by a linear model of the `trained` ones and their `known` answers."""
+        raise NotImplementedError
+
     def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
         return {"majority": [Counter(eval_set.known_answers).most_common(1)[0][0]] * len(eval_set.questions)}
 
     def baselines(self, eval_set: EvalSet, outputs: Outputs, metric: Metric) -> dict[str, RowScores]:
-        answers = self.baseline_answers(eval_set).items()
-        return {name: self.scores(eval_set, replace(outputs, answers=each), metric) for name, each in answers}
+        answers = self.baseline_answers(eval_set)
+        if self.suits_an_encoder and (features := eval_set.features):
+            answers["linear"] = eval_set.linear_answers(features.trained, features.asked)
+        if eval_set.by_embeddings:
+            answers["embeddings"] = eval_set.by_embeddings
+        return {name: self.scores(eval_set, replace(outputs, answers=each), metric) for name, each in answers.items()}
 
     def details(self, eval_set: EvalSet, before: Outputs | None, after: Outputs) -> dict[str, Any]:
         """Its further figures in the result."""

@@ -29,7 +29,8 @@ def prepare_replay(stage: Stage, learner: Learner) -> None:
     if not stage.plan.recipe.training.replay:
         return
     stage.run.begin_phase("Answering general prompts, to replay them")
-    answerer, examples = Answerer(learner.model, learner.prompting), []
+    answerer, examples = learner.answerer(learner.prompting), []
+    assert isinstance(answerer, Answerer), "replay is refused for an encoder"
     answerer.finish(jobs := answerer.general_jobs("replay", REPLAY_TOKENS))
     for job in jobs:
         weights = np.repeat(np.array([0, 1], np.float32), [len(job.prompt), len(job.tokens)])

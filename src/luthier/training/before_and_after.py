@@ -4,19 +4,27 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from luthier.data.corpus.split import Keys, keys_of
 from luthier.errors import InputError
 from luthier.evaluation import records
-from luthier.evaluation.answering import Answerer
+from luthier.evaluation.answering import AnyAnswerer
+from luthier.evaluation.embeddings import with_embeddings_baseline
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_answers, task_of, worst_examples
+from luthier.model.encoder import HeadScores
 from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.schema import reaches_out
 from luthier.runs.results import StageOutcome
+from luthier.runs.verdict_wording import BASELINES, score_text
 from luthier.sequences.rows import Group
+from luthier.tasks.confidence import calibrate
+from luthier.tasks.scores import FEWEST_ROWS
 from luthier.tasks.task import EvalSet
+from luthier.training.encoder_learner import EncoderLearner
+from luthier.training.encoder_plan import folds_of
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import evaluate
 from luthier.training.plan import VERDICT_SHARE, Plan
@@ -26,6 +34,8 @@ MOST_QUESTIONS, MOST_PARENT_ROWS = 1000, 200
 TIMED_ROWS, FEWEST_ROWS_IN_TIME = 16, 20
 PASSES_PER_ROW = {"answers": 9, "plain text": 2, "feedback": 3, "prompts": 2}
 """What the verdict takes for a row, as a multiple of scoring it once."""
+BASELINE_CHARACTERS_PER_MINUTE = 250_000
+ENCODERS_ARE_QUICKER = "An encoder mostly learns such a task in less time. A table gets one when no model is named."
 BASELINE_SECONDS, BASELINE_SECONDS_PER_ROW = 2.0, 0.001
 
 
@@ -38,15 +48,20 @@ class Overhead(NamedTuple):
     """All else that follows the last step."""
 
 
+def _answerer(learner: Learner, plan: Plan) -> AnyAnswerer:
+    return learner.answerer(plan.prompting, plan.objective.reward_function)
+
+
 def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     """How many rows the verdict has time for. If Luthier chose the held-out rows, the others are not scored."""
     corpus, minutes = last.corpus, stage.plan.recipe.minutes
-    if not minutes or len(corpus.held_out) <= FEWEST_ROWS_IN_TIME:
+    if not minutes or len(corpus.held_out) <= FEWEST_ROWS_IN_TIME or last.recipe.eval.folds:
         return math.inf
     began = time.perf_counter()
-    learner.answerer(last).score(corpus.held_out[:TIMED_ROWS])
+    _answerer(learner, last).score(corpus.held_out[:TIMED_ROWS])
     (seconds,) = stage.world.largest([(time.perf_counter() - began) / TIMED_ROWS])
-    rows = max(FEWEST_ROWS_IN_TIME, int(VERDICT_SHARE * 60 * minutes / (seconds * PASSES_PER_ROW[corpus.task.form])))
+    passes = 2 if last.model_spec.is_encoder else PASSES_PER_ROW[corpus.task.form]
+    rows = max(FEWEST_ROWS_IN_TIME, int(VERDICT_SHARE * 60 * minutes / (seconds * passes)))
     if last.chooses_scored_rows and rows < len(corpus.held_out):
         corpus.held_out = corpus.scorable.first(rows)
         if stage.world.leads:
@@ -54,19 +69,23 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     return rows
 
 
-def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], Answerer]:
+def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAnswerer]:
     """The held-out rows of the run that this one started from, if they can be scored without running its code."""
     groups: Sequence[Group] = ()
     if plan.parent is None:
-        return groups, learner.answerer(plan)
-    stage, reward = plan.parent.run.last_stage, None
+        return groups, _answerer(learner, plan)
+    stage, reward, earlier = plan.parent.run.last_stage, None, plan.parent.decoder.prompting.task
+    if plan.model_spec.is_encoder and not (
+        earlier and set(earlier.names) <= set(plan.corpus.task.names) and earlier.kind == plan.corpus.task.kind
+    ):
+        return groups, _answerer(learner, plan)  # Its head has been replaced.
     if stage.rewards.use:
         reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)
     if not any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use):
         with suppress(InputError):
             groups = records.held_out_of(plan.parent.run, plan.model_spec, lambda _: None)
     most = min(MOST_PARENT_ROWS, max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out)))
-    return groups[:most], Answerer(learner.model, plan.parent.decoder.prompting, reward)
+    return groups[:most], learner.answerer(plan.parent.decoder.prompting, reward)
 
 
 def _answer_parent_s_task(stage: Stage, learner: Learner, plans: Sequence[Plan], name: str) -> None:
@@ -88,12 +107,32 @@ def _trained_keys(plans: Sequence[Plan]) -> Keys:
 
 def _eval_set(plans: Sequence[Plan], rows: float) -> EvalSet:
     last, task, reward = plans[-1], plans[-1].corpus.task, plans[-1].objective.reward_function
-    budget = AnswerBudget(rows=min(rows, MOST_QUESTIONS), limit=reward.most_tokens if reward else None)
+    rows = math.inf if last.model_spec.is_encoder else min(rows, MOST_QUESTIONS)  # Scoring a row answers it.
+    budget = AnswerBudget(rows=rows, limit=reward.most_tokens if reward else None)
     if last.chooses_scored_rows:
         budget = budget._replace(tokens=math.inf)  # Their number has been fitted to the run already.
+    if last.recipe.eval.folds:
+        groups = list(last.corpus.held_out)
+        eval_set = build_eval_set(task, groups, last.decoder, keys_of(), budget)
+        return replace(eval_set, training_rows=last.decoder.training_rows(groups), folds=folds_of(last.recipe, groups))
     eval_set = build_eval_set(task, last.corpus.held_out, last.decoder, _trained_keys(plans), budget)
     most = MOST_SHORT_TRAINING_ROWS if task.has_short_answers else MOST_TRAINING_ROWS
     eval_set.training_rows = last.decoder.training_rows(last.corpus.training_groups(most))
+    return eval_set
+
+
+def _with_baseline_to_beat(stage: Stage, eval_set: EvalSet) -> EvalSet:
+    """It is told before training, so that nobody waits an hour to lose to it."""
+    if eval_set.task.suits_an_encoder and stage.world.leads:
+        stage.run.begin_phase("Fitting a baseline on sentence embeddings")
+        characters = (stage.plan.recipe.minutes or math.inf) * BASELINE_CHARACTERS_PER_MINUTE
+        eval_set = with_embeddings_baseline(eval_set, stage.world.device, characters)
+    if eval_set.by_embeddings:
+        metric = eval_set.task.metric
+        score = score_text({"metric": metric.name}, metric(eval_set.questions, eval_set.by_embeddings).score)
+        said = f"The baseline to beat, {BASELINES['embeddings']}, scores {score} ({metric.title})."
+        stage.run.notify(said if stage.plan.model_spec.is_encoder else f"{said} {ENCODERS_ARE_QUICKER}")
+    stage.world.wait()
     return eval_set
 
 
@@ -115,12 +154,12 @@ def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan], rows
     if not last.corpus.held_out:
         run.update_record(before=None, answers_before=[])
         return Overhead()
-    answerer = learner.answerer(last)
+    answerer = _answerer(learner, last)
     if scores is None or last is not stage.plan:
         began, scores = time.perf_counter(), answerer.score(last.corpus.held_out)
     (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
+    records.keep(run, "exam", eval_set := _with_baseline_to_beat(stage, _eval_set(plans, rows)))
     run.begin_phase("Answering before training")
-    records.keep(run, "exam", eval_set := _eval_set(plans, rows))
     began = time.perf_counter()
     outputs = answerer.prompted(eval_set, answerer.outputs(eval_set, scores))
     if last.parent is None:
@@ -142,8 +181,15 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
     stage.world.wait()
     if eval_set := records.kept_eval_set(stage.run):
         stage.run.begin_phase("Answering after training")
-        answerer = learner.answerer(plan)
-        records.keep(stage.run, "end", outputs := answerer.with_general_answers(answerer.outputs(eval_set, scores)))
+        if isinstance(learner, EncoderLearner) and len(eval_set.items) >= FEWEST_ROWS and not eval_set.is_all_trained:
+            assert isinstance(scores, HeadScores)
+            scores = learner.calibrate_head(scores, [item.example for item in eval_set.items])
+            outcome["after"] = scores.summary()
+        answerer = _answerer(learner, plan)
+        outputs = answerer.with_general_answers(answerer.outputs(eval_set, scores))
+        earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
+        learner.prompting = replace(learner.prompting, calibration=calibrate(eval_set, outputs, earlier))
+        records.keep(stage.run, "end", outputs)
         _answer_parent_s_task(stage, learner, plans, "end")
         outcome["samples"] = sample_answers(eval_set, outputs, plan.recipe.eval.samples)
         answers = eval_set.answers_by_example(outputs)

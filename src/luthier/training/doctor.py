@@ -33,7 +33,7 @@ from luthier.recipe.resolved import ResolvedRuntime, resolve, resolve_data
 from luthier.recipe.schema import BaseModelSpec, Optimizer, Recipe, Runtime
 from luthier.runs.diagnosis import CheckResult, Diagnosis
 from luthier.sequences.rows import Example, singly
-from luthier.training.learner import Accumulator
+from luthier.training.language_learner import Accumulator
 from luthier.training.optimizers import Updater
 from luthier.version import __version__
 from luthier.weights.model_spec import read_model_spec

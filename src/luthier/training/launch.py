@@ -33,9 +33,9 @@ from luthier.storage import write_atomically
 from luthier.training.augmenting import prepare_replay
 from luthier.training.before_and_after import Overhead
 from luthier.training.identity import fit_plans_to_run, identify, provenance
-from luthier.training.learner import Learner, Stage
+from luthier.training.learner import Stage
 from luthier.training.plan import FORWARD_SHARE, VERDICT_SHARE, Plan, plan_training
-from luthier.training.stages import carry_out, first_start, prepare_start
+from luthier.training.stages import carry_out, first_start, load_learner, prepare_start
 from luthier.training.timing import Budget, fit_steps, seconds_per_step
 
 ENOUGH_SECONDS = 5
@@ -51,7 +51,7 @@ class Measured(NamedTuple):
 
 def _measure(stage: Stage) -> Measured:
     plan, world, run = stage.plan, stage.world, stage.run
-    learner = Learner(stage, prepare_start(stage, first_start(plan), run.path / f"base-{stage.number}"))
+    learner = load_learner(stage, prepare_start(stage, first_start(plan), run.path / f"base-{stage.number}"))
     learner.precompute_for_timing()
     prepare_replay(stage, learner)
     per_step, some = seconds_per_step(stage, learner, ENOUGH_SECONDS), plan.corpus.held_out[:256]
@@ -67,7 +67,8 @@ def _estimate(plan: Plan, pace: Measured) -> Estimate:
     return {
         **plan.describe(),
         "seconds_per_step": pace.step_seconds,
-        "seconds": pace.step_seconds * plan.steps + pace.evaluation_seconds * evaluations,
+        "seconds": pace.step_seconds * plan.steps * (plan.recipe.eval.folds or 1)
+        + pace.evaluation_seconds * evaluations,
         "memory_measured_bytes": pace.memory_bytes,
     }
 

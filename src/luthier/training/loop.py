@@ -28,8 +28,6 @@ from luthier.training.optimizers import learning_rates
 
 MOST_SKIPPED_IN_A_ROW = 5
 SECONDS_WORTH_SAVING = 60
-AHEAD_ON = ("cuda", "mps")
-"""Devices that work on while the host lays out the next step."""
 
 
 class NextStep(NamedTuple):
@@ -85,7 +83,7 @@ def saving_if_it_fails(stage: Stage, learner: Learner) -> Iterator[None]:
 
 def _validation_scores(learner: Learner) -> dict[str, float]:
     plan, groups = learner.plan, learner.plan.corpus.validation
-    task, answerer = plan.corpus.task, learner.answerer(plan)
+    task, answerer = plan.corpus.task, learner.answerer(plan.prompting, plan.objective.reward_function)
     scores = answerer.score(groups)
     found = {"validation_loss": scores.summary()["loss"]}
     if task.loss_counts != "always":
@@ -96,10 +94,10 @@ def _validation_scores(learner: Learner) -> dict[str, float]:
     return found
 
 
-def evaluate(stage: Stage, learner: Learner) -> tuple[Scores, dict[str, Any]]:
+def evaluate(stage: Stage, learner: Learner, scores: Scores | None = None) -> tuple[Scores, dict[str, Any]]:
     """The scores on the held-out rows, and the figures of the event, which has those on any validation rows too."""
     with _saving_if_a_reward_fails(stage, learner):
-        scores = learner.evaluate(stage.plan.corpus.held_out)
+        scores = scores or learner.evaluate(stage.plan.corpus.held_out)
         figures = {**scores.summary(), **(_validation_scores(learner) if stage.plan.corpus.validation else {})}
     stage.run.emit("eval", **stage.position(learner.state.step), **figures)
     return scores, figures
@@ -236,10 +234,7 @@ def run_steps(stage: Stage, learner: Learner) -> None:
     plan, state = stage.plan, learner.state
     steps = islice(plan.corpus.feed.steps(plan.recipe.training.batch_size, state.cursor), plan.steps - state.step)
     ahead = OneAhead(
-        NextStep(groups, cursor, None if plan.objective.rollouts else learner.accumulator.lay_out(groups))
-        for groups, cursor in as_trained(stage, steps, state.step)
+        NextStep(groups, cursor, learner.lay_out(groups)) for groups, cursor in as_trained(stage, steps, state.step)
     )
-    if stage.world.device.type in AHEAD_ON:
-        learner.accumulator.meanwhile = ahead.prepare
-    _take_steps(stage, learner, ahead)
-    learner.model.drop_graphs()
+    with learner.stepping(ahead.prepare):
+        _take_steps(stage, learner, ahead)

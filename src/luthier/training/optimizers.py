@@ -9,6 +9,7 @@ from transformers import get_scheduler
 
 from luthier.errors import InputError, first_line
 from luthier.kernels.cpu.optimizer import NativeAdamW, total_norm
+from luthier.model.encoder import EncoderModel
 from luthier.model.root import Model
 from luthier.model.sharding import laid_out_like, local_part, whole
 from luthier.recipe.resolved import ResolvedRecipe
@@ -17,18 +18,23 @@ from luthier.weights.loading import decoder_blocks
 from luthier.weights.quantization import require_offline
 from luthier.weights.tensor_files import TensorFiles
 
+HEAD_LR_FACTOR = 10
 
-def build_optimizer(model: Model, settings: Optimizer) -> Any:
+
+def build_optimizer(model: Model | EncoderModel, settings: Optimizer) -> Any:
     parameters, name = list(model.trainable().values()), settings.name
-    blocks = decoder_blocks(model.transformer) if "galore" in name else []
+    blocks = decoder_blocks(model.transformer) if "galore" in name and isinstance(model, Model) else []
     projected = {each for block in blocks for each in block.parameters() if each.ndim == 2}
     galore = dict(settings.galore) | {"update_proj_gap": settings.galore.update_gap, "proj_type": "std"}
     faster = {each for key, each in model.trainable().items() if ".lora_B." in key or ".lora_embedding_B." in key}
+    factor = settings.lora_plus or 1
+    if isinstance(model, EncoderModel):
+        faster, factor = set(model.head.parameters()), HEAD_LR_FACTOR
     matrices, decay = [each for each in parameters if each.ndim > 1], {"weight_decay": settings.weight_decay}
     groups: list[dict[str, Any]] = [
         {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
         {"params": [each for each in matrices if each not in projected and each not in faster], **decay},
-        {"params": [each for each in matrices if each in faster], **decay, "lr_factor": settings.lora_plus or 1},
+        {"params": [each for each in matrices if each in faster], **decay, "lr_factor": factor},
         {"params": [each for each in matrices if each in projected], **decay, **galore},
     ]
     groups = [group for group in groups if group["params"]]
@@ -88,7 +94,7 @@ def learning_rates(recipe: ResolvedRecipe) -> Callable[[int], float]:
 
 
 class Updater:
-    def __init__(self, model: Model, settings: Optimizer) -> None:
+    def __init__(self, model: Model | EncoderModel, settings: Optimizer) -> None:
         self.model, self.settings, self.parameters = model, settings, model.trainable()
         self.optimizer = build_optimizer(model, settings)
         self._native = NativeAdamW(self.optimizer) if model.paths.native and settings.name == "adamw" else None

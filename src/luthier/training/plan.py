@@ -35,17 +35,23 @@ from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntim
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import NOISE, require_searchable, require_timeable, split_stages
 from luthier.runs.moves import run_holding
-from luthier.runs.plans import HardwareSummary, PlanSummary
+from luthier.runs.plans import HardwareSummary, PlannedEncoder, PlanSummary
 from luthier.runs.run import Run
 from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.sequences.rows import Group, examples_of
 from luthier.tasks import choose_task
 from luthier.tasks.tags import tags_of
-from luthier.training import refusals
+from luthier.training import encoder_plan, refusals
 from luthier.training.optimizers import learning_rates
 from luthier.training.refusals import too_large
-from luthier.training.unlabelled import lacks_answers, whole_corpus, with_answers
+from luthier.training.unlabelled import (
+    lacks_answers,
+    lineage_of_teacher,
+    whole_corpus,
+    with_answers,
+    with_writing_teacher,
+)
 from luthier.weights.model_spec import ModelSpec, read_model_spec
 
 FEWEST_TO_SEARCH = 20
@@ -85,6 +91,7 @@ class DataPlan:
     sampled_steps: list[list[Group]]
     notices: list[str]
     parent: Parent | None
+    why_this_model: str | None
 
     @property
     def decoder(self) -> Decoder:
@@ -98,7 +105,7 @@ class DataPlan:
     def chooses_scored_rows(self) -> bool:
         """Whether it is left to Luthier how many of the held-out rows are scored."""
         settings = self.recipe.eval
-        return not (settings.rows or settings.data or migrations.draws_hold_out(self.recipe.defaults))
+        return not (settings.rows or settings.data or settings.folds or migrations.draws_hold_out(self.recipe.defaults))
 
     @property
     def steps(self) -> int:
@@ -128,6 +135,8 @@ class DataPlan:
         recipe, per_epoch, batch_size = self.recipe, self.corpus.per_epoch, self.recipe.training.batch_size
         unlabelled = (recipe.teacher.unlabelled or recipe.teacher.answers) if recipe.teacher else None
         task, data = self.corpus.task, summarize(self.corpus, self.model_spec.vocabulary, self.sampled_steps, rows)
+        if self.model_spec.is_encoder:
+            data = encoder_plan.as_an_encoder_reads(data, recipe, self.corpus, self.model_spec)
         metric = recipe.eval.metric or task.metric.name
         summary: PlanSummary = {
             **data,
@@ -146,6 +155,11 @@ class DataPlan:
         }
         if rows_scored := len({group.key for group in self.corpus.held_out}):
             summary["task"] |= {"rows": rows_scored, "margin_of_error": task.margin_of_error(rows_scored)}
+        if self.model_spec.is_encoder:
+            layers = {"tuned_layers": recipe.encoder.layers or 0, "layers": len(self.model_spec.layers)}
+            summary["encoder"] = cast(PlannedEncoder, {**layers, "reason": self.why_this_model})
+        if recipe.eval.folds:
+            summary["task"]["folds"] = recipe.eval.folds
         if recipe.data.is_feedback and recipe.loss.beta:
             summary |= {"objective": recipe.objective, "beta": recipe.loss.beta}
         if self.prompting.style == "text" and recipe.data.format == "auto" and (name := _first_document(recipe.data)):
@@ -209,6 +223,8 @@ def _check_against_the_rows(plan: DataPlan, asked: Recipe) -> None:
 
 def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress: Progress, asks: bool) -> DataPlan:
     require_timeable(asked)
+    asked = with_writing_teacher(asked, for_encoder=model_spec.is_encoder)
+    lineage = lineage_of_teacher(asked, lineage)
     notices, model_spec = refusals.idle_settings(asked), model_spec.with_chat_template(asked.data.chat_template)
     asked = refusals.with_stored_quantization(asked, model_spec, notices)
     asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
@@ -220,14 +236,23 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
     asked, said = with_answers(asked, data, vocabulary, progress, asks=asks)
     corpus = whole_corpus(asked, data, vocabulary, progress, lineage)
+    if model_spec.is_encoder:
+        has_parent = bool(len(lineage.split.trained))
+        asked, corpus = encoder_plan.with_encoder_defaults(asked, corpus, model_spec, notices, has_parent=has_parent)
+    elif asked.encoder.layers or asked.eval.folds:
+        key = "eval.folds" if asked.eval.folds else "encoder.layers"
+        raise InputError(key, f"is for encoders, and {asked.model.name} is a language model.", "Leave it out.", key=key)
     prompting = Prompting.of(asked, vocabulary, corpus, data.max_length)
     has_tools = prompting.style == "chat" and vocabulary.has_own_template and corpus.tally.has_tool_calls
     recipe = resolve(asked, data, model_spec.width, corpus.per_epoch, corpus.task.trains_like, kind.spec, has_tools)
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     objective, steps = kind.plan(recipe, model_spec, corpus), sample_steps(corpus, recipe.training.batch_size)
     corpus.longest += objective.rollouts.sampling.max_new_tokens if objective.rollouts else 0
-    plan = DataPlan(objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices + said, None)
-    if plan.chooses_scored_rows and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
+    plan = DataPlan(
+        objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices + said, None, None
+    )
+    may_score_fewer = plan.chooses_scored_rows and not model_spec.is_encoder
+    if may_score_fewer and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
         plan.notices.append(
             f"So that the verdict takes at most a fifth of the run's time, it scores {rows:,} of the "
             f"{len(corpus.held_out):,} rows that are kept from training. To choose the number: --eval-rows N"
@@ -247,9 +272,12 @@ def _parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) ->
 
 def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
     require_searchable(recipe)
+    recipe, why_this_model = encoder_plan.with_chosen_model(recipe, progress)
     progress("Reading the tokenizer")
     with blaming("model.start_from" if recipe.model.start_from else "model.name"):
         model_spec = read_model_spec(recipe.model)
+    if model_spec.is_encoder:
+        encoder_plan.require_an_encoder_can(with_writing_teacher(recipe, for_encoder=True))
     *earlier, last = split_stages(recipe)
     notices: list[str] = []
     parent = _parent_of(model_spec, progress, notices)
@@ -263,7 +291,7 @@ def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False)
         plan.corpus.task = choose_task(plan.corpus.answers, plan.recipe.data.task, before.corpus.task)
         plan.prompting = replace(plan.prompting, task=plan.corpus.task)
     for plan in plans:
-        plan.parent = parent
+        plan.parent, plan.why_this_model = parent, why_this_model
         if "preference" in dict(plan.corpus.tally.shapes) and not any(each.recipe.data.is_feedback for each in plans):
             plan.notices.append("To learn from the rejected answers too: --objective dpo")
     plans[0].notices += [*notices, *recipe.notes]
@@ -298,6 +326,28 @@ def _answering_bytes(plan: DataPlan, runtime: ResolvedRuntime, free: float) -> f
     return min(tokens * per_token, SHARE_OF_FREE_MEMORY * free)
 
 
+def _language_model_memory(
+    plan: DataPlan, runtime: ResolvedRuntime, device: torch.device, ranks: int, limit: float
+) -> HardwareSummary:
+    recipe, skeleton = plan.recipe, training_skeleton(plan.recipe, plan.model_spec)
+    plan.notices += architecture_notices(recipe, plan.model_spec, skeleton, device)
+    estimator = memory.Estimator(recipe, runtime, device, _workload(plan, ranks), plan.objective.memory(runtime))
+    need = estimator.estimate(plan.model_spec, skeleton)
+    if (fitted := estimator.fit(need, limit)) is None:
+        raise too_large(estimator, plan.model_spec, skeleton, limit)
+    estimate = need.total(fitted.pack_tokens, fitted.activation_checkpointing)
+    if plan.corpus.held_out:
+        answering = need.fixed + _answering_bytes(plan, fitted, limit - need.fixed)
+        estimate = min(limit, max(estimate, answering) + VERDICT_BYTES)
+    return {
+        "trainable_parameters": sum(each.numel() for each in skeleton.parameters() if each.requires_grad),
+        "parameters": sum(each.numel() for each in skeleton.parameters()),
+        "memory_estimate_bytes": int(estimate),
+        "pack_tokens": fitted.pack_tokens,
+        "activation_checkpointing": fitted.activation_checkpointing,
+    }
+
+
 def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
     recipe, notices = plan.recipe, plan.notices
     ranks = int(os.environ.get("WORLD_SIZE", recipe.runtime.devices))
@@ -310,18 +360,13 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
         asked = asked.replace(precision=asked.beside_int8)
     may_take_int8 = migrations.defaults_to_int8(recipe.defaults) and not against_int8
     runtime = resolve_runtime(asked, plan.model_spec, device, notices, may_take_int8=may_take_int8)
-    skeleton, workload = training_skeleton(recipe, plan.model_spec), _workload(plan, ranks)
-    notices += architecture_notices(recipe, plan.model_spec, skeleton, device)
-    estimator = memory.Estimator(recipe, runtime, device, workload, plan.objective.memory(runtime))
-    need = estimator.estimate(plan.model_spec, skeleton)
     limit = memory_limit(runtime, device, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-    if (fitted := estimator.fit(need, limit)) is None:
-        raise too_large(estimator, plan.model_spec, skeleton, limit)
-    runtime = fitted
-    estimate = need.total(runtime.pack_tokens, runtime.activation_checkpointing)
-    if plan.corpus.held_out:
-        answering = need.fixed + _answering_bytes(plan, runtime, limit - need.fixed)
-        estimate = min(limit, max(estimate, answering) + VERDICT_BYTES)
+    if plan.model_spec.is_encoder:
+        fitted = encoder_plan.encoder_memory(recipe, runtime, plan.model_spec, device, limit)
+    else:
+        fitted = _language_model_memory(plan, runtime, device, ranks, limit)
+    estimate, recomputes = fitted["memory_estimate_bytes"], fitted.get("activation_checkpointing", False)
+    runtime = runtime.replace(pack_tokens=fitted["pack_tokens"], activation_checkpointing=recomputes)
     if device.type == "cpu" and estimate > (free := psutil.virtual_memory().available + memory_in_use(device)):
         notices.append(f"Only {gigabytes(free)} are free now. Close other programs, or set runtime.memory_gb.")
     hardware: HardwareSummary = {
@@ -330,12 +375,9 @@ def _plan_hardware(plan: DataPlan, device: torch.device) -> Plan:
         "ranks": ranks,
         "sharded": runtime.shard and ranks > 1,
         "precision": runtime.precision,
-        "trainable_parameters": sum(each.numel() for each in skeleton.parameters() if each.requires_grad),
-        "parameters": sum(each.numel() for each in skeleton.parameters()),
-        "memory_estimate_bytes": int(estimate),
         "memory_limit_bytes": int(limit),
-        "pack_tokens": runtime.pack_tokens,
-        "activation_checkpointing": runtime.activation_checkpointing,
+        "activation_checkpointing": recomputes,
+        **fitted,
     }
     plan.recipe = recipe.replace(runtime=runtime)
     return Plan(**vars(plan), runtime=runtime, hardware=hardware)

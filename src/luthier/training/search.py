@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import optuna
-import torch
 from optuna.distributions import BaseDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
@@ -105,17 +104,16 @@ class Trials:
             raise InputError(cause=cause, fix="Use luthier train.", key="search")
         self.corpus = corpus.without(np.isin(table.index["key"], keys_of(corpus.left_out, chosen)))
         learner.precompute(corpus.in_file_order)
-        self._start = {name: each.detach().to("cpu", copy=True) for name, each in learner.model.trainable().items()}
+        self._start = learner.weights()
 
     @property
     def has_one_right_answer(self) -> bool:
-        return self.corpus.task.trains_like != "text"
+        task = self.corpus.task
+        return bool(task.choices) if self.stage.plan.model_spec.is_encoder else task.trains_like != "text"
 
-    @torch.no_grad()
     def rewind(self, plan: Plan) -> None:
         """Leave the learner as if it had just been loaded for this plan."""
-        for name, parameter in self.learner.model.trainable().items():
-            parameter.copy_(self._start[name])
+        self.learner.set_weights(self._start)
         self.learner.plan = plan
         self.learner.reset_optimizer()
 
@@ -140,6 +138,7 @@ class Trials:
         began = last_news = time.monotonic()
         plan, learner, skipped = self.plan_for(settings, share), self.learner, 0
         self.rewind(plan)
+        learner.warm_start()
         stage, rate = replace(self.stage, plan=plan), learning_rates(plan.recipe)
         steps = islice(plan.corpus.feed.steps(plan.recipe.training.batch_size, Cursor()), plan.steps)
         trial: Trial = {"number": number, "settings": settings, "outcome": "finished", "steps": 0, "seconds": 0.0}

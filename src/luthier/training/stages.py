@@ -29,6 +29,8 @@ from luthier.runs.trackers import tracking
 from luthier.storage import atomic_folder
 from luthier.training.augmenting import prepare_replay
 from luthier.training.before_and_after import record_beginning, record_end, rows_within_minutes
+from luthier.training.encoder_learner import EncoderLearner
+from luthier.training.language_learner import LanguageLearner
 from luthier.training.learner import Learner, LoopState, Stage
 from luthier.training.loop import evaluate, keep_streamed_keys, merit, run_steps, saving_if_it_fails
 from luthier.training.plan import Plan
@@ -89,10 +91,16 @@ def _better_checkpoint(stage: Stage, state: LoopState, figures: Mapping[str, Any
     return best
 
 
+def load_learner(stage: Stage, start: Start, checkpoint: Path | None = None) -> Learner:
+    if stage.plan.model_spec.is_encoder:
+        return EncoderLearner(stage, checkpoint)
+    return LanguageLearner(stage, start, checkpoint)
+
+
 def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: Path, *, resuming: bool) -> None:
     run, checkpoint = stage.run, _sound_checkpoint(stage)
     began = time.perf_counter()
-    learner = Learner(stage, start, checkpoint)
+    learner = load_learner(stage, start, checkpoint)
     loading_seconds = time.perf_counter() - began
     if resuming:
         run.log({"event": "resume", **stage.position(learner.state.step)})
@@ -113,6 +121,7 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
                 budget = search_settings(stage, learner, budget)
             fit_to_budget(stage, learner, plans, budget)
             learner.precompute()
+        learner.warm_start()
     stage.check_stop()
     release_freed_memory()  # Steps and answers need blocks of different sizes, and neither would reuse the other's.
     run_steps(stage, learner)
@@ -121,11 +130,16 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
     if held_out := stage.plan.corpus.held_out:
         with saving_if_it_fails(stage, learner):
             run.begin_phase("Evaluating after training")
-            scores, figures = evaluate(stage, learner)
+            by_folds = (
+                learner.cross_validate()
+                if isinstance(learner, EncoderLearner) and stage.plan.recipe.eval.folds
+                else None
+            )
+            scores, figures = evaluate(stage, learner, by_folds)
         if best := _better_checkpoint(stage, learner.state, figures):
             del learner
             gc.collect()
-            learner = Learner(replace(stage, can_stop=False), start, best)
+            learner = load_learner(replace(stage, can_stop=False), start, best)
             outcome["kept_step"], scores = learner.state.step, learner.evaluate(held_out)
             has_validation = bool(stage.plan.corpus.validation)
             merits = "scored best on the validation rows" if has_validation else "had the lowest held-out loss"

@@ -20,6 +20,7 @@ from luthier.sequences.packs import tree_size
 from luthier.sequences.rows import examples_of
 from luthier.training.augmenting import with_noise
 from luthier.training.before_and_after import Overhead
+from luthier.training.encoder_plan import encoder_seconds
 from luthier.training.identity import identify
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import as_trained
@@ -35,6 +36,8 @@ def step_flops(plan: Plan) -> float:
 
 
 def rough_seconds(plan: Plan) -> float:
+    if plan.model_spec.is_encoder:
+        return encoder_seconds(plan.recipe, plan.corpus, plan.model_spec)
     gpus = plan.hardware["ranks"] if plan.hardware["device"] == "cuda" else 1  # Ranks on a CPU share its cores.
     rate = matmul_rate(plan.runtime, plan.model_spec.width)
     return plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)
@@ -68,6 +71,8 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
 def mean_step_share(plan: Plan, affordable_steps: float) -> float:
     """The mean step as a share of a timed one. A reference adds to the first epoch's, and noise shortens later ones."""
     steps, sampled = max(1.0, min(plan.steps, affordable_steps)), plan.sampled_steps
+    if folds := plan.recipe.eval.folds:
+        return folds  # Each fold's model takes that many fewer steps.
     if share := plan.objective.spec.reference_share:
         unscored = min(steps, plan.first_epoch_steps or steps) - len(sampled)
         return 1 + share * max(0, unscored) / steps

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
-from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.data.corpus.encoding import about
 from luthier.data.corpus.preparing import Corpus, Lineage, prepare_corpus, read_prompts
 from luthier.data.corpus.split import keys_of
@@ -23,6 +23,9 @@ from luthier.recipe.resolved import ResolvedData, TaughtSource
 from luthier.recipe.schema import Recipe, Source, Teacher
 from luthier.sequences.rows import examples_of
 from luthier.storage import cache_folder, digest, write_atomically
+from luthier.tasks.task import Task
+from luthier.weights.encoder_files import HEAD_FOLDER
+from luthier.weights.origin import weights_folder
 
 STAND_IN, KEY = "(the teacher's answer)", "teacher.unlabelled"
 
@@ -114,6 +117,13 @@ def _stored(prompts: Sequence[Conversation], answers: Sequence[str | None]) -> P
     return path
 
 
+def _stand_ins(writer: CachedTeacher) -> Sequence[str]:
+    """Answers of the teacher's own task, so that the plan is for that task."""
+    target = writer.completer.target
+    task = target.prompting.task if target and target.model_spec.is_encoder else None
+    return [STAND_IN] if task is None else task.names or ["0", "0.5"]
+
+
 def _teacher_answers(
     recipe: Recipe, vocabulary: Vocabulary, labelled: Corpus | None, progress: Progress, *, asks: bool
 ) -> tuple[Path, list[str]]:
@@ -121,7 +131,7 @@ def _teacher_answers(
     teacher, tally = recipe.teacher, Tally()
     assert teacher is not None and teacher.unlabelled is not None
     known = Prompting.of(recipe, vocabulary, labelled) if labelled else None
-    if known and known.style != "chat":
+    if known and known.style not in ("chat", "encoder"):
         raise InputError("--unlabelled", "needs DATA with prompts and answers, and not plain text or ids.", key=KEY)
     with blaming(KEY):
         prompts = _prompts(recipe, teacher.unlabelled, vocabulary, known, tally)
@@ -132,7 +142,9 @@ def _teacher_answers(
     labels = [reply_text(vocabulary, each, stops).strip() for each in known.labels(vocabulary)] if known else []
     if not asks:
         some = examples_of(evenly(labelled.in_file_order, 100)) if labelled else []
-        stand_ins = cycle([reply_text(vocabulary, split_at_answer(each)[1], stops) for each in some] or [STAND_IN])
+        stand_ins = cycle(
+            [reply_text(vocabulary, split_at_answer(each)[1], stops) for each in some] or _stand_ins(writer)
+        )
         said = f"The teacher will answer the {counted(len(prompts), 'prompt')} of {name}. Here, other text stands in."
         return _stored(prompts, [next(stand_ins) for _ in prompts]), [said, *tally.messages()]
     briefing, target = teacher.system, writer.completer.target
@@ -151,6 +163,30 @@ def _teacher_answers(
     if not (labelled or recipe.eval.data):
         said += " The held-out answers are its own too, so the verdict measures agreement with it."
     return _stored(prompts, answers), [said, *notices]
+
+
+def _encoder_s_task(teacher: Teacher | None) -> Task | None:
+    """`None` unless the teacher is an encoder that Luthier has trained."""
+    with blaming("teacher.name"):
+        folder = Path(weights_folder(teacher.name)) if teacher and not teacher.is_remote else None
+        return Prompting.load(folder, TextBytes()).task if folder and (folder / HEAD_FOLDER).is_dir() else None
+
+
+def with_writing_teacher(recipe: Recipe, *, for_encoder: bool = False) -> Recipe:
+    """An encoder has no probabilities of tokens to give or to learn, so only written answers pass to or from one."""
+    teacher = recipe.teacher
+    if not (teacher and teacher.scores and (for_encoder or _encoder_s_task(teacher))):
+        return recipe
+    if teacher.alpha or teacher.on_policy or not (teacher.unlabelled or teacher.answers):
+        cause = "To or from an encoder, a teacher can only pass on answers to new prompts."
+        fix = "Give those with --unlabelled FILE, and leave out --alpha and --on-policy."
+        raise InputError(cause=cause, fix=fix, key="teacher.name")
+    return recipe.replace(teacher=teacher.replace(alpha=0.0))
+
+
+def lineage_of_teacher(recipe: Recipe, lineage: Lineage) -> Lineage:
+    """Where an encoder gives all the answers, its task is theirs."""
+    return lineage if recipe.data.sources or lineage.task else lineage._replace(task=_encoder_s_task(recipe.teacher))
 
 
 def with_answers(

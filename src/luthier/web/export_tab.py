@@ -2,6 +2,7 @@
 
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ FORMS = {
     "merged": "Whole model, for Transformers and vLLM",
     "adapter": "Adapter alone, for PEFT",
     "hub": "Private repository on the Hub",
+}
+ENCODER_FORMS = {
+    "onnx": "ONNX file, for onnxruntime",
+    "merged": "Whole model, for sentence-transformers",
+    "hub": FORMS["hub"],
 }
 
 
@@ -49,6 +55,14 @@ class ExportTab:
         def ask_what_applies(form: str) -> tuple[Any, Any]:
             return gr.update(visible=form == "gguf"), gr.update(visible=form == "hub")
 
+        def offer_what_fits(name: str | None, form: str) -> Any:
+            forms = FORMS
+            with suppress(InputError):
+                forms = ENCODER_FORMS if self.workspace.run(name).last_stage.encoder.layers else FORMS
+            choices = [(label, each) for each, label in forms.items()]
+            return gr.update(choices=choices, value=form if form in forms else next(iter(forms)))
+
+        self.run.change(offer_what_fits, [self.run, self.form], self.form, **AS_TYPED)
         self.form.change(ask_what_applies, self.form, [self.quant, self.repository], **AS_TYPED)
         self.job.connect(page, [self.run, self.form, self.quant, self.repository], self._export, self.downloads)
 
@@ -59,7 +73,7 @@ class ExportTab:
 
     def _write(self, name: str, form: str, quant: str, repository: str) -> dict[str, Any]:
         weights = str(self.workspace.weights(name))
-        if form not in FORMS or not str(quant).replace("_", "").isalnum():
+        if form not in FORMS | ENCODER_FORMS or not str(quant).replace("_", "").isalnum():
             raise InputError("Pick one of the forms above.")
         if form == "hub":
             if not repository:

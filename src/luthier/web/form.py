@@ -13,11 +13,11 @@ from luthier.recipe.files import parse_yaml, settings_yaml
 from luthier.recipe.keys import InvalidSetting
 from luthier.recipe.loading import escape_separator, holds_text, unescape_separator
 from luthier.recipe.options import FLAGS
-from luthier.recipe.schema import DEFAULT_MODEL
 from luthier.web.markup import explain
 
 Values = dict[str, Any]
 """What the controls show, by recipe key: text, or true or false for a switch. Empty means the default."""
+AUTOMATIC = "Automatic, by the task"
 
 
 class Field(NamedTuple):
@@ -40,7 +40,9 @@ class Field(NamedTuple):
     @property
     def empty(self) -> Any:
         default = keys.fields()[self.path].default
-        return default if self.is_switch else str(default) if self.choices or self.path == "model.name" else ""
+        if self.path == "model.name":
+            return AUTOMATIC
+        return default if self.is_switch else str(default) if self.choices else ""
 
 
 DATA, MODEL, TEMPLATE = Field("data.sources", "Data"), Field("model.name", "Model"), Field("data.template", "Template")
@@ -130,7 +132,7 @@ SECTIONS = {
 FIELDS = {field.path: field for fields in SECTIONS.values() for field in fields}
 EMPTY: Values = {path: field.empty for path, field in FIELDS.items()}
 SOURCES, NAME_LISTS = ("data.sources", "eval.data"), ("lora.target_modules", "lora.modules_to_save")
-FIRST_YAML = f"# Any key of the recipe reference can be set here.\n# The model is {DEFAULT_MODEL} unless named."
+FIRST_YAML = "# Any key of the recipe reference can be set here.\n# The model is chosen by the task unless it is named."
 
 
 def _shown(field: Field, settings: Mapping[str, Any]) -> Any:
@@ -184,7 +186,7 @@ class Draft(NamedTuple):
 
 class Lookups(NamedTuple):
     columns_of: Callable[[str], list[str]] = lambda _: []
-    model_of: Callable[[str], str] = lambda _: DEFAULT_MODEL
+    model_of: Callable[[str], str] = lambda _: AUTOMATIC
     """The model that a run, checkpoint or adapter stands on."""
 
 
@@ -218,10 +220,14 @@ def reconcile(text: str, values: Values, settled: Values, lookups: Lookups = Loo
     if edited.get(START_FROM.path) and MODEL.path not in edited:
         _write(settings, MODEL.path.split("."), None)
     start = edited.get(START_FROM.path, _shown(START_FROM, settings))
-    empty = EMPTY | {MODEL.path: lookups.model_of(start) if start else DEFAULT_MODEL}
+    empty = EMPTY | {MODEL.path: lookups.model_of(start) if start else AUTOMATIC}
     edited = {field.path: field.empty for field in outdated} | edited
     for path, value in edited.items():
-        _write(settings, path.split("."), None if value == empty[path] else _meant(FIELDS[path], value))
+        _write(
+            settings,
+            path.split("."),
+            None if value in (empty[path], FIELDS[path].empty) else _meant(FIELDS[path], value),
+        )
     if edited:
         text = settings_yaml(settings).strip() if settings else FIRST_YAML
     shown = {path: _shown(field, settings) for path, field in FIELDS.items()}

@@ -23,7 +23,10 @@ from luthier.web.jobs import call_apart
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace, require_confined
 
-MODELS = [DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"]
+MODELS = [
+    *(form.AUTOMATIC, DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    *("Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"),
+]
 # The page reloads itself when the server comes back, which must not empty the form.
 KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"
 KEEP_PASTED = """(text) => {

@@ -123,14 +123,14 @@ def load_network(
         refusal = None if Path(name).is_dir() else hub_refusal(error, name, "model")
         cause = f"its weights cannot be loaded ({first_line(error)})."
         raise refusal or InputError(name, cause, "Check the files.") from None
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):  # It is never used.
         raise InputError(name, f"has no weights for {missing[0]} and {len(missing) - 1} others.", "Check the files.")
     if any(parameter.is_meta for parameter in network.parameters()):
         fix = "Raise max_memory, or use --method qlora."
         raise InputError("runtime.device_map", "part of the model does not fit.", fix, key="runtime.device_map")
     release_freed_memory()
     make_trainable_through(network, dtype or torch.float32)
-    if not weights:
+    if not (weights or model_spec.is_encoder):
         grow_tables(network, model_spec.vocabulary.size, model_spec.new_rows)
     return network
 
@@ -154,7 +154,8 @@ def build_skeleton(model_spec: ModelSpec, configure: Callable[[Any], Any] | None
     text = config.get_text_config()
     if getattr(text, "hidden_size_per_layer_input", 0) and model_spec.vocabulary.size > text.vocab_size:
         text.vocab_size_per_layer_input = model_spec.vocabulary.size
-    text.vocab_size = model_spec.vocabulary.size
+    if not model_spec.is_encoder:
+        text.vocab_size = model_spec.vocabulary.size
     options = {"attn_implementation": _attention(model_spec), "trust_remote_code": model_spec.source.trust_remote_code}
     with torch.device("meta"):
         try:

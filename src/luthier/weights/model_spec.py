@@ -13,17 +13,18 @@ from transformers.utils.hub import cached_file
 
 from luthier.data.chat.prompt_template import load_chat_template
 from luthier.data.chat.saved_template import own_template
-from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.errors import InputError, did_you_mean, first_line, hub_refusal
 from luthier.recipe.schema import BaseModelSpec
-from luthier.storage import model_fingerprint
+from luthier.storage import model_fingerprint, read_json
 from luthier.weights.new_tokens import grow_tokenizer
 from luthier.weights.origin import cached_folder, hub_adapter, must_use_cache, resolve_origin
-from luthier.weights.towers import auto_class, can_stand_for_whole, is_multimodal
+from luthier.weights.towers import auto_class, can_stand_for_whole, is_encoder, is_multimodal
 
 WIDENED_FORMATS = ("fp8", "mxfp4")
 """Quantized checkpoints that have no backward pass, and that Transformers can load as plain weights."""
 RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
+WINDOW_FILE, LONGEST_WINDOW = "sentence_bert_config.json", 2048
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -39,6 +40,21 @@ class ModelSpec:
     """Embedding rows for tokens that the base model has never seen."""
     is_offline: bool = False
     """The Hub does not answer, so its cache is used as it is."""
+
+    @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.vocabulary, TextBytes)
+
+    @property
+    def positions(self) -> int | None:
+        """Those that an encoder can use. RoBERTa has 514, and begins with the third."""
+        return self.context and self.context - self.context % 8
+
+    @cached_property
+    def window(self) -> int:
+        """The most tokens that an encoder reads at once. A sentence encoder may have been trained on fewer."""
+        stated = (read_json(each).get("max_seq_length") for each in self._fetched(self.source.name, [WINDOW_FILE]))
+        return min(filter(None, [*stated, self.positions, self.vocabulary.tokenizer.model_max_length, LONGEST_WINDOW]))
 
     @property
     def text_config(self) -> Any:
@@ -244,17 +260,25 @@ def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
             return read_model_spec(spec.replace(name=adapter))
         raise _cannot_load(spec.name, "config", error) from None
     if auto_class(config) is None:
-        raise InputError(spec.name, f"is a {config.model_type} model, not a causal language model.", "Pick another.")
+        raise InputError(
+            spec.name,
+            f"is a {config.model_type} model, which is neither a causal language model nor an encoder.",
+            "Pick another.",
+        )
     _forget_hub_kernels(config)
     config, source = _changed(config, spec.config), spec.tokenizer or spec.name
     cached = cached_folder(spec.name, spec.revision)
     revision = None if Path(spec.name).is_dir() else cached.name if cached else spec.revision
+    if is_encoder(config):
+        options["split_special_tokens"] = True  # A [SEP] that a user has typed stays text.
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, revision=revision if source == spec.name else None, **options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise OSError("it has no tokenizer files")
     except Exception as error:
         raise _cannot_load(source, "tokenizer", error) from None
+    if is_encoder(config):
+        return ModelSpec(spec, config, TextBytes(tokenizer), revision, is_offline=is_offline)
     tokenizer.chat_template = own_template(tokenizer.chat_template)
     size, new_rows = grow_tokenizer(tokenizer, spec, config.get_text_config().vocab_size)
     return ModelSpec(spec, config, Vocabulary(tokenizer, size), revision, new_rows, is_offline)

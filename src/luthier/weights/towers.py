@@ -6,6 +6,8 @@ from typing import Any
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
@@ -20,10 +22,20 @@ def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
 
 
+def is_encoder(config: Any) -> bool:
+    """Whether a model reads a text both ways, as BERT does. Transformers can also run some of those as decoders."""
+    is_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False) or is_multimodal(config)
+    return (
+        type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder and "CausalLM" not in str(config.architectures)
+    )
+
+
 def auto_class(config: Any) -> Any:
-    """The class that loads a model which continues text, or `None` for any other kind of model."""
+    """The class that loads a language model or an encoder's body, or `None` for any other kind of model."""
     if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
+    if is_encoder(config):
+        return AutoModel
     if config.is_encoder_decoder or "ForMaskedLM" in str(config.architectures):
         return None
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from luthier.data.chat.saved_template import Templates
 from luthier.data.rows import BadRow
 from luthier.data.samples import Turn
 from luthier.errors import InputError
+from luthier.sequences.rows import Example
 from luthier.storage import digest
 
 
@@ -208,6 +209,9 @@ class Vocabulary:
         # Decoded apart, a piece may lose its leading space.
         return "".join(pieces) if any(BREAK in piece for piece in pieces) else self.decode(tokens)
 
+    def without_markers(self, tokens: Any) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
     def decode(self, tokens: Any) -> str:
         """The tokens as text. Ids without any, such as audio codes, are shown as numbers."""
         tokens, known = [int(token) for token in tokens], len(self.tokenizer)
@@ -246,3 +250,55 @@ def tokens_to_cut(prompt: Sequence[int], answer: int, max_length: int, vocabular
     cut = _middle_of_a_stretch(prompt, limit, [*markers, *line_breaks]) or _middle_of_a_stretch(prompt, limit, markers)
     # Under a very low limit, the template itself may take the room that was to be left for answers.
     return cut or _middle_of_a_stretch(prompt, max_length - answer, markers)
+
+
+class TextBytes(Vocabulary):
+    """An encoder's rows are kept as UTF-8, and tokenized as they are used.
+
+    Its own tokens could not be turned back into text, since most encoders drop letter case and unknown characters.
+    """
+
+    START, END = 256, 257
+    fingerprint, start_text = "utf-8", ""
+    escape = Escaper(())
+
+    def __init__(self, tokenizer: Any = None) -> None:
+        self.tokenizer, self.size, self.has_own_template = tokenizer, 258, False
+
+    def split_chat(self, text: str) -> None:
+        return None
+
+    def with_chat_template(self, template: Templates) -> Vocabulary:
+        return self
+
+    def with_start(self, tokens: Any) -> Any:
+        return np.array([self.START, *tokens], np.int32)
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode(errors="replace"))
+
+    def is_surely_longer(self, text: str, limit: int) -> bool:
+        return len(text) > limit
+
+    def decode(self, tokens: Any) -> str:
+        tokens = np.asarray(tokens, np.int32)
+        return tokens[tokens < self.START].astype(np.uint8).tobytes().decode(errors="replace")
+
+    def without_markers(self, tokens: Any) -> str:
+        return self.decode(tokens)
+
+    def example(self, text: str, answer: str) -> Example:
+        parts = [self.START], np.frombuffer((text + answer).encode(), np.uint8), [self.END]
+        tokens = np.concatenate(parts).astype(np.int32)
+        return Example(tokens, (np.arange(len(tokens)) > len(text.encode())).astype(np.float32))
+
+    def row(self, example: Example) -> "TextRow":
+        start = example.last_answer[0]
+        texts = (self.decode(part) for part in (example.tokens[:start], example.tokens[start:]))
+        return TextRow(next(texts), next(texts), float(example.weights[-1]))
+
+
+class TextRow(NamedTuple):
+    text: str
+    answer: str
+    weight: float = 1.0

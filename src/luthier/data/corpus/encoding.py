@@ -12,7 +12,7 @@ import numpy as np
 
 from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.marking import mark
-from luthier.data.chat.vocabulary import Vocabulary, tokens_to_cut
+from luthier.data.chat.vocabulary import TextBytes, Vocabulary, tokens_to_cut
 from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
 from luthier.data.samples import Conversation, Document, Feedback, MarkedText, OpenPrompt, Sample, Span, TokenRow, Turn
 from luthier.errors import InputError
@@ -386,7 +386,54 @@ class FeedbackEncoder(Encoder):
             yield from items
 
 
+class NeedsLanguageModel(InputError):
+    """An encoder cannot do what is asked."""
+
+
+def message_and_answer(sample: Sample) -> tuple[str, str] | None:
+    """`None` unless the sample is one message and one answer, perhaps after a system prompt."""
+    if not isinstance(sample, Conversation) or sample.tools:
+        return None
+    turns = [turn for turn in sample.turns if turn.role != "system"]
+    is_plain = [turn.role for turn in turns] == ["user", "assistant"] and not turns[1].tool_calls
+    return (turns[0].content.strip(), turns[1].content.strip()) if is_plain else None
+
+
+class TextBytesEncoder(Encoder):
+    """The rows of a model that scores texts. None is too long, since such a model reads in windows."""
+
+    vocabulary: TextBytes
+
+    def _example(self, sample: Sample, tally: Tally) -> Example:
+        if (found := message_and_answer(sample)) is None:
+            cause = "is not one text with one answer, which is all that an encoder learns from."
+            raise NeedsLanguageModel(
+                tally.place, cause, "Name a language model, or leave out --model.", key="model.name"
+            )
+        assert isinstance(sample, Conversation)
+        if not all(found):
+            raise Drop("no answer" if found[0] else "no prompt")
+        if sample.turns[0].role == "system":
+            tally.note("The system prompt is left out, since an encoder reads only the text")
+        return self.vocabulary.example(*found)
+
+    def encode(self, batch: Sequence[Parsed], tally: Tally) -> Iterator[Encoded]:
+        for row in batch:
+            tally.place = row.place
+            try:
+                examples = [self._example(sample, tally) for sample in row.samples]
+            except Drop as drop:
+                reject(drop, self.settings, tally)
+                continue
+            for number, (example, sample) in enumerate(zip(examples, row.samples, strict=True)):
+                weighted = Example(example.tokens, example.weights * np.float32(row.weight))
+                facts = about(sample)._replace(answers=[self.vocabulary.row(example).answer])
+                yield Encoded(weighted, Kind.ANSWERS, number == 0, row, facts)
+
+
 def encoder_for(vocabulary: Vocabulary, settings: ResolvedData) -> Encoder:
+    if isinstance(vocabulary, TextBytes):
+        return TextBytesEncoder(vocabulary, settings)
     if settings.row_type == "prompts":
         return PromptEncoder(vocabulary, settings)
     return (FeedbackEncoder if settings.is_feedback else Encoder)(vocabulary, settings)

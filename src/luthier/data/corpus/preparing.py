@@ -92,6 +92,12 @@ class Corpus:
         places = np.random.default_rng(0).permutation(np.flatnonzero(~self.held_in_file_order))
         return [self.in_file_order[at] for at in np.sort(places[:most]).tolist()]
 
+    def cross_validated(self) -> "Corpus":
+        """Stored data of which every row is trained on, and also scored."""
+        every_row = Selection.by_keys(self.table, keys_of(self.table.index["key"]))
+        whole = self.without(np.zeros(len(self.table.index), bool))
+        return replace(whole, held_out=every_row, scorable=every_row, left_out=keys_of())
+
     def without(self, is_left_out: NDArray[np.bool_]) -> "Corpus":
         """Stored data that is trained without those of its table's examples, and with all others."""
         assert isinstance(self.feed, StoredFeed)

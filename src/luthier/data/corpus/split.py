@@ -80,3 +80,10 @@ def choose_keys(index: NDArray[Any], size: float, labels_of: Mapping[int, Sequen
         if size < 1:
             break
     return keys[taken or order[:1]]
+
+
+def deal_folds(keys: Sequence[int], labels: Sequence[str], folds: int) -> list[int]:
+    """Each row's fold. Every label's rows are dealt round, and rows with one key stay together."""
+    label_of = dict(zip(keys, labels, strict=True))
+    fold_of = {key: at % folds for at, key in enumerate(sorted(label_of, key=lambda key: (label_of[key], key)))}
+    return [fold_of[key] for key in keys]

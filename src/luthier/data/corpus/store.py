@@ -13,7 +13,7 @@ import numpy as np
 
 from luthier import migrations, storage
 from luthier.data.chat.prompt_template import load_template
-from luthier.data.chat.vocabulary import Vocabulary
+from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.data.corpus.encoding import About, Encoded, Kind, Parsed, about, encoder_for
 from luthier.data.corpus.parsing import Reading, batches, parse
 from luthier.data.readers.data_file import DataFile
@@ -183,6 +183,8 @@ def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabu
     template = settings.prompt_template and repr(load_template(settings.prompt_template))
     relevant = settings.model_dump(exclude={"sources", "order", "pack_text", "template"})
     relevant |= settings.sources[0].model_dump(include={"columns", "turn_names"})
+    if isinstance(vocabulary, TextBytes):  # The rows are the same for every encoder.
+        del relevant["max_length"], relevant["text_length"]
     if bounds := settings.sources[0].split_bounds:
         relevant["slice"] = bounds
     parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")

@@ -23,7 +23,7 @@ ReadExample = Callable[[int], Example]
 
 def _answer(example: Example, vocabulary: Vocabulary) -> str:
     start, end = example.last_answer
-    return shorten(vocabulary.tokenizer.decode(example.tokens[start:end], skip_special_tokens=True).strip(), 50)
+    return shorten(vocabulary.without_markers(example.tokens[start:end]).strip(), 50)
 
 
 def _report_constant_answer(positions: NDArray[Any], read: ReadExample, vocabulary: Vocabulary, tally: Tally) -> None:

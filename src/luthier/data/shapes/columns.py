@@ -10,7 +10,7 @@ from luthier.data.shapes.advice import ambiguous, flags
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json
-from luthier.data.shapes.values import is_constant, is_yes_or_no
+from luthier.data.shapes.values import counts_rows, is_constant, is_mark, is_yes_or_no
 from luthier.errors import InputError
 
 NUMBERED_NAME = re.compile(r"(.*?)([a-j]|\d{1,2})", re.IGNORECASE)
@@ -209,7 +209,29 @@ def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
         answers = [column for column in evidence.named(names.LABELS) if column not in prompts]
         spelled_out = evidence.named(("labeltext", "labelname"))
         answers = spelled_out if spelled_out and len(answers) == 2 and evidence.first("label") else answers
-    return answers or (_others(evidence, prompts) if prompts else [])
+    return answers or (_others(evidence, prompts) if prompts else _only_judgement(evidence))
+
+
+def _only_judgement(evidence: Evidence) -> list[str]:
+    """A column of labels or scores under any name, if all that stands beside it is one text."""
+    columns = _others(evidence, [])
+    texts = [each for each in columns if plain_name(each) in names.TEXTS]
+    if (
+        evidence.settings.detection != "full"
+        or evidence.settings.format != "auto"
+        or (len(columns), len(texts)) != (2, 1)
+    ):
+        return []
+    (other,) = (each for each in columns if each not in texts)
+    values = evidence.values(other)
+    is_telling = len(values) >= ROWS_TO_VARY and not names.has_word(other, names.MEASURE_WORDS)
+    are_plain = not any(isinstance(each, dict | list) for each in values)
+    are_scores = sum(map(is_mark, values)) >= 0.9 * len(values)
+    return (
+        [other]
+        if is_telling and are_plain and (are_scores or evidence.is_a_judgement(other)) and not counts_rows(values)
+        else []
+    )
 
 
 def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[str, str]] | None:

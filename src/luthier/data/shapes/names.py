@@ -52,6 +52,8 @@ CONTEXT_WORDS = ("context", "passage", "document", "background", "paragraph", "a
 REMARK_WORDS = ("note", "comment", "remark", "meta", "citation", "seed")
 TIDIED_WORDS = ("clean", "process", "preprocess", "norm", "token", "lemma", "stem", "orig", "raw")
 """Of the same text in another form."""
+MEASURE_WORDS = ("count", "length", "len", "size", "token", "word", "char", "page", "line", "year", "time", "perplex")
+"""Of what a corpus of plain text notes about each text."""
 OPTION_WORDS = ("option", "choice")
 STRUCTURE_WORDS = ("schema", "table")
 ID_WORDS = {"id", "ids", "idx", "index", "uuid", "guid", "uid", "hash", "unnamed"}

@@ -1,5 +1,6 @@
-/* Attention over a prefix tree, forward and backward, and over cached keys. A block of queries meets a block of keys at
-   a time, as in FlashAttention, so no probability is kept. Heads that share keys are rows of one block of queries. */
+/* Attention over a prefix tree or within texts, forward and backward, and over cached keys. A block of queries meets a
+   block of keys at a time, as in FlashAttention, so no probability is kept. Heads that share keys are rows of one block
+   of queries. */
 
 #define QUERY_ROWS 96
 #define KEY_ROWS PANEL_COLUMNS
@@ -18,6 +19,7 @@ typedef struct {
 typedef struct {
     Matrix keys, values;
     int32_t firsts[KEY_ROWS], ends[KEY_ROWS], positions[KEY_ROWS];
+    const float *bias; /* If there is one: that of the first key for a query at place 0. */
 } KeyBlock;
 
 typedef struct {
@@ -109,7 +111,8 @@ static void meet_keys(const QueryBlock *block, const KeyBlock *keys, Softmax *so
     for (long row = 0; row < rows; row++) {
         Floats largest = splat(softmax->tops[row]), *scores = (Floats *)(block->scores + row * KEY_ROWS);
         for (long column = 0; column < count; column += LANES, scores++) {
-            *scores = where(is_visible(block, row, keys, column), *scores * scale, splat(-INFINITY));
+            Floats bias = keys->bias ? *(const Floats *)(keys->bias + column - block->places[row]) : ZEROS;
+            *scores = where(is_visible(block, row, keys, column), *scores * scale + bias, splat(-INFINITY));
             largest = maximum(largest, *scores);
         }
         tops[row] = largest_lane(largest);
@@ -149,15 +152,25 @@ typedef struct {
     Attention attention;
     Matrix keys, values;
     const int32_t *subtree_ends;
+    /* For an encoder, where a token sees all of its text. A token's subtree then ends where its text does. */
+    const int32_t *text_starts;
+    Matrix bias; /* May be without data. For each head, by the key's place less the query's, with 0 in the middle. */
     /* For the backward pass. Each of `shares` tasks of a key head has its own room for sums. */
     Matrix grad, grad_queries, grad_keys, grad_values;
     long shares;
     char *rooms;
 } Tree;
 
+INLINE int32_t first_to_see(const Tree *tree, long key) { return tree->text_starts ? tree->text_starts[key] : key; }
+
+INLINE const float *bias_of(const Tree *tree, long head, long key) {
+    return tree->bias.data ? (const float *)at(tree->bias, head, tree->bias.columns / 2 + key) : NULL;
+}
+
 /* The next keys that a block of queries sees: moves `start` to the first, and returns how many to take from there. */
 static long next_keys(const Tree *tree, const QueryBlock *block, long *start) {
-    long first_place = block->places[0], end = block->places[block->rows - 1] + 1;
+    long first_place = block->places[0], last_place = block->places[block->rows - 1];
+    long end = tree->text_starts ? tree->subtree_ends[last_place] : last_place + 1;
     int32_t too_far = block->lowest_position - tree->attention.window;
 #define IS_SEEN(key) (tree->subtree_ends[key] > first_place && tree->attention.positions[key] > too_far)
     while (*start < end && !IS_SEEN(*start))
@@ -187,10 +200,11 @@ static void attend_in_tree(const void *job, long number, char *workspace) {
         count =
             smaller(pieces_of(count, LANES) * LANES, tree->keys.rows - start); /* Whole vectors are packed faster. */
         for (long key = 0; key < KEY_ROWS; key++) {
-            keys.firsts[key] = start + key;
+            keys.firsts[key] = key < count ? first_to_see(tree, start + key) : 0;
             keys.ends[key] = key < count ? tree->subtree_ends[start + key] : 0;
             keys.positions[key] = key < count ? attention->positions[start + key] : 0;
         }
+        keys.bias = bias_of(tree, block.key_head, start);
         keys.keys = keys_of(&block, tree->keys, start, count);
         keys.values = keys_of(&block, tree->values, start, count);
         meet_keys(&block, &keys, &softmax);
@@ -224,6 +238,7 @@ static void attend_in_cache(const void *job, long number, char *all_workspace) {
         KeyBlock keys;
         Softmax softmax;
         char *workspace = all_workspace;
+        keys.bias = NULL;
         open_block(&block, attention, key_head, first_row, end_row, &workspace);
         memcpy(block.places, block.positions, sizeof block.places);
         open_softmax(&softmax, block.rows);
@@ -316,11 +331,13 @@ static void differentiate_block(const Tree *tree, long task, long first_row, cha
         multiply(keys_of(&block, tree->values, start, count), &grads.across, (Sums){grad_weights});
         for (long row = 0; row < count; row++) {
             int32_t key = start + row, end = tree->subtree_ends[key],
-                    reach = attention->positions[key] + attention->window;
+                    reach = attention->positions[key] + attention->window, first = first_to_see(tree, key);
+            const float *bias = bias_of(tree, block.key_head, key - first_row);
             UNROLLED_FOR (int column = 0; column < PANEL_COLUMNS; column += LANES) {
                 Ints places = *(Ints *)(block.places + column);
-                Ints mask = (places >= key) & (places < end) & (*(Ints *)(block.positions + column) < reach);
+                Ints mask = (places >= first) & (places < end) & (*(Ints *)(block.positions + column) < reach);
                 Floats scores = *(Floats *)(block.scores + row * PANEL_COLUMNS + column) * scale;
+                if (bias) scores += reversed(*(const Floats *)(bias - column - (LANES - 1)));
                 Floats shares = where(mask, exponential(scores - *(Floats *)(log_sums + column)), ZEROS);
                 Floats slope = *(Floats *)(grad_weights + row * PANEL_COLUMNS + column) - *(Floats *)(means + column);
                 store(at(weights, row, column), type, LANES, shares);

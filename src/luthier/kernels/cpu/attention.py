@@ -1,5 +1,6 @@
-"""Attention on the CPU kernels: over a pack's prefix tree, and over the engine's cache."""
+"""Attention on the CPU kernels: over a pack's prefix tree, within an encoder's texts, and over the engine's cache."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ class Attended(NamedTuple):
 
 class TreeAttention:
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree.positions.astype(np.int32), tree.subtree_ends.astype(np.int32)
+        self._tree: tuple[Array | None, ...]
+        self._tree = tree.positions.astype(np.int32), tree.subtree_ends.astype(np.int32), None, None
 
     def forward(self, layer: int, heads: Heads, queries: Array, keys: Array, values: Array) -> Attended:
         log_sums = np.empty(queries.size // heads.width, np.float32)
@@ -42,6 +44,18 @@ class TreeAttention:
         grads = [empty_like(each) for each in (attended.queries, attended.keys, attended.values)]
         kernels().attend_backward(*attended, *self._tree, heads, grad, *grads)
         return grads
+
+
+class TextAttention(TreeAttention):
+    """Texts stand one after another, and a token sees all of its own."""
+
+    def __init__(self, lengths: Array, bias_at: Callable[[Array], Array] | None = None) -> None:
+        """`bias_at` gives what is added to the scores, [heads, distances], from a key's place less a query's."""
+        ends = np.repeat(np.cumsum(lengths), lengths).astype(np.int32)
+        starts = ends - np.repeat(lengths, lengths).astype(np.int32)
+        reach = len(ends) + kernels().KEY_ROWS
+        bias = bias_at(np.arange(-reach, reach + 1)) if bias_at else None
+        self._tree = np.arange(len(ends), dtype=np.int32) - starts, ends, starts, bias
 
 
 def _arrays(store: KeyValues, layer: int) -> list[Array]:

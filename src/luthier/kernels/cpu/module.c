@@ -193,6 +193,24 @@ KERNEL(norm_backward) {
     IF_VALID(run_rows(norm_backward_row, &job, job.out.rows, job.out.columns));
 }
 
+KERNEL(layer_norm) {
+    PyObject *out, *inputs, *gain, *bias;
+    float eps;
+    PARSE("OOOfO", &out, &inputs, &gain, &eps, &bias);
+    Norm job = norm_of(out, inputs, gain, eps);
+    job.bias = rows_of(bias, FLOATS, 1, job.out.columns);
+    IF_VALID(run_rows(layer_norm_row, &job, job.out.rows, job.out.columns));
+}
+
+KERNEL(layer_norm_backward) {
+    PyObject *out, *inputs, *gain, *grad;
+    float eps;
+    PARSE("OOOfO", &out, &inputs, &gain, &eps, &grad);
+    Norm job = norm_of(out, inputs, gain, eps);
+    job.grad = shaped_like(grad, job.inputs);
+    IF_VALID(run_rows(layer_norm_backward_row, &job, job.out.rows, job.out.columns));
+}
+
 KERNEL(rope) {
     PyObject *heads, *cosines, *sines;
     int is_backward = 0;
@@ -214,6 +232,17 @@ static PyObject *run_swiglu(RowTask *task, PyObject *arguments) {
 
 KERNEL(swiglu) { return run_swiglu(swiglu_row, arguments); }
 KERNEL(swiglu_backward) { return run_swiglu(swiglu_backward_row, arguments); }
+
+static PyObject *run_gelu(RowTask *task, PyObject *arguments) {
+    PyObject *out, *inputs;
+    PARSE("OO", &out, &inputs);
+    Matrix source = rows_of(inputs, FLOATS, ANY, ANY);
+    Gelu job = {source, shaped_like(out, source)};
+    IF_VALID(run_rows(task, &job, source.rows, source.columns));
+}
+
+KERNEL(gelu) { return run_gelu(gelu_row, arguments); }
+KERNEL(gelu_backward) { return run_gelu(gelu_backward_row, arguments); }
 
 KERNEL(log_softmax) {
     PyObject *out, *likeliest, *logits;
@@ -254,9 +283,9 @@ static Attention attention_of(PyObject *out, PyObject *queries, PyObject *positi
 }
 
 static bool read_tree(Tree *tree, PyObject *arguments, PyObject **grads) {
-    PyObject *out, *log_sums, *queries, *keys, *values, *positions, *ends, *settings;
-    if (!PyArg_ParseTuple(arguments, "OOOOOOOO!|OOOO", &out, &log_sums, &queries, &keys, &values, &positions, &ends,
-                          &PyTuple_Type, &settings, grads, grads + 1, grads + 2, grads + 3))
+    PyObject *out, *log_sums, *queries, *keys, *values, *positions, *ends, *starts, *bias, *settings;
+    if (!PyArg_ParseTuple(arguments, "OOOOOOOOOO!|OOOO", &out, &log_sums, &queries, &keys, &values, &positions, &ends,
+                          &starts, &bias, &PyTuple_Type, &settings, grads, grads + 1, grads + 2, grads + 3))
         return false;
     Attention own = attention_of(out, queries, positions, settings);
     own.log_sums = vector_of(log_sums, "f", own.queries.rows * own.key_heads * own.group);
@@ -264,6 +293,10 @@ static bool read_tree(Tree *tree, PyObject *arguments, PyObject **grads) {
     tree->keys = rows_of(keys, format_of(own.queries), own.queries.rows, own.key_heads * own.width);
     tree->values = shaped_like(values, tree->keys);
     tree->subtree_ends = vector_of(ends, "i", own.queries.rows);
+    tree->text_starts = starts == Py_None ? NULL : vector_of(starts, "i", own.queries.rows);
+    tree->bias = optional(bias, "f", own.key_heads, 2 * (own.queries.rows + KEY_ROWS) + 1);
+    require(!tree->bias.data || own.group == 1, "keys for each head beside a bias");
+    if (tree->text_starts) are_within(tree->subtree_ends, own.queries.rows, own.queries.rows + 1);
     return !PyErr_Occurred();
 }
 
@@ -385,12 +418,16 @@ static PyMethodDef methods[] = {
     METHOD(copy, "(target, source)"),
     METHOD(norm, "(out, inputs, gain, eps)"),
     METHOD(norm_backward, "(out, inputs, gain, eps, grad, added)"),
+    METHOD(layer_norm, "(out, inputs, gain, eps, bias)"),
+    METHOD(layer_norm_backward, "(out, inputs, gain, eps, grad)"),
     METHOD(rope, "(heads, cosines, sines, is_backward=False)"),
     METHOD(swiglu, "(out, gate, up)"),
     METHOD(swiglu_backward, "(grad, gate, up)"),
+    METHOD(gelu, "(out, inputs)"),
+    METHOD(gelu_backward, "(grad, inputs)"),
     METHOD(log_softmax, "(out, likeliest, logits)"),
     METHOD(cross_entropy, "(losses, likeliest, logits, starts, tokens, weights)"),
-    METHOD(attend, "(out, log_sums, queries, keys, values, positions, subtree_ends, settings)"),
+    METHOD(attend, "(out, log_sums, queries, keys, values, positions, subtree_ends, text_starts, bias, settings)"),
     METHOD(attend_backward, "(the arguments of attend, grad, grad_queries, grad_keys, grad_values)"),
     METHOD(attend_cached, "(out, queries, positions, settings, runs, spans, stores)"),
     METHOD(sum_of_squares, "([vector])"),
@@ -408,6 +445,7 @@ PyMODINIT_FUNC INITIALIZER(MODULE_NAME)(void) {
     PyModule_AddIntConstant(module, "HAS_BF16", HAS_BF16);
     PyModule_AddIntConstant(module, "INTEGER_BYTES", sizeof(Integer));
     PyModule_AddIntMacro(module, WIDEST_HEAD);
+    PyModule_AddIntConstant(module, "KEY_ROWS", KEY_ROWS);
     PyModule_AddIntMacro(module, LARGEST_VOCABULARY);
     return module;
 }

@@ -1,9 +1,10 @@
-/* RMSNorm, RoPE, SwiGLU, dropout and the softmax, both ways. Each reads a row, works in fp32 and rounds once. */
+/* Norms, RoPE, activations, dropout and the softmax, both ways. Each reads a row, works in fp32 and rounds once. */
 
 typedef struct {
     Matrix inputs, gain, out;
     Matrix grad, added; /* For the backward pass. `added` may be without data. */
     float eps;
+    Matrix bias; /* Only LayerNorm has one. */
 } Norm;
 
 #define GAIN load(at(own.gain, 0, column), own.gain.type, count)
@@ -28,6 +29,39 @@ ROW_TASK(norm_backward_row, Norm, inputs) {
         if (own.added.data) found += GET(own.added);
         PUT(own.out, found);
     });
+}
+
+typedef struct {
+    float mean, inverse;
+} Spread;
+
+INLINE Spread spread_of(Type type, const Norm own, long row) {
+    Floats sums = ZEROS, squares = ZEROS;
+    ALONG(own.inputs, sums += GET(own.inputs));
+    float mean = sum_of_lanes(sums) / own.inputs.columns;
+    ALONG(own.inputs, {
+        Floats centred = where(LANE_NUMBERS < (int32_t)count, GET(own.inputs) - mean, ZEROS);
+        squares += centred * centred;
+    });
+    return (Spread){mean, 1 / sqrtf(sum_of_lanes(squares) / own.inputs.columns + own.eps)};
+}
+
+#define STANDARDIZED ((GET(own.inputs) - spread.mean) * spread.inverse)
+
+ROW_TASK(layer_norm_row, Norm, inputs) {
+    Spread spread = spread_of(type, own, row);
+    ALONG(own.inputs, PUT(own.out, STANDARDIZED * GAIN + load(at(own.bias, 0, column), own.bias.type, count)));
+}
+
+ROW_TASK(layer_norm_backward_row, Norm, inputs) {
+    Spread spread = spread_of(type, own, row);
+    Floats sums = ZEROS, products = ZEROS;
+    ALONG(own.inputs, {
+        sums += GET(own.grad) * GAIN;
+        products += GET(own.grad) * GAIN * STANDARDIZED;
+    });
+    float mean = sum_of_lanes(sums) / own.inputs.columns, along_inputs = sum_of_lanes(products) / own.inputs.columns;
+    ALONG(own.inputs, PUT(own.out, (GET(own.grad) * GAIN - mean - STANDARDIZED * along_inputs) * spread.inverse));
 }
 
 /* In place. The cosines and sines are in fp32, and have half a head's width. The backward pass turns the other way. */
@@ -65,6 +99,32 @@ ROW_TASK(swiglu_backward_row, Swiglu, gate) {
         Floats up = GET(own.up), grad = GET(own.out), share = sigmoid(GET(own.gate)), activated = GET(own.gate) * share;
         PUT(own.up, grad * activated);
         PUT(own.gate, grad * up * (share + activated * (1.0f - share)));
+    });
+}
+
+typedef struct {
+    Matrix inputs, out;
+} Gelu;
+
+/* The normal distribution's share below each value, by formula 26.2.17 of Abramowitz and Stegun, within 1e-7. */
+INLINE Floats normal_share(Floats values, Floats *density) {
+    *density = exponential(-0.5f * values * values) * 0.39894228f;
+    Floats t = 1.0f / (1.0f + 0.2316419f * magnitude(values));
+    Floats series = 0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f)));
+    Floats tail = *density * t * series;
+    return where(values > 0, 1.0f - tail, tail);
+}
+
+ROW_TASK(gelu_row, Gelu, inputs) {
+    Floats density;
+    ALONG(own.inputs, PUT(own.out, GET(own.inputs) * normal_share(GET(own.inputs), &density)));
+}
+
+/* `out` is the output's gradient, and is replaced by the inputs'. */
+ROW_TASK(gelu_backward_row, Gelu, inputs) {
+    ALONG(own.inputs, {
+        Floats density, share = normal_share(GET(own.inputs), &density);
+        PUT(own.out, GET(own.out) * (share + GET(own.inputs) * density));
     });
 }
 

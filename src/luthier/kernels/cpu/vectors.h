@@ -113,6 +113,8 @@ INLINE Floats square_root(Floats values) {
 #define LOW_HALF(lane, distance) ((lane) & (distance) ? LANES + (lane) - (distance) : (lane))
 #define HIGH_HALF(lane, distance) ((lane) & (distance) ? LANES + (lane) : (lane) + (distance))
 
+INLINE Floats reversed(Floats values) { return SHUFFLE(values, values, PARTNER, LANES - 1); }
+
 INLINE float sum_of_lanes(Floats values) {
 #define STEP(distance) values += SHUFFLE(values, values, PARTNER, distance);
     EACH_DISTANCE(STEP)

@@ -1,0 +1,76 @@
+"""The `embeddings` baseline: a linear model on the embeddings of a small sentence encoder that is not tuned."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from luthier.errors import InputError
+from luthier.evaluation.eval_set import evenly
+from luthier.hardware.world import World
+from luthier.model.encoder import TextEncoder
+from luthier.model.runtime import resolve_runtime
+from luthier.recipe.schema import BaseModelSpec, Runtime
+from luthier.tasks.task import EvalSet
+from luthier.weights.model_spec import read_model_spec
+
+SMALL = {
+    True: "sentence-transformers/all-MiniLM-L6-v2",
+    False: "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+}
+LARGE = {
+    True: "sentence-transformers/all-mpnet-base-v2",
+    False: "sentence-transformers/paraphrase-multilingual-mpnet-base-v2",
+}
+"""Both are by whether the text is English."""
+VARIABLE = "LUTHIER_EMBEDDINGS"
+"""Names another encoder for the baseline, or is `off`."""
+MOST_CHARACTERS, LONGEST_TEXT = 1_000_000, 2000
+TEXTS_LOOKED_AT, SHORTEST_TELLING, MOST_FOREIGN, CLEAR_LEAD = 200, 12, 0.1, 10
+"""A text is foreign if its likeliest language leads English by that much, in log-likelihood."""
+
+
+@cache
+def _is_foreign(text: str) -> bool:
+    from py3langid import rank
+
+    scores = dict(rank(text))
+    return bool(max(scores.values()) - scores["en"] > CLEAR_LEAD)
+
+
+def is_english(texts: Sequence[str]) -> bool:
+    """Whether an English model will do. Names and short phrases are often taken for another language."""
+    some = [text[:300] for text in evenly(texts, TEXTS_LOOKED_AT) if len(text.encode()) >= SHORTEST_TELLING]
+    return sum(map(_is_foreign, some)) <= MOST_FOREIGN * len(some)
+
+
+def _embeddings(name: str, device: torch.device, *lists: Sequence[str]) -> list[Any]:
+    model_spec = read_model_spec(BaseModelSpec(name=name))
+    if not model_spec.is_encoder:
+        raise InputError(name, "is not an encoder.")
+    with torch.random.fork_rng([]):
+        encoder = TextEncoder(
+            model_spec, resolve_runtime(Runtime(), model_spec, device, []), World(device), model_spec.window
+        )
+    return [encoder.embed([text[:LONGEST_TEXT] for text in texts]).cpu().numpy() for texts in lists]
+
+
+def with_embeddings_baseline(eval_set: EvalSet, device: torch.device, characters: float = MOST_CHARACTERS) -> EvalSet:
+    """It learns from an even sample of the training rows, if they have more than that many characters."""
+    rows, name = eval_set.training_rows, os.environ.get(VARIABLE)
+    if not (eval_set.task.suits_an_encoder and rows and eval_set.questions) or name == "off":
+        return eval_set
+    if not eval_set.folds:
+        rows = evenly(rows, max(2, int(min(characters, MOST_CHARACTERS) / np.mean([len(row.message) for row in rows]))))
+    texts, asked = [row.message for row in rows], [] if eval_set.folds else [x.message for x in eval_set.questions]
+    name = name or SMALL[is_english(texts)]
+    try:
+        trained, others = _embeddings(name, device, texts, asked)
+    except InputError as error:
+        return replace(eval_set, no_embeddings=f"{error.place} {error.cause}".rstrip("."))
+    answers = replace(eval_set, training_rows=rows).linear_answers(trained, trained if eval_set.folds else others)
+    return replace(eval_set, by_embeddings=answers)

@@ -1,0 +1,296 @@
+"""Encoders as models like any other: which runs get one, and the loop, the verdict and the verbs with it."""
+
+import json
+import re
+
+import pytest
+import torch
+from helpers import assert_same_weights, chat, losses, plain_outputs, topic_rows, weights, write_jsonl
+from transformers import AutoModel, AutoTokenizer
+
+import luthier
+from luthier.errors import InputError
+from luthier.evaluation import embeddings
+from luthier.recipe.command import train_command
+from luthier.recipe.loading import load_recipe
+from luthier.recipe.schema import DEFAULT_MODEL, Recipe
+from luthier.training.encoder_plan import with_chosen_model
+
+ENGLISH = "I have been waiting for my new card for {} days, and it has still not arrived."
+GERMAN = "Ich warte seit {} Tagen auf meine neue Karte, und sie ist immer noch nicht angekommen."
+
+
+def labelled(count=60, text=ENGLISH):
+    return [{"text": text.format(n), "label": "ab"[n % 2]} for n in range(count)]
+
+
+def chosen(rows, settings=(), config=None, **options):
+    recipe = load_recipe(config, {"data": str(write_jsonl("rows.jsonl", rows)), **options}, dict(settings))
+    return with_chosen_model(recipe, lambda _: None)[0].model.name
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_jsonl(tmp_path / "topics.jsonl", topic_rows(80))
+
+
+@pytest.fixture
+def tune(encoder, rows):
+    return lambda source=rows, **options: luthier.train(source, **{"model": encoder(), "lr": 2e-3} | options)
+
+
+@pytest.mark.parametrize("task", ["labels", "tags", "regression"])
+def test_these_tasks_get_an_encoder(task):
+    assert chosen(topic_rows(60, task)) in (*embeddings.LARGE.values(), *embeddings.SMALL.values())
+
+
+def test_the_encoder_follows_the_language_the_length_and_the_minutes():
+    long_ones = labelled(1100, ENGLISH + " It was sent by post." * 60)
+    assert chosen(labelled()) == embeddings.LARGE[True]
+    assert chosen(labelled(text=GERMAN)) == embeddings.LARGE[False]
+    assert chosen(labelled(48) + labelled(12, GERMAN)) == embeddings.LARGE[False]
+    assert chosen(long_ones) == embeddings.SMALL[True]
+    assert chosen(long_ones, minutes=120) == embeddings.LARGE[True]
+    assert chosen(labelled(1100), minutes=0.5) == embeddings.SMALL[True]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": DEFAULT_MODEL},
+        {"method": "lora"},
+        {"method": "full"},
+        {"rank": 16},
+        {"system": "Sort it."},
+        {"objective": "grpo"},
+        {"replay": 0.1},
+        {"stream": True},
+        {"max_length": 2048},
+        {"teacher": "some/model"},
+        {"task": "text"},
+        {"settings": {"export": [{"to": "gguf", "out": "model.gguf"}]}},
+        {"config": {"version": 1}},
+        {"config": {"defaults": 2}},
+        {"config": Recipe(model=DEFAULT_MODEL)},
+    ],
+    ids=repr,
+)
+def test_what_only_a_language_model_has_gets_one(options):
+    assert chosen(labelled(), **options) == DEFAULT_MODEL
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": f"What is {n}?", "answer": f"It is the number after {n - 1}."} for n in range(40)],
+        [chat(f"Is {n} even?", "no" if n % 2 else "yes") for n in range(40)],
+        [
+            {"question": f"What is {n} + 1?", "a": n + 1, "b": n + 7, "c": n + 9, "answer": "abc"[n % 3]}
+            for n in range(40)
+        ],
+        [{"text": f"Which is {n}?\nA. one\nB. two", "label": "AB"[n % 2]} for n in range(40)],
+        [{"text": f"A line of plain text, the {n}th."} for n in range(40)],
+    ],
+    ids=["free text", "chats", "option columns", "options in the text", "plain text"],
+)
+def test_other_data_gets_a_language_model(rows):
+    assert chosen(rows) == DEFAULT_MODEL
+
+
+def test_the_command_of_a_recipe_keeps_a_named_default_model():
+    assert f"--model {DEFAULT_MODEL}" in train_command(Recipe(model=DEFAULT_MODEL))
+
+
+def test_the_plan_says_which_encoder_and_why_and_shows_what_it_reads(encoder, rows, monkeypatch, cli):
+    for english in (True, False):
+        monkeypatch.setitem(embeddings.LARGE, english, encoder())
+    status, out, _ = cli("inspect", rows)
+    first = topic_rows(1)[0]
+    assert status == 0
+    assert re.search(r"Model .*an encoder with 3 of its 3 layers tuned\nWhy +an encoder suits", out)
+    assert "all 80 rows by 5-fold cross-validation" in out
+    assert f"[CLS] {first['text'].lower()} [SEP] → ⟦{first['label']}⟧" in out
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"method": "qlora"}, "--method qlora is for language models"),
+        ({"objective": "dpo"}, "--objective is for language models"),
+        ({"system": "Sort it."}, "--system is for language models"),
+        ({"task": "text"}, "The task here is"),
+        ({"max_length": 100}, "read in several windows"),
+        ({"set": {"encoder.layers": 4}}, "more than the model's 3"),
+        ({"set": {"eval.folds": 3}, "eval_rows": 10}, "does not go with --eval-rows"),
+        ({"set": {"export": [{"to": "gguf", "out": "x.gguf"}]}}, f"--model {DEFAULT_MODEL}"),
+    ],
+    ids=repr,
+)
+def test_what_an_encoder_cannot_do_is_refused_before_training(tune, tmp_path, options, said):
+    with pytest.raises(InputError, match=said):
+        tune(out="run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_conversation_is_refused_with_its_place(tune):
+    with pytest.raises(InputError, match=r"chats.jsonl, line 1.*not one text with one answer"):
+        tune(write_jsonl("chats.jsonl", [chat("a", "b", "c", "d")] * 3))
+
+
+def test_a_step_follows_the_formula(encoder, tune):
+    """The head starts at each label's mean embedding with its name, and the loss is on 12 times the cosine."""
+    rows = [row | {"weight": 1 + at % 3} for at, row in enumerate(topic_rows(30))]
+    run = tune(write_jsonl("rows.jsonl", rows), eval_rows=0, steps=1, batch_size=30, set={"data.row_weights": True})
+    tokenizer, network = AutoTokenizer.from_pretrained(encoder()), AutoModel.from_pretrained(encoder())
+
+    def embed(text):
+        return torch.nn.functional.normalize(network(torch.tensor([tokenizer(text)["input_ids"]]))[0].mean(1))[0]
+
+    labels = sorted({row["label"] for row in rows})
+    means = [embed(label) + sum(embed(row["text"]) for row in rows if row["label"] == label) for label in labels]
+    scores = (
+        12 * torch.stack([embed(row["text"]) for row in rows]) @ torch.nn.functional.normalize(torch.stack(means)).T
+    )
+    each = torch.nn.functional.cross_entropy(
+        scores, torch.tensor([labels.index(x["label"]) for x in rows]), reduction="none"
+    )
+    shares = torch.tensor([float(row["weight"]) for row in rows])
+    assert losses(run)[0] == pytest.approx((each @ shares / shares.sum()).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("task", "least"), [("labels", 0.9), ("tags", 0.85), ("regression", 0.7)])
+def test_each_task_is_learnt_and_judged(encoder_run, task, least):
+    result = encoder_run(task).result
+    assert (result["task"]["kind"], result["verdict"]["outcome"]) == (task, "better")
+    assert result["task"]["after"] > least
+    again = luthier.evaluate(encoder_run(task))
+    assert [again["task"][side] for side in ("before", "after")] == pytest.approx(
+        [result["task"][side] for side in ("before", "after")], abs=1e-3
+    )
+
+
+def test_only_the_last_layers_matrices_change(encoder, tune):
+    run, before = tune(eval_rows=0, steps=2, set={"encoder.layers": 1}), weights(encoder())
+    changed = [name for name, each in weights(run.output).items() if not torch.equal(each, before[name])]
+    assert len(changed) == 6
+    assert all(name.startswith("encoder.layer.2.") for name in changed)
+
+
+@pytest.mark.parametrize("options", [{"eval_rows": 20}, {}], ids=["held out", "cross-validated"])
+def test_a_crashed_run_resumes_to_the_same_model_and_verdict(encoder, rows, crashed, train, options):
+    settings = {"model": encoder("mpnet"), "steps": 6, "save_every": 2, "eval_rows": None, "set": {"encoder.layers": 2}}
+    whole = train(rows, **settings | options)
+    run = luthier.resume(crashed(rows, at={"event": "step", "step": 5}, **settings | options))
+    assert run.events("resume")[0]["step"] == 4
+    for folder in (".", "3_Dense"):
+        assert_same_weights(whole.output / folder, run.output / folder)
+    assert run.result["task"] == whole.result["task"]
+
+
+def test_packs_and_ranks_change_no_step(tune):
+    common = {"eval_rows": 12, "steps": 3, "batch_size": 9}
+    whole, others = tune(**common), [tune(**common, set={"runtime.pack_tokens": 12}), tune(**common, devices=2)]
+    for other in others:
+        assert losses(other) == pytest.approx(losses(whole), rel=1e-3)
+        assert other.result["task"]["after"] == whole.result["task"]["after"]
+
+
+def test_cross_validation_scores_no_row_that_its_model_has_seen(tune):
+    """Labels that mean nothing can be learnt by heart, and cannot be predicted."""
+    noise = [row | {"label": "xy"[at % 2]} for at, row in enumerate(topic_rows(60))]
+    run = tune(write_jsonl("noise.jsonl", noise), epochs=25, batch_size=30, lr=5e-3)
+    by_heart = [row["prediction"] == row["label"] for row in luthier.load(run).predict(noise)]
+    assert sum(by_heart) >= 57
+    scores = {each["name"]: each["score"] for each in run.result["baselines"]} | {"model": run.result["task"]["after"]}
+    assert max(scores.values()) < 0.7
+    assert (run.result["task"]["rows"], run.result["task"]["folds"]) == (60, 5)
+    assert run.result["verdict"]["outcome"] != "better"
+    assert any("The saved model is trained on every row" in each for each in run.result["verdict"]["reasons"])
+    assert luthier.evaluate(run, fail_under=0.8)["passed"] is False
+
+
+def test_minutes_and_a_search_work(tune, encoder, rows):
+    timed = tune(minutes=0.5)
+    assert (timed.recipe.minutes, timed.recipe.training.steps) == (None, timed.result["steps"])
+    searched = luthier.tune(rows, model=encoder(), minutes=0.1, epochs=1)
+    assert "scores" in searched.result["tuning"]["trials"][0]
+    assert luthier.dry_run(rows, model=encoder())["seconds"] > 0
+
+
+def test_a_later_run_keeps_the_head_and_adds_a_label(encoder_run):
+    parent, digits = encoder_run(), [{"text": f"{n} {n + 1} 7", "label": "digits"} for n in range(40)]
+    update = write_jsonl("update.jsonl", topic_rows(120, seed=1) + digits)
+    run = luthier.train(update, start_from=parent, lr=1e-3)
+    assert run.result["parent"]["before"] == pytest.approx(parent.result["task"]["after"], abs=0.03)
+    assert run.result["parent"]["after"] > 0.85
+    answers = luthier.load(run).predict(["77 78 7", "Owl Hen Crow"])
+    assert [each["prediction"] for each in answers] == ["digits", "bird"]
+    assert plain_outputs(run.output, ["owl"]).shape == (1, 4)
+
+
+def test_it_is_compared_with_a_language_model_on_the_same_rows(encoder_run, tiny):
+    run = encoder_run()
+    other = luthier.train(run.recipe.data.sources[0].path, model=tiny(), steps=2, eval_rows=60)
+    for data in (None, write_jsonl("new.jsonl", topic_rows(30, seed=5))):
+        comparison = luthier.compare(run, other, data=data)
+        assert (comparison["best"].endswith("labels"), comparison["runs"][1]["is_behind"]) == (True, True)
+
+
+@pytest.mark.parametrize("student", ["encoder", "tiny"])
+@pytest.mark.parametrize(
+    ("task", "has_data"), [("labels", True), ("labels", False), ("tags", False), ("regression", False)]
+)
+def test_it_teaches_with_unlabelled_rows(encoder_run, request, rows, student, task, has_data):
+    texts = [{"text": row["text"]} for row in topic_rows(40, seed=3)]
+    options = {
+        "teacher": encoder_run(task),
+        "unlabelled": write_jsonl("texts.jsonl", texts),
+        "steps": 2,
+        "eval_rows": 10,
+    }
+    run = luthier.train(rows if has_data else None, model=request.getfixturevalue(student)(), **options)
+    (file,) = (run.path / "data").glob("model-written-*")
+    taught = [[turn["content"] for turn in json.loads(line)["messages"]] for line in file.read_text().splitlines()]
+    teacher = luthier.load(encoder_run(task))
+    assert len(taught) > 30
+    assert all(teacher.chat(text) == answer for text, answer in taught[:10])
+    assert run.result["task"]["kind"] == task
+
+
+@pytest.mark.parametrize("model", ["encoder", "tiny"])
+def test_the_embeddings_baseline_is_told_before_the_first_step(encoder, rows, request, monkeypatch, model):
+    from sklearn.svm import LinearSVC
+
+    monkeypatch.setenv(embeddings.VARIABLE, encoder())
+    test = topic_rows(40, seed=9)
+    options = {"eval_data": write_jsonl("test.jsonl", test), "steps": 1}
+    run = luthier.train(rows, model=request.getfixturevalue(model)(), **options)
+    trained = topic_rows(80)
+    test = [row for row in test if row not in trained]
+    vectors = [
+        torch.nn.functional.normalize(plain_outputs(encoder(), [x["text"] for x in each])) for each in (trained, test)
+    ]
+    linear = LinearSVC(random_state=0, tol=0.1).fit(vectors[0], [row["label"] for row in trained])
+    expected = linear.score(vectors[1], [row["label"] for row in test])
+    for result in (run.result, luthier.evaluate(run, "test.jsonl", base=False)):
+        assert {each["name"]: each["score"] for each in result["baselines"]}["embeddings"] == pytest.approx(expected)
+    kinds = [
+        each["event"] for each in run.events() if each["event"] == "step" or "baseline to beat" in each.get("text", "")
+    ]
+    assert kinds == ["notice", "step"]
+
+
+def test_a_baseline_that_cannot_be_fetched_is_left_out_and_named(tune, hub, monkeypatch):
+    monkeypatch.setenv(embeddings.VARIABLE, "nobody/nothing")
+    run = tune(eval_rows=20, steps=1)
+    assert "embeddings" not in [each["name"] for each in run.result["baselines"]]
+    assert any("embeddings is left out: nobody/nothing" in each for each in run.result["verdict"]["reasons"])
+
+
+def test_long_texts_and_answers_that_are_no_number_are_told(tune):
+    rows = [*topic_rows(40, "regression"), {"text": "owl " * 200, "sweetness": "n/a"}]
+    run = tune(write_jsonl("rows.jsonl", rows), steps=2, eval_rows=0, batch_size=41)
+    told = " ".join(run.events("plan")[0]["warnings"])
+    assert "1 text would not fit the encoder at once" in told
+    assert "1 row whose answer is no number" in told
+    assert all(0 < loss < 2 for loss in losses(run))
