@@ -61,7 +61,8 @@ def main() -> None:
     for found in luthier.Run(arguments.run).result["task"]["acceptable"]:
         if found["threshold"] is not None:
             kept = confidence >= found["threshold"]
-            shares = f"{kept[known].mean():.0%} of known, at {right[kept & known].mean():.1%}; {kept[~known].mean():.0%} of unseen"
+            shares = f"{kept[known].mean():.0%} of known, at {right[kept & known].mean():.1%}"
+            shares += f"; {kept[~known].mean():.0%} of unseen"
             lines.append([f"Accepted at the verdict's threshold for {found['accuracy']:.0%}", shares])
     print_table(["Figure", "Value"], lines)
 

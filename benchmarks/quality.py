@@ -92,7 +92,8 @@ class Bench:
             from luthier.hardware.devices import fastest_products, find_device
 
             job = {"model": self.figures("now")["model"], "precision": fastest_products(find_device("cpu"), 768)[0]}
-            return measure(quality_peers.train_setfit, **self.split._asdict(), **job, cpu_seconds=60 * float(flags[0]))
+            (split := folder / "split.json").write_text(json.dumps(self.split))
+            return measure(quality_peers.train_setfit, split=str(split), **job, cpu_seconds=60 * float(flags[0]))
         rows, out = write_rows(self.split.trained, folder / "trained.jsonl"), folder / "run"
         if name == "trl":
             return self._train_trl(rows, out, float(flags[0])) | self.score(out, folder)

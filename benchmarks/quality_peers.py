@@ -80,13 +80,14 @@ def train_trl(data: str, model: str, precision: str, lr: float, cpu_seconds: flo
     return {"uncounted_seconds": paced - start_up, "steps": steps, "epochs": steps * TRL_BATCH / len(rows)}
 
 
-def train_setfit(trained: list[Row], scored: list[Row], model: str, precision: str, cpu_seconds: float) -> Figures:
+def train_setfit(split: str, model: str, precision: str, cpu_seconds: float) -> Figures:
     """Its own defaults, with as many steps on pairs as fit. Its time includes loading, and fitting its head."""
     import torch
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    trained, scored = json.loads(Path(split).read_text())
     rows = Dataset.from_dict({"text": _column(trained, "prompt"), "label": _column(trained, "answer")})
     start_up = time.process_time()
 

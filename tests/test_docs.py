@@ -58,13 +58,13 @@ def test_the_audio_script_leaves_existing_pairs_alone():
     assert not any(Path("final_rvq_pairs").iterdir())
 
 
-def test_the_guides_commands_run(cli, tiny):
+def test_the_guides_commands_run(cli, tiny, encoder):
     """On a tiny model, for two steps. Other tests run the server, and GGUF needs a real tokenizer."""
     Path("examples").symlink_to(ROOT / "examples")
     text = (ROOT / "docs/guides.md").read_text(encoding="utf-8")
     commands = [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("luthier ")]
-    briefly = ["--model", tiny(max_position_embeddings=2048), "--steps", 2]
     for command in (each for each in commands if "serve" not in each and "gguf" not in each):
-        status, _, message = cli(*command, *(briefly if command[0] == "train" else ()))
+        model = encoder() if {"runs/sorter", "runs/student"} & set(command) else tiny(max_position_embeddings=2048)
+        status, _, message = cli(*command, *(["--model", model, "--steps", 2] if command[0] == "train" else ()))
         assert status == 0, (command, message)
     assert len(list(Path("runs").iterdir())) == 7

@@ -294,3 +294,10 @@ def test_long_texts_and_answers_that_are_no_number_are_told(tune):
     assert "1 text would not fit the encoder at once" in told
     assert "1 row whose answer is no number" in told
     assert all(0 < loss < 2 for loss in losses(run))
+
+
+def test_forgetting_is_found_after_a_cross_validated_run(tune):
+    parent, renamed = tune(epochs=8), {"fruit": "tool", "tool": "bird", "bird": "fruit"}
+    later = [row | {"label": renamed[row["label"]]} for row in topic_rows(120, seed=4)]
+    run = luthier.train(write_jsonl("later.jsonl", later), start_from=parent, lr=5e-3, epochs=8)
+    assert "parent_task_fell" in [each["code"] for each in run.result["verdict"]["findings"]]

@@ -95,7 +95,9 @@ def _answer_parent_s_task(stage: Stage, learner: Learner, plans: Sequence[Plan],
     task = last.parent.decoder.prompting.task or task_of(groups, last.parent.decoder)
     budget = AnswerBudget(limit=answerer.most_tokens)
     eval_set = records.kept_eval_set(stage.run, records.PARENT) if name == "end" else None
-    eval_set = eval_set or build_eval_set(task, groups, last.parent.decoder, _trained_keys(plans), budget)
+    # A parent that was cross-validated has trained on all of its rows, and a fall on those is forgetting all the same.
+    trained = last.corpus.split.trained if last.parent.run.last_stage.eval.folds else _trained_keys(plans)
+    eval_set = eval_set or build_eval_set(task, groups, last.parent.decoder, trained, budget)
     if not eval_set.is_all_trained:
         records.keep(stage.run, f"{records.PARENT}exam", eval_set)
         records.keep(stage.run, records.PARENT + name, answerer.outputs(eval_set, answerer.score(groups)))

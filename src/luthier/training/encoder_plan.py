@@ -130,11 +130,13 @@ class Effort(NamedTuple):
 
 LARGE_SIZE, UPDATE_TOKENS = Size(12, 768), 100
 """An update costs as much as training on that many tokens."""
-EFFORTS = ((1, 3), (2 / 3, 3), (1 / 2, 3), (1 / 3, 3), (1 / 4, 3), (1 / 6, 3), (1 / 6, 2))
+EFFORTS = ((2 / 3, 3), (1 / 2, 3), (1 / 3, 3), (1 / 4, 3), (1 / 6, 3), (1 / 6, 2))
 NARROW_EFFORTS = ((1, 5), (1, 3), (1, 2), (1, 1))
 """The share of layers to tune and the epochs, the best first. A narrow model needs all of its layers."""
 NARROW, LEEWAY = 512, 1.35
-FOLDS, MOST_CROSS_VALIDATED, MOST_EPOCHS = 5, 1023, 10
+FOLDS, MOST_EPOCHS = 5, 10
+SMALL_FILE, MEDIUM_FILE = 1024, 8192
+"""In rows. A small file is cross-validated, and a medium one if its minutes allow that beside enough training."""
 
 
 def _batch_size(recipe: Recipe, rows: int) -> int:
@@ -172,7 +174,7 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
     if obstacle := _against_folds(recipe, corpus, has_parent):
         if recipe.eval.folds:
             raise InputError("eval.folds", f"does not go with {obstacle}.", "Leave it out.", key="eval.folds")
-    elif recipe.eval.folds is None and rows <= MOST_CROSS_VALIDATED:
+    elif recipe.eval.folds is None and rows < (MEDIUM_FILE if recipe.minutes else SMALL_FILE):
         folds = [FOLDS, 0]
     # A head for labels starts at their rows' means. The others have all to learn.
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
@@ -185,6 +187,7 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
         )
         for count in folds
         for share, epochs in (NARROW_EFFORTS if size.width < NARROW else EFFORTS)
+        if not (count and len(folds) > 1 and rows >= SMALL_FILE) or (share >= 1 / 3 and epochs >= 3)
     ]
 
 
@@ -246,7 +249,7 @@ def with_chosen_model(recipe: Recipe, progress: Progress) -> tuple[Recipe, str |
         return recipe, None
     english = is_english([row.text for row in text_rows(evenly(corpus.in_file_order, 2 * ROWS_LOOKED_AT))])
     is_large = _best_affordable(recipe, corpus, LARGE_SIZE) is not None
-    time = counted(recipe.minutes, "minute") if recipe.minutes else "a few minutes of one core"
+    time = counted(recipe.minutes, "minute") if recipe.minutes else "a few minutes"
     fits = f"the larger of two, which fits into {time}"
     fits = fits if is_large else f"the smaller of two, since the larger would not read these rows in {time}"
     reason = f"an encoder suits the task; this one is for {'English' if english else 'many languages'}, and is {fits}"
