@@ -8,7 +8,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-LIBRARIES = ("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels")
+LIBRARIES = (
+    *("transformers", "peft", "huggingface_hub", "bitsandbytes", "accelerate", "torch", "torchao", "kernels"),
+    "torch.onnx._internal",  # Torch gives `torch.onnx` a level of its own when it is imported.
+)
 
 
 @contextmanager

@@ -100,10 +100,9 @@ def export_onnx(target: Target, folder: Path) -> ExportReport:
     plain, names = Whole(target.folder, target.model_spec.source.trust_remote_code), ["input_ids", "attention_mask"]
     example, axes = tuple(map(torch.from_numpy, _arrays(tokenizer, PROBE_TEXTS[1:]))), {0: "texts", 1: "tokens"}
     try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                plain, example, input_names=names, output_names=["logits"], dynamic_shapes=[axes, axes], verbose=False
-            )
+        program = torch.onnx.export(
+            plain, example, input_names=names, output_names=["logits"], dynamic_shapes=[axes, axes], verbose=False
+        )
     except torch.onnx.OnnxExporterError as error:
         raise RunError(f"This encoder cannot be written as ONNX ({first_line(error)}). Use --to merged.") from error
     assert program is not None

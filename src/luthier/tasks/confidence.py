@@ -18,6 +18,8 @@ UNUSUAL_SHARE = 0.02
 """Of the held-out rows: those that are least like the training rows. A text that is less so is marked down."""
 PULL_TO_OWN = 2.0
 """How firmly a calibration on few rows is held to the model's own probability, in rows."""
+SUREST = 0.999
+"""No few hundred rows can show more."""
 TARGETS, BINS = (0.95, 0.99), 10
 
 
@@ -79,7 +81,7 @@ class Calibration:
         fitted = _sigmoid(np.column_stack([np.ones(len(likenesses)), _log_odds(own), likenesses]) @ self.weights)
         usual = np.maximum(self.lowest_usual, 1e-6)
         discounts = np.where(likenesses >= self.lowest_usual, 1, np.clip((likenesses / usual - 0.4) / 0.6, 0, 1))
-        return np.asarray(self.floor + np.maximum(fitted - self.floor, 0) * discounts.prod(1))
+        return np.asarray(self.floor + np.maximum(SUREST * fitted - self.floor, 0) * discounts.prod(1))
 
     def confidence(self, own: float, text: str, nearness: float | None = None) -> float:
         likenesses = [self.known.share_of(text), nearness][: len(self.lowest_usual)]
