@@ -301,3 +301,56 @@ def test_forgetting_is_found_after_a_cross_validated_run(tune):
     later = [row | {"label": renamed[row["label"]]} for row in topic_rows(120, seed=4)]
     run = luthier.train(write_jsonl("later.jsonl", later), start_from=parent, lr=5e-3, epochs=8)
     assert "parent_task_fell" in [each["code"] for each in run.result["verdict"]["findings"]]
+
+
+def test_a_small_update_keeps_the_calibration_and_one_new_label_keeps_the_old_ones(tune):
+    parent = tune(epochs=8)
+    run = luthier.train(
+        write_jsonl("few.jsonl", [{"text": f"{n} 7", "label": "digits"} for n in range(6)]), start_from=parent
+    )
+    strange, usual = luthier.load(run).predict(["zzzq xxjk", "Owl Hen Crow"])
+    assert strange["confidence"] < 0.4 < usual["confidence"]
+    assert usual["prediction"] == "bird"
+
+
+def test_wholly_other_labels_are_told_to_be_a_new_task(encoder_run, cli):
+    _, out, _ = cli("inspect", write_jsonl("other.jsonl", labelled()), "--start-from", encoder_run().path)
+    assert "the model will give only the new labels" in " ".join(out.split())
+
+
+def test_a_later_run_takes_on_another_scale(encoder_run):
+    rows = [row | {"sweetness": (row["sweetness"] - 100) * 1e-9} for row in topic_rows(120, "regression", seed=2)]
+    run = luthier.train(write_jsonl("tiny.jsonl", rows), start_from=encoder_run("regression"), steps=2)
+    task, baselines = run.result["task"], {each["name"]: each["score"] for each in run.result["baselines"]}
+    assert task["mean_error"] < 0.6 * task["constant_mean_error"] < 1e-7
+    assert baselines["linear"] > 0.7
+
+
+def test_one_wild_answer_is_named_and_does_not_spoil_a_regression(tune):
+    rows = [{"text": row["text"], "score": row["sweetness"]} for row in topic_rows(200, "regression")]
+    run = tune(write_jsonl("wild.jsonl", [{"text": "Owl", "score": 999999}, *rows]), epochs=8)
+    assert run.result["task"]["after"] > 0.7
+    assert "Check that 999999 is meant" in (run.path / "events.jsonl").read_text()
+    assert 90 < luthier.load(run).predict(["Hen Crow Owl"])[0]["prediction"] < 115
+
+
+def test_the_letter_case_of_labels_does_not_count_and_untaught_labels_are_named(tune):
+    rows = [row | {"label": row["label"].upper()} if at % 5 == 0 else row for at, row in enumerate(topic_rows(80))]
+    run = tune(write_jsonl("cases.jsonl", rows))
+    assert json.loads((run.output / "labels.json").read_text())["labels"] == ["bird", "fruit", "tool"]
+    others = [row | {"label": row["label"].title().replace("Tool", "gear")} for row in topic_rows(30, seed=5)]
+    reasons = luthier.evaluate(run, write_jsonl("others.jsonl", others))["verdict"]["reasons"]
+    due = sum(row["label"] == "gear" for row in others)
+    assert any(each.startswith(f"In {due} scored rows") and "'gear'" in each for each in reasons)
+
+
+@pytest.mark.parametrize(
+    ("words", "english"),
+    [
+        ("good bad lovely awful cheap slow quick broken perfect useless", True),
+        ("schlecht schön teuer langsam kaputt wunderbar nutzlos günstig prima furchtbar", False),
+        ("很好 太差了 不错 很慢 喜欢 讨厌 便宜 太贵 完美 坏了", False),
+    ],
+)
+def test_the_language_of_single_words_is_told(words, english):
+    assert embeddings.is_english(words.split() * 3) == english

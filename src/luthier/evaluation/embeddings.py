@@ -44,7 +44,10 @@ def _is_foreign(text: str) -> bool:
 
 def is_english(texts: Sequence[str]) -> bool:
     """Whether an English model will do. Names and short phrases are often taken for another language."""
-    some = [text[:300] for text in evenly(texts, TEXTS_LOOKED_AT) if len(text.encode()) >= SHORTEST_TELLING]
+    looked_at = evenly(texts, TEXTS_LOOKED_AT)
+    some = [text[:300] for text in looked_at if len(text.encode()) >= SHORTEST_TELLING]
+    if 2 * len(some) < len(looked_at):  # A word alone says too little, and ten together do not.
+        some = [" ".join(looked_at[at : at + 10])[:300] for at in range(0, len(looked_at), 10)]
     return sum(map(_is_foreign, some)) <= MOST_FOREIGN * len(some)
 
 

@@ -25,7 +25,7 @@ from luthier.evaluation.answering import Answerer, AnyAnswerer, EncoderAnswerer
 from luthier.evaluation.embeddings import with_embeddings_baseline
 from luthier.evaluation.eval_set import AnswerBudget, Decoder, build_eval_set, split_at_answer, task_of, worst_examples
 from luthier.evaluation.metrics import metric_named, require_something_to_score
-from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind
+from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind, unknown_labels
 from luthier.generation.prompting import Prompting
 from luthier.generation.target import Target
 from luthier.hardware.devices import find_device
@@ -45,7 +45,7 @@ from luthier.sequences.rows import Group, examples_of, prompts_in
 from luthier.storage import cache_folder, digest, write_atomically, write_json
 from luthier.tasks import built_in_metrics, choose_task
 from luthier.tasks.scores import Metric, wilson_interval
-from luthier.tasks.tags import tags_of
+from luthier.tasks.tags import known_names
 from luthier.tasks.task import EvalSet, Outputs, Reason, Task
 from luthier.tasks.tokens import Tokens
 
@@ -102,7 +102,7 @@ def _read(target: Target, given: Data, row_type: RowType, progress: Progress, no
 
     def read(settings: Data, row_type: RowType) -> Stores:
         resolved = with_sources(with_lengths(settings, target.model_spec, notices), settings.sources, settings.split)
-        resolved = resolved.replace(row_type=row_type, known_tags=tags_of(target.prompting.task))
+        resolved = resolved.replace(row_type=row_type, **known_names(target.prompting.task))
         return read_eval_rows(resolved, target.model_spec.vocabulary, progress)
 
     with_columns, without = _as_in_training(target, given)
@@ -347,6 +347,8 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         _save_answers(options.save, texts, whole_answers, options)
     progress("Comparing with baselines")
     caveats = records.caveats_of(target.run) if target.run and not data.sources else []
+    if data.sources and (learnt := target.prompting.task) and learnt.kind == rows.task.kind:
+        caveats += unknown_labels(learnt, eval_set)
     if form == "answers" and target.is_adapter and last_stage(target).model.start_from:
         caveats.append(Reason("base_model", "The starting model here is the base model, and not the earlier run"))
     answered = BeforeAndAfter(with_embeddings_baseline(eval_set, find_device(target.runtime.device)), before, after)

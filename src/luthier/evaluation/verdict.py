@@ -15,7 +15,7 @@ from luthier.runs.results import Assessment, Outcome, ParentScore, Retention, Ta
 from luthier.runs.verdict_wording import BASELINES, score_text
 from luthier.tasks import built_in_metrics
 from luthier.tasks.scores import FEWEST_ROWS, Difference, Metric, RowScores
-from luthier.tasks.task import EvalSet, Outputs, Reason
+from luthier.tasks.task import EvalSet, Outputs, Reason, Task
 from luthier.tasks.text import chrf
 
 TRAIN_LESS = "Try a lower --lr or fewer --epochs."
@@ -94,12 +94,24 @@ def _retention(before: Outputs, after: Outputs) -> Retention | None:
     }
 
 
-def _to_settle(difference: Difference) -> str:
+def unknown_labels(task: Task | None, eval_set: EvalSet) -> Iterator[Reason]:
+    """About scored rows that a model with that task cannot get right."""
+    names = set(task.names if task else ())
+    lacking = [[x for x in eval_set.task.labels_in(each) if x not in names] for each in eval_set.expected]
+    if names and (rows := list(filter(None, lacking))):
+        finding = f"In {counted(len(rows), 'scored row')}, the answer has a label that the model was never taught"
+        advice = "Train on rows that have it, or correct its spelling."
+        yield Reason("unknown_labels", finding, advice, f", such as {rows[0][0]!r:.50}", 5 * len(rows) > len(lacking))
+
+
+def _to_settle(difference: Difference, eval_set: EvalSet) -> str:
     missing = difference.rows_missing
     if missing is None and difference.rows < FEWEST_ROWS:
         missing = FEWEST_ROWS - difference.rows
     if missing is None or missing > MOST_ROWS_ASKED_FOR:
         return "Try more --epochs or a higher --lr."
+    if eval_set.folds:
+        return f"About {missing:,} more rows would settle it."
     return f"About {missing:,} more would settle it; hold them out with --eval-rows, or give --eval-data."
 
 
@@ -169,10 +181,10 @@ class _Judgement:
             return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
         if not gain.is_gain:
             doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
-            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", _to_settle(gain))
+            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", _to_settle(gain, self.eval_set))
         if margin := self._luck():
             doubt = "but answers in the right form could do as well by chance"
-            advice = _to_settle(margin) if margin.mean > 0.05 else CHECK_THE_DATA
+            advice = _to_settle(margin, self.eval_set) if margin.mean > 0.05 else CHECK_THE_DATA
             return "unclear", Reason("only_the_form", f"{change}, {doubt}", advice)
         return "better", Reason("score_rose", change)
 
@@ -193,6 +205,7 @@ class _Judgement:
             yield Reason("trained_rows", f"The score leaves out {left_out} that it was trained on")
         if self.task.form != "answers":
             return
+        yield from unknown_labels(self.task, eval_set)
         if eval_set.folds:
             task["folds"] = folds = len(set(eval_set.folds))
             finding = f"The score is by cross-validation: each row was answered by one of {folds} models that had not"

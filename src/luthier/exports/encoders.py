@@ -1,7 +1,6 @@
 """An encoder as ONNX or as a folder, and whether either answers in other tools as the run did."""
 
 import shutil
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -86,7 +85,7 @@ def _with_answers_checked(target: Target, folder: Path, tokenizer: Tokenizer, ou
     if long_ones := sum(len(each) > 1 for each in encoder.windows_of(texts)):
         cut = f"Other tools read only the first {encoder.window:,} tokens of a text, where Luthier reads all of it."
         report["warnings"].append(f"{cut} That cuts {counted(long_ones, 'text')} of the {len(texts)} compared.")
-    return report | {"through_template": len(texts)}
+    return report | {"through_template": len(texts), "on_trained_rows": bool(eval_set.folds or eval_set.is_all_trained)}
 
 
 def export_encoder(target: Target, folder: Path) -> ExportReport:
@@ -106,8 +105,9 @@ def export_onnx(target: Target, folder: Path) -> ExportReport:
     except torch.onnx.OnnxExporterError as error:
         raise RunError(f"This encoder cannot be written as ONNX ({first_line(error)}). Use --to merged.") from error
     assert program is not None
-    for part in (program.model.graph, *program.model.graph.all_nodes()):
-        part.metadata_props.clear()  # It holds stack traces, with this machine's paths.
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # It holds stack traces, with this machine's paths.
     program.save(folder / MODEL_FILE)
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     write_json(folder / LABELS_FILE, read_json(target.folder / LABELS_FILE))

@@ -245,7 +245,19 @@ class NumberHead(TaskHead):
         return torch.tensor((numbers[:, None] - self.shift) / self.stretch).to(self.weight)
 
     def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
-        return (scores - torch.where(targets.isnan(), scores.detach(), targets)).square()[:, 0]
+        """The squared error, which grows only linearly far out, so that one wild answer cannot decide a step."""
+        targets = torch.where(targets.isnan(), scores.detach(), targets)
+        return 2 * functional.huber_loss(scores, targets, reduction="none", delta=3.0)[:, 0]
+
+    def _reading(self) -> dict[str, Any]:
+        return super()._reading() | {"mean": self.shift, "spread": self.stretch}
+
+    def take(self, stored: StoredHead) -> None:
+        """What it answered on its own scale, it answers on this one."""
+        own = self.stretch, self.shift
+        self.stretch, self.shift = stored.reading.get("spread", 1.0), stored.reading.get("mean", 0.0)
+        super().take(stored)
+        self.stretch, self.shift = own
 
     def decide(self, scores: Tensor) -> list[Decision]:
         digits = max(0, 2 - math.floor(math.log10(self.stretch)))
@@ -258,7 +270,7 @@ def answers_from(outputs: Values, reading: dict[str, Any]) -> list[str]:
     labels = np.array(reading["labels"], object)
     if reading["task"] == Tags.kind:
         return [tags_text(labels[row]) for row in chosen_tags(torch.tensor(outputs).sigmoid().numpy(), reading)]
-    return list(labels[outputs.argmax(1)]) if len(labels) else [f"{number:f}" for number in outputs[:, 0]]
+    return list(labels[outputs.argmax(1)]) if len(labels) else [f"{number:.9g}" for number in outputs[:, 0]]
 
 
 def head_for(task: Task, width: int) -> TaskHead:

@@ -84,6 +84,7 @@ class ResolvedData(Data):
     row_type: RowType = Field(default="demonstrations", exclude=True)
     known_tags: tuple[str, ...] = Field(default=(), exclude=True)
     """Those that the model has learnt already, by which even a few rows are recognised as tags."""
+    known_labels: tuple[str, ...] = Field(default=(), exclude=True)
 
     @property
     def is_feedback(self) -> bool:

@@ -261,6 +261,8 @@ class ExportReport(TypedDict, total=False):
     compared_answers: int
     through_template: int
     """Of those, the ones whose prompt the export's own chat template made. The others were given as tokens."""
+    on_trained_rows: bool
+    """Whether the model has seen the rows that were compared, as it has after cross-validation."""
     metric: str
     score: float
     run_score: float

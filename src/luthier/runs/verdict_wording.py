@@ -46,7 +46,7 @@ def score_text(task: TaskScore, score: float | None) -> str:
     if score is None:
         return "-"
     if metric := built_in_metrics().get(task["metric"]):
-        return f"{score:.1%}" if metric.is_share else f"{score:.3g}"
+        return f"{score:.1%}" if metric.is_share else f"{round(score, 4) + 0:.3g}"
     return f"{score:.1%}" if task["metric"] == "judge" else f"{score:.4g}"
 
 

@@ -193,11 +193,12 @@ def export_lines(report: ExportReport) -> Lines:
             difference += f"; same top token at {report['top_token_agreement']:.0%} of positions"
         lines.append(("Checked", f"{report['dtype']}: {difference}"))
     if "same_answers" in report:
-        same = f"{report['same_answers']} of {report['compared_answers']} held-out answers equal the run's"
+        which = "answers to trained rows" if report.get("on_trained_rows") else "held-out answers"
+        same = f"{report['same_answers']} of {report['compared_answers']} {which} equal the run's"
         if as_tokens := report["compared_answers"] - report.get("through_template", 0):
             same += f"; {as_tokens} were prompted with the run's tokens, and not through the export's chat template"
         lines.append(("Answers", same))
-    if "score" in report:
+    if "score" in report and not report.get("on_trained_rows"):
         against = f"against the run's {report['run_score']:.3f}"
         lines.append(("Score", f"{report['metric']} {report['score']:.3f}, {against}"))
     if "not_compared" in report:

@@ -3,7 +3,7 @@
 import base64
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import starmap, zip_longest
 from typing import Any, Self
 
@@ -86,6 +86,9 @@ class Calibration:
     def confidence(self, own: float, text: str, nearness: float | None = None) -> float:
         likenesses = [self.known.share_of(text), nearness][: len(self.lowest_usual)]
         return float(self._of([own], np.array([likenesses]))[0])
+
+    def also_knowing(self, texts: Iterable[str]) -> Self:
+        return replace(self, known=KnownText(texts, self.known))
 
     def stored(self) -> dict[str, Any]:
         return vars(self) | {"known": self.known.stored()}
@@ -178,7 +181,7 @@ def acceptable(confidences: Values, right: NDArray[np.bool_], accuracy: float) -
 
 
 def confidence_details(eval_set: EvalSet, outputs: Outputs) -> dict[str, Any]:
-    if not outputs.is_calibrated:
+    if not outputs.is_calibrated or eval_set.is_all_trained:
         return {}
     confidences, right = np.array(outputs.confidences), _are_right(eval_set, outputs)
     return {

@@ -89,8 +89,10 @@ class Labels(Task):
         distinct = list(answers.counts)
         # A rating is a label. With more numbers they are results, of which a new row may need any other.
         are_results = len(distinct) > MOST_NUMBERS and all(map(is_one_number, distinct))
-        are_results &= CLASS_WORDS.isdisjoint(answers.column_words) or not all(map(str.isdecimal, distinct))
-        return 2 <= len(distinct) <= answers.counts.total() / 2 and not are_results and not cls.objection(answers)
+        is_called_so = not CLASS_WORDS.isdisjoint(answers.column_words)
+        are_results &= not (is_called_so and all(map(str.isdecimal, distinct)))
+        most = answers.counts.total() * (2 / 3 if is_called_so else 1 / 2)
+        return 2 <= len(distinct) <= most and not are_results and not cls.objection(answers)
 
     @classmethod
     def objection(cls, answers: Answers) -> str | None:
@@ -107,13 +109,19 @@ class Labels(Task):
 
     def accepts(self, answers: Answers) -> bool:
         known = answers.share(set(self.labels).__contains__)
-        return not self.objection(answers) and (known > 0.5 or (known > 0 and self.fits(answers)))
+        is_one_more = len(answers.counts) == 1 < answers.counts.total()
+        return not self.objection(answers) and (known > 0.5 or is_one_more or (known > 0 and self.fits(answers)))
 
     def inheriting(self, earlier: Self) -> Self:
         own = dict(zip(self.labels, self.counts, strict=True))
         labels = tuple(sorted({*own, *earlier.labels}))
         counts, is_closed = tuple(own.get(label, 0) for label in labels), self.is_closed or earlier.is_closed
         return type(self)(labels, counts, is_closed, self.has_rare_label or earlier.has_rare_label)
+
+    def remarks(self, answers: Answers, earlier: Task | None) -> Iterator[str]:
+        if isinstance(earlier, Labels) and set(earlier.labels).isdisjoint(self.labels):
+            cause = f"No row has one of the starting model's {len(earlier.labels):,} labels, so this is a new task"
+            yield f"{cause}, and the model will give only the new labels. To keep the old ones, give their rows too."
 
     @property
     def description(self) -> str:

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from luthier.display import counted
 from luthier.tasks.labels import CLASS_WORDS, MOST_NUMBERS
-from luthier.tasks.scores import Metric, Question, Values
+from luthier.tasks.scores import FEWEST_ROWS, Metric, Question, Values
 from luthier.tasks.task import MOSTLY, Answers, EvalSet, Outputs, Reason, Task, TrainsLike
 
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d+)?|\.\d+)([eE][-+]?\d{1,2})?")
@@ -18,6 +19,8 @@ RESULT_WORDS = {"answer", "answers", "solution", "result"}
 """Such a column holds the results of sums, which are right or wrong."""
 NEAR_ENOUGH, ROUNDING = 0.1, 0.01
 """Shares of the range of the answers."""
+FAR_OUT = 5
+"""Times the range of the middle 90% of the answers."""
 VAGUE_WORDS = {"output", "completion", "response", "reply", "target", "a"}
 
 
@@ -52,8 +55,17 @@ def _mean_error(questions: Sequence[Question], answers: Sequence[str]) -> float:
     return float(np.mean([abs(due - given) for due, given in SPEARMAN(questions, answers).values]))
 
 
+def _usual(numbers: Values) -> Values:
+    """Without any that lie so far out that they would decide the mean and the spread alone."""
+    low, high = np.quantile(numbers, 0.05, method="higher"), np.quantile(numbers, 0.95, method="lower")
+    reach = FAR_OUT * (high - low) if high > low and len(numbers) >= FEWEST_ROWS else math.inf
+    return np.asarray(numbers[(numbers >= low - reach) & (numbers <= high + reach)])
+
+
 @dataclass(frozen=True)
 class Regression(Task):
+    """Its fields describe the usual answers."""
+
     lowest: float = 0.0
     highest: float = 0.0
     mean: float = 0.0
@@ -86,14 +98,28 @@ class Regression(Task):
 
     @classmethod
     def of(cls, answers: Answers) -> Self:
-        numbers = [number for each in answers.counts.elements() if (number := number_in(each)) is not None]
-        return cls(min(numbers), max(numbers), float(np.mean(numbers)), float(np.std(numbers)))
+        numbers = _usual(np.array([x for each in answers.counts.elements() if (x := number_in(each)) is not None]))
+        return cls(*(float(figure(numbers)) for figure in (np.min, np.max, np.mean, np.std)))
 
     def accepts(self, answers: Answers) -> bool:
-        return not self.objection(answers)
+        """Not on another scale. Answers that cover only a part of this one are more of the same."""
+        if self.objection(answers):
+            return False
+        new = self.of(answers)
+        is_apart = new.lowest > self.highest or new.highest < self.lowest or new.spread > 4 * self.spread
+        return not (is_apart and new.spread and answers.counts.total() >= 2 * FEWEST_ROWS)
 
     def inheriting(self, earlier: Self) -> Self:
         return replace(earlier, lowest=min(self.lowest, earlier.lowest), highest=max(self.highest, earlier.highest))
+
+    def remarks(self, answers: Answers, earlier: Task | None) -> Iterator[str]:
+        if isinstance(earlier, Regression) and not earlier.accepts(answers):
+            old = f"{earlier.lowest:g} to {earlier.highest:g}"
+            yield f"The starting model answers from {old}. These rows have another scale, which it takes on."
+        numbers = [number for each in answers.counts.elements() if (number := number_in(each)) is not None]
+        if far := [number for number in numbers if not self.lowest <= number <= self.highest]:
+            usual = f"far from the others, which go from {self.lowest:g} to {self.highest:g}"
+            yield f"The answer of {counted(len(far), 'row')} is {usual}. Check that {max(far, key=abs):g} is meant."
 
     @property
     def description(self) -> str:
@@ -136,7 +162,7 @@ class Regression(Task):
     def _constant(self, eval_set: EvalSet) -> list[str]:
         """The median, which is the constant with the least mean error."""
         known = [number for each in eval_set.known_answers if (number := number_in(each)) is not None]
-        return [f"{np.median(known or [0]):f}"] * len(eval_set.questions)
+        return [f"{np.median(known or [0]):.12g}"] * len(eval_set.questions)
 
     def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:
         from sklearn.linear_model import Ridge
@@ -144,7 +170,9 @@ class Regression(Task):
         numbers = np.array(list(map(number_in, known)), float)
         if not (are_numbers := np.isfinite(numbers)).any():
             return ["0"] * asked.shape[0]
-        return [f"{number:f}" for number in Ridge().fit(trained[are_numbers], numbers[are_numbers]).predict(asked)]
+        usual = _usual(numbers[are_numbers])
+        model = Ridge().fit(trained[are_numbers], numbers[are_numbers].clip(usual.min(), usual.max()))
+        return [f"{number:.12g}" for number in model.predict(asked)]
 
     def baseline_answers(self, eval_set: EvalSet) -> dict[str, list[str]]:
         return {"constant": self._constant(eval_set)}

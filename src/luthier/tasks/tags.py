@@ -149,8 +149,9 @@ class Tags(Task):
         }
 
 
-def tags_of(task: Task | None) -> tuple[str, ...]:
-    return task.tags if isinstance(task, Tags) else ()
+def known_names(task: Task | None) -> dict[str, Any]:
+    """The data settings by which more rows get the tags or labels of a task, as it spells them."""
+    return {"known_tags" if isinstance(task, Tags) else "known_labels": tuple(task.names)} if task else {}
 
 
 TASK = Tags

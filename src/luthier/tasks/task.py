@@ -195,6 +195,10 @@ class Task:
         """The task of a model that has learnt `earlier` before it."""
         return self
 
+    def remarks(self, answers: Answers, earlier: "Task | None") -> Iterator[str]:
+        """What the plan should say about the answers that it was made from."""
+        return iter(())
+
     def stored(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
 

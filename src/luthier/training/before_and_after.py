@@ -69,15 +69,18 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     return rows
 
 
+def _goes_on_with_parent_s_task(plan: Plan) -> bool:
+    earlier, task = plan.parent.decoder.prompting.task if plan.parent else None, plan.corpus.task
+    return earlier is not None and earlier.kind == task.kind and set(earlier.names) <= set(task.names)
+
+
 def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAnswerer]:
     """The held-out rows of the run that this one started from, if they can be scored without running its code."""
     groups: Sequence[Group] = ()
     if plan.parent is None:
         return groups, _answerer(learner, plan)
-    stage, reward, earlier = plan.parent.run.last_stage, None, plan.parent.decoder.prompting.task
-    if plan.model_spec.is_encoder and not (
-        earlier and set(earlier.names) <= set(plan.corpus.task.names) and earlier.kind == plan.corpus.task.kind
-    ):
+    stage, reward = plan.parent.run.last_stage, None
+    if plan.model_spec.is_encoder and not _goes_on_with_parent_s_task(plan):
         return groups, _answerer(learner, plan)  # Its head has been replaced.
     if stage.rewards.use:
         reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)
@@ -197,3 +200,13 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
         answers = eval_set.answers_by_example(outputs)
     if plan.recipe.data.row_type == "demonstrations":
         outcome["worst"] = worst_examples(plan.corpus.held_out, scores, plan.decoder, answers)
+
+
+def keep_parent_s_calibration(stage: Stage, learner: Learner) -> None:
+    """If this run could fit none. Thresholds that were chosen for the earlier model then still mean much the same."""
+    plan = stage.plan
+    earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
+    if earlier and not learner.prompting.calibration and _goes_on_with_parent_s_task(plan):
+        rows = plan.decoder.training_rows(plan.corpus.training_groups(MOST_SHORT_TRAINING_ROWS))
+        learner.prompting = replace(learner.prompting, calibration=earlier.also_knowing(row.message for row in rows))
+        stage.run.notify("Too few rows are held out to calibrate the confidence, so the earlier run's scale is kept.")

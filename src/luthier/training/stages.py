@@ -28,7 +28,12 @@ from luthier.runs.run import Run
 from luthier.runs.trackers import tracking
 from luthier.storage import atomic_folder
 from luthier.training.augmenting import prepare_replay
-from luthier.training.before_and_after import record_beginning, record_end, rows_within_minutes
+from luthier.training.before_and_after import (
+    keep_parent_s_calibration,
+    record_beginning,
+    record_end,
+    rows_within_minutes,
+)
 from luthier.training.encoder_learner import EncoderLearner
 from luthier.training.language_learner import LanguageLearner
 from luthier.training.learner import Learner, LoopState, Stage
@@ -148,6 +153,7 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
     with saving_if_it_fails(stage, learner):
         if held_out and stage.plan is plans[-1]:
             record_end(stage, learner, plans, scores, outcome)
+        keep_parent_s_calibration(stage, learner)
         keep_streamed_keys(stage)
         run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
         learner.save_output(destination)

@@ -29,7 +29,7 @@ from luthier.sequences.rows import Group
 from luthier.storage import digest
 from luthier.tasks import choose_task
 from luthier.tasks.scores import FEWEST_ROWS
-from luthier.tasks.tags import tags_of
+from luthier.tasks.tags import known_names
 from luthier.tasks.task import Answers, Form, Task
 
 SURVEYED_TOKENS = 4_000_000
@@ -193,7 +193,7 @@ class _Preparation:
             return None
         if 0 < (wanted.rows or 0) < 1:
             self.tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
-        settings = self.settings.replace(limit=int(wanted.rows or 0) or None, known_tags=tags_of(task))
+        settings = self.settings.replace(limit=int(wanted.rows or 0) or None, **known_names(task))
         with blaming("eval.data"):
             given = read_eval_rows(with_sources(settings, wanted.data, None), self.vocabulary, self.progress)
         for message in given.tally.messages():
@@ -245,8 +245,8 @@ class _Preparation:
         keys = _choose(self.table, index, size, task, earlier) if wanted or prompts >= FEWEST_PROMPTS else keys_of()
         trained = int(index["starts_row"][np.isin(index["key"], earlier.trained)].sum())
         if trained and len(keys) < (min(FEWEST_ROWS, size) if size >= 1 else FEWEST_ROWS):
-            cause = f"The starting model was trained on {trained:,} of the {rows:,} rows, so only {len(keys)}"
-            self.tally.warn(f"{cause} can be held out, which is too few for a verdict. {GIVE_DATA}")
+            cause = f"The starting model was trained on {trained:,} of the {rows:,} rows, which leaves"
+            self.tally.warn(f"{cause} {len(keys) or 'none'} to hold out. That is too few for a verdict. {GIVE_DATA}")
         elif not len(keys):
             cause = "There are too few different prompts to hold any out"
             self.tally.warn(f"{cause}, so there is no verdict. {GIVE_DATA}")
@@ -281,6 +281,8 @@ class _Preparation:
         table, keys, tally, settings = self.table, self.keys, self.tally, self.settings
         answers = answers_in(table, tally)
         task = choose_task(answers, settings.task, lineage.task)
+        for remark in task.remarks(answers, lineage.task):
+            tally.warn(remark)
         given = self._given_eval_rows(task)
         held_out = Selection.whole(given or Table(settings))
         if given is None and self.recipe.eval.rows != 0:

@@ -189,7 +189,8 @@ def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabu
         relevant["slice"] = bounds
     parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")
     first = migrations.first_tokens(cache, parts, relevant) if settings.row_type == "demonstrations" else None
-    reading = [relevant, settings.row_type, settings.known_tags, bool(first), storage.code_digest("data")]
+    known = [settings.known_tags, settings.known_labels]
+    reading = [relevant, settings.row_type, known, bool(first), storage.code_digest("data")]
     folder = cache / digest([parts, reading])
     with suppress(OSError, ValueError):
         if (folder / CHECKSUM).read_text() == storage.files_digest([folder / name for name in FILES]):

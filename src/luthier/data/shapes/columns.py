@@ -215,6 +215,9 @@ def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
 def _only_judgement(evidence: Evidence) -> list[str]:
     """A column of labels or scores under any name, if all that stands beside it is one text."""
     columns = _others(evidence, [])
+    without_ids = [each for each in evidence.columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
+    if len(without_ids) == 2 and evidence.first("score") in without_ids:
+        columns = without_ids  # Among other notes on a text, a score is one more of them.
     texts = [each for each in columns if plain_name(each) in names.TEXTS]
     if (
         evidence.settings.detection != "full"

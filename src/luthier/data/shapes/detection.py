@@ -136,7 +136,8 @@ def _with_tags(evidence: Evidence) -> Shape:
         return shape
     is_detected = settings.task is None and settings.detection == "full" and tags.holds_tags(evidence, answer)
     if not (is_detected or settings.task == "tags"):
-        return shape
+        has_labels = settings.task in (None, "labels") and settings.detection == "full"
+        return tags.with_one_spelling(shape, evidence, answer) if has_labels else shape
     same_prompt = replace(evidence, settings=settings.replace(prompt=",".join(shape.trained.prompts) or None))
     tagged = tags.tags_shape(same_prompt, tags.in_one_column(evidence, answer), shape_of)
     return replace(tagged, remarks=shape.remarks)

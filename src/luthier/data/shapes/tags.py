@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from luthier.data.rows import BadRow, Tally, as_text
 from luthier.data.samples import Sample
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, has_content
-from luthier.data.shapes.values import is_false, is_number, is_true
+from luthier.data.shapes.values import are_categories, is_false, is_number, is_true
 from luthier.recipe.resolved import ResolvedData
 from luthier.tasks.tags import NO_TAGS, tags_text
 
@@ -92,13 +92,35 @@ def holds_tags(evidence: Evidence, column: str) -> bool:
     return is_a_label and are_combined and is_closed and not is_ordered and not all(map(is_number, counts))
 
 
+def _spellings(typed: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """A name that is typed in several letter cases gets the one that the model knows, or else the commonest."""
+    return {name.casefold(): name for name in [*(name for name, _ in Counter(typed).most_common()[::-1]), *known]}
+
+
+def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
+    """The shape, with a label's letter case made the same in every row, as a tag's is."""
+    known = evidence.settings.known_labels if isinstance(evidence.settings, ResolvedData) else ()
+    typed = [each.strip() for each in evidence.values(column) if isinstance(each, str)]
+    name, folded = names.plain_name(column), [each.casefold() for each in typed]
+    is_written = name in names.KNOWN or names.has_word(column, names.ANSWER_WORDS)
+    is_a_label = name in set(names.LABELS) - {"summary"} or not is_written
+    if not (is_a_label and (are_categories(folded) or set(folded) & {each.casefold() for each in known})):
+        return shape
+    spellings = _spellings(typed, known)
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        label = cell.strip() if isinstance(cell := fields.get(column), str) else ""
+        if label not in known and (usual := spellings.setdefault(label.casefold(), label)) != label:
+            tally.note("The label differs from another only in letter case, and is read as that one")
+            fields = fields | {column: usual}
+        return shape.convert(fields, tally)
+
+    return replace(shape, convert=convert)
+
+
 def in_one_column(evidence: Evidence, column: str) -> Tagging:
-    """A tag that is typed in several letter cases gets the commonest."""
     cells = (cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict))
-    typed = Counter(tag for cell in cells for tag in _parts(cell))
-    spellings = {
-        tag.casefold(): tag for tag in [*(tag for tag, _ in typed.most_common()[::-1]), *_known_tags(evidence)]
-    }
+    spellings = _spellings((tag for cell in cells for tag in _parts(cell)), _known_tags(evidence))
 
     def read(fields: Fields) -> list[str]:
         tags = _parts(fields[column]) if has_content(fields.get(column)) else []
