@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import json
 import logging
 import queue
 import secrets
@@ -27,6 +26,7 @@ from luthier.generation.target import Responder, share_bases
 from luthier.network import comes_from_another_site, names_another_host
 from luthier.server.orders import Body, Order, ReplyWriter, chat_order, completion_order
 from luthier.server.requests import ApiError, ChatRequest, CompletionRequest, json_response, parse
+from luthier.server.responses import ResponseWriter, parse_as_chat
 
 AnyEngine = Engine | EncoderEngine
 MOST_JOBS = 256
@@ -168,13 +168,13 @@ class Exchange:
 
     async def events(self) -> AsyncIterator[str]:
         def as_events(chunks: Iterable[Body]) -> str:
-            return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+            return "".join(map(self.reply.as_event, chunks))
 
         try:
             yield as_events(self.reply.first_chunks())
             while self.reply.unfinished and await self._next_change():
                 yield as_events(self.reply.new_chunks())
-            yield "data: [DONE]\n\n"
+            yield self.reply.last_event
         except ApiError as error:
             yield as_events([error.body])
         finally:
@@ -196,8 +196,13 @@ class Routes:
             raise ApiError(400 if name is None else 404, message, "model", "model_not_found")
         return str(name)
 
-    async def _answer(self, connection: Request, kind: type[Any], make_order: Callable[..., Order]) -> Response:
-        request = parse(kind, await read_body(connection))
+    async def _answer(
+        self,
+        connection: Request,
+        request: ChatRequest | CompletionRequest,
+        make_order: Callable[..., Order],
+        writer: type[ReplyWriter] = ReplyWriter,
+    ) -> Response:
         name = self._served(request.model)
         responder = self.responders[name]
         with self.worker.reserving(request.n):
@@ -206,7 +211,7 @@ class Routes:
                     return Response(status_code=CLIENT_LEFT)
                 order = await run_in_threadpool(make_order, request, responder)
         self.worker.require_room(len(order.jobs))
-        exchange = Exchange(connection, ReplyWriter(request, order, responder, name))
+        exchange = Exchange(connection, writer(request, order, responder, name))
         self.worker.submit(responder.engine, order.jobs)
         if request.stream:
             headers = {"Cache-Control": "no-cache"}
@@ -214,10 +219,13 @@ class Routes:
         return await exchange.whole()
 
     async def chat(self, connection: Request) -> Response:
-        return await self._answer(connection, ChatRequest, chat_order)
+        return await self._answer(connection, parse(ChatRequest, await read_body(connection)), chat_order)
 
     async def complete(self, connection: Request) -> Response:
-        return await self._answer(connection, CompletionRequest, completion_order)
+        return await self._answer(connection, parse(CompletionRequest, await read_body(connection)), completion_order)
+
+    async def respond(self, connection: Request) -> Response:
+        return await self._answer(connection, parse_as_chat(await read_body(connection)), chat_order, ResponseWriter)
 
     async def model(self, name: str) -> Body:
         return {"id": self._served(name), "object": "model", "created": self.started, "owned_by": "luthier"}
@@ -233,7 +241,7 @@ async def _refusal(connection: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+        routes = "POST /v1/chat/completions, POST /v1/responses, POST /v1/completions, GET /v1/models and GET /health"
         return ApiError(error.status_code, f"{error.detail}. This server has {routes}.").response()
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
@@ -246,6 +254,7 @@ def build_app(responders: Mapping[str, Responder], worker: Worker, key: str | No
 
     routes, guarded = Routes(responders, worker), APIRouter(prefix="/v1", dependencies=[Depends(check_access)])
     guarded.post("/chat/completions")(routes.chat)
+    guarded.post("/responses")(routes.respond)
     guarded.post("/completions")(routes.complete)
     guarded.get("/models")(routes.models)
     guarded.get("/models/{name}")(routes.model)

@@ -1,5 +1,6 @@
 """From a request to jobs, and from those to OpenAI's response bodies, whole or in chunks."""
 
+import json
 import math
 import time
 import uuid
@@ -206,6 +207,8 @@ LOWEST_LOG_PROB = -9999.0
 class ReplyWriter:
     """Remembers how much of each choice it has given out. A whole reply is all of it at once."""
 
+    last_event = "data: [DONE]\n\n"
+
     def __init__(self, request: ChatRequest | CompletionRequest, order: Order, responder: Responder, name: str) -> None:
         self.request, self.order, self.responder = request, order, responder
         self.is_chat = isinstance(request, ChatRequest)
@@ -214,6 +217,9 @@ class ReplyWriter:
         self.head = {"id": identity, "object": kind, "created": int(time.time()), "model": name}
         self.unfinished = dict(enumerate(order.jobs))
         self._characters, self._tokens, self._offsets = ([0] * len(order.jobs) for _ in range(3))
+
+    def as_event(self, chunk: Body) -> str:
+        return f"data: {json.dumps(chunk)}\n\n"
 
     def _token(self, token: int | str, log_prob: float) -> Body:
         spelt = token.encode() if isinstance(token, str) else self.responder.grammars.bytes_of(token)

@@ -144,17 +144,21 @@ class CompletionRequest(Request):
     best_of: Literal[1] = 1
 
 
-AnyRequest = TypeVar("AnyRequest", bound=Request)
+AnyRequest = TypeVar("AnyRequest", bound=Fields)
 
 
 def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-    place = error["loc"][:1] if error["loc"][:1] in (("prompt",), ("tool_choice",)) else error["loc"]
+        raise refusal_of(invalid, kind) from None
+
+
+def refusal_of(invalid: ValidationError, kind: type[Fields]) -> ApiError:
+    error = invalid.errors()[0]
+    place = error["loc"][:1] if error["loc"][:1] in (("prompt",), ("input",), ("tool_choice",)) else error["loc"]
     param = ".".join(map(str, place))[:200]  # The rest of a union's place names pydantic's types.
     if error["type"] == "extra_forbidden":
         message = f"{param}: this server does not support it.{did_you_mean(param, kind.model_fields)}"
-        raise ApiError(400, message, param, "unsupported_parameter")
-    raise ApiError(400, f"{param or 'The body'}: {error['msg'].removeprefix('Value error, ')}.", param or None)
+        return ApiError(400, message, param, "unsupported_parameter")
+    return ApiError(400, f"{param or 'The body'}: {error['msg'].removeprefix('Value error, ')}.", param or None)
