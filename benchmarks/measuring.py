@@ -67,7 +67,7 @@ def peak_resident(pid: int) -> int:
 def peak_memory() -> int:
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
-        return int(torch.cuda.max_memory_reserved())  # What is allocated would leave out a CUDA graph's activations.
+        return int(torch.cuda.max_memory_reserved())
     # On Linux, getrusage would count the parent's memory from before exec.
     return peak_resident(os.getpid()) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

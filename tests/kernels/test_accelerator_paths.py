@@ -13,14 +13,18 @@ from steps import accumulator, assert_matches, awkward_examples, example, exampl
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from luthier.errors import InputError
+from luthier.hardware.devices import find_device
 from luthier.kernels import flex, varlen
 from luthier.kernels.attention import blockwise_attention
 from luthier.kernels.batch import Tree
 from luthier.kernels.table import TABLE
-from luthier.model import graphs
 from luthier.model.packed_step import lay_out
+from luthier.model.runtime import resolve_runtime
+from luthier.recipe.schema import BaseModelSpec, Runtime
 from luthier.sequences.packs import tree_packs
 from luthier.sequences.rows import singly
+from luthier.weights.model_spec import read_model_spec
 
 pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
 RANDOM = np.random.default_rng(0)
@@ -113,25 +117,32 @@ def test_the_probe_drops_a_kernel_that_fails_and_keeps_one_that_works(tiny, monk
     assert_matches(model, reference, awkward_examples())
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
-def test_padding_a_pack_to_a_graphs_shapes_changes_nothing(tiny, monkeypatch, varlen_calls, architecture):
-    model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
-    model.use(model.paths._replace(varlen=True, graphs=True))
-    other = [example(RANDOM.integers(0, 300, size)) for size in (60, 2, 50)]
-    inputs = graphs.FixedInputs(graphs.pad(tree_packs(other, 1000)[0], model.device), varlen.Room(12, 400, 100))
-
-    def through_the_buffer(batch):
-        inputs.fill(graphs.pad(batch.pack, model.device))
-        return model._layers(inputs.read())[0]
-
-    monkeypatch.setattr(model, "_replayed", through_the_buffer)
-    assert assert_matches(model, reference, awkward_examples())["computed_tokens"] < 128
-    assert set(varlen_calls) == {12}
+def test_scores_in_the_hundreds_are_not_rounded_before_the_softmax():
+    torch.manual_seed(0)
+    (pack,) = tree_packs(UNRELATED[1:2], 1000)
+    query, key, value = (torch.randn(1, 2, pack.tokens.size, 16).bfloat16() for _ in range(3))
+    query[..., 0], key[..., 0] = 13, 20
+    tree = Tree(pack.subtree_ends, pack.positions[0], torch.device("cpu"))
+    found = blockwise_attention(query, key, value, tree, None, 1.0, None, 0.0).transpose(1, 2)
+    expected = scaled_dot_product_attention(query.double(), key.double(), value.double(), is_causal=True, scale=1.0)
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
-@given(st.integers(1, 100_000))
-def test_a_pack_is_padded_by_an_eighth_at_most(tokens):
-    assert tokens <= graphs.padded_size(tokens) < max(tokens + 64, tokens * 9 / 8)
+@pytest.mark.parametrize(
+    ("architecture", "major", "floats"), [("gemma3_text", 7, "fp32"), ("gemma3_text", 8, "bf16"), ("llama", 7, "fp16")]
+)
+def test_gemma_3_gets_fp32_on_a_gpu_without_bf16(tiny, monkeypatch, architecture, major, floats):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 5))
+    model_spec = read_model_spec(BaseModelSpec(name=str(tiny(architecture))))
+    assert resolve_runtime(Runtime(), model_spec, torch.device("cuda"), notices := []).floats == floats
+    assert len(notices) == (floats == "fp32")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this GPU starts")
+def test_a_gpu_that_is_listed_but_cannot_start_is_refused_with_the_build_to_install(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(InputError, match=r"cannot run anything on cuda:0 \(.+\)\..*cu126"):
+        find_device("cuda")
 
 
 def test_the_probe_keeps_no_more_activations_than_the_run(tiny, monkeypatch, varlen_calls):
@@ -182,7 +193,9 @@ def test_packing_ahead_changes_nothing(train, monkeypatch):
     options, laid_out, ahead = {"steps": 14, "stream": True, "set": {"lora.dropout": 0.1}}, [], []
     plain = train(**options)
     monkeypatch.setattr("luthier.training.language_learner.AHEAD_ON", ("cpu",))
-    monkeypatch.setattr("luthier.training.learner.lay_out", lambda *given: laid_out.append(1) or lay_out(*given))
+    monkeypatch.setattr(
+        "luthier.training.language_learner.lay_out", lambda *given: laid_out.append(1) or lay_out(*given)
+    )
     run = train(**options, on_event=lambda event: event["event"] == "step" and ahead.append(len(laid_out)))
     assert_same_weights(run.output, plain.output)
     assert ahead == [*range(2, 15), 14]
@@ -232,12 +245,12 @@ def test_flash_attention_on_a_tree_equals_plain_products(monkeypatch, window, mo
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3", "gemma3_text", "phi3", "gpt2"])
-def test_replayed_graphs_give_plain_transformers_gradients(tiny, architecture):
+def test_flash_attention_gives_plain_transformers_gradients(tiny, architecture):
     if torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("FlashAttention needs Ampere or later")
     folder = tiny(architecture, tie_word_embeddings=True)
     model, reference, notices = load(folder, device="cuda", **{"runtime.precision": "fp16"})
-    assert (model.paths.graphs, notices) == (True, [])
+    assert (model.paths.varlen, notices) == (True, [])
     reference, awkward = reference.float(), awkward_examples()
     same_size = [example(RANDOM.integers(0, 300, size)) for size in (40, 2, 50)]
     for examples in (awkward, UNRELATED, same_size, awkward, RELATED, [*UNRELATED, *RELATED], same_size):
@@ -249,4 +262,3 @@ def test_replayed_graphs_give_plain_transformers_gradients(tiny, architecture):
             for network in (model, reference)
         )
         assert (ours - plain).norm() < 0.03 * plain.norm()
-    assert model._graphs.replays >= 7

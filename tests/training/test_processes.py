@@ -1,5 +1,7 @@
 """Real processes: detaching, killing, and ranks on gloo."""
 
+import json
+import os
 import platform
 import signal
 import subprocess
@@ -7,14 +9,15 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from helpers import assert_same_weights, free_port, losses, notices, wait_for, weights, workers_of
+from helpers import assert_same_weights, free_port, losses, notices, wait_for, weights, workers_of, write_jsonl
 
 import luthier
-from luthier import RunError
+from luthier import InputError, RunError
 from luthier.hardware import heap
 from luthier.runs.run import locked
 
@@ -103,34 +106,58 @@ def test_a_dead_rank_ends_the_run_which_then_resumes(train):
     assert losses(run) == pytest.approx(losses(train(steps=60)), rel=1e-3)
 
 
-def test_two_torchrun_agents_match_one_process(train, tiny, data, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    port = free_port()
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = [
-        "-m",
-        "luthier",
-        "train",
-        data,
-        "--model",
-        tiny(),
-        "--steps=4",
-        "--batch-size=4",
-        "--eval-rows=0",
-        "--out=run",
-    ]
-    agents = [subprocess.Popen([*torchrun, f"--node-rank={node}", *command]) for node in range(2)]
-    assert [agent.wait(240) for agent in agents] == [0, 0]
+def on_two_hosts(*command):
+    """A torchrun agent for each, with one rank."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun.append(f"--master-port={free_port()}")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    options = {"env": environment, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL, "text": True}
+    return [subprocess.Popen([*torchrun, f"--node-rank={n}", "-m", "luthier", *command], **options) for n in range(2)]
+
+
+def test_a_silent_host_ends_the_job_and_the_same_command_finishes_it(train, tiny, data, monkeypatch):
+    monkeypatch.setenv("LUTHIER_SILENT_SECONDS", "8")
+    flags = ["--steps=60", "--batch-size=4", "--eval-rows=0", "--save-every=5", "--out=run", "--resume"]
+    first, second = on_two_hosts(*(command := ["train", data, "--model", tiny(), *flags]))
     run = luthier.Run("run")
-    assert run.events("plan")[0]["ranks"] == 2
-    assert losses(run) == pytest.approx(losses(train()), rel=1e-5)
+    wait_for(lambda: first.poll() is not None or (run.events_path.exists() and run.events("checkpoint")))
+    (lost,) = psutil.Process(second.pid).children()
+    lost.suspend()  # Its sockets stay open, as when a link is cut.
+    try:
+        assert "Rank 1 has been silent for 8 seconds" in first.communicate(timeout=60)[1]
+    finally:
+        lost.kill()
+        second.kill()
+        second.communicate()
+    assert run.status == "crashed"
+    agents = on_two_hosts(*command)
+    errors = [agent.communicate(timeout=240)[1] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], errors
+    assert run.events("plan")[-1]["ranks"] == 2
+    assert losses(run) == pytest.approx(losses(train(steps=60)), rel=1e-3)
+
+
+def test_ranks_share_a_file_to_predict_and_write_one_ordered_output(tiny):
+    rows = write_jsonl("rows.jsonl", [{"prompt": f"the sky {n * 37}"} for n in range(531)])
+    agents = on_two_hosts("predict", tiny(), rows, "--out=shared.jsonl", "--max-new-tokens=2")
+    errors = [agent.communicate(timeout=240)[1] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], errors
+    luthier.predict(tiny(), rows, "alone.jsonl", max_new_tokens=2)
+    shared, alone = ([*map(json.loads, Path(f"{x}.jsonl").read_text().splitlines())] for x in ("shared", "alone"))
+    assert shared == [row | {"confidence": pytest.approx(row["confidence"], rel=2e-3)} for row in alone]
+
+
+def test_resume_starts_a_run_goes_on_with_it_and_then_leaves_it(train, crashed):
+    run = crashed(at={"event": "step", "step": 3}, save_every=2, resume=True)
+    train(out=run.path, save_every=2, resume=True)
+    assert_same_weights(run.output, train().output)
+    events = run.events_path.read_text()
+    assert train(out=run.path, save_every=2, resume=True).status == "done"
+    assert run.events_path.read_text() == events
+    with pytest.raises(InputError, match="holds a run that another command began"):
+        train(out=run.path, save_every=2, resume=True, lr=0.5)
+    with pytest.raises(InputError, match="--out"):
+        train(resume=True)
 
 
 def test_a_second_ctrl_c_exits_at_once():

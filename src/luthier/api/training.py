@@ -11,11 +11,12 @@ from typing import Any
 from dotenv import load_dotenv
 
 from luthier.api.common import PathLike, build_recipe, libraries, progress_of, require_inputs
+from luthier.display import program, quoted_path
 from luthier.errors import InputError, explaining_os_errors, require_at_least
 from luthier.recipe.foreign.recognition import original_of
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.schema import Recipe, Runtime
-from luthier.recipe.stages import digest_of, require_searchable, with_search
+from luthier.recipe.stages import command_digest, digest_of, require_searchable, with_search
 from luthier.runs import cleaning, notebook
 from luthier.runs.events import drop_unfinished_line, finite
 from luthier.runs.moves import with_moved_inputs
@@ -83,6 +84,7 @@ def train(
     set: Overrides = (),
     detach: bool = False,
     queue: bool = False,
+    resume: bool = False,
     on_event: Listener | None = None,
     **options: Any,
 ) -> Run:
@@ -90,11 +92,25 @@ def train(
 
     `data` is a path, a list of paths, a list of dicts, a `datasets.Dataset` or a `Recipe`. `options` are the command's
     flags, with underscores. `set` maps dotted recipe keys to values. `on_event` is called with each event.
-    With `queue`, the run waits until the other runs in its folder have ended.
+    With `queue`, the run waits until the other runs in its folder have ended. With `resume`, a run that the same
+    call began in `out` goes on, or is returned if it is done.
     """
     began = time.time()
     recipe = build_recipe(data, config, set, options, runs=True)
+    if resume and (run := _begun_earlier(recipe, on_event, detach, queue)):
+        return run
     return _begin(recipe, config, on_event, began, detach=detach, queue=queue)
+
+
+def _begun_earlier(recipe: Recipe, on_event: Listener | None, detach: bool, queue: bool) -> Run | None:
+    if recipe.out is None:
+        raise InputError("--resume", "needs to know where the run is.", "Name its directory with --out.")
+    if not is_run(out := Path(recipe.out).expanduser()):
+        return None
+    if Run(out).record.get("command") != command_digest(recipe):
+        fix = f"Pick a new directory, or go on with that run as it is: {program()} resume {quoted_path(out)}"
+        raise InputError(f"--out {recipe.out}", "holds a run that another command began.", fix, key="out")
+    return resume(out, devices=recipe.runtime.devices, detach=detach, queue=queue, on_event=on_event)
 
 
 @explaining_os_errors()

@@ -164,6 +164,8 @@ def predict(
     console = open_console(stderr=as_json)
     with resumable(console) as monitor:
         report = luthier.predict(target, data, out, set=overrides or (), on_event=monitor, **options)
+    if os.environ.get("RANK", "0") != "0":
+        return
     print_notes(console, report["warnings"])
     earlier = f", of which {report['resumed_at']:,} were answered earlier" if report["resumed_at"] else ""
     written = f"{short_path(out)}: {counted(report['rows'], 'row')}{earlier}, in {duration(report['seconds'])}"

@@ -24,6 +24,7 @@ from luthier.runs.plans import Estimate
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
 DatasetOption = Annotated[list[str] | None, typer.Option("--dataset", metavar="DATA", help="Another way to give DATA.")]
+ResumeOption = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out if it is there.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show the plan, memory and time, and keep nothing.")]
 
 
@@ -39,6 +40,7 @@ def train(
     overrides: SetOption = None,
     detach: DetachOption = False,
     queue: QueueOption = False,
+    resume: ResumeOption = False,
     dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     **options: Any,
@@ -52,7 +54,8 @@ def train(
         if dry_run:
             estimate = luthier.dry_run(_sources(data, dataset), on_event=monitor, **arguments)
         else:
-            run = luthier.train(_sources(data, dataset), detach=detach, queue=queue, on_event=monitor, **arguments)
+            arguments |= {"detach": detach, "queue": queue, "resume": resume}
+            run = luthier.train(_sources(data, dataset), on_event=monitor, **arguments)
     if os.environ.get("RANK", "0") != "0":
         return
     if dry_run and as_json:

@@ -48,7 +48,8 @@ def _generate(model: Model, jobs: Sequence[Job]) -> None:
         return torch.tensor([job.finish is not None for job in jobs], device=so_far.device)
 
     network = model.transformer
-    settings = GenerationConfig(max_new_tokens=jobs[0].most_new_tokens, pad_token_id=0, use_cache=True, do_sample=False)
+    most = max(job.most_new_tokens for job in jobs)
+    settings = GenerationConfig(max_new_tokens=most, pad_token_id=0, use_cache=True, do_sample=False)
     # The model's own settings, such as a repetition penalty, would otherwise fill in what is left unset.
     own_settings, network.generation_config = network.generation_config, settings
     try:
@@ -66,10 +67,12 @@ def _generate(model: Model, jobs: Sequence[Job]) -> None:
 def _next_batch(model: Model, waiting: deque[Job]) -> list[Job]:
     """The first job, with others that can run beside it. Where RoPE depends on the longest row, none can."""
     batch, room = [waiting.popleft()], 0 if model.model_spec.rope_changes_above else CACHED_TOKENS[model.device.type]
-    new_tokens = batch[0].most_new_tokens
+    # A row that has finished is still fed, and learned positions end with the context.
+    longest = math.inf if model.model_spec.ropes else model.model_spec.context or math.inf
     for job in sorted(waiting, key=lambda each: abs(len(each.prompt) - len(batch[0].prompt))):
-        width = max(len(each.prompt) for each in (*batch, job)) + new_tokens
-        if isinstance(job, SampledJob) and job.most_new_tokens == new_tokens and (len(batch) + 1) * width <= room:
+        rows = [*batch, job]
+        width = max(len(each.prompt) for each in rows) + max(each.most_new_tokens for each in rows)
+        if isinstance(job, SampledJob) and width <= longest and len(rows) * width <= room:
             batch.append(job)
             waiting.remove(job)
     return batch
@@ -196,10 +199,20 @@ class Engine:
         elif job.on_update:
             job.on_update(job)
 
+    def _step_within_memory(self) -> None:
+        """Out of memory, the rows wait again for a smaller batch. They keep what they have written."""
+        try:
+            self.batch.step(self._waiting)
+        except (RuntimeError, MemoryError) as error:
+            if not (is_out_of_memory(error) and (smaller := self.batch.smaller())):
+                raise
+            self._waiting.extendleft(row.job for row in reversed(self.batch.rows))
+            self.batch = smaller
+
     def step(self) -> None:
         with self._running():
             if self._waiting or self.batch.rows:
-                self.batch.step(self._waiting)
+                self._step_within_memory()
             if self._plain:
                 answer_plainly(self.model, self._plain)
 

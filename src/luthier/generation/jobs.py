@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from luthier.generation.constraints import Constraint, ConstraintError
 from luthier.generation.prompting import Tokens
+from luthier.kernels.batch import to_device
 from luthier.kernels.chunked_head import log_softmax
 
 Decode = Callable[[list[int]], str]
@@ -112,23 +114,6 @@ class Job:
         raise NotImplementedError
 
 
-def hand_out(jobs: Sequence[Job], logits: Tensor, *, is_native: bool = False) -> None:
-    """Give each job its positions' scores. One whose scores are not finite fails, and costs no other."""
-    log_probs, top_tokens = log_softmax(logits, is_native=is_native)
-    best, likeliest, start = log_probs.gather(1, top_tokens[:, None]).flatten().tolist(), top_tokens.tolist(), 0
-    for job in jobs:
-        own, length = slice(start, start + job.wanted), len(job.drawn)
-        start = own.stop
-        if job.finish:
-            continue
-        if all(value <= 0 for value in best[own]):
-            job.take(log_probs[own], likeliest[own])
-        else:
-            job.fail("the model's scores are not finite; try --precision fp32")
-        if job.on_update and (job.finish or len(job.drawn) > length):
-            job.on_update(job)
-
-
 LIKELIEST_SORTED_FIRST = 256
 """They mostly hold the nucleus, and sorting a whole vocabulary takes longer than a small model's token."""
 
@@ -150,7 +135,7 @@ class SampledJob(Job):
         self.constraint = constraint
         if sampling.temperature:  # Without a seed of its own, it follows `torch.manual_seed`.
             seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed
-            self._random = np.random.default_rng(seed)
+            self.random = np.random.default_rng(seed)
 
     def _changed(self, log_probs: Tensor) -> Tensor:
         sampling, changes = self.sampling, dict(self.sampling.logit_bias)
@@ -171,7 +156,7 @@ class SampledJob(Job):
         if self.sampling.min_p:
             probs = probs * (probs >= self.sampling.min_p * probs.max())
         totals = probs.cpu().double().cumsum(0)
-        index = int(torch.searchsorted(totals, totals[-1] * self._random.random(), right=True))
+        index = int(torch.searchsorted(totals, totals[-1] * self.random.random(), right=True))
         return index if tokens is None else int(tokens[index])
 
     def _choose(self, log_probs: Tensor, likeliest: int) -> int:
@@ -193,13 +178,71 @@ class SampledJob(Job):
             self.breaks_constraint = True
             self.fail(str(error))
             return
-        self.drawn.append(SampledToken(token, float(log_probs[0, token]), self.alternatives(log_probs[0])))
+        self.append(SampledToken(token, float(log_probs[0, token]), self.alternatives(log_probs[0])))
+
+    @property
+    def is_free(self) -> bool:
+        """Whether its next token follows from the scores and its sampling alone."""
+        return not (self.constraint or self.sampling.changes_scores or self.sampling.alternatives)
+
+    def append(self, drawn: SampledToken) -> None:
+        token = drawn.token
+        self.drawn.append(drawn)
         self.context.append(token)
         self.kept = len(self.context)
         if token in self.sampling.stop_tokens or (self.sampling.stop_strings and self._before_stop_string()[1]):
             self.finish = "stop"
         elif len(self.drawn) >= self.sampling.max_new_tokens:
             self.finish = "length"
+
+
+DRAWS_TOGETHER_ON = ("cuda", "mps")
+"""There, each value that is read back makes the host wait. A CPU is better off not sorting whole vocabularies."""
+
+
+def _drawn_together(jobs: Sequence[SampledJob], log_probs: Tensor) -> Tensor:
+    """A token for each job, as it would draw one itself, without reading anything back."""
+    settings = [
+        (max(each.temperature, 1e-30), each.top_p if each.top_p < 1 else 2, each.min_p, each.top_k, job.random.random())
+        for job in jobs
+        for each in [job.sampling]
+    ]
+    temperature, top_p, min_p, top_k, chance = to_device(np.array(settings, np.float32), log_probs.device).T[..., None]
+    scores, tokens = log_probs.sort(descending=True, stable=True)
+    probs = ((scores - scores[:, :1]) / temperature).softmax(-1)
+    probs *= probs >= probs.gather(1, (top_k.long().clamp_max(probs.shape[1]) - 1) % probs.shape[1])
+    probs /= probs.sum(-1, keepdim=True)
+    is_kept = (probs.cumsum(-1) - probs < top_p.clamp_min(1e-30)) & (probs >= min_p * probs[:, :1])
+    totals = (probs * is_kept).cumsum(-1)
+    return tokens.gather(1, (totals < totals[:, -1:] * chance).sum(-1, keepdim=True))[:, 0]
+
+
+def hand_out(jobs: Sequence[Job], logits: Tensor, *, is_native: bool = False) -> None:
+    """Give each job its positions' scores. One whose scores are not finite fails, and costs no other."""
+    log_probs, tokens = log_softmax(logits, is_native=is_native)
+    places = dict(zip(accumulate((job.wanted for job in jobs), initial=0), jobs, strict=False))
+    draws = logits.device.type in DRAWS_TOGETHER_ON
+    free = {
+        at: job
+        for at, job in places.items()
+        if isinstance(job, SampledJob) and job.is_free and not job.finish and (draws or not job.sampling.temperature)
+    }
+    if sampled := {at: job for at, job in free.items() if job.sampling.temperature}:
+        rows = to_device(np.array(list(sampled), np.int64), logits.device)
+        tokens[rows] = _drawn_together(list(sampled.values()), log_probs[rows])
+    values, chosen = log_probs.gather(1, tokens[:, None]).flatten().tolist(), tokens.tolist()
+    for at, job in places.items():
+        own, length = slice(at, at + job.wanted), len(job.drawn)
+        if job.finish:
+            continue
+        if not all(value <= 0 for value in values[own]):
+            job.fail("the model's scores are not finite; try --precision fp32")
+        elif at in free:
+            free[at].append(SampledToken(chosen[at], values[at], []))
+        else:
+            job.take(log_probs[own], chosen[own])
+        if job.on_update and (job.finish or len(job.drawn) > length):
+            job.on_update(job)
 
 
 class LabelTree:

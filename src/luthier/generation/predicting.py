@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -33,6 +33,8 @@ from luthier.generation.encoder_engine import EncoderJob
 from luthier.generation.jobs import Job, ProbabilitySearch, Sampling
 from luthier.generation.row_prompts import RowPrompt, RowPrompter
 from luthier.generation.target import Responder, prompt_for, turns_of
+from luthier.hardware.devices import find_device
+from luthier.hardware.world import World, joined_world
 from luthier.recipe.schema import Data
 from luthier.runs.results import PredictionReport
 from luthier.storage import Journal, atomic_file, digest, open_journal
@@ -256,6 +258,20 @@ def _answer(journal: Journal, answers: Iterator[Prediction], found: int, total: 
             shown = now
 
 
+ROWS_A_ROUND = 256
+
+
+def _shared_among(
+    world: World, responder: Responder, questions: Iterator[RowPrompt], asking: Asking
+) -> Iterator[Prediction]:
+    """The ranks take the rows in turn, and each gets all predictions in their order."""
+    own = predictions(responder, islice(questions, world.rank, None, world.size), asking)
+    if world.size == 1:
+        yield from own
+    while any(parts := world.gather(list(islice(own, ROWS_A_ROUND)))):
+        yield from filter(None, chain.from_iterable(zip_longest(*parts)))
+
+
 def _arrow_schema(files: list[DataFile]) -> Any:
     """The types of the input's columns, if it is Parquet or Arrow, and all its files agree on them."""
     if any(file.suffix not in (".parquet", ".arrow", ".feather") for file in files):
@@ -298,6 +314,15 @@ def _write(
 
 
 def predict_file(responder: Responder, data: Data, out: Path, asking: Asking, progress: Progress) -> PredictionReport:
+    """Under torchrun every rank answers, and the first alone writes."""
+    with joined_world(find_device(responder.target.runtime.device)) as world:
+        report: PredictionReport = world.broadcast(_predict_file(world, responder, data, out, asking, progress))
+    return report
+
+
+def _predict_file(
+    world: World, responder: Responder, data: Data, out: Path, asking: Asking, progress: Progress
+) -> PredictionReport | None:
     tally, target, began = Tally(), responder.target, time.monotonic()
     added, max_new_tokens = asking.columns(responder), asking.max_new_tokens
     for key in sorted(IDLE_SETTINGS.keys() & data.model_fields_set):
@@ -326,12 +351,16 @@ def predict_file(responder: Responder, data: Data, out: Path, asking: Asking, pr
     template = data.prompt_template and repr(load_template(data.prompt_template))
     reading = [data.model_dump(include=migrations.SINCE_0_2), template, prompter.cut_to]
     conditions = target.conditions(data.system) | {"way of reading the rows": digest(reading)}
+    if not world.leads:
+        if (found := world.broadcast(None)) < total:
+            deque(_shared_among(world, responder, given.questions(prompter, found), asking), maxlen=0)
+        return None
     with _unfinished(out, identity, conditions) as (journal, found):
-        if found < total:
+        if world.broadcast(found) < total:
             progress("Loading the model")
             for notice in responder.engine.notices:
                 tally.warn(notice)
-            answers = predictions(responder, given.questions(prompter, found), asking)
+            answers = _shared_among(world, responder, given.questions(prompter, found), asking)
             _answer(journal, answers, found, total, progress)
         progress(f"Writing {short_path(out)}")
         _write(out, given, names, added, journal, target.prompting.task, tally)

@@ -1,5 +1,6 @@
 """The rows that are being answered: their cache, and the passes that move them on."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from luthier.kernels.cached_attention import CachedPass, KeyValues, SharedPart, 
 from luthier.model.root import Model
 from luthier.sequences.packs import Indices
 
-LONGEST_OWN_PROMPT = 256
-"""A longer one is stored as a prefix, so that the batch's rows need not all have room for it."""
+LONGEST_OWN_PROMPT = {"cpu": 256, "mps": math.inf, "cuda": math.inf}
+"""A longer one is stored as a prefix, so that the batch's rows need not all have room for it. Each prefix adds its own
+operations to every pass, and launching those would take a GPU longer than the rest of the pass."""
 SHORTEST_SHARED, FEWEST_SAVED = 12, 40
 """Attending to one more prefix costs every pass about as much as a token or two."""
 IDLE_TOKENS, IDLE_PREFIXES, RECENT_PROMPTS = 8192, 16, 8
@@ -55,7 +57,8 @@ def _in_common(first: Indices, second: Indices) -> int:
 
 
 class Prefixes:
-    def __init__(self) -> None:
+    def __init__(self, longest_own: float) -> None:
+        self.longest_own = longest_own
         self.stored: list[Prefix] = []
         """The one that was used last is last."""
         self._recent: deque[Indices] = deque(maxlen=RECENT_PROMPTS)
@@ -79,7 +82,7 @@ class Prefixes:
         saved, size = max(savings, default=(0, 0))
         if saved >= FEWEST_SAVED:
             return start + size
-        return len(tokens) if len(tokens) - start > LONGEST_OWN_PROMPT else None
+        return len(tokens) if len(tokens) - start > self.longest_own else None
 
     def note_use(self, tokens: Indices, chain: Chain) -> None:
         self._recent.append(tokens)
@@ -96,6 +99,8 @@ class Prefixes:
 
 MOST_ROWS = {"cpu": 128, "mps": 64, "cuda": 256}
 PASS_TOKENS = {"cpu": 512, "mps": 1024, "cuda": 8192}
+MOST_SCORES = 2**27
+"""Of one layer's attention in one pass. Prompts are read in parts, so memory does not grow with a prompt's square."""
 SHARE_OF_FREE_MEMORY, LENGTH_STEP, SHORT_ROW, FEW_TOKENS = 0.3, 32, 96, 8
 CPU_TOKENS, LIKELY_ANSWER, ROW_STEP = 12_000, 256, 16
 """Past this many tokens a CPU's step is mostly attention, so more rows would take memory and gain no speed."""
@@ -126,12 +131,26 @@ class RunningBatch:
     """Rows keep to the front of one store: the last take the places of those that finish, and new ones join behind."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.prefixes, self.store = model, Prefixes(), KeyValues(0, 0)
+        self.model, self.prefixes, self.store = model, Prefixes(LONGEST_OWN_PROMPT[model.device.type]), KeyValues(0, 0)
         self.rows: list[RunningRow] = []
         self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
+        self.most_scores = MOST_SCORES
         self._prompts: dict[Job, Indices] = {}
         self._memo: dict[object, Any] = {}
+
+    def smaller(self) -> "RunningBatch | None":
+        """An empty batch that takes half of this one's memory, unless this is the least that can answer."""
+        if len(self.rows) <= 1 and self.most_scores < MOST_SCORES // 100:
+            return None
+        batch = RunningBatch(self.model)
+        batch.most_rows = max(1, (len(self.rows) or self.most_rows) // 2)
+        batch.pass_tokens, batch.most_scores = max(LENGTH_STEP, self.pass_tokens // 2), self.most_scores // 2
+        return batch
+
+    def _tokens_within_scores(self, context: int, rows: int = 1) -> int:
+        heads = self.model.model_spec.width // self.model.model_spec.head_width or 1
+        return max(FEW_TOKENS, self.most_scores // (heads * context * rows))
 
     def _filler(self, rows: int) -> int:
         takes_any_shape = self.model.paths.native and self.model.runtime.matmul == "luthier"
@@ -158,8 +177,9 @@ class RunningBatch:
     def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
         origin = end_of(before)
         prefix = Prefix(tokens, before, KeyValues(1, len(tokens) - origin))
-        for start in range(origin, len(tokens), self.pass_tokens):
-            feed = tokens[start : start + self.pass_tokens].tolist()
+        size = min(self.pass_tokens, self._tokens_within_scores(len(tokens)))
+        for start in range(origin, len(tokens), size):
+            feed = tokens[start : start + size].tolist()
             slab = Slab(prefix.store, 0, np.array([origin]), np.array([start - origin]), np.array([len(feed)]))
             self._forward([feed], [slab], [before], [])
         self.prefixes.stored.append(prefix)
@@ -190,7 +210,7 @@ class RunningBatch:
 
     def _admit(self, waiting: deque[Job]) -> None:
         limit = self.computed_tokens + self.pass_tokens
-        feeds = 0
+        feeds = sum(max(0, len(row.job.prompt) - end_of(row.chain) - row.length) for row in self.rows)
         while waiting and len(self.rows) < self.most_rows and self.computed_tokens + feeds < limit:
             if not (job := waiting[0]).finish:
                 chain = self._chain_for(job, waiting)
@@ -236,23 +256,34 @@ class RunningBatch:
             slabs.append(Slab(self.store, places[0], *np.array(columns).T))
         return slabs
 
+    def _feeds(self) -> list[list[int]]:
+        """What each row reads in this pass: all that it lacks, or a part that ends before its wanted positions."""
+        feeds = []
+        for row in self.rows:
+            job, origin = row.job, end_of(row.chain)
+            row.length = min(row.length, job.kept - origin, len(job.context) - job.wanted - origin)
+            feeds.append(job.context[origin + row.length :])
+        readers = sum(len(feed) > FEW_TOKENS for feed in feeds) or 1
+        most = self._tokens_within_scores(max(len(row.job.context) for row in self.rows), readers)
+        rows = zip(feeds, self.rows, strict=True)
+        return [feed if len(feed) - row.job.wanted < most else feed[:most] for feed, row in rows]
+
     def step(self, waiting: deque[Job]) -> None:
         """Let waiting jobs join, and move every row on by one pass."""
         self._retire()
         self._admit(waiting)
         if not self.rows:
             return
-        feeds, slots, end = [], list[int](), 0
-        for row in self.rows:
-            job, origin = row.job, end_of(row.chain)
-            row.length = min(row.length, job.kept - origin, len(job.context) - job.wanted - origin)
-            feeds.append(job.context[origin + row.length :])
-            end += len(feeds[-1])
-            slots += range(end - job.wanted, end)
+        feeds, scored, slots, end = self._feeds(), list[Job](), list[int](), 0
+        for row, feed in zip(self.rows, feeds, strict=True):
+            end += len(feed)
+            if end_of(row.chain) + row.length + len(feed) == len(row.job.context):
+                scored.append(row.job)
+                slots += range(end - row.job.wanted, end)
         filler = [0] * self._filler(len(slots))
         hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots + filler)
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)
-        logits = self.model.head(hidden)[: len(slots)]
-        hand_out([row.job for row in self.rows], logits, is_native=self.model.paths.native)
+        if scored:
+            hand_out(scored, self.model.head(hidden)[: len(slots)], is_native=self.model.paths.native)
         self._retire()

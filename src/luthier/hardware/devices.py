@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from timeit import timeit
 from typing import Any
@@ -13,11 +14,22 @@ import psutil
 import torch
 from torch import Tensor
 
-from luthier.errors import InputError
+from luthier.errors import InputError, first_line
 from luthier.recipe.schema import Runtime
 from luthier.storage import remembered
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@cache
+def _require_working(device: torch.device) -> None:
+    """The driver lists a GPU also when this build of torch cannot start it, or has no kernels for it."""
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = f"torch {torch.__version__} cannot run anything on {device} ({first_line(error)})."
+        fix = "An older GPU or driver needs torch's build for CUDA 12.6 (cu126). To use the CPU, set it to cpu."
+        raise InputError("runtime.device", cause, fix, key="runtime.device") from None
 
 
 def find_device(name: str) -> torch.device:
@@ -29,6 +41,8 @@ def find_device(name: str) -> torch.device:
     if (device.type == "cuda" and device.index >= gpus) or (device.type == "mps" and not has_mps):
         cause = f"this machine has no {device} that torch can use."
         raise InputError("runtime.device", cause, "Set it to auto or cpu.", key="runtime.device")
+    if device.type == "cuda":
+        _require_working(device)
     return device
 
 
@@ -170,8 +184,13 @@ def memory_limit(runtime: Runtime, device: torch.device, processes: int = 1) -> 
 
 def memory_in_use(device: torch.device) -> int:
     if device.type == "cuda":
-        return int(torch.cuda.max_memory_reserved(device))  # What is allocated leaves out a graph's activations.
+        return int(torch.cuda.memory_allocated(device))  # What torch only keeps in reserve, it hands out again.
     return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
+
+
+def memory_taken(device: torch.device) -> int:
+    """What a run's steps have needed. A GPU frees their activations at once, so there it is the peak."""
+    return int(torch.cuda.max_memory_reserved(device)) if device.type == "cuda" else memory_in_use(device)
 
 
 def empty_cache(device: torch.device) -> None:

@@ -1,8 +1,10 @@
 """The device and the other ranks. One process is a world of one."""
 
 import os
+import threading
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -73,6 +75,46 @@ class World:
                 bucket = []
 
 
+SILENT_SECONDS, HAS_LEFT = 300, 2**40
+
+
+@contextmanager
+def _watching_next_rank(world: World) -> Iterator[None]:
+    """End this process if the next rank falls silent. A machine that loses its power or its link closes no socket.
+
+    Each rank counts up in the launcher's store. Asking the store can hang too, so another thread keeps the time.
+    """
+    limit, other = float(os.environ.get("LUTHIER_SILENT_SECONDS", SILENT_SECONDS)), (world.rank + 1) % world.size
+    store = distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    name, heard, is_over = world.broadcast(uuid.uuid4().hex), threading.Event(), threading.Event()
+
+    def count() -> None:
+        last = 0
+        with suppress(RuntimeError):  # Without the store there is silence.
+            while not is_over.wait(limit / 20):
+                store.add(f"{name}/{world.rank}", 1)
+                if (now := store.add(f"{name}/{other}", 0)) > last or now >= HAS_LEFT:
+                    last = now
+                    heard.set()
+            store.add(f"{name}/{world.rank}", HAS_LEFT)
+
+    def keep_time() -> None:
+        while heard.wait(limit):
+            heard.clear()
+        if not is_over.is_set():
+            cause = f"Rank {other} has been silent for {limit:g} seconds, so its machine or its link is lost."
+            os.write(2, f"{cause} Start the job again to go on from what was saved.\n".encode())
+            os._exit(1)  # The main thread waits in a collective, where nothing can interrupt it.
+
+    (counter := threading.Thread(target=count, daemon=True)).start()
+    threading.Thread(target=keep_time, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        counter.join(5)
+
+
 @contextmanager
 def joined_world(device: torch.device) -> Iterator[World]:
     """Join the ranks that torchrun or Luthier's launcher named in the environment, if any."""
@@ -85,5 +127,7 @@ def joined_world(device: torch.device) -> Iterator[World]:
     rank, backend = int(os.environ["RANK"]), "nccl" if device.type == "cuda" else "gloo"
     method = os.environ.get("LUTHIER_RENDEZVOUS", "env://")
     distributed.init_process_group(backend, method, rank=rank, world_size=size, timeout=PATIENCE)
-    yield World(device, rank, size)
+    world = World(device, rank, size)
+    with _watching_next_rank(world) if method == "env://" and world.local[1] < size else nullcontext():
+        yield world
     distributed.destroy_process_group()  # Not after an error, when it could wait for a dead rank.

@@ -37,13 +37,14 @@ def _add_product(total: Tensor, block: Block, left: Tensor, right: Tensor) -> No
 
 def _probabilities(queries: Tensor, keys: Tensor, block: Block, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """A block's attention probabilities, and the slope of the soft cap if there is one."""
-    scores, slope = queries @ keys.mT, None
+    # Some models' scores are in the hundreds, where 16 bits cannot tell them apart to within 1.
+    scores, slope = queries.float() @ keys.float().mT, None
     if cap is not None:
         squashed = scores.div_(cap).tanh_()
-        scores, slope = squashed * cap, 1 - squashed.square()
+        scores, slope = squashed * cap, (1 - squashed.square()).to(keys.dtype)
     by_token = scores.view(len(scores), block.end - block.start, -1, scores.shape[-1])
     by_token[..., -block.bias.shape[-1] :] += block.bias
-    return scores.softmax(-1), slope
+    return scores.softmax(-1).to(keys.dtype), slope
 
 
 def _grouped(by_token: Tensor, key_heads: int) -> Tensor:

@@ -37,7 +37,6 @@ class Tree:
         self.windows_seen: set[int | None] = set()
         self.branch_ends: list[int] = [*(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
         """A branch is a run of tokens of which each is the child of the one before."""
-        self.was_cut_into_blocks = False
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
@@ -71,7 +70,6 @@ class Tree:
         return Block(start, end, where, to_device(bias, device).to(dtype))
 
     def blocks(self, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
-        self.was_cut_into_blocks = True
         reach = None if window is not None and window > self.positions.max() else window
         return self.once(
             ("blocks", reach, dtype, device),

@@ -76,8 +76,7 @@ class KeyValues:
 
 MASKED = -1e30
 """Finite, so that a part which a query cannot see gets the weight 0 and not NaN."""
-FEW_QUERIES, MANY_KEYS, KEY_STEP, BLOCK_ROWS = 8, 128, 32, 16
-"""For few queries a row and many keys, a CPU's plain bf16 products take 60% of the time of its flash kernel."""
+MANY_KEYS, KEY_STEP = 128, 32
 
 
 def round_size(rows: int) -> int:
@@ -115,34 +114,18 @@ def _by_flash(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
     return [outputs.float(), sums.unsqueeze(-1)]
 
 
-def _weigh(scores: Tensor, values: Tensor, bias: Tensor | None) -> list[Tensor]:
+def _part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, softcap: float | None) -> list[Tensor]:
+    """The outputs and the scores' log-sum-exp. All are [rows, key heads, tokens, width]; the queries are scaled."""
+    if queries.device.type == "cpu" and softcap is None and keys.shape[-1] == values.shape[-1]:
+        return _by_flash(queries, keys, values, bias)
+    scores = queries.float() @ keys.float().mT  # Some models' are in the hundreds, where 16 bits step by 1 or 2.
+    if softcap is not None:
+        scores = scores.div_(softcap).tanh_().mul_(softcap)
     if bias is not None:
         scores += bias
     weights = scores.softmax(-1)
     sums = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
     return [(weights.to(values.dtype) @ values).float(), sums]
-
-
-def _by_blocks(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """Blocks of one size fit the CPU's cache, and need few of oneDNN's kernels."""
-    results = []
-    for first in range(0, len(queries), BLOCK_ROWS):
-        overlap = max(0, first + BLOCK_ROWS - len(queries))
-        rows = slice(first - overlap, first - overlap + BLOCK_ROWS)
-        scores = (keys[rows] @ queries[rows].mT).mT.to(torch.float32, memory_format=torch.contiguous_format)
-        results.append([each[overlap:] for each in _weigh(scores, values[rows], None if bias is None else bias[rows])])
-    return [torch.cat(each) for each in zip(*results, strict=True)]
-
-
-def _part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, softcap: float | None) -> list[Tensor]:
-    """The outputs and the scores' log-sum-exp. All are [rows, key heads, tokens, width]; the queries are scaled."""
-    if queries.device.type == "cpu" and softcap is None and keys.shape[-1] == values.shape[-1]:
-        is_narrow = len(queries) >= BLOCK_ROWS and queries.shape[2] <= FEW_QUERIES and keys.shape[2] > MANY_KEYS
-        return (_by_blocks if is_narrow and keys.dtype == torch.bfloat16 else _by_flash)(queries, keys, values, bias)
-    scores = (queries @ keys.mT).float()
-    if softcap is not None:
-        scores = scores.div_(softcap).tanh_().mul_(softcap)
-    return _weigh(scores, values, bias)
 
 
 def _bias(keys: Indices, queries: Indices, ends: Indices, window: int | None, like: Tensor) -> Tensor | None:

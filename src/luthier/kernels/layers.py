@@ -17,6 +17,7 @@ from luthier.hardware.devices import product
 
 WIDENED_AT_ONCE = 2**22
 """Weights in one tile, which then stays in the cache until its product reads it."""
+HAS_4_BIT_PRODUCTS, MOST_DECODED_ROWS = ("cuda",), 256
 
 
 class Widened(nn.Module):
@@ -108,10 +109,23 @@ class Projection:
         weight = dense_weight(self.base).to(self.dtype)
         return weight if isinstance(self.base, nn.Linear) else weight.T
 
+    def _multiplies_in_4_bits(self, inputs: Tensor) -> bool:
+        """For the few tokens of a decoding step, writing out the whole matrix takes longer than the product."""
+        is_small = inputs.device.type in HAS_4_BIT_PRODUCTS and len(inputs) <= MOST_DECODED_ROWS
+        return is_small and not self.module.training and type(self.base).__name__ == "Linear4bit"
+
     def forward(
         self, inputs: Tensor, down: Tensor | None, up: Tensor | None, dropped: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The outputs, and the adapter's narrow activations for `backward`."""
+        if self._multiplies_in_4_bits(inputs):
+            from bitsandbytes import matmul_4bit
+
+            outputs = matmul_4bit(inputs, self.base.weight, self.base.weight.quant_state)
+            if down is None or up is None:
+                return outputs, None
+            narrow = (inputs if dropped is None else dropped) @ down.to(self.dtype).T * self.module.scaling["default"]
+            return outputs.addmm_(narrow, up.to(self.dtype).T), narrow
         if down is None or up is None:
             if isinstance(self.base, nn.Linear) and (stored := narrow_weight(self.base)) is not None:
                 return widened_product(inputs, stored, self.onednn), None

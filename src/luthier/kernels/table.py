@@ -22,7 +22,6 @@ class FastPaths(NamedTuple):
     varlen: bool = False
     flex: bool = False
     compiled: bool = False
-    graphs: bool = False
 
 
 class Site(NamedTuple):
@@ -35,8 +34,6 @@ class Site(NamedTuple):
     paths: FastPaths
     """Those that are on so far."""
     wants_compiling: bool
-    can_replay: bool
-    """Whether a small adapter is trained on one GPU, with every activation kept."""
     suits_native: bool = False
     """Whether the model is Llama-shaped, and whole on one CPU."""
     wants_int8: bool = False
@@ -74,10 +71,6 @@ def _has_flex(site: Site) -> bool:
 def _has_flash(site: Site) -> bool:
     is_narrow_cuda = site.paths.tree and site.device.type == "cuda" and site.dtype != torch.float32
     return is_narrow_cuda and not site.has_soft_cap and torch.cuda.get_device_capability(site.device)[0] >= 8
-
-
-def _has_graphs(site: Site) -> bool:
-    return site.can_replay and site.paths.varlen and site.paths.head is not None and not site.paths.compiled
 
 
 TABLE = {
@@ -118,13 +111,6 @@ TABLE = {
         "torch.compile is off",
         lambda site: site.wants_compiling,
         "ask for them with --set runtime.compile=true",
-    ),
-    "graphs": FastPath(
-        "CUDA graphs",
-        Check.EVERY_START,
-        "CUDA graphs are off, so small steps are slower",
-        _has_graphs,
-        "they are for FlashAttention, without compiling or activation checkpointing",
     ),
     "engine": FastPath(
         "Decoding engine", Check.FIRST_ANSWER, "The decoding engine is off for this model, which answers more slowly"

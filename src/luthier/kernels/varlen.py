@@ -4,7 +4,6 @@ Each branch is one of the kernel's sequences. Its keys are a copy of its ancesto
 mask is aligned to the last of them. The copies are made again for the backward pass, and so are never kept.
 """
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,32 +19,6 @@ MOST_KEYS_AT_ONCE = 32_768
 """Bounds the copies where many branches share a long prefix."""
 
 
-class Room(NamedTuple):
-    """How many branches and keys there are, and the most keys in one branch."""
-
-    branches: int
-    keys: int
-    longest: int
-
-    def holds(self, other: "Room") -> bool:
-        return all(own >= needed for own, needed in zip(self, other, strict=True))
-
-    def with_slack(self) -> "Room":
-        return Room(self.branches + 2, self.keys * 5 // 4, self.longest * 2)
-
-
-class Branches(NamedTuple):
-    edges: list[int]
-    """Where each begins in the tree, and where the last ends."""
-    paths: list[Indices]
-    """Each one's keys."""
-
-    @property
-    def room(self) -> Room:
-        # With one query at most, the kernel would take its path for decoding.
-        return Room(len(self.paths), sum(map(len, self.paths)), max(2, *map(len, self.paths)))
-
-
 class KernelCall(NamedTuple):
     """Neighbouring branches, as the kernel takes them."""
 
@@ -58,37 +31,24 @@ class KernelCall(NamedTuple):
     first_copies: Tensor
     """Where in `copies` each token's begin."""
 
-    @classmethod
-    def of(cls, queries: slice, arrays: Sequence[Tensor], longest: int) -> "KernelCall":
-        return cls(queries, (arrays[0], arrays[1], longest, longest), *arrays[2:])
 
-
-def branches_of(tree: Tree) -> Branches:
-    edges = [0, *tree.branch_ends]
-    return Branches(edges, [np.flatnonzero(tree.subtree_ends[:end] > start) for start, end in pairwise(edges)])
-
-
-def call_arrays(branches: Branches, tokens: int, room: Room) -> list[Indices]:
-    """The arrays of a `KernelCall`. Spare room is filled with empty branches, and with copies of no token."""
-    keys, spare = np.concatenate(branches.paths), (0, room.branches - len(branches.paths))
-    query_edges = np.pad(np.array(branches.edges) - branches.edges[0], spare, "edge")
-    key_edges = np.pad(np.cumsum([0, *map(len, branches.paths)]), spare, "edge")
+def _kernel_call(edges: list[int], paths: list[Indices], tokens: int, device: torch.device) -> KernelCall:
+    """`edges` says where each branch begins in the tree and where the last ends. `paths` has each one's keys."""
+    keys, lengths = np.concatenate(paths), list(map(len, paths))
     copies = np.argsort(keys, kind="stable")
-    # One thread sums a token's copies, so the spare ones are spread over many tokens that do not exist.
-    first_spares = np.linspace(len(keys), room.keys, tokens // 4 + 1, endpoint=False).astype(int)
-    first_copies = np.concatenate([np.searchsorted(keys[copies], np.arange(tokens)), first_spares])
-    padding = 0, room.keys - len(keys)
-    return [query_edges, key_edges, np.pad(keys, padding), np.pad(copies, padding), first_copies]
+    first_copies = np.searchsorted(keys[copies], np.arange(tokens))
+    arrays = np.array(edges) - edges[0], np.cumsum([0, *lengths]), keys, copies, first_copies
+    query_edges, key_edges, *others = (to_device(each.astype(np.int32), device) for each in arrays)
+    longest = max(2, *lengths)  # With one query at most, the kernel would take its path for decoding.
+    return KernelCall(slice(edges[0], edges[-1]), (query_edges, key_edges, longest, longest), *others)
 
 
 def calls_of(tree: Tree, device: torch.device) -> list[KernelCall]:
-    (edges, paths), calls = branches_of(tree), []
+    edges = [0, *tree.branch_ends]
+    paths = [np.flatnonzero(tree.subtree_ends[:end] > start) for start, end in pairwise(edges)]
     shares = np.cumsum(list(map(len, paths))) // MOST_KEYS_AT_ONCE
-    for first, last in pairwise([0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(paths)]):
-        some = Branches(edges[first : last + 1], paths[first:last])
-        arrays = [to_device(each.astype(np.int32), device) for each in call_arrays(some, edges[-1], some.room)]
-        calls.append(KernelCall.of(slice(edges[first], edges[last]), arrays, some.room.longest))
-    return calls
+    groups = pairwise([0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(paths)])
+    return [_kernel_call(edges[first : last + 1], paths[first:last], edges[-1], device) for first, last in groups]
 
 
 def flash_forward(*arguments: Any, causal: bool, **options: Any) -> tuple[Tensor, ...]:
@@ -129,7 +89,7 @@ class _VarlenAttention(torch.autograd.Function):
             inputs = grad[call.queries], *_inputs(call, query, key, value), output[call.queries], log_sum
             grad_query, *of_copies = flash_backward(*inputs, *call.edges, **ctx.options)
             grad_queries.append(grad_query)
-            parts = [_summed_over_copies(each, call)[: len(key)] for each in of_copies]
+            parts = [_summed_over_copies(each, call) for each in of_copies]
             totals = [total.float() + part for total, part in zip(totals, parts, strict=True)] if totals else parts
         return _joined(grad_queries), *(total.to(key.dtype) for total in totals), None, None
 

@@ -57,8 +57,6 @@ def measure_head(model: Model, example: Example) -> tuple[float, float | None] |
 SENTENCE = "The violin maker dried the spruce for ten years, then carved the top by hand and listened to it ring."
 TOLERANCES = {torch.float32: (1e-3, 5e-3), torch.float16: (0.03, 0.15), torch.bfloat16: (0.1, 0.4)}
 """Largest relative differences in logits and in gradients that rounding can explain."""
-MOST_REPLAYED_SHARE = 0.5
-"""A graph keeps two more copies of the gradients, so it is for adapters alone."""
 CARRIES_STATE = "it has layers that carry state from one row to the next"
 WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 
@@ -256,15 +254,6 @@ def _probe(model: Model) -> dict[str, Any]:
     return {"paths": paths._asdict(), "objections": objections, "window": _unseen_window(model) if paths.tree else None}
 
 
-def _can_replay(model: Model) -> bool:
-    if model.device.type != "cuda" or model.sharded or model.recomputes or model.runtime.device_map:
-        return False
-    # Attention with dropout runs block by block, and the probe would not see that.
-    has_dropout = any(getattr(model.model_spec.text_config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
-    trained, every = (sum(each.numel() for each in part) for part in (model.trainable().values(), model.parameters()))
-    return 0 < trained < MOST_REPLAYED_SHARE * every and not has_dropout and not _rounds_activations(model)
-
-
 def _suits_native(model: Model) -> bool:
     return suits_native(model.runtime, model.model_spec, model.device) and not model.sharded
 
@@ -273,7 +262,7 @@ def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
     wants_int8 = model.runtime.precision == "int8" and hasattr(model.network, "peft_config")  # Only frozen weights.
-    wishes = model.runtime.compile, _can_replay(model), _suits_native(model), wants_int8
+    wishes = model.runtime.compile, _suits_native(model), wants_int8
     site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 

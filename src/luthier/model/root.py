@@ -19,7 +19,6 @@ from luthier.kernels.cpu.decoder import NativeDecoder
 from luthier.kernels.cpu.linear import Arithmetic, LinearSource
 from luthier.kernels.layers import fused_linear, fused_mlp, fused_norm
 from luthier.kernels.table import FastPaths
-from luthier.model.graphs import Graphs, Inputs
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.sequences.packs import Pack
 from luthier.weights.loading import decoder_blocks
@@ -49,7 +48,6 @@ class Model(nn.Module):
         """What scoring a target costs, in tokens."""
         self._fused: list[nn.Module] = []
         self._compiled: dict[nn.Module, Any] = {}
-        self._graphs: Graphs | None = None
         self._decoder: NativeDecoder | None = None
         self._native_head: LinearSource | None = None
 
@@ -121,7 +119,7 @@ class Model(nn.Module):
                 if faster := fused_linear(module, *products) or fused_mlp(module, *products) or fused_norm(module):
                     module.forward = faster
                     self._fused.append(module)
-        self.paths, self._graphs = paths, None
+        self.paths = paths
 
     @contextmanager
     def using(self, paths: FastPaths) -> Iterator[None]:
@@ -143,12 +141,7 @@ class Model(nn.Module):
             enable = getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
             self.recomputes = True
-            self.use(self.paths._replace(graphs=False))
         return self.recomputes
-
-    def drop_graphs(self) -> None:
-        """Give the graphs' memory back. They are recorded again when next needed."""
-        self._graphs = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -177,7 +170,7 @@ class Model(nn.Module):
         embedded = self._with_noise(self.transformer.get_input_embeddings()(batch.tokens), batch.lengths)
         return self._decoder(embedded[0], batch, arithmetic, self.recomputes)
 
-    def _layers(self, batch: Batch | CachedPass | Inputs) -> tuple[Tensor, Tensor | None]:
+    def _layers(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
         if batch.tree is None:
             arguments["attention_mask"] = (batch.lengths > 0).long()
@@ -204,21 +197,6 @@ class Model(nn.Module):
         hidden = captured[0].to(self.device).flatten(0, 1)
         return hidden, balance.to(self.device) * factor if isinstance(balance, Tensor) else None
 
-    def _recorded_layers(self, inputs: Inputs) -> Tensor:
-        with torch.autocast("cuda", self.compute_dtype, cache_enabled=False):
-            hidden, balance = self._layers(inputs)
-        if balance is not None:
-            raise attention.Unsupported("its experts have a balancing loss")
-        if inputs.tree.was_cut_into_blocks:
-            raise attention.Unsupported("its attention runs block by block")
-        return hidden
-
-    def _replayed(self, batch: Batch) -> Tensor | None:
-        if self._graphs is None:
-            weights = sum(each.numel() for each in decoder_blocks(self.transformer)[-1].parameters())
-            self._graphs = Graphs(self._recorded_layers, self._trained, weights)
-        return self._graphs.run(batch.pack, self.training)
-
     def head_inputs(self, batch: Batch | CachedPass, *, int8_forward: bool = False) -> tuple[Tensor, Tensor | None]:
         """What `head` takes at each scored position, and the balancing loss of a mixture of experts.
 
@@ -227,11 +205,7 @@ class Model(nn.Module):
         """
         if self._is_native and batch.tree is not None:
             return self._native_layers(batch, int8_forward=int8_forward), None
-        hidden, balance = None, None
-        if self.paths.graphs and isinstance(batch, Batch) and torch.is_grad_enabled():
-            hidden = self._replayed(batch)
-        if hidden is None:
-            hidden, balance = self._layers(batch)
+        hidden, balance = self._layers(batch)
         return hidden.index_select(0, batch.slots), balance
 
     def log_probs_and_balance(self, batch: Batch, temperature: float = 1.0) -> tuple[Tensor, Tensor | float]:

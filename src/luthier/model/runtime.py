@@ -32,6 +32,7 @@ from luthier.weights.model_spec import ModelSpec
 
 FROZEN_PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 """For a model that is not trained. Training fits its packs to the memory."""
+OVERFLOWS_FP16 = "gemma3"
 
 
 def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) -> bool:
@@ -100,7 +101,13 @@ def _fastest(floats: str, width: int, device: torch.device, *, is_native: bool) 
 def resolve_runtime(
     runtime: Runtime, model_spec: ModelSpec, device: torch.device, notices: list[str], *, may_take_int8: bool = False
 ) -> ResolvedRuntime:
-    is_native = suits_native(runtime, model_spec, device)
+    is_native, family = suits_native(runtime, model_spec, device), model_spec.config.model_type
+    may_overflow = runtime.precision == "auto" and device.type == "cuda" and family.startswith(OVERFLOWS_FP16)
+    if may_overflow and fastest_products(device, model_spec.width)[0] == "fp16":
+        notices.append(
+            "This GPU has no bf16, and this model's numbers overflow fp16. It runs in fp32, which is slower."
+        )
+        runtime = runtime.replace(precision="fp32")
     return resolve_for_width(
         runtime, model_spec.width, device, notices, is_native=is_native, may_take_int8=may_take_int8
     )

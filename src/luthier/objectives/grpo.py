@@ -41,7 +41,7 @@ def copy_of(model: Model) -> Weights:
 
 @torch.no_grad()
 def _exchange(model: Model, weights: Weights) -> None:
-    """In place, since CUDA graphs and sharding hold on to the parameters' memory."""
+    """In place, since sharding holds on to the parameters' memory."""
     if model.sharded:
         model.reshard()  # type: ignore[operator]
     for name, parameter in model.trainable().items():

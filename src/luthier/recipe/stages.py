@@ -63,6 +63,11 @@ def digest_of(recipe: Recipe) -> str:
     return digest(recipe.replace(out=None).model_dump_json())
 
 
+def command_digest(recipe: Recipe) -> str:
+    """What a job that is started again asks for too, perhaps on other devices or with a later Luthier."""
+    return digest(recipe.model_dump_json(exclude_defaults=True, exclude={"out": True, "runtime": {"devices"}}))
+
+
 def require_timeable(stage: Recipe) -> None:
     if stage.minutes and stage.teacher and stage.teacher.cache_top_k:
         cause = "A teacher's cache is filled before the steps are timed, so it cannot be fitted to --minutes."

@@ -217,6 +217,7 @@ class Record(TypedDict, total=False):
     validation_rows: int
     stages: list[StageOutcome]
     assessment: Assessment
+    command: str
     asked: str
     """A digest of the recipe as it was given, by which `tune` knows its own run again."""
     tuning: Tuning

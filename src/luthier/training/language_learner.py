@@ -1,8 +1,7 @@
 """A language model in training: a step's packs, its gradient, and what is done when memory runs out."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -68,9 +67,6 @@ class Accumulator:
     def _use_less_memory(self, packed: PackedStep) -> str:
         model, smallest = self.model, max((self.packer.size(group.examples) for group in packed.own), default=0)
         largest = max((batch.pack.tokens.size for batch in packed.batches), default=0)
-        if model.paths.graphs:
-            model.use(model.paths._replace(graphs=False))
-            return "Out of memory, so the step is repeated without CUDA graphs."
         if not model.sharded:  # Sharded ranks run in lockstep, so one cannot start again alone.
             if largest > smallest and self.packer.tokens > largest // 2:
                 self.packer = replace(self.packer, tokens=largest // 2)
@@ -149,12 +145,9 @@ class LanguageLearner(Learner):
     def lay_out(self, groups: Sequence[Group]) -> PackedStep | None:
         return None if self.plan.objective.rollouts else self.accumulator.lay_out(groups)
 
-    @contextmanager
-    def stepping(self, meanwhile: Callable[[], None]) -> Iterator[None]:
+    def while_waiting(self, meanwhile: Callable[[], None]) -> None:
         if self.world.device.type in AHEAD_ON:
             self.accumulator.meanwhile = meanwhile
-        yield
-        self.model.drop_graphs()
 
     def learn(
         self, groups: Sequence[Group], lr: float, randomness: Sequence[int], packed: PackedStep | None = None

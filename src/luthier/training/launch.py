@@ -15,12 +15,12 @@ from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.evaluation.records import keep_held_out, keep_split
 from luthier.exports.exporting import check_planned_exports
-from luthier.hardware.devices import find_device, memory_in_use
+from luthier.hardware.devices import find_device, memory_taken
 from luthier.hardware.heap import keep_freed_memory
 from luthier.hardware.world import World, joined_world
 from luthier.recipe.consent import remember_consent
 from luthier.recipe.schema import Recipe
-from luthier.recipe.stages import digest_of, join_stages
+from luthier.recipe.stages import command_digest, digest_of, join_stages
 from luthier.runs import processes
 from luthier.runs.cleaning import register
 from luthier.runs.plans import Estimate
@@ -57,7 +57,7 @@ def _measure(stage: Stage) -> Measured:
     per_step, some = seconds_per_step(stage, learner, ENOUGH_SECONDS), plan.corpus.held_out[:256]
     per_token = per_step / fmean(tree_size(examples_of(groups)) for groups in plan.sampled_steps)
     held_out_tokens = tree_size(examples_of(some)) * len(plan.corpus.held_out) / len(some) if some else 0
-    memory = int(world.largest([memory_in_use(world.device)])[0])
+    memory = int(world.largest([memory_taken(world.device)])[0])
     return Measured(per_step, FORWARD_SHARE * per_token * held_out_tokens, memory)
 
 
@@ -152,6 +152,7 @@ def begin(recipe: Recipe, listener: Listener | None, how: Launch, original: tupl
         existed, lock = recipe.out is not None and Path(recipe.out).exists(), None
         if world.leads:
             record: Record = {"identity": list(map(identify, plans)), "provenance": provenance(plans)}
+            record["command"] = command_digest(recipe)
             if recipe.search:
                 record["asked"] = digest_of(recipe)
             run, lock = stack.enter_context(Run.create(resolved, record, listener))

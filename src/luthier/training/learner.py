@@ -129,10 +129,8 @@ class Learner(ABC):
         """A step's packs, if they can be made ahead of time."""
         return None
 
-    @contextmanager
-    def stepping(self, meanwhile: Callable[[], None]) -> Iterator[None]:
-        """Around the steps. `meanwhile` is work for the host while an accelerator is busy."""
-        yield
+    def while_waiting(self, meanwhile: Callable[[], None]) -> None:  # noqa: B027 (not every learner waits)
+        """Give the host work to do while an accelerator is busy with a step."""
 
     @abstractmethod
     def learn(

@@ -14,7 +14,7 @@ from luthier.data.corpus.split import Split, keys_of
 from luthier.errors import InputError, RunError
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
 from luthier.evaluation.records import keep_split
-from luthier.hardware.devices import memory_in_use
+from luthier.hardware.devices import memory_taken
 from luthier.model.packed_step import PackedStep
 from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFailed
@@ -198,7 +198,7 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead) -> None:
         state.step, state.cursor = step, cursor
         state.skipped_in_a_row = 0 if stats else state.skipped_in_a_row + 1
         signal, is_asked_to_stop, unsaved_seconds, memory = stage.world.largest(
-            [*stage.stop_signs(), time.monotonic() - last_saved, memory_in_use(stage.world.device)]
+            [*stage.stop_signs(), time.monotonic() - last_saved, memory_taken(stage.world.device)]
         )
         if stats:
             last_learnt = groups
@@ -236,5 +236,5 @@ def run_steps(stage: Stage, learner: Learner) -> None:
     ahead = OneAhead(
         NextStep(groups, cursor, learner.lay_out(groups)) for groups, cursor in as_trained(stage, steps, state.step)
     )
-    with learner.stepping(ahead.prepare):
-        _take_steps(stage, learner, ahead)
+    learner.while_waiting(ahead.prepare)
+    _take_steps(stage, learner, ahead)
