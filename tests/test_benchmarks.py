@@ -62,7 +62,7 @@ def test_the_plain_peer_computes_in_the_precision_that_luthier_does(tiny, tmp_pa
 @pytest.mark.parametrize("task", READERS)
 def test_the_folds_share_out_the_training_rows_and_nothing_else(task):
     def in_order(rows):
-        return sorted((row["prompt"], row["answer"]) for row in rows)
+        return sorted(map(str, rows))
 
     whole, folds = split_of(task, shared("data")), [split_of(task, shared("data"), fold) for fold in range(FOLDS)]
     assert in_order(row for fold in folds for row in fold.scored) == in_order(whole.trained)

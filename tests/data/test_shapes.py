@@ -9,6 +9,7 @@ import torch
 from helpers import chat, shared, write_jsonl
 
 from luthier import InputError
+from luthier.recipe.schema import DEFAULT_MODEL
 
 END = "<|im_end|>"
 ASK, SAY = chat("sky?", "blue")["messages"]
@@ -297,7 +298,7 @@ def test_an_id_beyond_the_table_is_named_with_its_row(inspect):
     ],
 )
 def test_public_files_under_the_default_model(inspect, name, shape, rows, answer):
-    plan = inspect(shared(f"data/{name}"), model=None, rows=1)
+    plan = inspect(shared(f"data/{name}"), model=DEFAULT_MODEL, rows=1)
     assert (plan["format"], plan["rows"], plan["dropped"]) == (shape, rows, {})
     assert plan["preview"][0]["trained"].startswith(answer)
     assert "### Instruction" not in plan["preview"][0]["text"]

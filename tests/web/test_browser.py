@@ -104,8 +104,8 @@ def bad_input_is_explained_in_place(page):
     type_in(page, "Data", "../pairs.jsonl")
     expect(page.locator("#problem-data")).to_contain_text("outside the workspace")
     rows = [{"prompt": HTML, "answer": HTML}, *pairs(39)]
-    upload(page, "my rows.csv", "id,body,team\n" + "".join(f"1,{row['prompt']},{row['answer']}\n" for row in rows))
-    expect(page.locator("#problem-columns")).to_contain_text("Found: id, body, team")
+    upload(page, "my rows.csv", "desk,body,team\n" + "".join(f"1,{row['prompt']},{row['answer']}\n" for row in rows))
+    expect(page.locator("#problem-columns")).to_contain_text("Found: desk, body, team")
     pick(page, "Answer column", "team")
     expect(page.locator("#preview pre mark").first).to_have_text(f"{HTML}<|im_end|>")
     expect(page.get_by_label("Prompt (detected)")).to_have_value("body")

@@ -228,7 +228,7 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     (other,) = (each for each in columns if each not in texts)
     values = evidence.values(other)
     is_telling = len(values) >= ROWS_TO_VARY and not names.has_word(other, names.MEASURE_WORDS)
-    are_plain = not any(isinstance(each, dict | list) for each in values)
+    are_plain = all(isinstance(each, str | int | float) for each in values)
     are_scores = sum(map(is_mark, values)) >= 0.9 * len(values)
     return (
         [other]
