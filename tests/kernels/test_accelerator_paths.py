@@ -1,10 +1,14 @@
 """What is built for GPUs, as far as a CPU can run it. The tests marked gpu run the real kernels."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchgen
+import yaml
 from helpers import assert_same_weights, plain_loss
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from luthier.errors import InputError
+from luthier.generation.engine import Engine
+from luthier.generation.jobs import SampledJob, Sampling
 from luthier.hardware.devices import find_device
 from luthier.kernels import flex, varlen
 from luthier.kernels.attention import blockwise_attention
@@ -115,6 +121,57 @@ def test_the_probe_drops_a_kernel_that_fails_and_keeps_one_that_works(tiny, monk
     assert getattr(model.paths, name) == works
     assert [notice.startswith("FlexAttention is off") for notice in notices] == ([] if works else [True])
     assert_matches(model, reference, awkward_examples())
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_flash_attention_is_called_as_torch_s_own_meta_functions_expect(monkeypatch, window):
+    monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", 400)
+    (pack,) = tree_packs([*UNRELATED, *RELATED], 10_000)
+    tree, size = Tree(pack.subtree_ends, pack.positions[0], torch.device("meta")), pack.tokens.size
+    inputs = [torch.empty(1, heads, size, 64, device="meta").bfloat16().requires_grad_() for heads in (8, 2, 2)]
+    output = varlen.varlen_attention(*inputs, tree, window, 0.2)
+    grads = torch.autograd.grad(output, inputs, torch.empty_like(output))
+    assert output.shape == (1, size, 8, 64)
+    assert [(each.shape, each.dtype) for each in grads] == [(each.shape, each.dtype) for each in inputs]
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.add(operator.name().removeprefix("aten::"))
+        return operator(*args, **kwargs or {})
+
+
+def operators_on_mps():
+    """From the table that torch builds its dispatcher from, since a build for Linux registers no MPS kernels."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {each["func"].partition("(")[0]: each for each in yaml.load(table.read_text(), yaml.CSafeLoader)}
+
+    def has_kernel(entry):
+        delegate = entry.get("structured_delegate")
+        keys = ", ".join([*entry.get("dispatch", ()), *(entries[delegate].get("dispatch", ()) if delegate else ())])
+        return not keys or bool(re.search(r"\bMPS\b|Composite", keys))
+
+    return {name for name, entry in entries.items() if has_kernel(entry)}
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_every_operator_of_a_step_and_of_decoding_has_an_mps_kernel(tiny, monkeypatch, method):
+    monkeypatch.setattr("luthier.generation.jobs.DRAWS_TOGETHER_ON", ("cpu",))
+    model, _, _ = load(
+        tiny("gemma2", tie_word_embeddings=True), method
+    )  # Its soft cap rules a CPU's own attention out.
+    jobs = [SampledJob(item.tokens.tolist(), Sampling(3, 1.0, 0.9, seed=0)) for item in RELATED]
+    engine = Engine(model)
+    with Operators() as seen:
+        run_packs(model, awkward_examples(), 1.0)
+        list(engine.in_order(jobs))
+    known = operators_on_mps()
+    assert "_scaled_dot_product_flash_attention_for_cpu" not in known and len(seen.names) > 40
+    assert seen.names - known == set()
 
 
 def test_scores_in_the_hundreds_are_not_rounded_before_the_softmax():
