@@ -354,3 +354,8 @@ def test_the_letter_case_of_labels_does_not_count_and_untaught_labels_are_named(
 )
 def test_the_language_of_single_words_is_told(words, english):
     assert embeddings.is_english(words.split() * 3) == english
+
+
+def test_a_column_of_remarks_is_not_taken_for_the_answer(inspect):
+    rows = [{"text": row["text"], "score": row["sweetness"], "Remarks": "seen"} for row in topic_rows(20, "regression")]
+    assert inspect(write_jsonl("noted.jsonl", rows))["task"]["kind"] == "regression"

@@ -214,10 +214,12 @@ def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
 
 def _only_judgement(evidence: Evidence) -> list[str]:
     """A column of labels or scores under any name, if all that stands beside it is one text."""
-    columns = _others(evidence, [])
-    without_ids = [each for each in evidence.columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
-    if len(without_ids) == 2 and evidence.first("score") in without_ids:
-        columns = without_ids  # Among other notes on a text, a score is one more of them.
+    filled = [each for each in evidence.columns if evidence.values(each)]
+    columns = [each for each in filled if not names.has_word(each, names.REMARK_WORDS)]
+    without_ids = [each for each in columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
+    # Among other notes on a text, a score is one more of them.
+    is_scored = len(without_ids) == 2 and evidence.first("score") in without_ids
+    columns = without_ids if is_scored else [each for each in columns if not evidence.is_bookkeeping(each)]
     texts = [each for each in columns if plain_name(each) in names.TEXTS]
     if (
         evidence.settings.detection != "full"
