@@ -67,6 +67,10 @@ def test_two_ranks_match_one_and_their_checkpoint_resumes_on_one(train, tiny, sh
     assert two.result["after"]["loss"] == pytest.approx(one.result["after"]["loss"], rel=1e-3)
     for stage in ("stages/1", "stages/2"):
         assert_same_weights(one.path / stage, two.path / stage, 2e-5)
+    parts = sorted(path.name for path in two.path.glob("checkpoints/stage-2-step-8/optimizer*"))
+    assert parts == (
+        [f"optimizer-rank000{rank}.safetensors" for rank in (0, 1)] if shard else ["optimizer.safetensors"]
+    )
     for finished in ("output", "stages/2", "stages/3"):
         (two.path / finished).rename(two.path / f"old-{finished[-1]}")
     with two.events_path.open("a") as log:

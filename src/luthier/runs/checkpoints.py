@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from luthier.errors import InputError
 from luthier.storage import PARTIAL, digest, file_digest, partial_path, read_json, remove, write_json
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+"""In version 2, sharded ranks store the optimizer's state in parts. Any other checkpoint is still of version 1."""
 MANIFEST = "checkpoint.json"
 TRAINING_FILES = (MANIFEST, "optimizer*", "trainable*")
 """What a checkpoint holds besides a model that loads as `output/` does."""
@@ -30,10 +31,11 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
     return sorted((Checkpoint(int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
 
 
-def seal(folder: Path, state: dict[str, Any]) -> None:
+def seal(folder: Path, state: dict[str, Any], parts: dict[str, str]) -> None:
+    """`parts` has the digests of the files that sharded ranks have written, by name."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    files = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
-    manifest = {"version": CHECKPOINT_VERSION, "files": files, "state": state, "digest": digest(state)}
+    files = {path.relative_to(folder).as_posix(): parts.get(path.name) or file_digest(path) for path in paths}
+    manifest = {"version": CHECKPOINT_VERSION if parts else 1, "files": files, "state": state, "digest": digest(state)}
     write_json(folder / MANIFEST, manifest)
 
 

@@ -27,7 +27,7 @@ from luthier.runs.events import PlanEvent, Position, StepCounts, StepStats
 from luthier.runs.processes import Signals, Stopped
 from luthier.runs.run import Run
 from luthier.sequences.rows import Group
-from luthier.storage import atomic_folder
+from luthier.storage import atomic_folder, file_digest
 from luthier.training.optimizers import Updater
 from luthier.training.plan import Plan
 from luthier.weights.loading import Start
@@ -184,6 +184,17 @@ class Learner(ABC):
     def _own_state(self) -> dict[str, Any]:
         return {}
 
+    def _write_optimizer(self, folder: Path) -> dict[str, str]:
+        """Sharded ranks write their parts at the same time. Returns the digests of those files."""
+        world, tensors = self.world, self.updater.state_tensors(self.world.rank)
+        if not (isinstance(self.model, Model) and self.model.sharded):
+            write_tensors(folder, "optimizer", tensors, write=world.leads)
+            return {}
+        folder, stem = world.broadcast(folder), f"optimizer-rank{world.rank:04}"
+        write_tensors(folder, stem, tensors)
+        own = {path.name: file_digest(path) for path in folder.glob(f"{stem}*")}
+        return {name: digest for each in world.gather(own) for name, digest in each.items()}
+
     def save_checkpoint(self, path: Path) -> None:
         updater, leads = self.updater, self.world.leads
         state = {
@@ -198,9 +209,9 @@ class Learner(ABC):
             if not self._loads_from_checkpoint:
                 weights = ((name, whole(each)) for name, each in updater.parameters.items())
                 write_tensors(folder, "trainable", weights, write=leads)
-            write_tensors(folder, "optimizer", updater.state_tensors(), write=leads)
+            parts = self._write_optimizer(folder)
             if leads:
-                checkpoints.seal(folder, state)
+                checkpoints.seal(folder, state, parts)
 
     def _restore(self, folder: Path) -> None:
         state, updater = checkpoints.read_state(folder), self.updater

@@ -11,7 +11,7 @@ from luthier.errors import InputError, first_line
 from luthier.kernels.cpu.optimizer import NativeAdamW, total_norm
 from luthier.model.encoder import EncoderModel
 from luthier.model.root import Model
-from luthier.model.sharding import laid_out_like, local_part, whole
+from luthier.model.sharding import laid_out_like, local_part
 from luthier.recipe.resolved import ResolvedRecipe
 from luthier.recipe.schema import Optimizer
 from luthier.weights.loading import decoder_blocks
@@ -152,12 +152,14 @@ class Updater:
 
         return {name: {key: described(each) for key, each in state.items()} for name, state in self._states().items()}
 
-    def state_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def state_tensors(self, rank: int) -> Iterator[tuple[str, Tensor]]:
+        """What that rank stores: its own rows of each sharded tensor, and on the first rank all other tensors."""
         for name, state in self._states().items():
             for key, value in state.items():
                 value = value.ortho_matrix if _is_projector(value) else value
-                if isinstance(value, Tensor):
-                    yield f"{name}/{key}", whole(value).clone()
+                if isinstance(value, Tensor) and ((is_part := local_part(value) is not value) or not rank):
+                    stored_as = f"{name}/{key}@{rank}" if is_part else f"{name}/{key}"
+                    yield stored_as, local_part(value).detach().to("cpu", copy=True)
 
     def restore(self, description: dict[str, dict[str, Any]], tensors: TensorFiles) -> None:
         for name, entries in description.items():

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import count, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,10 @@ class TensorFiles:
             self.paths |= dict.fromkeys(safe_open(path, "pt").keys(), path)
 
     def __getitem__(self, name: str) -> Tensor:
+        """One that ranks have stored in parts, as `name@0`, `name@1` and so on, is joined again."""
+        if f"{name}@0" in self.paths:
+            parts = takewhile(self.paths.__contains__, (f"{name}@{rank}" for rank in count()))
+            return torch.cat([self[part] for part in parts])
         return safe_open(self.paths[name], "pt").get_tensor(name)
 
 
