@@ -59,12 +59,13 @@ def quality_chart() -> str:
         parts.append(f'<path d="M{left} {down(score)}H{WIDTH - right}" stroke="{INK}" opacity="0.12"/>')
         parts.append(f'<text x="{left - 10}" y="{down(score) + 4}" text-anchor="end">{score}%</text>')
     parts += [f'<text x="{across(each)}" y="{bottom + 20}" text-anchor="middle">{each}</text>' for each in times]
-    for label, score, minutes in rows:
+    above = -100
+    for label, score, minutes in sorted(rows, key=lambda row: -row[1]):
         x, y, colour = across(minutes), down(score), OURS if label.startswith("Luthier,") else THEIRS
         anchor, gap = ("end", -10) if x > 2 * WIDTH / 3 else ("start", 10)
-        rise = 14 if x > 5 * WIDTH / 6 else 0  # Its label would cover the point before it.
+        above = max(y + 4, above + 15)  # A label moves down to keep clear of the one above it.
         parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}"/>')
-        parts.append(f'<text x="{x + gap}" y="{y + 4 - rise}" text-anchor="{anchor}">{escape(label)}: {score}%</text>')
+        parts.append(f'<text x="{x + gap}" y="{above}" text-anchor="{anchor}">{escape(label)}: {score}%</text>')
     return _framed("Accuracy on banking77's test rows, for the time spent", bottom + 52, parts)
 
 
