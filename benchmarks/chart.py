@@ -63,7 +63,7 @@ def quality_chart() -> str:
     for label, score, minutes in sorted(rows, key=lambda row: -row[1]):
         x, y, colour = across(minutes), down(score), OURS if label.startswith("Luthier,") else THEIRS
         anchor, gap = ("end", -10) if x > 2 * WIDTH / 3 else ("start", 10)
-        above = max(y + 4, above + 15)  # A label moves down to keep clear of the one above it.
+        above = max(y - 4, above + 15)  # A label moves down to keep clear of the one above it.
         parts.append(f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}"/>')
         parts.append(f'<text x="{x + gap}" y="{above}" text-anchor="{anchor}">{escape(label)}: {score}%</text>')
     return _framed("Accuracy on banking77's test rows, for the time spent", bottom + 52, parts)
