@@ -135,6 +135,7 @@ def card(memory: float) -> Iterator[None]:
         "get_device_properties": SimpleNamespace(total_memory=memory, major=8, minor=0),
     }
     with ExitStack() as stack:
+        stack.enter_context(patch("luthier.hardware.devices._require_working"))
         for name, answer in answers.items():
             stack.enter_context(patch(f"torch.cuda.{name}", return_value=answer))
         yield

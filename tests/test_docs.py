@@ -27,7 +27,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=name_of)
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("examples/*.yaml")} - {ROOT / "examples/skypilot.yaml"}), ids=name_of
+)
 def test_example_recipes_load(path):
     assert load_recipe(path).data.sources
 

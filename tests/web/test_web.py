@@ -149,7 +149,7 @@ def test_an_error_is_placed_beside_its_cause(tiny, data, typed, section):
     ],
 )
 def test_the_command_shown_means_the_same_recipe(cli, monkeypatch, settings):
-    def note(data, *, config, set, on_event, detach, queue, **options):
+    def note(data, *, config, set, on_event, detach, queue, resume, **options):
         meant.append(load_recipe(config, {"data": data, **options}, set))
         raise InputError("Not trained.")
 

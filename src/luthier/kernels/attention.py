@@ -38,7 +38,8 @@ def _add_product(total: Tensor, block: Block, left: Tensor, right: Tensor) -> No
 def _probabilities(queries: Tensor, keys: Tensor, block: Block, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """A block's attention probabilities, and the slope of the soft cap if there is one."""
     # Some models' scores are in the hundreds, where 16 bits cannot tell them apart to within 1.
-    scores, slope = queries.float() @ keys.float().mT, None
+    wide = torch.promote_types(keys.dtype, torch.float32)
+    scores, slope = queries.to(wide) @ keys.to(wide).mT, None
     if cap is not None:
         squashed = scores.div_(cap).tanh_()
         scores, slope = squashed * cap, (1 - squashed.square()).to(keys.dtype)
