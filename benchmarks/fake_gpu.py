@@ -35,7 +35,6 @@ BYTES_PER_4_BITS = 0.5 + 1 / 64 + 4 / 64 / 256
 NEEDS_CONTENT = {
     "luthier.model.probe.difference": lambda *_: 0.0,
     "luthier.model.probe.measure_head": lambda *_: (1.0, None),
-    "luthier.model.probe._can_replay": lambda *_: False,
     "luthier.model.building._frozen_untrained_rows": lambda *_: [],
     "luthier.model.building.weights_digest": lambda *_: None,
     "luthier.model.sharding.release_pages": lambda *_: None,
