@@ -202,11 +202,11 @@ DRAWS_TOGETHER_ON = ("cuda", "mps")
 
 def _drawn_together(jobs: Sequence[SampledJob], log_probs: Tensor) -> Tensor:
     """A token for each job, as it would draw one itself, without reading anything back."""
-    settings = [
-        (max(each.temperature, 1e-30), each.top_p if each.top_p < 1 else 2, each.min_p, each.top_k, job.random.random())
-        for job in jobs
-        for each in [job.sampling]
-    ]
+    settings = []
+    for job in jobs:
+        own = job.sampling
+        reach = own.top_p if own.top_p < 1 else 2  # A sum can round to more than 1.
+        settings.append((max(own.temperature, 1e-30), reach, own.min_p, own.top_k, job.random.random()))
     temperature, top_p, min_p, top_k, chance = to_device(np.array(settings, np.float32), log_probs.device).T[..., None]
     scores, tokens = log_probs.sort(descending=True, stable=True)
     probs = ((scores - scores[:, :1]) / temperature).softmax(-1)

@@ -25,6 +25,7 @@ from luthier.kernels.cpu.encoder import NativeEncoder
 from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.table import FastPaths
 from luthier.model.heads import Decision, TaskHead, head_for
+from luthier.model.probe import difference
 from luthier.model.runtime import suits_native
 from luthier.model.scoring import Scores
 from luthier.recipe.resolved import ResolvedRuntime
@@ -86,10 +87,9 @@ class TextEncoder(nn.Module):
             if is_out_of_memory(error):
                 raise
             return first_line(error)
-        plain = self._plain_sums(windows)
-        difference = float((ours - plain).norm() / plain.norm())
-        is_rounding = difference < (1e-3 if self.compute_dtype == torch.float32 else 0.05)
-        return None if is_rounding else f"their embeddings differ from the plain model's by {difference:.1%}"
+        found = difference(ours, self._plain_sums(windows))
+        is_rounding = found < (1e-3 if self.compute_dtype == torch.float32 else 0.05)
+        return None if is_rounding else f"their embeddings differ from the plain model's by {found:.1%}"
 
     @property
     def is_native(self) -> bool:
@@ -211,8 +211,7 @@ class EncoderModel(TextEncoder):
     def scores_of(self, texts: Sequence[str], count_up: Callable[[int], None] | None = None) -> Tensor:
         return self.head.scores(self.embed(texts, count_up)).cpu()
 
-    def assess(self, rows: Sequence[TextRow], scores: Tensor | None = None) -> HeadScores:
-        scores = self.scores_of([row.text for row in rows]) if scores is None else scores
+    def assess(self, rows: Sequence[TextRow], scores: Tensor) -> HeadScores:
         targets, decisions = self.head.targets([row.answer for row in rows]).cpu(), self.head.decide(scores)
         weights = np.array([row.weight for row in rows])
         right = [self.head.task.is_right(each.answer, row.answer) for each, row in zip(decisions, rows, strict=True)]

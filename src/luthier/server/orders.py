@@ -145,10 +145,8 @@ def chat_order(request: ChatRequest, responder: Responder) -> Order:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs: needs logprobs to be true.", "top_logprobs")
     if responder.target.model_spec.is_encoder:
-        has_format = request.response_format and request.response_format.type != "text"
-        for param in (
-            name for name, is_set in {"tools": request.tools, "response_format": has_format}.items() if is_set
-        ):
+        if request.tools or (request.response_format and request.response_format.type != "text"):
+            param = "tools" if request.tools else "response_format"
             raise ApiError(400, f"{param}: this model is an encoder, which writes no text.", param)
         return _encoder_order(request, responder, [_chat_prompt(request, responder)])
     _require_tokens(request.logit_bias, responder, "logit_bias")

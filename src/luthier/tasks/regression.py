@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,6 +30,10 @@ def number_in(answer: str) -> float | None:
     if THOUSANDS.fullmatch(text):
         text = text.replace(",", "")
     return float(text.replace(",", ".")) if len(text) < 40 and NUMBER.fullmatch(text) else None
+
+
+def _numbers_among(answers: Iterable[str]) -> list[float]:
+    return [number for each in answers if (number := number_in(each)) is not None]
 
 
 def _numbers(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[float, float] | None]:
@@ -98,7 +102,7 @@ class Regression(Task):
 
     @classmethod
     def of(cls, answers: Answers) -> Self:
-        numbers = _usual(np.array([x for each in answers.counts.elements() if (x := number_in(each)) is not None]))
+        numbers = _usual(np.array(_numbers_among(answers.counts.elements())))
         return cls(*(float(figure(numbers)) for figure in (np.min, np.max, np.mean, np.std)))
 
     def accepts(self, answers: Answers) -> bool:
@@ -116,7 +120,7 @@ class Regression(Task):
         if isinstance(earlier, Regression) and not earlier.accepts(answers):
             old = f"{earlier.lowest:g} to {earlier.highest:g}"
             yield f"The starting model answers from {old}. These rows have another scale, which it takes on."
-        numbers = [number for each in answers.counts.elements() if (number := number_in(each)) is not None]
+        numbers = _numbers_among(answers.counts.elements())
         if far := [number for number in numbers if not self.lowest <= number <= self.highest]:
             usual = f"far from the others, which go from {self.lowest:g} to {self.highest:g}"
             yield f"The answer of {counted(len(far), 'row')} is {usual}. Check that {max(far, key=abs):g} is meant."
@@ -161,7 +165,7 @@ class Regression(Task):
 
     def _constant(self, eval_set: EvalSet) -> list[str]:
         """The median, which is the constant with the least mean error."""
-        known = [number for each in eval_set.known_answers if (number := number_in(each)) is not None]
+        known = _numbers_among(eval_set.known_answers)
         return [f"{np.median(known or [0]):.12g}"] * len(eval_set.questions)
 
     def linear_answers(self, trained: Any, known: list[str], asked: Any) -> list[str]:

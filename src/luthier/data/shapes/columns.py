@@ -214,6 +214,8 @@ def _guess_answers(evidence: Evidence, prompts: list[str]) -> list[str]:
 
 def _only_judgement(evidence: Evidence) -> list[str]:
     """A column of labels or scores under any name, if all that stands beside it is one text."""
+    if evidence.settings.detection != "full" or evidence.settings.format != "auto":
+        return []
     filled = [each for each in evidence.columns if evidence.values(each)]
     columns = [each for each in filled if not names.has_word(each, names.REMARK_WORDS)]
     without_ids = [each for each in columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
@@ -221,11 +223,7 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     is_scored = len(without_ids) == 2 and evidence.first("score") in without_ids
     columns = without_ids if is_scored else [each for each in columns if not evidence.is_bookkeeping(each)]
     texts = [each for each in columns if plain_name(each) in names.TEXTS]
-    if (
-        evidence.settings.detection != "full"
-        or evidence.settings.format != "auto"
-        or (len(columns), len(texts)) != (2, 1)
-    ):
+    if (len(columns), len(texts)) != (2, 1):
         return []
     (other,) = (each for each in columns if each not in texts)
     values = evidence.values(other)

@@ -50,7 +50,7 @@ def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
 
 def _is_classified(shape: Shape) -> bool:
     """Beside a class, a column such as rejected or truncated is about the text."""
-    return plain_name(shape.trained.answer or "") in set(names.LABELS) - {"summary"}
+    return names.names_a_class(shape.trained.answer or "")
 
 
 def _judges_answers(shape: Shape, evidence: Evidence, column: str) -> bool:

@@ -76,6 +76,10 @@ def is_known_name(column: str) -> bool:
     return plain_name(column) in KNOWN
 
 
+def names_a_class(column: str) -> bool:
+    return plain_name(column) in set(LABELS) - {"summary"}
+
+
 def describes_the_row(column: str) -> bool:
     name = plain_name(column)
     return name in ABOUT_THE_ROW or (name not in LABELS and not ID_WORDS.isdisjoint(name_words(column)))

@@ -101,9 +101,9 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
     """The shape, with a label's letter case made the same in every row, as a tag's is."""
     known = evidence.settings.known_labels if isinstance(evidence.settings, ResolvedData) else ()
     typed = [each.strip() for each in evidence.values(column) if isinstance(each, str)]
-    name, folded = names.plain_name(column), [each.casefold() for each in typed]
-    is_written = name in names.KNOWN or names.has_word(column, names.ANSWER_WORDS)
-    is_a_label = name in set(names.LABELS) - {"summary"} or not is_written
+    folded = [each.casefold() for each in typed]
+    is_written = names.is_known_name(column) or names.has_word(column, names.ANSWER_WORDS)
+    is_a_label = names.names_a_class(column) or not is_written
     if not (is_a_label and (are_categories(folded) or set(folded) & {each.casefold() for each in known})):
         return shape
     spellings = _spellings(typed, known)
