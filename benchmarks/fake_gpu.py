@@ -145,7 +145,7 @@ def probe_and_train(plan: Plan) -> dict[str, int]:
     world, live = World(torch.device("cpu"), 0, plan.hardware["ranks"]), LiveBytes()
     with ExitStack() as stack:
         stack.enter_context(patch.dict(LOGITS_PER_CHUNK, cpu=LOGITS_PER_CHUNK["cuda"]))
-        stack.enter_context(patch.dict(TABLE, varlen=TABLE["varlen"]._replace(applies=lambda _: True)))
+        stack.enter_context(patch.dict(TABLE, flash=TABLE["flash"]._replace(applies=lambda _: True)))
         stack.enter_context(patch.dict(TABLE, native=TABLE["native"]._replace(applies=lambda _: False)))
         loading = {
             "luthier.model.building.load_network": _load,

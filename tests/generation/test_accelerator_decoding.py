@@ -10,10 +10,10 @@ from generation.test_engine import WORDS, awkward_prompts, finished, responder
 from helpers import plain_model
 from torch.overrides import TorchFunctionMode
 
+from luthier.generation import drawing, running
 from luthier.generation import engine as engine_module
-from luthier.generation import jobs as jobs_module
-from luthier.generation import running
-from luthier.generation.jobs import SampledJob, Sampling, hand_out
+from luthier.generation.drawing import hand_out
+from luthier.generation.jobs import InLabelTree, LabelSearch, LabelTree, SampledJob, Sampling
 from luthier.kernels import cached_attention, layers
 
 pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setitem(running.LONGEST_OWN_PROMPT, "cpu", running.LONGEST_OWN_PROMPT["cuda"])
-    monkeypatch.setattr(jobs_module, "DRAWS_TOGETHER_ON", ("cpu",))
+    monkeypatch.setattr(drawing, "DRAWS_TOGETHER_ON", ("cpu",))
     monkeypatch.setattr(running, "CPU_TOKENS", math.inf)
 
 
@@ -40,13 +40,23 @@ class Calls(TorchFunctionMode):
         return sum(self.counts[name] for name in ("tolist", "item", "cpu", "__int__", "__float__", "__bool__"))
 
 
-@pytest.mark.parametrize("sampling", [Sampling(50), Sampling(50, 1.0, 0.9, seed=0)])
-def test_a_step_s_operations_and_reads_do_not_grow_with_its_rows(tiny, as_on_a_gpu, sampling):
+LABELS = LabelTree([(a, b, c, d) for a in (5, 6) for b in (7, 8) for c in (9, 10) for d in (11, 12)])
+JOBS = {
+    "greedy": lambda prompt: SampledJob(prompt, Sampling(50)),
+    "sampled": lambda prompt: SampledJob(prompt, Sampling(50, 1.0, 0.9, seed=0)),
+    "penalized": lambda prompt: SampledJob(prompt, Sampling(50, alternatives=3, frequency_penalty=1.0)),
+    "constrained": lambda prompt: SampledJob(prompt, Sampling(4), str, InLabelTree(LABELS)),
+    "searched": lambda prompt: LabelSearch(prompt, Sampling(50), str, LABELS),
+}
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_step_s_operations_and_reads_do_not_grow_with_its_rows(tiny, as_on_a_gpu, kind):
     def one_step(rows):
         engine = responder(tiny()).engine
         engine.batch.pass_tokens = 8192
         for row in range(rows):
-            engine.add(SampledJob(WORDS[row : row + 290], sampling))
+            engine.add(JOBS[kind](WORDS[row : row + 290]))
         engine.step()
         with Calls() as calls:
             engine.step()
@@ -55,22 +65,31 @@ def test_a_step_s_operations_and_reads_do_not_grow_with_its_rows(tiny, as_on_a_g
 
     few, many = one_step(4), one_step(16)
     assert few.counts == many.counts
-    assert many.reads == 2
+    assert many.reads == 1
 
 
 @pytest.mark.parametrize(
-    "limits", [{"top_p": 0.8}, {"top_p": 0.9, "top_k": 5}, {"top_p": 0.99, "min_p": 0.2}, {"top_p": 0.0}]
+    "limits",
+    [
+        {"top_p": 0.8},
+        {"top_p": 0.9, "top_k": 5},
+        {"top_p": 0.99, "min_p": 0.2},
+        {"top_p": 0.0},
+        {"top_p": 0.9, "logit_bias": {5: 6.0, 9: -9.0}, "alternatives": 2},
+    ],
 )
 def test_rows_that_draw_together_get_the_tokens_that_each_would_draw(monkeypatch, limits):
     logits = 3 * torch.randn(200, 500, generator=torch.Generator().manual_seed(0))
 
     def drawn():
         jobs = [SampledJob([1], Sampling(1, 0.5 * (row % 4), seed=row, **limits)) for row in range(len(logits))]
+        for job in jobs[::3]:
+            job.constraint = InLabelTree(LABELS)
         hand_out(jobs, logits)
         return [job.drawn for job in jobs]
 
     alone = drawn()
-    monkeypatch.setattr(jobs_module, "DRAWS_TOGETHER_ON", ("cpu",))
+    monkeypatch.setattr(drawing, "DRAWS_TOGETHER_ON", ("cpu",))
     assert drawn() == alone
 
 

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,8 @@ import torch
 import torchgen
 import yaml
 from helpers import assert_same_weights, plain_loss
-from hypothesis import given
-from hypothesis import strategies as st
-from sequences.test_packs import STEPS
-from steps import accumulator, assert_matches, awkward_examples, example, example_losses, load, take_gradients
+from steps import accumulator, assert_matches, awkward_examples, example, load, take_gradients
+from torch import _meta_registrations
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,7 +20,7 @@ from luthier.errors import InputError
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import SampledJob, Sampling
 from luthier.hardware.devices import find_device
-from luthier.kernels import flex, varlen
+from luthier.kernels import varlen
 from luthier.kernels.attention import blockwise_attention
 from luthier.kernels.batch import Tree
 from luthier.kernels.table import TABLE
@@ -38,65 +37,32 @@ UNRELATED = [example([1, row, *RANDOM.integers(0, 300, size)]) for row, size in 
 RELATED = [example([*UNRELATED[2].tokens, *RANDOM.integers(0, 300, size)], 190) for size in (100, 3, 70)]
 
 
-@given(STEPS, st.integers(1, 5), st.none() | st.integers(1, 6))
-def test_flex_skips_only_hidden_tiles_and_unmasks_only_visible_ones(monkeypatch, examples, tile, window):
-    monkeypatch.setattr(flex, "TILE", tile)
-    (pack,) = tree_packs(examples, 1000)
-    ends, depth, reach = flex.padded_tree(Tree(pack.subtree_ends, pack.positions[0], torch.device("cpu")), window)
-    slots = np.arange(len(ends))
-    visible = (slots <= slots[:, None]) & (slots[:, None] < ends) & (depth[:, None] - depth < (window or 99))
-    by_tile = visible.reshape(len(slots) // tile, tile, -1, tile)
-    masked, whole = flex.tiles(ends, depth, reach)
-    assert (whole == by_tile.all((1, 3)) & ~np.eye(len(whole), dtype=bool)).all()
-    assert (masked | whole)[by_tile.any((1, 3))].all()
-    assert visible.diagonal().all()
+class RowByRow:
+    """In the place of a kernel that exists only on CUDA, so that what is laid out for it can be checked by value."""
 
+    def __init__(self, calls, scale, window=None):
+        self.calls, self.scale, self.window = calls, scale, window or 999
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_the_tree_mask_through_flex_attention(tiny, monkeypatch, architecture):
-    model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
-    model.use(model.paths._replace(flex=True))
-    monkeypatch.delattr(Tree, "blocks")
-    examples = [*awkward_examples(), *RELATED]
-    with torch.no_grad():
-        expected = [plain_loss(reference, [item]).item() for item in examples]
-    assert example_losses(model, examples) == pytest.approx(expected, rel=1e-4)
+    def attend(self, call, query, key, value):
+        sizes, outputs = [edges.diff().tolist() for edges in call.edges[:2]], []
+        assert call.edges[2:] == (max(sizes[0]), max(sizes[1]))
+        for row in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
+            behind = torch.arange(len(row[1]))[-len(row[0]) :, None] - torch.arange(len(row[1]))
+            heads_first, mask = (each.transpose(0, 1) for each in row), (behind >= 0) & (behind < self.window)
+            outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=self.scale, enable_gqa=True))
+        return torch.cat(outputs, 1).transpose(0, 1).contiguous()
+
+    def forward(self, call, *inputs):
+        self.calls.append(len(call.edges[0]) - 1)
+        return self.attend(call, *inputs), *torch.zeros(3)
+
+    def backward(self, call, grad, inputs, *results):
+        return torch.autograd.functional.vjp(partial(self.attend, call), inputs, grad)[1]
 
 
 @pytest.fixture
 def varlen_calls(monkeypatch):
-    """The kernel exists only on CUDA. This does what FlashAttention's documentation says."""
-    calls = []
-
-    def by_sequence(query, key, value, query_edges, key_edges, most_queries, most_keys, **options):
-        counts, reach, outputs = (
-            [query_edges.diff().tolist(), key_edges.diff().tolist()],
-            options["window_size_left"],
-            [],
-        )
-        assert (query_edges.dtype, options["window_size_right"], options["causal"]) == (torch.int32, 0, reach < 0)
-        assert most_queries >= max(counts[0]) and most_keys >= max(counts[1])
-        for row in zip(
-            query.split(counts[0]), *(each[: key_edges[-1]].split(counts[1]) for each in (key, value)), strict=True
-        ):
-            behind = torch.arange(len(row[1]))[len(row[1]) - len(row[0]) :, None] - torch.arange(len(row[1]))
-            mask = (behind >= 0) & (behind <= (reach if reach >= 0 else 999))
-            heads_first = (each.transpose(0, 1) for each in row)
-            outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=options["scale"], enable_gqa=True))
-        return torch.cat(outputs, 1).transpose(0, 1).contiguous()
-
-    def forward(*arguments, **options):
-        calls.append(len(arguments[3]) - 1)
-        return by_sequence(*arguments, **options), *torch.zeros(3)
-
-    @torch.enable_grad()
-    def backward(grad, *arguments, **options):
-        inputs = [each.detach().requires_grad_() for each in arguments[:3]]
-        return torch.autograd.grad(by_sequence(*inputs, *arguments[5:], **options), inputs, grad)
-
-    monkeypatch.setattr(varlen, "flash_forward", forward)
-    monkeypatch.setattr(varlen, "flash_backward", backward)
+    monkeypatch.setattr("luthier.kernels.attention.Flash", partial(RowByRow, calls := []))
     return calls
 
 
@@ -107,30 +73,50 @@ def test_branches_are_the_variable_length_kernels_sequences(
 ):
     monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", most_keys)
     model, reference, _ = load(tiny(architecture, tie_word_embeddings=True))
-    model.use(model.paths._replace(varlen=True))
+    model.use(model.paths._replace(flash=True))
     assert_matches(model, reference, RELATED)
     assert varlen_calls == branches
     for examples in (UNRELATED, awkward_examples()):
         assert_matches(model, reference, examples)
 
 
-@pytest.mark.parametrize(("name", "works"), [("varlen", True), ("flex", False)])
+def test_the_memory_efficient_kernel_is_not_given_a_window_that_hides_keys(tiny):
+    model, reference, _ = load(tiny("mistral", tie_word_embeddings=True))
+    model.use(model.paths._replace(efficient=True))  # Calling it on a CPU would raise.
+    assert_matches(model, reference, RELATED)
+
+
+@pytest.mark.parametrize(("name", "works"), [("flash", True), ("efficient", False)])
 def test_the_probe_drops_a_kernel_that_fails_and_keeps_one_that_works(tiny, monkeypatch, varlen_calls, name, works):
     monkeypatch.setitem(TABLE, name, TABLE[name]._replace(applies=lambda _: True))
     model, reference, notices = load(tiny())
     assert getattr(model.paths, name) == works
-    assert [notice.startswith("FlexAttention is off") for notice in notices] == ([] if works else [True])
+    assert [notice.startswith(TABLE[name].when_off) for notice in notices] == ([] if works else [True])
     assert_matches(model, reference, awkward_examples())
 
 
-@pytest.mark.parametrize("window", [None, 50])
-def test_flash_attention_is_called_as_torch_s_own_meta_functions_expect(monkeypatch, window):
+KERNELS = [varlen.Flash(0.2, None), varlen.Flash(0.2, 50), varlen.Efficient(0.2)]
+
+
+class MendedMeta(TorchDispatchMode):
+    """In older releases of torch, one meta function lacks its operator's argument `out`."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        meta = _meta_registrations.meta__efficient_attention_backward
+        if operator is torch.ops.aten._efficient_attention_backward.default and "out" not in signature(meta).parameters:
+            return meta(*args[:5], *args[6:], **kwargs)
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_kernels_are_called_as_torch_s_own_meta_functions_expect(monkeypatch, kernel):
     monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", 400)
     (pack,) = tree_packs([*UNRELATED, *RELATED], 10_000)
     tree, size = Tree(pack.subtree_ends, pack.positions[0], torch.device("meta")), pack.tokens.size
     inputs = [torch.empty(1, heads, size, 64, device="meta").bfloat16().requires_grad_() for heads in (8, 2, 2)]
-    output = varlen.varlen_attention(*inputs, tree, window, 0.2)
-    grads = torch.autograd.grad(output, inputs, torch.empty_like(output))
+    output = varlen.varlen_attention(*inputs, tree, kernel)
+    with MendedMeta():
+        grads = torch.autograd.grad(output, inputs, torch.empty_like(output))
     assert output.shape == (1, size, 8, 64)
     assert [(each.shape, each.dtype) for each in grads] == [(each.shape, each.dtype) for each in inputs]
 
@@ -160,7 +146,7 @@ def operators_on_mps():
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_every_operator_of_a_step_and_of_decoding_has_an_mps_kernel(tiny, monkeypatch, method):
-    monkeypatch.setattr("luthier.generation.jobs.DRAWS_TOGETHER_ON", ("cpu",))
+    monkeypatch.setattr("luthier.generation.drawing.DRAWS_TOGETHER_ON", ("cpu",))
     model, _, _ = load(
         tiny("gemma2", tie_word_embeddings=True), method
     )  # Its soft cap rules a CPU's own attention out.
@@ -203,7 +189,7 @@ def test_a_gpu_that_is_listed_but_cannot_start_is_refused_with_the_build_to_inst
 
 
 def test_the_probe_keeps_no_more_activations_than_the_run(tiny, monkeypatch, varlen_calls):
-    monkeypatch.setitem(TABLE, "varlen", TABLE["varlen"]._replace(applies=lambda _: True))
+    monkeypatch.setitem(TABLE, "flash", TABLE["flash"]._replace(applies=lambda _: True))
     model, _, notices = load(tiny(), **{"runtime.activation_checkpointing": True})
     assert (len(varlen_calls), notices, model.training) == (4, [], False)  # Each of two layers ran twice.
 
@@ -261,9 +247,9 @@ def test_packing_ahead_changes_nothing(train, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
-def test_flex_attention_on_cuda(tiny, architecture, compiled):
+def test_fp32_attention_on_cuda(tiny, architecture, compiled):
     model, reference, notices = load(tiny(architecture, head_dim=32), device="cuda", **{"runtime.compile": compiled})
-    assert (model.paths.flex, model.paths.compiled, notices) == (True, compiled, [])
+    assert (model.paths.efficient, model.paths.compiled, notices) == (architecture != "gemma2", compiled, [])
     for examples in (awkward_examples(), RELATED):
         assert_matches(model, reference, examples)
 
@@ -271,7 +257,7 @@ def test_flex_attention_on_cuda(tiny, architecture, compiled):
 @pytest.mark.gpu
 def test_16_bit_steps_on_cuda_never_wait_for_it(tiny):
     model, reference, notices = load(tiny(head_dim=32), device="cuda", **{"runtime.precision": "fp16"})
-    assert (model.paths.varlen, notices) == (torch.cuda.get_device_capability()[0] >= 8, [])
+    assert (model.paths.flash, notices) == (torch.cuda.get_device_capability()[0] >= 8, [])
     for examples in (UNRELATED, RELATED):
         scale = 1 / sum(float(item.weights.sum()) for item in examples)
         run_packs(model, examples, scale)  # Compiling may wait.
@@ -285,17 +271,17 @@ def test_16_bit_steps_on_cuda_never_wait_for_it(tiny):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("most_keys", [10_000, 400])
-@pytest.mark.parametrize("window", [None, 50])
-def test_flash_attention_on_a_tree_equals_plain_products(monkeypatch, window, most_keys):
-    if torch.cuda.get_device_capability()[0] < 8:
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_kernels_on_a_tree_equal_plain_products(monkeypatch, kernel, most_keys):
+    if isinstance(kernel, varlen.Flash) and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("FlashAttention needs Ampere or later")
     monkeypatch.setattr(varlen, "MOST_KEYS_AT_ONCE", most_keys)
     (pack,) = tree_packs([*UNRELATED, *RELATED, *awkward_examples()], 10_000)
     tree, size = Tree(pack.subtree_ends, pack.positions[0], torch.device("cuda")), pack.tokens.size
     narrow = [torch.randn(1, heads, size, 64, device="cuda").half().requires_grad_() for heads in (8, 2, 2)]
     wide, grad = [each.detach().float().requires_grad_() for each in narrow], torch.randn(1, size, 8, 64, device="cuda")
-    ours = varlen.varlen_attention(*narrow, tree, window, 0.2)
-    plain = blockwise_attention(*wide, tree, window, 0.2, None, 0.0)
+    ours = varlen.varlen_attention(*narrow, tree, kernel)
+    plain = blockwise_attention(*wide, tree, getattr(kernel, "window", None), 0.2, None, 0.0)
     found = [each.float() for each in (ours, *torch.autograd.grad(ours, narrow, grad.half()))]
     torch.testing.assert_close(found, [plain, *torch.autograd.grad(plain, wide, grad)], rtol=0.01, atol=0.01)
 
@@ -307,7 +293,7 @@ def test_flash_attention_gives_plain_transformers_gradients(tiny, architecture):
         pytest.skip("FlashAttention needs Ampere or later")
     folder = tiny(architecture, tie_word_embeddings=True)
     model, reference, notices = load(folder, device="cuda", **{"runtime.precision": "fp16"})
-    assert (model.paths.varlen, notices) == (True, [])
+    assert (model.paths.flash, notices) == (True, [])
     reference, awkward = reference.float(), awkward_examples()
     same_size = [example(RANDOM.integers(0, 300, size)) for size in (40, 2, 50)]
     for examples in (awkward, UNRELATED, same_size, awkward, RELATED, [*UNRELATED, *RELATED], same_size):

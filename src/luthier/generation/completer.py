@@ -13,13 +13,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from scipy.special import softmax
 
 from luthier.data.samples import Conversation, Turn, as_messages, with_arguments_as_text
 from luthier.display import Progress, short_path
 from luthier.errors import InputError
 from luthier.generation.constraints import ConstraintError
-from luthier.generation.jobs import Job, LabelSearch, LabelTree, Sampling
+from luthier.generation.jobs import Job, LabelSearch, LabelTree, Sampling, Scored
 from luthier.generation.remote import AT_ONCE, SPENT_THINKING, Server, Written
 from luthier.generation.target import Responder, Target, responder_of
 from luthier.hardware.devices import empty_cache
@@ -116,8 +116,12 @@ class _Choosing(Job):
         super().__init__(prompt, Sampling(1), str)
         self.options, self.probabilities = options, list[float]()
 
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
-        self.probabilities, self.finish = log_probs[0, self.options].softmax(-1).tolist(), "stop"
+    def asked_tokens(self) -> Sequence[Sequence[int]]:
+        return [self.options]
+
+    def take(self, scored: Sequence[Scored]) -> None:
+        self.probabilities = softmax(scored[0].asked).tolist()
+        self.finish = "stop"
 
 
 class LocalCompleter(Completer):

@@ -7,8 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.generation.prompting import ToolFrame
@@ -17,6 +16,7 @@ SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 """Bounded, or a model that is denied its first choice may write spaces until its tokens run out."""
 MOST_GRAMMAR_CHARACTERS = 200_000
 GRAMMARS_KEPT = 8
+Allowed = NDArray[np.bool_]
 
 
 class ConstraintError(Exception):
@@ -26,7 +26,7 @@ class ConstraintError(Exception):
 class Constraint(Protocol):
     def allows(self, token: int) -> bool: ...
 
-    def allowed(self, size: int) -> Tensor:
+    def allowed(self, size: int) -> Allowed:
         """Whether each of the `size` tokens may come next."""
 
     def advance(self, token: int) -> None: ...
@@ -44,10 +44,10 @@ class Matching:
     def allows(self, token: int) -> bool:
         return bool(self.matcher.validate_tokens([token]))
 
-    def allowed(self, size: int) -> Tensor:
+    def allowed(self, size: int) -> Allowed:
         bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
-        return torch.from_numpy(np.unpackbits(bits, count=size, bitorder="little").astype(bool))
+        return np.unpackbits(bits, count=size, bitorder="little").astype(bool)
 
     def advance(self, token: int) -> None:
         self.matcher.consume_token(token)
@@ -191,8 +191,8 @@ class ValidCalls:
     def allows(self, token: int) -> bool:
         return self._call is None or self._call.allows(token)
 
-    def allowed(self, size: int) -> Tensor:
-        return self._call.allowed(size) if self._call else torch.ones(size, dtype=torch.bool)
+    def allowed(self, size: int) -> Allowed:
+        return self._call.allowed(size) if self._call else np.ones(size, bool)
 
     def advance(self, token: int) -> None:
         if self._call:

@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from luthier.errors import first_line
-from luthier.generation.jobs import Job, SampledJob, Sampling, hand_out
+from luthier.generation.drawing import hand_out
+from luthier.generation.jobs import Job, SampledJob, Sampling, Scored
 from luthier.generation.running import RunningBatch
 from luthier.hardware.devices import is_out_of_memory
 from luthier.hardware.heap import keep_freed_memory
@@ -96,15 +97,21 @@ def answer_plainly(model: Model, waiting: deque[Job]) -> None:
 _objections: WeakKeyDictionary[Model, str | None] = WeakKeyDictionary()
 
 
+COMPARED_TOKENS = 8192
+
+
 class _Dictation(Job):
     """Follows given tokens, and keeps the scores."""
 
-    def __init__(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], answer: Sequence[int], vocabulary_size: int) -> None:
         super().__init__(prompt, Sampling(len(answer) + 1), str)
-        self.left, self.scores = list(answer), list[Tensor]()
+        self.left, self.scores, self._size = list(answer), list[Tensor](), vocabulary_size
 
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
-        self.scores.append(log_probs[0].cpu())
+    def asked_tokens(self) -> Sequence[Sequence[int]]:
+        return [range(self._size)]
+
+    def take(self, scored: Sequence[Scored]) -> None:
+        self.scores.append(torch.tensor(scored[0].asked))
         if self.left:
             self.context.append(self.left.pop(0))
             self.kept = len(self.context)
@@ -119,8 +126,9 @@ def _centred(scores: Tensor) -> Tensor:
 def compare_with_plain(model: Model) -> str | None:
     """Rows share a prefix, leave at different times, and one joins late."""
     words, batch = probe_tokens(model), RunningBatch(model)
-    jobs = [_Dictation(words[:14] + words[14 + n : 16 + 2 * n], words[n : 1 + 2 * n]) for n in range(4)]
-    jobs.append(_Dictation(words[:10:-1], words[:2]))
+    size = min(COMPARED_TOKENS, model.model_spec.vocabulary.size)
+    jobs = [_Dictation(words[:14] + words[14 + n : 16 + 2 * n], words[n : 1 + 2 * n], size) for n in range(4)]
+    jobs.append(_Dictation(words[:10:-1], words[:2], size))
     batch.most_rows, waiting = 3, deque[Job](jobs)
     try:
         while waiting or batch.rows:
@@ -130,7 +138,9 @@ def compare_with_plain(model: Model) -> str | None:
             raise
         return first_line(error)
     with model.using(FastPaths()):
-        plain = torch.cat([plain_logits(model, job.context)[len(job.prompt) - 1 :].float().cpu() for job in jobs])
+        plain = torch.cat(
+            [plain_logits(model, job.context)[len(job.prompt) - 1 :, :size].float().cpu() for job in jobs]
+        )
     ours = torch.stack([scores for job in jobs for scores in job.scores] or [torch.zeros(1)])
     if not (found := difference(_centred(ours), _centred(plain))) <= tolerances(model)[0]:
         return f"its logits differ from the plain model's by {found:.1%}"

@@ -4,17 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from luthier.generation.constraints import Constraint, ConstraintError
+from luthier.generation.constraints import Allowed, Constraint, ConstraintError
 from luthier.generation.prompting import Tokens
-from luthier.kernels.batch import to_device
-from luthier.kernels.chunked_head import log_softmax
 
 Decode = Callable[[list[int]], str]
 Finish = Literal["stop", "length", "cancelled", "failed"]
@@ -49,6 +45,15 @@ class SampledToken(NamedTuple):
     log_prob: float
     """The model's own: at temperature 1, before any constraint or penalty."""
     alternatives: Sequence[tuple[int, float]] = ()
+
+
+class Scored(NamedTuple):
+    """What a job is told of one position."""
+
+    chosen: SampledToken
+    """The likeliest token, or the one that a sampled job has drawn."""
+    asked: Sequence[float]
+    """The log-probabilities of the tokens that the job asked about."""
 
 
 class Job:
@@ -96,12 +101,6 @@ class Job:
         beginnings = (stop[:size] for stop in self.sampling.stop_strings for size in range(1, len(stop)))
         return text[: len(text) - max((len(each) for each in beginnings if text.endswith(each)), default=0)]
 
-    def alternatives(self, log_probs: Tensor) -> list[tuple[int, float]]:
-        if not self.sampling.alternatives:
-            return []
-        values, tokens = log_probs.topk(min(self.sampling.alternatives, len(log_probs)))
-        return list(zip(tokens.tolist(), values.tolist(), strict=True))
-
     def fail(self, problem: str) -> None:
         self.finish, self.problem = "failed", problem
 
@@ -109,22 +108,13 @@ class Job:
         """Safe from any thread. The job leaves the batch at the next step."""
         self.finish = self.finish or "cancelled"
 
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
-        """Go on from the scores of the wanted positions, [wanted, vocabulary], and the top token of each."""
+    def asked_tokens(self) -> Sequence[Sequence[int]]:
+        """For each wanted position, the tokens whose log-probabilities it needs."""
+        return [()] * self.wanted
+
+    def take(self, scored: Sequence[Scored]) -> None:
+        """Go on from the wanted positions."""
         raise NotImplementedError
-
-
-LIKELIEST_SORTED_FIRST = 256
-"""They mostly hold the nucleus, and sorting a whole vocabulary takes longer than a small model's token."""
-
-
-def _nucleus(probs: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    """The probabilities and ids of the fewest tokens that together reach `top_p`."""
-    top, tokens = probs.topk(min(LIKELIEST_SORTED_FIRST, len(probs)))
-    if top.sum() < top_p:
-        top, tokens = probs.sort(descending=True)
-    count = int((top.cumsum(0) < top_p).sum()) + 1
-    return top[:count], tokens[:count]
 
 
 class SampledJob(Job):
@@ -137,112 +127,33 @@ class SampledJob(Job):
             seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed
             self.random = np.random.default_rng(seed)
 
-    def _changed(self, log_probs: Tensor) -> Tensor:
+    def score_changes(self) -> dict[int, float]:
+        """What its bias and penalties add to each token's log-probability."""
         sampling, changes = self.sampling, dict(self.sampling.logit_bias)
-        for token, count in Counter(self.tokens).items():
-            changes[token] = changes.get(token, 0) - sampling.presence_penalty - count * sampling.frequency_penalty
-        tokens = torch.tensor(list(changes), dtype=torch.long, device=log_probs.device)
-        return log_probs.index_add(0, tokens, log_probs.new_tensor(list(changes.values())))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(self.tokens).items():
+                changes[token] = changes.get(token, 0) - sampling.presence_penalty - count * sampling.frequency_penalty
+        return changes
 
-    def _draw(self, scores: Tensor) -> int:
-        if not self.sampling.temperature:
-            return int(scores.argmax())
-        probs, tokens = ((scores - scores.max()) / max(self.sampling.temperature, 1e-30)).softmax(-1), None
-        if 0 < self.sampling.top_k < len(probs):
-            probs = probs * (probs >= probs.topk(self.sampling.top_k).values[-1])
-            probs /= probs.sum()
-        if self.sampling.top_p < 1:
-            probs, tokens = _nucleus(probs, self.sampling.top_p)
-        if self.sampling.min_p:
-            probs = probs * (probs >= self.sampling.min_p * probs.max())
-        totals = probs.cpu().double().cumsum(0)
-        index = int(torch.searchsorted(totals, totals[-1] * self.random.random(), right=True))
-        return index if tokens is None else int(tokens[index])
+    def give_up_on(self, error: ConstraintError) -> None:
+        self.breaks_constraint = True
+        self.fail(str(error))
 
-    def _choose(self, log_probs: Tensor, likeliest: int) -> int:
-        sampling, constraint = self.sampling, self.constraint
-        is_greedy = not (sampling.temperature or sampling.changes_scores)
-        if is_greedy and (constraint is None or constraint.allows(likeliest)):
-            return likeliest
-        scores = self._changed(log_probs) if sampling.changes_scores else log_probs
-        if constraint:
-            scores = scores.masked_fill(~constraint.allowed(len(scores)).to(scores.device), -torch.inf)
-        return self._draw(scores)
-
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+    def take(self, scored: Sequence[Scored]) -> None:
+        token = scored[0].chosen.token
         try:
-            token = self._choose(log_probs[0], likeliest[0])
             if self.constraint:
                 self.constraint.advance(token)
         except ConstraintError as error:
-            self.breaks_constraint = True
-            self.fail(str(error))
+            self.give_up_on(error)
             return
-        self.append(SampledToken(token, float(log_probs[0, token]), self.alternatives(log_probs[0])))
-
-    @property
-    def is_free(self) -> bool:
-        """Whether its next token follows from the scores and its sampling alone."""
-        return not (self.constraint or self.sampling.changes_scores or self.sampling.alternatives)
-
-    def append(self, drawn: SampledToken) -> None:
-        token = drawn.token
-        self.drawn.append(drawn)
+        self.drawn.append(scored[0].chosen)
         self.context.append(token)
         self.kept = len(self.context)
         if token in self.sampling.stop_tokens or (self.sampling.stop_strings and self._before_stop_string()[1]):
             self.finish = "stop"
         elif len(self.drawn) >= self.sampling.max_new_tokens:
             self.finish = "length"
-
-
-DRAWS_TOGETHER_ON = ("cuda", "mps")
-"""There, each value that is read back makes the host wait. A CPU is better off not sorting whole vocabularies."""
-
-
-def _drawn_together(jobs: Sequence[SampledJob], log_probs: Tensor) -> Tensor:
-    """A token for each job, as it would draw one itself, without reading anything back."""
-    settings = []
-    for job in jobs:
-        own = job.sampling
-        reach = own.top_p if own.top_p < 1 else 2  # A sum can round to more than 1.
-        settings.append((max(own.temperature, 1e-30), reach, own.min_p, own.top_k, job.random.random()))
-    temperature, top_p, min_p, top_k, chance = to_device(np.array(settings, np.float32), log_probs.device).T[..., None]
-    scores, tokens = log_probs.sort(descending=True, stable=True)
-    probs = ((scores - scores[:, :1]) / temperature).softmax(-1)
-    probs *= probs >= probs.gather(1, (top_k.long().clamp_max(probs.shape[1]) - 1) % probs.shape[1])
-    probs /= probs.sum(-1, keepdim=True)
-    is_kept = (probs.cumsum(-1) - probs < top_p.clamp_min(1e-30)) & (probs >= min_p * probs[:, :1])
-    totals = (probs * is_kept).cumsum(-1)
-    return tokens.gather(1, (totals < totals[:, -1:] * chance).sum(-1, keepdim=True))[:, 0]
-
-
-def hand_out(jobs: Sequence[Job], logits: Tensor, *, is_native: bool = False) -> None:
-    """Give each job its positions' scores. One whose scores are not finite fails, and costs no other."""
-    log_probs, tokens = log_softmax(logits, is_native=is_native)
-    places = dict(zip(accumulate((job.wanted for job in jobs), initial=0), jobs, strict=False))
-    draws = logits.device.type in DRAWS_TOGETHER_ON
-    free = {
-        at: job
-        for at, job in places.items()
-        if isinstance(job, SampledJob) and job.is_free and not job.finish and (draws or not job.sampling.temperature)
-    }
-    if sampled := {at: job for at, job in free.items() if job.sampling.temperature}:
-        rows = to_device(np.array(list(sampled), np.int64), logits.device)
-        tokens[rows] = _drawn_together(list(sampled.values()), log_probs[rows])
-    values, chosen = log_probs.gather(1, tokens[:, None]).flatten().tolist(), tokens.tolist()
-    for at, job in places.items():
-        own, length = slice(at, at + job.wanted), len(job.drawn)
-        if job.finish:
-            continue
-        if not all(value <= 0 for value in values[own]):
-            job.fail("the model's scores are not finite; try --precision fp32")
-        elif at in free:
-            free[at].append(SampledToken(chosen[at], values[at], []))
-        else:
-            job.take(log_probs[own], chosen[own])
-        if job.on_update and (job.finish or len(job.drawn) > length):
-            job.on_update(job)
 
 
 class LabelTree:
@@ -264,8 +175,10 @@ class InLabelTree:
     def allows(self, token: int) -> bool:
         return token in self.tree.children[self.path]
 
-    def allowed(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.bool).index_fill_(0, torch.tensor(self.tree.children[self.path]), True)
+    def allowed(self, size: int) -> Allowed:
+        allowed = np.zeros(size, bool)
+        allowed[self.tree.children[self.path]] = True
+        return allowed
 
     def advance(self, token: int) -> None:
         self.path += (token,)
@@ -307,12 +220,17 @@ class LabelSearch(Job):
     def _along(self, path: Tokens) -> list[SampledToken]:
         return [self._steps[path[:end]] for end in range(1, len(path) + 1)]
 
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+    def _wanted_paths(self) -> list[Tokens]:
         path = tuple(self.context[len(self.prompt) :])
-        for depth, scores in enumerate(log_probs, len(path) + 1 - self.wanted):
-            children, alternatives = self.tree.children[path[:depth]], self.alternatives(scores)
-            for token, log_prob in zip(children, scores[children].tolist(), strict=True):
-                self._steps[*path[:depth], token] = SampledToken(token, log_prob, alternatives)
+        return [path[:depth] for depth in range(len(path) + 1 - self.wanted, len(path) + 1)]
+
+    def asked_tokens(self) -> Sequence[Sequence[int]]:
+        return [self.tree.children[path] for path in self._wanted_paths()]
+
+    def take(self, scored: Sequence[Scored]) -> None:
+        for path, (chosen, log_probs) in zip(self._wanted_paths(), scored, strict=True):
+            for token, log_prob in zip(self.tree.children[path], log_probs, strict=True):
+                self._steps[*path, token] = SampledToken(token, log_prob, chosen.alternatives)
         so_far = sum(step.log_prob for step in self._along(path))
         longer = [(*path, token) for token in self.tree.children[path]]
         self._open += sorted((so_far + self._steps[each].log_prob, each) for each in longer)
@@ -365,12 +283,15 @@ class ProbabilitySearch(Job):
         later = list(enumerate(self._laters))[way.names[-1] + 1 :]  # Tags are trained in their order.
         return [Continuation(way.names, (self._stop,)), *(Continuation((*way.names, at), x, False) for at, x in later)]
 
-    def take(self, log_probs: Tensor, likeliest: Sequence[int]) -> None:
+    def asked_tokens(self) -> Sequence[Sequence[int]]:
+        return [list(dict.fromkeys(way.tokens[0] for way in self._open[-1][2]))]
+
+    def take(self, scored: Sequence[Scored]) -> None:
         so_far, path, ways = self._open.pop()
         by_token: dict[int, list[Continuation]] = {}
         for way in ways:
             by_token.setdefault(way.tokens[0], []).append(way)
-        for (token, group), log_prob in zip(by_token.items(), log_probs[0, list(by_token)].tolist(), strict=True):
+        for (token, group), log_prob in zip(by_token.items(), scored[0].asked, strict=True):
             is_open = any(len(way.tokens) > 1 or not way.is_last for way in group)
             if is_open and so_far + log_prob > UNLIKELY and len(path) + 1 < MOST_SEARCHED_TOKENS:
                 following = [each for way in group for each in self._after_a_token(way) if each.tokens]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from luthier.generation.jobs import Job, hand_out
+from luthier.generation.drawing import hand_out
+from luthier.generation.jobs import Job
 from luthier.hardware.devices import memory_in_use, memory_limit
 from luthier.kernels.batch import to_device
 from luthier.kernels.cached_attention import CachedPass, KeyValues, SharedPart, Slab, round_size
@@ -236,12 +237,10 @@ class RunningBatch:
         holes = [at for at in range(count) if rows[at].job.finish]
         movers = [at for at in range(count, len(rows)) if not rows[at].job.finish]
         stale = [at for at, row in enumerate(rows) if row.length > SHORT_ROW or row.job.finish == "failed"]
-        for at in set(stale) & set(holes):
-            self.store.clear(at)
+        self.store.clear([at for at in stale if at in holes])
         if movers:
             self.store.move(movers, holes, max(rows[at].length for at in movers))
-        for at in (at for at in stale if at >= count):
-            self.store.clear(at)
+        self.store.clear([at for at in stale if at >= count])
         for hole, mover in zip(holes, movers, strict=True):
             rows[hole] = rows[mover]
         del rows[count:]

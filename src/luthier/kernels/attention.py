@@ -10,8 +10,7 @@ from transformers import AttentionInterface
 
 from luthier.kernels.batch import Block, Tree
 from luthier.kernels.cached_attention import CachedPass
-from luthier.kernels.flex import flex_tree_attention
-from luthier.kernels.varlen import varlen_attention
+from luthier.kernels.varlen import Efficient, Flash, varlen_attention
 
 MOST_KEYS_KEPT = 768
 """Blocks with more keys recompute their probabilities in the backward pass, so memory is linear in length."""
@@ -145,8 +144,8 @@ def attend(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    flex: bool = False,
-    varlen: bool = False,
+    flash: bool = False,
+    efficient: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
     if luthier_tree is None:
@@ -163,10 +162,10 @@ def attend(
     inputs = query.to(value.dtype), key.to(value.dtype), value, luthier_tree, sliding_window, scale
     is_plain = not dropout and softcap is None and value.shape[-1] == key.shape[-1]
     with torch.autocast(value.device.type, enabled=False):
-        if varlen and is_plain:
-            return varlen_attention(*inputs), None
-        if flex and not dropout:
-            return flex_tree_attention(*inputs, softcap), None
+        if flash and is_plain:
+            return varlen_attention(*inputs[:4], Flash(scale, sliding_window)), None
+        if efficient and is_plain and luthier_tree.reach(sliding_window) is None:
+            return varlen_attention(*inputs[:4], Efficient(scale)), None
         if value.device.type == "cpu" and _is_one_long_row(luthier_tree, sliding_window) and is_plain:
             output = scaled_dot_product_attention(*inputs[:3], is_causal=True, scale=scale, enable_gqa=True)
             return output.transpose(1, 2).contiguous(), None
@@ -174,9 +173,9 @@ def attend(
 
 
 @cache
-def registered(*, flex: bool, varlen: bool) -> str:
+def registered(*, flash: bool, efficient: bool) -> str:
     """The name under which Transformers knows `attend` with these kernels allowed."""
-    name = f"luthier_tree_{flex:d}{varlen:d}"
+    name = f"luthier_tree_{flash:d}{efficient:d}"
     # A compiled block would otherwise be compiled again for each shape of tree.
-    AttentionInterface.register(name, torch.compiler.disable(partial(attend, flex=flex, varlen=varlen)))
+    AttentionInterface.register(name, torch.compiler.disable(partial(attend, flash=flash, efficient=efficient)))
     return name

@@ -69,8 +69,12 @@ class Tree:
         where = slice(int(keys[0]), end) if end - keys[0] == len(keys) else to_device(keys, device)
         return Block(start, end, where, to_device(bias, device).to(dtype))
 
+    def reach(self, window: int | None) -> int | None:
+        """The window, if it hides anything in this tree."""
+        return None if window is not None and window > self.positions.max() else window
+
     def blocks(self, window: int | None, dtype: torch.dtype, device: torch.device) -> list[Block]:
-        reach = None if window is not None and window > self.positions.max() else window
+        reach = self.reach(window)
         return self.once(
             ("blocks", reach, dtype, device),
             lambda: [self._block(start, end, reach, dtype, device) for start, end in pairwise(self._edges())],

@@ -35,7 +35,7 @@ class KeyValues:
             return like.new_zeros(shape)
         memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=mmap.MAP_PRIVATE)
         tensor = torch.frombuffer(memory, dtype=like.dtype).view(shape)
-        self._maps[tensor.data_ptr()] = memory
+        self._maps[id(tensor)] = memory
         return tensor
 
     def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,19 +47,26 @@ class KeyValues:
     def _tensors(self) -> list[Tensor]:
         return [tensor for layer in self.layers for tensor in layer]
 
-    def move(self, sources: Sequence[int], destinations: Sequence[int], length: int) -> None:
-        source, destination = torch.tensor(sources), torch.tensor(destinations)
-        for tensor in self._tensors():
-            tensor[destination, :, :length] = tensor[source, :, :length]
+    def _on_each_device(self, rows: Sequence[int]) -> dict[torch.device, Tensor]:
+        return {device: to_device(np.array(rows, np.int64), device) for device in {x.device for x in self._tensors()}}
 
-    def clear(self, row: int) -> None:
-        """Zero a row, and give its memory back where that is possible."""
+    def move(self, sources: Sequence[int], destinations: Sequence[int], length: int) -> None:
+        source, destination = self._on_each_device(sources), self._on_each_device(destinations)
         for tensor in self._tensors():
-            memory, size = self._maps.get(tensor.data_ptr()), tensor[0].nbytes
-            if memory is not None and size % mmap.PAGESIZE == 0:
+            tensor[destination[tensor.device], :, :length] = tensor[source[tensor.device], :, :length]
+
+    def clear(self, rows: Sequence[int]) -> None:
+        """Zero these rows, and give their memory back where that is possible."""
+        if not rows:
+            return
+        places = self._on_each_device(rows)
+        for tensor in self._tensors():
+            memory, size = self._maps.get(id(tensor)), tensor[0].nbytes
+            if memory is None or size % mmap.PAGESIZE:
+                tensor.index_fill_(0, places[tensor.device], 0)
+                continue
+            for row in rows:
                 memory.madvise(mmap.MADV_DONTNEED, row * size, size)
-            else:
-                tensor[row].zero_()
 
     def resized(self, rows: int, length: int, lengths: Sequence[int]) -> "KeyValues":
         """A store of another size with the first rows' tokens. This one is emptied layer by layer."""
@@ -68,8 +75,11 @@ class KeyValues:
         while self.layers:
             old = self.layers.pop(0)
             for before, after in zip(old, new.layer(len(new.layers), *old), strict=True):
-                self._maps.pop(before.data_ptr(), None)
-                for row, used in enumerate(lengths):
+                if self._maps.pop(id(before), None) is None:
+                    longest = max(lengths, default=0)
+                    after[: len(lengths), :, :longest] = before[: len(lengths), :, :longest]
+                    continue
+                for row, used in enumerate(lengths):  # What is not written takes no memory.
                     after[row, :, :used] = before[row, :, :used]
         return new
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from luthier.kernels.flex import NARROWEST_HEAD
-
 
 class FastPaths(NamedTuple):
     """Which fast paths are on. The names are those of `TABLE`."""
@@ -19,8 +17,8 @@ class FastPaths(NamedTuple):
     native: bool = False
     int8: str = ""
     """Which of the frozen layers' products are in integers: those of the "backward" pass, or "both"."""
-    varlen: bool = False
-    flex: bool = False
+    flash: bool = False
+    efficient: bool = False
     compiled: bool = False
 
 
@@ -29,7 +27,6 @@ class Site(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    head_width: int
     has_soft_cap: bool
     paths: FastPaths
     """Those that are on so far."""
@@ -63,9 +60,8 @@ def _has_native(site: Site) -> bool:
     return site.suits_native and site.paths.tree and site.paths.head is not None
 
 
-def _has_flex(site: Site) -> bool:
-    is_needed = site.paths.tree and not site.paths.varlen
-    return is_needed and site.device.type == "cuda" and site.head_width >= NARROWEST_HEAD
+def _has_efficient(site: Site) -> bool:
+    return site.paths.tree and not site.paths.flash and site.device.type == "cuda" and not site.has_soft_cap
 
 
 def _has_flash(site: Site) -> bool:
@@ -91,18 +87,18 @@ TABLE = {
         lambda site: site.wants_int8 and site.paths.native,
         "they are for the CPU kernels, where they are faster, and --precision rules them in or out",
     ),
-    "varlen": FastPath(
+    "flash": FastPath(
         "FlashAttention",
         Check.EVERY_START,
-        "Variable-length attention is off",
+        "FlashAttention is off",
         _has_flash,
         "it is for 16 bits on a CUDA GPU, from Ampere on",
     ),
-    "flex": FastPath(
-        "FlexAttention",
+    "efficient": FastPath(
+        "Memory-efficient attention",
         Check.EVERY_START,
-        "FlexAttention is off, so attention runs block by block",
-        _has_flex,
+        "The memory-efficient kernel is off, so attention runs block by block",
+        _has_efficient,
         "it is for a CUDA GPU, where FlashAttention is not used",
     ),
     "compiled": FastPath(

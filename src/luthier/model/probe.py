@@ -16,7 +16,6 @@ from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Chunk
 from luthier.kernels.chunked_head import Head, Terms, cross_entropy
 from luthier.kernels.cpu.library import fingerprint
-from luthier.kernels.flex import TILE
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
 from luthier.model.root import Model
 from luthier.model.runtime import suits_native
@@ -263,8 +262,12 @@ def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
     wants_int8 = model.runtime.precision == "int8" and hasattr(model.network, "peft_config")  # Only frozen weights.
     wishes = model.runtime.compile, _suits_native(model), wants_int8
-    site = Site(model.device, model.compute_dtype, model.model_spec.head_width, is_capped, paths, *wishes)
+    site = Site(model.device, model.compute_dtype, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
+
+
+TILE = 128
+"""The most queries or keys that an attention kernel takes at once."""
 
 
 def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:

@@ -101,7 +101,8 @@ class Model(nn.Module):
         return self.runtime.matmul == "onednn"
 
     def use(self, paths: FastPaths) -> None:
-        name = attention.registered(flex=paths.flex, varlen=paths.varlen) if paths.tree else self._plain_attention
+        ours = attention.registered(flash=paths.flash, efficient=paths.efficient)
+        name = ours if paths.tree else self._plain_attention
         self.transformer.config.get_text_config()._attn_implementation_internal = name
         if paths.compiled != self.paths.compiled:
             self._compile_blocks(paths.compiled)
