@@ -6,6 +6,7 @@ from typing import Any
 
 VOCABULARY = 128_256
 SHAPES = {
+    "tiny": {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "tie_word_embeddings": True},
     "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
     "70b": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
@@ -53,3 +54,12 @@ def write_random_model(folder: Path, size: str, texts: Sequence[Path]) -> None:
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
     write_tokenizer(folder, texts)
+
+
+def write_random_adapter(folder: Path, model: Path) -> None:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    config = LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)

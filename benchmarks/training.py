@@ -2,7 +2,7 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -12,19 +12,14 @@ from statistics import fmean
 import torch
 
 from benchmarks import peers
-from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
+from benchmarks.measuring import measure, print_table, seconds_per_step
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name, find_device
 from luthier.model.runtime import matmul_rate
 from luthier.recipe.resolved import ResolvedRuntime
 
-
-def _peers(on_cpu: bool) -> dict[str, Callable[..., Figures]]:
-    if on_cpu:
-        return {"TRL": peers.trl_steps}
-    optional = {"TRL": peers.trl_steps, "Unsloth": peers.unsloth_steps}
-    return {"PEFT": peers.peft_steps} | {name: steps for name, steps in optional.items() if find_spec(name.lower())}
+PEERS = {"PEFT": peers.peft_steps, "TRL": peers.trl_steps, "Unsloth": peers.unsloth_steps}
 
 
 def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool) -> Iterator[list[str]]:
@@ -38,9 +33,10 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
     runtime = ResolvedRuntime(**arithmetic["runtime"])
     sizes = arguments.micro_batch or (workload.cpu_micro_batches if on_cpu else [workload.batch_size])
     settings = [f"runtime.precision={runtime.floats}", *arguments.set]  # The peers have no int8.
+    names = arguments.peers or (["TRL"] if on_cpu else [each for each in PEERS if find_spec(each.lower())])
     sides = {"Luthier": partial(peers.luthier_steps, **job, set=settings)} | {
-        f"{peer} {size}": partial(steps, **job, precision=runtime.floats, micro_batch=size)
-        for peer, steps in _peers(on_cpu).items()
+        f"{peer} {size}": partial(PEERS[peer], **job, precision=runtime.floats, micro_batch=size)
+        for peer in names
         for size in sizes
     }
     rates: list[float] = []
@@ -50,7 +46,7 @@ def compare(name: str, arguments: argparse.Namespace, folder: Path, on_cpu: bool
 
     results = measure_in_turns(sides, on_cpu=on_cpu, between_rounds=time_plain_products)
     ours, rate = results["Luthier"], fmean(rates)
-    for peer in _peers(on_cpu):
+    for peer in names:
         theirs = min((results[f"{peer} {size}"] for size in sizes), key=partial(seconds_per_step, epochs=epochs))
         our_time, their_time = seconds_per_step(ours, epochs), seconds_per_step(theirs, epochs)
         yield [
@@ -69,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_data_arguments(parser)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["maths", "short", "system"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: TRL on a CPU, otherwise all installed")
     parser.add_argument("--steps", type=int, help="steps per workload (default: 3 on a CPU, otherwise 20)")
     parser.add_argument("--micro-batch", type=int, nargs="+", help="sizes at which to try peers; the fastest counts")
     parser.add_argument("--model", help="a model in place of each workload's own")

@@ -22,6 +22,7 @@ from luthier.training.plan import plan_training
 from luthier.weights.model_spec import read_model_spec
 
 ROWS = [{"prompt": f"what is {n}", "answer": "the sea is blue " * 300} for n in range(16)]
+SHORT_ROWS = [{"prompt": f"{n} is the sea " * 60, "answer": f"the sea is {n}"} for n in range(16)]
 
 
 def without_weights(folder, size, layers=None):
@@ -72,13 +73,28 @@ def test_a_spread_model_is_planned_within_its_gpus_alone(tmp_path):
         plan_on_gpu(model, 99, {"runtime.device_map": {"model": 0, "lm_head": "cpu"}})
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("qlora", 1), ("full", 8)])
-def test_the_probe_and_a_step_stay_within_the_plan_on_fake_tensors(tmp_path, monkeypatch, method, ranks):
+@pytest.mark.parametrize(
+    ("method", "gigabytes", "ranks"), [("qlora", 16, 1), ("lora", 24, 1), ("full", 80, 1), ("full", 40, 8)]
+)
+def test_a_whole_run_stays_within_the_plan_on_fake_tensors(tmp_path, monkeypatch, method, gigabytes, ranks):
+    """Two layers of an 8B model. `benchmarks.large_plans` does the same with all 32, which takes minutes."""
     monkeypatch.delenv("LUTHIER_DEVICE")
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    job = {"data": write_jsonl("rows.jsonl", ROWS * ranks), "model": without_weights(tmp_path / "8b", "8b", layers=2)}
-    found = measure(large_plans.peaks, **job, method=method, gigabytes=40, ranks=ranks)
-    assert found["probe_bytes"] < found["step_bytes"] <= found["memory_estimate_bytes"] <= found["memory_limit_bytes"]
+    job = {
+        "data": write_jsonl("rows.jsonl", SHORT_ROWS * ranks),
+        "model": without_weights(tmp_path / "8b", "8b", layers=2),
+    }
+    found = measure(large_plans.peaks, **job, method=method, gigabytes=gigabytes, ranks=ranks)
+    assert (
+        max(found["probe_bytes"], found["step_bytes"]) <= found["memory_estimate_bytes"] <= found["memory_limit_bytes"]
+    )
+    if ranks > 1:
+        return
+    assert max(found["verdict_bytes"], found["predict_bytes"]) <= found["memory_limit_bytes"]
+    assert found["decoded_rows"] == 256
+    for (few, many), budget in ((found["step_costs"], (900, 2)), (found["decoding_costs"], (450, 1))):
+        assert many[0] <= min(budget[0], few[0] + 5)  # Rows of unequal lengths need a mask.
+        assert few[1] == many[1] == budget[1]
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "granitemoehybrid"])

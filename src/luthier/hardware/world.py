@@ -1,6 +1,7 @@
 """The device and the other ranks. One process is a world of one."""
 
 import os
+import re
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+
+from luthier.errors import RunError
 
 BUCKET_NUMBERS = 16_000_000
 PATIENCE = timedelta(hours=2)
@@ -76,6 +79,16 @@ class World:
 
 
 SILENT_SECONDS, HAS_LEFT = 300, 2**40
+START_AGAIN = "Start the job again to go on from what was saved."
+LOST_CONNECTION = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited")
+"""As gloo and NCCL say it."""
+
+
+def lost_rank(error: Exception) -> RunError | None:
+    """What to tell, if the error means that another rank has gone."""
+    if isinstance(error, RuntimeError) and LOST_CONNECTION.search(str(error)):
+        return RunError(f"Another rank has ended, or its machine is lost. Its own log may say why. {START_AGAIN}")
+    return None
 
 
 @contextmanager
@@ -103,7 +116,7 @@ def _watching_next_rank(world: World) -> Iterator[None]:
             heard.clear()
         if not is_over.is_set():
             cause = f"Rank {other} has been silent for {limit:g} seconds, so its machine or its link is lost."
-            os.write(2, f"{cause} Start the job again to go on from what was saved.\n".encode())
+            os.write(2, f"{cause} {START_AGAIN}\n".encode())
             os._exit(1)  # The main thread waits in a collective, where nothing can interrupt it.
 
     (counter := threading.Thread(target=count, daemon=True)).start()
@@ -129,5 +142,10 @@ def joined_world(device: torch.device) -> Iterator[World]:
     distributed.init_process_group(backend, method, rank=rank, world_size=size, timeout=PATIENCE)
     world = World(device, rank, size)
     with _watching_next_rank(world) if method == "env://" and world.local[1] < size else nullcontext():
-        yield world
+        try:
+            yield world
+        except RuntimeError as error:
+            if failure := lost_rank(error):
+                raise failure from None
+            raise
     distributed.destroy_process_group()  # Not after an error, when it could wait for a dead rank.

@@ -17,6 +17,9 @@ from torch.nn.functional import pad
 from luthier.kernels.batch import to_device
 from luthier.sequences.packs import Indices
 
+TUNED_ON = ("cpu",)
+"""Where a cache is mapped memory, and torch has an attention kernel that also returns the log-sum-exp."""
+
 
 class KeyValues:
     """On Linux's CPUs only what has been written takes memory, so rows can have room for their longest answer."""
@@ -31,7 +34,7 @@ class KeyValues:
 
     def _zeros(self, like: Tensor) -> Tensor:
         shape = self.rows, like.shape[1], self.length, like.shape[-1]
-        if like.device.type != "cpu" or sys.platform != "linux":
+        if like.device.type not in TUNED_ON or sys.platform != "linux":
             return like.new_zeros(shape)
         memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=mmap.MAP_PRIVATE)
         tensor = torch.frombuffer(memory, dtype=like.dtype).view(shape)
@@ -126,7 +129,7 @@ def _by_flash(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
 
 def _part(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, softcap: float | None) -> list[Tensor]:
     """The outputs and the scores' log-sum-exp. All are [rows, key heads, tokens, width]; the queries are scaled."""
-    if queries.device.type == "cpu" and softcap is None and keys.shape[-1] == values.shape[-1]:
+    if queries.device.type in TUNED_ON and softcap is None and keys.shape[-1] == values.shape[-1]:
         return _by_flash(queries, keys, values, bias)
     scores = queries.float() @ keys.float().mT  # Some models' are in the hundreds, where 16 bits step by 1 or 2.
     if softcap is not None:

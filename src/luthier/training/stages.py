@@ -18,7 +18,7 @@ from luthier.exports.exporting import export_as_planned
 from luthier.generation.prompting import Prompting
 from luthier.hardware.devices import is_out_of_memory
 from luthier.hardware.heap import keep_freed_memory, release_freed_memory
-from luthier.hardware.world import World
+from luthier.hardware.world import World, lost_rank
 from luthier.model.building import way_to_continue
 from luthier.runs import checkpoints
 from luthier.runs.processes import Signals, Stopped, catching_signals
@@ -219,7 +219,7 @@ def _explained(error: Exception, run: Run) -> Exception:
         return RunError(f"{explain_os_error(error)} {resume}")
     if is_out_of_memory(error):
         return RunError(f"Out of memory ({first_line(error)}). Free some, or set runtime.memory_gb to less. {resume}")
-    return error
+    return lost_rank(error) or error
 
 
 @contextmanager
