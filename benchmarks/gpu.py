@@ -96,11 +96,13 @@ def run_parts(arguments: argparse.Namespace, folder: Path) -> list[bool]:
     checks = [Part.start("doctor", folder, "-m", "luthier", "doctor")]
     if not arguments.no_tests:
         checks.append(Part.start("tests", folder, *tests))
-    maths, short = write_made_up_rows(folder)
-    maths, short = arguments.maths or maths, arguments.short or short
-    write_random_model(model := folder / "model", arguments.size, [maths, short])
-    write_random_adapter(adapter := folder / "adapter", model)
-    passed = [each.finish() for each in checks]
+    try:
+        maths, short = write_made_up_rows(folder)
+        maths, short = arguments.maths or maths, arguments.short or short
+        write_random_model(model := folder / "model", arguments.size, [maths, short])
+        write_random_adapter(adapter := folder / "adapter", model)
+    finally:
+        passed = [each.finish() for each in checks]
 
     sizes = REHEARSAL if arguments.size == "tiny" else FULL
     options = ["--model", model, "--maths", maths, "--short", short, "--steps", sizes["steps"], "--peers", "PEFT"]

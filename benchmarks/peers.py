@@ -160,7 +160,7 @@ def peft_steps(
 
     from luthier.hardware.devices import DTYPES
 
-    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     network, adapter = plain_model(model, method, DTYPES["fp32" if method == "full" else precision])
     scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
     network = (get_peft_model(network, adapter) if adapter else network).to(device).train()

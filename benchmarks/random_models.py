@@ -49,7 +49,7 @@ def write_random_model(folder: Path, size: str, texts: Sequence[Path]) -> None:
 
     config = config_of(size)
     torch.manual_seed(0)
-    with torch.device(torch.accelerator.current_accelerator() or "cpu"):
+    with torch.device(torch.accelerator.current_accelerator(check_available=True) or "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+PICTURE = re.compile(r"\[picture ([0-9a-f]{21})\]")
+"""How a text refers to a picture, by its key."""
 Progress = Callable[[str], None]
 """Takes a line about what is going on."""
 

@@ -248,22 +248,29 @@ def load(target: PathLike, *, constrain: bool = True, set: Overrides = (), **opt
 @explaining_os_errors()
 def chat(
     target: PathLike,
-    message: str | Sequence[Mapping[str, Any]],
+    message: str | Sequence[Mapping[str, Any]] = "",
     *,
+    image: Any = None,
     system: str | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0.0,
     set: Overrides = (),
 ) -> str:
-    """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far."""
+    """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far.
+
+    `image` opens the last message. It is a path or an image of Pillow's, or a list of those.
+    """
     require_at_least(1, max_new_tokens=max_new_tokens)
     require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(target, None, set, {})
     with libraries():
-        from luthier.generation.target import ChatSettings, reply, turns_of
+        from luthier.generation.target import ChatSettings, ShownPictures, reply, turns_of
 
-        turns = turns_of(message)
-        return reply(target_for(recipe), turns, ChatSettings(system, max_new_tokens, temperature)).text
+        opened = target_for(recipe)
+        shown = ShownPictures(opened, Path())
+        turns, images = turns_of(message, pictures=shown), image if isinstance(image, list | tuple) else [image]
+        turns[-1].content = "".join(shown(each) for each in images if each is not None) + turns[-1].content
+        return reply(opened, turns, ChatSettings(system, max_new_tokens, temperature)).text
 
 
 @explaining_os_errors()

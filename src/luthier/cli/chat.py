@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
     from luthier.generation.target import ChatSettings, Target
 
-HELP = "/reset starts again, /compare shows or hides the base model, /exit or Ctrl-D ends."
+HELP = "/reset starts again, /compare shows or hides the base model, /image FILE adds a picture, /exit or Ctrl-D ends."
 Show = Callable[[str, str], None]
 
 
@@ -58,6 +59,7 @@ class _Session:
     def __init__(self, target: "Target", console: "Console", compare: bool, settings: "ChatSettings") -> None:
         self.target, self.console, self.settings, self.compare = target, console, settings, False
         self.histories: dict[str, list[Any]] = {"Tuned": [], "Base": []}
+        self.pictures = ""
         if compare:
             self.toggle_base()
 
@@ -67,11 +69,18 @@ class _Session:
         self.compare = not self.compare
         self.histories["Base"] = list(self.histories["Tuned"])
 
+    def show(self, file: str) -> None:
+        """The picture goes with the next message."""
+        from luthier.generation.target import ShownPictures
+
+        self.pictures += ShownPictures(self.target, Path())(Path(file).expanduser())
+
     def answer(self, message: str) -> None:
         from luthier.data.samples import Turn
         from luthier.generation.target import reply
 
         finished, notes = True, []
+        message, self.pictures = self.pictures + message, ""
         with _two_columns(self.console) if self.compare else _one_column() as show:
             for side in ("Tuned", "Base") if self.compare else ("Tuned",):
                 turns = [*self.histories[side], Turn("user", message)]
@@ -94,7 +103,9 @@ class _Session:
                         self.toggle_base()
                     elif message.strip() == "/help":
                         print(HELP, file=sys.stderr)
-                    elif message.strip():
+                    elif message.startswith("/image "):
+                        self.show(message.removeprefix("/image ").strip())
+                    elif message.strip() or self.pictures:
                         self.answer(message)
                 except InputError as error:
                     print(visible(str(error)), file=sys.stderr)
@@ -106,6 +117,9 @@ class _Session:
 def chat(
     target: TargetArgument,
     message: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and exit.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A picture with the message. Repeatable.")
+    ] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Show the base model's reply beside it.")] = False,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="In place of training's system prompt.")] = None,
     max_new_tokens: MaxNewTokensOption = 512,
@@ -123,6 +137,11 @@ def chat(
 
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
         session = _Session(opened, open_console(), compare, ChatSettings(system, max_new_tokens, temperature))
+        for file in image or ():
+            session.show(file)
+        columns = opened.prompting.columns
+        if image and message is None and columns.pictures and not columns.prompts:
+            message = ""  # It was trained on pictures alone.
         if message is None:
             session.converse()
         else:

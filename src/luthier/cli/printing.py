@@ -80,6 +80,8 @@ def print_example(console: Console, example: Preview, title: str, limit: int) ->
         text.append(f"⟦{content}⟧" if span["trained"] else content, "bold green" if span["trained"] else "dim")
     text.rstrip()
     console.print(text, soft_wrap=True)
+    for picture in example.get("pictures", ()):
+        say(console, wording.picture_text(picture), "dim")
     if expected := example.get("expected"):
         say(console, f"Expected, and not trained: {shorten(expected, limit)}")
 

@@ -49,6 +49,7 @@ class TrainedColumns(NamedTuple):
     """By column: the letter that an option is listed under, or the template's variable that it fills."""
     extras: Sequence[str] | None = None
     """Those with a system prompt, earlier exchanges or tools, if that is known."""
+    pictures: Sequence[str] = ()
 
 
 class TypedNumber(float):
@@ -104,6 +105,8 @@ class Tally:
     """Of the first file, if it is read as prompts and answers."""
     system_prompts: list[str | None] = field(default_factory=list)
     """The first two different ones. If there is just one, every conversation has it."""
+    pictures: list[Any] = field(default_factory=list)
+    """Each `Picture` that the rows have, as often as they have it."""
     place: str = ""
     """The row being worked on."""
 
@@ -130,6 +133,7 @@ class Tally:
         self.has_cut_prompts |= other.has_cut_prompts
         self.has_tool_calls |= other.has_tool_calls
         self.has_tags |= other.has_tags
+        self.pictures += other.pictures
         self.dropped.update(other.dropped)
         self.notes.update(other.notes)
         self.first_places = other.first_places | self.first_places

@@ -63,6 +63,8 @@ class Answerer:
         return [job.text.strip() for job in jobs]
 
     def _examples(self, eval_set: EvalSet) -> str:
+        if eval_set.has_pictures:  # Those of the examples may be gone by the time that a run is evaluated.
+            return ""
         short = [each for each in eval_set.training_rows if len(each.message + each.answer) <= LONGEST_SHOT]
         places = np.random.default_rng(0).permutation(len(short))[:SHOTS]
         shots = [map(self.vocabulary.escape, short[at]) for at in places]

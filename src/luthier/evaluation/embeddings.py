@@ -1,4 +1,4 @@
-"""The `embeddings` baseline: a linear model on the embeddings of a small sentence encoder that is not tuned."""
+"""The `embeddings` baseline: a linear model on the embeddings of a sentence encoder or a vision tower, untuned."""
 
 import os
 from collections.abc import Sequence
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from luthier.data.pictures import Picture, pictures_in, pictures_of
 from luthier.errors import InputError
 from luthier.evaluation.eval_set import evenly
 from luthier.hardware.world import World
 from luthier.model.encoder import TextEncoder
 from luthier.model.runtime import resolve_runtime
+from luthier.model.tower import Tower
 from luthier.recipe.schema import BaseModelSpec, Runtime
 from luthier.tasks.task import EvalSet
 from luthier.weights.model_spec import read_model_spec
@@ -29,7 +31,7 @@ LARGE = {
 """Both are by whether the text is English."""
 VARIABLE = "LUTHIER_EMBEDDINGS"
 """Names another encoder for the baseline, or is `off`."""
-MOST_CHARACTERS, LONGEST_TEXT = 1_000_000, 2000
+MOST_CHARACTERS, LONGEST_TEXT, MOST_PICTURES = 1_000_000, 2000, 5000
 TEXTS_LOOKED_AT, SHORTEST_TELLING, MOST_FOREIGN, CLEAR_LEAD = 200, 12, 0.1, 10
 """A text is foreign if its likeliest language leads English by that much, in log-likelihood."""
 
@@ -76,4 +78,26 @@ def with_embeddings_baseline(eval_set: EvalSet, device: torch.device, characters
     except InputError as error:
         return replace(eval_set, no_embeddings=f"{error.place} {error.cause}".rstrip("."))
     answers = replace(eval_set, training_rows=rows).linear_answers(trained, trained if eval_set.folds else others)
+    return replace(eval_set, by_embeddings=answers)
+
+
+def with_tower_baseline(eval_set: EvalSet, tower: Tower) -> EvalSet:
+    """The same for rows with pictures, from the vision tower's own features."""
+    rows = [row for row in evenly(eval_set.training_rows, MOST_PICTURES) if pictures_in([row.message])]
+    if not (eval_set.task.suits_an_encoder and rows):
+        return eval_set
+
+    def features(pictures: Sequence[Picture]) -> Any:
+        return np.mean([tower.features(each.key).pooled.numpy() for each in pictures], 0)
+
+    try:
+        trained = np.array([features(pictures_in([row.message])) for row in rows])
+    except InputError as error:
+        return replace(eval_set, no_embeddings=error.cause.rstrip("."))
+    centre, pictures = trained.mean(0), (pictures_of(each.prompt) for each in eval_set.questions)
+    asked = np.array([features(each) if each else centre for each in pictures])
+    spread = np.linalg.norm(trained - centre, axis=1).mean() or 1
+    answers = replace(eval_set, training_rows=rows).linear_answers(
+        (trained - centre) / spread, (asked - centre) / spread
+    )
     return replace(eval_set, by_embeddings=answers)

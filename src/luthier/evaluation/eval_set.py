@@ -10,6 +10,7 @@ import numpy as np
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.split import Keys
+from luthier.data.pictures import with_names
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.model.scoring import Scores
 from luthier.runs.results import SampleAnswer, WorstExample
@@ -156,7 +157,7 @@ def sample_answers(eval_set: EvalSet, outputs: Outputs, count: int) -> list[Samp
     samples: list[SampleAnswer] = []
     for at in evenly(last_of_row, count):
         question, answer = eval_set.questions[at], outputs.answers[at] + ("" if outputs.ended[at] else "…")
-        samples.append({"prompt": question.message, "expected": question.expected, "answer": answer})
+        samples.append({"prompt": with_names(question.message), "expected": question.expected, "answer": answer})
     return samples
 
 
@@ -167,7 +168,7 @@ def worst_examples(
     worst: list[WorstExample] = []
     for at in np.argsort(-scores.losses)[:WORST_SHOWN].tolist():
         prompt, expected = decoder.texts(groups[at])
-        worst.append({"prompt": prompt, "expected": expected, "loss": float(scores.losses[at])})
+        worst.append({"prompt": with_names(prompt), "expected": expected, "loss": float(scores.losses[at])})
         if at in answers:
             worst[-1]["answer"] = answers[at]
     return worst

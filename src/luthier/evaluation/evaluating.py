@@ -17,12 +17,13 @@ from luthier.data.corpus.feeds import Selection
 from luthier.data.corpus.preparing import answers_in, read_eval_rows
 from luthier.data.corpus.split import keys_of
 from luthier.data.corpus.store import Stores, with_sources
+from luthier.data.pictures import with_names
 from luthier.data.shapes.shape import UnknownColumns
 from luthier.display import Progress, counted, counting, short_path
 from luthier.errors import InputError, explain_os_error, first_line, require
 from luthier.evaluation import llama_cpp, records
 from luthier.evaluation.answering import Answerer, AnyAnswerer, EncoderAnswerer
-from luthier.evaluation.embeddings import with_embeddings_baseline
+from luthier.evaluation.embeddings import with_embeddings_baseline, with_tower_baseline
 from luthier.evaluation.eval_set import AnswerBudget, Decoder, build_eval_set, split_at_answer, task_of, worst_examples
 from luthier.evaluation.metrics import metric_named, require_something_to_score
 from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind, unknown_labels
@@ -236,7 +237,7 @@ def _whole_answers(answerer: Answerer, rows: Rows, eval_set: EvalSet, outputs: O
 def _save_answers(path: Path, texts: Sequence[Sequence[str]], answers: list[list[str]], options: EvalOptions) -> None:
     lines = []
     for (prompt, expected), answer, *base in zip(texts, *answers, strict=True):
-        record = {"prompt": prompt, "expected": expected, "answer": answer}
+        record = {"prompt": with_names(prompt), "expected": expected, "answer": answer}
         more = {"right": is_right(answer, expected, options.extract)} | ({"base_answer": base[0]} if base else {})
         lines.append(json.dumps(record | more, ensure_ascii=False) + "\n")
     write_atomically(path, "".join(lines))
@@ -269,6 +270,8 @@ def answerer_of(
         encoder = target.load_encoder()
         return EncoderAnswerer(encoder, target.prompting), encoder.notices
     notices = target.speed_up(_longest(rows, reward), with_base=False)
+    if target.model_spec.vision:
+        target.model.tower.writes_cache = True
     return Answerer(target.model, target.prompting, reward, progress), notices
 
 
@@ -351,7 +354,11 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         caveats += unknown_labels(learnt, eval_set)
     if form == "answers" and target.is_adapter and last_stage(target).model.start_from:
         caveats.append(Reason("base_model", "The starting model here is the base model, and not the earlier run"))
-    answered = BeforeAndAfter(with_embeddings_baseline(eval_set, find_device(target.runtime.device)), before, after)
+    if eval_set.has_pictures:
+        eval_set = with_tower_baseline(eval_set, target.model.tower)
+    else:
+        eval_set = with_embeddings_baseline(eval_set, find_device(target.runtime.device))
+    answered = BeforeAndAfter(eval_set, before, after)
     assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
     if eval_set.trained_rows and "verdict" not in assessment:  # A verdict says this itself.

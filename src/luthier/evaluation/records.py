@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.feeds import Selection
 from luthier.data.corpus.preparing import Corpus, prepare_corpus
 from luthier.data.corpus.split import Split, keys_of
+from luthier.data.pictures import Picture, find, pictures_of, remember, with_names
 from luthier.data.rows import Tally
 from luthier.data.writers import WRITERS, Sheet
 from luthier.display import Progress, short_path
@@ -81,6 +82,7 @@ def load_groups(path: Path) -> list[Group]:
 
 
 VERSION, MOST_LISTED = 2, 100
+PICTURES, MOST_PICTURES_LISTED = "pictures", 20_000
 PARENT = "parent-"
 """Before a record's name, for those on the task of the run that this one started from."""
 
@@ -97,9 +99,32 @@ def keep(run: Run, name: str, record: EvalSet | Outputs) -> None:
         write_json(_path(run, name), {"version": VERSION, "record": content})
 
 
+def keep_pictures(run: Run, corpus: Corpus) -> None:
+    """Copies of the held-out ones. Of the others only where they are, for the baseline of a later evaluation."""
+    if not corpus.tally.pictures:
+        return
+    (folder := run.path / PICTURES).mkdir(exist_ok=True)
+    held_out = {each.key: each for example in examples_of(corpus.held_out) for each in pictures_of(example.tokens)}
+    for picture in held_out.values():
+        picture.copied_to(folder)
+    listed = {picture.key: picture for picture in corpus.tally.pictures[:MOST_PICTURES_LISTED]} | held_out
+    write_json(folder / "index.json", {"version": 1, "pictures": [each.stored() for each in listed.values()]})
+
+
+def _find_pictures_again(run: Run) -> None:
+    if not (path := run.path / PICTURES / "index.json").exists():
+        return
+    for picture in map(Picture.load, read_stored(path, "Restore it from a copy.")["pictures"]):
+        if (own := path.with_name(picture.key)).exists():
+            remember(replace(picture, source=own.absolute()))
+        elif not find(picture.key):
+            remember(picture)
+
+
 def kept_eval_set(run: Run | None, prefix: str = "") -> EvalSet | None:
     if run is None or not (path := _path(run, f"{prefix}exam")).exists():
         return None
+    _find_pictures_again(run)
     record = migrations.eval_set(read_stored(path, "Remove it."))
     for name, kind in (("items", Item), ("questions", Question), ("training_rows", TrainingRow)):
         record[name] = [kind(*each) for each in record[name]]
@@ -159,6 +184,7 @@ def _read_again(stage: Recipe, model_spec: ModelSpec, progress: Progress) -> Cor
 
 def held_out_of(run: Run, model_spec: ModelSpec, progress: Progress) -> Sequence[Group]:
     if run.held_out_path.exists():
+        _find_pictures_again(run)
         return load_groups(run.held_out_path)
     stage = stages_now(run)[-1]
     corpus = _read_again(stage, model_spec, progress)
@@ -194,7 +220,7 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
     missed = [(x, answer) for x, answer in answers if not eval_set.task.is_right(answer, x.expected)]
     for each, answer in sorted(missed, key=lambda pair: -after.losses[pair[0].number])[:MOST_LISTED]:
         loss = round(after.losses[each.number], 2)
-        rows.append(("held out, and answered otherwise", each.message, each.expected, answer, loss))
+        rows.append(("held out, and answered otherwise", with_names(each.message), each.expected, answer, loss))
     columns = ["row", "prompt", "answer_in_data", "other_answer", "doubt"]
     sheet = Sheet(columns, lambda: (dict(zip(columns, row, strict=True)) for row in rows))
     if rows:

@@ -213,7 +213,7 @@ class _Judgement:
         if eval_set.no_embeddings:
             yield Reason(
                 "no_embeddings",
-                "The baseline of sentence embeddings is left out",
+                "The baseline of frozen embeddings is left out",
                 example=f": {eval_set.no_embeddings}",
             )
         near = set[int]()

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
@@ -22,14 +23,19 @@ from luthier.hardware.heap import keep_freed_memory
 from luthier.kernels.table import TABLE, FastPaths
 from luthier.model.probe import difference, probe_tokens, tolerances, verdict_key
 from luthier.model.root import Model
+from luthier.sequences.packs import padded_packs
+from luthier.sequences.rows import Example
 from luthier.storage import code_digest, remembered
 
 CACHED_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
 
 
 def plain_logits(model: Model, tokens: Sequence[int]) -> Tensor:
-    inputs = torch.tensor([list(tokens)], device=model.device)
-    logits: Tensor = model.transformer(input_ids=inputs, use_cache=False).logits[0]
+    ids = np.array([*tokens, 0], np.int32)  # A pack ends before its last target.
+    batch = model.batch(padded_packs([Example(ids, (np.arange(len(ids)) == len(tokens)).astype(np.float32))], 1)[0])
+    with ExitStack() as stack:
+        seeing = stack.enter_context(model.tower.showing(batch)) if batch.has_pictures else {}
+        logits: Tensor = model.transformer(input_ids=batch.tokens, use_cache=False, **seeing).logits[0]
     return logits
 
 
@@ -65,6 +71,10 @@ def _generate(model: Model, jobs: Sequence[Job]) -> None:
         network.generation_config = own_settings
 
 
+def _suits_generate(job: Job) -> bool:
+    return isinstance(job, SampledJob) and not job.pictures
+
+
 def _next_batch(model: Model, waiting: deque[Job]) -> list[Job]:
     """The first job, with others that can run beside it. Where RoPE depends on the longest row, none can."""
     batch, room = [waiting.popleft()], 0 if model.model_spec.rope_changes_above else CACHED_TOKENS[model.device.type]
@@ -73,7 +83,7 @@ def _next_batch(model: Model, waiting: deque[Job]) -> list[Job]:
     for job in sorted(waiting, key=lambda each: abs(len(each.prompt) - len(batch[0].prompt))):
         rows = [*batch, job]
         width = max(len(each.prompt) for each in rows) + max(each.most_new_tokens for each in rows)
-        if isinstance(job, SampledJob) and width <= longest and len(rows) * width <= room:
+        if _suits_generate(job) and width <= longest and len(rows) * width <= room:
             batch.append(job)
             waiting.remove(job)
     return batch
@@ -82,7 +92,7 @@ def _next_batch(model: Model, waiting: deque[Job]) -> list[Job]:
 def answer_plainly(model: Model, waiting: deque[Job]) -> None:
     """Finish the first waiting job, and some others with it."""
     with model.using(model.paths._replace(tree=False)):
-        if isinstance(job := waiting[0], SampledJob):
+        if _suits_generate(job := waiting[0]):
             batch = _next_batch(model, waiting)
             try:
                 _generate(model, batch)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from luthier.data.pictures import pictures_of
 from luthier.generation.constraints import Allowed, Constraint, ConstraintError
 from luthier.generation.prompting import Tokens
 
@@ -59,6 +60,8 @@ class Scored(NamedTuple):
 class Job:
     def __init__(self, prompt: Sequence[int], sampling: Sampling, decode: Decode) -> None:
         self.prompt, self.sampling, self.decode = list(prompt), sampling, decode
+        self.pictures = pictures_of(self.prompt)
+        """One that came with a request lasts as long as this does."""
         self.drawn: list[SampledToken] = []
         """The answer so far, with its stop token if it has reached one."""
         self.finish: Finish | None = None

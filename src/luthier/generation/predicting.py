@@ -18,6 +18,7 @@ import numpy as np
 from luthier import migrations
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.corpus.store import for_source, with_sources
+from luthier.data.pictures import is_image
 from luthier.data.readers.any_file import prompt_rows
 from luthier.data.readers.binary import schema_of
 from luthier.data.readers.data_file import DataFile
@@ -32,7 +33,7 @@ from luthier.errors import InputError, RunError, require_at_least
 from luthier.generation.encoder_engine import EncoderJob
 from luthier.generation.jobs import Job, ProbabilitySearch, Sampling
 from luthier.generation.row_prompts import RowPrompt, RowPrompter
-from luthier.generation.target import Responder, prompt_for, turns_of
+from luthier.generation.target import Responder, ShownPictures, prompt_for, turns_of
 from luthier.hardware.devices import find_device
 from luthier.hardware.world import World, joined_world
 from luthier.recipe.schema import Data
@@ -226,11 +227,11 @@ class Input:
     def choose_columns(self, prompter: RowPrompter) -> None:
         """Of every file now, so that a later file's refusal does not come hours late."""
         for file, rows in islice(self._rows_to_ask(prompter.tally), len(self.counts)):
-            prompter.questions(file.name, rows, self.columns[file])
+            prompter.questions(file.name, rows, self.columns[file], folder=file.folder)
 
     def questions(self, prompter: RowPrompter, skipped: int) -> Iterator[RowPrompt]:
         for file, rows in self._rows_to_ask(prompter.tally):
-            yield from prompter.questions(file.name, rows, self.columns[file], skipped)
+            yield from prompter.questions(file.name, rows, self.columns[file], skipped, file.folder)
             skipped = max(0, skipped - self.counts[file])
 
     def survey(self, tally: Tally, progress: Progress, *, for_excel: bool) -> list[str]:
@@ -390,8 +391,11 @@ class LoadedModel:
         return f"<LoadedModel {self._responder.target.name}, answering with {self._responder.description}>"
 
     def _fields(self, item: Any) -> dict[str, Any] | None:
+        trained = self._responder.target.prompting.columns
+        if is_image(item) or isinstance(item, os.PathLike):
+            return {next(iter(trained.pictures), "image"): item if is_image(item) else os.fspath(item)}
         if isinstance(item, str | list | tuple):
-            columns = self._responder.target.prompting.columns.prompts
+            columns = trained.prompts or trained.pictures
             column = self._settings.prompt or (columns[0] if len(columns) == 1 else "prompt")
             return {column: item if isinstance(item, str) else list(item)}
         return {str(key): value for key, value in item.items()} if isinstance(item, Mapping) else None
@@ -450,7 +454,8 @@ class LoadedModel:
         require_at_least(1, max_new_tokens=max_new_tokens)
         require_at_least(0.0, temperature=temperature, top_p=top_p)
         require_at_least(0, seed=seed or 0)
-        responder, turns = self._responder, turns_of(messages)
+        responder, shown = self._responder, ShownPictures(self._responder.target, Path())
+        turns = turns_of(messages, pictures=shown)
         stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
         if system is None and turns[0].role != "system":
             system = self._settings.system

@@ -214,7 +214,10 @@ class Prompting:
         if limit and vocabulary.is_surely_longer(text, limit):
             cause = f"The prompt has {len(text):,} characters, which is far more than the limit of {limit:,} tokens."
             raise PromptTooLong(cause=cause)
-        tokens = vocabulary.encode(text)
+        try:
+            tokens = vocabulary.encode(text)
+        except BadRow as error:
+            raise InputError(f"{error}.") from None
         return tokens if self.style == "chat" else list(vocabulary.with_start(tokens).tolist())
 
     def tokens(

@@ -3,16 +3,25 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.chat.vocabulary import tokens_to_cut
 from luthier.data.corpus.parsing import EVIDENCE_ROWS
+from luthier.data.pictures import Picture
 from luthier.data.rows import BadRow, Drop, Row, Tally, TrainedColumns
 from luthier.data.samples import Conversation
 from luthier.data.shapes.advice import flags
 from luthier.data.shapes.names import SYSTEMS, TOOLS, describes_the_row, is_known_name, plain_name
 from luthier.data.shapes.nested import opened_along
+from luthier.data.shapes.pictures import (
+    PictureReader,
+    answer_to_pictures_alone,
+    has_pictures,
+    picture_columns,
+    reads_only_text,
+)
 from luthier.data.shapes.plain_text import filled_prompt, variable_columns
 from luthier.data.shapes.prompts import prompt_shape
 from luthier.data.shapes.shape import Evidence, Fields, Shape
@@ -28,6 +37,8 @@ class RowPrompt(NamedTuple):
     row: Row
     prompt: list[int]
     problem: str = ""
+    pictures: Sequence[Picture] = ()
+    """Those that the file itself holds last as long as this does."""
 
 
 def _without(evidence: Evidence, columns: Sequence[str]) -> Evidence:
@@ -83,7 +94,7 @@ class RowPrompter:
     def _as_trained(self, evidence: Evidence) -> TrainedColumns:
         """The trained columns under this file's names. There are none if the user chose others, or it has none."""
         trained = self.trained
-        if self.settings.prompt:
+        if evidence.settings.prompt:
             return TrainedColumns()
         sought = [name for name in trained.prompts if not name.isdecimal() or name in evidence.columns]
         names = {name: columns[0] for name in sought if len(columns := evidence.find(name)) == 1}
@@ -106,7 +117,7 @@ class RowPrompter:
         else:
             answer = self.trained.answer
             hidden = evidence.find(answer) if answer and not answer.isdecimal() else []
-        if not hidden or self.settings.prompt:
+        if not hidden or evidence.settings.prompt:
             return evidence
         if len(evidence.columns) == 1:
             cause = f"its only column, {hidden[0]}, is the one with the answers."
@@ -147,13 +158,31 @@ class RowPrompter:
 
         return read
 
+    def _picture_reader(self, evidence: Evidence) -> PictureReader | None:
+        if not self.vocabulary.sees_pictures:
+            if has_pictures(evidence) and not self.trained.prompts:
+                raise reads_only_text(evidence)
+            return None
+        trained, is_chosen = self.trained, bool(self.settings.prompt)
+        named = [column for name in trained.pictures for column in evidence.find(name)]
+        columns = named if named and not is_chosen else picture_columns(evidence, is_needed=bool(trained.pictures))
+        if trained.pictures and not (is_chosen or columns or has_pictures(evidence)):
+            fix = f"Found: {', '.join(evidence.columns[:30])}. Add a column of their paths, or name a folder of them."
+            raise InputError(evidence.file, "has no pictures, and the model was trained on some.", fix)
+        if is_chosen or not trained.pictures:
+            return PictureReader(evidence, columns, are_alone=answer_to_pictures_alone(evidence, columns)[0])
+        return PictureReader(evidence, columns, are_alone=not trained.prompts)
+
     def _reader(self, evidence: Evidence) -> ReadPrompt:
         self._doubt_header(evidence)
+        pictures = self._picture_reader(evidence)
+        evidence = pictures.evidence if pictures else evidence
         columns, evidence = self._as_trained(evidence), self._without_answers(evidence)
         if self.prompting.template:
             return self._template_reader(evidence, columns)
         shape = self._shape(evidence, columns)
-        self.prompt_columns = list(shape.trained.prompts)
+        shape = pictures.around(shape) if pictures else shape
+        self.prompt_columns = [*shape.trained.pictures, *shape.trained.prompts]
         for remark in shape.remarks:
             self.tally.warn(remark)
 
@@ -167,7 +196,7 @@ class RowPrompter:
         return read
 
     def _question(self, row: Row, read: ReadPrompt | None) -> RowPrompt:
-        self.tally.place = row.place
+        self.tally.place, self.tally.pictures = row.place, []
         if row.problem or read is None:
             return RowPrompt(row, [], f"{row.place}: {row.problem}")
         try:
@@ -178,10 +207,10 @@ class RowPrompter:
             return RowPrompt(row, [], str(error).rstrip("."))
         if len(prompt) > self.longest:
             return RowPrompt(row, [], f"the prompt has {len(prompt):,} tokens, and the limit is {self.longest:,}")
-        return RowPrompt(row, prompt)
+        return RowPrompt(row, prompt, pictures=self.tally.pictures)
 
     def questions(
-        self, name: str, rows: Iterable[Row], columns: Iterable[str], skipped: int = 0
+        self, name: str, rows: Iterable[Row], columns: Iterable[str], skipped: int = 0, folder: Path = Path()
     ) -> Iterator[RowPrompt]:
         """One for each of a file's rows after the first `skipped`. `columns` are all that any of its rows has."""
         paths = [column for column in self.trained.prompts if "." in column]
@@ -194,5 +223,5 @@ class RowPrompter:
         late = [each for each in columns if each not in known and _is_among(each, self.trained.prompts)]
         if sound and late:
             sound.append(dict.fromkeys(late))
-        read = self._reader(Evidence(name, sound, self.settings, self.vocabulary)) if sound else None
+        read = self._reader(Evidence(name, sound, self.settings, self.vocabulary, folder)) if sound else None
         return (self._question(row, read) for row in islice(chain(top, rows), skipped, None))

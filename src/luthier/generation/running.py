@@ -16,7 +16,8 @@ from luthier.hardware.devices import memory_in_use, memory_limit
 from luthier.kernels.batch import to_device
 from luthier.kernels.cached_attention import CachedPass, KeyValues, SharedPart, Slab, round_size
 from luthier.model.root import Model
-from luthier.sequences.packs import Indices
+from luthier.sequences.packs import Indices, shared_length
+from luthier.sequences.pictures import after_picture
 
 LONGEST_OWN_PROMPT = {"cpu": 256, "mps": math.inf, "cuda": math.inf}
 """A longer one is stored as a prefix, so that the batch's rows need not all have room for it. Each prefix adds its own
@@ -51,12 +52,6 @@ def end_of(chain: Chain) -> int:
     return chain[-1].end if chain else 0
 
 
-def _in_common(first: Indices, second: Indices) -> int:
-    size = min(len(first), len(second))
-    differ = first[:size] != second[:size]
-    return int(differ.argmax()) if differ.any() else size
-
-
 class Prefixes:
     def __init__(self, longest_own: float) -> None:
         self.longest_own = longest_own
@@ -68,7 +63,7 @@ class Prefixes:
         """The stored prefixes that cover most of these tokens."""
         chain: Chain = ()
         for prefix in sorted(self.stored, key=lambda each: len(each.before)):
-            common = _in_common(prefix.tokens, tokens)
+            common = shared_length(prefix.tokens, tokens)
             if common >= max(prefix.origin, end_of(chain)) + SHORTEST_SHARED:
                 chain = (*prefix.before, Link(prefix, common))
         return chain
@@ -78,7 +73,7 @@ class Prefixes:
         start = end_of(chain)
         if len(tokens) - start < SHORTEST_SHARED:
             return None
-        shared = sorted((_in_common(tokens, other) - start for other in (*waiting, *self._recent)), reverse=True)
+        shared = sorted((shared_length(tokens, other) - start for other in (*waiting, *self._recent)), reverse=True)
         savings = [(size * count, size) for count, size in enumerate(shared, 1) if size >= SHORTEST_SHARED]
         saved, size = max(savings, default=(0, 0))
         if saved >= FEWEST_SAVED:
@@ -105,13 +100,18 @@ MOST_SCORES = 2**27
 SHARE_OF_FREE_MEMORY, LENGTH_STEP, SHORT_ROW, FEW_TOKENS = 0.3, 32, 96, 8
 CPU_TOKENS, LIKELY_ANSWER, ROW_STEP = 12_000, 256, 16
 """Past this many tokens a CPU's step is mostly attention, so more rows would take memory and gain no speed."""
+SCORES_SHARE, BYTES_PER_SCORE = 0.15, 12
+"""Of the free memory. A score is in fp32, beside its mask and its probability."""
+
+
+def _free_bytes(model: Model) -> float:
+    return max(0, memory_limit(model.runtime, model.device) - memory_in_use(model.device))
 
 
 def cache_tokens(model: Model) -> int:
     """How many tokens' keys and values to make room for."""
     per_token = model.model_spec.cached_per_token * model.compute_dtype.itemsize
-    free = memory_limit(model.runtime, model.device) - memory_in_use(model.device)
-    return max(0, int(SHARE_OF_FREE_MEMORY * free / per_token))
+    return int(SHARE_OF_FREE_MEMORY * _free_bytes(model) / per_token)
 
 
 @dataclass
@@ -136,7 +136,7 @@ class RunningBatch:
         self.rows: list[RunningRow] = []
         self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
-        self.most_scores = MOST_SCORES
+        self.most_scores = min(MOST_SCORES, int(SCORES_SHARE * _free_bytes(model) / BYTES_PER_SCORE))
         self._prompts: dict[Job, Indices] = {}
         self._memo: dict[object, Any] = {}
 
@@ -158,9 +158,14 @@ class RunningBatch:
         return 0 if takes_any_shape else round_size(rows) - rows
 
     def _forward(
-        self, feeds: Sequence[Sequence[int]], slabs: list[Slab], chains: list[Chain], slots: list[int]
+        self,
+        feeds: Sequence[Sequence[int]],
+        slabs: list[Slab],
+        chains: list[Chain],
+        slots: list[int],
+        contexts: Sequence[Indices],
     ) -> Tensor:
-        """What the head takes at `slots`, after reading each row's feed."""
+        """What the head takes at `slots`, after reading each row's feed. `contexts` are as `CachedPass` takes them."""
         uses: dict[Prefix, tuple[list[int], list[int]]] = {}
         start, device = 0, self.model.device
         for feed, chain in zip(feeds, chains, strict=True):
@@ -171,18 +176,24 @@ class RunningBatch:
             start += len(feed)
         shared = [SharedPart(each.store, each.origin, *map(np.array, used)) for each, used in uses.items()]
         self.computed_tokens += start
-        inputs = to_device(np.concatenate(feeds).astype(np.int64), device)
+        inputs = to_device(np.concatenate(feeds).astype(np.int64).clip(0), device)
         places = to_device(np.array(slots, np.int64), device)
-        return self.model.head_inputs(CachedPass(inputs, slabs, shared, places, self._filler(start), self._memo))[0]
+        seeing = contexts, self.model.pictures_attend_both_ways
+        return self.model.head_inputs(
+            CachedPass(inputs, slabs, shared, places, self._filler(start), self._memo, *seeing)
+        )[0]
 
     def _store_prefix(self, tokens: Indices, before: Chain) -> Chain:
         origin = end_of(before)
         prefix = Prefix(tokens, before, KeyValues(1, len(tokens) - origin))
         size = min(self.pass_tokens, self._tokens_within_scores(len(tokens)))
-        for start in range(origin, len(tokens), size):
-            feed = tokens[start : start + size].tolist()
+        start = origin
+        while start < len(tokens):
+            end = after_picture(tokens, start + size)
+            feed = tokens[start:end].tolist()
             slab = Slab(prefix.store, 0, np.array([origin]), np.array([start - origin]), np.array([len(feed)]))
-            self._forward([feed], [slab], [before], [])
+            self._forward([feed], [slab], [before], [], [tokens[:end]] if tokens.min() < 0 else [])
+            start = end
         self.prefixes.stored.append(prefix)
         return (*before, Link(prefix, len(tokens)))
 
@@ -265,7 +276,13 @@ class RunningBatch:
         readers = sum(len(feed) > FEW_TOKENS for feed in feeds) or 1
         most = self._tokens_within_scores(max(len(row.job.context) for row in self.rows), readers)
         rows = zip(feeds, self.rows, strict=True)
-        return [feed if len(feed) - row.job.wanted < most else feed[:most] for feed, row in rows]
+        return [feed if len(feed) - row.job.wanted < most else feed[: after_picture(feed, most)] for feed, row in rows]
+
+    def _contexts(self, feeds: list[list[int]]) -> list[Indices]:
+        if not any(row.job.pictures for row in self.rows):
+            return []
+        rows = zip(self.rows, feeds, strict=True)
+        return [np.array(row.job.context[: end_of(row.chain) + row.length + len(feed)]) for row, feed in rows]
 
     def step(self, waiting: deque[Job]) -> None:
         """Let waiting jobs join, and move every row on by one pass."""
@@ -280,7 +297,8 @@ class RunningBatch:
                 scored.append(row.job)
                 slots += range(end - row.job.wanted, end)
         filler = [0] * self._filler(len(slots))
-        hidden = self._forward(feeds, self._slabs(feeds), [row.chain for row in self.rows], slots + filler)
+        chains, contexts = [row.chain for row in self.rows], self._contexts(feeds)
+        hidden = self._forward(feeds, self._slabs(feeds), chains, slots + filler, contexts)
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)
         if scored:

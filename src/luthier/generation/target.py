@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from luthier.data.chat.format import Tools
+from luthier.data.pictures import Picture
 from luthier.data.rows import MAX_ROW_CHARACTERS, BadRow, Tally
 from luthier.data.samples import Turn
+from luthier.data.shapes.pictures import picture_from, with_parts_as_text
 from luthier.data.shapes.turns import parse_turns
 from luthier.display import short_path
 from luthier.errors import InputError, RunError
@@ -187,13 +189,31 @@ class Reply(NamedTuple):
     """Of an encoder."""
 
 
-def turns_of(message: object, name: str = "message") -> list[Turn]:
+class ShownPictures:
+    """Reads the pictures of one request, and holds them until its jobs do. Without a `folder` it opens no file."""
+
+    def __init__(self, target: Target, folder: Path | None = None) -> None:
+        self._sees_them, self._folder, self._held = target.model_spec.vocabulary.sees_pictures, folder, list[Picture]()
+
+    def __call__(self, source: object) -> str:
+        """The text that stands for the picture."""
+        if not self._sees_them:
+            raise InputError(cause="This model reads only text, and cannot be shown a picture.")
+        try:
+            self._held.append(picture_from(source, self._folder, f"number {len(self._held) + 1}"))
+        except BadRow as error:
+            raise InputError(cause=f"{str(error)[0].upper()}{str(error)[1:]}.") from None
+        return str(self._held[-1])
+
+
+def turns_of(message: object, name: str = "message", pictures: ShownPictures | None = None) -> list[Turn]:
     """A user's text, or a list of turns in any form that data may have, which ends where a reply is due."""
     if isinstance(message, str):
         return [Turn("user", message)]
     advice = "Give a text, or turns such as [{'role': 'user', 'content': 'Hi'}]."
     try:
-        turns = parse_turns(list(message) if isinstance(message, tuple) else message, name, Tally())
+        message = list(message) if isinstance(message, tuple) else message
+        turns = parse_turns(with_parts_as_text(message, pictures) if pictures else message, name, Tally())
     except BadRow as error:
         raise InputError(cause=f"{error}.", fix=advice) from None
     if not turns or turns[-1].role not in ("user", "tool"):

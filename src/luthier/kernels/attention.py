@@ -160,7 +160,7 @@ def attend(
             return luthier_tree.attend(new, sliding_window, scale, softcap), None
     luthier_tree.windows_seen.add(sliding_window)
     inputs = query.to(value.dtype), key.to(value.dtype), value, luthier_tree, sliding_window, scale
-    is_plain = not dropout and softcap is None and value.shape[-1] == key.shape[-1]
+    is_plain = not dropout and softcap is None and value.shape[-1] == key.shape[-1] and luthier_tree.ahead is None
     with torch.autocast(value.device.type, enabled=False):
         if flash and is_plain:
             return varlen_attention(*inputs[:4], Flash(scale, sliding_window)), None

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from luthier.sequences.packs import Indices, Pack
+from luthier.sequences.pictures import grid_positions, spans_in, tokens_ahead
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -32,8 +33,12 @@ class Block(NamedTuple):
 
 
 class Tree:
-    def __init__(self, subtree_ends: Indices, positions: Indices, device: torch.device) -> None:
+    def __init__(
+        self, subtree_ends: Indices, positions: Indices, device: torch.device, ahead: Indices | None = None
+    ) -> None:
         self.subtree_ends, self.positions, self.device = subtree_ends, positions, device
+        self.ahead = ahead
+        """How many later tokens each one sees, where a picture's tokens attend both ways."""
         self.windows_seen: set[int | None] = set()
         self.branch_ends: list[int] = [*(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
         """A branch is a run of tokens of which each is the child of the one before."""
@@ -58,15 +63,17 @@ class Tree:
 
     def _block(self, start: int, end: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Block:
         queries = np.arange(start, end)[:, None]
-        keys = np.flatnonzero(self.subtree_ends[:end] > start)
+        last_seen = queries if self.ahead is None else queries + self.ahead[queries]
+        keys_end = int(last_seen.max()) + 1
+        keys = np.flatnonzero(self.subtree_ends[:keys_end] > start)
         if window is not None:
             keys = keys[self.positions[keys] > self.positions[start:end].min() - window]
-        visible = (keys <= queries) & (queries < self.subtree_ends[keys])
+        visible = (keys <= last_seen) & (queries < self.subtree_ends[keys])
         if window is not None:
             visible &= self.positions[queries] - self.positions[keys] < window
         first_masked = min(int(np.argmin(np.append(visible.all(0), False))), len(keys) - 1)
         bias = np.where(visible[:, None, first_masked:], np.float32(0), -np.float32(np.inf))
-        where = slice(int(keys[0]), end) if end - keys[0] == len(keys) else to_device(keys, device)
+        where = slice(int(keys[0]), keys_end) if keys_end - keys[0] == len(keys) else to_device(keys, device)
         return Block(start, end, where, to_device(bias, device).to(dtype))
 
     def reach(self, window: int | None) -> int | None:
@@ -96,11 +103,17 @@ class Chunk(NamedTuple):
 
 
 class Batch:
-    def __init__(self, pack: Pack, device: torch.device, chunk_rows: int, is_native: bool = False) -> None:
+    def __init__(
+        self, pack: Pack, device: torch.device, chunk_rows: int, is_native: bool = False, both_ways: bool = False
+    ) -> None:
+        """With `both_ways`, a picture's tokens all see each other."""
         move = partial(to_device, device=device)
-        self.pack = pack
-        self.tokens, self.positions, self.lengths = move(pack.tokens), move(pack.positions), move(pack.lengths)
-        self.tree = None if pack.subtree_ends is None else Tree(pack.subtree_ends, pack.positions[0], device)
+        self.pack, self.pictures = pack, spans_in(pack.tokens.ravel())
+        self.has_pictures = bool(self.pictures)
+        self.tokens, self.positions = move(np.maximum(pack.tokens, 0)), move(pack.positions)
+        self.lengths = move(pack.lengths)
+        ahead = tokens_ahead(self.pictures, pack.tokens.size) if both_ways and self.pictures else None
+        self.tree = None if pack.subtree_ends is None else Tree(pack.subtree_ends, pack.positions[0], device, ahead)
         slots, rows = np.unique(pack.targets.slots, return_inverse=True)
         self.slots, self.weights = move(slots), move(pack.targets.weights)
         row_weights = move(np.bincount(rows, pack.targets.weights).astype(np.float32))
@@ -111,6 +124,11 @@ class Batch:
             own = slice(*np.searchsorted(rows, [start, end]).tolist())
             chunk_targets = target_rows[own] - start, tokens[own], self.weights[own]
             self.chunks.append(Chunk(slice(start, end), own, *chunk_targets, row_weights[start:end], is_native))
+
+    def grid_positions(self) -> Indices:
+        pack, (rows, length) = self.pack, self.pack.tokens.shape
+        ends = np.repeat(length * np.arange(1, rows + 1), length) if pack.subtree_ends is None else pack.subtree_ends
+        return grid_positions(self.pictures, pack.positions.ravel(), ends).reshape(3, rows, length)
 
     def sum_by_example(self, values: Tensor) -> Tensor:
         """Each example's weighted sum of its targets' values, in the order of their groups."""

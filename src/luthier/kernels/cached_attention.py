@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from luthier.kernels.batch import to_device
 from luthier.sequences.packs import Indices
+from luthier.sequences.pictures import grid_positions, spans_in, tokens_ahead
 
 TUNED_ON = ("cpu",)
 """Where a cache is mapped memory, and torch has an attention kernel that also returns the log-sum-exp."""
@@ -165,23 +166,23 @@ class _SlabLayout(NamedTuple):
     bias: Tensor | None
 
 
-def _lay_out(slab: Slab, first_token: int, window: int | None, like: Tensor) -> _SlabLayout:
+def _lay_out(slab: Slab, first_token: int, ahead: Indices, window: int | None, like: Tensor) -> _SlabLayout:
     counts, steps = slab.counts, np.arange(slab.counts.max())
     is_real, clipped = steps < counts[:, None], np.minimum(steps, counts[:, None] - 1)
     columns, width = slab.lengths[:, None] + clipped, int((slab.lengths + counts).max())
     if width > MANY_KEYS:  # Fewer shapes, as in `round_size`.
         width = min(slab.store.length, -(-width // KEY_STEP) * KEY_STEP)
     keys = np.broadcast_to(np.arange(width), (len(counts), width))
-    is_even, device = is_real.all(), like.device
+    is_even, device, places = is_real.all(), like.device, (np.cumsum(counts) - counts)[:, None] + clipped
     return _SlabLayout(
         tokens=slice(first_token, first_token + int(counts.sum())),
         rows=slice(slab.first_row, slab.first_row + len(counts)),
         width=width,
         new_rows=to_device(slab.first_row + np.nonzero(is_real)[0], device),
         new_columns=to_device(columns[is_real], device),
-        padded=None if is_even else to_device((np.cumsum(counts) - counts)[:, None] + clipped, device),
+        padded=None if is_even else to_device(places, device),
         unpadded=None if is_even else to_device(np.flatnonzero(is_real), device),
-        bias=_bias(keys, columns, columns + 1, window, like),
+        bias=_bias(keys, columns, columns + 1 + ahead[first_token + places], window, like),
     )
 
 
@@ -196,20 +197,34 @@ class CachedPass:
         slots: Tensor,
         filler: int = 0,
         memo: dict[object, Any] | None = None,
+        contexts: Sequence[Indices] = (),
+        both_ways: bool = False,
     ) -> None:
+        """If any row has a picture, `contexts` has each row's tokens from its first through its new ones."""
         self.memo = {} if memo is None else memo
         """What the model keeps from pass to pass, since its weights stay as they are for as long as their keys do."""
         self.slabs, self.shared, self.slots, self.tree = slabs, shared, slots, self
         starts = np.concatenate([slab.origins + slab.lengths for slab in slabs])
         counts = np.concatenate([slab.counts for slab in slabs])
         self._positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        self._filler = filler
+        self._filler, self._contexts, self._counts = filler, contexts, counts
+        self.has_pictures = bool(contexts)
+        new = [context[-count:] for context, count in zip(contexts, counts, strict=False)]
+        self.pictures = spans_in(np.concatenate(new)) if new else []
+        self._ahead = tokens_ahead(self.pictures if both_ways else [], len(self._positions))
         positions = np.pad(self._positions, (0, self._filler))
         self.tokens = torch.cat([tokens, tokens[-1:].expand(self._filler)])[None]
         self.positions = to_device(positions, tokens.device)[None]
         self.lengths = self.positions + 1
         self._layer = 0
         self._layouts: dict[object, tuple[list[_SlabLayout], list[tuple[Tensor | slice, Tensor | None]]]] = {}
+
+    def grid_positions(self) -> Indices:
+        rows = [
+            grid_positions(spans_in(tokens), np.arange(len(tokens)), np.full(len(tokens), len(tokens)))[:, -count:]
+            for tokens, count in zip(self._contexts, self._counts, strict=True)
+        ]
+        return np.pad(np.concatenate(rows, 1), ((0, 0), (0, self._filler)))[:, None]
 
     def _lay_out_part(self, part: SharedPart, window: int | None, like: Tensor) -> tuple[Tensor | slice, Tensor | None]:
         keys = np.arange(part.origin, part.ends.max())
@@ -238,7 +253,7 @@ class CachedPass:
         group, kind = queries.shape[2], (window, queries.shape[2], queries.device)
         if kind not in self._layouts:
             firsts = np.cumsum([0, *(slab.counts.sum() for slab in self.slabs)]).tolist()
-            own = [_lay_out(slab, first, window, queries) for slab, first in zip(self.slabs, firsts, strict=False)]
+            own = [_lay_out(*each, self._ahead, window, queries) for each in zip(self.slabs, firsts, strict=False)]
             self._layouts[kind] = own, [self._lay_out_part(part, window, queries) for part in self.shared]
         layouts, parts = self._layouts[kind]
         results = [self._own(*each, (queries, keys, values), softcap) for each in zip(self.slabs, layouts, strict=True)]

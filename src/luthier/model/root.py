@@ -19,6 +19,7 @@ from luthier.kernels.cpu.decoder import NativeDecoder
 from luthier.kernels.cpu.linear import Arithmetic, LinearSource
 from luthier.kernels.layers import fused_linear, fused_mlp, fused_norm
 from luthier.kernels.table import FastPaths
+from luthier.model.tower import Tower
 from luthier.recipe.resolved import ResolvedRuntime
 from luthier.sequences.packs import Pack
 from luthier.weights.loading import decoder_blocks
@@ -50,6 +51,12 @@ class Model(nn.Module):
         self._compiled: dict[nn.Module, Any] = {}
         self._decoder: NativeDecoder | None = None
         self._native_head: LinearSource | None = None
+        self.pictures_attend_both_ways = bool(model_spec.vision and model_spec.vision.attends_both_ways)
+
+    @cached_property
+    def tower(self) -> Tower:
+        assert self.model_spec.vision is not None
+        return Tower(self.transformer, self.model_spec.vision, self.compute_dtype)
 
     @property
     def transformer(self) -> Any:
@@ -155,7 +162,7 @@ class Model(nn.Module):
             self.train(was_training)
 
     def batch(self, pack: Pack) -> Batch:
-        return Batch(pack, self.device, self.chunk_rows, self._is_native)
+        return Batch(pack, self.device, self.chunk_rows, self._is_native, self.pictures_attend_both_ways)
 
     def _with_noise(self, embedded: Tensor, lengths: Tensor) -> Tensor:
         """NEFTune."""
@@ -169,6 +176,8 @@ class Model(nn.Module):
         int8 = self.paths.int8 if torch.is_grad_enabled() else ""  # Evaluation and answers use the real weights.
         arithmetic = Arithmetic(self.runtime.matmul, int8 == "both" and int8_forward, bool(int8))
         embedded = self._with_noise(self.transformer.get_input_embeddings()(batch.tokens), batch.lengths)
+        if batch.pictures:
+            embedded = self.tower.with_features(embedded, *self.tower.placed(batch.pictures, embedded))
         return self._decoder(embedded[0], batch, arithmetic, self.recomputes)
 
     def _layers(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
@@ -191,6 +200,8 @@ class Model(nn.Module):
                 hooks.enter_context(self.head.layer.register_forward_pre_hook(capture))
             if self.training and self.neftune_alpha:
                 hooks.enter_context(self.transformer.get_input_embeddings().register_forward_hook(add_noise))
+            if batch.has_pictures:
+                arguments |= hooks.enter_context(self.tower.showing(batch))
             outputs = self.transformer(**arguments)
         captured.append(outputs.logits)
         balance = getattr(outputs, "aux_loss", None)

@@ -38,7 +38,9 @@ OVERFLOWS_FP16 = "gemma3"
 def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) -> bool:
     """Whether the CPU kernels are to be tried. The probe has the last word."""
     is_wanted = device.type == "cpu" and runtime.fast_path and not runtime.compile and runtime.precision != "fp16"
-    return is_wanted and (is_bert_shaped if model_spec.is_encoder else is_llama_shaped)(model_spec.config)
+    if model_spec.is_encoder:
+        return is_wanted and is_bert_shaped(model_spec.config)
+    return is_wanted and is_llama_shaped(model_spec.text_config if model_spec.vision else model_spec.config)
 
 
 class Products(NamedTuple):

@@ -15,6 +15,7 @@ from luthier.recipe.facts import PASSED_ON, REMOTE_CODE, Fact, NeedsConsent
 RECIPE_VERSION = 1
 LATEST_DEFAULTS = max(EDITION_SETTINGS)
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PICTURE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SLICED_SPLIT = re.compile(r"([^\[\]]+)\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\]")
 HELPER_MODELS = ("teacher",)
 """The sections that name a model which an objective reads."""
@@ -327,6 +328,8 @@ class BaseModelSpec(Section):
     """Tokens to add to the vocabulary."""
     vocab_size: Annotated[Count | None, Fact.FIXED] = None
     """Grow the vocabulary to this size, for ids such as audio codes."""
+    picture_size: Annotated[Annotated[int, Field(ge=32, le=4096)] | None, Fact.FIXED] = None
+    """The longest edge at which [pictures](pictures.md#resolution) are shown. Default: by the pictures and the time."""
 
     @model_validator(mode="before")
     @classmethod

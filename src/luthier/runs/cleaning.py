@@ -16,6 +16,9 @@ from luthier.storage import abandoned_in, cache_folder, cache_lock, cache_root, 
 
 CACHES = {
     "examples": "Tokenized data",
+    "features": "Pictures' features",
+    "pictures": "Pictures from inside data files",
+    "unpacked": "Unpacked zips",
     "teachers": "Teachers' probabilities",
     "references": "References' scores",
     "rows": "Rows from Python and from teachers",
@@ -128,6 +131,7 @@ def _leftover_items(folder: Path, is_in_use: bool) -> Iterator[DiskUse]:
             places |= {run.path, *(path for path in run.path.iterdir() if path.is_dir())}
     if not is_in_use:
         places |= {cache_root(), *cache_root().glob("[!.]*"), *cache_root().glob("teachers/[!.]*")}
+        places |= {*cache_root().glob("features/[!.]*")}
     for path in dict.fromkeys(each.resolve() for place in sorted(places) for each in abandoned_in(place)):
         yield {"what": "Partial file", "path": str(path), "bytes": _size(path), "kept": ""}
 

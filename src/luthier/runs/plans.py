@@ -12,12 +12,22 @@ class PreviewSpan(TypedDict):
     trained: bool
 
 
+class PreviewPicture(TypedDict):
+    name: str
+    width: int
+    height: int
+    tokens: int
+    thumbnail: str
+    """A data URL."""
+
+
 class Preview(TypedDict):
     tokens: list[int]
     weights: list[float]
     text: str
     trained: str
     spans: list[PreviewSpan]
+    pictures: NotRequired[list[PreviewPicture]]
     held_out: NotRequired[bool]
     side: NotRequired[str]
     """Of feedback: chosen, rejected, good or bad."""
@@ -93,6 +103,15 @@ class PlannedEncoder(TypedDict):
     """Why it was chosen, unless it was named."""
 
 
+class PicturesSummary(TypedDict):
+    count: int
+    size: int | None
+    """The longest edge at which they are shown."""
+    tokens: int
+    """For one picture, on average."""
+    cache_bytes: int
+
+
 class PlanSummary(DataSummary, HardwareSummary):
     """One stage's plan. It also describes each of the schema's `HELPER_MODELS` under its key."""
 
@@ -101,6 +120,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     model: str
     method: str
     encoder: NotRequired[PlannedEncoder]
+    pictures: NotRequired[PicturesSummary]
     steps: int
     epochs: float | None
     batch_size: int

@@ -6,7 +6,7 @@ from typing import Any
 from luthier.display import amount, counted, duration, file_size, gigabytes, quoted_path, short_path, shorten
 from luthier.recipe.schema import HELPER_MODELS
 from luthier.runs.events import SampleEvent
-from luthier.runs.plans import Estimate, FeedbackSummary, PlanSummary
+from luthier.runs.plans import Estimate, FeedbackSummary, PicturesSummary, PlanSummary, PreviewPicture
 from luthier.runs.results import EvaluationReport, ExportReport, LabelSummary, ScoreSummary, WorstExample
 from luthier.tasks import built_in_metrics
 
@@ -58,6 +58,15 @@ def _feedback_text(feedback: FeedbackSummary) -> str:
     return "; ".join([*parts, f"{feedback['contradictory']:,} contradictory"])
 
 
+def _pictures_text(pictures: PicturesSummary) -> str:
+    shown = f"shown at up to {pictures['size']:,} pixels, as about {pictures['tokens']:,} tokens each"
+    return f"{pictures['count']:,}, {shown}; their features take {file_size(pictures['cache_bytes'])} in the cache"
+
+
+def picture_text(picture: PreviewPicture) -> str:
+    return f"{picture['name']}: {picture['width']:,} x {picture['height']:,} pixels, {picture['tokens']:,} tokens"
+
+
 def _data_lines(plan: PlanSummary) -> Lines:
     rows = f"{plan['rows']:,} read, {sum(plan['dropped'].values()):,} dropped, {plan['truncated']:,} cut"
     tokens = f"{plan['tokens']:,}, of which {plan['trained_tokens']:,} are trained"
@@ -73,6 +82,7 @@ def _data_lines(plan: PlanSummary) -> Lines:
         ("Read as", f"{plan['format']} ({' | '.join(plan['columns'])})"),
         ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {plan['held_out']:,} held out"),
         *judged,
+        *([("Pictures", _pictures_text(plan["pictures"]))] if "pictures" in plan else []),
         ("Tokens", f"{tokens}; {lengths}"),
         ("Repeats", f"{counted(plan['duplicates'], 'duplicate')}{saving}"),
     ]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier.sequences.pictures import before_picture
 from luthier.sequences.rows import Example
 
 Indices = NDArray[np.int64]
@@ -38,10 +39,11 @@ class Pack:
     """Token `i` attends to token `j` exactly when `j <= i < subtree_ends[j]`. `None` for padded rows."""
 
 
-def shared_length(first: Tokens, second: Tokens) -> int:
+def shared_length(first: Tokens | Indices, second: Tokens | Indices) -> int:
+    """A picture is shared whole, or not at all."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+    return before_picture(first, int(differences[0])) if len(differences) else length
 
 
 def common_prefix(examples: Sequence[Example]) -> int:

@@ -98,7 +98,7 @@ class Worker:
                     self._step(engine)
 
 
-MOST_BODY_BYTES = 2_000_000
+MOST_BODY_BYTES, MOST_BYTES_WITH_PICTURES = 2_000_000, 20_000_000
 CLIENT_LEFT = 499
 SECONDS_TO_FINISH = 5
 
@@ -114,14 +114,14 @@ def require_access(request: Request, key: str | None) -> None:
         raise ApiError(403, message)
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"A request may have {MOST_BODY_BYTES:,} bytes.", code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+async def read_body(request: Request, most: int) -> bytes:
+    too_large = ApiError(413, f"A request may have {most:,} bytes.", code="request_too_large")
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MOST_BODY_BYTES:
+        if len(body) > most:
             raise too_large
     return bytes(body)
 
@@ -184,6 +184,8 @@ class Exchange:
 class Routes:
     def __init__(self, responders: Mapping[str, Responder], worker: Worker) -> None:
         self.responders, self.worker, self.started = responders, worker, int(time.time())
+        sees_pictures = any(each.vocabulary.sees_pictures for each in responders.values())
+        self._most_bytes = MOST_BYTES_WITH_PICTURES if sees_pictures else MOST_BODY_BYTES
         self._compiling = asyncio.Lock()
         """Grammars are compiled one at a time, so that they leave the model a core."""
 
@@ -219,13 +221,19 @@ class Routes:
         return await exchange.whole()
 
     async def chat(self, connection: Request) -> Response:
-        return await self._answer(connection, parse(ChatRequest, await read_body(connection)), chat_order)
+        return await self._answer(
+            connection, parse(ChatRequest, await read_body(connection, self._most_bytes)), chat_order
+        )
 
     async def complete(self, connection: Request) -> Response:
-        return await self._answer(connection, parse(CompletionRequest, await read_body(connection)), completion_order)
+        return await self._answer(
+            connection, parse(CompletionRequest, await read_body(connection, self._most_bytes)), completion_order
+        )
 
     async def respond(self, connection: Request) -> Response:
-        return await self._answer(connection, parse_as_chat(await read_body(connection)), chat_order, ResponseWriter)
+        return await self._answer(
+            connection, parse_as_chat(await read_body(connection, self._most_bytes)), chat_order, ResponseWriter
+        )
 
     async def model(self, name: str) -> Body:
         return {"id": self._served(name), "object": "model", "created": self.started, "owned_by": "luthier"}

@@ -14,7 +14,7 @@ from luthier.generation.constraints import Call, CallFormat, CallRules, Constrai
 from luthier.generation.encoder_engine import EncoderEngine, EncoderJob
 from luthier.generation.jobs import Job, SampledJob, SampledToken, Sampling
 from luthier.generation.prompting import PromptTooLong, decoder_after
-from luthier.generation.target import Responder, prompt_for, turns_of
+from luthier.generation.target import Responder, ShownPictures, prompt_for, turns_of
 from luthier.server.requests import (
     MOST_CHOICES,
     ApiError,
@@ -66,10 +66,10 @@ def _require_tokens(tokens: Iterable[int], responder: Responder, param: str) -> 
         raise ApiError(400, f"{param}: the model has no token {unknown[0]}.", param)
 
 
-def _chat_prompt(request: ChatRequest, responder: Responder) -> list[int]:
+def _chat_prompt(request: ChatRequest, responder: Responder, pictures: ShownPictures) -> list[int]:
     tools = [{"type": "function", **tool.model_dump(exclude_unset=True)} for tool in request.tools]
     try:
-        turns, system = turns_of(request.messages, "messages"), None
+        turns, system = turns_of(request.messages, "messages", pictures), None
         if responder.prompting.style != "chat":
             if turns[0].role == "system" and responder.prompting.answers_prompts:
                 system = turns.pop(0).content
@@ -144,18 +144,19 @@ def _encoder_order(request: Request, responder: Responder, prompts: Sequence[lis
 def chat_order(request: ChatRequest, responder: Responder) -> Order:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs: needs logprobs to be true.", "top_logprobs")
+    pictures = ShownPictures(responder.target)
     if responder.target.model_spec.is_encoder:
         if request.tools or (request.response_format and request.response_format.type != "text"):
             param = "tools" if request.tools else "response_format"
             raise ApiError(400, f"{param}: this model is an encoder, which writes no text.", param)
-        return _encoder_order(request, responder, [_chat_prompt(request, responder)])
+        return _encoder_order(request, responder, [_chat_prompt(request, responder, pictures)])
     _require_tokens(request.logit_bias, responder, "logit_bias")
     calls, beginning = None, ""
     if request.tool_choice != "none" and (request.tools or request.tool_choice != "auto"):
         make, calls, beginning = _calling(request, responder)
     else:
         make = _answering(request, responder)
-    prompt = _chat_prompt(request, responder) + responder.vocabulary.encode(beginning)
+    prompt = _chat_prompt(request, responder, pictures) + responder.vocabulary.encode(beginning)
     asked = request.max_completion_tokens or request.max_tokens
     samplings = _samplings(request, responder.target.context - len(prompt), asked, CHAT_TOKENS)
     try:

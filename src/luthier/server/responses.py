@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from luthier.data.shapes.pictures import is_part
 from luthier.generation.target import Responder
 from luthier.server.orders import Body, Order, ReplyWriter
 from luthier.server.requests import ApiError, ChatRequest, Fields, Function, JsonSchema, parse, refusal_of
@@ -34,7 +35,7 @@ def _text_in(content: Any, place: str) -> str:
         return content
     parts = content if isinstance(content, list) else [content]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise ApiError(400, f"{place}: should be text. This server takes no pictures, files or audio.", place)
+        raise ApiError(400, f"{place}: should be text. This server takes no files or audio.", place)
     return "".join(part["text"] for part in parts)
 
 
@@ -45,6 +46,9 @@ def _messages(items: Iterable[Body], instructions: str) -> list[Body]:
         last_role = messages[-1]["role"] if messages else None
         if kind == "message":
             role = "system" if item.get("role") == "developer" else item.get("role")
+            if role == "user" and isinstance(content := item.get("content"), list) and any(map(is_part, content)):
+                messages.append({"role": role, "content": content})
+                continue
             text = _text_in(item.get("content"), f"{place}.content")
             if role == last_role == "system":  # A template has room for one.
                 text = f"{messages.pop()['content']}\n\n{text}"

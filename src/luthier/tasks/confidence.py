@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from luthier.display import PICTURE
 from luthier.tasks.scores import FEWEST_ROWS, Question, Values
 from luthier.tasks.task import EvalSet, Outputs
 
@@ -25,7 +26,8 @@ TARGETS, BINS = (0.95, 0.99), 10
 
 def _pieces(text: str) -> NDArray[np.uint32]:
     """A hash of every four bytes in a row."""
-    spelt = np.frombuffer(f"  {' '.join(text[:LONGEST_TEXT].casefold().split())}  ".encode(errors="replace"), np.uint8)
+    words = PICTURE.sub("", text[:LONGEST_TEXT]).casefold().split()
+    spelt = np.frombuffer(f"  {' '.join(words)}  ".encode(errors="replace"), np.uint8)
     fours = np.lib.stride_tricks.sliding_window_view(spelt, 4).copy().view("<u4")[:, 0]
     hashes: NDArray[np.uint32] = fours * np.uint32(2654435761) >> (32 - HASH_BITS)
     return hashes

@@ -30,6 +30,7 @@ class Answers:
     column_words: Sequence[str] = ()
     """The words in the name of their column."""
     are_tags: bool = False
+    follow_pictures_alone: bool = False
 
     def share(self, holds: Callable[[str], object]) -> float:
         return sum(count for text, count in self.counts.items() if holds(text)) / max(1, self.counts.total())
@@ -123,9 +124,13 @@ class EvalSet:
     def known_answers(self) -> list[str]:
         return [each.answer for each in self.training_rows] or self.expected
 
+    @property
+    def has_pictures(self) -> bool:
+        return any(min(each.prompt, default=0) < 0 for each in self.questions)
+
     @cached_property
     def features(self) -> TextFeatures | None:
-        if not (self.training_rows and self.questions):
+        if not (self.training_rows and self.questions) or self.has_pictures:
             return None
         return TextFeatures([each.message for each in self.training_rows], [each.message for each in self.questions])
 

@@ -11,9 +11,10 @@ from luthier.data.corpus.split import Keys, keys_of
 from luthier.errors import InputError
 from luthier.evaluation import records
 from luthier.evaluation.answering import AnyAnswerer
-from luthier.evaluation.embeddings import with_embeddings_baseline
+from luthier.evaluation.embeddings import with_embeddings_baseline, with_tower_baseline
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_answers, task_of, worst_examples
 from luthier.model.encoder import HeadScores
+from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.rewards.total import RewardFunction
 from luthier.recipe.schema import reaches_out
@@ -27,6 +28,7 @@ from luthier.training.encoder_learner import EncoderLearner
 from luthier.training.encoder_plan import folds_of
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import evaluate
+from luthier.training.picture_plan import distinct_pictures, has_time_for_tower
 from luthier.training.plan import VERDICT_SHARE, Plan
 
 MOST_TRAINING_ROWS, MOST_SHORT_TRAINING_ROWS = 2000, 20_000
@@ -126,9 +128,12 @@ def _eval_set(plans: Sequence[Plan], rows: float) -> EvalSet:
     return eval_set
 
 
-def _with_baseline_to_beat(stage: Stage, eval_set: EvalSet) -> EvalSet:
+def _with_baseline_to_beat(stage: Stage, learner: Learner, eval_set: EvalSet) -> EvalSet:
     """It is told before training, so that nobody waits an hour to lose to it."""
-    if eval_set.task.suits_an_encoder and stage.world.leads:
+    if eval_set.has_pictures and stage.world.leads and isinstance(learner.model, Model):
+        if has_time_for_tower(stage.plan.recipe, distinct_pictures(stage.plan.corpus), stage.plan.model_spec):
+            eval_set = with_tower_baseline(eval_set, learner.model.tower)
+    elif eval_set.task.suits_an_encoder and stage.world.leads:
         stage.run.begin_phase("Fitting a baseline on sentence embeddings")
         characters = (stage.plan.recipe.minutes or math.inf) * BASELINE_CHARACTERS_PER_MINUTE
         eval_set = with_embeddings_baseline(eval_set, stage.world.device, characters)
@@ -136,7 +141,8 @@ def _with_baseline_to_beat(stage: Stage, eval_set: EvalSet) -> EvalSet:
         metric = eval_set.task.metric
         score = score_text({"metric": metric.name}, metric(eval_set.questions, eval_set.by_embeddings).score)
         said = f"The baseline to beat, {BASELINES['embeddings']}, scores {score} ({metric.title})."
-        stage.run.notify(said if stage.plan.model_spec.is_encoder else f"{said} {ENCODERS_ARE_QUICKER}")
+        has_no_quicker_way = stage.plan.model_spec.is_encoder or eval_set.has_pictures
+        stage.run.notify(said if has_no_quicker_way else f"{said} {ENCODERS_ARE_QUICKER}")
     stage.world.wait()
     return eval_set
 
@@ -163,7 +169,7 @@ def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan], rows
     if scores is None or last is not stage.plan:
         began, scores = time.perf_counter(), answerer.score(last.corpus.held_out)
     (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
-    records.keep(run, "exam", eval_set := _with_baseline_to_beat(stage, _eval_set(plans, rows)))
+    records.keep(run, "exam", eval_set := _with_baseline_to_beat(stage, learner, _eval_set(plans, rows)))
     run.begin_phase("Answering before training")
     began = time.perf_counter()
     outputs = answerer.prompted(eval_set, answerer.outputs(eval_set, scores))

@@ -102,7 +102,7 @@ def _rate(device: torch.device) -> float:
     return DEVICE_RATES.get(device.type) or CORE_RATES.get(build_name() or "", OTHER_CORE_RATE)
 
 
-def _rate_of_machine(device: torch.device) -> float:
+def rate_of_machine(device: torch.device) -> float:
     return _rate(device) * (torch.get_num_threads() ** 0.8 if device.type == "cpu" else 1)
 
 
@@ -110,7 +110,7 @@ def _affordable_flops(recipe: Recipe, rows: int) -> float:
     device = find_device(recipe.runtime.device)
     if recipe.minutes:
         return (
-            _rate_of_machine(device)
+            rate_of_machine(device)
             * (SHARE_FOR_STEPS * 60 * recipe.minutes - OTHER_SECONDS)
             / (4 if recipe.search else 1)
         )
@@ -300,7 +300,7 @@ def folds_of(recipe: Recipe, groups: Sequence[Group]) -> list[int]:
 def encoder_seconds(recipe: ResolvedRecipe, corpus: Corpus, model_spec: ModelSpec) -> float:
     effort = Effort(recipe.encoder.layers or 1, recipe.training.epochs or 1, recipe.eval.folds or 0)
     flops = _flops(recipe, corpus, _size(model_spec), effort)
-    return OTHER_SECONDS + flops / _rate_of_machine(find_device(recipe.runtime.device))
+    return OTHER_SECONDS + flops / rate_of_machine(find_device(recipe.runtime.device))
 
 
 def as_an_encoder_reads(

@@ -29,10 +29,12 @@ from luthier.runs.events import StepStats
 from luthier.sequences.packer import Packer
 from luthier.sequences.rows import Group, examples_of
 from luthier.training.learner import Learner, Stage, StepFigures
+from luthier.training.picture_plan import distinct_pictures, has_time_for_tower
 from luthier.weights.loading import Start
 
 AHEAD_ON = ("cuda", "mps")
 """Devices that work on while the host lays out the next step."""
+PICTURES_A_ROUND, ROUNDS_TOLD = 50, 20
 
 
 def _backward(loss: PackLoss) -> Tensor:
@@ -122,10 +124,30 @@ class LanguageLearner(Learner):
         self.model, notices = build_model(plan.recipe, plan.model_spec, self.world, start, plan.corpus.used_tokens)
         for notice in notices + objective.adjust(self.model) + choose_fast_paths(self.model, plan.corpus.longest):
             run.notify(notice)
+        if plan.corpus.tally.pictures:
+            self.model.tower.writes_cache = True
+        self._has_seen_pictures = False
         self.accumulator = Accumulator(self.model.train(), objective, objective.packer(self.model), run.notify)
         self._begin(checkpoint)
 
+    def _see_pictures(self) -> None:
+        """Unless the run is too short to meet them all. The tower then sees each when its step comes."""
+        plan, world, pictures = self.plan, self.world, distinct_pictures(self.plan.corpus)
+        if self._has_seen_pictures or not pictures or plan.steps < plan.first_epoch_steps:
+            return
+        self._has_seen_pictures = True
+        if not has_time_for_tower(plan.recipe, pictures, plan.model_spec):
+            return
+        at_once = max(PICTURES_A_ROUND * world.size, len(pictures) // ROUNDS_TOLD)
+        for start in range(0, len(pictures), world.size):
+            if start % at_once < world.size:
+                self._stage.run.begin_phase(f"Looking at the pictures: {start:,} of {len(pictures):,}")
+            self._stage.check_stop()
+            for picture in pictures[start + world.rank : start + world.rank + 1]:
+                self.model.tower.features(picture.key)
+
     def precompute(self, groups: Iterable[Group] | None = None) -> None:
+        self._see_pictures()
         upcoming = self._stage.context(self._start).groups_to_come() if groups is None else groups
         self.accumulator.objective.precompute(self.model, upcoming)
 

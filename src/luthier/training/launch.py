@@ -13,7 +13,7 @@ from typing import NamedTuple
 from luthier.data.corpus.split import Split
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
-from luthier.evaluation.records import keep_held_out, keep_split
+from luthier.evaluation.records import keep_held_out, keep_pictures, keep_split
 from luthier.exports.exporting import check_planned_exports
 from luthier.hardware.devices import find_device, memory_taken
 from luthier.hardware.heap import keep_freed_memory
@@ -122,6 +122,7 @@ class Launch(NamedTuple):
 def _proceed(plans: Sequence[Plan], run: Run, lock: int | None, world: World, how: Launch) -> None:
     if world.leads:
         if not run.held_out_path.exists():
+            keep_pictures(run, plans[-1].corpus)
             keep_held_out(run, plans[-1].corpus.held_out, plans[-1].model_spec.vocabulary)
         keep_split(run, reduce(Split.then, (plan.split for plan in plans)))
         remember_consent(run.recipe, run.record["id"])

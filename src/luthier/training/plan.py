@@ -1,8 +1,9 @@
 """Everything that is decided, and every refusal that is made, before weights load."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -42,7 +43,7 @@ from luthier.sequences.packs import common_prefix, tree_size
 from luthier.sequences.rows import Group, examples_of
 from luthier.tasks import choose_task
 from luthier.tasks.tags import known_names
-from luthier.training import encoder_plan, refusals
+from luthier.training import encoder_plan, picture_plan, refusals
 from luthier.training.optimizers import learning_rates
 from luthier.training.refusals import too_large
 from luthier.training.unlabelled import (
@@ -113,7 +114,7 @@ class DataPlan:
 
     @property
     def can_thin_prompts(self) -> bool:
-        return self.recipe.can_thin_prompts and self.prompting.answers_prompts
+        return self.recipe.can_thin_prompts and self.prompting.answers_prompts and not self.corpus.tally.pictures
 
     @property
     def first_epoch_steps(self) -> int:
@@ -158,6 +159,9 @@ class DataPlan:
         if self.model_spec.is_encoder:
             layers = {"tuned_layers": recipe.encoder.layers or 0, "layers": len(self.model_spec.layers)}
             summary["encoder"] = cast(PlannedEncoder, {**layers, "reason": self.why_this_model})
+        if self.corpus.tally.pictures:
+            number_bytes = DTYPES.get(recipe.runtime.floats, torch.float32).itemsize
+            summary["pictures"] = picture_plan.summarize_pictures(self.corpus, self.model_spec, number_bytes)
         if recipe.eval.folds:
             summary["task"]["folds"] = recipe.eval.folds
         if recipe.data.is_feedback and recipe.loss.beta:
@@ -199,6 +203,9 @@ def _rows_worth_scoring(plan: DataPlan) -> int:
 def _check_against_the_rows(plan: DataPlan, asked: Recipe) -> None:
     """Refuse the settings that do not go with this data, and name those that have no effect on it."""
     recipe, corpus, notices = plan.recipe, plan.corpus, plan.notices
+    if corpus.tally.pictures:
+        picture_plan.require_pictures_can(recipe)
+        notices += picture_plan.notices_on_answers(corpus)
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
@@ -270,23 +277,50 @@ def _parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) ->
     return Parent(run, decoder, inherited_split(run, decoder, model_spec, progress, notices))
 
 
-def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
-    require_searchable(recipe)
-    recipe, why_this_model = encoder_plan.with_chosen_model(recipe, progress)
-    progress("Reading the tokenizer")
-    with blaming("model.start_from" if recipe.model.start_from else "model.name"):
-        model_spec = read_model_spec(recipe.model)
-    if model_spec.is_encoder:
-        encoder_plan.require_an_encoder_can(with_writing_teacher(recipe, for_encoder=True))
+def _plan_stages(
+    recipe: Recipe, model_spec: ModelSpec, parent: Parent | None, progress: Progress, asks_teacher: bool
+) -> list[DataPlan]:
     *earlier, last = split_stages(recipe)
-    notices: list[str] = []
-    parent = _parent_of(model_spec, progress, notices)
     lineage = Lineage(parent.split, parent.decoder.prompting.task) if parent else Lineage()
     final = _plan_stage(last, model_spec, lineage, progress, asks_teacher)
     # An earlier stage would otherwise learn the answers of the verdict.
     if last.objective != "sft" or not migrations.draws_hold_out(recipe.defaults):
         lineage = lineage._replace(kept_back=keys_of(final.corpus.left_out, final.corpus.scorable.entries["key"]))
-    plans = [*(_plan_stage(stage, model_spec, lineage, progress, asks_teacher) for stage in earlier), final]
+    return [*(_plan_stage(stage, model_spec, lineage, progress, asks_teacher) for stage in earlier), final]
+
+
+def _at_fitting_picture_size(
+    recipe: Recipe, model_spec: ModelSpec, parent: Parent | None, plan: Callable[[ModelSpec], list[DataPlan]]
+) -> list[DataPlan]:
+    """The size follows from all of the pictures, so they are first read at the smallest."""
+    if not model_spec.vision:
+        return plan(model_spec)
+    size = recipe.model.picture_size or (parent.run.recipe.model.picture_size if parent else None)
+    first_size = size
+    if picture_plan.begins_with_pictures(recipe):
+        for stage in split_stages(recipe):
+            picture_plan.require_pictures_can(stage)
+        first_size = size or picture_plan.SIZES[0]
+    plans = plan(model_spec.with_picture_size(first_size) if first_size else model_spec)
+    pictures = [picture for each in plans for picture in picture_plan.distinct_pictures(each.corpus)]
+    if size or not pictures:
+        return plans
+    size = picture_plan.fitting_size(recipe, pictures, model_spec)
+    return plans if size == first_size else plan(model_spec.with_picture_size(size))
+
+
+def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
+    require_searchable(recipe)
+    recipe, why_this_model = encoder_plan.with_chosen_model(picture_plan.with_model_for_pictures(recipe), progress)
+    progress("Reading the tokenizer")
+    with blaming("model.start_from" if recipe.model.start_from else "model.name"):
+        model_spec = read_model_spec(recipe.model)
+    if model_spec.is_encoder:
+        encoder_plan.require_an_encoder_can(with_writing_teacher(recipe, for_encoder=True))
+    notices: list[str] = []
+    parent = _parent_of(model_spec, progress, notices)
+    plan_for = partial(_plan_stages, recipe, parent=parent, progress=progress, asks_teacher=asks_teacher)
+    plans = _at_fitting_picture_size(recipe, model_spec, parent, plan_for)
     for before, plan in pairwise(plans):
         plan.corpus.task = choose_task(plan.corpus.answers, plan.recipe.data.task, before.corpus.task)
         plan.prompting = replace(plan.prompting, task=plan.corpus.task)

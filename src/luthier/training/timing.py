@@ -24,6 +24,7 @@ from luthier.training.encoder_plan import encoder_seconds
 from luthier.training.identity import identify
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import as_trained
+from luthier.training.picture_plan import distinct_pictures, tower_seconds
 from luthier.training.plan import Plan
 
 SHARE_OF_MATMUL_RATE = 0.6
@@ -40,7 +41,9 @@ def rough_seconds(plan: Plan) -> float:
         return encoder_seconds(plan.recipe, plan.corpus, plan.model_spec)
     gpus = plan.hardware["ranks"] if plan.hardware["device"] == "cuda" else 1  # Ranks on a CPU share its cores.
     rate = matmul_rate(plan.runtime, plan.model_spec.width)
-    return plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)
+    pictures = distinct_pictures(plan.corpus)
+    looking = tower_seconds(plan.recipe, pictures, plan.model_spec) if pictures else 0
+    return looking + plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)
 
 
 FEWEST_STEPS, MOST_STEPS = 3, 60

@@ -13,6 +13,7 @@ from transformers.utils.hub import cached_file
 
 from luthier.data.chat.prompt_template import load_chat_template
 from luthier.data.chat.saved_template import own_template
+from luthier.data.chat.vision import FAMILIES, PictureVocabulary, Vision
 from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.errors import InputError, did_you_mean, first_line, hub_refusal
 from luthier.recipe.schema import BaseModelSpec
@@ -44,6 +45,10 @@ class ModelSpec:
     @property
     def is_encoder(self) -> bool:
         return isinstance(self.vocabulary, TextBytes)
+
+    @property
+    def vision(self) -> Vision | None:
+        return self.vocabulary.vision if isinstance(self.vocabulary, PictureVocabulary) else None
 
     @property
     def positions(self) -> int | None:
@@ -172,11 +177,16 @@ class ModelSpec:
     @cached_property
     def processor_files(self) -> list[Path]:
         """The settings for images and sound, without which a server refuses a multimodal model."""
-        return self._fetched(self.source.name, PROCESSOR_FILES)
+        return self._fetched(_own_processor(self.source) or self.source.name, PROCESSOR_FILES)
 
     def with_chat_template(self, path: str | None) -> "ModelSpec":
         """The same model with a Jinja file as its chat template, which is then saved with the output."""
         return replace(self, vocabulary=self.vocabulary.with_chat_template(load_chat_template(path))) if path else self
+
+    def with_picture_size(self, size: int) -> "ModelSpec":
+        assert isinstance(self.vocabulary, PictureVocabulary)
+        vocabulary = replace(self.vocabulary, vision=replace(self.vocabulary.vision, size=size))
+        return replace(self, source=self.source.replace(picture_size=size), vocabulary=vocabulary)
 
     def fingerprint(self) -> str:
         """A digest that changes when the weights that a run starts from do."""
@@ -249,6 +259,12 @@ def _forget_hub_kernels(config: Any) -> None:
                 setattr(part, name, None)
 
 
+def _own_processor(spec: BaseModelSpec) -> str | None:
+    """The adapter's folder, if it says how its pictures were sized."""
+    has_one = spec.start_from and any(Path(spec.start_from, name).is_file() for name in PROCESSOR_FILES)
+    return spec.start_from if has_one else None
+
+
 def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
     spec = resolve_origin(spec)
     is_offline = must_use_cache(spec.name, spec.revision)
@@ -281,4 +297,9 @@ def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
         return ModelSpec(spec, config, TextBytes(tokenizer), revision, is_offline=is_offline)
     tokenizer.chat_template = own_template(tokenizer.chat_template)
     size, new_rows = grow_tokenizer(tokenizer, spec, config.get_text_config().vocab_size)
-    return ModelSpec(spec, config, Vocabulary(tokenizer, size), revision, new_rows, is_offline)
+    vocabulary = Vocabulary(tokenizer, size)
+    if family := FAMILIES.get(config.model_type):
+        own = _own_processor(spec)
+        vision = family(config, own or spec.name, options | {"revision": None if own else revision}, spec.picture_size)
+        vocabulary = PictureVocabulary(tokenizer, size, vocabulary.has_own_template, vision=vision)
+    return ModelSpec(spec, config, vocabulary, revision, new_rows, is_offline)

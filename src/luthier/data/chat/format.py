@@ -7,6 +7,7 @@ from typing import Any
 
 from luthier.data.chat.control_tokens import TurnEscaper
 from luthier.data.chat.fallbacks import Abilities, fit_to_template
+from luthier.data.pictures import Picture, as_parts, pictures_in
 from luthier.data.rows import BadRow, Tally, TypedNumber, json_text
 from luthier.data.samples import Conversation, Turn
 from luthier.errors import InputError, first_line
@@ -61,7 +62,8 @@ def _direct_renderer(tokenizer: Any) -> Callable[..., str] | None:
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, picture_token: int | None = None) -> None:
+        self._picture_token = picture_token
         self.tokenizer, self._render_directly = tokenizer, _direct_renderer(tokenizer)
         self._strips_thinking = self.takes_arguments_as_text = self.takes_parts = False
         if not self._shows([QUESTION, Turn("assistant", MARK)]):
@@ -139,9 +141,13 @@ class ChatFormat:
         if self._strips_thinking:
             messages[-1]["content"] = messages[-1]["content"].replace("</think>", HIDDEN_THINK_END)
             hidden[HIDDEN_THINK_END] = "</think>"
-        for message in messages if self.takes_parts else ():
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        is_plain = not (tools or self.takes_parts) and all(len(each) == 2 for each in messages)
+        pictures = pictures_in(turn.content for turn in turns) if self._picture_token is not None else []
+        for message in messages:
+            if pictures and pictures_in([message["content"]]):
+                message["content"] = as_parts(message["content"], lambda _: {"type": "image"})
+            elif self.takes_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        is_plain = not (tools or self.takes_parts or pictures) and all(len(each) == 2 for each in messages)
         try:
             if self._render_directly and is_plain:
                 text = self._render_directly(messages=messages, add_generation_prompt=for_reply)
@@ -153,7 +159,14 @@ class ChatFormat:
             raise BadRow(f"the model's chat template refuses the conversation: {first_line(error)}") from None
         for stand_in, original in hidden.items():
             text = text.replace(stand_in, original)
-        return text
+        return self._with_pictures(text, pictures) if pictures else text
+
+    def _with_pictures(self, text: str, pictures: Sequence[Picture]) -> str:
+        marker = self.tokenizer.convert_ids_to_tokens(self._picture_token)
+        first, *others = text.split(marker)
+        if len(others) != len(pictures):
+            raise BadRow(f"the chat template writes {marker} {len(others)} times for {len(pictures)} pictures")
+        return first + "".join(f"{picture}{after}" for picture, after in zip(pictures, others, strict=True))
 
     def fitted(self, conversation: Conversation, tally: Tally) -> Conversation:
         """The conversation as the template can take it, with any control token in its text escaped."""

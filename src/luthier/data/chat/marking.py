@@ -18,7 +18,8 @@ from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Conversation, MarkedText, Span, Turn
 
 MOST_COUNTED = 200
-THINK_TAGS = re.compile("</?think>")
+REWRITTEN = re.compile(r"</?think>|\[picture \w+\]")
+"""What a template may leave out, or write something around."""
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -32,7 +33,7 @@ def _strings(value: Any) -> Iterator[str]:
 def _supplied(conversation: Conversation) -> Iterator[tuple[str, str]]:
     """Each piece of text, with what it is part of."""
     for turn in conversation.turns:
-        for piece in (turn.reasoning, *THINK_TAGS.split(turn.content)):
+        for piece in (turn.reasoning, *REWRITTEN.split(turn.content)):
             yield piece.strip(), f"text of a {turn.role} turn"
         for call in turn.tool_calls:
             yield from ((piece.strip(), "part of a tool call") for piece in _strings(call["function"]))

@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -81,6 +81,8 @@ class Vocabulary:
     size: int
     """Rows in the embedding table."""
     has_own_template: bool = True
+
+    sees_pictures: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.backend is not None:
@@ -228,10 +230,10 @@ FEWEST_KEPT = 8
 def _middle_of_a_stretch(prompt: Sequence[int], limit: int, markers: Sequence[int]) -> range:
     """The middle of the last stretch that is long enough, since a question stands at a text's start or at its end.
 
-    The `markers` tell the stretches apart, and all stay. The range is empty if no stretch is long enough.
+    The `markers` and pictures tell the stretches apart, and all stay. The range is empty if no stretch is long enough.
     """
     excess = len(prompt) - limit
-    edges = [-1, *np.flatnonzero(np.isin(prompt, markers)).tolist(), len(prompt)]
+    edges = [-1, *np.flatnonzero(np.isin(prompt, markers) | (np.asarray(prompt) < 0)).tolist(), len(prompt)]
     for before, after in zip(edges[-2::-1], edges[:0:-1], strict=True):
         if excess > 0 and (kept := after - before - 1 - excess) >= FEWEST_KEPT:
             start = before + 1 + (kept + 1) // 2

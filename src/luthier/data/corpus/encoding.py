@@ -13,12 +13,14 @@ import numpy as np
 from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.marking import mark
 from luthier.data.chat.vocabulary import TextBytes, Vocabulary, tokens_to_cut
+from luthier.data.pictures import pictures_in
 from luthier.data.rows import BadRow, Drop, Tally, TooLong, json_text
 from luthier.data.samples import Conversation, Document, Feedback, MarkedText, OpenPrompt, Sample, Span, TokenRow, Turn
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
 from luthier.recipe.schema import Data
 from luthier.sequences.packs import shared_length
+from luthier.sequences.pictures import before_picture
 from luthier.sequences.rows import Asked, Example
 from luthier.storage import text_key
 
@@ -51,6 +53,8 @@ class About(NamedTuple):
     """A hash of the prompt. 0 for token ids and pieces of a long text, which are known by their tokens."""
     earlier_keys: Sequence[int] = ()
     answers: Sequence[str] = ()
+    pictures: Sequence[str] = ()
+    """Their keys."""
 
 
 def _answer_text(turn: Turn) -> str:
@@ -61,7 +65,7 @@ def _answer_text(turn: Turn) -> str:
 def about(sample: Sample, typed_prompt: str = "") -> About:
     """A conversation's prompt is all that is said to the model but the system prompt, which settings may change."""
     if isinstance(sample, Feedback):
-        return About(about(sample.sides[0], typed_prompt).key)
+        return about(sample.sides[0], typed_prompt)._replace(earlier_keys=(), answers=())
     if isinstance(sample, OpenPrompt):
         turns = [Turn("user", sample.content)] if isinstance(sample.content, str) else sample.content.turns
         key = about(Conversation([*turns, Turn("assistant", "?")]), typed_prompt).key
@@ -78,6 +82,8 @@ def about(sample: Sample, typed_prompt: str = "") -> About:
             keys.append(text_key(typed_prompt or without_breaks(" ".join(said)) or answers[-1]))
         elif turn.role in ("user", "tool"):
             said.append(turn.content)
+    if pictures := [each.key for each in pictures_in(turn.content for turn in sample.turns)]:
+        return About(text_key(" ".join(sorted(set(pictures)))), (), answers, pictures)  # Whatever is asked about them.
     return About(keys[-1], [key for key in keys if key != keys[-1]], answers) if keys else About()
 
 
@@ -130,11 +136,12 @@ class Encoder:
             except BadRow as error:
                 reject(error, self.settings, tally)
         texts = [item.text for _, items in rendered for item, _ in items if not isinstance(item, TokenRow)]
-        encodings = iter(self.vocabulary.encodings(texts))
+        # A picture can fail its row as it is encoded, so such rows are encoded one by one.
+        encodings = None if self.vocabulary.sees_pictures else iter(self.vocabulary.encodings(texts))
         for row, items in rendered:
             tally.place = row.place
-            paired = [(item, None if isinstance(item, TokenRow) else next(encodings), each) for item, each in items]
             try:
+                paired = [(item, self._next_encoding(item, encodings), each) for item, each in items]
                 examples = self._examples(paired, tally)
             except (BadRow, Drop) as error:
                 reject(error, self.settings, tally)
@@ -147,6 +154,11 @@ class Encoder:
                 if self.settings.train_on == "all":
                     facts = facts._replace(answers=())
                 yield Encoded(example, kind, index == 0 or kind != Kind.ANSWERS, row, facts)
+
+    def _next_encoding(self, item: Any, encodings: Iterator[Any] | None) -> Any:
+        if isinstance(item, TokenRow):
+            return None
+        return next(encodings) if encodings else self.vocabulary.encodings([item.text])[0]
 
     def _fits(self, text: str) -> bool:
         return len(self.vocabulary.encode(text)) < self.max_length
@@ -234,7 +246,8 @@ class Encoder:
         if encoding is None:
             return self._checked(np.asarray(item.tokens, np.int64))
         ids = self.vocabulary.encode(encoding) if isinstance(encoding, str) else encoding.ids
-        return self._checked(np.asarray(ids, np.int64))
+        self._checked(np.maximum(tokens := np.asarray(ids, np.int64), 0))
+        return tokens.astype(np.int32)
 
     def _weighted_tokens(self, item: Any, encoding: Any) -> tuple[Any, Any]:
         tokens = self._tokens(item, encoding)
@@ -265,6 +278,7 @@ class Encoder:
                 first = bisect_right(indices, span.start, key=lambda index: encoding.token_to_chars(index)[1])
                 last = bisect_left(indices, span.end, key=lambda index: encoding.token_to_chars(index)[0])
             weights[first:last] = span.weight
+        weights[tokens < 0] = 0  # A picture is only read.
         return weights
 
     def _fit(self, tokens: Any, weights: Any, context: int) -> Example:
@@ -277,7 +291,8 @@ class Encoder:
             if self.settings.overlong == "drop":
                 raise Drop(f"longer than --max-length {self.max_length:,}")
             start = max(0, min(excess, context - 1))
-            tokens, weights = (values[start : start + self.max_length].copy() for values in (tokens, weights))
+            end = before_picture(tokens, start + self.max_length)
+            tokens, weights = (values[start:end].copy() for values in (tokens, weights))
             if not weights[1:].any():
                 raise Drop(f"the prompt alone fills --max-length {self.max_length:,}")
         weights[0] = 0

@@ -12,6 +12,8 @@ from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Parsed, reject
 from luthier.data.readers.any_file import prompt_rows, read_rows
 from luthier.data.readers.data_file import DataFile
+from luthier.data.readers.documents import LAID_OUT
+from luthier.data.readers.text import MARKUP
 from luthier.data.rows import BadRow, Drop, Row, ShownCell, Tally
 from luthier.data.samples import Conversation, Feedback, OpenPrompt, Sample, TokenRow
 from luthier.data.shapes import nested, threads
@@ -19,6 +21,7 @@ from luthier.data.shapes.detection import announce, recognise
 from luthier.data.shapes.feedback import gathered_by_prompt, recognise_feedback
 from luthier.data.shapes.names import named_columns
 from luthier.data.shapes.nested import with_columns_asked_for
+from luthier.data.shapes.pictures import has_pictures, with_pictures
 from luthier.data.shapes.prompts import as_json, recognise_asked
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content
 from luthier.data.sources.files import sliced
@@ -52,16 +55,23 @@ class Reading:
         if settings.row_type == "prompts":
             return cls(settings, vocabulary, prompt_rows, recognise_asked)
         if settings.row_type == "demonstrations":
-            return cls(settings, vocabulary)
+            return cls(settings, vocabulary, read_rows, partial(with_pictures, recognise=recognise))
         takes_thumbs = settings.row_type == "thumbs"
         regroup = partial(gathered_by_prompt, takes_thumbs=takes_thumbs)
-        return cls(settings, vocabulary, read_rows, partial(recognise_feedback, takes_thumbs=takes_thumbs), regroup)
+        in_text = partial(recognise_feedback, takes_thumbs=takes_thumbs)
+        return cls(settings, vocabulary, read_rows, partial(with_pictures, recognise=in_text), regroup)
 
     def rows(self, file: DataFile, tally: Tally) -> Iterator[Row]:
         return with_columns_asked_for(self.read_rows(file, self.settings, tally), file.name, self.settings, tally)
 
     def evidence(self, file: DataFile, rows: Iterable[Row]) -> Evidence:
-        return Evidence(file.name, [row.fields for row in rows if not row.problem], self.settings, self.vocabulary)
+        sound = [row.fields for row in rows if not row.problem]
+        return Evidence(file.name, sound, self.settings, self.vocabulary, file.folder)
+
+    def begins_with_pictures(self, file: DataFile) -> bool:
+        if file.suffix in (*LAID_OUT, *MARKUP) and not file.listed_pictures:
+            return False
+        return has_pictures(self.evidence(file, _top(self.rows(file, Tally()), self.settings, Tally())))
 
 
 def _sort_key(value: Any, column: str) -> float | str:
@@ -114,6 +124,8 @@ def _one_example_a_row(
     """The first rows and the rest, after gathering single messages or opening lists of examples."""
     settings = reading.settings
     top = _top(rows, settings, tally)
+    if has_pictures(reading.evidence(file, top)):  # Rows with equal words may have different pictures.
+        return top, rows
     may_be_messages = settings.format in ("auto", "chat") and not named_columns(settings)
     if may_be_messages and (table := threads.find_message_table(reading.evidence(file, top))):
         tally.warn(f"{file.name} has one message a row. They are joined by {table.parent or table.identity}.")

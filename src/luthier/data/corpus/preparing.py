@@ -110,7 +110,11 @@ def answers_in(table: Table, tally: Tally) -> Answers:
     form: Form = "feedback" if table.settings.is_feedback else "prompts" if table.asked else "answers"
     if form == "answers" and all(name in ("text", "tokens", "pairs") for name, _ in tally.shapes):
         form = "plain text"
-    return Answers(table.answers, form, table.has_all_answers, name_words(tally.columns.answer or ""), tally.has_tags)
+    words, are_alone = (
+        name_words(tally.columns.answer or ""),
+        bool(tally.columns.pictures and not tally.columns.prompts),
+    )
+    return Answers(table.answers, form, table.has_all_answers, words, tally.has_tags, are_alone)
 
 
 def read_eval_rows(settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Stores:

@@ -13,9 +13,11 @@ import numpy as np
 
 from luthier import migrations, storage
 from luthier.data.chat.prompt_template import load_template
+from luthier.data.chat.vision import PictureVocabulary
 from luthier.data.chat.vocabulary import TextBytes, Vocabulary
 from luthier.data.corpus.encoding import About, Encoded, Kind, Parsed, about, encoder_for
 from luthier.data.corpus.parsing import Reading, batches, parse
+from luthier.data.pictures import Picture, remember
 from luthier.data.readers.data_file import DataFile
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation
@@ -64,13 +66,17 @@ class Table:
         self.answer_room, self.has_all_answers = MOST_ANSWER_CHARACTERS, True
         self.earlier_keys: list[int] = []
         """The prompts of a conversation's earlier answers, which are trained as well."""
+        self._first_keys: dict[str, int] = {}
+        """By picture, that of the first row with it."""
         self.asked: list[Asked] = [item.asked for item in items if item.asked]
         self.index = np.array([self.entry(item) for item in items], INDEX)
 
     def entry(self, item: Encoded, offset: int = 0, row: int = 0) -> tuple[Any, ...]:
         """Take note of an example, and return its line of the index."""
-        example, (key, earlier_keys, answers) = item.example, item.about
+        example, (key, earlier_keys, answers, pictures) = item.example, item.about
         self.earlier_keys += earlier_keys
+        for other in {self._first_keys.setdefault(picture, key) for picture in pictures} - {key}:
+            self.earlier_keys += [key, other]  # Rows that share only some of their pictures are all trained.
         for answer in answers:
             if answer not in self.answers:
                 self.answer_room -= len(answer)
@@ -103,12 +109,18 @@ class Table:
         return self.items[position].source_row()
 
 
+def _stamps(pictures: Iterable[Any]) -> str:
+    return digest([((stat := each.source.stat()).st_size, stat.st_mtime_ns) for each in pictures])
+
+
 class Store(Table):
     def __init__(self, settings: ResolvedData, folder: Path) -> None:
         super().__init__(settings)
         self.folder, stored = folder, storage.read_json(folder / "about.json")
         self.tally = Tally(**stored["tally"])
         self.tally.dropped, self.tally.notes = Counter(self.tally.dropped), Counter(self.tally.notes)
+        self.tally.pictures = [remember(Picture.load(each)) for each in self.tally.pictures]
+        self._picture_stamps = stored["picture_stamps"]
         self.sort_keys: list[Any] = stored["sort_keys"]
         self.asked = [Asked(*each) for each in stored["asked"]]
         self.answers, self.has_all_answers = Counter(stored["answers"]), stored["has_all_answers"]
@@ -117,6 +129,12 @@ class Store(Table):
         if size := int(self.index["length"].sum()):
             self._tokens = np.memmap(folder / "tokens", "<i4", "r", shape=size)
             self._weights = np.memmap(folder / "weights", "<f4", "r", shape=size)
+
+    @property
+    def has_its_pictures(self) -> bool:
+        """Whether their files are as they were. One that was skipped may have been mended since."""
+        was_any_skipped = self.tally.pictures and self.tally.dropped["bad row"]
+        return _stamps(self.tally.pictures) == self._picture_stamps and not was_any_skipped
 
     def example(self, position: int) -> Example:
         start = int(self.index["offset"][position])
@@ -136,6 +154,7 @@ class Store(Table):
 
 def _build(folder: Path, items: Iterable[list[Encoded]], table: Table, tally: Tally, vocabulary: Vocabulary) -> None:
     offset, sort_keys, used = 0, [], np.zeros(vocabulary.size, bool)
+    pictures: list[Picture] = []
     with ExitStack() as stack:
         names = "tokens", "weights", "index", "rows"
         tokens, weights, index, rows = (stack.enter_context((folder / name).open("wb")) for name in names)
@@ -151,11 +170,17 @@ def _build(folder: Path, items: Iterable[list[Encoded]], table: Table, tally: Ta
                 offset += len(item.example)
             sort_keys += [item.row.sort_key for item in batch] if table.settings.sort_field else []
             table.asked += [item.asked for item in batch if item.asked]
-            used[np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in batch)])] = True
+            ids = np.concatenate([np.empty(0, np.int32), *(item.example.tokens for item in batch)])
+            used[ids[ids >= 0]] = True
+            while tally.pictures:
+                picture = tally.pictures.pop()
+                is_embedded = isinstance(picture.source, bytes)
+                pictures.append(remember(picture.copied_to(cache_folder("pictures"))) if is_embedded else picture)
             index.write(np.array(entries, INDEX).tobytes())
     (folder / "used").write_bytes(np.flatnonzero(used).astype("<i4").tobytes())
     noted = {name: getattr(table, name) for name in ("asked", "answers", "has_all_answers", "earlier_keys")}
-    storage.write_json(folder / "about.json", {"tally": vars(tally), "sort_keys": sort_keys, **noted})
+    noted |= {"tally": vars(tally) | {"pictures": [each.stored() for each in pictures]}, "sort_keys": sort_keys}
+    storage.write_json(folder / "about.json", noted | {"picture_stamps": _stamps(pictures)})
 
 
 def _encoded(
@@ -190,12 +215,16 @@ def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabu
     parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")
     first = migrations.first_tokens(cache, parts, relevant) if settings.row_type == "demonstrations" else None
     known = [settings.known_tags, settings.known_labels]
-    reading = [relevant, settings.row_type, known, bool(first), storage.code_digest("data")]
+    reading: list[Any] = [relevant, settings.row_type, known, bool(first), storage.code_digest("data")]
+    if isinstance(vocabulary, PictureVocabulary):
+        reading += [vocabulary.vision.identity, [str(file.folder.absolute()) for file in files]]
     folder = cache / digest([parts, reading])
+    was_damaged, tally = folder.exists(), Tally(**first[0]["tally"]) if first else Tally()
     with suppress(OSError, ValueError):
         if (folder / CHECKSUM).read_text() == storage.files_digest([folder / name for name in FILES]):
-            return Store(settings, folder)
-    was_damaged, tally = folder.exists(), Tally(**first[0]["tally"]) if first else Tally()
+            was_damaged = False
+            if (store := Store(settings, folder)).has_its_pictures:
+                return store
     items = _from_tokens(*first, vocabulary) if first else _encoded(files, settings, vocabulary, tally, progress)
     shutil.rmtree(folder, ignore_errors=True)
     with storage.writing_to_cache():

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from luthier.data.chat.vision import PictureVocabulary
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.encoding import Kind
 from luthier.data.corpus.feeds import Cursor, StreamFeed
 from luthier.data.corpus.preparing import Corpus
+from luthier.data.pictures import Picture, pictures_of, with_names
 from luthier.data.rows import Tally
 from luthier.display import shorten
-from luthier.runs.plans import DataSummary, FeedbackSummary, Preview, PreviewSpan
+from luthier.runs.plans import DataSummary, FeedbackSummary, Preview, PreviewPicture, PreviewSpan
 from luthier.sequences.packs import tree_size
 from luthier.sequences.rows import Example, Group, Pair, Prompt, examples_of, without_blocks
 
@@ -100,7 +102,13 @@ def summarize_feedback(index: NDArray[Any], tally: Tally) -> FeedbackSummary:
     return summary
 
 
-STEPS_SAMPLED = 20
+STEPS_SAMPLED, THUMBNAIL_PIXELS = 20, 320
+
+
+def _shown(picture: Picture, vocabulary: PictureVocabulary) -> PreviewPicture:
+    (width, height), thumbnail = picture.size, picture.thumbnail(THUMBNAIL_PIXELS)
+    tokens = vocabulary.layout(picture).tokens
+    return {"name": picture.name, "width": width, "height": height, "tokens": tokens, "thumbnail": thumbnail}
 
 
 def preview(example: Example, vocabulary: Vocabulary) -> Preview:
@@ -110,15 +118,19 @@ def preview(example: Example, vocabulary: Vocabulary) -> Preview:
         # Decoding from the start keeps the space that some tokenizers drop before a first token.
         through = vocabulary.decode(example.tokens[:end])
         piece = through[shown:] if text.startswith(through) else vocabulary.decode(example.tokens[start:end])
-        spans.append({"text": piece, "trained": trained})
+        spans.append({"text": with_names(piece), "trained": trained})
         shown = len(through)
-    return {
+    found: Preview = {
         "tokens": example.tokens.tolist(),
         "weights": [int(weight) if weight == int(weight) else round(weight, 6) for weight in example.weights.tolist()],
-        "text": text,
+        "text": with_names(text),
         "trained": "".join(span["text"] for span in spans if span["trained"]),
         "spans": spans,
     }
+    if isinstance(vocabulary, PictureVocabulary) and (pictures := pictures_of(example.tokens)):
+        found["tokens"] = np.where(example.tokens < 0, vocabulary.vision.config.image_token_id, example.tokens).tolist()
+        found["pictures"] = [_shown(picture, vocabulary) for picture in pictures]
+    return found
 
 
 def _previews(group: Group, vocabulary: Vocabulary) -> list[Preview]:

@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from luthier.data.pictures import SUFFIXES
 from luthier.data.readers.binary import read_arrow, read_tensors
 from luthier.data.readers.data_file import DamagedFile, DataFile
 from luthier.data.readers.delimited import is_table, read_delimited
 from luthier.data.readers.documents import LAID_OUT, read_document
 from luthier.data.readers.json_rows import read_json_rows
+from luthier.data.readers.picture_folder import read_picture_folder
 from luthier.data.readers.tables import Line, without_empty
 from luthier.data.readers.text import MARKUP, has_margin, looks_pasted, read_text
 from luthier.data.readers.workbook import read_workbook
@@ -30,7 +32,7 @@ CONVERSIONS = {
         (".doc", ".odt", ".rtf", ".epub", ".pptx"), "Save it as .docx, .pdf or .txt first, or convert it with pandoc."
     ),
     **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Open it, and save it as .xlsx or .csv."),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name the folder."),
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar"), "Unpack it, and name the folder."),
     **dict.fromkeys((".db", ".sqlite", ".sqlite3"), "Export the table as .csv."),
     **dict.fromkeys((".pkl", ".pickle"), "Loading a pickle could run code. Save the rows as .jsonl or .parquet."),
 }
@@ -38,7 +40,7 @@ ROWS_BETWEEN_CHECKS = 256
 
 
 def require_known_type(name: str, suffix: str) -> None:
-    if suffix not in READERS and suffix not in LAID_OUT:
+    if suffix not in (*READERS, *LAID_OUT, *SUFFIXES, ".zip"):
         advice = CONVERSIONS.get(suffix, f"Save it as one of: {', '.join(READERS)}; or rename it, if it is one.")
         raise InputError(name, "cannot read this type of file.", advice)
 
@@ -67,7 +69,7 @@ def naming_damage(file: DataFile) -> Iterator[None]:
 
 def reader_of(file: DataFile, settings: Data, tally: Tally) -> Reader:
     """The reader for what a file holds, which for text may not be what its name says."""
-    reader = READERS.get(file.suffix, read_document)
+    reader = read_picture_folder if file.listed_pictures else READERS.get(file.suffix, read_document)
     if reader not in (read_text, read_delimited):
         return reader
     with naming_damage(file), file.open_text(settings.encoding, tally) as text:

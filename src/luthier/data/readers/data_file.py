@@ -102,6 +102,14 @@ class DataFile:
     """The commit of a file that is streamed from the Hub."""
     stamp: tuple[int, ...] | None = None
     """A local file's identity, size and time of change when it was found."""
+    listed_pictures: tuple[Path, ...] = ()
+    """If it is not a file, but stands for these pictures in a folder."""
+    root: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its rows begin."""
+        return self.root or (self.path.parent if self.path else Path())
 
     @classmethod
     def local(cls, path: Path, name: str | None = None, sheet: str | None = None) -> "DataFile":

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from luthier.data.chat.vocabulary import Vocabulary
@@ -86,6 +87,8 @@ class Evidence:
     rows: list[Fields]
     settings: Data
     vocabulary: Vocabulary
+    folder: Path = Path()
+    """Where the paths in its rows begin."""
 
     def __post_init__(self) -> None:
         self.columns = list(dict.fromkeys(column for row in self.rows for column in row))

@@ -1,5 +1,6 @@
 """From what the user named to the files that hold its rows. Subsets and splits follow the Hub's conventions."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,14 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
+from luthier.data.pictures import SUFFIXES
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.readers.documents import LAID_OUT
+from luthier.data.readers.picture_folder import folder_as_file
+from luthier.data.readers.text import read_text
 from luthier.data.rows import Row, Tally
+from luthier.data.sources.archives import unpacked
 from luthier.display import counted
 from luthier.errors import InputError, did_you_mean, first_line, hub_refusal, nearest_neighbour
 from luthier.recipe.files import parse_yaml
@@ -62,6 +67,10 @@ def _declared(readme: str, name: str) -> list[dict[str, Any]]:
     card = parse_yaml(header[1], f"{name}/README.md") if header else None
     configs = card.get("configs") if isinstance(card, dict) else None
     return [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []
+
+
+def _split_named(word: str) -> str | None:
+    return next((split for split, words in SPLIT_WORDS.items() if word.lower() in words), None)
 
 
 def _splits_named_in(name: str, words: dict[str, tuple[str, ...]]) -> list[str]:
@@ -184,7 +193,7 @@ def select_files(
         splits = _declared_splits(config, files, source.split)
     else:
         splits = _undeclared_splits(files, source, name, tally)
-    alias = next((split for split, words in SPLIT_WORDS.items() if source.split in words), None)
+    alias = source.split and _split_named(source.split)
     default = ("validation" if "validation" in splits else "test") if held_out else "train"
     wanted = alias if alias and source.split not in splits else source.split
     split = _choose(name, "split", wanted, list(splits), default)
@@ -227,17 +236,62 @@ def _expand(pattern: str) -> list[Path]:
     return [Path(name) for name in sorted(glob_matches(pattern), key=natural_order) if Path(name).is_file()]
 
 
-def _folder_files(folder: Path, source: Source, tally: Tally, held_out: bool) -> list[DataFile]:
+FEWEST_PICTURES_PER_NOTE = 10
+
+
+def _without_pictures(listing: list[str]) -> tuple[list[str], list[str]]:
+    """The other files, and the pictures if they are the rows: if no table lists them, and they illustrate no text."""
+    pictures = [name for name in listing if name.lower().endswith(SUFFIXES) and not HIDDEN.search(name)]
+    if not pictures:
+        return listing, []
+    stems, others = {name.rpartition(".")[0] for name in pictures}, sorted(set(listing) - set(pictures))
+    data = [
+        name
+        for name in others
+        if data_suffix(name) in READERS | LAID_OUT and name.removesuffix(".txt") not in stems
+        if not (HIDDEN.search(name) or NOT_DATA.match(PurePosixPath(name).name))
+    ]
+    if any(READERS.get(data_suffix(name)) not in (None, read_text) for name in data):
+        return others, []
+    has_labels = len({PurePosixPath(name).parent for name in pictures}) > 1
+    are_rows = not data or (has_labels and len(pictures) >= FEWEST_PICTURES_PER_NOTE * len(data))
+    return (others, sorted(pictures, key=natural_order)) if are_rows else (listing, [])
+
+
+def _pictures_of_split(
+    folder: Path, name: str, pictures: list[str], source: Source, tally: Tally, held_out: bool
+) -> DataFile:
+    """The subfolders are splits only if all are named so, since a label may well be called train."""
+    pictures = _matching(pictures, source.files) if source.files else pictures
+    if not pictures:
+        raise InputError(name, f"no picture in it matches {source.files}.")
+    splits = {top: _split_named(top) for top in sorted({each.partition("/")[0] for each in pictures})}
+    if not all(splits.values()):
+        return folder_as_file(name, folder, pictures)
+    tops = {str(split): top for top, split in splits.items()}
+    default = ("validation" if "validation" in tops else "test") if held_out else "train"
+    wanted = source.split_name and (_split_named(source.split_name) or source.split_name)
+    top = tops[_choose(name, "split", wanted, list(tops), default)]
+    if wanted is None and len(tops) > 1:
+        tally.warn(f"{name}: the split {top} is read, of {', '.join(splits)}.")
+    inside = [each.removeprefix(f"{top}/") for each in pictures if each.startswith(f"{top}/")]
+    return folder_as_file(f"{name}/{top}", folder / top, inside)
+
+
+def _folder_files(folder: Path, name: str, source: Source, tally: Tally, held_out: bool) -> list[DataFile]:
     def readme() -> str:
         card = folder / "README.md"
         return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
 
     listing = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    names = select_files(shown(folder), listing, readme, source, tally, held_out)
+    listing, pictures = _without_pictures(listing)
+    if pictures:
+        return [_pictures_of_split(folder.absolute(), name, pictures, source, tally, held_out)]
+    names = select_files(name, listing, readme, source, tally, held_out)
     # A folder of one's own may well hold a.csv and b.jsonl, with other rows in each.
-    is_data_set = all(_split_of(name, None) for name in names)
-    names = in_one_format(shown(folder), names, tally) if is_data_set else without_twins(shown(folder), names, tally)
-    return [DataFile.local(folder / name) for name in names]
+    is_data_set = all(_split_of(each, None) for each in names)
+    names = in_one_format(name, names, tally) if is_data_set else without_twins(name, names, tally)
+    return [DataFile.local(folder / each, Path(name, each).as_posix()) for each in names]
 
 
 @contextmanager
@@ -335,10 +389,15 @@ def find_files(source: Source, tally: Tally, *, stream: bool = False, held_out: 
         return _hub_files(source, stream, tally, held_out)
     path = Path(source.path)
     if path.is_dir():
-        return _folder_files(path, source, tally, held_out)
+        return _folder_files(path, shown(path), source, tally, held_out)
+    if path.is_file() and path.suffix.lower() == ".zip":
+        return _folder_files(unpacked(path), shown(path), source, tally, held_out)
     paths = [path] if path.is_file() else _expand(source.path)
     if not paths:
         raise InputError(source.path, "is not a regular file, and data is read more than once.", "Save it first.")
+    if all(each.suffix.lower() in SUFFIXES for each in paths):
+        root = Path(os.path.commonpath([each.absolute().parent for each in paths]))
+        return [folder_as_file(shown(root), root, [each.absolute().relative_to(root).as_posix() for each in paths])]
     for each in paths:
         require_known_type(shown(each), data_suffix(each.name))
     idle = {"files": source.files, "revision": source.revision}

@@ -5,11 +5,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from luthier.data.pictures import as_seen, data_url, is_image
 from luthier.errors import InputError, first_line
 from luthier.storage import cache_folder, cache_lock, file_digest, partial_path, writing_to_cache
 
+LONGEST_EDGE = 2048
+"""No model is shown more, and a row has a limit on its size."""
+
 
 def _plain(value: Any) -> Any:
+    if is_image(value):
+        (image := as_seen(value)).thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+        return data_url(image)
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "isoformat"):

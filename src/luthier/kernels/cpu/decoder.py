@@ -217,7 +217,7 @@ class NativeDecoder:
             raise Unsupported(reason)
         if dtype not in ARRAY_TYPES or (dtype == torch.bfloat16 and not kernels().HAS_BF16):
             raise Unsupported("this processor has no instructions for products in that precision")
-        self._body, self.dtype = transformer.model, dtype
+        self._body, self.dtype = transformer.get_decoder(), dtype
         self._blocks = [BlockSource(number, module) for number, module in enumerate(self._body.layers)]
 
     def __call__(self, embedded: Tensor, batch: Batch | CachedPass, arithmetic: Arithmetic, recomputes: bool) -> Tensor:
