@@ -9,6 +9,7 @@ from helpers import pairs, topic_rows, write_jsonl
 from hypothesis import HealthCheck, settings
 from stand_in_hub import stand_in_hub
 from tiny import make_encoder, make_model
+from tiny_vision import make_seeing_model
 
 import luthier
 from luthier.cli.main import main
@@ -58,6 +59,17 @@ def tiny(tmp_path_factory):
     @cache
     def build(architecture="llama", **changes):
         return make_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny random vision-language model."""
+
+    @cache
+    def build(family="idefics3"):
+        return make_seeing_model(tmp_path_factory.mktemp(family), family)
 
     return build
 

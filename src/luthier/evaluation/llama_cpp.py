@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
+from luthier.data.pictures import Picture, as_parts, data_url, pictures_of
 from luthier.data.samples import with_arguments_as_text
 from luthier.display import Progress, short_path
 from luthier.errors import InputError, RunError, first_line
@@ -57,6 +58,8 @@ def serving(file: Path, questions: Sequence[Question]) -> Iterator[Route]:
 
     options = f"--host 127.0.0.1 --port {port} --parallel {SLOTS} --ctx-size {SLOTS * (longest + 256)} --no-warmup"
     command = [PROGRAM, "--model", str(file.absolute()), "--jinja", *options.split()]
+    if (mmproj := file.with_name(f"mmproj-{file.name}")).is_file():
+        command += ["--mmproj", str(mmproj.absolute())]
     environment = os.environ | {"LLAMA_API_KEY": key}
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process:
         try:
@@ -76,6 +79,19 @@ def serving(file: Path, questions: Sequence[Question]) -> Iterator[Route]:
             process.kill()
 
 
+def _about_pictures(ask: Route, question: Question, chat: Chat | None) -> tuple[str, bool]:
+    """Pictures can be sent only as a client sends them."""
+    if chat is None:
+        raise RunError("a held-out conversation with pictures is no longer in the run's data.")
+
+    def part_for(picture: Picture) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": data_url(picture.open())}}
+
+    messages = [each | {"content": as_parts(each["content"], part_for)} for each in chat.messages]
+    (choice,) = ask("v1/chat/completions", messages=messages, max_tokens=question.limit, temperature=0)["choices"]
+    return choice["message"]["content"], choice["finish_reason"] == "stop"
+
+
 def answers(
     ask: Route,
     questions: Sequence[Question],
@@ -86,21 +102,25 @@ def answers(
 ) -> Outputs:
     """Greedy answers, through the file's own tokenizer, and through its template where a question's chat is known."""
 
-    def answer(question: Question, chat: Chat | None) -> list[int]:
+    def answer(question: Question, chat: Chat | None) -> tuple[str, bool]:
+        """The text, and whether it ended."""
+        if pictures_of(question.prompt):
+            return _about_pictures(ask, question, chat)
         if chat is None:
             prompt = ask("tokenize", content=text_of(question.prompt), parse_special=True)["tokens"]
         else:
             tools = {"tools": chat.tools} if chat.tools else {}
             prompt = ask("apply-template", messages=list(map(with_arguments_as_text, chat.messages)), **tools)["prompt"]
         settings = {"n_predict": question.limit, "temperature": 0, "return_tokens": True}
-        return list(ask("completion", prompt=prompt, **settings)["tokens"])
+        tokens = ask("completion", prompt=prompt, **settings)["tokens"]
+        end = next((at for at, token in enumerate(tokens) if token in stops), None)
+        return text_of(tokens[:end]), end is not None
 
     outputs, pool = Outputs([], []), ThreadPoolExecutor(SLOTS)
     try:
-        for tokens in pool.map(answer, questions, chats or [None] * len(questions)):
-            end = next((at for at, token in enumerate(tokens) if token in stops), None)
-            outputs.answers.append(text_of(tokens[:end]).strip())
-            outputs.ended.append(end is not None)
+        for text, has_ended in pool.map(answer, questions, chats or [None] * len(questions)):
+            outputs.answers.append(text.strip())
+            outputs.ended.append(has_ended)
             progress(f"Answering with llama.cpp: {len(outputs.answers):,} of {len(questions):,}")
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

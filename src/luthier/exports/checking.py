@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from luthier.data.corpus.parsing import Reading, parse
 from luthier.data.corpus.store import for_source, with_sources
+from luthier.data.pictures import pictures_of
 from luthier.data.rows import Tally
 from luthier.data.samples import Conversation, Feedback, OpenPrompt, Sample, Turn, as_messages
 from luthier.data.sources.files import find_files
@@ -130,10 +131,16 @@ def _in_transformers(target: Target, folder: Path) -> Answering:
     stops = read_json(folder / "generation_config.json").get("eos_token_id") or []
     prompting = replace(exported.prompting, stop_tokens=tuple(stops if isinstance(stops, list) else [stops]))
     answerer = Answerer(model, prompting)
+    vocabulary = exported.model_spec.vocabulary.with_chat_template(tokenizer.chat_template)
 
     def job(question: Question, chat: Chat | None) -> Job:
         if chat is None:
             return answerer.job(question.prompt, question.limit)
+        if pictures_of(question.prompt):  # By the export's own template and processor.
+            turns = [Turn(each["role"], each["content"]) for each in chat.messages]
+            return answerer.job(
+                vocabulary.encode(vocabulary.chat.render(turns, chat.tools, for_reply=True)), question.limit
+            )
         try:
             prompt = tokenizer.apply_chat_template(chat.messages, tools=chat.tools or None, add_generation_prompt=True)
         except (TemplateError, TypeError) as error:

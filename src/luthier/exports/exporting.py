@@ -41,7 +41,7 @@ def _require_kind_of_model(settings: Export, model_spec: ModelSpec) -> None:
         require_onnx()
 
 
-def _check(settings: Export, model_spec: ModelSpec, *, is_adapter: bool) -> None:
+def _check(settings: Export, model_spec: ModelSpec, *, is_adapter: bool, has_pictures: bool) -> None:
     applies_to = {"dtype": ("merged", "hub"), "quant": ("gguf",), "merge": ("hub",), "public": ("hub",)}
     for option in settings.model_dump(exclude_defaults=True).keys() & applies_to.keys():
         if settings.to not in applies_to[option]:
@@ -55,11 +55,12 @@ def _check(settings: Export, model_spec: ModelSpec, *, is_adapter: bool) -> None
     if is_adapter and (settings.to == "adapter" or (settings.to == "hub" and not settings.merge)):
         require_plain_adapter(model_spec)
     if settings.to == "gguf":
-        require_convertible(model_spec, settings.quant)
+        require_convertible(model_spec, settings.quant, has_pictures=has_pictures)
 
 
 def export_target(target: Target, settings: Export) -> ExportReport:
-    _check(settings, target.model_spec, is_adapter=target.is_adapter)
+    has_pictures = bool(target.prompting.columns.pictures or (target.run and target.run.recipe.model.picture_size))
+    _check(settings, target.model_spec, is_adapter=target.is_adapter, has_pictures=has_pictures)
     out, details = Path(settings.out).expanduser().absolute(), ExportReport()
     if settings.to == "hub":
         return {"to": "hub", **export_to_hub(target, settings)}
@@ -98,7 +99,8 @@ def export_target(target: Target, settings: Export) -> ExportReport:
 def check_planned_exports(recipe: Recipe, model_spec: ModelSpec) -> tuple[Export, ...]:
     """Refuse before training what would fail after it. Returns the exports with absolute paths, for a resume."""
     for settings in recipe.export:
-        _check(settings, model_spec, is_adapter=split_stages(recipe)[-1].method != "full")
+        is_adapter = split_stages(recipe)[-1].method != "full"
+        _check(settings, model_spec, is_adapter=is_adapter, has_pictures=bool(recipe.model.picture_size))
     return tuple(
         each if each.to == "hub" or RUN in each.out else each.replace(out=str(Path(each.out).expanduser().absolute()))
         for each in recipe.export

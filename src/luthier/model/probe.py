@@ -68,7 +68,9 @@ def probe_tokens(model: Model) -> list[int]:
 def _examples(model: Model, stretch: int = 1) -> list[Example]:
     """A shared start, a branch, and a row of its own. `stretch` makes every part that many times as long."""
     vocabulary = model.model_spec.vocabulary
-    words = np.array([*vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size
+    # Without its start token to attend to, a model can be so unsteady that 16 bits change its gradient by half.
+    start = [] if (token := vocabulary.tokenizer.bos_token_id) is None else [token]
+    words = np.array([*start, *vocabulary.encode(SENTENCE), *range(3, 23)], np.int32) % vocabulary.size
     parts = np.resize(words, (20, stretch))
     rows = [part.flatten() for part in (parts[:9], np.concatenate([parts[:3], parts[9:15]]), parts[:10:-1])]
     return [Example(row, np.minimum(np.arange(len(row)), 1).astype(np.float32)) for row in rows]

@@ -56,7 +56,7 @@ class Model(nn.Module):
     @cached_property
     def tower(self) -> Tower:
         assert self.model_spec.vision is not None
-        return Tower(self.transformer, self.model_spec.vision, self.compute_dtype)
+        return Tower(self.transformer, self.model_spec.vision, self.compute_dtype, is_native=self.paths.native)
 
     @property
     def transformer(self) -> Any:

@@ -11,16 +11,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
+from transformers import AttentionInterface
 
 from luthier.data import pictures
 from luthier.data.chat.vision import Vision
 from luthier.kernels.batch import Batch, to_device
 from luthier.kernels.cached_attention import CachedPass
+from luthier.kernels.cpu.attention import attend_within_tiles
 from luthier.sequences.pictures import PictureSpan
 from luthier.storage import atomic_file, bytes_key, cache_root, digest
 from luthier.weights.towers import tower_names
 
 KEPT_IN_MEMORY, WEIGHTS_SAMPLED = 16, 4096
+NATIVE_ATTENTION = "luthier_tiles"
+AttentionInterface.register(NATIVE_ATTENTION, attend_within_tiles)
 
 
 class Features(NamedTuple):
@@ -35,7 +39,9 @@ def _rows(outputs: Any) -> Tensor:
 
 
 class Tower:
-    def __init__(self, transformer: Any, vision: Vision, dtype: torch.dtype) -> None:
+    def __init__(self, transformer: Any, vision: Vision, dtype: torch.dtype, *, is_native: bool) -> None:
+        """With `is_native`, its attention runs on the CPU kernels, in under half of torch's time."""
+        self._is_native = is_native
         self._transformer, self.vision, self._dtype = transformer, vision, dtype
         self._modules = [transformer.get_submodule(name) for name in tower_names(transformer)]
         self.features = lru_cache(KEPT_IN_MEMORY)(self._read_or_computed)
@@ -52,6 +58,16 @@ class Tower:
         identity = [bytes_key(torch.cat(samples).numpy()), self.vision.fingerprint, str(self._dtype)]
         return cache_root() / "features" / digest(identity)
 
+    @contextmanager
+    def _fastest_attention(self) -> Iterator[None]:
+        config = self._transformer.config.vision_config
+        own = config._attn_implementation
+        config._attn_implementation_internal = NATIVE_ATTENTION if self._is_native else own
+        try:
+            yield
+        finally:
+            config._attn_implementation_internal = own
+
     def _computed(self, key: str) -> Features:
         inputs = self.vision.inputs(pictures.require(key).open())
         device = next(self._modules[0].parameters()).device
@@ -59,7 +75,8 @@ class Tower:
         arguments["pixel_values"] = arguments["pixel_values"].to(self._dtype)
         for module in self._modules:
             module.eval()
-        with torch.no_grad(), torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
+        autocast = torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32)
+        with torch.no_grad(), autocast, self._fastest_attention():
             outputs = self._transformer.model.get_image_features(**arguments, return_dict=True)
         layers = [outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or ())]
         tokens = torch.stack([_rows(each).to(self._dtype) for each in layers])

@@ -254,6 +254,7 @@ class ExportReport(TypedDict, total=False):
     # Of a GGUF:
     file: str
     modelfile: str
+    mmproj: str
     quant: str
     bytes: int
     weight_error: float

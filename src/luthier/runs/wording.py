@@ -216,7 +216,10 @@ def export_lines(report: ExportReport) -> Lines:
     if "modelfile" in report:
         error = f"weights read back within {report['weight_error']:.2%}"
         lines.append(("Checked", f"{report['quant']}, {file_size(report['bytes'])}: {error}"))
-        lines.append(("Next", f"ollama create my-model -f {quoted_path(report['modelfile'])}"))
+        command = f"ollama create my-model -f {quoted_path(report['modelfile'])}"
+        if "mmproj" in report:
+            command = f"llama-server --model {quoted_path(report['file'])} --mmproj {quoted_path(report['mmproj'])}"
+        lines.append(("Next", command))
     if "private" in report:
         lines.append(("Access", "private" if report["private"] else "public"))
     return lines

@@ -24,9 +24,8 @@ from luthier.weights.loading import build_skeleton
 from luthier.weights.model_spec import ModelSpec
 from luthier.weights.towers import tower_names
 
-SIZES = (512, 1024, 1536, 2048)
-LARGEST_ON_A_CPU, SHRINKING_UNSEEN, TOWER_SHARE = 1024, 1.25, 0.4
-"""The first holds without `--minutes`. The last is of those minutes."""
+SHRINKING_UNSEEN, TOWER_SHARE = 1.25, 0.4
+"""The second is of `--minutes`."""
 SIZES_LOOKED_AT = 32
 
 
@@ -97,12 +96,13 @@ def has_time_for_tower(recipe: Recipe, pictures: Sequence[Picture], model_spec: 
 
 def fitting_size(recipe: Recipe, pictures: Sequence[Picture], model_spec: ModelSpec) -> int:
     """The smallest that shows a typical picture nearly whole, or else the largest that there is time for."""
-    edge = median(max(picture.size) for picture in pictures)
-    wanted = next((size for size in SIZES if edge <= SHRINKING_UNSEEN * size), SIZES[-1])
+    assert model_spec.vision is not None
+    sizes, edge = model_spec.vision.sizes, median(max(picture.size) for picture in pictures)
     if not recipe.minutes and find_device(recipe.runtime.device).type == "cpu":
-        wanted = min(wanted, LARGEST_ON_A_CPU)
-    larger = [size for size in reversed(SIZES[1:]) if size <= wanted]
-    return next((x for x in larger if has_time_for_tower(recipe, pictures, model_spec.with_picture_size(x))), SIZES[0])
+        sizes = sizes[:2]  # The larger ones take a CPU many seconds a picture.
+    wanted = next((size for size in sizes if edge <= SHRINKING_UNSEEN * size), sizes[-1])
+    larger = [size for size in reversed(sizes[1:]) if size <= wanted]
+    return next((x for x in larger if has_time_for_tower(recipe, pictures, model_spec.with_picture_size(x))), sizes[0])
 
 
 def summarize_pictures(corpus: Corpus, model_spec: ModelSpec, number_bytes: int) -> PicturesSummary:

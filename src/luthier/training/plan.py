@@ -300,7 +300,7 @@ def _at_fitting_picture_size(
     if picture_plan.begins_with_pictures(recipe):
         for stage in split_stages(recipe):
             picture_plan.require_pictures_can(stage)
-        first_size = size or picture_plan.SIZES[0]
+        first_size = size or model_spec.vision.sizes[0]
     plans = plan(model_spec.with_picture_size(first_size) if first_size else model_spec)
     pictures = [picture for each in plans for picture in picture_plan.distinct_pictures(each.corpus)]
     if size or not pictures:

@@ -61,6 +61,11 @@ class Vision:
         """The token that the chat template writes for a picture."""
         return int(self.config.image_token_id)
 
+    @property
+    def sizes(self) -> list[int]:
+        """Those worth choosing among, the smallest first."""
+        return [512, 1024, 1536, 2048]
+
     def _settings_for(self, own: dict[str, Any], size: int) -> dict[str, Any]:
         """What to change among the processor's settings."""
         return {}
@@ -122,6 +127,10 @@ class Vision:
 class SmolVlm(Vision):
     """It squeezes a picture into one square tile, or cuts it into several and adds such a tile of the whole."""
 
+    @property
+    def sizes(self) -> list[int]:
+        return [tiles * self.config.vision_config.image_size for tiles in range(1, 5)]
+
     def _settings_for(self, own: dict[str, Any], size: int) -> dict[str, Any]:
         tile = own["max_image_size"]["longest_edge"]
         return {"size": {"longest_edge": max(size, tile)}, "do_image_splitting": size > tile}
@@ -155,6 +164,10 @@ class Gemma3(Vision):
     """Every picture is squeezed into a square of one size."""
 
     attends_both_ways = True
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.config.vision_config.image_size]
 
     @property
     def marker_id(self) -> int:

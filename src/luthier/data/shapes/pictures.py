@@ -128,10 +128,14 @@ def picture_columns(evidence: Evidence, *, is_needed: bool = False) -> list[str]
     answers = [column for name in (settings.answer or "").split(",") if name for column in evidence.find(name.strip())]
     columns = [column for column in evidence.columns if column not in answers]
     found = [column for column in columns if _holds_pictures(evidence, column, is_needed=True)]
+    if named and not (found and _has_marks(evidence)):
+        return [column for column in named if column in found]
+    # An id, or the path that embedded bytes once had, names the same picture again.
+    found = [each for each in found if _holds_pictures(evidence, each, is_needed=False)] or found
+    found = [each for each in found if names.has_word(each, PICTURE_WORDS)] or found
+    found = [each for each in found if names.ID_WORDS.isdisjoint(names.name_words(each))] or found
     if not found or _has_marks(evidence):
         return found
-    if named:
-        return [column for column in named if column in found]
     texts = [column for column in evidence.columns if column not in found and not evidence.is_bookkeeping(column)]
     is_needed |= len(texts) < 2 and not any(holds_turns(evidence.typical(column)) for column in texts)
     return [

@@ -13,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 
 from luthier.data.chat.saved_template import as_one
+from luthier.display import short_path
 from luthier.errors import InputError, RunError, require
 from luthier.exports.gguf import tokenizer
 from luthier.exports.gguf.families import FAMILIES, Architecture
+from luthier.exports.gguf.mmproj import has_mmproj, write_mmproj
 from luthier.exports.gguf.modelfile import modelfile, modelfile_warnings
 from luthier.generation.target import Target
 from luthier.runs.results import ExportReport
@@ -45,7 +47,7 @@ def _architecture(model_spec: ModelSpec) -> Architecture:
     return FAMILIES[config.model_type](config)
 
 
-def require_convertible(model_spec: ModelSpec, quant: str) -> None:
+def require_convertible(model_spec: ModelSpec, quant: str, *, has_pictures: bool) -> None:
     require("gguf", "Writing GGUF", "gguf")
     if quant.upper() not in OWN_TYPES + K_QUANTS:
         raise InputError(f"--quant {quant}", f"should be one of {', '.join(OWN_TYPES + K_QUANTS)}.", key="export.quant")
@@ -54,6 +56,8 @@ def require_convertible(model_spec: ModelSpec, quant: str) -> None:
         raise InputError(f"--quant {quant}", cause, "Install it, or use Q8_0 or Q4_0.", key="export.quant")
     if obstacle := _architecture(model_spec).obstacle():
         raise _not_covered(obstacle)
+    if has_pictures and not has_mmproj(model_spec):
+        raise _not_covered("this model's vision tower, without which it cannot see its pictures")
     if not tokenizer.kind_of(model_spec.vocabulary):
         raise _not_covered("this tokenizer")
 
@@ -72,7 +76,9 @@ def _gguf_names(names: Iterable[str], architecture: Architecture) -> dict[str, s
     known = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.name.upper()], architecture.config.num_hidden_layers)
     renamed = {}
     for name in names:
-        found = known.get_name(name.replace(".language_model.", ".", 1), try_suffixes=(".weight", ".bias"))
+        found = known.get_name(
+            re.sub(r"\.(language|text)_model\.", ".", name, count=1), try_suffixes=(".weight", ".bias")
+        )
         if found is None:
             raise _not_covered(f"a {architecture.name} model with a tensor {name}")
         renamed[name] = found if found.endswith((".weight", ".bias")) else f"{found}.weight"
@@ -160,6 +166,9 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
     model = out if is_file else out / "model.gguf"
     choices = model.with_name("Modelfile"), model.with_suffix(".Modelfile")
     recipe = next((path for path in choices if not path.exists()), None)
+    mmproj = model.with_name(f"mmproj-{model.name}") if has_mmproj(target.model_spec) else None
+    if mmproj and mmproj.exists():
+        raise InputError(short_path(mmproj), "exists already, and an export overwrites nothing.", "Pick a new name.")
     if recipe is None or re.search(r'[\n\r"]', model.name):
         cause = "no Modelfile can be written for that name."
         raise InputError(f"--out {out}", cause, "Pick another.", key="export.out")
@@ -168,12 +177,14 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
         error = _convert(target, Path(staging, model.name), quant)
         text = modelfile(model.name, target.prompting, vocabulary, architecture.name)
         Path(staging, recipe.name).write_text(text, encoding="utf-8")
-        for path in (recipe, model) if is_file else ():
+        if mmproj:
+            write_mmproj(target.model_spec, Path(staging, mmproj.name), quant)
+        for path in filter(None, (recipe, mmproj, model)) if is_file else ():
             publish(Path(staging, path.name), path)
     warnings = architecture.warnings()
-    if is_multimodal(target.model_spec.config):
+    if is_multimodal(target.model_spec.config) and not mmproj:
         warnings.append("The GGUF holds the model's text side alone.")
-    return {
+    report: ExportReport = {
         "file": str(model),
         "modelfile": str(recipe),
         "quant": quant,
@@ -181,3 +192,4 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
         "weight_error": error,
         "warnings": warnings + modelfile_warnings(target.prompting, vocabulary, architecture.name),
     }
+    return {**report, "mmproj": str(mmproj)} if mmproj else report

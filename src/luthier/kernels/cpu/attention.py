@@ -1,13 +1,14 @@
-"""Attention on the CPU kernels: over a pack's prefix tree, within an encoder's texts, and over the engine's cache."""
+"""Attention on the CPU kernels: over a pack's prefix tree, within texts or a picture's tiles, and over the engine's cache."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from luthier.kernels.batch import Tree
 from luthier.kernels.cached_attention import CachedPass, KeyValues
-from luthier.kernels.cpu.library import Array, as_array, as_tensor, empty_like, kernels
+from luthier.kernels.cpu.library import Array, as_array, as_tensor, empty_like, kernels, use_torch_threads
 
 
 class Heads(NamedTuple):
@@ -99,3 +100,14 @@ class CacheAttention:
         out[len(self._places) // heads.key_heads :] = 0  # The pass's filler.
         kernels().attend_cached(out, queries, self._positions[: len(queries)], heads, *self._tables, stored)
         return Attended(out, np.empty(0), queries, keys, values)
+
+
+def attend_within_tiles(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """For a frozen vision tower, as Transformers calls it: [tiles, heads, patches, width] each, with no mask."""
+    use_torch_threads()
+    tiles, heads, patches, width = query.shape
+    inputs = (as_array(each.transpose(1, 2).reshape(tiles * patches, -1).contiguous()) for each in (query, key, value))
+    attended = TextAttention(np.full(tiles, patches)).forward(0, Heads(heads, width, scaling, 0), *inputs)
+    return as_tensor(attended.out).view(tiles, patches, heads, width), None
