@@ -268,7 +268,7 @@ class PictureVocabulary(Vocabulary):
         return text
 
     def decode(self, tokens: Any) -> str:
-        pieces = []
+        tokens, pieces = list(tokens), []
         for is_picture, run in groupby(tokens, lambda token: token < 0):
             ids = list(run)
             pieces += [f"[picture {span.key}]" for span in spans_in(ids)] if is_picture else [super().decode(ids)]

@@ -1,4 +1,4 @@
-"""Attention on the CPU kernels: over a pack's prefix tree, within texts or a picture's tiles, and over the engine's cache."""
+"""Attention on the CPU kernels: over a pack's prefix tree, within texts or tiles, and over the engine's cache."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
