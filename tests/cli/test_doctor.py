@@ -19,7 +19,7 @@ def test_every_path_that_applies_is_used_without_a_download(cli, hub, device, tm
     assert set(statuses(found).values()) == {"used", "not tried"}, out
     assert {statuses(found)[name] for name in ("Prefix sharing", "QLoRA", "Decoding engine")} == {"used"}
     assert all(each["detail"] for each in found["checks"] if each["status"] == "not tried")
-    assert found["versions"]["torch"] == torch.__version__
+    assert found["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert not hub.requests
     assert str(tmp_path.parent) not in out
 

@@ -105,14 +105,9 @@ def test_folders_zips_and_tables_of_pictures_alone(read):
     cells = [(NAMES[at], ANSWERS[at]) for at in order]
     expected = seen(read(table("data/metadata.csv", ["file_name", "label"], cells)))
     assert len(expected) == 4
-    for source in (
-        "sorted",
-        "wrapped.zip",
-        "captioned",
-        "data",
-        table("data/b.tsv", ["Path", "Kind"], cells, delimiter="\t"),
-    ):
+    for source in ("sorted", "wrapped.zip", "captioned", "data"):
         assert seen(read(source)) == expected, source
+    assert seen(read(table("data/b.tsv", ["Path", "Kind"], cells, delimiter="\t"))) == expected
     assert seen(read("data/metadata.csv", prompt="file_name")) == expected
     assert read("wrapped.zip", split="test")["rows"] == 1
 

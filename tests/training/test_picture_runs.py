@@ -93,7 +93,7 @@ def test_a_merged_export_answers_alike_in_plain_transformers(train, seeing, fami
     assert report["same_answers"] == report["compared_answers"] == report["through_template"] == 3
     network, messages = AutoModelForImageTextToText.from_pretrained("merged"), [asking(picture(5, (70, 50)), "the")]
     assert luthier.chat(run, messages, max_new_tokens=6) == plain_reply(network, "merged", family, messages, 6)
-    if family == "gemma3":
+    if family == "qwen2_5_vl":
         with pytest.raises(InputError, match="vision tower"):
             luthier.export(run, "gguf", "a.gguf")
 

@@ -59,6 +59,8 @@ def _generate(model: Model, jobs: Sequence[Job]) -> None:
     settings = GenerationConfig(max_new_tokens=most, pad_token_id=0, use_cache=True, do_sample=False)
     # The model's own settings, such as a repetition penalty, would otherwise fill in what is left unset.
     own_settings, network.generation_config = network.generation_config, settings
+    # The experts' balancing loss is for training, and Transformers 5.17 fails to compute it with a cache.
+    options = {"output_router_logits": False} if getattr(network.config, "output_router_logits", False) else {}
     try:
         network.generate(
             input_ids=tokens.to(device),
@@ -66,6 +68,7 @@ def _generate(model: Model, jobs: Sequence[Job]) -> None:
             generation_config=settings,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([are_finished]),
+            **options,
         )
     finally:
         network.generation_config = own_settings

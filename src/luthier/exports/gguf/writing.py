@@ -54,10 +54,10 @@ def require_convertible(model_spec: ModelSpec, quant: str, *, has_pictures: bool
     if quant.upper() in K_QUANTS and not shutil.which("llama-quantize"):
         cause = "needs llama.cpp's llama-quantize on the PATH."
         raise InputError(f"--quant {quant}", cause, "Install it, or use Q8_0 or Q4_0.", key="export.quant")
-    if obstacle := _architecture(model_spec).obstacle():
-        raise _not_covered(obstacle)
     if has_pictures and not has_mmproj(model_spec):
         raise _not_covered("this model's vision tower, without which it cannot see its pictures")
+    if obstacle := _architecture(model_spec).obstacle():
+        raise _not_covered(obstacle)
     if not tokenizer.kind_of(model_spec.vocabulary):
         raise _not_covered("this tokenizer")
 
