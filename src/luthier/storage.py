@@ -21,6 +21,8 @@ from luthier.errors import InputError, RunError
 
 PARTIAL = ".partial-"
 SECONDS_BETWEEN_SYNCS = 5
+WORKSPACE = "LUTHIER_WORKSPACE"
+"""The variable by which the web page keeps itself, and what it starts, from pictures elsewhere."""
 CONFIGS = ("config.json", "adapter_config.json")
 
 
@@ -189,6 +191,12 @@ def glob_matches(pattern: str) -> Iterator[str]:
     rest = os.path.relpath(pattern, folder) if folder.parts else pattern
     if glob.has_magic(rest):
         yield from (str(folder / name) for name in glob.iglob(rest, root_dir=folder, recursive=True))  # noqa: PTH207
+
+
+def lies_openly_in(path: str | Path, root: Path) -> bool:
+    """Once links are followed. Hidden files, such as `.env`, do not."""
+    real = Path(os.path.realpath(path))
+    return real.is_relative_to(root) and not any(part[0] == "." for part in real.relative_to(root).parts)
 
 
 def cache_root() -> Path:

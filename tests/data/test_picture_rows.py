@@ -237,3 +237,17 @@ def test_a_zip_that_is_damaged_or_a_bomb_is_refused(read):
     for name, cause in (("broken.zip", "cannot be unpacked"), ("bomb.zip", "far more than its own size")):
         with pytest.raises(InputError, match=cause):
             read(name)
+
+
+def test_the_web_page_shows_no_picture_from_outside_its_workspace(read, monkeypatch, tmp_path):
+    for name in ("space/a.png", "space/.hidden/b.png", "private.png", "zipped/red/c.png", "zipped/blue/d.png"):
+        saved(picture(len(name)), name)
+    Path("space/link.png").symlink_to(tmp_path / "private.png")
+    shutil.make_archive("space/zipped", "zip", "zipped")
+    monkeypatch.setenv("LUTHIER_WORKSPACE", str((tmp_path / "space").resolve()))
+    monkeypatch.chdir("space")
+    assert read("zipped.zip")["rows"] == 2
+    assert read(table("own.csv", ["image", "label"], [("a.png", "red")]))["rows"] == 1
+    for name in ("../private.png", tmp_path / "private.png", ".hidden/b.png", "link.png"):
+        with pytest.raises(InputError, match="outside the workspace"):
+            read(table("other.csv", ["image", "label"], [("a.png", "red"), (name, "blue")]))

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from luthier.display import visible
 from luthier.network import comes_from_another_site, listen, names_another_host
+from luthier.storage import WORKSPACE
 from luthier.web.documents_tab import DocumentsTab
 from luthier.web.export_tab import ExportTab
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, html, panel
@@ -156,6 +157,7 @@ def serve(root: Path, host: str, port: int, password: str | None, upload_mb: int
     """Serve the page until Ctrl-C or SIGTERM. Runs are processes of their own, and go on."""
     listen(host, port).close()
     os.chdir(root)  # A recipe's relative paths then mean what they would in a terminal there.
+    os.environ[WORKSPACE] = str(root)
     address = f"[{host}]" if ":" in host else host
 
     def knows_password(_: str, given: str) -> bool:

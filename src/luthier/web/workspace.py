@@ -26,7 +26,7 @@ from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.run import Run, find_runs, is_run
-from luthier.storage import CONFIGS, digest, glob_matches, numbered, partial_path, publish, read_json
+from luthier.storage import CONFIGS, digest, glob_matches, lies_openly_in, numbered, partial_path, publish, read_json
 
 UPLOADS, EXPORTS = "uploads", "exports"
 DOWNLOADS = f"/gradio_api/file={EXPORTS}/"
@@ -55,14 +55,12 @@ class Workspace:
     upload_mb: int
 
     def holds(self, name: str | Path) -> bool:
-        """Whether a path lies in the workspace once links are followed. Hidden files, such as `.env`, do not."""
-        path = Path(os.path.realpath(self.root / os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises on ~unknown)
-        return path.is_relative_to(self.root) and not any(part[0] == "." for part in path.relative_to(self.root).parts)
+        return lies_openly_in(self.root / os.path.expanduser(name), self.root)  # noqa: PTH111 (pathlib raises on ~unknown)
 
     def name_of(self, path: str | os.PathLike[str]) -> str:
         return Path(path).relative_to(self.root).as_posix()
 
-    def _walk(self, suffixes: Container[str] = READERS) -> Iterator[Path]:
+    def _walk(self, suffixes: Container[str] = (*READERS, ".zip")) -> Iterator[Path]:
         for folder, folders, files in islice(os.walk(self.root), MOST_FOLDERS):
             if Path(folder) != self.root and any(name in files for name in NOT_DATA):
                 folders.clear()

@@ -16,6 +16,7 @@ from luthier.data.shapes.turns import holds_turns
 from luthier.display import counted
 from luthier.errors import InputError
 from luthier.recipe.schema import DEFAULT_PICTURE_MODEL
+from luthier.storage import WORKSPACE, cache_root, lies_openly_in
 
 MARK = "<image>"
 """Where a row's next picture goes, as LLaVA and LLaMA-Factory write it."""
@@ -64,13 +65,23 @@ def _as_turns(cell: Any) -> Any:
     return turns if may_have_parts and holds_turns(turns := embedded_json(cell)) else cell
 
 
+def _may_be_read(path: Path) -> bool:
+    """A file from the web page could otherwise name any picture on the machine, and the preview would show it."""
+    if not (workspace := os.environ.get(WORKSPACE)):
+        return True
+    return lies_openly_in(path, Path(workspace)) or lies_openly_in(path, (cache_root() / "unpacked").resolve())
+
+
 def _located(name: str, folder: Path) -> Path:
     name = name.removeprefix("file://").replace("\\", "/")
     places = [folder / name, folder / "images" / name, Path(name).absolute()]
     try:
-        return next((each for each in places if each.is_file()), places[0])
+        found = next((each for each in places if _may_be_read(each) and each.is_file()), places[0])
+        if _may_be_read(found):
+            return found
     except (OSError, ValueError):
         raise BadRow(f"{name!r:.60} is not a picture's path") from None
+    raise BadRow(f"the picture {name:.80} is hidden or outside the workspace; copy it there")
 
 
 def picture_from(source: Any, folder: Path | None, name: str) -> Picture:
