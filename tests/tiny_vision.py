@@ -36,7 +36,7 @@ def _config_and_processor(family, ids, size):
     qwen_tokens |= {"vision_end_token_id": ids["<eoi>"], "video_token_id": ids["<global-img>"]}
     qwen_processor = Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 256, "longest_edge": 4096})
     rope = {"rope_parameters": {"rope_theta": 1e2, "mrope_section": [2, 1, 1]}}
-    siglip = TOWER | {"image_size": 32, "patch_size": 8}
+    siglip = TOWER | {"image_size": 32, "patch_size": 8, "intermediate_size": 24}  # llama.cpp swaps square MLP layers.
     text, tower, settings, processor = {
         "idefics3": (
             ("llama", {}),
@@ -71,6 +71,8 @@ def _config_and_processor(family, ids, size):
 def make_seeing_model(folder, family):
     tokenizer = make_tokenizer(TEMPLATE.replace("PICTURE", MARKERS.get(family, "<boi><image><eoi>")))
     tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    if family == "idefics3":
+        tokenizer.add_tokens(["\n\n"])  # llama.cpp needs it as one token.
     config, processor = _config_and_processor(family, tokenizer.get_vocab(), len(tokenizer))
     torch.manual_seed(0)
     network = AutoModelForImageTextToText.from_config(config)

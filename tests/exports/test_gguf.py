@@ -15,9 +15,17 @@ import pytest
 import torch
 from data.test_chat_templates import BRACKETS
 from helpers import ROOT, chat, plain_model
+from PIL import Image
 from tiny import CHATML, WORDS, make_model, make_tokenizer
+from tiny_vision import as_url, asking, coloured_folder, plain_inputs
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GemmaTokenizer,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+)
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 import luthier
@@ -49,7 +57,7 @@ def llama_cpp(monkeypatch):
 
 
 @contextmanager
-def serving(file):
+def serving(file, *further):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -61,7 +69,7 @@ def serving(file):
 
     options = f"--host 127.0.0.1 --port {port} -t 1 -c 512 -np 1 -ctk f32 -ctv f32 -fa off --no-warmup --jinja"
     with Path("server.log").open("w") as log:
-        server = subprocess.Popen(["llama-server", "-m", file, *options.split()], stdout=log, stderr=log)
+        server = subprocess.Popen(["llama-server", "-m", file, *further, *options.split()], stdout=log, stderr=log)
     try:
         deadline, health = time.monotonic() + 60, None
         while not health:
@@ -294,3 +302,24 @@ def test_llama_cpp_writes_tools_as_training_did_for_a_template_without_them(llam
     (item,) = inspect([row], train_on="last", **options)["preview"]
     with serving(file) as ask:
         assert ask("apply-template", messages=turns, tools=tools)["prompt"] == item["spans"][0]["text"]
+
+
+@pytest.mark.parametrize(("size", "shape", "opening"), [(32, (32, 32), "\n\n"), (64, (64, 32), "")])
+def test_llama_cpp_sees_a_picture_as_transformers_does(llama_cpp, train, seeing, size, shape, opening):
+    """It puts an empty line before the whole picture even when no tiles come first."""
+    settings = {"method": "full", "lr": 3e-3, "steps": 30, "set": {"model.picture_size": size}}
+    run = train(coloured_folder("data", 4), model=seeing(), **settings)
+    report = luthier.export(run, "gguf", "tuned.gguf", quant="F32")
+    network = AutoModelForImageTextToText.from_pretrained(run.output)
+    with serving(report["file"], "--mmproj", report["mmproj"]) as ask:
+        for colour in ("red", "blue"):
+            image = Image.new("RGB", shape, colour)
+            image.paste("gray", (0, 0, 10, 16))
+            inputs = plain_inputs(run.output, "idefics3", [asking("the", opening, image)], for_reply=True)
+            expected = network(**inputs).logits[0, -1].log_softmax(-1)
+            turns = [asking("the")]
+            turns[0]["content"].append({"type": "image_url", "image_url": {"url": as_url(image)}})
+            answer = ask("v1/chat/completions", messages=turns, max_tokens=1, logprobs=True, top_logprobs=3)
+            assert answer["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
+            for each in answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
+                assert each["logprob"] == pytest.approx(expected[each["id"]].item(), abs=0.05)

@@ -11,6 +11,7 @@ from data.test_nothing_is_lost import REAL_TEMPLATES
 from exports.test_gguf import gemma_tokenizer
 from helpers import ROOT, free_port, wait_for
 from tiny import CHATML, make_model
+from tiny_vision import as_url, coloured_folder, picture
 
 import luthier
 
@@ -114,3 +115,13 @@ def test_gemma_4_is_prompted_as_in_training_and_does_not_think(ollama, train, in
     ]
     assert prompt.removeprefix("<bos>") == item["spans"][0]["text"].removeprefix(tokenizer.bos_token)
     assert not [each for each in report["warnings"] if "Ollama" in each]
+
+
+def test_ollama_sees_pictures(ollama, train, seeing):
+    settings = {"method": "full", "lr": 3e-3, "steps": 90, "set": {"model.picture_size": 32}}
+    run = train(coloured_folder("data", 12), model=seeing(), **settings)
+    chat = ollama(luthier.export(run, "gguf", "tuned.gguf", quant="F32")["modelfile"])
+    for colour in ("red", "blue"):
+        shown = as_url(picture(99, colour=colour)).partition(",")[2]
+        reply = chat(messages=[{"role": "user", "content": "", "images": [shown]}])
+        assert reply.get("message", {}).get("content") == colour, reply

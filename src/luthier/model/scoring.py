@@ -16,10 +16,12 @@ from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.root import Model
 from luthier.runs.results import ScoreSummary
 from luthier.sequences.packer import Packer
+from luthier.sequences.pictures import spans_in
 from luthier.sequences.rows import Example, Group, Pair, are_good, examples_of
 from luthier.tasks.scores import wilson_interval
 
-GROUPS_AT_ONCE = 256
+GROUPS_AT_ONCE, GROUPS_WITH_PICTURES = 256, 16
+"""A new picture takes about a second, and progress is told after each lot."""
 Scorers = Callable[[Sequence[Batch], Sequence[Example]], Iterator[Scorer]]
 
 
@@ -90,10 +92,11 @@ def score_tokens(
     progress: Callable[[int], None] | None = None,
 ) -> Scores:
     """Score each of the groups' examples on its trained tokens, by cross-entropy unless `scorers` are given."""
-    parts = []
+    has_pictures = any(spans_in(example.tokens) for example in examples_of(groups[:GROUPS_WITH_PICTURES]))
+    parts, at_once = [], GROUPS_WITH_PICTURES if has_pictures else GROUPS_AT_ONCE
     with model.evaluating():
-        for start in range(0, len(groups), GROUPS_AT_ONCE):
-            packed = lay_out(model, packer, groups[start : start + GROUPS_AT_ONCE])
+        for start in range(0, len(groups), at_once):
+            packed = lay_out(model, packer, groups[start : start + at_once])
             parts.append(_score_work(model, packed, scorers))
             if progress:
                 progress(start + len(packed.groups))

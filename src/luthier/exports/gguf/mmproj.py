@@ -40,7 +40,8 @@ def write_mmproj(model_spec: ModelSpec, path: Path, quant: str) -> None:
         writer.add_vision_use_gelu(True)
         writer.add_vision_image_mean(list(processor.image_mean))
         writer.add_vision_image_std(list(processor.image_std))
-        writer.add_vision_preproc_image_size(int(__import__("os").environ.get("PRE", processor.size["longest_edge"])))
+        # With any size, llama.cpp shows a picture as tiles and then whole. With 0, it shows it only whole.
+        writer.add_vision_preproc_image_size(processor.size["longest_edge"] if processor.do_image_splitting else 0)
         for name, values in tensors:
             if name.startswith(towers):
                 is_narrow = quant != "F32" and values.ndim == 2 and ".embeddings." not in name

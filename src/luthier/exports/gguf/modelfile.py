@@ -97,13 +97,13 @@ def _gemma4_lines(frame: Frame) -> list[str]:
     return [f"RENDERER gemma4-{'large' if closes_thinking else 'small'}", "PARSER gemma4-no-thinking"]
 
 
-def modelfile(file_name: str, prompting: Prompting, vocabulary: Vocabulary, architecture: str) -> str:
+def modelfile(files: list[str], prompting: Prompting, vocabulary: Vocabulary, architecture: str) -> str:
     frame = frame_of(prompting, vocabulary)
     if frame.around_system is None:
         template = _text(frame.opening) + _do(".Prompt") + _text(frame.before_reply)
     else:
         template = _chat(frame, frame.around_system, tool_frame_of(prompting, vocabulary))
-    lines = [f"FROM ./{file_name}", f'TEMPLATE """{template}"""']
+    lines = [*(f"FROM ./{name}" for name in files), f'TEMPLATE """{template}"""']
     if architecture == "gemma4":
         lines += _gemma4_lines(frame)
     # The template falls back to the same system prompt, so one that cannot be stated is not lost.

@@ -175,7 +175,8 @@ def export_gguf(target: Target, out: Path, quant: str) -> ExportReport:
     architecture, vocabulary = _architecture(target.model_spec), target.model_spec.vocabulary
     with staging_folder(out) if is_file else atomic_folder(out) as staging:
         error = _convert(target, Path(staging, model.name), quant)
-        text = modelfile(model.name, target.prompting, vocabulary, architecture.name)
+        files = [each.name for each in (model, mmproj) if each]
+        text = modelfile(files, target.prompting, vocabulary, architecture.name)
         Path(staging, recipe.name).write_text(text, encoding="utf-8")
         if mmproj:
             write_mmproj(target.model_spec, Path(staging, mmproj.name), quant)
