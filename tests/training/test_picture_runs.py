@@ -163,3 +163,20 @@ def test_text_in_pictures_is_scored_by_its_characters(train, seeing):
     assert (task["kind"], task["after"]) == ("transcription", max(0, 1 - task["character_error_rate"]))
     questions = [Question(at, [], "", text, 9, True, at) for at, text in enumerate(("kitten", "flaw"))]
     assert ACCURACY(questions, ["sitting", "lawn"]).score == 1 - (3 + 2) / 10
+
+
+def test_thin_pictures_are_padded_when_asked_and_the_saved_model_remembers_it(train, seeing):
+    for number in range(6):
+        saved(picture(number, (64, 4)), f"data/{'ab'[number % 2]}/{number}.png")
+    assert "picture_ratio=5" in str(luthier.inspect("data", model=seeing())["warnings"])
+    run = train("data", model=seeing(), eval_rows=0, lr=1e-5, set=SMALL | {"model.picture_ratio": 4})
+    assert "picture_ratio" not in str(run.events("plan")[0]["warnings"])
+    assert "at most 4 times" in luthier.export(run, "merged", "merged", dtype="fp32")["warnings"][0]
+    thin, padded = picture(9, (64, 4)), picture(0, (64, 16))
+    padded.paste("white", (0, 0, 64, 16))
+    padded.paste(thin, (0, 6))
+    network = AutoModelForImageTextToText.from_pretrained("merged")
+    expected, stretched = (plain_reply(network, "merged", "idefics3", [asking(x, "the")], 12) for x in (padded, thin))
+    assert expected != stretched
+    for model in (run, "merged"):
+        assert luthier.chat(model, [asking(thin, "the")], max_new_tokens=12) == expected

@@ -47,6 +47,15 @@ def as_seen(image: Any) -> Any:
     return image.convert("RGB")
 
 
+def padded(image: Any, ratio: int | None) -> Any:
+    """With white around it, until one side is at most `ratio` times the other."""
+    from PIL import ImageOps
+
+    if not ratio or (least := max(image.size) // ratio) <= min(image.size):
+        return image
+    return ImageOps.pad(image, (max(image.width, least), max(image.height, least)), color="white")
+
+
 def _opened(source: Any, name: str) -> Any:
     from PIL import Image, UnidentifiedImageError
 

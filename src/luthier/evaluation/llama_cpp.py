@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
-from luthier.data.pictures import Picture, as_parts, data_url, pictures_of
+from luthier.data.pictures import Picture, as_parts, data_url, padded, pictures_of
 from luthier.data.samples import with_arguments_as_text
 from luthier.display import Progress, short_path
 from luthier.errors import InputError, RunError, first_line
@@ -79,13 +79,13 @@ def serving(file: Path, questions: Sequence[Question]) -> Iterator[Route]:
             process.kill()
 
 
-def _about_pictures(ask: Route, question: Question, chat: Chat | None) -> tuple[str, bool]:
+def _about_pictures(ask: Route, question: Question, chat: Chat | None, ratio: int | None) -> tuple[str, bool]:
     """Pictures can be sent only as a client sends them."""
     if chat is None:
         raise RunError("a held-out conversation with pictures is no longer in the run's data.")
 
     def part_for(picture: Picture) -> dict[str, Any]:
-        return {"type": "image_url", "image_url": {"url": data_url(picture.open())}}
+        return {"type": "image_url", "image_url": {"url": data_url(padded(picture.open(), ratio))}}
 
     messages = [each | {"content": as_parts(each["content"], part_for)} for each in chat.messages]
     (choice,) = ask("v1/chat/completions", messages=messages, max_tokens=question.limit, temperature=0)["choices"]
@@ -99,13 +99,14 @@ def answers(
     stops: Sequence[int],
     progress: Progress = lambda _: None,
     chats: Sequence[Chat | None] = (),
+    picture_ratio: int | None = None,
 ) -> Outputs:
     """Greedy answers, through the file's own tokenizer, and through its template where a question's chat is known."""
 
     def answer(question: Question, chat: Chat | None) -> tuple[str, bool]:
         """The text, and whether it ended."""
         if pictures_of(question.prompt):
-            return _about_pictures(ask, question, chat)
+            return _about_pictures(ask, question, chat, picture_ratio)
         if chat is None:
             prompt = ask("tokenize", content=text_of(question.prompt), parse_special=True)["tokens"]
         else:

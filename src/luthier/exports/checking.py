@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -113,8 +114,10 @@ def _in_llama_cpp(target: Target, file: Path, eval_set: EvalSet) -> Iterator[Ans
     if not llama_cpp.is_installed():
         raise RunError("llama.cpp's llama-server is not on the PATH.")
     decode, stops = target.model_spec.vocabulary.decode, target.prompting.stop_tokens
+    ratio = target.model_spec.vision.ratio if target.model_spec.vision else None
     with llama_cpp.serving(file, eval_set.questions) as server:
-        yield lambda questions, chats: llama_cpp.answers(server, questions, decode, stops, chats=chats).answers
+        answers = partial(llama_cpp.answers, server, text_of=decode, stops=stops, picture_ratio=ratio)
+        yield lambda questions, chats: answers(questions, chats=chats).answers
 
 
 def _in_transformers(target: Target, folder: Path) -> Answering:

@@ -93,6 +93,9 @@ def export_target(target: Target, settings: Export) -> ExportReport:
     report: ExportReport = {"to": settings.to, "out": str(out), **details}
     if settings.to in ("tokenizer", "recipe") or target.model_spec.is_encoder:
         return report
+    if has_pictures and (vision := target.model_spec.vision) and vision.ratio:
+        padding = f"pad each picture with white until one side is at most {vision.ratio} times the other"
+        report["warnings"] = [f"Outside Luthier, {padding}, as in training.", *report.get("warnings", [])]
     return with_answers_checked(target, report, Path(report.get("file", out)))
 
 

@@ -330,6 +330,8 @@ class BaseModelSpec(Section):
     """Grow the vocabulary to this size, for ids such as audio codes."""
     picture_size: Annotated[Annotated[int, Field(ge=32, le=4096)] | None, Fact.FIXED] = None
     """The longest edge at which [pictures](pictures.md#resolution) are shown. Default: by the pictures and the time."""
+    picture_ratio: Annotated[Annotated[int, Field(ge=1, le=100)] | None, Fact.FIXED] = None
+    """Pad a [thin picture](pictures.md#thin-pictures) with white, until one side is at most so many times the other."""
 
     @model_validator(mode="before")
     @classmethod

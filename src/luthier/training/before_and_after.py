@@ -59,6 +59,8 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     corpus, minutes = last.corpus, stage.plan.recipe.minutes
     if not minutes or len(corpus.held_out) <= FEWEST_ROWS_IN_TIME or last.recipe.eval.folds:
         return math.inf
+    if corpus.tally.pictures:  # The tower sees each picture once, and not in every pass.
+        _answerer(learner, last).score(corpus.held_out[:TIMED_ROWS])
     began = time.perf_counter()
     _answerer(learner, last).score(corpus.held_out[:TIMED_ROWS])
     (seconds,) = stage.world.largest([(time.perf_counter() - began) / TIMED_ROWS])

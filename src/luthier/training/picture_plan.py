@@ -26,7 +26,7 @@ from luthier.weights.towers import tower_names
 
 SHRINKING_UNSEEN, TOWER_SHARE = 1.25, 0.4
 """The second is of `--minutes`."""
-SIZES_LOOKED_AT = 32
+SIZES_LOOKED_AT, RATIO_THAT_READS = 32, 5
 
 
 def begins_with_pictures(recipe: Recipe) -> bool:
@@ -68,6 +68,16 @@ def notices_on_answers(corpus: Corpus) -> Iterator[str]:
         yield (
             "The answers seem to hold coordinates. The model sees each picture resized, and is not told its size, "
             "so pixels can be learnt only if all pictures have one size. Otherwise give them as shares of a side."
+        )
+
+
+def notices_on_shapes(corpus: Corpus, model_spec: ModelSpec) -> Iterator[str]:
+    ratio, vision = median(max(each.size) / min(each.size) for each in corpus.tally.pictures), model_spec.vision
+    if vision and vision.stretches and not vision.ratio and ratio > 2 * RATIO_THAT_READS:
+        yield (
+            f"A typical picture has one side {ratio:.0f} times as long as the other, and this model stretches it. "
+            f"It reads much better with --set model.picture_ratio={RATIO_THAT_READS}, which pads pictures with white. "
+            "Other programs that run the model must then pad them too."
         )
 
 

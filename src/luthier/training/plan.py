@@ -206,6 +206,7 @@ def _check_against_the_rows(plan: DataPlan, asked: Recipe) -> None:
     if corpus.tally.pictures:
         picture_plan.require_pictures_can(recipe)
         notices += picture_plan.notices_on_answers(corpus)
+        notices += picture_plan.notices_on_shapes(corpus, plan.model_spec)
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")

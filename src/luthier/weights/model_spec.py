@@ -300,6 +300,7 @@ def read_model_spec(spec: BaseModelSpec) -> ModelSpec:
     vocabulary = Vocabulary(tokenizer, size)
     if family := FAMILIES.get(config.model_type):
         own = _own_processor(spec)
-        vision = family(config, own or spec.name, options | {"revision": None if own else revision}, spec.picture_size)
+        loading = options | {"revision": None if own else revision}
+        vision = family(config, own or spec.name, loading, spec.picture_size, spec.picture_ratio)
         vocabulary = PictureVocabulary(tokenizer, size, vocabulary.has_own_template, vision=vision)
     return ModelSpec(spec, config, vocabulary, revision, new_rows, is_offline)

@@ -14,11 +14,14 @@ import numpy as np
 from luthier.data.chat.format import ChatFormat
 from luthier.data.chat.saved_template import Templates
 from luthier.data.chat.vocabulary import Vocabulary
-from luthier.data.pictures import Picture, find, pictures_in, split_at_pictures
+from luthier.data.pictures import Picture, find, padded, pictures_in, split_at_pictures
 from luthier.data.rows import BadRow
 from luthier.errors import InputError, first_line
 from luthier.sequences.pictures import spans_in, spelt
 from luthier.storage import digest, read_json, write_json
+
+RATIO_KEY = "luthier_picture_ratio"
+"""In a saved processor's settings. Transformers keeps it, and does nothing with it."""
 
 
 class Layout(NamedTuple):
@@ -48,7 +51,9 @@ class Vision:
     """For loading from there."""
     size: int | None = None
     """The longest edge. `None` leaves the processor as it is stored."""
+    asked_ratio: int | None = None
 
+    stretches: ClassVar[bool] = True
     has_grid_positions: ClassVar[bool] = False
     attends_both_ways: ClassVar[bool] = False
     patches_per_token: ClassVar[int] = 16
@@ -90,9 +95,17 @@ class Vision:
     def processor(self) -> Any:
         return self._loaded(**self._changes)
 
+    @property
+    def ratio(self) -> int | None:
+        return self.asked_ratio or getattr(self.processor, RATIO_KEY, None)
+
+    @property
+    def _padding(self) -> dict[str, int]:
+        return {RATIO_KEY: self.ratio} if self.ratio else {}
+
     @cached_property
     def fingerprint(self) -> str:
-        return digest([type(self.processor).__name__, self.processor.to_dict()])
+        return digest([type(self.processor).__name__, self.processor.to_dict() | self._padding])
 
     @property
     def identity(self) -> str | None:
@@ -101,8 +114,11 @@ class Vision:
             return self.fingerprint
         return None
 
-    def inputs(self, image: Any) -> Any:
+    def _processed(self, image: Any) -> Any:
         return self.processor(images=[image], return_tensors="pt")
+
+    def inputs(self, image: Any) -> Any:
+        return self._processed(padded(image, self.ratio))
 
     def layout(self, picture: Picture, tokenizer: Any) -> Layout:
         from PIL import Image
@@ -116,12 +132,13 @@ class Vision:
 
     def save_size(self, folder: Path) -> None:
         """Into the processor's files there, so that other tools size pictures as training did."""
-        if not self._changes:
+        if not (self._changes or self.asked_ratio):
             return
+        changes = self._changes | self._padding
         if (path := folder / "preprocessor_config.json").is_file():
-            write_json(path, read_json(path) | self._changes)
+            write_json(path, read_json(path) | changes)
         if (path := folder / "processor_config.json").is_file() and "image_processor" in (stored := read_json(path)):
-            write_json(path, stored | {"image_processor": stored["image_processor"] | self._changes})
+            write_json(path, stored | {"image_processor": stored["image_processor"] | changes})
 
 
 class SmolVlm(Vision):
@@ -135,7 +152,7 @@ class SmolVlm(Vision):
         tile = own["max_image_size"]["longest_edge"]
         return {"size": {"longest_edge": max(size, tile)}, "do_image_splitting": size > tile}
 
-    def inputs(self, image: Any) -> Any:
+    def _processed(self, image: Any) -> Any:
         return self.processor(images=[[image]], return_tensors="pt", return_row_col_info=True)
 
     def _layout(self, inputs: Any, tokenizer: Any) -> Layout:
@@ -149,7 +166,7 @@ class SmolVlm(Vision):
 class QwenVl(Vision):
     """It keeps a picture's proportions, and gives each token its row and its column."""
 
-    has_grid_positions, patches_per_token = True, 4
+    stretches, has_grid_positions, patches_per_token = False, True, 4
 
     def _settings_for(self, own: dict[str, Any], size: int) -> dict[str, Any]:
         pixels = {"shortest_edge": min(own["size"]["shortest_edge"], size**2), "longest_edge": size**2}
@@ -173,7 +190,7 @@ class Gemma3(Vision):
     def marker_id(self) -> int:
         return int(self.config.boi_token_id)
 
-    def inputs(self, image: Any) -> Any:
+    def _processed(self, image: Any) -> Any:
         return self.processor(images=[image], return_tensors="pt", do_pan_and_scan=False)
 
     def _layout(self, inputs: Any, tokenizer: Any) -> Layout:
