@@ -180,3 +180,16 @@ def test_thin_pictures_are_padded_when_asked_and_the_saved_model_remembers_it(tr
     assert expected != stretched
     for model in (run, "merged"):
         assert luthier.chat(model, [asking(thin, "the")], max_new_tokens=12) == expected
+
+
+def test_the_space_and_the_role_around_a_turn_are_the_template_s(train, seeing):
+    Path("chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role | capitalize }}:{% for part in m.content %}"
+        "{{ '<image>' if part.type == 'image' else ' ' + part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
+        "{{ 'Assistant:' if add_generation_prompt }}"
+    )
+    options = {"method": "full", "lr": 3e-3, "steps": 60, "eval_rows": 3, "template": "chat.jinja", "set": SMALL}
+    run = train(coloured_folder("data", 8), model=seeing(), **options)
+    assert luthier.chat(run, [asking(NEW["red"])]) in NEW
+    worst = run.result["worst"][0]
+    assert worst["prompt"].startswith("[picture") and worst["thumbnails"][0] in (run.path / "report.html").read_text()

@@ -25,7 +25,7 @@ from luthier.storage import atomic_file
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow would hand some others to an outside program."""
-MOST_PIXELS = 64_000_000
+MOST_PIXELS, THUMBNAIL_PIXELS = 64_000_000, 320
 DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
 
 
@@ -109,8 +109,8 @@ class Picture:
             cause = str(error)
         raise InputError(cause=f"{cause[0].upper()}{cause[1:]}.", fix="Restore it, or start again.")
 
-    def thumbnail(self, size: int) -> str:
-        (image := self.open()).thumbnail((size, size))
+    def thumbnail(self) -> str:
+        (image := self.open()).thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
         return data_url(image, "jpeg")
 
     def copied_to(self, folder: Path) -> "Picture":

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.corpus.split import Keys
-from luthier.data.pictures import with_names
+from luthier.data.pictures import pictures_in, with_names
+from luthier.errors import InputError
 from luthier.generation.prompting import Prompting, reply_text
 from luthier.model.scoring import Scores
 from luthier.runs.results import SampleAnswer, WorstExample
@@ -171,4 +173,7 @@ def worst_examples(
         worst.append({"prompt": with_names(prompt), "expected": expected, "loss": float(scores.losses[at])})
         if at in answers:
             worst[-1]["answer"] = answers[at]
+        if pictures := pictures_in([prompt]):
+            with suppress(InputError):  # A picture that has been moved since should not cost the verdict.
+                worst[-1]["thumbnails"] = [each.thumbnail() for each in pictures[:2]]
     return worst

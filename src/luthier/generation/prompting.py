@@ -198,11 +198,18 @@ class Prompting:
         else:
             opening = "".join(re.split(r"(?<=\n)(?=.)", before)[-1:])
         text = text.removesuffix(after)
+        if vocabulary.sees_pictures:  # SmolVLM writes no space between "User:" and a picture.
+            opening = opening.removesuffix(" ")
         return (text.rpartition(opening)[2] if opening.strip() else text).strip()
 
     def decoder(self, prompt: Sequence[int], vocabulary: Vocabulary) -> Callable[[list[int]], str]:
         """From a reply's tokens to its text."""
-        return decoder_after(prompt if self.style != "chat" else [], vocabulary)
+        if self.style != "chat":
+            return decoder_after(prompt, vocabulary)
+        decode = decoder_after([], vocabulary)
+        if vocabulary.decode(prompt[-1:]).endswith(":"):  # The space after "Assistant:" is the template's.
+            return lambda tokens: decode(tokens).removeprefix(" ")
+        return decode
 
     def given_ids(self, turns: Sequence[Turn], vocabulary: Vocabulary) -> list[int]:
         """For a model that was trained on token ids, those that the last turn lists."""

@@ -30,6 +30,7 @@ class WorstExample(TypedDict):
     expected: str
     answer: NotRequired[str]
     loss: float
+    thumbnails: NotRequired[list[str]]
 
 
 Outcome = Literal["better", "unclear", "worse", "broken"]

@@ -102,11 +102,11 @@ def summarize_feedback(index: NDArray[Any], tally: Tally) -> FeedbackSummary:
     return summary
 
 
-STEPS_SAMPLED, THUMBNAIL_PIXELS = 20, 320
+STEPS_SAMPLED = 20
 
 
 def _shown(picture: Picture, vocabulary: PictureVocabulary) -> PreviewPicture:
-    (width, height), thumbnail = picture.size, picture.thumbnail(THUMBNAIL_PIXELS)
+    (width, height), thumbnail = picture.size, picture.thumbnail()
     tokens = vocabulary.layout(picture).tokens
     return {"name": picture.name, "width": width, "height": height, "tokens": tokens, "thumbnail": thumbnail}
 
