@@ -261,7 +261,7 @@ def reads_only_text(evidence: Evidence) -> InputError:
 
 def with_pictures(evidence: Evidence, recognise: Callable[[Evidence], Shape]) -> Shape:
     """The shape that `recognise` finds in the rows' text, with their pictures."""
-    if not evidence.vocabulary.sees_pictures and has_pictures(evidence):
+    if not evidence.vocabulary.sees_pictures and picture_columns(evidence):  # One in a turn makes only its row bad.
         raise reads_only_text(evidence)
     if not evidence.vocabulary.sees_pictures or evidence.settings.detection != "full":
         return recognise(evidence)
