@@ -64,7 +64,7 @@ def test_predict_on_a_folder_and_from_python(run):
 def test_chat_takes_a_picture(run, cli, tiny):
     status, out, _ = cli("chat", run.path, "--image", saved(NEW["blue"], "a.png"))
     assert (status, out.strip()) == (0, "blue")
-    assert luthier.chat(run, image=NEW["green"]) == luthier.chat(run, [asking(NEW["green"])]) == "green"
+    assert luthier.chat(run, "", image=NEW["green"]) == luthier.chat(run, [asking(NEW["green"])]) == "green"
     assert "reads only text" in cli("chat", tiny(), "--image", "a.png", "--message", "what")[2]
 
 

@@ -248,7 +248,7 @@ def load(target: PathLike, *, constrain: bool = True, set: Overrides = (), **opt
 @explaining_os_errors()
 def chat(
     target: PathLike,
-    message: str | Sequence[Mapping[str, Any]] = "",
+    message: str | Sequence[Mapping[str, Any]],
     *,
     image: Any = None,
     system: str | None = None,

@@ -182,7 +182,9 @@ def _part_text(part: Any, where: str, tally: Tally) -> str:
     if key is None and part.get("type") == "text":
         raise BadRow(f"{where} has no text, only {', '.join(part)}; put it under the key text")
     if key is None:
-        raise BadRow(f"{where} is not text but {part.get('type') or ', '.join(part)}; only text can be trained")
+        kind = str(part.get("type") or ", ".join(part))
+        advice = "use a --model that sees pictures" if "image" in kind else "only text and pictures can be trained"
+        raise BadRow(f"{where} is not text but {kind}; {advice}")
     tally.leave_out(name for name, value in part.items() if value and name not in (key, "type", *WEIGHT_KEYS))
     return as_text(part[key], where, tally)
 
