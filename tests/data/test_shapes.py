@@ -302,3 +302,8 @@ def test_public_files_under_the_default_model(inspect, name, shape, rows, answer
     assert (plan["format"], plan["rows"], plan["dropped"]) == (shape, rows, {})
     assert plan["preview"][0]["trained"].startswith(answer)
     assert "### Instruction" not in plan["preview"][0]["text"]
+
+
+def test_spaces_around_a_label_are_not_trained(inspect):
+    rows = [{"text": f"what is {n}", "label": ["red", "blue"][n % 2] if n else " red "} for n in range(40)]
+    assert inspect(rows, eval_rows=0)["preview"][0]["trained"] == f"red{END}"

@@ -80,9 +80,10 @@ class Answerer:
         explanation = f"{vocabulary.escape(instruction)}\n\nMessage: " if instruction else self._examples(eval_set)
         if eval_set.task.form != "answers" or not explanation:
             return outputs
-        tree = LabelTree([(*vocabulary.encode(each), *stop) for each in choices]) if choices and stop else None
-        jobs = []
-        for question in eval_set.answered_in(outputs):
+        questions, jobs = eval_set.answered_in(outputs), []
+        space = self.prompting.space_before_reply(questions[0].prompt, vocabulary) if questions else ""
+        tree = LabelTree([(*vocabulary.encode(space + x), *stop) for x in choices]) if choices and stop else None
+        for question in questions:
             asked = vocabulary.escape(question.message) or "\0"
             before, message, after = vocabulary.decode_escaped(question.prompt).rpartition(asked)
             prompt = vocabulary.encode(before + explanation + message + after) if message else question.prompt

@@ -207,9 +207,12 @@ class Prompting:
         if self.style != "chat":
             return decoder_after(prompt, vocabulary)
         decode = decoder_after([], vocabulary)
-        if vocabulary.decode(prompt[-1:]).endswith(":"):  # The space after "Assistant:" is the template's.
-            return lambda tokens: decode(tokens).removeprefix(" ")
-        return decode
+        space = self.space_before_reply(prompt, vocabulary)
+        return (lambda tokens: decode(tokens).removeprefix(space)) if space else decode
+
+    def space_before_reply(self, prompt: Sequence[int], vocabulary: Vocabulary) -> str:
+        """After "Assistant:", the model writes a space that is the template's, and no part of its reply."""
+        return " " if self.style == "chat" and vocabulary.decode(prompt[-1:]).endswith(":") else ""
 
     def given_ids(self, turns: Sequence[Turn], vocabulary: Vocabulary) -> list[int]:
         """For a model that was trained on token ids, those that the last turn lists."""

@@ -98,7 +98,7 @@ def _spellings(typed: Iterable[str], known: Iterable[str]) -> dict[str, str]:
 
 
 def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
-    """The shape, with a label's letter case made the same in every row, as a tag's is."""
+    """The shape, with a label's letter case made the same in every row and no spaces around it, as for a tag."""
     known = evidence.settings.known_labels if isinstance(evidence.settings, ResolvedData) else ()
     typed = [each.strip() for each in evidence.values(column) if isinstance(each, str)]
     folded = [each.casefold() for each in typed]
@@ -112,8 +112,8 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
         label = cell.strip() if isinstance(cell := fields.get(column), str) else ""
         if label not in known and (usual := spellings.setdefault(label.casefold(), label)) != label:
             tally.note("The label differs from another only in letter case, and is read as that one")
-            fields = fields | {column: usual}
-        return shape.convert(fields, tally)
+            label = usual
+        return shape.convert(fields | {column: label} if label else fields, tally)
 
     return replace(shape, convert=convert)
 
