@@ -74,7 +74,7 @@ def test_the_client_s_stream_helper_parses_json(client):
     ("fields", "said"),
     [
         ({"previous_response_id": "resp_1"}, "stores no responses"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input.0.content"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "reads only text"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "in full"),
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         ({"temperature": 3}, "temperature"),

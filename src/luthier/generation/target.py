@@ -198,7 +198,7 @@ class ShownPictures:
     def __call__(self, source: object) -> str:
         """The text that stands for the picture."""
         if not self._sees_them:
-            raise InputError(cause="This model reads only text, and cannot be shown a picture.")
+            raise InputError(cause="This model reads only text, and cannot be shown a picture.", fix="Leave it out.")
         try:
             self._held.append(picture_from(source, self._folder, f"number {len(self._held) + 1}"))
         except BadRow as error:
