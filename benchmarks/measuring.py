@@ -39,6 +39,16 @@ def measure(function: Callable[..., Figures], **arguments: Any) -> Figures:
         return figures_of(launch(function, arguments, Path(folder)), function, Path(folder))
 
 
+def use_empty_cache(cache: Path) -> None:
+    """For the rest of this process. Only what is known of the machine is kept."""
+    from luthier.storage import cache_folder
+
+    cache.mkdir()
+    for name in ("probes", "timings"):
+        (cache / name).symlink_to(cache_folder(name))
+    os.environ["LUTHIER_CACHE"] = str(cache)
+
+
 def git(*arguments: str) -> bytes:
     return subprocess.run(["git", *arguments], cwd=Path(__file__).parents[1], check=True, capture_output=True).stdout
 

@@ -1,13 +1,12 @@
 """Epochs on pictures beside TRL's, at one resolution and precision, with the vision tower's work counted."""
 
 import argparse
-import os
 import random
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import Figures, measure, print_table
+from benchmarks.measuring import Figures, measure, print_table, use_empty_cache
 from benchmarks.peers import LEARNING_RATE, RANK, clock, trl_settings
 from benchmarks.preferences import fastest_precision
 from benchmarks.turns import measure_in_turns
@@ -31,13 +30,9 @@ def labelled_rows(folder: Path, count: int) -> list[Row]:
 def luthier_epochs(data: str, precision: str, epochs: int) -> Figures:
     """The clock starts before the first picture is looked at, and no features are in the cache."""
     import luthier
-    from luthier.storage import cache_folder
 
     with tempfile.TemporaryDirectory() as folder:
-        (cache := Path(folder, "cache")).mkdir()
-        for name in ("probes", "timings"):
-            (cache / name).symlink_to(cache_folder(name))
-        os.environ["LUTHIER_CACHE"] = str(cache)
+        use_empty_cache(Path(folder, "cache"))
         options = {"model": MODEL, "batch_size": ROWS_A_STEP, "epochs": epochs, "lr": LEARNING_RATE, "eval_rows": 0}
         settings = [f"model.picture_size={TILE}", f"lora.rank={RANK}"]
         run = luthier.train(data, precision=precision, out=Path(folder, "run"), set=settings, **options)

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import os
 import random
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import Figures, measure, print_table, seconds_per_step
+from benchmarks.measuring import Figures, measure, print_table, seconds_per_step, use_empty_cache
 from benchmarks.peers import LEARNING_RATE, MAX_LENGTH, RANK, clock, plain_model, trl_settings
 from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import SMALL, Row, short_rows, write_rows
@@ -35,13 +34,9 @@ def _is_pair(record: Row) -> bool:
 def luthier_dpo(data: str, precision: str) -> Figures:
     """The clock starts before the reference is scored, and nothing is in its cache."""
     import luthier
-    from luthier.storage import cache_folder
 
     with tempfile.TemporaryDirectory() as folder:
-        (cache := Path(folder, "cache")).mkdir()
-        for name in ("probes", "timings"):
-            (cache / name).symlink_to(cache_folder(name))
-        os.environ["LUTHIER_CACHE"] = str(cache)
+        use_empty_cache(Path(folder, "cache"))
         options = {"model": SMALL, "batch_size": PAIRS_A_STEP, "epochs": 1, "lr": LEARNING_RATE, "eval_rows": 0}
         run = luthier.train(data, objective="dpo", precision=precision, out=Path(folder, "run"), **options)
         began = next(event["time"] for event in run.events("phase") if event["name"].startswith("Scoring"))
