@@ -161,8 +161,9 @@ def has_pictures(evidence: Evidence) -> bool:
     def has_parts(cell: Any) -> bool:
         return isinstance(cell := _as_turns(cell), list | dict) and with_parts_as_text(cell, str) != cell
 
-    in_turns = any(has_parts(cell) for row in evidence.rows for cell in row.values())
-    return evidence.settings.detection == "full" and (in_turns or bool(picture_columns(evidence)))
+    if evidence.settings.detection != "full":
+        return False
+    return any(has_parts(cell) for row in evidence.rows for cell in row.values()) or bool(picture_columns(evidence))
 
 
 def _filled(conversation: Conversation, pictures: Sequence[Picture]) -> Conversation:
