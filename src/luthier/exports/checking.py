@@ -114,7 +114,8 @@ def _in_llama_cpp(target: Target, file: Path, eval_set: EvalSet) -> Iterator[Ans
     if not llama_cpp.is_installed():
         raise RunError("llama.cpp's llama-server is not on the PATH.")
     decode, stops = target.model_spec.vocabulary.decode, target.prompting.stop_tokens
-    ratio = target.model_spec.vision.ratio if target.model_spec.vision else None
+    vision = target.model_spec.vision
+    ratio = vision.ratio if vision and eval_set.has_pictures else None  # A run on text needs no image processor.
     with llama_cpp.serving(file, eval_set.questions) as server:
         answers = partial(llama_cpp.answers, server, text_of=decode, stops=stops, picture_ratio=ratio)
         yield lambda questions, chats: answers(questions, chats=chats).answers
