@@ -170,7 +170,13 @@ def card(memory: float) -> Iterator[None]:
 @contextmanager
 def _as_on_the_gpu(plan: Plan, world: World, live: LiveBytes) -> Iterator[None]:
     with ExitStack() as stack:
-        for table in (LOGITS_PER_CHUNK, running.LONGEST_OWN_PROMPT, running.MOST_ROWS, running.PASS_TOKENS):
+        for table in (
+            LOGITS_PER_CHUNK,
+            running.LONGEST_OWN_PROMPT,
+            running.FEWEST_SAVED,
+            running.MOST_ROWS,
+            running.PASS_TOKENS,
+        ):
             stack.enter_context(patch.dict(table, cpu=table["cuda"]))
         stack.enter_context(patch.dict(TABLE, flash=TABLE["flash"]._replace(applies=lambda _: True)))
         stack.enter_context(patch.dict(TABLE, native=TABLE["native"]._replace(applies=lambda _: False)))

@@ -5,6 +5,10 @@ from itertools import count
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported, as it is by Transformers.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from helpers import pairs, topic_rows, write_jsonl
 from hypothesis import HealthCheck, settings
 from stand_in_hub import stand_in_hub
@@ -29,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report its frozen objects as leaks.
+
+
 @pytest.fixture(autouse=True)
 def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -42,8 +50,8 @@ def _isolated(request, tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def without_cpu_kernels(monkeypatch):
-    """Llama-shaped models take the path that they have on a GPU, or where the kernels cannot be had."""
-    monkeypatch.setattr("luthier.kernels.cpu.decoder.FAMILIES", ())
+    """Llama-shaped models take the path that they have where the kernels cannot be had."""
+    monkeypatch.setattr("luthier.kernels.llama.FAMILIES", ())
 
 
 @pytest.fixture(params=["CPU kernels", "torch's kernels"])

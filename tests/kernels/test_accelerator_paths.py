@@ -5,13 +5,23 @@ from functools import partial
 from inspect import signature
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torchgen
 import yaml
 from helpers import assert_same_weights, plain_loss
-from steps import accumulator, assert_matches, awkward_examples, example, load, take_gradients
+from steps import (
+    RANDOM,
+    RELATED,
+    UNRELATED,
+    RowByRow,
+    accumulator,
+    assert_matches,
+    awkward_examples,
+    example,
+    load,
+    take_gradients,
+)
 from torch import _meta_registrations
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,32 +42,6 @@ from luthier.sequences.rows import singly
 from luthier.weights.model_spec import read_model_spec
 
 pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
-RANDOM = np.random.default_rng(0)
-UNRELATED = [example([1, row, *RANDOM.integers(0, 300, size)]) for row, size in enumerate((150, 40, 200))]
-RELATED = [example([*UNRELATED[2].tokens, *RANDOM.integers(0, 300, size)], 190) for size in (100, 3, 70)]
-
-
-class RowByRow:
-    """In the place of a kernel that exists only on CUDA, so that what is laid out for it can be checked by value."""
-
-    def __init__(self, calls, scale, window=None):
-        self.calls, self.scale, self.window = calls, scale, window or 999
-
-    def attend(self, call, query, key, value):
-        sizes, outputs = [edges.diff().tolist() for edges in call.edges[:2]], []
-        assert call.edges[2:] == (max(sizes[0]), max(sizes[1]))
-        for row in zip(query.split(sizes[0]), key.split(sizes[1]), value.split(sizes[1]), strict=True):
-            behind = torch.arange(len(row[1]))[-len(row[0]) :, None] - torch.arange(len(row[1]))
-            heads_first, mask = (each.transpose(0, 1) for each in row), (behind >= 0) & (behind < self.window)
-            outputs.append(scaled_dot_product_attention(*heads_first, mask, scale=self.scale, enable_gqa=True))
-        return torch.cat(outputs, 1).transpose(0, 1).contiguous()
-
-    def forward(self, call, *inputs):
-        self.calls.append(len(call.edges[0]) - 1)
-        return self.attend(call, *inputs), *torch.zeros(3)
-
-    def backward(self, call, grad, inputs, *results):
-        return torch.autograd.functional.vjp(partial(self.attend, call), inputs, grad)[1]
 
 
 @pytest.fixture

@@ -22,8 +22,10 @@ from luthier.sequences.pictures import after_picture
 LONGEST_OWN_PROMPT = {"cpu": 256, "mps": math.inf, "cuda": math.inf}
 """A longer one is stored as a prefix, so that the batch's rows need not all have room for it. Each prefix adds its own
 operations to every pass, and launching those would take a GPU longer than the rest of the pass."""
-SHORTEST_SHARED, FEWEST_SAVED = 12, 40
-"""Attending to one more prefix costs every pass about as much as a token or two."""
+SHORTEST_SHARED = 12
+FEWEST_SAVED = {"cpu": 40, "mps": 40, "cuda": 1024}
+"""Attending to one more prefix costs every pass about as much as a token or two. Storing it takes a pass of its own,
+in which a GPU could have read a thousand."""
 IDLE_TOKENS, IDLE_PREFIXES, RECENT_PROMPTS = 8192, 16, 8
 
 
@@ -53,8 +55,8 @@ def end_of(chain: Chain) -> int:
 
 
 class Prefixes:
-    def __init__(self, longest_own: float) -> None:
-        self.longest_own = longest_own
+    def __init__(self, device: str) -> None:
+        self.longest_own, self.fewest_saved = LONGEST_OWN_PROMPT[device], FEWEST_SAVED[device]
         self.stored: list[Prefix] = []
         """The one that was used last is last."""
         self._recent: deque[Indices] = deque(maxlen=RECENT_PROMPTS)
@@ -76,7 +78,7 @@ class Prefixes:
         shared = sorted((shared_length(tokens, other) - start for other in (*waiting, *self._recent)), reverse=True)
         savings = [(size * count, size) for count, size in enumerate(shared, 1) if size >= SHORTEST_SHARED]
         saved, size = max(savings, default=(0, 0))
-        if saved >= FEWEST_SAVED:
+        if saved >= self.fewest_saved:
             return start + size
         return len(tokens) if len(tokens) - start > self.longest_own else None
 
@@ -132,7 +134,7 @@ class RunningBatch:
     """Rows keep to the front of one store: the last take the places of those that finish, and new ones join behind."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.prefixes, self.store = model, Prefixes(LONGEST_OWN_PROMPT[model.device.type]), KeyValues(0, 0)
+        self.model, self.prefixes, self.store = model, Prefixes(model.device.type), KeyValues(0, 0)
         self.rows: list[RunningRow] = []
         self.most_rows, self.pass_tokens = MOST_ROWS[model.device.type], PASS_TOKENS[model.device.type]
         self.cache_tokens, self.computed_tokens = cache_tokens(model), 0
@@ -150,12 +152,14 @@ class RunningBatch:
         return batch
 
     def _tokens_within_scores(self, context: int, rows: int = 1) -> int:
+        if self.model.paths.gpu_blocks:  # Its scores never leave the kernel.
+            return self.pass_tokens
         heads = self.model.model_spec.width // self.model.model_spec.head_width or 1
         return max(FEW_TOKENS, self.most_scores // (heads * context * rows))
 
     def _filler(self, rows: int) -> int:
         takes_any_shape = self.model.paths.native and self.model.runtime.matmul == "luthier"
-        return 0 if takes_any_shape else round_size(rows) - rows
+        return 0 if takes_any_shape or self.model.paths.gpu_blocks else round_size(rows) - rows
 
     def _forward(
         self,

@@ -98,13 +98,13 @@ class Chunk(NamedTuple):
     weights: Tensor
     row_weights: Tensor
     """The summed weight of each row's targets."""
-    is_native: bool = False
-    """Whether the CPU kernels are on."""
+    has_kernel: bool = False
+    """Whether Luthier's own kernel for the loss is on, on this device."""
 
 
 class Batch:
     def __init__(
-        self, pack: Pack, device: torch.device, chunk_rows: int, is_native: bool = False, both_ways: bool = False
+        self, pack: Pack, device: torch.device, chunk_rows: int, has_kernel: bool = False, both_ways: bool = False
     ) -> None:
         """With `both_ways`, a picture's tokens all see each other."""
         move = partial(to_device, device=device)
@@ -123,7 +123,7 @@ class Batch:
         for start, end in pairwise(edges):
             own = slice(*np.searchsorted(rows, [start, end]).tolist())
             chunk_targets = target_rows[own] - start, tokens[own], self.weights[own]
-            self.chunks.append(Chunk(slice(start, end), own, *chunk_targets, row_weights[start:end], is_native))
+            self.chunks.append(Chunk(slice(start, end), own, *chunk_targets, row_weights[start:end], has_kernel))
 
     def grid_positions(self) -> Indices:
         pack, (rows, length) = self.pack, self.pack.tokens.shape

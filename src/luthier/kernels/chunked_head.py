@@ -76,21 +76,25 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def _fits_kernel(logits: Tensor) -> bool:
-    return logits.is_contiguous() and logits.shape[1] <= kernels().LARGEST_VOCABULARY
+    return logits.is_contiguous() and (logits.is_cuda or logits.shape[1] <= kernels().LARGEST_VOCABULARY)
 
 
 def log_softmax(logits: Tensor, *, is_native: bool) -> tuple[Tensor, Tensor]:
     """The log-probabilities in fp32, and each row's likeliest token."""
     if not (is_native and _fits_kernel(logits)):
-        log_probs = logits.float().log_softmax(-1)
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
         return log_probs, log_probs.argmax(-1)
     found, likeliest = empty(len(logits), logits.shape[1], np.float32), np.empty(len(logits), np.int32)
     kernels().log_softmax(found, likeliest, as_array(logits))
     return as_tensor(found), as_tensor(likeliest).long()
 
 
-def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each target's loss, and each row's likeliest token. With `weights`, the logits become their gradient."""
+def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Each target's loss, and on a CPU each row's likeliest token. With `weights`, the logits become their gradient."""
+    if logits.is_cuda:
+        from luthier.kernels.gpu import rowwise
+
+        return rowwise.cross_entropy(logits, chunk.target_rows, chunk.tokens, weights), None
     starts = np.searchsorted(chunk.target_rows.numpy(), np.arange(len(logits) + 1)).astype(np.int32)
     losses, likeliest = torch.empty(len(chunk.tokens)), torch.empty(len(logits), dtype=torch.int32)
     targets = starts, chunk.tokens.int().numpy(), None if weights is None else weights.float().numpy()
@@ -100,8 +104,8 @@ def _native_cross_entropy(logits: Tensor, chunk: Chunk, weights: Tensor | None) 
 
 def _log_probs_and_slopes(logits: Tensor, chunk: Chunk, firsts: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and the probabilities less 1 for each row's first target."""
-    if chunk.is_native and _fits_kernel(logits):
-        losses, _ = _native_cross_entropy(logits, chunk, torch.zeros(len(chunk.tokens)).index_fill_(0, firsts, 1))
+    if chunk.has_kernel and _fits_kernel(logits):
+        losses, _ = _native_cross_entropy(logits, chunk, torch.zeros_like(chunk.weights).index_fill_(0, firsts, 1))
         return -losses, logits
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
     values, probabilities = log_probs[chunk.target_rows, chunk.tokens], log_probs.exp_()
@@ -156,7 +160,7 @@ def token_log_probs(head: Head, hidden: Tensor, batch: Batch) -> Tensor:
 
     def of_chunk(rows: Tensor, chunk: Chunk) -> Tensor:
         logits = head(rows)
-        if not logits.requires_grad and chunk.is_native and _fits_kernel(logits):
+        if not logits.requires_grad and chunk.has_kernel and _fits_kernel(logits):
             return -_native_cross_entropy(logits, chunk, None)[0]
         return logits.log_softmax(-1, dtype=torch.float32)[chunk.target_rows, chunk.tokens]
 
@@ -176,10 +180,11 @@ def score(head: Head, hidden: Tensor, batch: Batch, scorer: Scorer, scale: float
 
 
 def cross_entropy(logits: Tensor, chunk: Chunk, scale: float | None) -> tuple[Terms, Tensor | None]:
-    if chunk.is_native and _fits_kernel(logits):
+    if chunk.has_kernel and _fits_kernel(logits):
         losses, likeliest = _native_cross_entropy(logits, chunk, None if scale is None else chunk.weights * scale)
         terms = {"loss": losses, "cross_entropy": losses}
         if scale is None:
+            likeliest = logits.argmax(-1) if likeliest is None else likeliest
             return terms | {"correct": likeliest[chunk.target_rows] == chunk.tokens}, None
         return terms, logits
     if scale is not None and logits.dtype == torch.float32 and logits.is_cpu:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ class FastPaths(NamedTuple):
     """Which of the frozen layers' products are in integers: those of the "backward" pass, or "both"."""
     flash: bool = False
     efficient: bool = False
+    gpu_loss: bool = False
+    gpu_blocks: bool = False
     compiled: bool = False
 
 
@@ -34,6 +37,8 @@ class Site(NamedTuple):
     suits_native: bool = False
     """Whether the model is Llama-shaped, and whole on one CPU."""
     wants_int8: bool = False
+    suits_gpu_blocks: bool = False
+    """Whether the model is Llama-shaped, whole on one device, and not to be compiled."""
 
 
 class Check(Enum):
@@ -64,9 +69,21 @@ def _has_efficient(site: Site) -> bool:
     return site.paths.tree and not site.paths.flash and site.device.type == "cuda" and not site.has_soft_cap
 
 
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def _has_flash(site: Site) -> bool:
-    is_narrow_cuda = site.paths.tree and site.device.type == "cuda" and site.dtype != torch.float32
-    return is_narrow_cuda and not site.has_soft_cap and torch.cuda.get_device_capability(site.device)[0] >= 8
+    is_narrow = site.dtype != torch.float32
+    return site.paths.tree and is_narrow and not site.has_soft_cap and _is_ampere_or_later(site.device)
+
+
+def _has_triton(site: Site) -> bool:
+    return _is_ampere_or_later(site.device) and find_spec("triton") is not None
+
+
+def _has_gpu_blocks(site: Site) -> bool:
+    return site.suits_gpu_blocks and site.paths.head is not None and _has_flash(site) and _has_triton(site)
 
 
 TABLE = {
@@ -100,6 +117,20 @@ TABLE = {
         "The memory-efficient kernel is off, so attention runs block by block",
         _has_efficient,
         "it is for a CUDA GPU, where FlashAttention is not used",
+    ),
+    "gpu_loss": FastPath(
+        "GPU kernel for the loss",
+        Check.EVERY_START,
+        "Luthier's GPU kernel for the loss is off",
+        _has_triton,
+        "it is for a CUDA GPU from Ampere on, with Triton",
+    ),
+    "gpu_blocks": FastPath(
+        "GPU kernels for the blocks",
+        Check.EVERY_START,
+        "Luthier's GPU kernels for the blocks are off, so this model runs more slowly",
+        _has_gpu_blocks,
+        "they are for Llama-shaped models where FlashAttention and Triton are, without torch.compile",
     ),
     "compiled": FastPath(
         "Compiled blocks",

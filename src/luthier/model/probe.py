@@ -1,6 +1,6 @@
 """Proving each fast path against the plain model before it is used. One that differs is turned off, with a notice."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from luthier.kernels.chunked_head import Head, Terms, cross_entropy
 from luthier.kernels.cpu.library import fingerprint
 from luthier.kernels.table import TABLE, Check, FastPaths, Site
 from luthier.model.root import Model
-from luthier.model.runtime import suits_native
+from luthier.model.runtime import has_llama_blocks, suits_native
 from luthier.model.sharding import forget_unfinished_pass, local_part
 from luthier.sequences.packs import Pack, padded_packs, tree_packs
 from luthier.sequences.rows import Example
@@ -263,7 +263,8 @@ def _to_try(model: Model, paths: FastPaths, check: Check) -> list[str]:
     """The paths with that check which this device and these settings call for."""
     is_capped = bool(getattr(model.model_spec.text_config, "attn_logit_softcapping", None))
     wants_int8 = model.runtime.precision == "int8" and hasattr(model.network, "peft_config")  # Only frozen weights.
-    wishes = model.runtime.compile, _suits_native(model), wants_int8
+    is_whole = not (model.sharded or model.runtime.device_map or model.runtime.compile)
+    wishes = model.runtime.compile, _suits_native(model), wants_int8, is_whole and has_llama_blocks(model.model_spec)
     site = Site(model.device, model.compute_dtype, is_capped, paths, *wishes)
     return [name for name, path in TABLE.items() if path.check is check and path.applies(site)]
 
@@ -272,15 +273,17 @@ TILE = 128
 """The most queries or keys that an attention kernel takes at once."""
 
 
-def _add_compiled_paths(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
-    if not _to_try(model, paths, Check.EVERY_START):
+def _add_compiled_paths(
+    model: Model, paths: FastPaths, objections: dict[str, str], names: Collection[str]
+) -> FastPaths:
+    if not set(names).intersection(_to_try(model, paths, Check.EVERY_START)):
         return paths
     # Rows of over two tiles meet whole, partial and skipped ones. Together they must not outgrow a pack.
     longest = min(model.model_spec.context or 2 * TILE, model.model_spec.rope_changes_above or 9 * TILE)
     stretch = max(2, min(TILE // 4, longest // 9, model.runtime.pack_tokens // 24))
     with _adapters_switched_on(model), _within_the_plan(model):
         reference = _outcome(model, paths, stretch)
-        for name in TABLE:
+        for name in names:
             if name not in _to_try(model, paths, Check.EVERY_START):
                 continue
             candidate = paths._replace(**dict[str, Any]({name: True}))
@@ -349,7 +352,7 @@ def verdict_key(model: Model) -> list[Any]:
 def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = True) -> list[str]:
     """Switch on every fast path that proves exact for rows of up to `longest` tokens, and return notices.
 
-    Without `longest` the model will only answer, and nothing is compiled for it.
+    Without `longest` the model will only answer, and paths that only packs use are not tried.
     """
     if is_multimodal(model.transformer.config) and longest is not None:
         _require_causal(model.eval())
@@ -362,10 +365,10 @@ def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = Tru
     paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
     model.unseen_window, model.objections = verdict["window"], objections
     if longest is None:
-        model.use(paths)
+        model.use(_add_compiled_paths(model, paths, objections, ["gpu_blocks"]))
         return []
     if verdict["window"] is not None and verdict["window"] < longest:
         paths = paths._replace(tree=False, native=False)
         objections["tree"] = f"its layers do not say which of them have the window of {verdict['window']} tokens"
-    model.use(_add_compiled_paths(model, _add_int8(model, paths, objections), objections))
+    model.use(_add_compiled_paths(model, _add_int8(model, paths, objections), objections, TABLE))
     return [f"{TABLE[name].when_off}: {objection}." for name, objection in objections.items()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,9 @@ from luthier.recipe.resolved import ResolvedRuntime
 from luthier.sequences.packs import Pack
 from luthier.weights.loading import decoder_blocks
 from luthier.weights.model_spec import ModelSpec
+
+if TYPE_CHECKING:
+    from luthier.kernels.gpu.decoder import GpuDecoder
 
 LOGITS_PER_CHUNK = {"cpu": 12_000_000, "mps": 32_000_000, "cuda": 128_000_000}
 
@@ -51,6 +54,7 @@ class Model(nn.Module):
         self._compiled: dict[nn.Module, Any] = {}
         self._decoder: NativeDecoder | None = None
         self._native_head: LinearSource | None = None
+        self._gpu_decoder: GpuDecoder | None = None
         self.pictures_attend_both_ways = bool(model_spec.vision and model_spec.vision.attends_both_ways)
 
     @cached_property
@@ -117,6 +121,10 @@ class Model(nn.Module):
             self._decoder, self._native_head = NativeDecoder(self.transformer, self.compute_dtype), None
             with suppress(attention.Unsupported):  # One with trained rows, for example, is run by torch.
                 self._native_head = LinearSource(self.transformer.get_output_embeddings())
+        if paths.gpu_blocks and not self.paths.gpu_blocks:
+            from luthier.kernels.gpu.decoder import GpuDecoder
+
+            self._gpu_decoder = GpuDecoder(self.transformer, self.compute_dtype)
         if paths.fused != self.paths.fused:
             while self._fused:
                 del self._fused.pop().forward
@@ -162,7 +170,8 @@ class Model(nn.Module):
             self.train(was_training)
 
     def batch(self, pack: Pack) -> Batch:
-        return Batch(pack, self.device, self.chunk_rows, self._is_native, self.pictures_attend_both_ways)
+        has_kernel = self._is_native or self.paths.gpu_loss
+        return Batch(pack, self.device, self.chunk_rows, has_kernel, self.pictures_attend_both_ways)
 
     def _with_noise(self, embedded: Tensor, lengths: Tensor) -> Tensor:
         """NEFTune."""
@@ -171,14 +180,18 @@ class Model(nn.Module):
         size = self.neftune_alpha * (lengths.clamp_min(1) * embedded.shape[-1]).rsqrt().unsqueeze(-1)
         return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size.to(embedded.device)).to(embedded.dtype)
 
+    def _embedded(self, batch: Batch | CachedPass) -> Tensor:
+        """[tokens, width], for the decoders that do not run through Transformers."""
+        embedded = self._with_noise(self.transformer.get_input_embeddings()(batch.tokens), batch.lengths)
+        if batch.pictures:
+            embedded = self.tower.with_features(embedded, *self.tower.placed(batch.pictures, embedded))
+        return embedded[0]
+
     def _native_layers(self, batch: Batch | CachedPass, *, int8_forward: bool) -> Tensor:
         assert self._decoder is not None
         int8 = self.paths.int8 if torch.is_grad_enabled() else ""  # Evaluation and answers use the real weights.
         arithmetic = Arithmetic(self.runtime.matmul, int8 == "both" and int8_forward, bool(int8))
-        embedded = self._with_noise(self.transformer.get_input_embeddings()(batch.tokens), batch.lengths)
-        if batch.pictures:
-            embedded = self.tower.with_features(embedded, *self.tower.placed(batch.pictures, embedded))
-        return self._decoder(embedded[0], batch, arithmetic, self.recomputes)
+        return self._decoder(self._embedded(batch), batch, arithmetic, self.recomputes)
 
     def _layers(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
@@ -217,6 +230,8 @@ class Model(nn.Module):
         """
         if self._is_native and batch.tree is not None:
             return self._native_layers(batch, int8_forward=int8_forward), None
+        if self._gpu_decoder and self.paths.gpu_blocks and self.paths.tree and batch.tree is not None:
+            return self._gpu_decoder(self._embedded(batch), batch, self.recomputes), None
         hidden, balance = self._layers(batch)
         return hidden.index_select(0, batch.slots), balance
 

@@ -21,10 +21,10 @@ from luthier.hardware.devices import (
     product_rate,
     torchs_products,
 )
-from luthier.kernels.cpu.decoder import is_llama_shaped
 from luthier.kernels.cpu.encoder import is_bert_shaped
 from luthier.kernels.cpu.library import fingerprint, kernels, may_have_matrix_unit, use_torch_threads, why_missing
 from luthier.kernels.cpu.linear import own_products
+from luthier.kernels.llama import is_llama_shaped
 from luthier.recipe.resolved import ResolvedRuntime, narrowed
 from luthier.recipe.schema import Runtime
 from luthier.storage import code_digest, remembered
@@ -35,12 +35,16 @@ FROZEN_PACK_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
 OVERFLOWS_FP16 = "gemma3"
 
 
+def has_llama_blocks(model_spec: ModelSpec) -> bool:
+    return is_llama_shaped(model_spec.text_config if model_spec.vision else model_spec.config)
+
+
 def suits_native(runtime: Runtime, model_spec: ModelSpec, device: torch.device) -> bool:
     """Whether the CPU kernels are to be tried. The probe has the last word."""
     is_wanted = device.type == "cpu" and runtime.fast_path and not runtime.compile and runtime.precision != "fp16"
     if model_spec.is_encoder:
         return is_wanted and is_bert_shaped(model_spec.config)
-    return is_wanted and is_llama_shaped(model_spec.text_config if model_spec.vision else model_spec.config)
+    return is_wanted and has_llama_blocks(model_spec)
 
 
 class Products(NamedTuple):

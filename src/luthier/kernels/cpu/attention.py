@@ -9,14 +9,7 @@ from torch import Tensor
 from luthier.kernels.batch import Tree
 from luthier.kernels.cached_attention import CachedPass, KeyValues
 from luthier.kernels.cpu.library import Array, as_array, as_tensor, empty_like, kernels, use_torch_threads
-
-
-class Heads(NamedTuple):
-    key_heads: int
-    width: int
-    scale: float
-    window: int
-    """0 is none."""
+from luthier.kernels.llama import Heads
 
 
 class Attended(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.batch import Batch
 from luthier.kernels.cached_attention import CachedPass
-from luthier.kernels.cpu.attention import Attended, CacheAttention, Heads, TreeAttention
+from luthier.kernels.cpu.attention import Attended, CacheAttention, TreeAttention
 from luthier.kernels.cpu.library import (
     ARRAY_TYPES,
     Array,
@@ -33,12 +33,7 @@ from luthier.kernels.cpu.linear import (
     project,
     project_backward,
 )
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-
-
-def is_llama_shaped(config: Any) -> bool:
-    return config.model_type in FAMILIES and config.hidden_act == "silu"
+from luthier.kernels.llama import Heads, parts_of
 
 
 class Norm(NamedTuple):
@@ -67,8 +62,6 @@ class Norm(NamedTuple):
 
 class NormSource:
     def __init__(self, module: Any) -> None:
-        if not type(module).__name__.endswith("RMSNorm"):
-            raise Unsupported("its adapter has copies of its norms")
         self._gain, self._eps = Source(module), module.variance_epsilon
 
     def read(self) -> Norm:
@@ -190,21 +183,9 @@ class _Block(torch.autograd.Function):
 
 class BlockSource:
     def __init__(self, number: int, module: Any) -> None:
-        attention, mlp, config = module.self_attn, module.mlp, module.self_attn.config
-        layers = [getattr(attention, f"{name}_proj", None) for name in "qkvo"]
-        layers += [getattr(mlp, f"{name}_proj", None) for name in ("gate", "up", "down")]
-        if any(hasattr(each, "modules_to_save") for each in (module, attention, mlp)):
-            raise Unsupported("its adapter has copies of whole layers")
-        if attention.attention_dropout:
-            raise Unsupported("its attention has dropout")
-        if attention.head_dim > kernels().WIDEST_HEAD:
-            raise Unsupported(f"its heads are wider than {kernels().WIDEST_HEAD}")
-        norms = [module.input_layernorm, module.post_attention_layernorm]
-        norms += [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+        layers, norms, self.heads, self._has_rope = parts_of(module, kernels().WIDEST_HEAD)
         self._layers, self._norms = list(map(LinearSource, layers)), list(map(NormSource, norms))
-        window = config.sliding_window if config.model_type == "mistral" else getattr(attention, "sliding_window", None)
-        self.heads = Heads(config.num_key_value_heads, attention.head_dim, attention.scaling, min(window or 0, 2**30))
-        self._number, self._has_rope = number, bool(getattr(attention, "use_rope", True))
+        self._number = number
 
     def read(self) -> DecoderBlock:
         layers, norms = [each.read() for each in self._layers], [each.read() for each in self._norms]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from luthier.kernels.attention import Unsupported
-from luthier.kernels.cpu.attention import Attended, Heads, TextAttention
+from luthier.kernels.cpu.attention import Attended, TextAttention
 from luthier.kernels.cpu.library import Array, as_array, as_tensor, empty_like, kernels, use_torch_threads
 from luthier.kernels.cpu.linear import Arithmetic, Gradients, Linear, LinearSource, project, project_backward
+from luthier.kernels.llama import Heads
 
 FAMILIES = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
 

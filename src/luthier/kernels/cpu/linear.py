@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.cpu.library import ARRAY_TYPES, Array, as_array, as_tensor, empty, empty_like, kernels
 from luthier.kernels.layers import add_product, dense_weight, narrow_weight
+from luthier.kernels.llama import adapter_and_base
 
 FEWEST_INT8_TOKENS = 32
 """With fewer, rounding a weight takes longer than the integers save."""
@@ -113,10 +114,8 @@ def _blank_ranges(inputs: int, outputs: int) -> tuple[Array, Array]:
 
 class LinearSource:
     def __init__(self, module: Any) -> None:
-        self._lora = module if hasattr(module, "lora_A") else None
-        self._base = base = module.base_layer if self._lora else module
-        if self._lora and (module.lora_variant or any(module.lora_bias.values()) or list(module.lora_A) != ["default"]):
-            raise Unsupported("its adapter is not plain LoRA")
+        self._lora, self._base = adapter_and_base(module)
+        base = self._base
         kind = type_before_parametrizations(base)
         self._weight: Source | None = None
         if (narrow := narrow_weight(base)) is not None:
