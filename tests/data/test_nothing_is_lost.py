@@ -189,6 +189,15 @@ def test_real_templates(path):
     check()
 
 
+@pytest.mark.parametrize("path", [x for x in REAL_TEMPLATES if x.stem == "lfm2_2_5"])
+def test_reasoning_beside_text_and_a_call_reaches_a_template_that_reads_thinking(plain, path):
+    call = {"type": "function", "function": {"name": "look_up", "arguments": {"what": "Piece4X"}}}
+    calling = {"role": "assistant", "content": "Piece2X", "reasoning_content": "Piece3X", "tool_calls": [call]}
+    turns = [{"role": "user", "content": "Piece1X"}, calling, {"role": "tool", "content": "Piece5X"}]
+    row = {"messages": [*turns, {"role": "assistant", "content": "Piece6X"}]}
+    check_conversation(row, plain.with_chat_template(path.read_text(encoding="utf-8")))
+
+
 NAMES = [
     "question",
     "answer",

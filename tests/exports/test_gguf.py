@@ -323,3 +323,11 @@ def test_llama_cpp_sees_a_picture_as_transformers_does(llama_cpp, train, seeing,
             assert answer["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
             for each in answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
                 assert each["logprob"] == pytest.approx(expected[each["id"]].item(), abs=0.05)
+
+
+def test_a_run_on_text_needs_no_image_processor(train, seeing):
+    model = Path(shutil.copytree(seeing(), "blind"))
+    for path in model.glob("*processor_config.json"):
+        path.unlink()
+    report = luthier.export(train(model=model, eval_rows=3), "gguf", "tuned.gguf")
+    assert "mmproj" not in report and "text side alone" in " ".join(report["warnings"])

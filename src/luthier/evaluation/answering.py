@@ -81,7 +81,7 @@ class Answerer:
         if eval_set.task.form != "answers" or not explanation:
             return outputs
         questions, jobs = eval_set.answered_in(outputs), []
-        space = self.prompting.space_before_reply(questions[0].prompt, vocabulary) if questions else ""
+        space = self.prompting.space_before_reply(vocabulary)
         tree = LabelTree([(*vocabulary.encode(space + x), *stop) for x in choices]) if choices and stop else None
         for question in questions:
             asked = vocabulary.escape(question.message) or "\0"

@@ -137,7 +137,8 @@ class Prompting:
         """The tokens of each of the task's choices, also of those that only an earlier run has trained."""
         trained = {reply_text(vocabulary, tokens, self.stop_tokens).strip() for tokens in self.label_tokens}
         others = [label for label in (self.task.choices if self.task else ()) if label not in trained]
-        return [*self.label_tokens, *((*vocabulary.encode(vocabulary.escape(x)), self.stop_tokens[0]) for x in others)]
+        texts = [self.space_before_reply(vocabulary) + vocabulary.escape(label) for label in others]
+        return [*self.label_tokens, *((*vocabulary.encode(text), self.stop_tokens[0]) for text in texts)]
 
     @property
     def answers_prompts(self) -> bool:
@@ -207,12 +208,11 @@ class Prompting:
         if self.style != "chat":
             return decoder_after(prompt, vocabulary)
         decode = decoder_after([], vocabulary)
-        space = self.space_before_reply(prompt, vocabulary)
+        space = self.space_before_reply(vocabulary)
         return (lambda tokens: decode(tokens).removeprefix(space)) if space else decode
 
-    def space_before_reply(self, prompt: Sequence[int], vocabulary: Vocabulary) -> str:
-        """After "Assistant:", the model writes a space that is the template's, and no part of its reply."""
-        return " " if self.style == "chat" and vocabulary.decode(prompt[-1:]).endswith(":") else ""
+    def space_before_reply(self, vocabulary: Vocabulary) -> str:
+        return vocabulary.chat.space_before_answer if self.style == "chat" else ""
 
     def given_ids(self, turns: Sequence[Turn], vocabulary: Vocabulary) -> list[int]:
         """For a model that was trained on token ids, those that the last turn lists."""

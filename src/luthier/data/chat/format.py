@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from luthier.data.chat.control_tokens import TurnEscaper
@@ -179,6 +179,12 @@ class ChatFormat:
         """The text after which the model replies, exactly as in training."""
         fitted = self.fitted(conversation, tally or Tally())
         return self.render(fitted.turns, fitted.tools, for_reply=True)
+
+    @cached_property
+    def space_before_answer(self) -> str:
+        """After "Assistant:", the model writes a space that is the template's, and no part of its reply."""
+        prompt = self.render([QUESTION], for_reply=True)
+        return " " if self.render([QUESTION, Turn("assistant", MARK)]).startswith(f"{prompt} {MARK}") else ""
 
     def through_end_token(self, text: str) -> str:
         """A rendered conversation up to the token that ends its last answer."""

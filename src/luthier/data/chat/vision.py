@@ -231,11 +231,9 @@ class PictureVocabulary(Vocabulary):
 
     sees_pictures = True
 
-    @cached_property
-    def chat(self) -> ChatFormat:
-        if not self.has_own_template:
-            _ = self.end_text
-        return ChatFormat(self.tokenizer, self.vision.marker_id)
+    @property
+    def picture_token(self) -> int | None:
+        return self.vision.marker_id
 
     def with_chat_template(self, template: Templates) -> Vocabulary:
         return replace(self, tokenizer=super().with_chat_template(template).tokenizer, has_own_template=True)
@@ -273,8 +271,8 @@ class PictureVocabulary(Vocabulary):
         return _Encoding(self._with_keys(encoding.ids, pictures_in([text])), encoding, *edges)
 
     def encodings(self, texts: list[str]) -> Sequence[Any]:
-        found = zip(texts, super().encodings(texts), strict=True)
-        return [self._encoding(text) if pictures_in([text]) else plain for text, plain in found]
+        plain = iter(super().encodings([text for text in texts if not pictures_in([text])]))
+        return [self._encoding(text) if pictures_in([text]) else next(plain) for text in texts]
 
     def encode(self, text: str) -> list[int]:
         return self._encoding(text).ids if pictures_in([text]) else super().encode(text)

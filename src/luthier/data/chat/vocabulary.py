@@ -110,11 +110,15 @@ class Vocabulary:
             raise InputError(self.tokenizer.name_or_path, "the tokenizer has no end token.", "Set its eos_token.")
         return str(self.tokenizer.eos_token)
 
+    @property
+    def picture_token(self) -> int | None:
+        return None
+
     @cached_property
     def chat(self) -> ChatFormat:
         if not self.has_own_template:
             _ = self.end_text
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self.picture_token)
 
     @cached_property
     def _splitter(self) -> Splitter | None:

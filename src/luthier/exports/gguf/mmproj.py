@@ -11,7 +11,8 @@ from luthier.weights.towers import tower_names
 
 
 def has_mmproj(model_spec: ModelSpec) -> bool:
-    return isinstance(model_spec.vision, SmolVlm)
+    """A checkpoint without an image processor can only have been trained on text."""
+    return isinstance(model_spec.vision, SmolVlm) and model_spec.vision.identity is not None
 
 
 def write_mmproj(model_spec: ModelSpec, path: Path, quant: str) -> None:
