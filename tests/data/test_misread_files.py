@@ -244,7 +244,7 @@ def test_no_default_changes_a_question(train, tiny):
 
 
 def mark(found, text):
-    from luthier.objectives.rewards.total import Answer, check_named
+    from luthier.objectives.base.rewards import Answer, check_named
 
     return check_named(found["rewards"], 99)(Answer(text, [], True), found["preview"][2]["expected"])
 

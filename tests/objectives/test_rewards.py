@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from luthier import InputError
 from luthier.generation.rollouts import Answer
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.recipe.schema import Rewards
 from luthier.sequences.rows import Asked
 

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 TARGET_OPTIONS = [option.name for option in (*DATA_OPTIONS, PRECISION)]
+DRAWN_PROBLEMS = 1000
+"""The rows of a run without data, whose environment draws its own problems."""
 
 
 def require_model(name: str, flag: str) -> None:
@@ -101,6 +103,9 @@ def build_recipe(
         data, config = None, data
     sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
     recipe = load_recipe(config, {**options, **sources}, overrides, "train" if runs else "plan")
+    if recipe.episodes.environment and not any(stage.data.sources for stage in split_stages(recipe)):
+        drawn = _as_sources([{"episode": number} for number in range(DRAWN_PROBLEMS)])
+        recipe = recipe.replace(data=recipe.data.replace(sources=(Source(path=drawn),)))
     if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
         start = Path(recipe.model.start_from or recipe.model.name)
         if start.is_absolute() and not start.exists():

@@ -47,6 +47,9 @@ def evaluate(
     base: bool = True,
     metric: str | None = None,
     reward: str | Sequence[str] | None = None,
+    tool: str | Sequence[str] | None = None,
+    environment: str | None = None,
+    max_turns: int | None = None,
     task: str | None = None,
     fail_under: float | None = None,
     set: Overrides = (),
@@ -63,9 +66,12 @@ def evaluate(
     is_gguf = Path(target).suffix.lower() == ".gguf" and Path(target).is_file()
     recipe = target_recipe(Path(target).absolute().parent if is_gguf else target, data, set, options)
     settings = recipe.data.replace(task=task_named(task).kind) if task else recipe.data
-    pattern, scoring = _pattern(extract), load_recipe(None, {"metric": metric, "reward": reward})
-    if is_gguf and reward:
-        raise InputError("--reward", "does not work on a GGUF file.", "Score the run that it was made from.")
+    episodes = {"tool": tool, "environment": environment, "max_turns": max_turns}
+    pattern, scoring = _pattern(extract), load_recipe(None, {"metric": metric, "reward": reward, **episodes})
+    if is_gguf and (reward or scoring.episodes.are_on):
+        raise InputError(
+            "--reward" if reward else "--tool", "does not work on a GGUF file.", "Score the run that it was made from."
+        )
     if save is not None and (Path(save).exists() or not Path(save).parent.is_dir()):
         raise InputError(f"--save {save}", "exists already, or its folder does not.", "Name a new file.")
     with libraries():
@@ -78,6 +84,7 @@ def evaluate(
             save=Path(save) if save else None,
             metric=scoring.eval.metric,
             rewards=scoring.rewards.use,
+            episodes=scoring.episodes,
             with_base=base,
             fail_under=fail_under,
         )
@@ -251,6 +258,7 @@ def chat(
     message: str | Sequence[Mapping[str, Any]],
     *,
     image: Any = None,
+    tool: str | Sequence[str] | None = None,
     system: str | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0.0,
@@ -259,18 +267,22 @@ def chat(
     """One reply, prompted and stopped as in training. `message` is a text, or a conversation's turns so far.
 
     `image` opens the last message. It is a path or an image of Pillow's, or a list of those.
+    With a `tool`, the model's calls are run, and the reply is its last.
     """
     require_at_least(1, max_new_tokens=max_new_tokens)
     require_at_least(0.0, temperature=temperature)
     recipe = target_recipe(target, None, set, {})
     with libraries():
-        from luthier.generation.target import ChatSettings, ShownPictures, reply, turns_of
+        from luthier.generation.target import ChatSettings, ShownPictures, episode_of, reply, turns_of
 
         opened = target_for(recipe)
         shown = ShownPictures(opened, Path())
         turns, images = turns_of(message, pictures=shown), image if isinstance(image, list | tuple) else [image]
         turns[-1].content = "".join(shown(each) for each in images if each is not None) + turns[-1].content
-        return reply(opened, turns, ChatSettings(system, max_new_tokens, temperature)).text
+        settings = ChatSettings(system, max_new_tokens, temperature)
+        if toolbox := opened.toolbox(load_recipe(None, {"tool": tool}).episodes):
+            return episode_of(opened, turns, settings, toolbox).answer
+        return reply(opened, turns, settings).text
 
 
 @explaining_os_errors()

@@ -12,14 +12,21 @@ import typer
 from luthier.cli.parameters import MaxNewTokensOption, TargetArgument, TargetSetOption, TemperatureOption, with_options
 from luthier.display import visible
 from luthier.errors import InputError
-from luthier.recipe.options import PRECISION
+from luthier.recipe.options import MAX_TURNS, PRECISION, TOOL
+from luthier.recipe.schema import Episodes
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from luthier.generation.episodes import Episode
     from luthier.generation.target import ChatSettings, Target
 
 HELP = "/reset starts again, /compare shows or hides the base model, /image FILE adds a picture, /exit or Ctrl-D ends."
+ENDINGS = {
+    "cut off": "(cut off at --max-new-tokens)",
+    "out of turns": "(stopped at --max-turns)",
+    "out of room": "(stopped, since a result is longer than the model can read)",
+}
 Show = Callable[[str, str], None]
 
 
@@ -56,7 +63,10 @@ def _two_columns(console: "Console") -> Iterator[Show]:
 
 
 class _Session:
-    def __init__(self, target: "Target", console: "Console", compare: bool, settings: "ChatSettings") -> None:
+    def __init__(
+        self, target: "Target", console: "Console", compare: bool, settings: "ChatSettings", tools: Episodes
+    ) -> None:
+        self.toolbox = target.toolbox(tools)
         self.target, self.console, self.settings, self.compare = target, console, settings, False
         self.histories: dict[str, list[Any]] = {"Tuned": [], "Base": []}
         self.pictures = ""
@@ -75,21 +85,39 @@ class _Session:
 
         self.pictures += ShownPictures(self.target, Path())(Path(file).expanduser())
 
+    def _play(self, side: str, turns: list[Any], show: Show) -> "Episode":
+        from luthier.generation.episodes import lines_of
+        from luthier.generation.target import episode_of
+
+        def on_turn(turn: Any) -> None:
+            lines.extend(lines_of(turn))
+            show(side, "\n".join(lines))
+
+        assert self.toolbox is not None
+        lines: list[str] = []
+        return episode_of(self.target, turns, self.settings, self.toolbox, base=side == "Base", on_turn=on_turn)
+
     def answer(self, message: str) -> None:
         from luthier.data.samples import Turn
         from luthier.generation.target import reply
 
-        finished, notes = True, []
+        notes: list[str] = []
         message, self.pictures = self.pictures + message, ""
         with _two_columns(self.console) if self.compare else _one_column() as show:
             for side in ("Tuned", "Base") if self.compare else ("Tuned",):
                 turns = [*self.histories[side], Turn("user", message)]
+                if self.toolbox:
+                    episode = self._play(side, turns, show)
+                    self.histories[side] = turns + episode.turns
+                    notes += filter(None, [ENDINGS.get(str(episode.ending))])
+                    continue
                 answer = reply(self.target, turns, self.settings, base=side == "Base", on_text=partial(show, side))
                 show(side, answer.text)
-                self.histories[side], finished = [*turns, Turn("assistant", answer.text)], finished and answer.finished
+                self.histories[side] = [*turns, Turn("assistant", answer.text)]
+                notes += [] if answer.finished else [ENDINGS["cut off"]]
                 if answer.confidence is not None and side == "Tuned":
                     notes.append(f"(confidence {answer.confidence:.2f})")
-        for note in notes if finished else ["(cut off at --max-new-tokens)"]:
+        for note in dict.fromkeys(notes):
             print(note, file=sys.stderr)
 
     def converse(self) -> None:
@@ -113,7 +141,7 @@ class _Session:
                     print("\n(interrupted)", file=sys.stderr)
 
 
-@with_options([PRECISION])
+@with_options([TOOL, MAX_TURNS, PRECISION])
 def chat(
     target: TargetArgument,
     message: Annotated[str | None, typer.Option(metavar="TEXT", help="Print one reply and exit.")] = None,
@@ -130,13 +158,17 @@ def chat(
     """Talk to a model, prompted and stopped as in training."""
     from luthier.api.common import libraries, target_recipe
     from luthier.cli.printing import open_console
+    from luthier.recipe.loading import load_recipe
 
+    tools = load_recipe(None, {name: options.pop(name, None) for name in ("tool", "max_turns")}).episodes
     recipe = target_recipe(target, None, overrides or (), options)
     with libraries():
         from luthier.generation.target import ChatSettings, Target
 
         opened = Target(recipe.model, recipe.runtime, recipe.data.chat_template)
-        session = _Session(opened, open_console(), compare, ChatSettings(system, max_new_tokens, temperature))
+        session = _Session(opened, open_console(), compare, ChatSettings(system, max_new_tokens, temperature), tools)
+        if opened.prompting.task and opened.prompting.task.kind == "episodes" and not tools.are_on:
+            print("This model was trained with tools. To let it use them, name them with --tool.", file=sys.stderr)
         for file in image or ():
             session.show(file)
         columns = opened.prompting.columns

@@ -25,7 +25,7 @@ from luthier.cli.parameters import (
 from luthier.display import counted, duration, program, quoted_path, short_path
 from luthier.errors import InputError
 from luthier.network import is_loopback, listen
-from luthier.recipe.options import DATA_OPTIONS, METRIC, PRECISION, REWARD, TASK
+from luthier.recipe.options import DATA_OPTIONS, EPISODE_OPTIONS, METRIC, PRECISION, REWARD, TASK
 from luthier.runs.results import Comparison, EvaluationReport, ExportReport
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ PROMPT_FLAGS = ("prompt", "system", "subset", "split", "limit", "bad_rows")
 ConstrainOption = Annotated[bool, typer.Option(help="Hold answers to the labels or the JSON that was trained.")]
 
 
-@with_options([*DATA_OPTIONS, TASK, METRIC, REWARD, PRECISION])
+@with_options([*DATA_OPTIONS, TASK, METRIC, REWARD, *EPISODE_OPTIONS, PRECISION])
 def evaluate(
     target: TargetArgument,
     data: DataArgument = None,

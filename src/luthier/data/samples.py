@@ -91,6 +91,8 @@ class OpenPrompt:
 
     content: Conversation | str
     asked: Asked
+    identity: str = ""
+    """What tells its row from others, where its prompt does not."""
 
 
 def as_messages(turns: Iterable[Turn]) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from luthier.model.encoder import EncoderModel, HeadScores
 from luthier.model.packed_step import packer_for
 from luthier.model.root import Model
 from luthier.model.scoring import Scores, score_tokens
-from luthier.objectives.rewards.total import RewardFunction, RewardScores
+from luthier.objectives.base.rewards import RewardFunction, RewardScores
 from luthier.sequences.rows import Group, examples_of, prompts_in
 from luthier.tasks.confidence import apply_calibration
 from luthier.tasks.task import EvalSet, Outputs
@@ -95,8 +95,10 @@ class Answerer:
     def _rewarded(self, eval_set: EvalSet, scores: RewardScores) -> Outputs:
         places = [eval_set.items[question.number].example for question in eval_set.questions]
         answers = [scores.answers[at] for at in places]
-        outputs = Outputs([each.answer.text.strip() for each in answers], [each.answer.ended for each in answers])
+        texts = [each.answer.episode.transcript() if each.answer.episode else each.answer.text for each in answers]
+        outputs = Outputs([text.strip() for text in texts], [each.answer.ended for each in answers])
         outputs.rewards = [each.reward for each in answers]
+        outputs.episodes = [each.facts() for each in answers if each.answer.episode]
         if self.reward and (known := list(filter(None, eval_set.known_answers))):
             text = Counter(known).most_common(1)[0][0]
             tokens = [*self.vocabulary.encode(text), *self.prompting.stop_tokens[:1]]

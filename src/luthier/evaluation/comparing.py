@@ -81,9 +81,9 @@ def _on_common_rows(
 
 def _require_one_kind(answered_by_all: Sequence[BeforeAndAfter], recipes: Sequence[Recipe | None]) -> None:
     forms = {answered.eval_set.task.form for answered in answered_by_all}
-    rewards = {each and split_stages(each)[-1].rewards for each in recipes}
+    rewards = {(last.rewards, last.episodes) if each and (last := split_stages(each)[-1]) else None for each in recipes}
     if "prompts" in forms and (len(forms) > 1 or len(rewards) > 1):
-        cause = "These runs are not scored by the same rewards."
+        cause = "These runs are not scored by the same rewards and tools."
         raise InputError(cause=cause, fix="Name rows with answers, with --data FILE, or use luthier eval --reward.")
     if len(forms) > 1:
         cause = f"Some of these runs are scored on {', and others on '.join(sorted(forms, reverse=True))}."

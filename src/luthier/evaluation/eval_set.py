@@ -148,6 +148,7 @@ def task_of(groups: Sequence[Group], decoder: Decoder, named: str | None = None)
     form: Form = "answers" if decoder.prompting.answers_prompts else "plain text"
     form = "feedback" if isinstance(groups[0], Pair) else "prompts" if isinstance(groups[0], Prompt) else form
     answers = Answers(Counter(decoder.texts(each).answer for each in groups), form)
+    answers.are_episodes = isinstance(groups[0], Prompt) and bool(groups[0].asked.turns)
     return choose_task(answers, named, decoder.prompting.task)
 
 

@@ -4,11 +4,11 @@ import json
 import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from transformers import AutoTokenizer
 
@@ -27,17 +27,20 @@ from luthier.evaluation.embeddings import with_embeddings_baseline, with_tower_b
 from luthier.evaluation.eval_set import AnswerBudget, Decoder, build_eval_set, split_at_answer, task_of, worst_examples
 from luthier.evaluation.metrics import metric_named, require_something_to_score
 from luthier.evaluation.verdict import NOTHING_TO_COMPARE, BeforeAndAfter, assess, damage, is_far_behind, unknown_labels
+from luthier.generation.episodes import Toolbox, tool_settings
 from luthier.generation.prompting import Prompting
 from luthier.generation.target import Target
+from luthier.generation.user_code import named_in
 from luthier.hardware.devices import find_device
 from luthier.model.encoder import HeadScores
 from luthier.model.planning import with_lengths
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import objective_of
-from luthier.objectives.rewards.total import RewardFunction, with_fitting_reward
+from luthier.objectives.base.rewards import RewardFunction, with_fitting_reward
+from luthier.recipe.options import FLAGS
 from luthier.recipe.resolved import RowType, resolve_data
-from luthier.recipe.schema import BaseModelSpec, Data, Recipe, Rewards, reaches_out
+from luthier.recipe.schema import BaseModelSpec, Data, Episodes, Recipe, Rewards, Source, reaches_out
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.events import finite
 from luthier.runs.report import write_report
@@ -62,6 +65,7 @@ class EvalOptions(NamedTuple):
     save: Path | None = None
     metric: str | None = None
     rewards: Sequence[str] = ()
+    episodes: Episodes = Episodes()
     with_base: bool = True
     fail_under: float | None = None
 
@@ -98,12 +102,14 @@ def _as_in_training(target: Target, given: Data) -> list[Data]:
     return [given.replace(**inherited, **columns), given.replace(**inherited)]
 
 
-def _read(target: Target, given: Data, row_type: RowType, progress: Progress, notices: list[str]) -> Stores:
+def _read(
+    target: Target, given: Data, row_type: RowType, progress: Progress, notices: list[str], tools: Mapping[str, Any]
+) -> Stores:
     """A run that learnt from feedback is scored on feedback, if the data has any."""
 
     def read(settings: Data, row_type: RowType) -> Stores:
         resolved = with_sources(with_lengths(settings, target.model_spec, notices), settings.sources, settings.split)
-        resolved = resolved.replace(row_type=row_type, **known_names(target.prompting.task))
+        resolved = resolved.replace(row_type=row_type, **known_names(target.prompting.task), **tools)
         return read_eval_rows(resolved, target.model_spec.vocabulary, progress)
 
     with_columns, without = _as_in_training(target, given)
@@ -123,7 +129,8 @@ def _read(target: Target, given: Data, row_type: RowType, progress: Progress, no
         return stores
 
 
-def rows_for(target: Target, given: Data, row_type: RowType, progress: Progress) -> Rows:
+def rows_for(target: Target, given: Data, row_type: RowType, progress: Progress, tools: Mapping[str, Any] = {}) -> Rows:
+    """`tools` are as `tool_settings` gives them."""
     prompting = target.prompting
     if not given.sources:
         held_out = records.held_out_of(target.run, target.model_spec, progress) if target.run else ()
@@ -134,7 +141,7 @@ def rows_for(target: Target, given: Data, row_type: RowType, progress: Progress)
         kept, decoder = records.kept_eval_set(target.run), Decoder(prompting, target.model_spec.vocabulary)
         task = kept.task if kept and not given.task else task_of(held_out, decoder, given.task)
         return Rows(held_out, task, notices)
-    stores = _read(target, given, row_type, progress, notices := [])
+    stores = _read(target, given, row_type, progress, notices := [], tools)
     answers = answers_in(stores, stores.tally)
     task = choose_task(answers, stores.settings.task, prompting.task)
     if target.model_spec.is_encoder and prompting.task and task.kind != prompting.task.kind:
@@ -151,7 +158,31 @@ def eval_set_for(target: Target, rows: Rows, budget: AnswerBudget) -> EvalSet:
     return eval_set
 
 
-def _reward_function(target: Target, rows: Rows, options: EvalOptions) -> RewardFunction | None:
+def _toolbox(target: Target, data: Data, options: EvalOptions) -> Toolbox | None:
+    """The run's own tools are code, and so have to be named again."""
+    stage, named = last_stage(target), options.episodes
+    own = stage.episodes if stage.objective == "grpo" else Episodes()
+    if not named.are_on:
+        if own.are_on and not (options.rewards or options.metric or options.extract or options.save):
+            flags = " ".join(f"{FLAGS[key]} {shlex.quote(given)}" for key, given, _ in named_in(own))
+            raise InputError(cause="The run's own tools are not run unasked.", fix=f"To use them, add: {flags}")
+        return None
+    settings = own.replace(**{key: getattr(named, key) for key in ("tools", "environment", *named.model_fields_set)})
+    longest = with_lengths(_as_in_training(target, data)[0], target.model_spec, []).max_length
+    return target.toolbox(settings, longest)
+
+
+def _rows_to_read_again(target: Target, data: Data, has_tools: bool) -> Data:
+    """A run's held-out tokens have the tools that it was trained with written into them, or none."""
+    if data.sources or target.run is None or not (has_tools or last_stage(target).episodes.are_on):
+        return data
+    path = target.run.path / "held_out.jsonl"
+    return data.replace(sources=(Source(path=str(path)),)) if path.exists() else data
+
+
+def _reward_function(
+    target: Target, rows: Rows, options: EvalOptions, toolbox: Toolbox | None
+) -> RewardFunction | None:
     """The run's own rewards are used again only if that runs no code and calls no server."""
     if rows.task.form != "prompts":
         return None
@@ -162,8 +193,8 @@ def _reward_function(target: Target, rows: Rows, options: EvalOptions) -> Reward
     settings = stage.rewards
     if named not in ((), settings.use):
         settings = Rewards(use=named, criteria=settings.criteria)
-    settings = with_fitting_reward(settings, prompts_in(rows.groups))
-    return RewardFunction(settings, options.max_new_tokens or stage.sampling.max_new_tokens).load()
+    settings = with_fitting_reward(settings, prompts_in(rows.groups), toolbox)
+    return RewardFunction(settings, options.max_new_tokens or stage.sampling.max_new_tokens, toolbox).load()
 
 
 def _metric(target: Target, options: EvalOptions, rows: Rows) -> Metric | None:
@@ -276,6 +307,8 @@ def answerer_of(
 
 
 def _longest(rows: Rows, reward: RewardFunction | None) -> int:
+    if reward and reward.toolbox:
+        return reward.toolbox.most_tokens
     return max(map(len, examples_of(rows.groups))) + (reward.most_tokens if reward else 0)
 
 
@@ -294,12 +327,20 @@ def _starting_answerer(
 def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: Progress) -> EvaluationReport:
     if options.rewards:
         target.require_language_model("be scored by --reward")
-    row_type = "prompts" if options.rewards else objective_of(last_stage(target)).spec.row_type
-    if row_type == "prompts" and not options.rewards and (options.metric or options.extract or options.save):
+    toolbox = _toolbox(target, data, options)
+    row_type = "prompts" if options.rewards or toolbox else objective_of(last_stage(target)).spec.row_type
+    if (
+        row_type == "prompts"
+        and not (options.rewards or toolbox)
+        and (options.metric or options.extract or options.save)
+    ):
         row_type = "demonstrations"
-    rows = rows_for(target, data, row_type, progress)
+    read = _rows_to_read_again(target, data, bool(toolbox)) if row_type == "prompts" else data
+    rows = rows_for(
+        target, read, row_type, progress, tool_settings(toolbox.settings, toolbox.definitions) if toolbox else {}
+    )
     _require_fitting_options(form := rows.task.form, options)
-    reward, metric = _reward_function(target, rows, options), _metric(target, options, rows)
+    reward, metric = _reward_function(target, rows, options, toolbox), _metric(target, options, rows)
     if target.model_spec.is_encoder and not data.sources and (kept := _cross_validated(target, options, metric)):
         return kept
     eval_set = eval_set_for(target, rows, AnswerBudget(limit=reward.most_tokens) if reward else options.budget)

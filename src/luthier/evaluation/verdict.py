@@ -68,7 +68,7 @@ def _commonest(answers: Sequence[str]) -> tuple[str, float]:
 def damage(eval_set: EvalSet, before: Outputs | None, after: Outputs) -> Reason | None:
     """A sign that training has broken the model, whatever its loss says. Only what the start did not do counts."""
     questions = eval_set.questions
-    if len(questions) < FEWEST_FOR_DAMAGE or eval_set.task.loss_counts == "always":
+    if len(questions) < FEWEST_FOR_DAMAGE or eval_set.task.loss_counts == "always" or not eval_set.task.shows_damage:
         return None
     answer, share = _commonest(after.answers)
     earlier = _signs_of_damage(eval_set, before) if before else {}

@@ -180,6 +180,8 @@ def with_answers_checked(target: Target, report: ExportReport, path: Path) -> Ex
     if not (run and (kept := kept_answers(run)) and kept.eval_set.questions and target.prompting.answers_prompts):
         return report
     eval_set, _, outputs = kept
+    if outputs.episodes:
+        return {**report, "not_compared": "the run's answers are episodes. Score the export with luthier eval --tool."}
     count = min(MOST_ROWS, max(4, MOST_TOKENS // max(each.limit for each in eval_set.questions)))
     step, chats = -(-len(eval_set.questions) // count), chats_behind(eval_set.questions, target)
     try:

@@ -210,17 +210,28 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self._waiting or self._plain or self.batch.rows)
 
-    def add(self, job: Job) -> None:
+    @property
+    def has_work(self) -> bool:
+        """Whether some row is being written. All may be keeping their cache, with no room for a job that waits."""
+        return bool(self._plain) or not self.batch.rows or not all(row.job.finish for row in self.batch.rows)
+
+    def add(self, job: Job, after: Job | None = None) -> None:
+        """`after` is a finished job that has kept its cache. What the two have in common is not read again."""
         model_spec = self.model.model_spec
         if model_spec.context and not model_spec.ropes:  # Learned positions end with the context; rotary ones go on.
             room = model_spec.context - len(job.prompt)
             job.sampling = replace(job.sampling, max_new_tokens=min(job.sampling.max_new_tokens, room))
             if room < job.most_new_tokens or room <= 0:
                 job.finish = job.finish or "length"
-        if not job.finish:
-            (self._waiting if len(job.prompt) + job.most_new_tokens <= self._longest else self._plain).append(job)
-        elif job.on_update:
-            job.on_update(job)
+        if after:
+            after.keeps_cache = False
+        if job.finish:
+            if job.on_update:
+                job.on_update(job)
+        elif len(job.prompt) + job.most_new_tokens > self._longest:
+            self._plain.append(job)
+        elif not (after and self.batch.hand_over(after, job)):
+            self._waiting.append(job)
 
     def _step_within_memory(self) -> None:
         """Out of memory, the rows wait again for a smaller batch. They keep what they have written."""

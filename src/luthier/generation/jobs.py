@@ -70,6 +70,8 @@ class Job:
         """Its problem is that the grammar cannot be followed, and not one of the model."""
         self.on_update: Callable[[Job], None] | None = None
         """Called by the engine whenever the answer has grown or ended."""
+        self.keeps_cache = False
+        """Whether its row stays in the batch when it has finished, for a job that goes on from it."""
         self.context = list(prompt)
         """What the model is to read next."""
         self.wanted, self.kept = 1, len(prompt)

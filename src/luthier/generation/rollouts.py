@@ -1,6 +1,6 @@
 """Answers from the weights that are being trained, drawn by all ranks together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self, TypeVar
 
@@ -10,13 +10,15 @@ import torch
 from luthier.display import counted
 from luthier.errors import InputError, RunError
 from luthier.generation.engine import Engine
+from luthier.generation.episodes import Episode, Player, Start, Toolbox
 from luthier.generation.jobs import SampledJob, Sampling
 from luthier.generation.prompting import Prompting
 from luthier.generation.running import CPU_TOKENS
 from luthier.hardware.devices import DTYPES
+from luthier.hardware.world import World
 from luthier.model.root import Model
 from luthier.recipe.resolved import ResolvedRecipe, ResolvedRuntime
-from luthier.sequences.rows import Example
+from luthier.sequences.rows import Example, Prompt
 from luthier.weights.model_spec import ModelSpec
 
 Result = TypeVar("Result")
@@ -35,12 +37,32 @@ class Answer(NamedTuple):
     tokens: list[int]
     """As they were drawn, through the stop token."""
     ended: bool
+    episode: Episode | None = None
+    """If it had tools. The text is then its last reply, and the tokens are those of all its replies."""
 
 
 def answered(prompt: Sequence[int], answer: Answer) -> Example:
     """The very ids that were drawn: their text may be tokenized otherwise."""
     weights = np.repeat(np.array([0, 1], np.float32), [len(prompt), len(answer.tokens)])
     return Example(np.array([*prompt, *answer.tokens], np.int32), weights)
+
+
+def _from_all_ranks(world: World, own: Iterator[tuple[int, Result]]) -> list[Result]:
+    """Each rank's results in the order of their places. All ranks get the error of any."""
+    found, failure = dict[int, Result](), None
+    try:
+        found.update(own)
+    except RunError as error:
+        failure = error
+    for others, other_failure in world.gather((found, failure)):
+        if other_failure:
+            raise other_failure
+        found = found | others
+    return [found[at] for at in range(len(found))]
+
+
+def _step_seed(sampling: Sampling) -> int:
+    return int(torch.randint(2**62, ())) if sampling.temperature else 0
 
 
 def draw(
@@ -51,9 +73,8 @@ def draw(
     count: int,
     then: Callable[[int, list[Answer]], Result],
 ) -> list[Result]:
-    """What `then` makes of each prompt's `count` answers. It runs on one rank, and all get its result or its error."""
-    world, vocabulary = model.world, model.model_spec.vocabulary
-    seed = int(torch.randint(2**62, ())) if sampling.temperature else 0
+    """What `then` makes of each prompt's `count` answers. It runs on one rank, and all get its result."""
+    world, vocabulary, seed = model.world, model.model_spec.vocabulary, _step_seed(sampling)
     own = range(world.rank, len(prompts), world.size)
     sampling = replace(sampling, stop_tokens=prompting.stop_tokens)
     jobs = {
@@ -65,18 +86,43 @@ def draw(
         if at in own or model.sharded  # Sharded ranks gather weights together, so each draws them all.
     }
     finished = list(Engine(model).in_order(job for each in jobs.values() for job in each))
-    found: dict[int, Result] = {}
-    failure = next((RunError(f"No answer could be drawn: {job.problem}.") for job in finished if job.problem), None)
-    try:
-        for at in own if failure is None else ():
-            found[at] = then(at, [Answer(job.text, job.tokens, job.finish == "stop") for job in jobs[at]])
-    except RunError as error:
-        failure = error
-    for others, other_failure in world.gather((found, failure)):
-        if other_failure:
-            raise other_failure
-        found = found | others
-    return [found[at] for at in range(len(prompts))]
+
+    def results() -> Iterator[tuple[int, Result]]:
+        if problem := next((job.problem for job in finished if job.problem), None):
+            raise RunError(f"No answer could be drawn: {problem}.")
+        for at in own:
+            yield at, then(at, [Answer(job.text, job.tokens, job.finish == "stop") for job in jobs[at]])
+
+    return _from_all_ranks(world, results())
+
+
+def play(
+    model: Model,
+    prompting: Prompting,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    count: int,
+    then: Callable[[int, list[Answer]], Result],
+    toolbox: Toolbox,
+) -> list[Result]:
+    """The same with episodes. In greedy ones, an environment draws the same problem for a row every time."""
+    world, seed = model.world, _step_seed(sampling)
+    own = range(world.rank, len(prompts), world.size)
+    starts = [
+        Start(
+            prompts[at].asked,
+            (seed + prompts[at].key) % 2**32,
+            [replace(sampling, seed=[seed, at, number]) for number in range(count)],
+        )
+        for at in own
+    ]
+
+    def results() -> Iterator[tuple[int, Result]]:
+        for number, episodes in Player(Engine(model), prompting, toolbox).play(starts):
+            answers = [Answer(x.answer, x.sampled_tokens, x.ending != "cut off", x) for x in episodes]
+            yield own[number], then(own[number], answers)
+
+    return _from_all_ranks(world, results())
 
 
 class Rollouts(NamedTuple):

@@ -126,6 +126,10 @@ class RunningRow:
     """Those that it has."""
 
     @property
+    def has_left(self) -> bool:
+        return bool(self.job.finish) and not self.job.keeps_cache
+
+    @property
     def likely_length(self) -> int:
         return max(self.length, self.room - max(0, self.job.most_new_tokens - LIKELY_ANSWER))
 
@@ -244,13 +248,23 @@ class RunningBatch:
             lengths = [row.length for row in self.rows if row.length]
             self.store = self.store.resized(max(wanted, len(self.rows)), length, lengths)
 
+    def hand_over(self, earlier: Job, job: Job) -> bool:
+        """Give a job the row of an earlier one, if that is still there and the two share its prefixes."""
+        row = next((each for each in self.rows if each.job is earlier), None)
+        shared = shared_length(np.array(earlier.context), np.array(job.prompt[:-1]))
+        if row is None or shared < (origin := end_of(row.chain)):
+            return False
+        row.job, row.length = job, min(row.length, shared - origin)
+        row.room = len(job.prompt) - origin + job.most_new_tokens
+        return True
+
     def _retire(self) -> None:
         """Let finished rows leave. The memory of a long one is given back, and what a failed one left is wiped."""
-        rows, count = self.rows, sum(not row.job.finish for row in self.rows)
+        rows, count = self.rows, sum(not row.has_left for row in self.rows)
         if count == len(rows):
             return
-        holes = [at for at in range(count) if rows[at].job.finish]
-        movers = [at for at in range(count, len(rows)) if not rows[at].job.finish]
+        holes = [at for at in range(count) if rows[at].has_left]
+        movers = [at for at in range(count, len(rows)) if not rows[at].has_left]
         stale = [at for at, row in enumerate(rows) if row.length > SHORT_ROW or row.job.finish == "failed"]
         self.store.clear([at for at in stale if at in holes])
         if movers:
@@ -264,17 +278,21 @@ class RunningBatch:
     def _slabs(self, feeds: list[list[int]]) -> list[Slab]:
         """Rows that read a prompt are kept apart from those that read a few tokens, which would be padded to them."""
         slabs = []
-        for _, run in groupby(range(len(feeds)), key=lambda at: len(feeds[at]) > FEW_TOKENS):
-            places = list(run)
+        for _, run in groupby(range(len(feeds)), key=lambda at: (bool(feeds[at]), len(feeds[at]) > FEW_TOKENS)):
+            if not feeds[(places := list(run))[0]]:
+                continue
             columns = [(end_of(self.rows[at].chain), self.rows[at].length, len(feeds[at])) for at in places]
             slabs.append(Slab(self.store, places[0], *np.array(columns).T))
         return slabs
 
     def _feeds(self) -> list[list[int]]:
         """What each row reads in this pass: all that it lacks, or a part that ends before its wanted positions."""
-        feeds = []
+        feeds: list[list[int]] = []
         for row in self.rows:
             job, origin = row.job, end_of(row.chain)
+            if job.finish:  # It waits for the job that goes on from it, or has just been cancelled.
+                feeds.append([])
+                continue
             row.length = min(row.length, job.kept - origin, len(job.context) - job.wanted - origin)
             feeds.append(job.context[origin + row.length :])
         readers = sum(len(feed) > FEW_TOKENS for feed in feeds) or 1
@@ -286,7 +304,7 @@ class RunningBatch:
         if not any(row.job.pictures for row in self.rows):
             return []
         rows = zip(self.rows, feeds, strict=True)
-        return [np.array(row.job.context[: end_of(row.chain) + row.length + len(feed)]) for row, feed in rows]
+        return [np.array(row.job.context[: end_of(row.chain) + row.length + len(feed)]) for row, feed in rows if feed]
 
     def step(self, waiting: deque[Job]) -> None:
         """Let waiting jobs join, and move every row on by one pass."""
@@ -295,14 +313,18 @@ class RunningBatch:
         if not self.rows:
             return
         feeds, scored, slots, end = self._feeds(), list[Job](), list[int](), 0
+        if not any(feeds):
+            return
         for row, feed in zip(self.rows, feeds, strict=True):
             end += len(feed)
-            if end_of(row.chain) + row.length + len(feed) == len(row.job.context):
+            if feed and end_of(row.chain) + row.length + len(feed) == len(row.job.context):
                 scored.append(row.job)
                 slots += range(end - row.job.wanted, end)
         filler = [0] * self._filler(len(slots))
-        chains, contexts = [row.chain for row in self.rows], self._contexts(feeds)
-        hidden = self._forward(feeds, self._slabs(feeds), chains, slots + filler, contexts)
+        chains = [row.chain for row, feed in zip(self.rows, feeds, strict=True) if feed]
+        hidden = self._forward(
+            [*filter(None, feeds)], self._slabs(feeds), chains, slots + filler, self._contexts(feeds)
+        )
         for row, feed in zip(self.rows, feeds, strict=True):
             row.length += len(feed)
         if scored:

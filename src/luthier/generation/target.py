@@ -1,6 +1,7 @@
 """A run, checkpoint, adapter or model to evaluate, talk to or export, and the way that it answers."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from luthier.data.chat.format import Tools
 from luthier.data.pictures import Picture
 from luthier.data.rows import MAX_ROW_CHARACTERS, BadRow, Tally
-from luthier.data.samples import Turn
+from luthier.data.samples import Turn, as_messages
 from luthier.data.shapes.pictures import picture_from, with_parts_as_text
 from luthier.data.shapes.turns import parse_turns
 from luthier.display import short_path
@@ -19,6 +20,7 @@ from luthier.errors import InputError, RunError
 from luthier.generation.constraints import CallFormat, Constraint, ConstraintError, Grammars, json_grammar
 from luthier.generation.encoder_engine import EncoderEngine, EncoderJob
 from luthier.generation.engine import Engine
+from luthier.generation.episodes import Episode, Player, Start, Toolbox, call_format_of
 from luthier.generation.jobs import (
     Continuation,
     InLabelTree,
@@ -30,6 +32,7 @@ from luthier.generation.jobs import (
     Sampling,
 )
 from luthier.generation.prompting import Prompting, PromptTooLong, reply_text, tool_frame_of
+from luthier.generation.user_code import definitions_of
 from luthier.hardware.devices import find_device
 from luthier.hardware.world import World
 from luthier.model.building import Frozen, build_frozen, build_on_shared_base
@@ -38,8 +41,9 @@ from luthier.model.folding import can_fold, fold
 from luthier.model.probe import choose_fast_paths
 from luthier.model.root import Model
 from luthier.model.runtime import resolve_runtime
-from luthier.recipe.schema import BaseModelSpec, Quantization, Runtime
+from luthier.recipe.schema import BaseModelSpec, Episodes, Quantization, Runtime
 from luthier.runs.moves import run_holding, starting_weights
+from luthier.sequences.rows import Asked
 from luthier.storage import digest
 from luthier.tasks.tags import NO_TAGS
 from luthier.weights.adapter_files import stored_config
@@ -170,6 +174,13 @@ class Target:
                 self._engines[base] = Engine(model)
             yield self._engines[base]
 
+    def toolbox(self, settings: Episodes, most_tokens: int | None = None) -> Toolbox | None:
+        if not settings.are_on:
+            return None
+        self.require_language_model("use tools")
+        call_format_of(self.prompting, self.model_spec.vocabulary)
+        return Toolbox(settings, definitions_of(settings), most_tokens or self.context)
+
     def speed_up(self, longest: int, *, with_base: bool) -> list[str]:
         if with_base and not self._holds_base:
             choose_fast_paths(self._separate_base, longest)
@@ -256,6 +267,27 @@ def reply(
     if job.problem:
         raise RunError(f"There is no reply: {job.problem}.")
     return Reply(job.text, job.finish == "stop", job.decision.probability if isinstance(job, EncoderJob) else None)
+
+
+def episode_of(
+    target: Target,
+    turns: Sequence[Turn],
+    settings: ChatSettings,
+    toolbox: Toolbox,
+    *,
+    base: bool = False,
+    on_turn: Callable[[Turn], None] = lambda _: None,
+) -> Episode:
+    """The model's replies to the turns, with its calls and their results. `on_turn` receives each as it ends."""
+    prompt_for(target, turns, settings.system, toolbox.definitions)  # For its refusals.
+    system = target.prompting.with_system(settings.system).system
+    opening = [Turn("system", system)] if system is not None and turns[0].role != "system" else []
+    row = Asked("The message", "", None, {}, as_messages([*opening, *turns]))
+    start = Start(row, secrets.randbits(32), [Sampling(settings.max_new_tokens, settings.temperature)])
+    with target.engine(base=base) as engine:
+        assert isinstance(engine, Engine)
+        ((_, (episode,)),) = Player(engine, target.prompting, toolbox, on_turn).play([start])
+    return episode
 
 
 class Responder:

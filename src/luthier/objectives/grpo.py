@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from luthier.data.corpus.preparing import Corpus
-from luthier.errors import InputError, blaming
+from luthier.data.samples import as_messages
+from luthier.errors import InputError, RunError, blaming
+from luthier.generation.episodes import Toolbox, call_format_of
 from luthier.generation.prompting import Prompting
-from luthier.generation.rollouts import Answer, Rollouts, TrainerState, answered
+from luthier.generation.rollouts import Rollouts, TrainerState, answered
 from luthier.hardware.devices import DTYPES
 from luthier.kernels.batch import Batch, to_device
 from luthier.model.building import build_model, training_skeleton
@@ -25,10 +27,10 @@ from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import Objective, PackLoss, StageContext, Step, without_noise
-from luthier.objectives.rewards.total import RewardedAnswer, RewardFunction, reward_figures, with_fitting_reward
+from luthier.objectives.base.rewards import RewardedAnswer, RewardFunction, reward_figures, with_fitting_reward
 from luthier.recipe.resolved import ObjectiveSpec, ResolvedRecipe, ResolvedRuntime
 from luthier.sequences.packer import Packer
-from luthier.sequences.rows import Group, Prompt, prompts_in
+from luthier.sequences.rows import Example, Group, Prompt, prompts_in
 from luthier.weights.loading import build_skeleton
 from luthier.weights.model_spec import ModelSpec
 
@@ -60,7 +62,9 @@ def using(model: Model, weights: Weights) -> Iterator[None]:
 
 
 SAMPLES, SPREAD_FLOOR, ROWS_LOOKED_AT, PROMPTS_BEFORE_WARNING = 8, 1e-4, 2000, 20
-LARGEST_LOG_RATIO = 20.0
+PROMPTS_BEFORE_GIVING_UP, LARGEST_LOG_RATIO = 32, 20.0
+FLOPS_PER_WEIGHT = 8
+"""For a token that is drawn, at half of training's rate, and then trained on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,14 +94,18 @@ class Grpo(Objective):
     rollouts: Rollouts
     reward_function: RewardFunction
 
-    def __init__(self, recipe: ResolvedRecipe, student: ModelSpec, rollouts: Rollouts) -> None:
+    def __init__(
+        self, recipe: ResolvedRecipe, student: ModelSpec, rollouts: Rollouts, toolbox: Toolbox | None = None
+    ) -> None:
         self.recipe, self.model_spec, self.rollouts = recipe, student, rollouts
         self.sampling, self.beta = recipe.sampling, recipe.loss.beta or 0.0
         self.terms = ("loss", "kl") if self.beta else ("loss",)
         with blaming("rewards.use"):
-            self.reward_function = RewardFunction(recipe.rewards, self.sampling.max_new_tokens)
+            self.reward_function = RewardFunction(recipe.rewards, self.sampling.max_new_tokens, toolbox)
         self.start: Weights = {}
         self.alike: list[bool] = []
+        self.hopeless: set[str] | None = set()
+        """The rows that have been sampled, for as long as none has taught anything or been solved."""
 
     @classmethod
     def plan(cls, recipe: ResolvedRecipe, student: ModelSpec, corpus: Corpus) -> Self:
@@ -106,9 +114,12 @@ class Grpo(Objective):
             raise InputError("--samples 1", cause, "Try 8.", key="sampling.samples")
         groups = corpus.in_file_order
         rows = prompts_in(groups[:: len(groups) // ROWS_LOOKED_AT + 1])
-        recipe = recipe.replace(rewards=with_fitting_reward(recipe.rewards, rows))
-        prompting = Prompting.of(recipe, student.vocabulary, corpus)
-        return cls(recipe, student, Rollouts.plan(recipe, student, prompting, corpus.longest, SAMPLES))
+        prompting, toolbox = Prompting.of(recipe, student.vocabulary, corpus), None
+        if recipe.episodes.are_on:
+            call_format_of(prompting, student.vocabulary)
+            toolbox = Toolbox(recipe.episodes, recipe.data.tools or (), recipe.data.max_length)
+        recipe = recipe.replace(rewards=with_fitting_reward(recipe.rewards, rows, toolbox))
+        return cls(recipe, student, Rollouts.plan(recipe, student, prompting, corpus.longest, SAMPLES), toolbox)
 
     def pinned(self, recipe: ResolvedRecipe) -> ResolvedRecipe:
         sampling = self.sampling.replace(samples=self.rollouts.per_prompt)
@@ -116,7 +127,14 @@ class Grpo(Objective):
 
     def describe(self) -> dict[str, Any]:
         drawn, rewards = self.rollouts.description, self.reward_function.description
-        return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": rewards}
+        tools = {"tools": toolbox.description} if (toolbox := self.reward_function.toolbox) else {}
+        return {"objective": "grpo", "beta": self.beta, "sampling": drawn, "rewards": rewards, **tools}
+
+    def flops(self, steps: Sequence[Sequence[Example]]) -> float:
+        """Roughly: a reply is taken to use half of its tokens, and an episode to have two."""
+        answers = fmean(map(len, steps)) * self.rollouts.per_prompt
+        tokens = answers * self.sampling.max_new_tokens * (1 if self.reward_function.toolbox else 0.5)
+        return FLOPS_PER_WEIGHT * tokens * sum(each.numel() for each in build_skeleton(self.model_spec).parameters())
 
     def memory(self, runtime: ResolvedRuntime) -> ExtraMemory:
         size = DTYPES[runtime.floats].itemsize
@@ -130,7 +148,7 @@ class Grpo(Objective):
 
     def load(self, stage: StageContext) -> Self:
         loaded = copy(self)
-        loaded.alike = []
+        loaded.alike, loaded.hopeless = [], None if stage.is_resumed else set()
         if self.beta and stage.is_resumed and self.recipe.method == "full":
             # It resumes from its checkpoint, and so never holds its first weights.
             loaded.start = copy_of(build_model(stage.recipe, stage.model_spec, stage.world, stage.start)[0])
@@ -157,12 +175,36 @@ class Grpo(Objective):
             for at, log_probs in part.items():
                 samples[at].log_probs[name] = log_probs
 
+    def _require_hope(self, prompts: Sequence[Prompt], by_prompt: Sequence[Sequence[RewardedAnswer]]) -> None:
+        if self.hopeless is None or any(_spread(each) or each[0].success for each in by_prompt):
+            self.hopeless = None
+            return
+        self.hopeless |= {prompt.asked.place for prompt in prompts}
+        if len(self.hopeless) < PROMPTS_BEFORE_GIVING_UP:
+            return
+        last = [each.answer for rewarded in by_prompt for each in rewarded]
+        advice = "Train it on some right answers first, give a reward with partial credit, or take a larger --model."
+        if not any(each.ended for each in last):
+            advice = "Its answers are cut off, so raise --max-new-tokens."
+        elif self.reward_function.toolbox and not any(each.episode and each.episode.calls for each in last):
+            advice = "It calls no tool. Train it on demonstrations of the calls first, and go on with --start-from."
+        raise RunError(
+            f"The run is stopped, since it cannot learn: on its first {len(self.hopeless)} prompts, no sample earned "
+            f"more than the others or reached a reward of 1. {advice} Its samples are in samples.jsonl."
+        )
+
     def _warnings(self, by_prompt: Sequence[Sequence[RewardedAnswer]]) -> list[str]:
+        openings = ({str(each.answer.episode.opening) for each in own if each.answer.episode} for own in by_prompt)
+        if any(len(each) > 1 for each in openings):
+            return [
+                "The environment gives a prompt's episodes different problems, so their rewards cannot be compared "
+                "well. Let it draw with the module random, or give its reset an argument called seed."
+            ]
         before = len(self.alike)
         self.alike += [_spread(rewarded) == 0 for rewarded in by_prompt]
         if before // PROMPTS_BEFORE_WARNING == len(self.alike) // PROMPTS_BEFORE_WARNING:
             return []
-        if fmean(self.alike[-PROMPTS_BEFORE_WARNING:]) <= 0.5:
+        if fmean(self.alike[-PROMPTS_BEFORE_WARNING:]) <= 0.8:
             return []
         return [
             "For most prompts all samples get the same reward, which teaches nothing. Unless they are all right, read "
@@ -177,12 +219,17 @@ class Grpo(Objective):
             row = prompt.asked
             gains = advantages([each.reward for each in rewarded], scaled=is_plain)
             for each, advantage in zip(rewarded, gains, strict=True):
+                episode = each.answer.episode
                 if each.answer.tokens and (each.answer.ended or self.sampling.cut_off == "train"):
                     lengths.append(len(each.answer.tokens) if is_plain else self.sampling.max_new_tokens)
                     if advantage or self.beta:
-                        samples.append(Rollout((answered(prompt.prompt, each.answer),), values=(advantage,)))
+                        examples = episode.examples() if episode else [answered(prompt.prompt, each.answer)]
+                        samples += [Rollout((example,), values=(advantage,)) for example in examples]
                 asked = {"row": row.place, "prompt": row.prompt, "expected": row.expected, "answer": each.answer.text}
                 earned = {"reward": each.reward, "rewards": each.parts, "advantage": advantage}
+                if episode:
+                    asked |= {"prompt": as_messages(episode.opening), "answer": episode.transcript()}
+                    asked |= {"messages": episode.messages(), "ending": episode.ending}
                 records.append({**each.logged, **asked, **earned, "cut_off": not each.answer.ended})
         everything, spreads = [each for rewarded in by_prompt for each in rewarded], list(map(_spread, by_prompt))
         figures = reward_figures(everything) | {"reward_std": fmean(spreads), "alike_prompts": spreads.count(0)}
@@ -190,11 +237,10 @@ class Grpo(Objective):
         return Step(samples, max(1, sum(lengths)), self.sampling.updates, figures, records, self._warnings(by_prompt))
 
     def prepare(self, model: Model, packer: Packer, groups: Sequence[Group], state: TrainerState) -> Step:
-        def score(at: int, answers: list[Answer]) -> list[RewardedAnswer]:
-            return self.reward_function.score(prompts[at].asked, answers)
-
-        prompts, self.reward_function.state = prompts_in(groups), state
-        step = self.step_of(prompts, self.rollouts.draw(model, [each.prompt for each in prompts], score))
+        prompts, self.reward_function.state, way = prompts_in(groups), state, self.rollouts
+        by_prompt = self.reward_function.rewarded(model, way.prompting, prompts, way.sampling, way.per_prompt)
+        self._require_hope(prompts, by_prompt)
+        step = self.step_of(prompts, by_prompt)
         samples = [each for each in step.groups if isinstance(each, Rollout)]
         if samples and step.updates > 1:
             self._note_log_probs(model, packer, samples, "drew")

@@ -44,6 +44,13 @@ REWARD = Option(
     "NAME",
     "exact, number, json, regex:PATTERN, length, judge:MODEL or FILE.py:FUNCTION. Repeatable.",
 )
+TOOL = Option("tool", "episodes.tools", list[str], "FILE.py:FUNCTION", "A tool that the model may call. Repeatable.")
+MAX_TURNS = Option("max_turns", "episodes.max_turns", int, "N", "The most replies in an episode. Default: 8.")
+EPISODE_OPTIONS = (
+    TOOL,
+    Option("environment", "episodes.environment", str, "FILE.py:CLASS", "One instance for each episode, as in TRL."),
+    MAX_TURNS,
+)
 TRAIN_OPTIONS = (
     Option("model", "model.name", str, "NAME_OR_DIR", "A language model or an encoder. Default: by the task."),
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
@@ -65,6 +72,7 @@ TRAIN_OPTIONS = (
     Option("objective", "objective", str, "NAME", "sft (default); dpo, kto, orpo or simpo for preferences; grpo."),
     Option("beta", "loss.beta", float, "X", "The objective's beta."),
     REWARD,
+    *EPISODE_OPTIONS,
     Option("samples", "sampling.samples", int, "N", "Answers drawn for each prompt. Default for grpo: 8."),
     Option("max_new_tokens", "sampling.max_new_tokens", int, "N", "Most tokens in a drawn answer. Default: 256."),
     Option("method", "method", str, "NAME", "lora (default), qlora or full."),

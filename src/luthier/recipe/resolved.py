@@ -85,6 +85,13 @@ class ResolvedData(Data):
     known_tags: tuple[str, ...] = Field(default=(), exclude=True)
     """Those that the model has learnt already, by which even a few rows are recognised as tags."""
     known_labels: tuple[str, ...] = Field(default=(), exclude=True)
+    tools: tuple[dict[str, Any], ...] | None = Field(default=None, exclude=True)
+    """The definitions of the tools that can be run, if the run has tools or an environment."""
+    has_environment: bool = Field(default=False, exclude=True)
+
+    @property
+    def are_episodes(self) -> bool:
+        return self.row_type == "prompts" and self.tools is not None
 
     @property
     def is_feedback(self) -> bool:

@@ -71,6 +71,12 @@ def _valid_split(value: str) -> str:
     return value
 
 
+def _valid_python_name(value: str) -> str:
+    if not (found := re.fullmatch(r"(.+\.py):(\w+)", value)):
+        raise ValueError("should be a Python file and a name in it, such as tools.py:search")
+    return f"{Path(found[1]).expanduser().absolute()}:{found[2]}"
+
+
 def _valid_metric(value: str) -> str:
     from luthier.tasks import built_in_metrics
 
@@ -79,9 +85,9 @@ def _valid_metric(value: str) -> str:
         return value.lower()
     if re.fullmatch(r"judge:.+", value):
         return without_secrets(value)
-    if not (function := re.fullmatch(r"(.+\.py):(\w+)", value)):
+    if not re.fullmatch(r".+\.py:\w+", value):
         raise ValueError(f"should be {', '.join(names)}, judge:MODEL, judge:MODEL@ADDRESS or FILE.py:FUNCTION")
-    return f"{Path(function[1]).expanduser().absolute()}:{function[2]}"
+    return _valid_python_name(value)
 
 
 def _valid_reward(value: str) -> str:
@@ -96,7 +102,7 @@ def _valid_reward(value: str) -> str:
         case "judge", model if model:
             return f"judge:{without_secrets(model)}"
     if re.fullmatch(r".+\.py:\w+", value):
-        return _valid_metric(value)
+        return _valid_python_name(value)
     raise ValueError("should be exact, number, json, regex:PATTERN, length, length:N, judge:MODEL or FILE.py:FUNCTION")
 
 
@@ -112,6 +118,7 @@ def _is_remote_judge(given: str | None) -> bool:
 
 ASKS_A_JUDGE = NeedsConsent("sends rows to {}", _is_remote_judge, only_in_training=True)
 RUNS_A_FILE = NeedsConsent("runs {}", lambda x: reaches_out(x) and not _is_remote_judge(x), only_in_training=True)
+LOADS_A_FILE = NeedsConsent("runs {}")
 FETCHES_A_KERNEL = NeedsConsent("can fetch the code of {} from the Hub", lambda x: x not in (None, "eager", "sdpa"))
 
 
@@ -146,6 +153,7 @@ Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Character = Annotated[str, Field(pattern=r"^[^\r\n\x00]$")]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 Split = Annotated[Name, AfterValidator(_valid_split)]
+PythonName = Annotated[str, AfterValidator(_valid_python_name)]
 Interval = Annotated[Steps, Field(gt=0)]
 ScheduleName = Literal[
     "linear",
@@ -490,6 +498,21 @@ class Rewards(Section):
         return self
 
 
+class Episodes(Section):
+    tools: Annotated[tuple[PythonName, ...], BeforeValidator(_as_list), Fact.FIXED, LOADS_A_FILE] = ()
+    """Functions that the model may call, each as `FILE.py:FUNCTION`."""
+    environment: Annotated[PythonName | None, Fact.FIXED, LOADS_A_FILE] = None
+    """`FILE.py:CLASS`, of which each episode gets an instance. Its public methods are tools."""
+    max_turns: Annotated[Count, Fact.FIXED] = 8
+    """The most replies in an episode."""
+    seconds: Annotated[Positive, Field(le=86_400)] = 60.0
+    """The longest that a tool or an environment may take to load, or for one call."""
+
+    @property
+    def are_on(self) -> bool:
+        return bool(self.tools or self.environment)
+
+
 class SamplingSettings(Section):
     samples: Count | None = None
     """Answers drawn for each prompt. Default: 8 for GRPO, and 1 for a teacher to score."""
@@ -686,6 +709,7 @@ class Recipe(Section):
     """What is minimised: `sft`, `dpo`, `kto`, `orpo`, `simpo` or `grpo`. With a `teacher`, `sft` is distillation."""
     loss: Annotated[Loss, Fact.FIXED] = Loss()
     rewards: Rewards = Rewards()
+    episodes: Episodes = Episodes()
     sampling: Annotated[SamplingSettings, Fact.FIXED] = SamplingSettings()
     method: Annotated[Literal["lora", "qlora", "full"], Fact.FIXED] = "lora"
     """Train an adapter, an adapter on quantized weights, or every weight."""

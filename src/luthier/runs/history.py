@@ -14,6 +14,8 @@ Point = tuple[float, float]
 COLOURS = ("#2f7ed8", "#e07b1a", "#2aa876", "#c94f7c", "#8a6fd1", "#8c8c2a")
 FIGURES = {
     "reward": "Reward",
+    "success": "Share of episodes that succeed",
+    "calls": "Calls in an episode",
     "accuracy": "Preference accuracy",
     "margin": "Margin",
     "loss": "Loss",

@@ -129,6 +129,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     beta: NotRequired[float]
     sampling: NotRequired[str]
     rewards: NotRequired[str]
+    tools: NotRequired[str]
     """These two are for people."""
     tip: NotRequired[str]
     log_every: NotRequired[int]

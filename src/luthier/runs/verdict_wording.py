@@ -112,6 +112,14 @@ def _acceptable_text(found: Acceptable) -> str:
     return f"{rows} (confidence {found['threshold']:g} or more)"
 
 
+def _episodes_text(task: Mapping[str, Any]) -> str:
+    def change(name: str, form: str) -> str:
+        return " to ".join(form.format(each) for each in task[name] if each is not None)
+
+    success, calls, turns = change("success", "{:.1%}"), change("calls", "{:.1f}"), change("turns", "{:.1f}")
+    return f"{success} succeed, with {calls} calls and {turns} turns each"
+
+
 def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
     details = [form.format(task[key]) for key, form in DETAILS.items() if key in task and key != task["metric"]]
@@ -119,6 +127,8 @@ def detail_lines(assessment: Assessment) -> Lines:
     if "acceptable" in task:
         error = f"confidence is off by {100 * task['calibration_error']:.1f} points on average"
         lines.append(("Accept", "; ".join([*map(_acceptable_text, task["acceptable"]), error])))
+    if "success" in task:
+        lines.append(("Episodes", _episodes_text(task)))
     if "chosen_probability" in task:
         lines.append(("Chosen", "{:.1%} to {:.1%} probability a token".format(*task["chosen_probability"])))
     if "answer_characters" in task:

@@ -19,7 +19,7 @@ METRICS = (
     ("answer_match", "Generated answers right", "{:.1%}"),
 )
 """The scores of every objective, each with its label and format."""
-SHARES = ("accuracy", "agreement")
+SHARES = ("accuracy", "agreement", "success", "out_of_turns", "out_of_room")
 """An objective's own score is shown under its key's words, and as a percentage if that ends in one of these."""
 Lines = list[tuple[str, str]]
 Table = tuple[list[str], list[Any]]
@@ -123,7 +123,7 @@ def plan_lines(plan: PlanSummary) -> Lines:
         helpers.insert(0, ("Why", f"{encoder['reason']}. To choose yourself: --model"))
     if "beta" in plan:
         helpers.append(("Learning", f"{objective_title(plan['objective'])}, beta {plan['beta']:g}"))
-    helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "rewards") if key in plan]
+    helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "tools", "rewards") if key in plan]
     hardware = _hardware_lines(plan) if "device" in plan else []
     tip = [("Tip", plan["tip"])] if "tip" in plan else []
     return [*_data_lines(plan), *_task_lines(plan), ("Model", model), *helpers, *hardware, steps_line(plan), *tip]

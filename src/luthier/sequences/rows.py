@@ -48,6 +48,8 @@ class Asked(NamedTuple):
     """Turns, if the row has its prompt so."""
     expected: str | None
     columns: dict[str, Any]
+    turns: Sequence[dict[str, Any]] = ()
+    """The whole prompt, if episodes are to go on from it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from luthier.tasks.preference import answer_characters
 from luthier.tasks.scores import Metric, RowScores
-from luthier.tasks.task import EvalSet, Outputs, Reason, Task
+from luthier.tasks.task import Answers, EvalSet, Outputs, Reason, Task
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,14 @@ class Reward(Task):
     form = "prompts"
     has_long_rows = True
     loss_counts = "never"
+
+    @classmethod
+    def fits(cls, answers: Answers) -> bool:
+        return not answers.are_episodes
+
+    @classmethod
+    def objection(cls, answers: Answers) -> str | None:
+        return None if cls.fits(answers) else "episodes are those with --tool or --environment, and no others."
 
     def scores(self, eval_set: EvalSet, outputs: Outputs, metric: Metric) -> RowScores:
         return metric.of((each.key for each in eval_set.questions), outputs.rewards)

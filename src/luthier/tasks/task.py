@@ -31,6 +31,7 @@ class Answers:
     """The words in the name of their column."""
     are_tags: bool = False
     follow_pictures_alone: bool = False
+    are_episodes: bool = False
 
     def share(self, holds: Callable[[str], object]) -> float:
         return sum(count for text, count in self.counts.items() if holds(text)) / max(1, self.counts.total())
@@ -64,6 +65,8 @@ class Outputs:
     rewards: list[float | None] = field(default_factory=list)
     constant_rewards: list[float | None] = field(default_factory=list)
     """What the commonest expected answer earned."""
+    episodes: list[dict[str, float]] = field(default_factory=list)
+    """Of each, whether it succeeded, its calls and turns, and whether it met a limit."""
     prompted: list[str] = field(default_factory=list)
     """Its answers when the prompt explains the task."""
     general: list[str] = field(default_factory=list)
@@ -173,6 +176,8 @@ class Task:
     """The baseline that a better model has to beat."""
     loss_counts: ClassVar[Literal["never", "when it rises", "always"]] = "when it rises"
     """When the held-out loss decides the verdict."""
+    shows_damage: ClassVar[bool] = True
+    """Whether empty, endless or ever equal answers mean that the model is broken."""
     invalid_answers: ClassVar[str] = ""
     """What the verdict says of the answers that `is_valid` refuses."""
     suits_an_encoder: ClassVar[bool] = False

@@ -16,7 +16,7 @@ from luthier.evaluation.eval_set import AnswerBudget, build_eval_set, sample_ans
 from luthier.model.encoder import HeadScores
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.recipe.schema import reaches_out
 from luthier.runs.results import StageOutcome
 from luthier.runs.verdict_wording import BASELINES, score_text
@@ -88,7 +88,8 @@ def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAn
         return groups, _answerer(learner, plan)  # Its head has been replaced.
     if stage.rewards.use:
         reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)
-    if not any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use):
+    has_episodes = stage.objective == "grpo" and stage.episodes.are_on
+    if not (has_episodes or any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use)):
         with suppress(InputError):
             groups = records.held_out_of(plan.parent.run, plan.model_spec, lambda _: None)
     most = min(MOST_PARENT_ROWS, max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out)))

@@ -16,7 +16,7 @@ from luthier.generation.prompting import Prompting
 from luthier.model.encoder import EncoderModel, HeadScores, Window
 from luthier.model.packed_step import PackedStep
 from luthier.objectives.base.objective import Step
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.runs.events import StepStats
 from luthier.sequences.rows import Group
 from luthier.training.encoder_plan import FIRST_PASS_TOKENS, folds_of, rough_tokens

@@ -44,7 +44,17 @@ from luthier.weights.loading import build_skeleton, decoder_blocks
 from luthier.weights.model_spec import ModelSpec
 
 LANGUAGE_MODEL_KEYS = (
-    *("objective", "stages", "loss", "rewards", "quantization", "model.add_tokens", "model.vocab_size", "data.system"),
+    *(
+        "objective",
+        "stages",
+        "loss",
+        "rewards",
+        "episodes",
+        "quantization",
+        "model.add_tokens",
+        "model.vocab_size",
+        "data.system",
+    ),
     *("data.template", "data.train_on", "data.overlong", "data.stream", "training.neftune_alpha", NOISE),
     *("training.replay", "runtime.shard", "runtime.compile", "runtime.device_map", "runtime.activation_checkpointing"),
 )

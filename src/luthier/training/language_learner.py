@@ -23,7 +23,7 @@ from luthier.model.root import Model
 from luthier.model.saving import save_model
 from luthier.model.scoring import Scores
 from luthier.objectives.base.objective import Objective, PackLoss, Step
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.runs import checkpoints
 from luthier.runs.events import StepStats
 from luthier.sequences.packer import Packer

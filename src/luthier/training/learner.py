@@ -21,7 +21,7 @@ from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.model.sharding import laid_out_like, whole
 from luthier.objectives.base.objective import StageContext, Step
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.runs import checkpoints
 from luthier.runs.events import PlanEvent, Position, StepCounts, StepStats
 from luthier.runs.processes import Signals, Stopped

@@ -14,10 +14,10 @@ from luthier.data.corpus.split import Split, keys_of
 from luthier.errors import InputError, RunError
 from luthier.evaluation.eval_set import AnswerBudget, build_eval_set
 from luthier.evaluation.records import keep_split
+from luthier.generation.user_code import UserCodeFailed
 from luthier.hardware.devices import memory_taken
 from luthier.model.packed_step import PackedStep
 from luthier.model.scoring import Scores
-from luthier.objectives.rewards.total import RewardFailed
 from luthier.runs import checkpoints
 from luthier.runs.processes import Stopped
 from luthier.runs.samples import forget_after, log_samples
@@ -60,10 +60,10 @@ class OneAhead:
 
 
 @contextmanager
-def _saving_if_a_reward_fails(stage: Stage, learner: Learner) -> Iterator[None]:
+def _saving_if_user_code_fails(stage: Stage, learner: Learner) -> Iterator[None]:
     try:
         yield
-    except RewardFailed as error:
+    except UserCodeFailed as error:
         if learner.state.step:
             _save(stage, learner)
         raise RunError(f"{error} Mend that, and go on with: {stage.run.resume_command}") from None
@@ -96,7 +96,7 @@ def _validation_scores(learner: Learner) -> dict[str, float]:
 
 def evaluate(stage: Stage, learner: Learner, scores: Scores | None = None) -> tuple[Scores, dict[str, Any]]:
     """The scores on the held-out rows, and the figures of the event, which has those on any validation rows too."""
-    with _saving_if_a_reward_fails(stage, learner):
+    with _saving_if_user_code_fails(stage, learner):
         scores = scores or learner.evaluate(stage.plan.corpus.held_out)
         figures = {**scores.summary(), **(_validation_scores(learner) if stage.plan.corpus.validation else {})}
     stage.run.emit("eval", **stage.position(learner.state.step), **figures)
@@ -189,7 +189,7 @@ def _take_steps(stage: Stage, learner: Learner, steps: OneAhead) -> None:
     while state.step < plan.steps and state.evaluations_since_best < patience:
         began, step = time.monotonic(), state.step + 1
         groups, cursor, packed = _next_step(stage, learner, steps)
-        with _saving_if_a_reward_fails(stage, learner):
+        with _saving_if_user_code_fails(stage, learner):
             trained, stats = learner.learn(groups, rate(step), (stage.number, step), packed)
         log_samples(stage.run, stage.position(step), trained.records)
         for warning in set(trained.warnings) - warned:

@@ -24,6 +24,7 @@ from luthier.errors import InputError, blaming
 from luthier.evaluation.eval_set import Decoder
 from luthier.evaluation.metrics import metric_named
 from luthier.evaluation.records import inherited_split
+from luthier.generation.episodes import tool_settings
 from luthier.generation.prompting import Prompting
 from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
 from luthier.hardware.devices import DTYPES, device_name, find_device, memory_in_use, memory_limit
@@ -207,6 +208,12 @@ def _check_against_the_rows(plan: DataPlan, asked: Recipe) -> None:
         picture_plan.require_pictures_can(recipe)
         notices += picture_plan.notices_on_answers(corpus)
         notices += picture_plan.notices_on_shapes(corpus, plan.model_spec)
+    if recipe.episodes.are_on and not (recipe.data.are_episodes or corpus.tally.has_tool_calls):
+        cause = f"Tools are given, but no row calls one, and {recipe.objective} learns only what the rows show."
+        raise InputError(cause=cause, fix="To let the model try them out, add --objective grpo.", key="objective")
+    if recipe.data.are_episodes and recipe.runtime.shard:
+        cause = "does not work with episodes, whose ranks wait for their tools at different times."
+        raise InputError("--shard", cause, "Use --method qlora, with --devices alone.", key="runtime.shard")
     if recipe.training.replay and (recipe.objective_name != "sft" or plan.prompting.style != "chat"):
         cause = "works only for plain supervised training on prompts or chats, in the model's chat template."
         raise InputError("--replay", cause, "Leave it out.", key="training.replay")
@@ -238,7 +245,7 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
     kind, vocabulary = objective_of(asked), model_spec.vocabulary
     data = with_lengths(asked.data, model_spec, notices)
-    data = data.replace(row_type=kind.spec.row_type, **known_names(lineage.task))
+    data = data.replace(row_type=kind.spec.row_type, **known_names(lineage.task), **tool_settings(asked.episodes))
     if data.row_type != "demonstrations" and data.train_on == "all":
         cause = "does not go with feedback on answers."
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")
@@ -256,6 +263,8 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     learning_rates(recipe)  # A schedule that cannot be built is refused now.
     objective, steps = kind.plan(recipe, model_spec, corpus), sample_steps(corpus, recipe.training.batch_size)
     corpus.longest += objective.rollouts.sampling.max_new_tokens if objective.rollouts else 0
+    if data.are_episodes:  # A tool's result may be of any length.
+        corpus.longest = data.max_length
     plan = DataPlan(
         objective.pinned(recipe), model_spec, corpus, prompting, objective, steps, notices + said, None, None
     )

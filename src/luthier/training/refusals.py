@@ -15,6 +15,7 @@ from luthier.model.runtime import suits_native
 from luthier.objectives.base.objective import objective_of
 from luthier.recipe.resolved import ResolvedRecipe
 from luthier.recipe.schema import (
+    Episodes,
     Galore,
     Lora,
     Loss,
@@ -39,6 +40,8 @@ def _idle_loss_settings(recipe: Recipe) -> list[str]:
 
 def _idle_sampling_settings(recipe: Recipe) -> Iterator[str]:
     sampling, rewards, used = recipe.sampling, recipe.rewards, set[str]()
+    if recipe.episodes.max_turns != Episodes().max_turns and not recipe.episodes.are_on:
+        yield "--max-turns has no effect without --tool or --environment."
     if objective_of(recipe).spec.row_type == "prompts":
         if recipe.loss.clip != Loss().clip and sampling.updates == 1:
             yield "loss.clip has no effect, since each sample is used for one update. See sampling.updates."

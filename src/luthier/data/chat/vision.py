@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from luthier.data.chat.format import ChatFormat
 from luthier.data.chat.saved_template import Templates
 from luthier.data.chat.vocabulary import Vocabulary
 from luthier.data.pictures import Picture, find, padded, pictures_in, split_at_pictures

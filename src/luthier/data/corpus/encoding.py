@@ -68,7 +68,7 @@ def about(sample: Sample, typed_prompt: str = "") -> About:
         return about(sample.sides[0], typed_prompt)._replace(earlier_keys=(), answers=())
     if isinstance(sample, OpenPrompt):
         turns = [Turn("user", sample.content)] if isinstance(sample.content, str) else sample.content.turns
-        key = about(Conversation([*turns, Turn("assistant", "?")]), typed_prompt).key
+        key = about(Conversation([*turns, Turn("assistant", "?")]), sample.identity or typed_prompt).key
         return About(key, (), [sample.asked.expected.strip()] if sample.asked.expected else [])
     if isinstance(sample, MarkedText):
         start = sample.spans[0].start

@@ -167,7 +167,7 @@ class StreamFeed:
         sources = [each.model_dump(exclude={"path", "revision"}, exclude_defaults=True) for each in settings.sources]
         contents = [file.fingerprint() for files in self.files for file in files]
         template = settings.prompt_template and load_template(settings.prompt_template).as_json()
-        return digest([contents, reading, sources, template, self.vocabulary.fingerprint])
+        return digest([contents, reading, sources, template, self.vocabulary.fingerprint, *(settings.tools or ())])
 
     def trained_keys(self) -> Keys:
         """Those that have been read so far."""

@@ -114,7 +114,9 @@ def answers_in(table: Table, tally: Tally) -> Answers:
         name_words(tally.columns.answer or ""),
         bool(tally.columns.pictures and not tally.columns.prompts),
     )
-    return Answers(table.answers, form, table.has_all_answers, words, tally.has_tags, are_alone)
+    return Answers(
+        table.answers, form, table.has_all_answers, words, tally.has_tags, are_alone, table.settings.are_episodes
+    )
 
 
 def read_eval_rows(settings: ResolvedData, vocabulary: Vocabulary, progress: Progress) -> Stores:

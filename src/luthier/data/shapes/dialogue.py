@@ -44,7 +44,7 @@ class RowExtras:
         self.tools, self.reasoning = first(*names.TOOLS), first(*names.REASONING)
         self.taken = taken
         self.columns = [*taken, self.system, self.history, self.tools, self.reasoning]
-        self.system_text = evidence.settings.system
+        self.system_text, self._settings = evidence.settings.system, evidence.resolved
 
     @property
     def before_the_prompt(self) -> list[str]:
@@ -79,6 +79,8 @@ class RowExtras:
         history = self._history(fields.get(self.history), tally) if self.history else []
         tools = parse_tools(fields[self.tools], self.tools) if self.tools and fields.get(self.tools) else []
         tools = tools or self._tools_beside_turns(fields)
+        if self._settings.are_episodes or not tools:  # An episode is shown the tools that can be run, and no others.
+            tools = list(self._settings.tools or ())
         turns = [*systems, *history, *(turns[1:] if turns[0].role == "system" else turns)]
         conversation = Conversation(with_calls_joined(with_tags_read(turns)), tools)
         if tools:

@@ -8,7 +8,7 @@ from typing import Any
 from luthier.data.chat.control_tokens import without_breaks
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, json_text
-from luthier.data.samples import Conversation, MarkedText, OpenPrompt, Sample, as_messages
+from luthier.data.samples import Conversation, MarkedText, OpenPrompt, Sample, Turn, as_messages
 from luthier.data.shapes import columns, dialogue, names
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.leftovers import with_needed_prose
@@ -92,6 +92,26 @@ def _taken_apart(sample: Sample) -> tuple[Conversation | str, str | None]:
     return Conversation(earlier, sample.tools), "\n".join([last.content, *calls]).strip() or None
 
 
+def _episode_s_prompt(content: Conversation | str) -> Conversation:
+    """Through the last message. The calls and results that a demonstration has after it are the model's to make."""
+    if isinstance(content, str):
+        raise BadRow("episodes need the model's chat template, and this row is filled into a prompt template")
+    last = max((at for at, turn in enumerate(content.turns) if turn.role == "user"), default=len(content.turns))
+    return Conversation(content.turns[: last + 1], content.tools)
+
+
+def _shape_without_prompts(evidence: Evidence) -> Shape:
+    """The environment's `reset` writes the prompt, from the row or by itself."""
+    extras = dialogue.RowExtras(evidence, [])
+
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        content = extras.around([Turn("user", "")], fields, tally)
+        cells = as_json(dict.fromkeys(evidence.columns) | fields)
+        return [OpenPrompt(content, Asked(tally.place, "", None, cells, as_messages(content.turns)), json_text(cells))]
+
+    return Shape("prompts", f"for the environment: {', '.join(evidence.columns[:30])}", evidence.columns, convert)
+
+
 def _answered_shape(evidence: Evidence) -> Shape | None:
     """How supervised training would read the rows, if they have answers."""
     try:
@@ -168,7 +188,11 @@ def as_json(fields: Fields) -> Fields:
 
 def recognise_asked(evidence: Evidence) -> Shape:
     """Each row's prompt, with its expected answer if it has one, and all its columns for the rewards."""
-    settings = evidence.settings
+    settings = evidence.resolved
+    if settings.has_environment and not (
+        settings.prompt or "prompt" in evidence.columns or dialogue.chat_columns(evidence)
+    ):
+        return _shape_without_prompts(evidence)  # As in TRL. Any other column may be the environment's secret.
     if not settings.prompt and "prompt" in evidence.columns and not evidence.first(*names.INPUTS, *names.CONTEXTS):
         # As in TRL, where any other column may give the answer away.
         evidence = replace(evidence, settings=settings.replace(prompt="prompt"))
@@ -182,6 +206,8 @@ def recognise_asked(evidence: Evidence) -> Shape:
     shape = answered or bare
     has_turns = not shape.trained.prompts or any(holds_turns(evidence.typical(each)) for each in shape.trained.prompts)
 
+    asked = {str([row.get(str(column)) for column in shape.trained.prompts or shape.columns]) for row in evidence.rows}
+    goes_by_columns = settings.has_environment and len(asked) <= len(evidence.rows) / 2
     are_listed = _results_are_listed(evidence, shape.trained.answer)
 
     def samples_of(fields: Fields, tally: Tally) -> list[Sample]:
@@ -201,7 +227,11 @@ def recognise_asked(evidence: Evidence) -> Shape:
             expected = str(_only_item(said)) if are_listed and said else said
             if answered and expected is None:
                 tally.note("The row has no expected answer")
-            if isinstance(content, str):
+            if settings.are_episodes:
+                turns = as_messages((content := _episode_s_prompt(content)).turns)
+                row = Asked(tally.place, turns if has_turns else turns[-1]["content"], expected, cells, turns)
+                prompts.append(OpenPrompt(content, row, json_text(cells) if goes_by_columns else ""))
+            elif isinstance(content, str):
                 prompts.append(OpenPrompt(content, Asked(tally.place, without_breaks(content), expected, cells)))
             else:
                 shown = as_messages(content.turns) if has_turns else content.turns[-1].content

@@ -16,6 +16,7 @@ from luthier.data.samples import Sample
 from luthier.data.shapes.names import describes_the_row, plain_name
 from luthier.data.shapes.values import PRINTED_BY_PYTHON, are_categories, counts_rows, is_mark, is_prose, typical_words
 from luthier.errors import InputError, did_you_mean
+from luthier.recipe.resolved import ResolvedData, resolve_data
 from luthier.recipe.schema import Data
 
 Fields = dict[str, Any]
@@ -95,6 +96,11 @@ class Evidence:
         self._by_plain_name: dict[str, list[str]] = {}
         for column in self.columns:
             self._by_plain_name.setdefault(plain_name(column), []).append(column)
+
+    @property
+    def resolved(self) -> ResolvedData:
+        """The settings, with what a run or a model adds to them."""
+        return self.settings if isinstance(self.settings, ResolvedData) else resolve_data(self.settings, None)
 
     def named(self, names: Iterable[str]) -> list[str]:
         return [column for name in names for column in self._by_plain_name.get(name, ())]

@@ -59,10 +59,6 @@ def _parts(cell: Any) -> list[str]:
     return [part for part in parts if part not in ("", NO_TAGS)]
 
 
-def _known_tags(evidence: Evidence) -> tuple[str, ...]:
-    return evidence.settings.known_tags if isinstance(evidence.settings, ResolvedData) else ()
-
-
 def holds_tags(evidence: Evidence, column: str) -> bool:
     """Whether a column's cells are sets from a small vocabulary, and neither labels with a comma nor ordered lists."""
     cells, name = evidence.values(column), names.plain_name(column)
@@ -74,7 +70,7 @@ def holds_tags(evidence: Evidence, column: str) -> bool:
     counts = Counter(tag for row in rows for tag in row)
     if any(isinstance(value, dict) for value in values) or any(len(tag.split()) > MOST_WORDS for tag in counts):
         return False
-    if 2 * sum(counts[tag.casefold()] for tag in _known_tags(evidence)) > counts.total():
+    if 2 * sum(counts[tag.casefold()] for tag in evidence.resolved.known_tags) > counts.total():
         return True
     if sum(len(set(row)) < len(row) for row in rows) > len(rows) / 20:
         return False  # As a tag for each word, or a one-hot vector, has.
@@ -120,7 +116,7 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
 
 def in_one_column(evidence: Evidence, column: str) -> Tagging:
     cells = (cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict))
-    spellings = _spellings((tag for cell in cells for tag in _parts(cell)), _known_tags(evidence))
+    spellings = _spellings((tag for cell in cells for tag in _parts(cell)), evidence.resolved.known_tags)
 
     def read(fields: Fields) -> list[str]:
         tags = _parts(fields[column]) if has_content(fields.get(column)) else []

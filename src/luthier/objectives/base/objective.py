@@ -18,7 +18,7 @@ from luthier.model.memory import ExtraMemory
 from luthier.model.packed_step import PackedStep, lay_out, packer_for, run_filler_packs
 from luthier.model.root import Model
 from luthier.model.scoring import GROUPS_AT_ONCE, Scores, score_tokens
-from luthier.objectives.rewards.total import RewardFunction
+from luthier.objectives.base.rewards import RewardFunction
 from luthier.recipe.resolved import (
     SUPERVISED,
     ObjectiveSpec,

@@ -1,28 +1,22 @@
 """A run's rewards, weighted and summed: built-in checks, a judge, and functions from the user's files."""
 
-import json
 import math
-import os
 import re
-import select
-import signal
-import subprocess
-import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self, cast
 
-from luthier.errors import InputError, RunError
+from luthier.data.samples import as_messages
+from luthier.errors import InputError
 from luthier.generation.completer import JUDGE_KEY, open_completer
+from luthier.generation.episodes import Toolbox
 from luthier.generation.jobs import Sampling
 from luthier.generation.prompting import Prompting
-from luthier.generation.rollouts import Answer, TrainerState, draw
+from luthier.generation.rollouts import Answer, TrainerState, draw, play
+from luthier.generation.user_code import Caller, UserCode, UserCodeFailed, failure_of
 from luthier.model.root import Model
 from luthier.model.scoring import Scores
 from luthier.recipe.schema import REWARD_NAMES, Rewards, Teacher
@@ -107,78 +101,36 @@ class Grader:
 NOT_COLUMNS = ("prompt", "completion")
 
 
-class FunctionFailed(Exception):
-    """The argument says how."""
-
-
 class RewardValues(NamedTuple):
     rewards: list[float | None]
     logged: Mapping[str, Any] = {}
     """What the function gave to `log_metric` and `log_extra`."""
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    with suppress(OSError), process:
-        pass
+def _checked(found: RewardValues, answers: Sequence[Answer], caller: Caller) -> RewardValues:
+    if len(found.rewards) != len(answers):
+        raise failure_of(caller, f"it returned {len(found.rewards)} rewards for {len(answers)} completions")
+    for reward, answer in zip(found.rewards, answers, strict=True):
+        if reward is not None and not math.isfinite(reward):
+            raise failure_of(caller, f"it returned {reward} for {answer.text!r:.60}; to leave one out, return None")
+    return found
 
 
-class UserFunction:
-    """A reward function from a user's file, called as TRL calls it."""
-
-    def __init__(self, given: str, seconds: float) -> None:
-        file, _, name = given.rpartition(":")
-        self.seconds = seconds
-        command = [sys.executable, "-P", str(Path(__file__).with_name("host.py")), file, name]
-        # A session of its own keeps Ctrl-C from it, so that the step can end and be saved.
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-        self.close = weakref.finalize(self, _end, self._process)
-        try:
-            self._reply()
-        except FunctionFailed as error:
-            self.close()
-            raise InputError(f"--reward {given}", f"cannot be loaded ({error}).", key="rewards.use") from None
-
-    def _reply(self) -> Any:
-        replies = self._process.stdout
-        assert replies is not None
-        if not select.select([replies], [], [], self.seconds)[0]:
-            self.close()
-            cause = f"it had not ended after {self.seconds:g} s"
-            raise FunctionFailed(f"{cause}; if it is only slow, raise rewards.seconds")
-        if not (line := replies.readline()):
-            raise FunctionFailed(f"its process ended with status {self._process.wait()}")
-        if "error" in (reply := json.loads(line)):
-            raise FunctionFailed(reply["error"])
-        return reply
-
-    def __call__(self, row: Asked, answers: Sequence[Answer], state: Mapping[str, Any]) -> RewardValues:
-        count, has_turns = len(answers), not isinstance(row.prompt, str)
-        arguments = {name: [value] * count for name, value in row.columns.items() if name not in NOT_COLUMNS} | {
-            "prompts": [row.prompt] * count,
-            "completions": [[{"role": "assistant", "content": x.text}] if has_turns else x.text for x in answers],
-            "completion_ids": [answer.tokens for answer in answers],
-        }
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # The reply tells that it has ended.
-            self._process.stdin.write(json.dumps({"arguments": arguments, "state": state}).encode() + b"\n")
-            self._process.stdin.flush()
-        found = RewardValues(**self._reply())
-        if len(found.rewards) != count:
-            raise FunctionFailed(f"it returned {len(found.rewards)} rewards for {count} completions")
-        for reward, answer in zip(found.rewards, answers, strict=True):
-            if reward is not None and not math.isfinite(reward):
-                raise FunctionFailed(f"it returned {reward} for {answer.text!r:.60}; to leave one out, return None")
-        return found
+def _as_trl_gives_them(row: Asked, answers: Sequence[Answer]) -> dict[str, Any]:
+    """The arguments of a user's reward function."""
+    columns = {name: [value] * len(answers) for name, value in row.columns.items() if name not in NOT_COLUMNS}
+    if episodes := [answer.episode for answer in answers if answer.episode]:
+        prompts, completions = [as_messages(x.opening) for x in episodes], [x.messages() for x in episodes]
+        return columns | {"prompts": prompts, "completions": completions, "completion_ids": [x.ids for x in episodes]}
+    has_turns = bool(row.turns) or not isinstance(row.prompt, str)
+    return columns | {
+        "prompts": [list(row.turns) or row.prompt] * len(answers),
+        "completions": [[{"role": "assistant", "content": x.text}] if has_turns else x.text for x in answers],
+        "completion_ids": [answer.tokens for answer in answers],
+    }
 
 
-OneReward = Callable[[Asked, Sequence[Answer], Mapping[str, Any]], RewardValues]
 CHOICES = "exact, number, json, regex:PATTERN, length, judge:MODEL or FILE.py:FUNCTION"
-
-
-class RewardFailed(RunError):
-    """The weights are as sound as they were, so the run saves them and can be resumed."""
 
 
 class RewardedAnswer(NamedTuple):
@@ -188,16 +140,29 @@ class RewardedAnswer(NamedTuple):
     parts: dict[str, float | None]
     logged: dict[str, Any]
 
+    @property
+    def success(self) -> bool:
+        """Whether its first reward is 1 or more. Any others are taken to be partial credit."""
+        return (next(iter(self.parts.values())) or 0) >= 1
+
+    def facts(self) -> dict[str, float]:
+        """Of an episode. Their means are what a step and the verdict report."""
+        if (episode := self.answer.episode) is None:
+            return {}
+        counts = {"calls": episode.calls, "failed_calls": episode.failed_calls, "turns": len(episode.replies)}
+        endings = {name.replace(" ", "_"): episode.ending == name for name in ("out of turns", "out of room")}
+        return {name: float(value) for name, value in ({"success": self.success} | counts | endings).items()}
+
 
 def short_name(given: str) -> str:
     name = given.partition(":")[0]
     return name if name in (*REWARD_NAMES, "judge") else given.rpartition(":")[2]
 
 
-def with_fitting_reward(settings: Rewards, prompts: Sequence[Prompt]) -> Rewards:
+def with_fitting_reward(settings: Rewards, prompts: Sequence[Prompt], toolbox: Toolbox | None = None) -> Rewards:
     """The settings, with a reward for the rows' answers if none is named. One that could score no row is refused."""
     expected = [prompt.asked.expected for prompt in prompts]
-    if not settings.use:
+    if not settings.use and not (toolbox and toolbox.own_reward):
         answers = Answers(Counter(each.strip() for each in expected if each))
         name = choose_task(answers).reward if answers.counts.total() >= MOSTLY * len(expected) else None
         if name is None:
@@ -218,7 +183,8 @@ def reward_figures(rewarded: Sequence[RewardedAnswer]) -> dict[str, float]:
     for name in rewarded[0].parts if len(rewarded[0].parts) > 1 else ():
         if parts := [part for each in rewarded if (part := each.parts[name]) is not None]:
             figures[f"reward_of_{name}"] = fmean(parts)
-    return figures
+    facts = [each.facts() for each in rewarded]
+    return figures | {name: fmean(each[name] for each in facts) for name in facts[0]}
 
 
 @dataclass
@@ -233,46 +199,58 @@ class RewardScores(Scores):
 
 
 class RewardFunction:
-    """Nothing is loaded or run until the first answer is scored, or `load` is called."""
+    """The rewards, and the answers or episodes that they score. No function is loaded until it is needed."""
 
-    def __init__(self, settings: Rewards, most_tokens: int) -> None:
-        self.settings, self.most_tokens = settings, most_tokens
+    def __init__(self, settings: Rewards, most_tokens: int, toolbox: Toolbox | None = None) -> None:
+        self.settings, self.most_tokens, self.toolbox = settings, most_tokens, toolbox
         self.state = TrainerState(1, 1, 1)
-        names = list(map(short_name, settings.use))
+        self._own = [toolbox.own_reward] if toolbox and toolbox.own_reward else []
+        names = [*self._own, *map(short_name, settings.use)]
         self.names = [name + (f"_{at + 1}" if names.count(name) > 1 else "") for at, name in enumerate(names)]
         judges = [given for given in settings.use if given.startswith("judge:")]
         self.graders = {given: Grader(given.removeprefix("judge:"), settings.criteria) for given in judges}
+        self._functions = [x for x in settings.use if x not in judges and x.partition(":")[0] not in REWARD_NAMES]
 
     @property
     def description(self) -> str:
         names = [given if given.startswith(short_name(given)) else short_name(given) for given in self.settings.use]
         weighted = [f"{weight:g} x {name}" for weight, name in zip(self.settings.weights, names, strict=False)]
-        return " + ".join(weighted or names)
-
-    def _reward(self, given: str) -> OneReward:
-        if grader := self.graders.get(given):
-            return lambda row, answers, _: RewardValues(grader(row, answers))
-        if given.partition(":")[0] not in REWARD_NAMES:
-            return UserFunction(given, self.settings.seconds)
-        check = check_named(given, self.most_tokens)
-        return lambda row, answers, _: RewardValues([check(answer, row.expected) for answer in answers])
+        return " + ".join([*self._own, *(weighted or names)])
 
     @cached_property
-    def _rewards(self) -> list[OneReward]:
-        return list(map(self._reward, self.settings.use))
+    def _code(self) -> UserCode:
+        """That of the tools, if there are any, since a reward may look into their environment."""
+        code = self.toolbox.code if self.toolbox else UserCode()
+        for given in self._functions:
+            code.load("rewards.use", given, self.settings.seconds, "load_reward")
+        return code
 
     def load(self) -> Self:
-        _ = self._rewards
+        if self._functions:
+            _ = self._code
         return self
+
+    def _values(self, given: str | None, row: Asked, answers: Sequence[Answer], caller: Caller) -> RewardValues:
+        """Of one reward. `None` is the environment's."""
+        episodes = [answer.episode.number for answer in answers if answer.episode]
+        if given is None:
+            return RewardValues(**self._code.ask(caller, "own_rewards", episodes=episodes))
+        if given in self._functions:
+            request = {"arguments": _as_trl_gives_them(row, answers), "state": self.state._asdict()}
+            return RewardValues(**self._code.ask(caller, "reward", given=given, episodes=episodes, **request))
+        if grader := self.graders.get(given):
+            try:
+                return RewardValues(grader(row, answers))
+            except InputError as error:
+                raise failure_of(caller, str(error)) from None
+        return RewardValues([check_named(given, self.most_tokens)(answer, row.expected) for answer in answers])
 
     def score(self, row: Asked, answers: Sequence[Answer]) -> list[RewardedAnswer]:
         found = {}
-        for name, reward in zip(self.names, self._rewards, strict=True):
-            try:
-                found[name] = reward(row, answers, self.state._asdict())
-            except (FunctionFailed, InputError) as error:
-                raise RewardFailed(f"{row.place}: the reward {name} failed ({str(error).rstrip('.')}).") from None
-        weights, rewarded = self.settings.weights or (1.0,) * len(found), []
+        for name, given in zip(self.names, [*(None for _ in self._own), *self.settings.use], strict=True):
+            caller = Caller(row.place, f"the reward {name}", self.settings.seconds, "rewards.seconds")
+            found[name] = _checked(self._values(given, row, answers, caller), answers, caller)
+        weights, rewarded = (1.0,) * len(self._own) + (self.settings.weights or (1.0,) * len(self.settings.use)), []
         for at, answer in enumerate(answers):
             parts = {name: each.rewards[at] for name, each in found.items()}
             terms = [weight * part for weight, part in zip(weights, parts.values(), strict=True) if part is not None]
@@ -286,15 +264,27 @@ class RewardFunction:
 
     def of_constant(self, prompts: Sequence[Prompt], text: str, tokens: list[int]) -> list[float | None]:
         """What one answer earns on every prompt. Nothing, unless the rewards go by the expected answers."""
-        if {"exact", "number", "json"}.isdisjoint(self.settings.use):
+        has_environment = self.toolbox and self.toolbox.settings.environment
+        if has_environment or {"exact", "number", "json"}.isdisjoint(self.settings.use):
             return []
         return [self.score(each.asked, [Answer(text, tokens, ended=True)])[0].reward for each in prompts]
 
-    def score_greedy_answers(self, model: Model, prompting: Prompting, prompts: Sequence[Prompt]) -> RewardScores:
-        def score(at: int, answers: list[Answer]) -> RewardedAnswer:
-            return self.score(prompts[at].asked, answers)[0]
+    def rewarded(
+        self, model: Model, prompting: Prompting, prompts: Sequence[Prompt], sampling: Sampling, count: int
+    ) -> list[list[RewardedAnswer]]:
+        """Draw `count` answers or episodes for each prompt, and score them."""
 
-        found = draw(model, prompting, [each.prompt for each in prompts], Sampling(self.most_tokens), 1, score)
+        def score(at: int, answers: list[Answer]) -> list[RewardedAnswer]:
+            return self.score(prompts[at].asked, answers)
+
+        if self.toolbox:
+            return play(model, prompting, prompts, sampling, count, score, self.toolbox)
+        return draw(model, prompting, [each.prompt for each in prompts], sampling, count, score)
+
+    def score_greedy_answers(self, model: Model, prompting: Prompting, prompts: Sequence[Prompt]) -> RewardScores:
+        found = [only for (only,) in self.rewarded(model, prompting, prompts, Sampling(self.most_tokens), 1)]
         if all(each.reward is None for each in found):
-            raise RewardFailed(f"{prompts[0].asked.place}: the rewards are None for this and every other held-out row.")
+            raise UserCodeFailed(
+                f"{prompts[0].asked.place}: the rewards are None for this and every other held-out row."
+            )
         return RewardScores({}, prompts=prompts, answers=found)
