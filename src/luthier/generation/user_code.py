@@ -150,7 +150,7 @@ def definitions_of(settings: Episodes) -> list[dict[str, Any]]:
     advice = "A tool needs a type hint for each argument, and a docstring that describes each under `Args:`."
     for key, given, kind in named_in(settings):
         code.load(key, given, settings.seconds, kind)
-        for each in code.load(key, given, settings.seconds, "define", advice):
+        for each in code.load(key, given, max(settings.seconds, Episodes().seconds), "define", advice):
             if (name := each["function"]["name"]) in found:
                 code.close()
                 raise InputError(f"{FLAGS[key]} {given}", f"is a second tool called {name}.", "Rename one.", key=key)

@@ -112,9 +112,11 @@ class Requests:
 
     def define(self) -> list[dict[str, Any]]:
         """The tools that were loaded last, as a chat template takes them."""
-        from transformers.utils import get_json_schema
+        from transformers.utils import chat_template_utils
 
-        return list(map(get_json_schema, self._described))
+        if "torch" not in sys.modules:  # Then no hint is a tensor, and importing it to look would take seconds.
+            chat_template_utils.is_torch_available = lambda: False
+        return list(map(chat_template_utils.get_json_schema, self._described))
 
     def reset(self, episode: int, row: dict[str, Any], seed: int) -> str:
         assert self._factory is not None

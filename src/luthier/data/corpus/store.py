@@ -94,6 +94,11 @@ class Table:
         return offset, *sizes, item.kind, item.starts_row, *hashes, row
 
     @property
+    def contents(self) -> Any:
+        """Equal for examples that repeat each other. An environment may make different problems of equal prompts."""
+        return self.index["content"] ^ self.index["key"] if self.settings.has_environment else self.index["content"]
+
+    @property
     def labelled(self) -> int:
         """How many examples come before a teacher's. If there are no others, those count."""
         return len(self.index)

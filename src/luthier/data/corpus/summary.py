@@ -178,7 +178,7 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
         "tokens": int(lengths.sum()),
         "trained_tokens": int(index["trained"].sum()),
         "lengths": {"min": shortest, "median": median, "p95": high, "max": longest},
-        "duplicates": feedback["repeated"] if feedback else len(index) - len(np.unique(index["content"])),
+        "duplicates": feedback["repeated"] if feedback else len(index) - len(np.unique(corpus.table.contents)),
         "held_out": len(corpus.held_out),
         "eval_overlap": corpus.overlap,
         "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
