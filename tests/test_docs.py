@@ -9,6 +9,7 @@ import pytest
 from benchmarks.chart import CHARTS
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.reference import reference
+from luthier.recipe.stages import split_stages
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -31,7 +32,7 @@ def anchors(page):
     "path", sorted({*ROOT.glob("examples/*.yaml")} - {ROOT / "examples/skypilot.yaml"}), ids=name_of
 )
 def test_example_recipes_load(path):
-    assert load_recipe(path).data.sources
+    assert all(stage.data.sources for stage in split_stages(load_recipe(path)))
 
 
 def test_recipe_reference_is_current():
@@ -69,4 +70,4 @@ def test_the_guides_commands_run(cli, tiny, encoder):
         model = encoder() if {"runs/sorter", "runs/student"} & set(command) else tiny(max_position_embeddings=2048)
         status, _, message = cli(*command, *(["--model", model, "--steps", 2] if command[0] == "train" else ()))
         assert status == 0, (command, message)
-    assert len(list(Path("runs").iterdir())) == 7
+    assert len(list(Path("runs").iterdir())) == 8

@@ -252,7 +252,11 @@ class Engine:
 
     def abandon(self) -> list[Job]:
         """Forget every unfinished job, and return them. After an error in a step, the engine is usable again."""
-        jobs = [*(row.job for row in self.batch.rows if not row.has_left or row.job.problem), *self._waiting, *self._plain]
+        jobs = [
+            *(row.job for row in self.batch.rows if not row.has_left or row.job.problem),
+            *self._waiting,
+            *self._plain,
+        ]
         if jobs:
             self.batch, self._waiting, self._plain = RunningBatch(self.model), deque(), deque()
         return [job for job in jobs if not job.finish]
