@@ -10,9 +10,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
-from helpers import assert_same_weights, free_port, pairs, served, wait_for, workers_of
+from helpers import assert_same_weights, free_port, pairs, served, topic_rows, wait_for, workers_of, write_jsonl
 from playwright.sync_api import expect, sync_playwright
+from tiny_vision import as_bytes, coloured_folder, picture
 
 import luthier
 from luthier.runs.run import find_runs
@@ -125,13 +127,20 @@ def bad_input_is_explained_in_place(page):
 def yaml_and_fields_follow_each_other(page):
     type_in(page, "Steps", "200")
     expect(page.locator("#yaml")).to_contain_text("steps: 200")
+    held = []
+    page.route("**/queue/join*", lambda route: held.append(route), times=1)
+    page.get_by_label("Batch size").fill("4")  # The reply to this edit comes while the YAML is being typed in.
     page.locator("#yaml .cm-content").click()
     page.keyboard.press("Control+End")
-    page.keyboard.insert_text("\noptimizer: {lr: 0.004, weight_decay: 0.01}")
+    page.keyboard.insert_text("\noptimizer: {lr: 0.004,")
+    wait_for(lambda: page.wait_for_timeout(50) or held)
+    held[0].continue_()
+    expect(page.locator("pre.command")).to_contain_text("--batch-size 4")
+    page.keyboard.insert_text(" weight_decay: 0.01}")
     page.get_by_label("Epochs").click()
     expect(page.get_by_label("Learning rate")).to_have_value("0.004")
     expect(page.locator("pre.command")).to_have_text(
-        "luthier train uploads/my-rows.csv --model tiny --answer team --steps 200 --lr 0.004 "
+        "luthier train uploads/my-rows.csv --model tiny --answer team --steps 200 --batch-size 4 --lr 0.004 "
         "--set optimizer.weight_decay=0.01"
     )
 
@@ -153,7 +162,11 @@ def choices_outlast_a_reload_and_a_second_upload(page):
     expect(page.get_by_label("Template", exact=True)).to_have_value("alpaca")
     upload(page, "huge.csv", "a" * (2**20 + 1))
     expect(page.locator("#form .too-large")).to_contain_text("huge.csv: is over the limit of 1 MB")
+    upload(page, "torn.jsonl", '{"prompt": oops}\n')
+    expect(page.locator("#problem-upload")).to_contain_text("uploads/torn.jsonl, line 1")
+    expect(page.get_by_label("Template", exact=True)).to_have_value("alpaca")
     upload(page, "other.csv", text)
+    expect(page.locator("#problem-upload")).to_contain_text("Reset for the new data: Template.")
     expect(page.locator("pre.command")).to_have_text("luthier train uploads/other.csv --model tiny --answer team")
     expect(page.get_by_label("Template", exact=True)).to_have_value("Model's own")
     expect(page.locator(".too-large")).to_have_count(0)
@@ -172,6 +185,20 @@ def an_overlay_is_kept_and_compared(page, run):
     expect(page.locator("#compare-report")).to_contain_text("These rows do not tell")
     page.locator(f"button.run[data-run='runs/{run.path.name}']").click()
     expect(page.locator("#progress h2")).to_have_text(run.path.name)
+    page.locator("button.run", has_text="done").filter(has_text="step 3/3").click()
+    expect(page.locator("#compare-report")).to_be_hidden()
+    page.locator(f"button.run[data-run='runs/{run.path.name}']").click()
+    expect(page.locator("#progress h2")).to_have_text(run.path.name)
+
+
+def the_message_that_was_sent_is_answered(page):
+    for message in ("first", "second"):
+        type_in(page, "Message", message)
+        expect(page.get_by_label("Message")).to_have_value("")
+    page.get_by_label("Message").fill("a draft")
+    expect(page.locator("p.message")).to_have_text([HTML, "first", "second"])
+    expect(page.locator("[data-replying]")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_have_value("a draft")
 
 
 def the_report_is_one_click_away(page):
@@ -251,16 +278,18 @@ def test_from_a_file_to_a_download(page, workspace, train):
             luthier.chat(workspace / "tiny", HTML, max_new_tokens=16)[:8]
         )
 
+        the_message_that_was_sent_is_answered(page)
+
         page.get_by_role("tab", name="Runs").click()
         page.locator("button.run", has_text="unbroken").click()
         expect(page.locator("#progress h2")).to_have_text("unbroken")
         page.get_by_role("tab", name="Try it").click()
+        expect(page.get_by_label("Run", exact=True)).to_have_value("unbroken")
+        expect(page.locator("p.message")).to_have_count(0)
         page.get_by_role("tab", name="Export").click()
+        expect(page.get_by_label("Run to export")).to_have_value("unbroken")
         pick(page, "Run to export", f"runs/{run.path.name}")
-        page.get_by_role("tab", name="Try it").click()
-        expect(page.get_by_label("Run", exact=True)).to_have_value(f"runs/{run.path.name}")
-        expect(page.locator("p.message")).to_have_text(HTML)
-        page.get_by_role("tab", name="Export").click()
+        page.wait_for_url(f"**{run.path.name}")
         page.get_by_label("Private repository").check()
         page.locator("#export").click()
         expect(page.locator("#export-report")).to_contain_text("Repository: is empty")
@@ -309,12 +338,14 @@ def a_file_comes_back_least_sure_first(page, run):
     assert [(int(row["id"]), row["prediction"]) for row in rows] == [(n, each["prediction"]) for n, each in expected]
 
 
-def the_server_answers_its_snippet_and_stops(page):
+def the_server_answers_its_snippet_and_is_missed(page):
     type_in(page, "Port", str(free_port()))
     page.locator("#serve").click()
     _, address, _, body = shlex.split(page.locator("#serve-report pre").first.inner_text())
     assert httpx.post(address, content=body, trust_env=False, timeout=60).json()["model"] == "sorter"
-    press(page, "Stop the server")
+    (server,) = (each for each in psutil.Process().children(recursive=True) if "serve" in each.cmdline())
+    server.kill()
+    expect(page.locator("#serve-report")).to_contain_text("The server has ended")
     expect(page.locator("#serve")).to_be_visible()
     with pytest.raises(httpx.ConnectError):
         httpx.post(address, content=body, trust_env=False)
@@ -329,13 +360,76 @@ def rows_from_a_document_are_read_and_then_trained(page, workspace):
     page.locator("#synthesize").click()
     expect(page.locator("#synthesize-report")).to_contain_text("no row that can be kept")
     (journal,) = (workspace.parent / "cache").glob("answers/*/*.jsonl")
-    record = [*json.loads(journal.read_text())[:2], f"Q: What is sold? {HTML}\nA: Rye bread.", True]
+    record = [*json.loads(journal.read_text())[:2], f"The question: What is sold? {HTML}\nThe answer: Rye bread.", True]
     journal.write_text(json.dumps(record) + "\n")
     page.locator("#synthesize").click()
-    expect(page.locator("#made-rows b")).to_have_text(f"What is sold? {HTML}")
+    expect(page.get_by_label("Question 1")).to_have_value(f"What is sold? {HTML}")
+    page.get_by_label("Answer 1", exact=True).fill("Rye bread, at 7.")
     press(page, "Train on these rows")
-    expect(page.locator("#preview pre mark")).to_have_text(["Rye bread.<|im_end|>"])
+    expect(page.locator("#preview pre mark")).to_have_text(["Rye bread, at 7.<|im_end|>"])
     expect(page.get_by_label("Learn from")).to_have_value("The answers (SFT)")
+
+
+def the_slider_shows_what_is_accepted(page, run):
+    *_, (least, share, right) = run.result["task"]["by_threshold"]
+    page.get_by_label("Least confidence").press("End")
+    expect(page.locator(".accept output")).to_contain_text(
+        f"{least:.0%}: that is {share:.0%} of the rows, and {right:.1%}"
+    )
+
+
+def a_correction_is_trained_on_and_compared(page, run, wrong, label):
+    before = Path(run.recipe.data.sources[0].path).read_text()
+    page.locator("#mend tr", has_text=wrong).locator("input").fill(label)
+    page.locator("#mend-train").click()
+    expect(page.locator("#mend-train-report")).to_contain_text("These rows do not tell")
+    corrected = list(map(json.loads, Path("workspace/uploads/topics-corrected.jsonl").read_text().splitlines()))
+    assert corrected == topic_rows(120) and Path(run.recipe.data.sources[0].path).read_text() == before
+
+
+def pictures_are_data_like_any_other(page):
+    page.get_by_role("tab", name="New run").click()
+    type_in(page, "Model", "seeing")
+    page.locator("#upload input[type=file]").set_input_files(shutil.make_archive("colours", "zip", "colours"))
+    expect(page.locator("#preview img")).to_have_count(3)
+    expect(page.get_by_label("Task (detected)")).to_have_value("labels")
+    page.get_by_role("tab", name="Try it").click()
+    pick(page, "Run", "looker")
+    with page.expect_file_chooser() as chooser:
+        press(page, "Add a picture")
+    chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": as_bytes(picture(99, colour="red"))})
+    expect(page.locator("#attached img")).to_be_visible()
+    press(page, "Send")
+    expect(page.locator("p.message img")).to_be_visible()
+    expect(page.locator(".reply.tuned")).to_have_text("red")
+    page.get_by_role("tab", name="Put to work").click()
+    expect(page.get_by_label("Run to use")).to_have_value("looker")
+    expect(page.locator("#predict-report")).to_be_hidden()
+    type_in(page, "File to answer", "uploads/colours.zip")
+    page.locator("#predict").click()
+    expect(page.locator("#predict-report img")).to_have_count(10)
+
+
+def test_corrections_charts_and_pictures(page, workspace, train, encoder, seeing):
+    rows, options = topic_rows(120), {"model": shutil.copytree(encoder(), workspace / "encoder"), "lr": 2e-3}
+    spoilt = [rows[0] | {"label": next(each["label"] for each in rows if each["label"] != rows[0]["label"])}, *rows[1:]]
+    options |= {"epochs": 4, "eval_rows": 30}
+    run = luthier.train(write_jsonl(workspace / "topics.jsonl", spoilt), out=workspace / "sorter", **options)
+    for task in ("tags", "regression"):
+        luthier.train(topic_rows(120, task), out=workspace / task, **options)
+    options = {"method": "full", "lr": 3e-3, "steps": 90, "set": {"model.picture_size": 32}, "batch_size": None}
+    model = shutil.copytree(seeing(), workspace / "seeing")
+    train(coloured_folder("colours", 8), model=model, out=workspace / "looker", **options)
+    with served(workspace, port := free_port()):
+        page.goto(f"http://127.0.0.1:{port}/?run=regression")
+        expect(page.locator("#outcome svg circle")).to_have_count(30)
+        page.locator("button.run", has_text="tags").click()
+        expect(page.locator("#outcome h3")).to_contain_text(["F1 of the commonest tags"])
+        page.locator("button.run", has_text="sorter").click()
+        expect(page.locator("#progress h2")).to_have_text("sorter")
+        the_slider_shows_what_is_accepted(page, run)
+        a_correction_is_trained_on_and_compared(page, run, rows[0]["text"], rows[0]["label"])
+        pictures_are_data_like_any_other(page)
 
 
 def test_preferences_predictions_the_server_and_documents(page, workspace, train, monkeypatch):
@@ -349,10 +443,10 @@ def test_preferences_predictions_the_server_and_documents(page, workspace, train
         expect(page.locator("#plot h3")).to_have_text(["Reward", "Tokens in an answer", "The latest samples"])
         page.locator("button.run", has_text="sorter").click()
         expect(page.locator("#progress p").first).to_contain_text(run.result["verdict"]["reasons"][0])
-        expect(page.locator("#outcome h3")).to_contain_text(["Accuracy", "Confusions", "forgotten", "Rows to mend"])
+        expect(page.locator("#details h3")).to_contain_text(["Accuracy", "Confusions", "forgotten", "Rows to mend"])
         expect(page.locator(".bars .track")).to_have_count(2 + len(run.result["baselines"]))
         page.get_by_role("tab", name="Put to work").click()
         a_file_comes_back_least_sure_first(page, run)
-        the_server_answers_its_snippet_and_stops(page)
+        the_server_answers_its_snippet_and_is_missed(page)
         rows_from_a_document_are_read_and_then_trained(page, workspace)
     assert page.evaluate("window.ran") is None

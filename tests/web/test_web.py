@@ -17,13 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import luthier
 from luthier import InputError, RunError
 from luthier.api.common import libraries
+from luthier.data.corpus.corrections import corrected_rows
 from luthier.model.building import training_skeleton
 from luthier.model.planning import useful_flops
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.runs.history import line_plot
 from luthier.runs.run import locked
-from luthier.web import form
+from luthier.web import fields, form
 from luthier.web.form import RECIPE, locate
 from luthier.web.jobs import call_apart
 from luthier.web.live import follow
@@ -110,7 +111,7 @@ def test_pasted_text(workspace, trained, text):
 
 def test_edited_fields_win_and_the_rest_follow_the_yaml():
     typed = {"lora.target_modules": "q_proj, v_proj", "optimizer.lr": "3e-4", "data.separators.answer": r"\n=\n"}
-    draft = form.reconcile("lora: {rank: 4, dora: true}\noptimizer: {lr: 1}", form.EMPTY | typed, form.EMPTY)
+    draft = form.reconcile("lora: {rank: 4, dora: true}\noptimizer: {lr: 1}", fields.EMPTY | typed, fields.EMPTY)
     recipe = load_recipe(draft.settings)
     assert (recipe.lora.target_modules, recipe.lora.dora, recipe.optimizer.lr) == (("q_proj", "v_proj"), True, 3e-4)
     assert (recipe.data.separators.answer, draft.values["lora.rank"]) == ("\n=\n", "4")
@@ -133,9 +134,9 @@ def test_edited_fields_win_and_the_rest_follow_the_yaml():
     ],
 )
 def test_an_error_is_placed_beside_its_cause(tiny, data, typed, section):
-    values = form.EMPTY | {"data.sources": Path(data).name, "model.name": tiny()} | typed
+    values = fields.EMPTY | {"data.sources": Path(data).name, "model.name": tiny()} | typed
     with pytest.raises(InputError) as error:
-        luthier.train(config=form.reconcile("", values, form.EMPTY).settings)
+        luthier.train(config=form.reconcile("", values, fields.EMPTY).settings)
     assert locate(error.value).section == section, error.value
 
 
@@ -179,13 +180,13 @@ def new_run(workspace):
 def test_an_uploaded_template_is_offered_at_once(new_run, tmp_path):
     (tmp_path / "t.json").write_text('{"prompt_input": "{instruction}{input}", "prompt_no_input": "{instruction}"}')
     shown = new_run._take_upload(str(tmp_path / "t.json"))
-    assert "uploads/t.json" in shown[new_run.controls[form.TEMPLATE.path]]["choices"]
+    assert "uploads/t.json" in shown[new_run.controls[fields.TEMPLATE.path]]["choices"]
 
 
 def typed_into(tab, recipe, pasted="", **edits):
-    values = form.reconcile(recipe, form.EMPTY, form.EMPTY).values
+    values = form.reconcile(recipe, fields.EMPTY, fields.EMPTY).values
     typed = {control: edits.get(path.replace(".", "_"), values[path]) for path, control in tab.controls.items()}
-    return typed | {tab.yaml: recipe, tab.settled: json.dumps(values), tab.pasted: pasted}
+    return typed | {tab.yaml: recipe, tab.settled: json.dumps(values), tab.pasted: pasted, tab.typed_last: "field"}
 
 
 def test_a_late_preview_keeps_what_start_refused(new_run):
@@ -200,7 +201,7 @@ def test_the_box_s_text_is_the_data_until_other_data_is_chosen(new_run):
     second = new_run._draft(typed_into(new_run, first.text, "sea\n/\ngreen"))
     assert [Path(each.values["data.sources"]).read_text()[:3] for each in (first, second)] == ["sky", "sea"]
     shown = new_run._settle(typed_into(new_run, second.text, "sea\n/\ngreen", data_sources="rows.csv"))
-    assert (shown[new_run.pasted], form.data_in(shown[new_run.yaml])) == ("", "rows.csv")
+    assert (shown[new_run.pasted], form.data_in(shown[new_run.previewed])) == ("", "rows.csv")
 
 
 @pytest.mark.parametrize(
@@ -224,9 +225,48 @@ def test_going_on_from_a_run_shows_and_uses_its_model(new_run, train, tiny):
     assert new_run._draft(typed_into(new_run, draft.text)).values["model.name"] == tiny()
 
 
+def test_the_model_stays_when_the_run_to_go_on_from_is_cleared(new_run, train, tiny):
+    train(steps=1, out="first")
+    typed = typed_into(new_run, "model: {start_from: first}", model_start_from="", model_name=tiny())
+    typed[new_run.settled] = json.dumps(json.loads(typed[new_run.settled]) | {"model.name": tiny()})
+    assert new_run._draft(typed).settings == {"model": {"name": tiny()}}
+
+
+def test_the_row_shape_and_the_task_go_with_their_file(new_run):
+    draft = new_run._draft(
+        typed_into(new_run, "data: {sources: rows.csv, format: text, task: text}", data_sources="b.csv")
+    )
+    assert (draft.settings, draft.reset) == ({"data": {"sources": "b.csv"}}, ["Task", "Row shape"])
+
+
+@pytest.mark.parametrize(("yaml_is_newer", "steps"), [(True, 7), (False, 5)])
+def test_the_last_thing_typed_wins_and_other_edits_are_kept(yaml_is_newer, steps):
+    values = fields.EMPTY | {"training.steps": "5", "lora.rank": "4"}
+    draft = form.reconcile("training: {steps: 7}", values, fields.EMPTY, yaml_is_newer=yaml_is_newer)
+    assert draft.settings == {"training": {"steps": steps}, "lora": {"rank": 4}}
+
+
+def test_a_rejected_column_makes_pairs():
+    draft = form.reconcile("", fields.EMPTY | {"data.answer": "nice", "rejected": "curt"}, fields.EMPTY)
+    assert draft.settings == {"data": {"answer": "nice,curt"}, "objective": "dpo"}
+    assert [draft.values[path] for path in ("data.answer", "rejected", "objective")] == ["nice", "curt", "dpo"]
+    again = form.reconcile(draft.text, draft.values | {"objective": "sft"}, draft.values)
+    assert (again.settings, again.values["rejected"]) == ({"data": {"answer": "nice"}}, "")
+
+
+@pytest.mark.parametrize(("old", "typed", "new"), [("a", "b", "b"), (["a"], "b, c", ["b", "c"]), (1.5, "2,5", 2.5)])
+def test_a_correction_has_the_type_of_its_column(old, typed, new):
+    rows = [{"id": n, "text": text, "label": old} for n, text in enumerate(["=1+1", "the sky", "The  sky", "sea"])]
+    data = load_recipe({"data": {"sources": write_jsonl("rows.jsonl", rows), "answer": "label"}}).data
+    found = list(corrected_rows(data, "label", {"'=1+1": typed, "the sky": typed}, [({"text": "new"}, typed)]))
+    assert found == [*(row | {"label": new} for row in rows[:3]), rows[3], {"text": "new", "label": new}]
+    with pytest.raises(InputError, match="no longer has the row 'gone'"):
+        list(corrected_rows(data, "label", {"gone": typed}, []))
+
+
 def test_what_is_typed_is_not_read_as_yaml():
     typed = {"data.answer": "1e3", "data.subset": "010", "training.steps": "010", "rewards.use": "regex:a, b\nlength"}
-    draft = form.reconcile("", form.EMPTY | typed, form.EMPTY)
+    draft = form.reconcile("", fields.EMPTY | typed, fields.EMPTY)
     recipe = load_recipe(form.settings_in(draft.text))
     assert (recipe.data.answer, recipe.data.subset, recipe.training.steps) == ("1e3", "010", 10)
     assert recipe.rewards.use == ("regex:a, b", "length")
@@ -269,7 +309,12 @@ def test_errors_speak_of_the_form():
     advised = locate(
         InputError("a.txt, line 1", "is bad.", "Leave such rows out with --bad-rows skip.", key="data.sources")
     )
-    assert advised.text.endswith('--bad-rows is "Unreadable rows", under More settings, Reading the data.')
+    assert advised.text.endswith('Leave such rows out with "Unreadable rows" skip.')
+    said = "It says '--lr'. Lower --lr, or add --set data.header=false. Or run: luthier eval a --metric chrf"
+    assert fields.in_page_words(said) == (
+        'It says \'--lr\'. Lower "Learning rate", or add "data.header: false" in the recipe. '
+        "Or run: luthier eval a --metric chrf"
+    )
     assert locate(InputError("recipe: lora.ranks", "no such setting.", key="lora.ranks")).section == RECIPE
 
 

@@ -126,7 +126,7 @@ def objection(question: str, answer: str, passage: str) -> str | None:
 
 
 TOKENS_A_PAIR, CHARACTERS_A_QUESTION = 110, 120
-LABEL = r"^[\s>*#-]*(?:\d+[.)]\s*)?\**(?:{})\s*\d*\**\s*[:：]\**\s*"
+LABEL = r"^[\s>*#-]*(?:\d+[.)]\s*)?\**(?:the\s+)?(?:{})\s*\d*\**\s*[:：]\**\s*"
 QUESTION, ANSWER = (re.compile(LABEL.format(x), re.IGNORECASE | re.MULTILINE) for x in ("Q|Question", "A|Answer"))
 
 

@@ -187,3 +187,30 @@ def line_plot(curves: Sequence[Curve], y_name: str, x_name: str, *, from_zero: b
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{y_name} by {x_name}" fill="currentColor" '
         f'font-size="12" style="width:100%;max-width:820px">{"".join(parts)}</svg><div>{legend}</div>'
     )
+
+
+def scatter_plot(points: Sequence[Sequence[float]], x_name: str, y_name: str) -> str:
+    """Both axes have one scale, so that the points of a perfect model lie on the diagonal."""
+    values = [value for point in points for value in point]
+    ticks, side = _ticks(min(values), max(*values, min(values) + 1e-6)), HEIGHT - TOP - BOTTOM + 60
+    left, bottom = LEFT + 24, TOP + side
+
+    def along(value: float) -> float:
+        return round((value - ticks[0]) / (ticks[-1] - ticks[0]) * side, 1)
+
+    parts = [
+        f'<path d="M{left} {bottom}l{side} -{side}" stroke="currentColor" stroke-dasharray="5 5" opacity="0.5"/>',
+        f'<text x="{left + side / 2}" y="{bottom + 36}" text-anchor="middle">{x_name}</text>',
+        f'<text transform="translate(12 {TOP + side / 2}) rotate(-90)" text-anchor="middle">{y_name}</text>',
+    ]
+    for tick in ticks:
+        x, y = left + along(tick), bottom - along(tick)
+        parts.append(f'<path d="M{left} {y}h{side}M{x} {TOP}v{side}" stroke="currentColor" opacity="0.15"/>')
+        parts.append(f'<text x="{left - 8}" y="{y}" dy="4" text-anchor="end">{tick:g}</text>')
+        parts.append(f'<text x="{x}" y="{bottom + 18}" text-anchor="middle">{tick:g}</text>')
+    dot = f'r="3" fill="{COLOURS[1]}" opacity="0.6"'
+    parts += [f'<circle cx="{left + along(x)}" cy="{bottom - along(y)}" {dot}/>' for x, y in points]
+    return (
+        f'<svg viewBox="0 0 {left + side + RIGHT} {bottom + BOTTOM}" role="img" aria-label="{y_name} by {x_name}" '
+        f'fill="currentColor" font-size="12" style="width:100%;max-width:420px">{"".join(parts)}</svg>'
+    )

@@ -65,6 +65,10 @@ class TaskScore(TypedDict, total=False):
     per_label: list[LabelScore]
     calibration_error: float
     acceptable: list[Acceptable]
+    by_threshold: list[list[float]]
+    """A confidence, the share of rows that have at least that, and their accuracy."""
+    points: list[list[float]]
+    """Of a regression: some rows' expected and given number."""
     folds: int
     """If the score is by cross-validation."""
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from luthier.display import counted, duration
-from luthier.runs.history import COLOURS, Curve, line_plot
+from luthier.runs.history import COLOURS, Curve, line_plot, scatter_plot
 from luthier.runs.results import Acceptable, Assessment, Comparison, Retention, TaskScore, Trial, Tuning
 from luthier.runs.wording import Lines, Table, title_of_metric
 from luthier.tasks import built_in_metrics, task_types
@@ -103,6 +103,28 @@ def score_bars(assessment: Assessment) -> list[Bar]:
     return [
         Bar(name, text, span(0, score), None if at else span(*task["interval"])) for at, ((name, text), score) in rows
     ]
+
+
+TAGS_CHARTED = 12
+
+
+def detail_bars(task: Mapping[str, Any]) -> tuple[str, list[Bar]]:
+    """The chart that suits the task, under its title. Labels have their table of confusions instead."""
+    if task["kind"] == "episodes":
+        names = zip(("The starting model", "This model"), task["success"], strict=True)
+        shares = [(name, share, f"{share:.1%}") for name, share in names if share is not None][::-1]
+        title = "Episodes that succeed"
+    elif task["kind"] == "tags":
+        tags = sorted(task.get("per_label", []), key=lambda each: -each["rows"])[:TAGS_CHARTED]
+        shares = [(each["label"], each["f1"], f"{each['f1']:.0%} on {counted(each['rows'], 'row')}") for each in tags]
+        title = "F1 of the commonest tags"
+    else:
+        return "", []
+    return title, [Bar(name, text, (0, round(100 * share, 1)), None) for name, share, text in shares]
+
+
+def points_plot(task: TaskScore) -> str:
+    return scatter_plot(task["points"], "The number in the data", "The model's number")
 
 
 def _acceptable_text(found: Acceptable) -> str:

@@ -22,6 +22,7 @@ PULL_TO_OWN = 2.0
 SUREST = 0.999
 """No few hundred rows can show more."""
 TARGETS, BINS = (0.95, 0.99), 10
+THRESHOLDS = [percent / 100 for percent in (*range(0, 90, 5), *range(90, 100))]
 
 
 def _pieces(text: str) -> NDArray[np.uint32]:
@@ -189,4 +190,9 @@ def confidence_details(eval_set: EvalSet, outputs: Outputs) -> dict[str, Any]:
     return {
         "calibration_error": calibration_error(confidences, right),
         "acceptable": [acceptable(confidences, right, accuracy) for accuracy in TARGETS],
+        "by_threshold": [
+            [threshold, round(float(kept.mean()), 4), round(float(right[kept].mean()), 4)]
+            for threshold in THRESHOLDS
+            if (kept := confidences >= threshold).any()
+        ],
     }

@@ -21,6 +21,8 @@ NEAR_ENOUGH, ROUNDING = 0.1, 0.01
 """Shares of the range of the answers."""
 FAR_OUT = 5
 """Times the range of the middle 90% of the answers."""
+MOST_POINTS = 300
+"""For a chart of the expected and the given numbers. Rows are in the order of their hashes, so these are a sample."""
 VAGUE_WORDS = {"output", "completion", "response", "reply", "target", "a"}
 
 
@@ -186,6 +188,7 @@ class Regression(Task):
             "mean_error": _mean_error(eval_set.questions, after.answers),
             "constant_mean_error": _mean_error(eval_set.questions, self._constant(eval_set)),
             "parses": float(np.mean(list(map(self.is_valid, after.answers)))),
+            "points": SPEARMAN(eval_set.questions, after.answers).values[:MOST_POINTS].tolist(),
         }
 
     def findings(self, eval_set: EvalSet, details: dict[str, Any]) -> Iterator[Reason]:

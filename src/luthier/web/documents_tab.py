@@ -20,6 +20,11 @@ from luthier.web.workspace import UPLOADS, Workspace, require_confined
 
 TEACHERS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
 ROWS_SHOWN = 300
+READ_EDITS = """() => JSON.stringify(Object.fromEntries([...document.querySelectorAll('.made')].flatMap((row, at) => {
+  const boxes = [...row.querySelectorAll('textarea')];
+  if (!row.querySelector('input').checked) return [[at, null]];
+  return boxes.some((box) => box.value !== box.defaultValue) ? [[at, boxes.map((box) => box.value)]] : [];
+})))"""
 
 
 class DocumentsTab:
@@ -37,6 +42,7 @@ class DocumentsTab:
                 self.about = gr.Textbox(label="What they are about", placeholder="a name for the questions to use")
                 self.job = BackgroundJob("Make rows", "synthesize", self._made)
                 self.train = gr.Button("Train on these rows", size="lg", visible=False)
+                self.typed = gr.Textbox(visible="hidden")
             with gr.Column(scale=3, min_width=320):
                 self.rows = panel(html().made_rows([], 0), elem_id="made-rows")
 
@@ -73,6 +79,19 @@ class DocumentsTab:
         report = call_apart("synthesize", progress, **arguments, out=str(out))
         self.made = self.workspace.name_of(out)
         return str(html().synthesized(report, self.made))
+
+    def edited(self, typed: str) -> str:
+        """The file to train on. `typed` has the texts of each row that was changed, or `None` if it was left out."""
+        changes = {int(number): texts for number, texts in json.loads(typed or "{}").items()}
+        if not changes:
+            return self.made
+        kept = []
+        for number, row in enumerate(map(json.loads, (self.workspace.root / self.made).read_bytes().splitlines())):
+            if (texts := changes.get(number, [])) is not None and all(map(str.strip, texts)):
+                for turn, text in zip(row["messages"], texts, strict=False):
+                    turn["content"] = text.strip()
+                kept.append(json.dumps(row, ensure_ascii=False))
+        return self.workspace.add_lines(f"{Path(self.made).stem}-edited.jsonl", kept)
 
     def _made(self) -> Update:
         lines = (self.workspace.root / self.made).read_bytes().splitlines() if Path(self.made).is_file() else []

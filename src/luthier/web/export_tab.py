@@ -12,7 +12,7 @@ from luthier.display import Progress
 from luthier.errors import InputError
 from luthier.storage import atomic_file
 from luthier.web.jobs import BackgroundJob, call_apart
-from luthier.web.markup import AS_TYPED, html, panel
+from luthier.web.markup import AS_TYPED, Update, html, panel
 from luthier.web.workspace import EXPORTS, Workspace
 
 FORMS = {
@@ -47,7 +47,7 @@ class ExportTab:
                 self.form = gr.Radio(choices, value="gguf", label="Export as", elem_id="forms")
                 self.quant = gr.Dropdown(quants, label="Number format", filterable=False, interactive=True)
                 self.repository = gr.Textbox(label="Repository", placeholder="owner/name", visible=False)
-                self.job = BackgroundJob("Export", "export", lambda: {self.downloads: self.list_downloads()})
+                self.job = BackgroundJob("Export", "export", self._downloads, about=[self.run])
             with gr.Column(scale=3, min_width=320):
                 self.downloads = panel(elem_id="downloads")
 
@@ -64,7 +64,10 @@ class ExportTab:
 
         self.run.change(offer_what_fits, [self.run, self.form], self.form, **AS_TYPED)
         self.form.change(ask_what_applies, self.form, [self.quant, self.repository], **AS_TYPED)
-        self.job.connect(page, [self.run, self.form, self.quant, self.repository], self._export, self.downloads)
+        self.job.connect(page, [self.form, self.quant, self.repository], self._export, self.downloads)
+
+    def _downloads(self) -> Update:
+        return {self.downloads: self.list_downloads()}
 
     def list_downloads(self) -> str:
         files = [path for path in self.folder.glob("*") if path.is_file() and self.workspace.holds(path)]
@@ -90,7 +93,7 @@ class ExportTab:
     def _export(self, progress: Progress, name: str, form: str, quant: str, repository: str | None) -> str:
         progress(f"Exporting {name} and checking it…")
         try:
-            return str(html().exported(self._write(name, form, quant, (repository or "").strip())))
+            return str(html().exported(name, self._write(name, form, quant, (repository or "").strip())))
         except InputError as error:
             if form == "adapter" and error.key == "export.to":
                 raise InputError(error.place, error.cause, f'Pick "{FORMS["merged"]}".') from None

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, TextIO
 
 import gradio as gr
@@ -23,11 +23,33 @@ def last_line(printed: IO[bytes]) -> str:
     return printed.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
+class JobProgress:
+    """A job's `Progress`, which also knows the process that `call_apart` has started for it."""
+
+    def __init__(self, show: Progress) -> None:
+        self._show, self.was_stopped = show, False
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self, text: str) -> None:
+        self._show(text)
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.process is not None and self.process.returncode is None
+
+    def stop(self) -> None:
+        if self.process and self.is_at_work:
+            self.was_stopped = True
+            self.process.terminate()
+
+
 def call_apart(function: str, progress: Progress | None = None, **arguments: Any) -> dict[str, Any]:
     command, answer = [sys.executable, "-P", "-m", __name__, function], dict[str, Any]()
     with tempfile.TemporaryFile() as printed:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=printed) as process:
             assert process.stdin and process.stdout
+            if isinstance(progress, JobProgress):
+                progress.process = process
             with process.stdin:
                 process.stdin.write(json.dumps({"arguments": arguments, "reports": bool(progress)}).encode())
             for answer in map(json.loads, process.stdout):
@@ -73,24 +95,28 @@ SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class BackgroundJob:
-    """One at a time, with the button that starts it and the panel that shows it."""
+    """One at a time, with the button that starts it, one that stops it, and the panel that shows it."""
 
-    def __init__(self, label: str, name: str, other_views: Callable[[], Update] = dict) -> None:
-        """`other_views` gives the state of any other components that follow the job."""
-        self.other_views = other_views
+    def __init__(
+        self, label: str, name: str, other_views: Callable[[], Update] = dict, *, about: Sequence[Any] = ()
+    ) -> None:
+        """`other_views` gives the state of any other components that follow the job.
+
+        A result belongs to the values that the components in `about` had, and is shown only while they have them.
+        """
+        self.other_views, self.about = other_views, list(about)
         self.button = gr.Button(label, variant="primary", size="lg", elem_id=name)
+        self.stop = gr.Button("Stop", variant="stop", size="md", visible=False, elem_id=f"{name}-stop")
         self.view = panel(elem_id=f"{name}-report")
         self.timer = gr.Timer(SECONDS_BETWEEN_LOOKS, active=False)
-        self.shown, self._busy = "", threading.Lock()
+        self.shown: dict[str, str] = {}
+        self._busy, self._progress, self._subject = threading.Lock(), JobProgress(print), ""
 
-    def _carry_out(self, work: Callable[..., str], *values: Any) -> None:
-        def progress(text: str) -> None:
-            self.shown = html().busy(text)
-
+    def _carry_out(self, work: Callable[..., str], subject: str, *values: Any) -> None:
         try:
-            self.shown = work(progress, *values)
+            self.shown[subject] = work(self._progress, *values)
         except Exception as error:
-            self.shown = error_html(error)
+            self.shown[subject] = html().note("It was stopped.") if self._progress.was_stopped else error_html(error)
         finally:
             self._busy.release()
 
@@ -98,21 +124,35 @@ class BackgroundJob:
     def is_busy(self) -> bool:
         return self._busy.locked()
 
-    def look(self) -> Update:
-        is_busy = self.is_busy
+    def look(self, *about: Any) -> Update:
+        is_busy, subject = self.is_busy, json.dumps(about)
+        shown = self.shown.get(subject, "")
+        if is_busy and subject != self._subject:
+            shown = html().busy("Waiting, since this is being done for another run…") + shown
         state = {self.button: gr.update(interactive=not is_busy), self.timer: gr.Timer(active=is_busy)}
-        return state | {self.view: self.shown} | self.other_views()
+        can_stop = is_busy and subject == self._subject and self._progress.is_at_work
+        return state | {self.view: shown, self.stop: gr.update(visible=can_stop)} | self.other_views()
 
-    def connect(self, page: Any, inputs: list[Any], work: Callable[..., str], *others: Any) -> set[Any]:
-        """`work` takes the progress and the inputs' values, and gives HTML. Returns its views, with the `others`."""
-        views = {self.button, self.view, self.timer, *others}
+    def connect(
+        self, page: Any, inputs: list[Any], work: Callable[..., str], *others: Any, js: str | None = None
+    ) -> set[Any]:
+        """`work` takes the progress, and the values of `about` and the inputs, and gives HTML.
+
+        `js` may change those values in the browser. Returns the job's views, with the `others`.
+        """
+        views = {self.button, self.stop, self.view, self.timer, *others}
 
         def start(*values: Any) -> Update:
+            about = values[: len(self.about)]
             if self._busy.acquire(blocking=False):
-                self.shown = html().busy("Starting…")
-                threading.Thread(target=self._carry_out, args=[work, *values], daemon=True).start()
-            return self.look()
+                self._subject = subject = json.dumps(about)
+                self._progress = JobProgress(lambda text: self.shown.update({subject: html().busy(text)}))
+                self._progress("Starting…")
+                threading.Thread(target=self._carry_out, args=[work, subject, *values], daemon=True).start()
+            return self.look(*about)
 
-        self.button.click(start, inputs, views, **AS_TYPED)
-        gr.on([self.timer.tick, page.load], self.look, None, views, **AS_TYPED)
+        self.button.click(start, [*self.about, *inputs], views, js=js, **AS_TYPED)
+        self.stop.click(lambda: self._progress.stop(), None, None, **AS_TYPED)
+        looks = [self.timer.tick, page.load, *(each.change for each in self.about)]
+        gr.on(looks, self.look, self.about, views, trigger_mode="always_last", **AS_TYPED)
         return views

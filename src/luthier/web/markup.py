@@ -10,6 +10,7 @@ from jinja2 import ChoiceLoader, PackageLoader
 from luthier import display
 from luthier.errors import InputError, RunError, first_line
 from luthier.runs.templating import templates
+from luthier.web.fields import in_page_words
 
 Update = dict[Any, Any]
 """New values by component, as Gradio takes them from a handler."""
@@ -22,7 +23,12 @@ AS_TYPED = QUIETLY | {"preprocess": False}
 def html() -> Any:
     """The macros of `page.html`, as functions."""
     loader = ChoiceLoader([PackageLoader("luthier.web"), PackageLoader("luthier.runs")])
-    return templates().overlay(loader=loader).get_template("page.html", globals={"display": display}).module
+    return (
+        templates()
+        .overlay(loader=loader)
+        .get_template("page.html", globals={"display": display, "own": in_page_words})
+        .module
+    )
 
 
 def panel(value: str = "", **options: Any) -> Any:
@@ -31,7 +37,7 @@ def panel(value: str = "", **options: Any) -> Any:
 
 def explain(error: Exception) -> str:
     if isinstance(error, InputError | RunError):
-        return str(error).replace(f"{Path.cwd()}/", "") if Path.cwd().name else str(error)
+        return in_page_words(str(error).replace(f"{Path.cwd()}/", "") if Path.cwd().name else str(error))
     if isinstance(error, OSError) and error.strerror:
         return f"{display.short_path(error.filename or 'The workspace')}: {error.strerror}."
     return f"Something unforeseen went wrong ({type(error).__name__}: {first_line(error)})."

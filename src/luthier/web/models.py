@@ -3,12 +3,13 @@
 import gc
 import math
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from luthier.api.common import libraries, require_inputs
@@ -17,13 +18,14 @@ from luthier.data.corpus.parsing import EVIDENCE_ROWS, Reading, parse
 from luthier.data.corpus.store import for_source, with_sources
 from luthier.data.readers.any_file import read_rows, reader_of
 from luthier.data.readers.text import read_text
-from luthier.data.rows import Tally
+from luthier.data.rows import BadRow, Tally
 from luthier.data.samples import Turn
 from luthier.data.shapes.nested import with_objects_opened
+from luthier.data.shapes.pictures import picture_from
 from luthier.data.sources.files import find_files
 from luthier.errors import InputError
 from luthier.recipe.resolved import resolve_data
-from luthier.recipe.schema import BaseModelSpec, Data, Recipe
+from luthier.recipe.schema import BaseModelSpec, Data, Recipe, Source
 from luthier.runs.plans import PlanSummary
 
 if TYPE_CHECKING:
@@ -47,6 +49,30 @@ def column_names(data: Data) -> list[str]:
         return list(settings.sources[0].columns or dict.fromkeys(names))
     except InputError:
         return []
+
+
+def first_problem(data: Data) -> str | None:
+    """Why the first file's first rows cannot be read, if they cannot."""
+    settings = with_sources(data, data.sources, data.split)
+    try:
+        rows = (
+            row for file in find_files(settings.sources[0], Tally())[:1] for row in read_rows(file, settings, Tally())
+        )
+        return next((f"{row.place}: {row.problem}." for row in islice(rows, EVIDENCE_ROWS) if row.problem), None)
+    except InputError as error:
+        return str(error)
+
+
+def thumbnails(source: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> list[list[str]]:
+    """Of each row's pictures in these columns, as far as they can be read."""
+    folder = find_files(Source(path=str(source)), Tally())[0].folder if columns else None
+
+    def of(cell: Any) -> Iterator[str]:
+        for each in cell if isinstance(cell, list) else [cell]:
+            with suppress(BadRow, InputError):
+                yield picture_from(each, folder, "").thumbnail()
+
+    return [[thumbnail for column in columns for thumbnail in of(row.get(column))] for row in rows]
 
 
 def _can_read(data: Data, vocabulary: Vocabulary, row_type: str) -> bool:

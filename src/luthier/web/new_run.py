@@ -1,6 +1,7 @@
 """The New run tab: its controls, and what they do."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,16 +18,18 @@ from luthier.recipe.schema import DEFAULT_MODEL, Recipe
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.plans import PlanSummary
 from luthier.runs.run import require_unused
-from luthier.web import form, models
+from luthier.tasks import task_types
+from luthier.web import fields, form, models
 from luthier.web.form import Problem, locate
 from luthier.web.jobs import call_apart
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace, require_confined
 
 MODELS = [
-    *(form.AUTOMATIC, DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    *(fields.AUTOMATIC, DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"),
     *("Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-8B"),
 ]
+MODEL_HINT = "A name on the Hub, or a folder in the workspace"
 # The page reloads itself when the server comes back, which must not empty the form.
 KEEP_DRAFT = "(text) => { sessionStorage.setItem('luthier-recipe', text); }"
 KEEP_PASTED = """(text) => {
@@ -34,13 +37,22 @@ KEEP_PASTED = """(text) => {
 }"""
 RECALL_DRAFT = """(text, pasted) => [
   sessionStorage.getItem('luthier-recipe') ?? text, sessionStorage.getItem('luthier-pasted') ?? pasted]"""
+TAKE_REWRITTEN = """(reply, text, settled) => {
+  const {basis, ...rewritten} = JSON.parse(reply);
+  return (text ?? '') === basis ? [rewritten.text, rewritten.settled] : [text, settled];
+}"""
+"""If the YAML has been typed in since, the field's edit stays unsettled, and is merged in when that ends."""
 SCROLL_TO_PROBLEM = """() => { setTimeout(() => {
   document.querySelector('#new-run [role=alert]')?.scrollIntoView({block: 'center', behavior: 'smooth'});
 }, 300); }"""
 
 
 def objective_choices(names: Iterable[str]) -> list[tuple[str, str]]:
-    return [(label, name) for name, label in form.OBJECTIVES.items() if name in names]
+    return [(label, name) for name, label in fields.OBJECTIVES.items() if name in names]
+
+
+def _first_choices(field: fields.Field) -> list[tuple[str, str]]:
+    return [("None" if field == fields.REJECTED else "Automatic", "")]
 
 
 def _has_data(recipe: Recipe) -> bool:
@@ -57,49 +69,50 @@ class NewRunTab:
         with gr.Row(elem_id="new-run"):
             with gr.Column(scale=2, min_width=320, elem_id="form"):
                 self._data_controls()
-                self._dropdown(form.MODEL, MODELS, info="A name on the Hub, or a folder in the workspace")
+                self._dropdown(fields.MODEL, MODELS, info=MODEL_HINT)
                 self._problem("model")
                 with gr.Row():
-                    self._dropdown(form.OBJECTIVE, objective_choices(["sft"]), typed=False, scale=2, min_width=240)
-                    self._control(form.MINUTES, min_width=130)
+                    self._dropdown(fields.OBJECTIVE, objective_choices(["sft"]), typed=False, scale=2, min_width=240)
+                    self._control(fields.MINUTES, min_width=130)
                 self._problem("goal")
                 self.start = gr.Button("Start", variant="primary", size="lg", elem_id="start")
                 self._problem(form.START)
                 self._folded()
             with gr.Column(scale=3, min_width=320):
                 with gr.Row(elem_id="columns"):
-                    for field in form.SECTIONS["columns"]:
-                        self._dropdown(field, [("Automatic", "")], typed=False, min_width=200)
+                    for field in fields.SECTIONS["columns"]:
+                        self._dropdown(field, _first_choices(field), typed=False, min_width=150)
                 self._problem("columns")
                 self.estimate = panel(elem_id="estimate")
                 self.preview = panel(html().welcome(), elem_id="preview")
                 self.measure = gr.Button("Measure time and memory on a few real steps", size="md", visible=False)
                 self.measured = panel()
         # Kept in the browser, so that each request is complete in itself, whatever came before it.
-        self.settled = gr.Textbox(json.dumps(form.EMPTY), visible="hidden")
-        self.previewed = gr.Textbox(visible="hidden")
-        self.data = self.controls[form.DATA.path]
-        self.inputs = {self.yaml, self.settled, self.pasted, *self.controls.values()}
+        self.settled = gr.Textbox(json.dumps(fields.EMPTY), visible="hidden")
+        self.previewed, self.rewritten = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
+        self.typed_last = gr.Textbox("field", visible="hidden")
+        self.data, self.model = self.controls[fields.DATA.path], self.controls[fields.MODEL.path]
+        self.inputs = {self.yaml, self.settled, self.typed_last, self.pasted, *self.controls.values()}
         self.notices = {*self.problems.values(), *(fold for folds in self.folds.values() for fold in folds)}
-        self.listings = {self.data, self.controls[form.START_FROM.path]}
-        self.pickers = {self.controls[field.path] for field in (*form.SECTIONS["columns"], form.OBJECTIVE)}
+        self.listings = {self.data, self.controls[fields.START_FROM.path]}
+        self.pickers = {self.controls[field.path] for field in (*fields.SECTIONS["columns"], fields.OBJECTIVE)}
         """The lists whose choices depend on the data."""
 
     def _problem(self, section: str, *folds: Any) -> None:
         self.problems[section] = panel(elem_id=f"problem-{section.split()[0].lower()}")
         self.folds[section] = list(folds)
 
-    def _dropdown(self, field: form.Field, choices: list[Any], *, typed: bool = True, **options: Any) -> None:
+    def _dropdown(self, field: fields.Field, choices: list[Any], *, typed: bool = True, **options: Any) -> None:
         options = {"allow_custom_value": typed, "filterable": typed, "interactive": True, "min_width": 170} | options
         self.controls[field.path] = gr.Dropdown(choices, value=field.empty, label=field.label, **options)
 
-    def _control(self, field: form.Field, min_width: int = 170) -> None:
+    def _control(self, field: fields.Field, min_width: int = 170) -> None:
         if field.choices or field.path == "model.start_from":
             self._dropdown(field, list(field.choices), typed=not field.choices)
         elif field.is_switch:
             self.controls[field.path] = gr.Checkbox(field.empty, label=field.label, interactive=True, min_width=170)
         else:
-            size = {"max_lines": 8 if field.path in ("data.system", form.REWARDS.path) else 1, "min_width": min_width}
+            size = {"max_lines": 8 if field.path in ("data.system", fields.REWARDS.path) else 1, "min_width": min_width}
             self.controls[field.path] = gr.Textbox(
                 "", label=field.label, placeholder=field.hint, interactive=True, **size
             )
@@ -107,23 +120,23 @@ class NewRunTab:
     def _data_controls(self) -> None:
         self.upload = upload_box("CSV, JSON, Excel, Parquet or text", self.workspace.upload_mb, "upload")
         self.upload_problem = panel(elem_id="problem-upload")
-        self._dropdown(form.DATA, [], info="A file in the workspace, or a Hub data set as owner/name")
+        self._dropdown(fields.DATA, [], info="A file in the workspace, or a Hub data set as owner/name")
         self._problem("data")
         with gr.Accordion("Paste text instead", open=False) as self.paste_fold:
             example = "JSON, JSON Lines, or plain pairs:\n\nTranslate: cat\n/\nchat\n####\nTranslate: dog\n/\nchien"
             self.pasted = gr.Textbox(label="Rows", placeholder=example, lines=9, max_lines=14)
             with gr.Row():
-                for field in form.SEPARATORS:
+                for field in fields.SEPARATORS:
                     self._control(field)
             self.use_pasted = gr.Button("Use this text", size="md")
             self._problem("paste", self.paste_fold)
 
     def _folded(self) -> None:
         with gr.Accordion("More settings", open=False) as more:
-            for title, fields in form.FOLDED.items():
+            for title, own in fields.FOLDED.items():
                 with gr.Accordion(title, open=False) as fold:
                     with gr.Row():
-                        for field in fields:
+                        for field in own:
                             self._control(field)
                     self._problem(title, more, fold)
             with gr.Accordion(form.RECIPE, open=False) as fold:
@@ -142,14 +155,22 @@ class NewRunTab:
         panels = {self.preview, self.estimate, self.measure, self.measured}
         latest = AS_TYPED | {"trigger_mode": "always_last"}
         gr.on(edits, *self._settling, **latest)
+        entered = [each.input if isinstance(each, gr.Checkbox) else each.focus for each in self.controls.values()]
+        gr.on(entered, None, None, self.typed_last, js="() => 'field'")
+        self.yaml.focus(None, None, self.typed_last, js="() => 'yaml'")
+        self.rewritten.change(
+            None, [self.rewritten, self.yaml, self.settled], [self.yaml, self.settled], js=TAKE_REWRITTEN
+        )
         kept = [self.yaml, self.pasted]
         recalled = page.load(self._recalled, kept, {*kept, self.settled, self.paste_fold}, js=RECALL_DRAFT, **AS_TYPED)
         self.settle_after(recalled)
         self.pasted.change(None, self.pasted, js=KEEP_PASTED)
-        self.previewed.change(self._preview, self.previewed, self.notices | panels | self.pickers, **latest)
+        self.previewed.change(
+            self._preview, self.previewed, self.notices | panels | self.pickers | {self.model}, **latest
+        )
         self.previewed.change(None, self.previewed, js=KEEP_DRAFT)
-        taken = {self.upload, self.upload_problem, self.data, self.controls[form.TEMPLATE.path]}
-        self.settle_after(self.upload.upload(self._take_upload, self.upload, taken, **QUIETLY))
+        taken = {self.upload, self.upload_problem, self.data, self.controls[fields.TEMPLATE.path]}
+        self.settle_after(self.upload.upload(self._take_upload, [self.upload, self.data], taken, **QUIETLY))
         self.measure.click(self._measure, self.inputs, {self.measure, self.measured}, **AS_TYPED)
 
         def start(typed: Update) -> Iterator[Update]:
@@ -165,7 +186,8 @@ class NewRunTab:
 
     @property
     def _settling(self) -> tuple[Any, set[Any], set[Any]]:
-        return self._settle, self.inputs, self.inputs | {self.previewed, self.problems["paste"]}
+        shown = self.pasted, self.rewritten, self.previewed, self.problems["paste"], self.upload_problem
+        return self._settle, self.inputs, {*self.controls.values(), *shown}
 
     def settle_after(self, event: Any) -> None:
         """For an event that sets a field on the user's behalf."""
@@ -173,7 +195,7 @@ class NewRunTab:
 
     def _recalled(self, text: str, pasted: str) -> Update:
         """The draft from before a reload. Every filled-in field counts as edited, so that it wins over that."""
-        shown = {self.yaml: text, self.settled: json.dumps(form.EMPTY)}
+        shown = {self.yaml: text, self.settled: json.dumps(fields.EMPTY)}
         return shown | ({self.pasted: pasted, self.paste_fold: gr.update(open=True)} if pasted else {})
 
     def list_choices(self) -> Update:
@@ -183,10 +205,10 @@ class NewRunTab:
                 starts.append(name)
             starts += [self.workspace.name_of(checkpoint.path) for checkpoint in list_checkpoints(run.path)]
         data = gr.update(choices=self.workspace.files()[0])
-        return {self.data: data, self.controls[form.START_FROM.path]: gr.update(choices=starts)}
+        return {self.data: data, self.controls[fields.START_FROM.path]: gr.update(choices=[("None", ""), *starts])}
 
-    def _values(self, typed: Update) -> form.Values:
-        return {path: typed[control] or form.EMPTY[path] for path, control in self.controls.items()}
+    def _values(self, typed: Update) -> fields.Values:
+        return {path: typed[control] or fields.EMPTY[path] for path, control in self.controls.items()}
 
     def _columns_of(self, name: str) -> list[str]:
         with suppress(InputError):
@@ -195,8 +217,8 @@ class NewRunTab:
 
     def _pasted_is_data(self, typed: Update) -> bool:
         """It is for as long as the box holds text, unless other data has just been chosen."""
-        before = json.loads(typed[self.settled])[form.DATA.path]
-        is_replaced = self._values(typed)[form.DATA.path] != before or (
+        before = json.loads(typed[self.settled])[fields.DATA.path]
+        is_replaced = self._values(typed)[fields.DATA.path] != before or (
             before and form.data_in(typed[self.yaml] or "") != before
         )
         return bool((typed[self.pasted] or "").strip()) and not is_replaced
@@ -204,9 +226,11 @@ class NewRunTab:
     def _draft(self, typed: Update) -> form.Draft:
         values, settled = self._values(typed), json.loads(typed[self.settled])
         if self._pasted_is_data(typed):
-            values[form.DATA.path] = self.workspace.add_pasted(typed[self.pasted])
+            values[fields.DATA.path] = self.workspace.add_pasted(typed[self.pasted])
         lookups = form.Lookups(self._columns_of, self.workspace.model_of)
-        return form.reconcile(typed[self.yaml] or "", values, settled, lookups)
+        return form.reconcile(
+            typed[self.yaml] or "", values, settled, lookups, yaml_is_newer=typed[self.typed_last] == "yaml"
+        )
 
     def _allowed_recipe(self, settings: dict[str, Any]) -> Recipe:
         recipe = load_recipe(settings)
@@ -229,16 +253,24 @@ class NewRunTab:
             return {self.previewed: typed[self.yaml]}  # The preview says what is wrong with it.
         changed = {self.controls[path]: value for path, value in draft.values.items() if value != values[path]}
         for picker in self.pickers & changed.keys():  # The preview then offers the other choices.
-            value, is_objective = changed[picker], picker is self.controls[form.OBJECTIVE.path]
-            choices = objective_choices(["sft", value]) if is_objective else [("Automatic", ""), *filter(None, [value])]
+            value, field = (
+                changed[picker],
+                next(fields.FIELDS[path] for path, x in self.controls.items() if x is picker),
+            )
+            is_objective = field == fields.OBJECTIVE
+            choices = (
+                objective_choices(["sft", value]) if is_objective else [*_first_choices(field), *filter(None, [value])]
+            )
             changed[picker] = gr.update(value=value, choices=choices)
         if typed[self.pasted] and not self._pasted_is_data(typed) and typed[self.pasted].strip():
             self.workspace.add_pasted(typed[self.pasted])  # It stays among the uploads.
             changed[self.pasted] = ""
-        changed |= {self.yaml: draft.text} if draft.text != typed[self.yaml] else {}
-        return changed | {self.settled: json.dumps(draft.values), self.previewed: draft.text}
+        if draft.reset:
+            changed[self.upload_problem] = html().note(f"Reset for the new data: {', '.join(draft.reset)}.")
+        rewritten = {"basis": typed[self.yaml] or "", "text": draft.text, "settled": json.dumps(draft.values)}
+        return changed | {self.rewritten: json.dumps(rewritten | {"at": time.time()}), self.previewed: draft.text}
 
-    def _take_upload(self, uploaded: str) -> Update:
+    def _take_upload(self, uploaded: str, chosen: str | None = None) -> Update:
         """It speaks only of the upload. Other problems hold until the preview finds them mended."""
         emptied = {self.upload: None, self.upload_problem: ""}
         try:
@@ -251,26 +283,47 @@ class NewRunTab:
         if name in templates:
             note = f"{name} is a prompt template. Choose your data, then pick it under Template."
             return emptied | self._offer_templates(templates) | {self.upload_problem: html().note(note)}
+        if chosen and (problem := models.first_problem(self._allowed_recipe({"data": name}).data)):
+            kept = f"{problem}\nThe form is as it was. To use the file all the same, choose it under Data."
+            return emptied | {self.upload_problem: error_html(InputError(kept)), self.data: gr.update(choices=data)}
         return emptied | {self.data: gr.update(value=name, choices=data)}
 
     def _offer_columns(self, recipe: Recipe, plan: PlanSummary | None) -> Update:
-        detected = (" + ".join(plan["prompt_columns"]) or None, plan["answer_column"]) if plan else (None, None)
+        """The pickers' choices, with what was detected where nothing is picked."""
         data, names = recipe.data, models.column_names(recipe.data)
+        is_pair = recipe.objective in form.PREFERENCES and (data.answer or "").count(",") == 1
+        answer, rejected = str(data.answer).split(",") if is_pair else (data.answer, None)
+        tasks = [(each.title, kind) for kind, each in task_types().items() if each.form == "answers"]
+        pickers: dict[fields.Field, tuple[Any, Any, list[Any]]] = {
+            fields.PROMPT: (data.prompt, plan and " + ".join(plan["prompt_columns"]), names),
+            fields.ANSWER: (answer, plan and plan["answer_column"], names),
+            fields.REJECTED: (rejected, None, names if len(names) > 2 and (answer or not plan) else []),
+            fields.TASK: (
+                data.task,
+                plan and task_types()[plan["task"]["kind"]].title,
+                tasks * (recipe.objective == "sft"),
+            ),
+        }
         fitting = objective_choices([*models.objectives_for(recipe), recipe.objective])
-        offers: Update = {self.controls[form.OBJECTIVE.path]: gr.update(choices=fitting)}
-        for field, chosen, found in zip((form.PROMPT, form.ANSWER), (data.prompt, data.answer), detected, strict=True):
-            found = None if chosen else found
-            others = dict.fromkeys(name for name in (*names, chosen) if name and name != found)
+        offers: Update = {self.controls[fields.OBJECTIVE.path]: gr.update(choices=fitting)}
+        for field, (chosen, detected, choices) in pickers.items():
+            found = None if chosen else detected
+            others = [each for each in choices if found != (each if isinstance(each, str) else each[0])]
+            others += [chosen] if chosen and field != fields.TASK and chosen not in others else []
             offers[self.controls[field.path]] = gr.update(
-                choices=[(found or "Automatic", ""), *others],
-                label=field.label.replace("column", "(detected)") if found else field.label,
+                choices=[*([(found, "")] if found else _first_choices(field)), *others],
+                label=f"{field.label.removesuffix(' column')} (detected)" if found else field.label,
                 visible=True if found or others else "hidden",
             )
+        is_chosen = plan and "name" not in recipe.model.model_fields_set and not recipe.model.start_from
+        offers[self.model] = gr.update(
+            info=f"Chosen for this data: {plan['model']}" if plan and is_chosen else MODEL_HINT
+        )
         return offers | self._offer_templates([*self.workspace.files()[1], data.template and short_path(data.template)])
 
     def _offer_templates(self, templates: Sequence[str | None]) -> Update:
         names = dict.fromkeys(filter(None, ["alpaca", *templates]))
-        return {self.controls[form.TEMPLATE.path]: gr.update(choices=[("Model's own", ""), *names])}
+        return {self.controls[fields.TEMPLATE.path]: gr.update(choices=[("Model's own", ""), *names])}
 
     def _require_ready(self, recipe: Recipe) -> None:
         if not _has_data(recipe):

@@ -15,10 +15,9 @@ from luthier.errors import InputError, first_line
 from luthier.runs.history import COLOURS, FIGURES, Curve, step_plots
 from luthier.runs.overview import overview
 from luthier.runs.run import ROWS_TO_CHECK, Run, is_locked
-from luthier.runs.verdict_wording import verdict_lines
 from luthier.storage import digest
 from luthier.web import models
-from luthier.web.form import glossary
+from luthier.web.correcting import Corrections, answer_column, known_answers
 from luthier.web.jobs import BackgroundJob, call_apart
 from luthier.web.live import LiveRun, follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, explain, html, panel
@@ -31,7 +30,7 @@ PICK_A_RUN = """element.addEventListener('click', (event) => {
 });"""
 KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
 RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
-ROWS_OF_A_KIND = 5
+ROWS_OF_A_KIND = 10
 
 
 def overlay(runs: Sequence[LiveRun]) -> dict[str, list[Curve]]:
@@ -83,13 +82,17 @@ class RunsTab:
                     self.resume = gr.Button("Resume", variant="primary", size="md", visible=False)
                 self.problem = panel()
                 self.outcome = panel(elem_id="outcome")
+                self.mend = panel(elem_id="mend")
+                self.corrections = Corrections(workspace, self.selected, "mend")
                 self.plot = panel(elem_id="plot")
                 self.others = gr.Dropdown(
                     [], value=[], multiselect=True, max_choices=MOST_OVERLAID, label="Overlay other runs"
                 )
                 self.side_by_side = panel(elem_id="side-by-side")
                 with gr.Column(elem_id="comparer"):
-                    self.comparing = BackgroundJob("Compare them on the same rows", "compare")
+                    self.comparing = BackgroundJob(
+                        "Compare them on the same rows", "compare", about=[self.selected, self.others]
+                    )
                 with gr.Accordion("Log", open=False):
                     self.log = panel(elem_id="log")
                 with gr.Accordion("What is trained", open=False):
@@ -110,14 +113,15 @@ class RunsTab:
             return gr.update(choices=names, value=[name for name in json.loads(stored) if name in names])
 
         looks = [self.timer.tick, self.selected.change, self.others.change, page.load]
-        views = {self.list, self.progress, self.plot, self.outcome, self.log, self.plan}
+        views = {self.list, self.progress, self.plot, self.outcome, self.mend, self.log, self.plan}
         views |= {self.stop, self.resume, self.others, self.side_by_side, self.sent}
         inputs = [self.selected, self.others, self.sent]
         gr.on(looks, self._look, inputs, views, trigger_mode="always_last", concurrency_limit=4, **AS_TYPED)
         self.list.click(pick, [self.selected, self.others], [self.selected, self.others, self.problem], **AS_TYPED)
         page.load(recall, self.sent, self.others, js=RECALL_OVERLAY, **AS_TYPED)
         self.others.change(None, self.others, js=KEEP_OVERLAY)
-        self.comparing.connect(page, [self.selected, self.others], self._compare)
+        self.comparing.connect(page, [], self._compare)
+        self.corrections.connect(page)
         self.stop.click(self._stop, self.selected, self.problem, **QUIETLY)
         self.resume.click(self._resume, self.selected, [self.problem, self.resume], **QUIETLY)
 
@@ -153,7 +157,7 @@ class RunsTab:
             cause = explain(error)
             if not isinstance(error, InputError):
                 cause = f"{name}: cannot be shown, since its files are damaged ({first_line(error)})."
-            shown |= dict.fromkeys((self.plot, self.outcome, self.log, self.plan, self.side_by_side), "")
+            shown |= dict.fromkeys((self.plot, self.outcome, self.mend, self.log, self.plan, self.side_by_side), "")
             shown |= {button: gr.update(visible=False) for button in (self.stop, self.resume)}
             return shown | {self.progress: html().problem(cause)}
 
@@ -167,12 +171,13 @@ class RunsTab:
         status, figures = state["status"], {run.path.name: _listed(run) for run in (live.run, *others)}
         report, mend = (self.workspace.shared_copy(live.run, name) for name in ("report.html", ROWS_TO_CHECK))
         links = [path and self.workspace.download(path) for path in (report, mend)]
-        flags = glossary(" ".join(verdict_lines(state["result"])))
+        to_mend, names = _rows_to_mend(mend) if status == "done" else [], known_answers(state["result"])
         return {
-            self.progress: html().progress(live.run.path.name, state, links[0], flags),
+            self.progress: html().progress(live.run.path.name, state, links[0]),
             self.plot: str(html().plots(step_plots(overlay([live, *compared])), state["samples"])) + problems,
             self.side_by_side: html().side_by_side(figures) if others else "",
-            self.outcome: html().outcome(state["result"], _rows_to_mend(mend), links[1]) if status == "done" else "",
+            self.outcome: html().outcome(state["result"], bool(to_mend)) if status == "done" else "",
+            self.mend: html().to_mend(to_mend, links[1], names, answer_column(live.run)) if to_mend else "",
             self.log: html().log(live.log(), live.printed() if status in ("crashed", "failed") else ""),
             self.plan: html().trained(state["plan"], (live.run.path / "recipe.yaml").read_text(errors="replace")),
             self.stop: gr.update(visible=status in ("running", "queued"), interactive=not live.run.stop_requested),

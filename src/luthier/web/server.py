@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from luthier.display import visible
 from luthier.network import comes_from_another_site, listen, names_another_host
 from luthier.storage import WORKSPACE
-from luthier.web.documents_tab import DocumentsTab
+from luthier.web.documents_tab import READ_EDITS, DocumentsTab
 from luthier.web.export_tab import ExportTab
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, html, panel
 from luthier.web.models import import_libraries
@@ -73,6 +73,7 @@ class Page:
             with gr.Tab("From documents", id="documents") as self.documents_tab:
                 self.documents = DocumentsTab(workspace)
         self.started = gr.Textbox(visible="hidden")
+        self.pickers = self.trial.run, self.use.run, self.export.run
 
     def _open_run(self, name: str) -> Update:
         return {self.runs.selected: name, self.tabs: gr.Tabs(selected="runs"), self.runs.timer: gr.Timer(active=True)}
@@ -81,14 +82,16 @@ class Page:
         name = request.query_params.get("run")
         return self.new_run.list_choices() | (self._open_run(name) if name in self.workspace.runs() else {})
 
-    def _offer_runs(self, picked: str | None, selected: str) -> Any:
-        """What has been picked stays. Until then it is the run that is open under Runs."""
-        names = [name for name, run in self.workspace.runs().items() if self.workspace.latest_weights(run)]
-        value = next((name for name in (picked, selected, *names) if name in names), None)
-        return gr.update(choices=names, value=value)
+    def _offer_runs(self, selected: str | None) -> Update:
+        """Every tab's picker shows the page's one run. Until the user picks one, that is the newest with weights."""
+        runs = self.workspace.runs()
+        with_weights = (name for name, run in runs.items() if self.workspace.latest_weights(run))
+        name = selected if selected in runs else next(with_weights, None)
+        pinned = {self.runs.selected: name} if name and name != selected else {}
+        return pinned | {picker: gr.update(choices=list(runs), value=name) for picker in self.pickers}
 
-    def _train_on_made_rows(self) -> Update:
-        data = gr.update(value=self.documents.made, choices=self.workspace.files()[0])
+    def _train_on_made_rows(self, typed: str) -> Update:
+        data = gr.update(value=self.documents.edited(typed), choices=self.workspace.files()[0])
         return {self.new_run.data: data, self.tabs: gr.Tabs(selected="new")}
 
     def _connect_visits(self) -> None:
@@ -97,9 +100,11 @@ class Page:
         gr.on([tab.select for tab in others], lambda: gr.Timer(active=False), None, runs.timer, **QUIETLY)
         visited = self.runs_tab.select(runs.visit, runs.selected, [runs.selected, runs.timer], **QUIETLY)
         visited.then(None, runs.selected, js=KEEP_IN_ADDRESS)
-        pickers = {self.try_tab: self.trial.run, self.use_tab: use.run, self.export_tab: self.export.run}
-        for tab, picker in pickers.items():
-            tab.select(self._offer_runs, [picker, runs.selected], picker, **AS_TYPED)
+        looks = [runs.selected.change, self.try_tab.select, self.use_tab.select, self.export_tab.select]
+        latest = AS_TYPED | {"trigger_mode": "always_last"}
+        gr.on(looks, self._offer_runs, runs.selected, {runs.selected, *self.pickers}, **latest)
+        for picker in self.pickers:
+            picker.input(None, picker, runs.selected, js="(run) => run")
         self.new_tab.select(self.new_run.list_choices, None, self.new_run.listings, **QUIETLY)
         self.use_tab.select(use.list_files, None, use.file, **QUIETLY)
         self.use_tab.select(use.serving.look, None, use.server_views, **QUIETLY)
@@ -115,7 +120,9 @@ class Page:
         page.load(self._arrive, None, self.new_run.listings | opened, **QUIETLY)
         self.started.change(self._open_run, self.started, opened, **QUIETLY)
         self.runs.selected.change(None, self.runs.selected, js=KEEP_IN_ADDRESS)
-        chosen = self.documents.train.click(self._train_on_made_rows, None, {self.new_run.data, self.tabs}, **QUIETLY)
+        chosen = self.documents.train.click(
+            self._train_on_made_rows, self.documents.typed, {self.new_run.data, self.tabs}, js=READ_EDITS, **QUIETLY
+        )
         self.new_run.settle_after(chosen)
         self._connect_visits()
 

@@ -20,10 +20,13 @@ from luthier.data.writers import WRITERS, Sheet
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
 from luthier.generation.predicting import COLUMNS
+from luthier.generation.prompting import FILE_NAME
 from luthier.network import listen
-from luthier.storage import atomic_file
+from luthier.storage import atomic_file, read_json
 from luthier.web import models
-from luthier.web.jobs import BackgroundJob, call_apart, last_line
+from luthier.web.correcting import Corrections, answer_column, known_answers
+from luthier.web.jobs import SECONDS_BETWEEN_LOOKS, BackgroundJob, call_apart, last_line
+from luthier.web.live import follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace
 
@@ -105,7 +108,7 @@ class UseTab:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.server = workspace, ModelServer()
         self.run = gr.Dropdown([], value=None, label="Run to use", filterable=False, interactive=True)
-        with gr.Row():
+        with gr.Row(elem_id="use"):
             with gr.Column(scale=3, min_width=320):
                 promise = "Every row comes back with its prediction, the least sure first."
                 panel(html().section("Answer a file", promise))
@@ -114,7 +117,8 @@ class UseTab:
                 with gr.Row():
                     self.file = gr.Dropdown([], value=None, label="File to answer", allow_custom_value=True, scale=2)
                     self.column = gr.Textbox(label="Its prompt column", placeholder="as in training")
-                self.predicting = BackgroundJob("Predict", "predict")
+                self.predicting = BackgroundJob("Predict", "predict", about=[self.run])
+                self.corrections = Corrections(workspace, self.run, "predict-report")
             with gr.Column(scale=2, min_width=320):
                 panel(html().section("Serve it", "OpenAI's API, for programs on the machine that Luthier runs on."))
                 self.port = gr.Textbox("8000", label="Port")
@@ -123,7 +127,9 @@ class UseTab:
 
     def connect(self, page: Any) -> None:
         self.upload.upload(self._take, self.upload, {self.upload, self.file, self.problem}, **QUIETLY)
-        self.predicting.connect(page, [self.run, self.file, self.column], self._predict)
+        self.predicting.connect(page, [self.file, self.column], self._predict)
+        self.corrections.connect(page)
+        page.load(lambda: str(self.server.port) if self.server.is_up else gr.skip(), None, self.port, **AS_TYPED)
         self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, self.stop)
         self.stop.click(self._stop, None, self.server_views, **AS_TYPED)
 
@@ -153,7 +159,12 @@ class UseTab:
             raise InputError(str(error).replace("--prompt", '"Its prompt column"')) from None
         rows = _least_sure_first(answered, out, tally)[:ROWS_SHOWN]
         answered.unlink()
-        return str(html().predicted(report, tally.messages(), rows, self.workspace.download(out)))
+        run, pictures = self.workspace.run(name), read_json(weights / FILE_NAME)["columns"].get("pictures", [])
+        asked = [{key: row.get(key) for key in report["prompt_columns"] if key not in pictures} for row in rows]
+        can_correct = answer_column(run) and report["prompt_columns"] == follow(run).plan["prompt_columns"]
+        shown = list(zip(rows, asked, models.thumbnails(source, rows, pictures), strict=True))
+        names = known_answers(run.result) if can_correct and run.status == "done" else None
+        return str(html().predicted(name, report, tally.messages(), shown, self.workspace.download(out), names))
 
     def _serve(self, progress: Progress, name: str, port: str | None) -> str:
         run, weights, port = self.workspace.run(name), self.workspace.weights(name), (port or "").strip()
@@ -166,12 +177,14 @@ class UseTab:
 
     def _state(self) -> Update:
         if failure := self.server.failure():
-            self.serving.shown = html().problem(failure)
+            self.serving.shown = {"[]": html().problem(failure)}
         is_up = self.server.is_up
         start = gr.update(visible=not is_up, interactive=not self.serving.is_busy)
-        return {self.stop: gr.update(visible=is_up), self.serving.view: self.serving.shown, self.serving.button: start}
+        watching = gr.Timer(SECONDS_BETWEEN_LOOKS if self.serving.is_busy else 3, active=is_up or self.serving.is_busy)
+        shown = {self.serving.view: self.serving.shown.get("[]", ""), self.serving.timer: watching}
+        return shown | {self.stop: gr.update(visible=is_up), self.serving.button: start}
 
     def _stop(self) -> Update:
         self.server.stop()
-        self.serving.shown = ""
+        self.serving.shown = {}
         return self.serving.look()

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
@@ -157,6 +157,15 @@ class Workspace:
         name = re.sub(r"[^\w.-]+", "-", uploaded.name)[-80:]
         staging = Path(shutil.copyfile(uploaded, self._staging()))
         return self._keep(staging, name if name[0].isalnum() and name not in CONFIGS else f"data-{name}")
+
+    def add_lines(self, name: str, lines: Iterable[str]) -> str:
+        staging = self._staging()
+        try:
+            with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(f"{line}\n" for line in lines)
+            return self._keep(staging, name)
+        finally:
+            staging.unlink(missing_ok=True)
 
     def add_pasted(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")

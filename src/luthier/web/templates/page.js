@@ -43,3 +43,11 @@ document.addEventListener("click", async (event) => {
   await navigator.clipboard?.writeText(snippet.textContent);
   if (navigator.clipboard) event.target.textContent = "Copied";
 });
+
+document.addEventListener("input", (event) => {
+  if (!event.target.matches(".accept input")) return;
+  const [least, share, right] = JSON.parse(event.target.dataset.rows)[event.target.value];
+  const percent = (value, digits = 0) => `${(100 * value).toFixed(digits)}%`;
+  event.target.nextElementSibling.textContent =
+    `${percent(least)}: that is ${percent(share)} of the rows, and ${percent(right, 1)} of them are right.`;
+});
