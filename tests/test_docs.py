@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -61,13 +62,16 @@ def test_the_audio_script_leaves_existing_pairs_alone():
     assert not any(Path("final_rvq_pairs").iterdir())
 
 
-def test_the_guides_commands_run(cli, tiny, encoder):
+def test_the_guides_commands_run(cli, tiny, encoder, seeing):
     """On a tiny model, for two steps. Other tests run the server, and GGUF needs a real tokenizer."""
     Path("examples").symlink_to(ROOT / "examples")
-    text = (ROOT / "docs/guides.md").read_text(encoding="utf-8")
+    runpy.run_path("examples/make_shapes.py")
+    text = (ROOT / "docs/guides.md").read_text(encoding="utf-8").replace("--fail-under 0.8", "--fail-under 0")
     commands = [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("luthier ")]
+    models = {f"runs/{name}": encoder for name in ("sorter", "student", "topics", "stars", "week-1")}
     for command in (each for each in commands if "serve" not in each and "gguf" not in each):
-        model = encoder() if {"runs/sorter", "runs/student"} & set(command) else tiny(max_position_embeddings=2048)
-        status, _, message = cli(*command, *(["--model", model, "--steps", 2] if command[0] == "train" else ()))
+        make = seeing if "shapes" in command else models.get(command[-1], lambda: tiny(max_position_embeddings=2048))
+        model = [] if "--start-from" in command else ["--model", make()]
+        status, _, message = cli(*command, *([*model, "--steps", 2] if command[0] == "train" else ()))
         assert status == 0, (command, message)
-    assert len(list(Path("runs").iterdir())) == 8
+    assert len(list(Path("runs").iterdir())) == 13

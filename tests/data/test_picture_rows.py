@@ -118,6 +118,30 @@ def test_a_label_called_train_is_no_split(read):
     assert [each["trained"] for each in read("vehicles")["preview"]] == ["bus<|im_end|>", "train<|im_end|>"]
 
 
+def test_what_lies_beside_label_folders_changes_no_label(read):
+    def labels(source="intel", **options):
+        return sorted({each["trained"].partition("<")[0] for each in read(source, **options)["preview"]})
+
+    for number in range(12):
+        saved(
+            picture(number), f"intel/seg_train/seg_train/{'sea' if number % 2 else 'sky'}/{number}.jfif", format="png"
+        )
+    for stray in ("intel/cover.png", "intel/seg_pred/1.png", "intel/seg_test/seg_test/sea/1.png", "far/red/1.png"):
+        saved(picture(20), stray)
+    Path("intel/seg_train/seg_train/sea/1.txt").write_text("blurred")
+    Path("intel/seg_train/seg_train/sea/2.heic").write_bytes(b"")
+    Path("intel/seg_train/seg_train/red").symlink_to(Path("far/red").absolute())
+    Path("intel/again").symlink_to(Path("intel").absolute())
+    assert labels() == ["red", "sea", "sky"] and "2.heic" in str(read("intel")["warnings"])
+    table("intel/guesses.csv", ["image", "prediction"], [["cover.png", "sky"]])
+    with pytest.raises(InputError, match=r"both a folder of pictures.*the table guesses.csv"):
+        labels()
+    with zipfile.ZipFile("windows.zip", "w") as archive:
+        for at, name in enumerate(("s\u00fcd", "nord")):
+            archive.writestr(f"{name}\\a.png", as_bytes(PICTURES[at]))
+    assert labels("windows.zip") == ["nord", "s\u00fcd"]
+
+
 def test_rows_may_have_several_pictures_or_none(read):
     rows = [
         {"messages": conversation("what is the sea", "blue"), "images": []},
@@ -189,6 +213,8 @@ def test_pictures_are_upright_on_white_and_in_eight_bits():
     clear = read_picture(as_bytes(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), "c")
     deep = read_picture(as_bytes(Image.fromarray(np.full((4, 4), 128 * 257, np.uint16))), "d")
     assert [each.open().getpixel((0, 0)) for each in (clear, deep)] == [(255, 255, 255), (128, 128, 128)]
+    for scan in (np.full((4, 4), 2056, np.uint16), np.full((4, 4), 0.502, np.float32)):
+        assert read_picture(Image.fromarray(scan), "e").key == deep.key
 
 
 def test_the_length_limit_never_cuts_a_picture(read):

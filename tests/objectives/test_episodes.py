@@ -4,6 +4,7 @@ import json
 import time
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer
 import luthier
 from luthier import InputError, RunError
 from luthier.generation import episodes
+from luthier.generation.constraints import CallFormat
 from luthier.generation.episodes import Player, Start
 from luthier.generation.jobs import SampledJob, Sampling
 from luthier.generation.target import Target
@@ -276,6 +278,29 @@ def test_an_environment_draws_one_problem_for_a_prompt_s_episodes(grpo, dictate,
         (each["after"], 3) for each in run.result["samples"]
     ]
     assert "different problems" not in notices(run)
+
+
+def test_an_environment_s_secrets_stay_hidden_and_an_id_parts_no_twins(inspect):
+    rows = [{"id": f"r{n}", "prompt": f"play {n // 2}. ", "context": f"the secret is {n // 2}"} for n in range(80)]
+    options = {"objective": "grpo", "environment": "mine.py:Guess"}
+    plan = inspect(rows, eval_rows=10, rows=80, **options)
+    assert "the secret is" not in plan["preview"][0]["text"]
+    trained, held_out = ({x["text"] for x in plan["preview"] if x["held_out"] is side} for side in (False, True))
+    assert held_out and trained.isdisjoint(held_out)
+    assert inspect([{"prompt": "", "level": n} for n in range(30)], eval_rows=0, **options)["examples"] == 30
+
+
+def test_calls_are_read_as_mistral_and_llama_write_them():
+    def form(before_name, arguments, between, closing):
+        parts = {"before_arguments": f'", "{arguments}": ', "between_calls": between, "before_result": closing}
+        return CallFormat(SimpleNamespace(before_name=before_name, **parts), "</s>")
+
+    mistral = form('[TOOL_CALLS][{"name": "', "arguments", ', "id": "c1"}, {"name": "', ', "id": "c1"}]</s>')
+    for given in ("", ', "id": "aB3dE5gH7"'):
+        one = f'{{"name": "add", "arguments": {{"a": 1}}{given}}}'
+        assert mistral.read(f"[TOOL_CALLS][{one}, {one}]") == ("", [("add", '{"a": 1}')] * 2)
+    llama = form('{"name": "', "parameters", "\n", "}</s>")
+    assert llama.tries_a_call('{"name": "add", "parameters": {"a": ') and not llama.tries_a_call('{"name": "Ada"}')
 
 
 def test_an_environment_that_cannot_be_seeded_is_named(grpo):

@@ -17,7 +17,7 @@ from luthier.recipe.addresses import remote_model
 from luthier.recipe.facts import Fact
 from luthier.recipe.loading import Config, Overrides, load_recipe
 from luthier.recipe.options import DATA_OPTIONS, FLAGS, PRECISION
-from luthier.recipe.schema import Recipe, Source
+from luthier.recipe.schema import Data, Recipe, Source
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import with_moved_model
 from luthier.runs.run import Listener, Run, is_run
@@ -93,6 +93,12 @@ def _as_sources(data: Any) -> Any:
     return str(store_rows(data))
 
 
+def with_drawn_problems(data: Data) -> Data:
+    """Rows that only number the problems, for an environment that makes up its own."""
+    drawn = _as_sources([{"episode": number} for number in range(DRAWN_PROBLEMS)])
+    return data.replace(sources=(Source(path=drawn),))
+
+
 def build_recipe(
     data: Any, config: Config, overrides: Overrides, options: Mapping[str, Any], *, runs: bool = False
 ) -> Recipe:
@@ -104,8 +110,7 @@ def build_recipe(
     sources = {"data": _as_sources(data), "eval_data": _as_sources(options.get("eval_data"))}
     recipe = load_recipe(config, {**options, **sources}, overrides, "train" if runs else "plan")
     if recipe.episodes.environment and not any(stage.data.sources for stage in split_stages(recipe)):
-        drawn = _as_sources([{"episode": number} for number in range(DRAWN_PROBLEMS)])
-        recipe = recipe.replace(data=recipe.data.replace(sources=(Source(path=drawn),)))
+        recipe = recipe.replace(data=with_drawn_problems(recipe.data))
     if isinstance(config, str | os.PathLike) and is_run(folder := Path(config).parent) and Run(folder).record:
         start = Path(recipe.model.start_from or recipe.model.name)
         if start.is_absolute() and not start.exists():

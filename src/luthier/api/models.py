@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from luthier.api.common import PathLike, libraries, progress_of, require_model, responder_for, target_for, target_recipe
+from luthier.api.common import (
+    PathLike,
+    libraries,
+    progress_of,
+    require_model,
+    responder_for,
+    target_for,
+    target_recipe,
+    with_drawn_problems,
+)
 from luthier.data.passages import find_documents, read_passages
 from luthier.data.rows import Tally
 from luthier.data.writers import WRITERS
@@ -19,7 +28,7 @@ from luthier.recipe import keys
 from luthier.recipe.loading import Overrides, load_recipe
 from luthier.recipe.schema import Export
 from luthier.runs import notebook
-from luthier.runs.run import Listener
+from luthier.runs.run import Listener, is_run
 from luthier.tasks import task_named
 
 if TYPE_CHECKING:
@@ -66,6 +75,8 @@ def evaluate(
     is_gguf = Path(target).suffix.lower() == ".gguf" and Path(target).is_file()
     recipe = target_recipe(Path(target).absolute().parent if is_gguf else target, data, set, options)
     settings = recipe.data.replace(task=task_named(task).kind) if task else recipe.data
+    if environment and not settings.sources and not is_run(Path(target)):
+        settings = with_drawn_problems(settings)
     episodes = {"tool": tool, "environment": environment, "max_turns": max_turns}
     pattern, scoring = _pattern(extract), load_recipe(None, {"metric": metric, "reward": reward, **episodes})
     if is_gguf and (reward or scoring.episodes.are_on):

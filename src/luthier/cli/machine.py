@@ -50,7 +50,7 @@ def clean(
     remove: Annotated[bool, typer.Option("--remove", "--yes", help="Remove what nothing needs.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what caches and old checkpoints take. They are removed only with --remove."""
+    """Show the disk space of caches and old checkpoints, and free it with --remove."""
     from luthier.cli.printing import open_console, print_table, say
 
     report, console = luthier.clean(folder, remove=remove), open_console(stderr=as_json)

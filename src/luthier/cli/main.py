@@ -2,13 +2,14 @@
 
 import io
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 import luthier
 from luthier.cli import chat, machine, results, training
@@ -57,6 +58,33 @@ class _ByPurpose(TyperGroup):
                 formatter.write_dl([(name.ljust(10), self.commands[name].get_short_help_str(100)) for name in names])
 
 
+GROUPS = {
+    "model": "Model and run",
+    "prompt": "Data",
+    "eval_data": "Evaluation",
+    "replay": "Training",
+    "objective": "Preferences, rewards and episodes",
+    "method": "Method",
+    "teacher": "Distillation",
+    "save_every": "Checkpoints and devices",
+}
+"""The headings of training's flags, each by its first flag."""
+
+
+class _InGroups(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters, heading, sections = self.get_params(ctx), "Options", defaultdict(list)
+        is_long = any(each.name == "objective" for each in parameters)
+        for each in parameters:
+            heading = GROUPS.get(str(each.name), heading) if is_long else heading
+            if record := each.get_help_record(ctx):
+                own = "Arguments" if each.param_type_name == "argument" else "Options" if each.name == "help" else ""
+                sections[own or heading].append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
 app = typer.Typer(
     cls=_ByPurpose,
     no_args_is_help=True,
@@ -67,7 +95,7 @@ app = typer.Typer(
 )
 for commands in BY_PURPOSE.values():
     for name, command in commands.items():
-        app.command(name)(_exiting_on_signal(command))
+        app.command(name, cls=_InGroups)(_exiting_on_signal(command))
 
 
 def _print_version(wanted: bool) -> None:

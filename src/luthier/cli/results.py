@@ -133,7 +133,7 @@ def export(
     overrides: TargetSetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Take the result elsewhere."""
+    """Write a run as a merged model, GGUF, ONNX or adapter, or upload it."""
     from luthier.cli.printing import Monitor, open_console, print_export
 
     console = open_console(stderr=as_json)

@@ -22,7 +22,7 @@ from luthier.errors import InputError, first_line
 from luthier.sequences.pictures import KEY_DIGITS, Ids, spans_in
 from luthier.storage import atomic_file
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow would hand some others to an outside program."""
 MOST_PIXELS, THUMBNAIL_PIXELS = 64_000_000, 320
@@ -33,6 +33,14 @@ def is_image(value: Any) -> bool:
     return type(value).__module__.startswith("PIL.") and hasattr(value, "getbands")
 
 
+def _in_eight_bits(levels: Any) -> Any:
+    """Scans have 12 or 16 bits, or fractions of 1. Pillow would clip them to white or black."""
+    levels = np.nan_to_num(levels.astype(np.float64))
+    black = min(0.0, levels.min())
+    white = next((top for top in (1, 255, 4095, 65535) if levels.max() <= top), levels.max())
+    return np.rint((levels - black) * 255 / (white - black)).astype(np.uint8)
+
+
 def as_seen(image: Any) -> Any:
     """Upright, in 8-bit RGB, and on white where it is transparent."""
     from PIL import Image, ImageOps
@@ -40,8 +48,8 @@ def as_seen(image: Any) -> Any:
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Converting would clip it to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -71,7 +79,7 @@ def _opened(source: Any, name: str) -> Any:
         cause = "is missing"
     except UnidentifiedImageError:
         cause = f"is damaged, or is none of {', '.join(FORMATS)}"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow raises all of these for a damaged file.
+    except Exception as error:  # Each of Pillow's decoders has errors of its own for a damaged file.
         cause = f"cannot be read ({first_line(error)})"
     raise BadRow(f"the picture {name} {cause}")
 

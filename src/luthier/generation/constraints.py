@@ -125,13 +125,16 @@ def _spaced_freely(text: str) -> str:
     return r"\s*".join(map(re.escape, "".join(text.split())))
 
 
+CALL_ID = re.compile(r',\s*"id":\s*"[^"]*"')
+"""Mistral's templates write one after a call's arguments. Its models write any, or none."""
+
+
 class CallFormat:
     def __init__(self, frame: ToolFrame, end_token: str) -> None:
         self.frame, self.closing = frame, frame.before_result.partition(end_token)[0]
         named = rf"([^\s\"<>]+?)\s*{_spaced_freely(frame.before_arguments)}\s*(?={{)"
-        self._first, self._next = (
-            re.compile(rf"\s*{_spaced_freely(before)}\s*{named}") for before in (frame.before_name, frame.between_calls)
-        )
+        befores = frame.before_name, CALL_ID.sub("", frame.between_calls)
+        self._first, self._next = (re.compile(rf"\s*{_spaced_freely(before)}\s*{named}") for before in befores)
 
     def text_before_calls(self, text: str) -> str:
         """The part of an unfinished answer that cannot turn out to belong to a call."""
@@ -150,10 +153,16 @@ class CallFormat:
             except (ValueError, RecursionError):
                 return text, []
             calls.append(Call(found[1], text[found.end() : end]))
+            end = given.end() if (given := CALL_ID.match(text, end)) else end
             found = self._next.match(text, end)
-        if first is None or not "".join(self.closing.split()).startswith("".join(text[end:].split())):
+        if first is None or not "".join(CALL_ID.sub("", self.closing).split()).startswith("".join(text[end:].split())):
             return text, []
         return text[: first.start()], calls
+
+    def tries_a_call(self, text: str) -> bool:
+        """Llama 3 has no mark for a call, so an answer in JSON may well begin as one does."""
+        mark = self.frame.before_name.split()[0]
+        return bool(self._first.search(text)) if mark.startswith("{") else mark in text
 
 
 class CallRules(NamedTuple):

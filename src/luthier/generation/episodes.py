@@ -209,12 +209,12 @@ class Player:
 
     def _read_reply(self, episode: Episode, job: SampledJob) -> None:
         if job.problem:
-            raise RunError(f"No answer could be drawn: {job.problem}.")
+            raise RunError(f"No answer could be sampled: {job.problem}.")
         episode.replies.append(Reply(job.prompt, job.tokens))
         thought, has_thought, said = job.text.rpartition("</think>")
         text, calls = self.form.read(said) if job.finish == "stop" else (said, [])
         if not calls:
-            episode.answer = job.text if self.form.frame.before_name.split()[0] not in said else ""
+            episode.answer = "" if self.form.tries_a_call(said) else job.text
             self._note(episode, Turn("assistant", job.text))
             self._end(episode, "answered" if job.finish == "stop" else "cut off")
             return

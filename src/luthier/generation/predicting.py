@@ -328,6 +328,8 @@ def _predict_file(
     added, max_new_tokens = asking.columns(responder), asking.max_new_tokens
     for key in sorted(IDLE_SETTINGS.keys() & data.model_fields_set):
         tally.warn(IDLE_SETTINGS[key])
+    if target.run and target.run.last_stage.episodes.are_on:
+        tally.warn("This model was trained to call tools, and predict runs none. Use luthier chat or eval with --tool.")
     given, prompter = Input(data, tally), RowPrompter(target, data, tally)
     for_excel = out.suffix.lower() == ".xlsx"
     names, total = kept_names(given.survey(tally, progress, for_excel=for_excel), added), given.counts.total()

@@ -316,7 +316,8 @@ def _tool_frame(prompting: Prompting, vocabulary: Vocabulary) -> ToolFrame:
     between_calls = between_results = "\n"
     if vocabulary.chat.abilities.several_calls or not vocabulary.chat.abilities.tool_calls:
         _, _, between_calls, _, _, between_results, _ = pieces(2)
-    before_name = opening.removeprefix(frame_of(prompting, vocabulary).before_earlier_answer)
+    before_text = frame_of(prompting, vocabulary).before_earlier_answer
+    before_name = opening.removeprefix(before_text if opening.startswith(before_text) else before_text.rstrip())
     with_text = pieces(1, text=MARK)
     after_text = with_text[1].removesuffix(before_name) if len(with_text) == 5 else ""
     calls = (after_text, before_name, before_arguments, between_calls, before_result, between_results)

@@ -21,6 +21,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, TextIO
 
+import numpy
+
 LONGEST_RESULT = 4_000_000
 """In characters. No model reads as many."""
 
@@ -28,8 +30,7 @@ LONGEST_RESULT = 4_000_000
 def _seed(text: str) -> None:
     """Code that draws must draw the same for all of a prompt's episodes, and in a resumed run."""
     random.seed(text)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(zlib.crc32(text.encode()))
+    numpy.random.seed(zlib.crc32(text.encode()))
 
 
 def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

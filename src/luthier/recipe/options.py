@@ -23,7 +23,7 @@ DATA_OPTIONS = (
     Option(
         "format", "data.format", str, "NAME", "chat, alpaca, prompt-answer, preference, text, pasted, pairs, tokens."
     ),
-    Option("template", "data.template", str, "FILE", "A prompt template in place of the chat template."),
+    Option("template", "data.template", str, "FILE", "A prompt template, or a chat template in Jinja."),
     Option("subset", "data.subset", str, "NAME", "The data set's subset, or the workbook's sheet."),
     Option("split", "data.split", str, "NAME", "The data set's split."),
     Option("train_on", "data.train_on", str, "PART", "answers (default), last or all."),
@@ -54,7 +54,7 @@ EPISODE_OPTIONS = (
 TRAIN_OPTIONS = (
     Option("model", "model.name", str, "NAME_OR_DIR", "A language model or an encoder. Default: by the task."),
     Option("out", "out", str, "DIR", "The run directory. Default: a new one under runs/.", ("--output_dir",)),
-    Option("start_from", "model.start_from", str, "RUN", "Go on from a run, a checkpoint or an adapter."),
+    Option("start_from", "model.start_from", str, "RUN", "Begin a new run from a run, checkpoint or adapter."),
     *DATA_OPTIONS,
     TASK,
     Option("order", "data.order", str, "ORDER", "shuffle (default), file or by:FIELD."),
@@ -70,11 +70,11 @@ TRAIN_OPTIONS = (
     Option("batch_size", "training.batch_size", int, "N", "Examples, pairs or prompts per step, over all devices."),
     Option("seed", "training.seed", int, "N", "The random seed."),
     Option("objective", "objective", str, "NAME", "sft (default); dpo, kto, orpo or simpo for preferences; grpo."),
-    Option("beta", "loss.beta", float, "X", "The objective's beta."),
+    Option("beta", "loss.beta", float, "X", "The preference loss's beta, or for grpo the weight of the KL penalty."),
     REWARD,
     *EPISODE_OPTIONS,
-    Option("samples", "sampling.samples", int, "N", "Answers drawn for each prompt. Default for grpo: 8."),
-    Option("max_new_tokens", "sampling.max_new_tokens", int, "N", "Most tokens in a drawn answer. Default: 256."),
+    Option("samples", "sampling.samples", int, "N", "Answers sampled for each prompt. Default for grpo: 8."),
+    Option("max_new_tokens", "sampling.max_new_tokens", int, "N", "Most tokens in a sampled answer. Default: 256."),
     Option("method", "method", str, "NAME", "lora (default), qlora or full."),
     Option("rank", "lora.rank", int, "N", "LoRA's rank. Default: 16."),
     PRECISION,

@@ -515,11 +515,11 @@ class Episodes(Section):
 
 class SamplingSettings(Section):
     samples: Count | None = None
-    """Answers drawn for each prompt. Default: 8 for GRPO, and 1 for a teacher to score."""
+    """Answers sampled for each prompt. Default: 8 for GRPO, and 1 for a teacher to score."""
     max_new_tokens: Count = 256
     """Most tokens in an answer that the model or its teacher writes."""
     temperature: Positive = 1.0
-    """Answers are drawn at this temperature, and GRPO scores them at it."""
+    """Answers are sampled at this temperature, and GRPO scores them at it."""
     cut_off: Literal["train", "mask"] = "train"
     """For GRPO: whether an answer that reaches `max_new_tokens` is trained on. Its reward counts either way."""
     updates: Count = 1

@@ -66,7 +66,7 @@ def _saving_if_user_code_fails(stage: Stage, learner: Learner) -> Iterator[None]
     except UserCodeFailed as error:
         if learner.state.step:
             _save(stage, learner)
-        raise RunError(f"{error} Mend that, and go on with: {stage.run.resume_command}") from None
+        raise RunError(f"{error} Fix that, and go on with: {stage.run.resume_command}") from None
 
 
 @contextmanager

@@ -130,8 +130,10 @@ class RunsTab:
         names = list(self.workspace.runs())
         return selected if selected in names else next(iter(names), None)
 
-    def visit(self, selected: str) -> tuple[str | None, Any]:
-        return self.shown_run(selected), gr.Timer(active=True)
+    def visit(self, selected: str, request: gr.Request) -> tuple[Any, Any]:
+        """A reply that repeated the selected run could undo a click that came meanwhile."""
+        name = self.shown_run(selected or request.query_params.get("run"))
+        return gr.skip() if name == selected else name, gr.Timer(active=True)
 
     def _look(self, selected: str, others: list[str] | None, sent: str) -> Update:
         """The views that have changed. The others are not sent, so that an open list is left alone."""

@@ -21,7 +21,7 @@ from luthier.data.shapes.values import is_number, is_prose
 from luthier.errors import InputError
 from luthier.sequences.rows import Asked
 
-MOSTLY = 0.9
+MOSTLY, FEWEST_PROBLEMS = 0.9, 20
 SURE_TRUTHS = ("expectedanswer", "groundtruth", "goldanswer")
 TRUTHS = ("finalanswer", *SURE_TRUTHS, "correctanswer", "answer")
 
@@ -100,14 +100,22 @@ def _episode_s_prompt(content: Conversation | str) -> Conversation:
     return Conversation(content.turns[: last + 1], content.tools)
 
 
+def _problem_columns(evidence: Evidence) -> list[str]:
+    """What tells an environment's problems apart. An id does so only where next to nothing else does."""
+    kept = [column for column in evidence.columns if not names.describes_the_row(column)]
+    problems = {str([row.get(column) for column in kept]) for row in evidence.rows}
+    return kept if len(problems) >= min(FEWEST_PROBLEMS, len(evidence.rows) / 2) else evidence.columns
+
+
 def _shape_without_prompts(evidence: Evidence) -> Shape:
     """The environment's `reset` writes the prompt, from the row or by itself."""
-    extras = dialogue.RowExtras(evidence, [])
+    extras, telling = dialogue.RowExtras(evidence, []), _problem_columns(evidence)
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         content = extras.around([Turn("user", "")], fields, tally)
         cells = as_json(dict.fromkeys(evidence.columns) | fields)
-        return [OpenPrompt(content, Asked(tally.place, "", None, cells, as_messages(content.turns)), json_text(cells))]
+        row = Asked(tally.place, "", None, cells, as_messages(content.turns))
+        return [OpenPrompt(content, row, json_text([cells[column] for column in telling]))]
 
     return Shape("prompts", f"for the environment: {', '.join(evidence.columns[:30])}", evidence.columns, convert)
 
@@ -189,11 +197,11 @@ def as_json(fields: Fields) -> Fields:
 def recognise_asked(evidence: Evidence) -> Shape:
     """Each row's prompt, with its expected answer if it has one, and all its columns for the rewards."""
     settings = evidence.resolved
-    if settings.has_environment and not (
-        settings.prompt or "prompt" in evidence.columns or dialogue.chat_columns(evidence)
-    ):
+    has_prompts = settings.prompt or any(evidence.values("prompt")) or dialogue.chat_columns(evidence)
+    if settings.has_environment and not has_prompts:
         return _shape_without_prompts(evidence)  # As in TRL. Any other column may be the environment's secret.
-    if not settings.prompt and "prompt" in evidence.columns and not evidence.first(*names.INPUTS, *names.CONTEXTS):
+    stands_alone = settings.has_environment or not evidence.first(*names.INPUTS, *names.CONTEXTS)
+    if not settings.prompt and "prompt" in evidence.columns and stands_alone:
         # As in TRL, where any other column may give the answer away.
         evidence = replace(evidence, settings=settings.replace(prompt="prompt"))
     truth = None if settings.answer else _truth_column(evidence)
@@ -207,7 +215,7 @@ def recognise_asked(evidence: Evidence) -> Shape:
     has_turns = not shape.trained.prompts or any(holds_turns(evidence.typical(each)) for each in shape.trained.prompts)
 
     asked = {str([row.get(str(column)) for column in shape.trained.prompts or shape.columns]) for row in evidence.rows}
-    goes_by_columns = settings.has_environment and len(asked) <= len(evidence.rows) / 2
+    telling = _problem_columns(evidence) if settings.has_environment and len(asked) <= len(evidence.rows) / 2 else []
     are_listed = _results_are_listed(evidence, shape.trained.answer)
 
     def samples_of(fields: Fields, tally: Tally) -> list[Sample]:
@@ -230,7 +238,7 @@ def recognise_asked(evidence: Evidence) -> Shape:
             if settings.are_episodes:
                 turns = as_messages((content := _episode_s_prompt(content)).turns)
                 row = Asked(tally.place, turns if has_turns else turns[-1]["content"], expected, cells, turns)
-                prompts.append(OpenPrompt(content, row, json_text(cells) if goes_by_columns else ""))
+                prompts.append(OpenPrompt(content, row, json_text([cells[x] for x in telling]) if telling else ""))
             elif isinstance(content, str):
                 prompts.append(OpenPrompt(content, Asked(tally.place, without_breaks(content), expected, cells)))
             else:

@@ -28,10 +28,14 @@ def unpacked(path: Path) -> Path:
     folder = cache_folder("unpacked") / files_digest([path.absolute()])
     if not folder.exists():
         try:
-            with writing_to_cache(), zipfile.ZipFile(path) as archive:
+            with writing_to_cache(), zipfile.ZipFile(path, metadata_encoding="utf-8") as archive:
                 _require_room(archive, path, folder.parent)
+                for member in archive.infolist():  # PowerShell writes the separator of Windows.
+                    member.filename = member.filename.replace("\\", "/")
                 with atomic_folder(folder) as staging:
-                    archive.extractall(staging)  # It keeps every member inside the folder, and makes no links.
+                    archive.extractall(staging, archive.infolist())  # It keeps them inside, and makes no links.
+        except UnicodeDecodeError:
+            raise InputError(short_path(path), "has file names that are not in UTF-8.", UNPACK_IT) from None
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # The last is for a password.
             if not folder.exists():  # Otherwise another process has just unpacked it.
                 raise InputError(short_path(path), f"cannot be unpacked ({first_line(error)}).", UNPACK_IT) from None

@@ -16,7 +16,7 @@ from luthier.data.pictures import SUFFIXES
 from luthier.data.readers.any_file import READERS, require_known_type
 from luthier.data.readers.data_file import DataFile, data_suffix, shown
 from luthier.data.readers.documents import LAID_OUT
-from luthier.data.readers.picture_folder import folder_as_file
+from luthier.data.readers.picture_folder import caption_names, folder_as_file
 from luthier.data.readers.text import read_text
 from luthier.data.rows import Row, Tally
 from luthier.data.sources.archives import unpacked
@@ -239,43 +239,67 @@ def _expand(pattern: str) -> list[Path]:
 FEWEST_PICTURES_PER_NOTE = 10
 
 
-def _without_pictures(listing: list[str]) -> tuple[list[str], list[str]]:
+def _without_pictures(name: str, listing: list[str], wanted: str | None) -> tuple[list[str], list[str]]:
     """The other files, and the pictures if they are the rows: if no table lists them, and they illustrate no text."""
-    pictures = [name for name in listing if name.lower().endswith(SUFFIXES) and not HIDDEN.search(name)]
+    pictures = [each for each in listing if each.lower().endswith(SUFFIXES) and not HIDDEN.search(each)]
     if not pictures:
         return listing, []
-    stems, others = {name.rpartition(".")[0] for name in pictures}, sorted(set(listing) - set(pictures))
+    captions = {caption for each in pictures for caption in caption_names(each)}
+    others = sorted(set(listing) - set(pictures))
     data = [
-        name
-        for name in others
-        if data_suffix(name) in READERS | LAID_OUT and name.removesuffix(".txt") not in stems
-        if not (HIDDEN.search(name) or NOT_DATA.match(PurePosixPath(name).name))
+        each
+        for each in (_matching(others, wanted) if wanted else others)
+        if data_suffix(each) in READERS | LAID_OUT and each not in captions
+        if not (HIDDEN.search(each) or NOT_DATA.match(PurePosixPath(each).name))
     ]
-    if any(READERS.get(data_suffix(name)) not in (None, read_text) for name in data):
+    folders = {PurePosixPath(each).parent.name for each in pictures}
+    are_most = len(pictures) >= FEWEST_PICTURES_PER_NOTE * len(data)
+    if tables := [each for each in data if READERS.get(data_suffix(each)) not in (None, read_text)]:
+        labels = [each for each in folders if each and not _splits_named_in(each, SPLIT_WORDS)]
+        lists_them = wanted or any("metadata" in each.lower() or _split_of(each, None) for each in tables)
+        if len(labels) > 1 and are_most and not lists_them:
+            cause = f"has both a folder of pictures for each label and the table {tables[0]}."
+            raise InputError(name, cause, "Name that table as the data, or move it out to learn the folders' names.")
         return others, []
-    has_labels = len({PurePosixPath(name).parent for name in pictures}) > 1
-    are_rows = not data or (has_labels and len(pictures) >= FEWEST_PICTURES_PER_NOTE * len(data))
+    are_rows = not data or (len(folders) > 1 and are_most)
     return (others, sorted(pictures, key=natural_order)) if are_rows else (listing, [])
+
+
+def _split_folders(pictures: list[str]) -> dict[str, str]:
+    """A label may well be called train. So splits need exact names and no neighbours, or have subfolders."""
+    tops = sorted({each.partition("/")[0] for each in pictures})
+    if all(map(_split_named, tops)):
+        return {str(_split_named(top)): top for top in tops}
+    nested = sorted({each.partition("/")[0] for each in pictures if each.count("/") > 1}, reverse=True)
+    found = {splits[0]: top for top in nested if len(splits := _splits_named_in(top, SPLIT_WORDS)) == 1}
+    return found if "train" in found else {}
 
 
 def _pictures_of_split(
     folder: Path, name: str, pictures: list[str], source: Source, tally: Tally, held_out: bool
 ) -> DataFile:
-    """The subfolders are splits only if all are named so, since a label may well be called train."""
     pictures = _matching(pictures, source.files) if source.files else pictures
     if not pictures:
         raise InputError(name, f"no picture in it matches {source.files}.")
-    splits = {top: _split_named(top) for top in sorted({each.partition("/")[0] for each in pictures})}
-    if not all(splits.values()):
+    if not (tops := _split_folders(pictures)):
         return folder_as_file(name, folder, pictures)
-    tops = {str(split): top for top, split in splits.items()}
     default = ("validation" if "validation" in tops else "test") if held_out else "train"
     wanted = source.split_name and (_split_named(source.split_name) or source.split_name)
     top = tops[_choose(name, "split", wanted, list(tops), default)]
-    if wanted is None and len(tops) > 1:
-        tally.warn(f"{name}: the split {top} is read, of {', '.join(splits)}.")
+    beside = sorted({each.partition("/")[0] for each in pictures} - {top})
+    if wanted is None and beside:
+        tally.warn(f"{name}: the split {top} is read, and not {', '.join(beside[:10])}.")
     inside = [each.removeprefix(f"{top}/") for each in pictures if each.startswith(f"{top}/")]
     return folder_as_file(f"{name}/{top}", folder / top, inside)
+
+
+def _files_under(folder: Path) -> list[str]:
+    """Also those in a linked folder, unless the link leads back to this one."""
+    paths, real = list(folder.rglob("*")), folder.resolve()
+    for link in [path for path in paths if path.is_symlink() and path.is_dir()]:
+        if not (link.resolve().is_relative_to(real) or real.is_relative_to(link.resolve())):
+            paths += link.rglob("*")
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _folder_files(folder: Path, name: str, source: Source, tally: Tally, held_out: bool) -> list[DataFile]:
@@ -283,9 +307,10 @@ def _folder_files(folder: Path, name: str, source: Source, tally: Tally, held_ou
         card = folder / "README.md"
         return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
 
-    listing = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    listing, pictures = _without_pictures(listing)
+    listing, pictures = _without_pictures(name, _files_under(folder), source.files)
     if pictures:
+        if unread := [each for each in listing if not (HIDDEN.search(each) or each.lower().endswith((".txt", ".md")))]:
+            tally.warn(f"{name}: not read: {counted(len(unread), 'file')} of another type, such as {unread[0]}.")
         return [_pictures_of_split(folder.absolute(), name, pictures, source, tally, held_out)]
     names = select_files(name, listing, readme, source, tally, held_out)
     # A folder of one's own may well hold a.csv and b.jsonl, with other rows in each.
