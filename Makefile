@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraint
 .PHONY: demo test lint benchmark llama-cpp ollama
 
 demo: .venv/base
-	$(BIN)/luthier train examples/tickets.csv
+	$(BIN)/luthier train examples/orders.jsonl
 
 test: .venv/dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal

@@ -137,6 +137,12 @@ def test_correct_rows_of_a_rare_label_are_not_doubted(evident):
     assert len(TextFeatures(texts, [""]).doubts(labels)) <= 2
 
 
+def test_a_classifier_that_is_often_wrong_doubts_next_to_nothing():
+    with (Path(__file__).parents[2] / "examples/tickets.csv").open() as file:
+        texts, labels = zip(*list(csv.reader(file))[1:], strict=True)
+    assert len(TextFeatures(texts, [""]).doubts(labels)) <= 3
+
+
 def test_calling_too_eagerly_makes_a_conversation_wrong(train):
     run = train(INPUTS / "ask-then-call.jsonl", eval_rows=5, steps=1, replay=0)
     eval_set = kept_eval_set(run)

@@ -243,6 +243,7 @@ def test_from_a_file_to_a_download(page, workspace, train):
         expect(progress).to_contain_text("Waiting for its turn")
         page.locator("button.run", has_text="running").click()
         expect(progress).to_contain_text("of 200 · Training")
+        page.wait_for_url(f"**{run.path.name}")
         page.reload()
         expect(progress).to_contain_text("of 200 · Training")
         guards_hold(address, workspace)

@@ -181,7 +181,8 @@ class _Judgement:
             return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
         if not gain.is_gain:
             doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
-            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", _to_settle(gain, self.eval_set))
+            advice = "Score it on harder rows." if task["before"] == task["after"] == 1 else ""
+            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", advice or _to_settle(gain, self.eval_set))
         if margin := self._luck():
             doubt = "but answers in the right form could do as well by chance"
             advice = _to_settle(margin, self.eval_set) if margin.mean > 0.05 else CHECK_THE_DATA

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 NEARLY_THE_SAME = 0.9
 FOLDS, ROWS_AT_ONCE, LONGEST_TEXT = 4, 256, 1000
-MUCH_COMMONER, WELL_RECOGNISED = 4, 0.95
+MUCH_COMMONER, WELL_RECOGNISED, MOSTLY_RIGHT = 4, 0.95, 0.7
 
 
 class Doubt(NamedTuple):
@@ -62,11 +62,14 @@ class TextFeatures:
         own, guesses = scores[np.arange(len(codes)), codes], scores.argmax(1)
         recall = np.bincount(codes, guesses == codes) / counts
         typical = [np.quantile(own[codes == code], 0.25, method="lower") for code in range(len(names))]
+        sure = 0.0 if len(names) > 2 else 0.3
+        # For a classifier that is often wrong, a typical score is no better than a guess.
+        enough = np.minimum(typical, sure) if np.mean(guesses == codes) >= MOSTLY_RIGHT else np.full(len(names), sure)
         found = []
         for row in np.flatnonzero((guesses != codes) & np.isfinite(own)).tolist():
             code, guess = codes[row], guesses[row]
             # A classifier gives the common label to every row that it cannot place, which says nothing about the row.
             is_a_fallback = counts[guess] >= MUCH_COMMONER * counts[code] and recall[code] < WELL_RECOGNISED
-            if not is_a_fallback and scores[row, guess] >= min(typical[guess], 0.0 if len(names) > 2 else 0.3):
+            if not is_a_fallback and scores[row, guess] >= enough[guess]:
                 found.append(Doubt(row, str(names[guess]), float(scores[row, guess] - own[row])))
         return sorted(found, key=lambda each: -each.margin)

@@ -118,7 +118,7 @@ class NewRunTab:
             )
 
     def _data_controls(self) -> None:
-        self.upload = upload_box("CSV, JSON, Excel, Parquet or text", self.workspace.upload_mb, "upload")
+        self.upload = upload_box("A table, JSON, text or a zip of pictures", self.workspace.upload_mb, "upload")
         self.upload_problem = panel(elem_id="problem-upload")
         self._dropdown(fields.DATA, [], info="A file in the workspace, or a Hub data set as owner/name")
         self._problem("data")

@@ -26,7 +26,9 @@ from luthier.web.workspace import Workspace, require_no_risks
 SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
 PICK_A_RUN = """element.addEventListener('click', (event) => {
   const row = event.target.closest('[data-run]');
-  if (row) trigger('click', {run: row.dataset.run});
+  if (!row) return;
+  history.replaceState(null, '', '?run=' + encodeURIComponent(row.dataset.run));  // A reload may come before the reply.
+  trigger('click', {run: row.dataset.run});
 });"""
 KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
 RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
