@@ -1,6 +1,5 @@
 """The Triton kernels against plain Transformers: in fp32 through Triton's interpreter, and in 16 bits on a GPU."""
 
-import gc
 from functools import partial
 
 import numpy as np
@@ -135,7 +134,6 @@ def unchecked_engine(model):
         return Engine(model.eval())
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter also computes a pass's padding.
 @pytest.mark.parametrize(("architecture", "method"), [("llama", "qlora"), ("mistral", "lora"), ("qwen3", "full")])
 def test_answers_have_plain_transformers_probabilities(loaded, architecture, method):
     prompts = [WORDS[:14] + WORDS[20:22], WORDS[:14] + WORDS[30:31], WORDS[40:42], WORDS[:13] + WORDS[50:51]]
@@ -145,20 +143,14 @@ def test_answers_have_plain_transformers_probabilities(loaded, architecture, met
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "width"), [(4, 8), (14, 64), (2, 128)])
-def test_recordings_follow_new_weights_and_outlive_another_model_s(loaded, heads, width):
+def test_answers_follow_new_weights_and_a_disabled_adapter(loaded, heads, width):
     config = {"hidden_size": 256, "head_dim": width, "num_attention_heads": heads, "initializer_range": 0.05}
-    (model, reference), other = loaded(config=config), loaded("qwen2")
+    model, reference = loaded(config=config)
     prompts = [WORDS[:30] + np.random.default_rng(n).integers(3, 300, 1 + 7 * n).tolist() for n in range(24)]
-    assert_answers_alike(*other, prompts, 9, 20)
     assert_answers_alike(model, reference, prompts, 9, 20)
-    del other
-    gc.collect()
-    torch.cuda.empty_cache()
     with torch.no_grad():
         for network in (model.network, reference):
             torch._foreach_mul_([each for each in network.parameters() if each.requires_grad], 1.5)
-    with torch.profiler.profile() as profile:
-        assert_answers_alike(model, reference, prompts, 9, 20)
-    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) > 20
+    assert_answers_alike(model, reference, prompts, 9, 20)
     with model.network.disable_adapter(), reference.disable_adapter():
         assert_answers_alike(model, reference, prompts, 9, 20)

@@ -1,7 +1,7 @@
 """Attention over the engine's cache, in one kernel for all rows, however many prefixes they share.
 
-A table of integers tells the kernel where everything is, by address. So a recording of a pass serves any rows and any
-store. A store has a single "layer" here, whose heads are those of all layers, so that moving a row is one copy.
+A table of integers tells the kernel where everything is, by address. A store has a single "layer" here, whose heads
+are those of all layers, so that moving a row is one copy.
 """
 
 import math
@@ -21,7 +21,7 @@ from luthier.sequences.packs import Indices
 WIDEST_HEAD, FEWEST_ROWS, MOST_ROWS = 128, 16, 64
 """Rows of a tile are its tokens times the heads that share keys. Tensor cores take no fewer than 16."""
 ENTRY = tl.constexpr(5)
-"""The integers in each entry of the table. There are three kinds, and an empty entry is all zeros:
+"""The integers in each entry of the table. There are three kinds:
 
 - For each token, where its keys and its values go, and how many tokens a head has room for there.
 - For each tile, its first token, how many it has, the first's position, and its first and last span's entry.
@@ -50,7 +50,7 @@ def _keep(
 ) -> None:
     token, head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
     keys, values = _heads_at(table + token * ENTRY, joined, layer * KEY_HEADS + head, WIDTH)
-    is_real = columns < tl.where(tl.load(table + token * ENTRY) == 0, 0, WIDTH)
+    is_real = columns < WIDTH
     new = joined + ((token * (GROUP + 2) + GROUP) * KEY_HEADS + head) * WIDTH + columns
     tl.store(keys + columns, tl.load(new, is_real), is_real)
     tl.store(values + columns, tl.load(new + KEY_HEADS * WIDTH, is_real), is_real)
@@ -121,8 +121,7 @@ def _counted_off(counts: Indices) -> tuple[Indices, Indices]:
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
 
-def table_of(cached: CachedPass, group: int, padded_tokens: int | None) -> tuple[Indices, Shape]:
-    """With `padded_tokens`, there are that many entries for tokens and as many for tiles."""
+def table_of(cached: CachedPass, group: int) -> tuple[Indices, Shape]:
     store = cached.slabs[0].store
     columns = [(slab.first_row + np.arange(len(slab.counts)), *slab[2:]) for slab in cached.slabs]
     homes, origins, lengths, counts = map(np.concatenate, zip(*columns, strict=True))
@@ -141,7 +140,7 @@ def table_of(cached: CachedPass, group: int, padded_tokens: int | None) -> tuple
     tile_rows = max(power_of_2(group), FEWEST_ROWS if counts.max() * group <= FEWEST_ROWS else MOST_ROWS)
     per_tile = tile_rows // group
     rows, numbers = _counted_off(-(-counts // per_tile))
-    shape, skipped = Shape(padded_tokens or len(places), padded_tokens or len(rows), tile_rows), numbers * per_tile
+    shape, skipped = Shape(len(places), len(rows), tile_rows), numbers * per_tile
     edges = shape.tokens + shape.tiles + np.searchsorted(owner[order], np.arange(len(counts) + 1))
     tiles = (
         first_tokens[rows] + skipped,
@@ -157,10 +156,7 @@ def table_of(cached: CachedPass, group: int, padded_tokens: int | None) -> tuple
 
 
 def attend_cached(joined: Tensor, layer: int, heads: Heads, table: Tensor, shape: Shape) -> Tensor:
-    """Store the new keys and values, and attend. A row of `joined` has a token's queries, keys and values.
-
-    The result's rows for padding are not written. No other row depends on them.
-    """
+    """Store the new keys and values, and attend. A row of `joined` has a token's queries, keys and values."""
     group = joined.shape[1] // (heads.key_heads * heads.width) - 2
     sizes = heads.key_heads, group, heads.width, max(16, power_of_2(heads.width))
     out = joined.new_empty(shape.tokens, group * heads.key_heads * heads.width)

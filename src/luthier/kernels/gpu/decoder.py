@@ -3,8 +3,6 @@
 It reads the weights of the Transformers model where they lie.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +14,7 @@ from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.gpu import rowwise
 from luthier.kernels.gpu.attention import WIDEST_HEAD, Shape, attend_cached, make_room, table_of
 from luthier.kernels.gpu.linear import Gradients, Joined, Projections, ProjectionsSource
-from luthier.kernels.gpu.recordings import Recordings
 from luthier.kernels.llama import Heads, parts_of
-
-MOST_RECORDED_TOKENS, FEWEST_ENTRIES = 512, 2048
 
 
 class Norm(NamedTuple):
@@ -156,27 +151,12 @@ def _through(blocks: list[DecoderBlock], hidden: Tensor, run: Pass) -> Tensor:
     return hidden
 
 
-def _through_cache(blocks: list[DecoderBlock], shape: Shape, hidden: Tensor, turns: Tensor, table: Tensor) -> Tensor:
-    return _through(blocks, hidden, Pass(turns, (table, shape)))
-
-
-class Answering(NamedTuple):
-    """Recordings, with all that they read. A later engine puts its adapters into the same tensors."""
-
-    addresses: list[int]
-    joined: list[Joined]
-    blocks: list[DecoderBlock]
-    recordings: Recordings
-
-
 class GpuDecoder:
     def __init__(self, transformer: Any, dtype: torch.dtype) -> None:
         self._body, self._dtype = transformer.get_decoder(), dtype
         self._parts = [parts_of(block, WIDEST_HEAD) for block in self._body.layers]
         groups = slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7)
         self._sources = [ProjectionsSource([each.layers[group] for each in self._parts]) for group in groups]
-        self._answering: dict[tuple[bool, ...], Answering] = {}
-        """By which of the joined tensors there are, since adapters can be switched off."""
 
     def _blocks(self, joined: list[Joined]) -> list[DecoderBlock]:
         groups = zip(*(source.by_block(own) for source, own in zip(self._sources, joined, strict=True)), strict=True)
@@ -187,34 +167,14 @@ class GpuDecoder:
             for number, (parts, own) in enumerate(zip(self._parts, groups, strict=True))
         ]
 
-    def _ready_to_answer(self, like: Tensor) -> Answering:
-        joined = [source.join(like) for source in self._sources]
-        new = [tensor for each in joined for tensor in each]
-        key, addresses = tuple(each is None for each in new), [x.data_ptr() for x in self._body.layers.parameters()]
-        known = self._answering.get(key)
-        if known is None or known.addresses != addresses:
-            known = self._answering[key] = Answering(addresses, joined, self._blocks(joined), Recordings())
-        else:
-            for kept, tensor in zip((tensor for each in known.joined for tensor in each), new, strict=True):
-                if kept is not None and tensor is not None:
-                    kept.copy_(tensor)
-        return known
-
     def _cached(self, hidden: Tensor, turns: Tensor, cached: CachedPass) -> Tensor:
-        if self not in cached.memo:
-            cached.memo[self] = self._ready_to_answer(hidden)
-        *_, blocks, recordings = cached.memo[self]
+        if self not in cached.memo:  # The adapters stay as they are while an engine lives.
+            cached.memo[self] = self._blocks([source.join(hidden) for source in self._sources])
+        blocks = cached.memo[self]
         make_room(cached.slabs[0].store, len(blocks), blocks[0].heads, hidden.dtype, hidden.device)
         query_width, key_width, _ = blocks[0].into_heads.widths
-        padded = rowwise.power_of_2(len(hidden)) if len(hidden) <= MOST_RECORDED_TOKENS else None
-        table, shape = table_of(cached, query_width // key_width, padded)
-        work: Callable[..., Tensor] = partial(_through_cache, blocks, shape)
-        inputs = hidden, turns, to_device(table, hidden.device)
-        if padded is None:
-            return work(*inputs)
-        entries = max(FEWEST_ENTRIES, rowwise.power_of_2(len(table)))
-        output: Tensor = recordings.run(shape, work, inputs, (padded, padded, entries))
-        return output
+        table, shape = table_of(cached, query_width // key_width)
+        return _through(blocks, hidden, Pass(turns, (to_device(table, hidden.device), shape)))
 
     def __call__(self, embedded: Tensor, batch: Batch | CachedPass, recomputes: bool) -> Tensor:
         """What the head takes at each of the batch's slots, from its tokens' embeddings: [tokens, width]."""
