@@ -3,6 +3,9 @@ import os
 from functools import cache
 from itertools import count
 
+# A thread that spins while it waits takes the core from the other test process. OpenMP reads this when it loads.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+
 import pytest
 import torch
 
@@ -26,6 +29,11 @@ settings.load_profile("quick")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ["LUTHIER_EMBEDDINGS"] = "off"  # That baseline's encoder would be downloaded.
+
+
+def pytest_collection_modifyitems(items):
+    # At the end, the longest tests would keep one process busy while the other has nothing left.
+    items.sort(key=lambda item: item.path.name != "test_browser.py")
 
 
 def pytest_collection_finish():

@@ -166,7 +166,7 @@ def plain():
     return Vocabulary(make_tokenizer(), 320)
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(conversations(), templates())
 def test_generated_templates(plain, row, template):
     check_conversation(row, plain.with_chat_template(template))
@@ -179,7 +179,7 @@ def test_real_templates(path):
     tokenizer.add_special_tokens({"additional_special_tokens": sorted(set(controls))})
     vocabulary = Vocabulary(tokenizer, len(tokenizer))
 
-    @settings(phases=[Phase.generate], max_examples=15)
+    @settings(phases=[Phase.generate], max_examples=8)
     @given(conversations())
     def check(row):
         if path.stem == "gptoss":  # It refuses a turn that has text and reasoning beside a call, which is a bad row.

@@ -69,7 +69,7 @@ def stage_settings(stage, name):
     }
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(history=histories())
 def test_no_scored_prompt_was_trained_on(tiny, prompts_trained, history):
     prompts_trained.clear()

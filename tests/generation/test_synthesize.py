@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import docx
 import pytest
@@ -15,7 +16,7 @@ import luthier
 from luthier import InputError
 from luthier.data.passages import LONGEST, find_documents, read_passages
 from luthier.data.rows import Tally
-from luthier.generation.synthesis import objection, wording_of
+from luthier.generation.synthesis import _pairs, objection, wording_of
 
 FACT = "The café opens at 7 on weekdays, and serves rye bread from a stone oven."
 REPLY = """Here they are.
@@ -91,6 +92,11 @@ def test_what_a_reader_sees_is_what_is_read():
     paragraph._p.append(inserted)
     document.save("a.docx")
     assert passages("a.docx")[0][0].text == f"{FACT} Not on Mondays."
+
+
+def test_a_label_that_the_teacher_repeats_is_not_trained():
+    reply = SimpleNamespace(text="Q: The question: Who?\nA: The answer: Ada.", problem=None, ended=True)
+    assert list(_pairs(reply)) == [("Who?", "Ada.")]
 
 
 def test_questions_that_differ_in_a_symbol_are_no_duplicates():

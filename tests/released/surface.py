@@ -20,6 +20,8 @@ from luthier.recipe.loading import load_recipe
 from luthier.recipe.options import TRAIN_OPTIONS
 
 FLAG_VALUES = {
+    "tool": ["mine.py:add"],
+    "environment": "mine.py:Game",
     "format": "chat",
     "train_on": "last",
     "overlong": "drop",

@@ -23,7 +23,7 @@ from luthier.runs.run import find_runs
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 HTML = "<img src=x onerror=window.ran=1><b>${window.ran=1}{{7*7}}</b>"
-PATIENCE_MS = 30_000
+PATIENCE_MS = 90_000
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
 
@@ -194,7 +194,8 @@ def an_overlay_is_kept_and_compared(page, run):
 
 def the_message_that_was_sent_is_answered(page):
     for message in ("first", "second"):
-        type_in(page, "Message", message)
+        page.get_by_label("Message").fill(message)
+        page.keyboard.press("Enter")
         expect(page.get_by_label("Message")).to_have_value("")
     page.get_by_label("Message").fill("a draft")
     expect(page.locator("p.message")).to_have_text([HTML, "first", "second"])

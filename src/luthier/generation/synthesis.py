@@ -126,7 +126,8 @@ def objection(question: str, answer: str, passage: str) -> str | None:
 
 
 TOKENS_A_PAIR, CHARACTERS_A_QUESTION = 110, 120
-LABEL = r"^[\s>*#-]*(?:\d+[.)]\s*)?\**(?:the\s+)?(?:{})\s*\d*\**\s*[:：]\**\s*"
+LABEL = r"^[\s>*#-]*(?:\d+[.)]\s*)?(?:\**(?:the\s+)?(?:{})\s*\d*\**\s*[:：]\**\s*)+"
+"""It repeats, since a small teacher goes on from "Q: " with "The question: " in its own words."""
 QUESTION, ANSWER = (re.compile(LABEL.format(x), re.IGNORECASE | re.MULTILINE) for x in ("Q|Question", "A|Answer"))
 
 

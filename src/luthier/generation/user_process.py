@@ -1,7 +1,7 @@
 """The process that runs a user's rewards, tools and environment. It imports nothing of Luthier, and speaks JSON Lines.
 
 As in TRL, plain functions run one after another on the main thread, so they need not be thread-safe and can set
-alarms. Coroutines run side by side on a second thread. The process can be killed when one of them hangs.
+alarms. Async tools run side by side on a second thread. The process can be killed when one of them hangs.
 """
 
 import asyncio
@@ -69,7 +69,7 @@ class Requests:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.modules: dict[str, ModuleType] = {}
-        self._loop = loop
+        self._loop, self._on_main_thread = loop, asyncio.Runner()
         self._tools: dict[str, Callable[..., Any]] = {}
         self._factory: Callable[[], Any] | None = None
         self._described: list[Callable[..., Any]] = []
@@ -94,7 +94,11 @@ class Requests:
         async def awaited() -> Any:
             return await value
 
-        return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result() if inspect.isawaitable(value) else value
+        if not inspect.isawaitable(value):
+            return value
+        if self._tools or self._factory:  # It may share a client with them, which belongs to their loop.
+            return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
+        return self._on_main_thread.run(awaited())
 
     def load_reward(self, given: str) -> None:
         self._function(given)

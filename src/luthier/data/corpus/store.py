@@ -325,5 +325,6 @@ class Stores(Table):
     def fingerprint(self) -> str:
         keys = repr([store.sort_keys for store in self.stores]).encode()
         keys += self.index["kind"].tobytes() if self.settings.is_feedback else b""
-        keys += repr([each[1:] for each in self.asked]).encode() if self.asked else b""  # Files may move.
+        if self.asked:  # Not their places, since files may move. Their turns are in their tokens.
+            keys += repr([(each.prompt, each.expected, each.columns) for each in self.asked]).encode()
         return hashlib.sha256(self.index["content"].tobytes() + keys).hexdigest()[:32]
