@@ -106,6 +106,7 @@ def run_parts(arguments: argparse.Namespace, folder: Path) -> list[bool]:
 
     sizes = REHEARSAL if arguments.size == "tiny" else FULL
     options = ["--model", model, "--maths", maths, "--short", short, "--steps", sizes["steps"], "--peers", "PEFT"]
+    options += ["--workloads", "maths", "short"]  # Starting a workload's processes takes a minute, on any device.
     passed.append(Part.start("training", folder, "-m", "benchmarks.training", *options).finish())
     program = "import sys; from benchmarks.gpu import compare_decoding; compare_decoding(*sys.argv[1:])"
     decoding = Part.start("decoding", folder, "-c", program, adapter, maths, sizes["rows"], sizes["new_tokens"])
