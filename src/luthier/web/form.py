@@ -42,11 +42,15 @@ PREFERENCES = ("dpo", "kto", "orpo", "simpo")
 OF_ONE_FILE = (TEMPLATE, OBJECTIVE, TASK, *(FIELDS[f"data.{name}"] for name in ("format", "subset", "split")))
 
 
+def answer_and_rejected(named: str, objective: object) -> list[str]:
+    """A recipe names both columns in `data.answer`, and the page has a picker for each."""
+    return named.split(",") if objective in PREFERENCES and named.count(",") == 1 else [named, ""]
+
+
 def _shown(field: Field, settings: Mapping[str, Any]) -> Any:
     if field in (ANSWER, REJECTED):
         named = str(keys.lookup(settings, ["data", "answer"]) or "")
-        is_pair = settings.get("objective") in PREFERENCES and named.count(",") == 1
-        return (named.split(",") if is_pair else [named, ""])[field == REJECTED]
+        return answer_and_rejected(named, settings.get("objective"))[field == REJECTED]
     value = keys.lookup(settings, field.path.split("."))
     if value is None or field.is_switch:
         return field.empty if value is None else value is True

@@ -291,8 +291,7 @@ class NewRunTab:
     def _offer_columns(self, recipe: Recipe, plan: PlanSummary | None) -> Update:
         """The pickers' choices, with what was detected where nothing is picked."""
         data, names = recipe.data, models.column_names(recipe.data)
-        is_pair = recipe.objective in form.PREFERENCES and (data.answer or "").count(",") == 1
-        answer, rejected = str(data.answer).split(",") if is_pair else (data.answer, None)
+        answer, rejected = form.answer_and_rejected(data.answer or "", recipe.objective)
         tasks = [(each.title, kind) for kind, each in task_types().items() if each.form == "answers"]
         pickers: dict[fields.Field, tuple[Any, Any, list[Any]]] = {
             fields.PROMPT: (data.prompt, plan and " + ".join(plan["prompt_columns"]), names),

@@ -8,6 +8,7 @@ from luthier.data.corpus.parsing import Reading, parse
 from luthier.data.corpus.store import for_source, with_sources
 from luthier.data.rows import Tally, TypedNumber
 from luthier.data.samples import Conversation
+from luthier.data.shapes.shape import Fields
 from luthier.data.sources.files import find_files
 from luthier.errors import InputError
 from luthier.recipe.resolved import resolve_data
@@ -17,7 +18,6 @@ from luthier.tasks.regression import NUMBER
 from luthier.tasks.tags import tags_in
 
 COMPARED_CHARACTERS = 1000
-Fields = dict[str, Any]
 
 
 def _key(message: str) -> int:

@@ -73,8 +73,9 @@ class Selection(Sequence[Group]):
         rank = {key: at for at, key in enumerate(keys.tolist())}
         found = cls(table, np.flatnonzero(np.isin(table.index["key"][:among], keys)))
         distinct: dict[bytes, Positions] = {}
+        contents = table.contents
         for positions in np.split(found.positions, found.starts[1:]) if len(found) else ():
-            distinct.setdefault(table.contents[positions].tobytes(), positions)
+            distinct.setdefault(contents[positions].tobytes(), positions)
         ordered = sorted(distinct.values(), key=lambda positions: rank[int(table.index["key"][positions[0]])])
         return cls(table, np.concatenate([np.empty(0, np.int64), *ordered]))
 

@@ -13,7 +13,7 @@ from luthier.kernels.batch import Batch, Tree, to_device
 from luthier.kernels.cached_attention import CachedPass
 from luthier.kernels.gpu import rowwise
 from luthier.kernels.gpu.attention import WIDEST_HEAD, Shape, attend_cached, make_room, table_of
-from luthier.kernels.gpu.linear import Gradients, Joined, Projections, ProjectionsSource
+from luthier.kernels.gpu.linear import Gradients, Projections, ProjectionsSource
 from luthier.kernels.llama import Heads, parts_of
 
 
@@ -158,8 +158,8 @@ class GpuDecoder:
         groups = slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7)
         self._sources = [ProjectionsSource([each.layers[group] for each in self._parts]) for group in groups]
 
-    def _blocks(self, joined: list[Joined]) -> list[DecoderBlock]:
-        groups = zip(*(source.by_block(own) for source, own in zip(self._sources, joined, strict=True)), strict=True)
+    def _blocks(self, like: Tensor) -> list[DecoderBlock]:
+        groups = zip(*(source.by_block(like) for source in self._sources), strict=True)
         return [
             DecoderBlock(
                 number, parts.heads, parts.has_rope, [Norm(x.weight, x.variance_epsilon) for x in parts.norms], *own
@@ -169,7 +169,7 @@ class GpuDecoder:
 
     def _cached(self, hidden: Tensor, turns: Tensor, cached: CachedPass) -> Tensor:
         if self not in cached.memo:  # The adapters stay as they are while an engine lives.
-            cached.memo[self] = self._blocks([source.join(hidden) for source in self._sources])
+            cached.memo[self] = self._blocks(hidden)
         blocks = cached.memo[self]
         make_room(cached.slabs[0].store, len(blocks), blocks[0].heads, hidden.dtype, hidden.device)
         query_width, key_width, _ = blocks[0].into_heads.widths
@@ -187,7 +187,6 @@ class GpuDecoder:
                 hidden = self._cached(hidden, turns, batch)
             else:
                 assert batch.tree is not None
-                blocks = self._blocks([source.join(hidden) for source in self._sources])
-                hidden = _through(blocks, hidden, Pass(turns, batch.tree, recomputes))
+                hidden = _through(self._blocks(hidden), hidden, Pass(turns, batch.tree, recomputes))
         normed: Tensor = self._body.norm(hidden.index_select(0, batch.slots))
         return normed.to(self._dtype)

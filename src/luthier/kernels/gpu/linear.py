@@ -157,7 +157,7 @@ class ProjectionsSource:
         ]
         return torch.cat([each.to(like.dtype) for each in parts], 1)
 
-    def join(self, like: Tensor) -> Joined:
+    def _joined(self, like: Tensor) -> Joined:
         ranks, downs, ups = self._ranks(), [], []
         if not any(ranks):
             return Joined(None, None, self._joined_bias(like))
@@ -179,8 +179,9 @@ class ProjectionsSource:
                 rates.append((slice(end - rank, end), getattr(dropout, "p", 0.0) if dropout.training else 0.0))
         return rates if any(rate for _, rate in rates) else []
 
-    def by_block(self, joined: Joined) -> list[Projections]:
-        rates, parts = self._dropout_rates(), [[None] * len(self._bases) if x is None else x.unbind() for x in joined]
+    def by_block(self, like: Tensor) -> list[Projections]:
+        rates = self._dropout_rates()
+        parts = [[None] * len(self._bases) if each is None else each.unbind() for each in self._joined(like)]
         return [
             Projections(
                 bases, self._widths, down, up, bias, [Dropout(*rate, int(torch.randint(2**62, ()))) for rate in rates]
