@@ -6,9 +6,12 @@ import pytest
 import torch
 from helpers import chat, plain_model
 from tiny import make_model, make_tokenizer
+from transformers import AutoTokenizer
 
 import luthier
 from luthier.display import visible
+from luthier.generation import target
+from luthier.generation.jobs import SampledJob
 
 TOKENIZER = make_tokenizer()
 
@@ -84,3 +87,17 @@ def test_a_prompt_template_is_filled_as_in_training(train, inspect, tiny):
     expected = greedy(plain_model(tiny(), run.output), example["tokens"][: example["weights"].index(1)])
     assert luthier.chat(run.path, "what is the sky", max_new_tokens=8) == TOKENIZER.decode(expected)
     assert luthier.evaluate(run.path, rows)["loss"] == luthier.evaluate(run.path, rows, template="alpaca")["loss"]
+
+
+@pytest.mark.parametrize("are_shared", [True, False])
+def test_a_chat_offers_the_tools_that_every_row_had(train, tiny, monkeypatch, are_shared):
+    def tools(name):
+        return [{"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": {}}}}]
+
+    rows = [chat(f"what is {n}", "blue") | {"tools": tools("sky" if n or are_shared else "sea")} for n in range(4)]
+    run, prompts = train(rows, model=tiny(max_position_embeddings=2048), steps=1), []
+    monkeypatch.setattr(target, "SampledJob", lambda prompt, *rest: prompts.append(prompt) or SampledJob(prompt, *rest))
+    luthier.chat(run, "what is 1", max_new_tokens=1)
+    saved, offered = AutoTokenizer.from_pretrained(run.output), tools("sky") if are_shared else None
+    expected = saved.apply_chat_template(chat("what is 1")["messages"], tools=offered, add_generation_prompt=True)
+    assert prompts == [expected["input_ids"]]

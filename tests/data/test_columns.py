@@ -54,6 +54,13 @@ def test_prose_joins_by_its_place_its_name_or_the_answers_that_it_tells_apart(in
     assert STORIES[3] in prompts(inspect([row(n) for n in range(12)]))[3]
 
 
+@pytest.mark.parametrize("answer", [{"category": "sales"}, {"tags": ["sales", "wood"]}])
+def test_a_heading_joins_the_text_that_is_judged_unless_it_is_a_category(inspect, answer):
+    rows = [{"Subject": f"Order {n}", "body": story, **answer} for n, story in enumerate(STORIES)]
+    assert prompts(inspect(rows))[0] == f"Order 0\n\n{STORIES[0]}"
+    assert prompts(inspect([row | {"Subject": WOODS[n % 3]} for n, row in enumerate(rows)]))[0] == STORIES[0]
+
+
 def test_prose_in_doubt_is_asked_about_with_flags_for_both_ways(inspect):
     rows = [{"question": f"Why {n}?", "answer": n, "support": STORIES[n]} for n in range(12)]
     asked = question(inspect, rows)

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from cli.test_chat import plain_reply
@@ -14,7 +15,9 @@ import luthier
 from luthier import InputError
 from luthier.evaluation.answering import general_prompts
 from luthier.evaluation.records import training_rows_of
+from luthier.evaluation.verdict import _forgetting
 from luthier.runs.run import Run
+from luthier.tasks.text import chrf
 
 TEAMS = {"sky": "blue", "sea": "green", "word": "red"}
 FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "question")
@@ -75,6 +78,24 @@ def test_a_barely_trained_model_is_unclear_and_has_kept_its_ways(train):
     result = train(rows(), steps=1, lr=1e-7, eval_rows=40).result
     assert (result["verdict"]["outcome"], result["retention"]["score"]) == ("unclear", 1)
     assert "TF-IDF" in result["verdict"]["reasons"][1]
+
+
+def test_a_model_that_has_memorised_its_rows_is_not_told_to_train_for_longer(train):
+    choose = random.Random(0)
+    noise = [row | {"answer": " ".join(choose.choices(FILLERS, k=3))} for row in rows(28)]
+    first = train(noise, **LEARNS | {"steps": 15, "eval_rows": 20})
+    verdict = train(noise, model=first.output, **LEARNS | {"steps": 40, "eval_rows": 20}).result["verdict"]
+    assert verdict["outcome"] == "unclear" and "by heart" in verdict["reasons"][1]
+    assert "more --epochs" not in " ".join(verdict["reasons"])
+
+
+@pytest.mark.parametrize(("after", "finding"), [("{}.", "have changed a lot"), ("billing", "has lost")])
+def test_answers_that_are_only_shorter_are_not_called_lost(after, finding):
+    topics = ["Tokyo", "rhubarb", "Neptune", "quartz"]
+    old = {x: f"{x}, since that is what most of those who were asked would say" for x in topics}
+    samples = [{"prompt": x, "before": old[x], "after": after.format(x)} for x in topics]
+    score = fmean(chrf(each["after"], each["before"]) for each in samples)
+    assert finding in _forgetting({"score": score, "samples": samples}, "").finding
 
 
 def test_too_few_rows_are_unclear_and_say_how_many_more(good):

@@ -53,6 +53,15 @@ async def echo(text: str, times: int = 1, wait_for: str = "") -> str:
         await asyncio.sleep(0.01)
     return text * times
 
+async def block(seconds: float) -> str:
+    """Sleeps, and never yields.
+
+    Args:
+        seconds: How long.
+    """
+    time.sleep(seconds)
+    return "slept"
+
 def bare(a):
     return a
 
@@ -222,6 +231,11 @@ def test_an_episode_keeps_its_cache_while_the_others_go_on(model, dictate, eithe
         torch.testing.assert_close(torch.tensor([each.log_prob for each in job.drawn]), expected, atol=1e-4, rtol=0)
 
 
+def test_an_async_tool_that_blocks_does_not_use_up_its_neighbours_time(model, dictate):
+    found, _ = play(model, [[call("block", seconds=0.25), "done"]] * 10, dictate, ("mine.py:block",), seconds=2)
+    assert [(each.answer, each.failed_calls) for each in found] == [("done", 0)] * 10
+
+
 def test_limits_errors_and_strange_replies(model, dictate):
     scripts = [
         [call(a=1, b=1)],
@@ -278,6 +292,11 @@ def test_an_environment_draws_one_problem_for_a_prompt_s_episodes(grpo, dictate,
         (each["after"], 3) for each in run.result["samples"]
     ]
     assert "different problems" not in notices(run)
+
+
+def test_an_environment_scores_any_model_without_data(dictate, model):
+    dictate(guessing)
+    assert luthier.evaluate(model, environment="mine.py:Guess", limit=3)["task"]["success"] == [None, 1]
 
 
 def test_an_environment_s_secrets_stay_hidden_and_an_id_parts_no_twins(inspect):
@@ -347,6 +366,8 @@ def test_the_verdict_eval_and_chat_run_episodes(grpo, dictate, cli, model, data)
     shown = cli("chat", run.path, "--tool", "mine.py:add", "--message", "what is 4 and 3")[1]
     assert shown == 'add({"a": 4, "b": 3})\n-> 7\nthe sum is 7\n'
     assert luthier.chat(run, "what is 5 and 3", tool="mine.py:add") == "the sum is 8"
+    predicted = luthier.predict(run, data, "predicted.jsonl", limit=1, max_new_tokens=2)
+    assert "predict runs none" in " ".join(predicted["warnings"])
 
 
 def demonstration(n):

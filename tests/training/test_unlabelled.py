@@ -54,6 +54,9 @@ def test_a_tuned_teacher_s_predictions_are_trained_and_never_held_out(train, pro
     assert "2 unlabelled prompts" in warnings(run)
     assert run.held_out_path.read_bytes() == alone.held_out_path.read_bytes()
     assert "kl" in run.events("step")[0]
+    assert "Its teacher was trained on 10 of these rows" in " ".join(run.result["verdict"]["reasons"])
+    fair = train(teacher=alone, unlabelled=prompts, eval_rows=10)
+    assert "Its teacher" not in " ".join(fair.result["verdict"]["reasons"])
 
 
 def test_an_untuned_teacher_is_held_to_the_labels(train, tiny, prompts):

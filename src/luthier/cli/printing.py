@@ -156,7 +156,7 @@ def _print_result(console: Console, run: Run) -> None:
         say(console, verdict_wording.verdict_lines(result)[0], "bold")
     lines = [("Loss", "from {} to {}".format(*wording.score_lines(before, after)[0][1:]))] if after else []
     if after and "reward" in after:
-        lines = [("Drawn", short_path(samples.path_of(run)))]
+        lines = [("Answers", short_path(samples.path_of(run)))]
     for sample in result["samples"]:
         prompt, answer = (shorten(" ".join(sample[key].split()), 44) for key in ("prompt", "after"))
         lines.append(("Sample", f"{prompt} → {answer}"))

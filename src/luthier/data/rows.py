@@ -105,6 +105,8 @@ class Tally:
     """Of the first file, if it is read as prompts and answers."""
     system_prompts: list[str | None] = field(default_factory=list)
     """The first two different ones. If there is just one, every conversation has it."""
+    tool_lists: list[str] = field(default_factory=list)
+    """The same for the tools that are offered, as JSON."""
     pictures: list[Any] = field(default_factory=list)
     """Each `Picture` that the rows have, as often as they have it."""
     place: str = ""
@@ -141,6 +143,7 @@ class Tally:
         self.unused_keys = other.unused_keys | self.unused_keys
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
         self.system_prompts = list(dict.fromkeys(self.system_prompts + other.system_prompts))[:2]
+        self.tool_lists = list(dict.fromkeys(self.tool_lists + other.tool_lists))[:2]
         self.shapes = list(dict.fromkeys([*self.shapes, *((name, text) for name, text in other.shapes)]))
 
     def messages(self) -> list[str]:

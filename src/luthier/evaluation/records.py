@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from zipfile import BadZipFile
 
@@ -28,7 +29,7 @@ from luthier.objectives.base.objective import data_of
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
 from luthier.runs.moves import stages_now
-from luthier.runs.run import ROWS_TO_CHECK, Run
+from luthier.runs.run import ROWS_TO_CHECK, Run, is_run
 from luthier.sequences.rows import Asked, Demonstration, Example, Group, Pair, Prompt, are_good, examples_of, prompts_in
 from luthier.storage import atomic_file, read_stored, text_key, write_atomically, write_json
 from luthier.tasks import load_task
@@ -81,7 +82,7 @@ def load_groups(path: Path) -> list[Group]:
     return [Demonstration((example,), key=key) for example, key in zip(examples, keys, strict=True)]
 
 
-VERSION, MOST_LISTED = 2, 100
+VERSION, MOST_LISTED, LAST_STEPS = 2, 100, 10
 PICTURES, MOST_PICTURES_LISTED = "pictures", 20_000
 PARENT = "parent-"
 """Before a record's name, for those on the task of the run that this one started from."""
@@ -228,12 +229,32 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
             WRITERS[".csv"](staging, sheet, Tally())
 
 
-def caveats_of(run: Run) -> list[Reason]:
+def _rows_known_to_teacher(run: Run, eval_set: EvalSet) -> int:
+    teacher = run.last_stage.teacher
+    folders = [Path(teacher.name), Path(teacher.name).parent] if teacher and not teacher.is_remote else []
+    taught_by = next((Run(each) for each in folders if is_run(each)), None)
+    return int(np.isin(keys_of(item.key for item in eval_set.items), kept_split(taught_by).trained).sum())
+
+
+def caveats_of(run: Run, eval_set: EvalSet) -> list[Reason]:
     """About its own held-out rows."""
+    caveats, advice = [], "Score other rows with luthier eval."
     if run.last_stage.eval.chooses_a_step and not run.record.get("validation_rows"):
         finding = "These rows also chose the checkpoint, which flatters it a little"
-        return [Reason("chose_checkpoint", finding, "Score other rows with luthier eval.")]
-    return []
+        caveats.append(Reason("chose_checkpoint", finding, advice))
+    if known := _rows_known_to_teacher(run, eval_set):
+        finding = f"Its teacher was trained on {known:,} of these rows, which may flatter it"
+        caveats.append(Reason("teacher_knew_rows", finding, advice))
+    return caveats
+
+
+def _last_training_loss(run: Run) -> float | None:
+    """Only where it is the same kind of loss as on the held-out rows."""
+    if run.last_stage.objective_name != "sft" or run.last_stage.teacher:
+        return None
+    steps = run.events("step")
+    losses = [each["loss"] for each in steps[-LAST_STEPS:] if each["stage"] == steps[-1]["stage"]]
+    return fmean(losses) if losses and None not in losses else None
 
 
 def advice_on_forgetting(run: Run | None) -> str:
@@ -248,16 +269,17 @@ def assess_run(run: Run) -> None:
     if (answered := kept_answers(run)) is None:
         return
     run.begin_phase("Comparing with baselines")
-    stages, form, caveats = split_stages(run.recipe), answered.eval_set.task.form, caveats_of(run)
+    stages, form = split_stages(run.recipe), answered.eval_set.task.form
+    caveats, loss = caveats_of(run, answered.eval_set), _last_training_loss(run)
     if form in ("feedback", "prompts") and len(stages) > 1:
         caveats.append(Reason("last_stage", "The starting model is the one that the last stage began with"))
     named, parent, advice = stages[-1].eval.metric, kept_answers(run, PARENT), advice_on_forgetting(run)
     try:
-        assessment = assess(answered, metric_named(named if form == "answers" else None), caveats, parent, advice)
+        assessment = assess(answered, metric_named(named if form == "answers" else None), caveats, parent, advice, loss)
     except InputError as error:
         run.notify(str(error))
         failure = Reason("metric_failed", "--metric failed, so this is the task's usual score")
-        assessment = assess(answered, None, [failure, *caveats], parent, advice)
+        assessment = assess(answered, None, [failure, *caveats], parent, advice, loss)
     run.update_record(assessment=assessment)
     if not assessment:
         run.notify(NOTHING_TO_COMPARE)

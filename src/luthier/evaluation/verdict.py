@@ -28,7 +28,9 @@ TO_BEAT_BASELINE = {
 }
 NOTHING_TO_COMPARE = "There is no verdict, since the scored answers are all good or all bad. Give it more rows."
 MOST_ROWS_ASKED_FOR, FEWEST_FOR_DAMAGE = 20_000, 3
-MOSTLY_FORGOTTEN = 0.25
+MOSTLY_FORGOTTEN, STILL_ON_TOPIC = 0.25, 0.05
+OVERFITTED = 4
+"""The held-out loss as a multiple of the training loss."""
 LOSS = Metric("loss", "Loss", is_share=False)
 
 
@@ -92,6 +94,25 @@ def _retention(before: Outputs, after: Outputs) -> Retention | None:
         "score": float(np.mean(list(map(chrf, after.general, before.general)))),
         "samples": [{"prompt": prompt, "before": old, "after": new} for prompt, old, new in rows],
     }
+
+
+def _forgetting(kept: Retention, advice: str) -> Reason:
+    """Answers that are only shorter, or in a new style, still resemble the old answer to their own prompt most."""
+    old, new = ([each[side] for each in kept["samples"]] for side in ("before", "after"))
+    with_other_prompts = float(np.mean(list(map(chrf, new, old[1:] + old[:1]))))
+    finding, sample = "It has lost its general answers", kept["samples"][0]
+    if kept["score"] > with_other_prompts + STILL_ON_TOPIC:
+        finding = "Its answers to general prompts have changed a lot"
+        sample = min(kept["samples"], key=lambda each: chrf(each["after"], each["before"]))
+    return Reason("forgetting", finding, advice, f": to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}")
+
+
+def _overfitting(after: Outputs, training_loss: float | None) -> Iterator[Reason]:
+    held_out = float(np.mean(after.losses))
+    if training_loss is not None and held_out > max(1.0, OVERFITTED * training_loss):
+        losses = f"its loss is {training_loss:.2f} on the training rows and {held_out:.2f} on these"
+        advice = "More epochs will not help. Add rows, or take a larger --model."
+        yield Reason("overfitting", f"It has learnt its rows by heart: {losses}", advice, explains=True)
 
 
 def unknown_labels(task: Task | None, eval_set: EvalSet) -> Iterator[Reason]:
@@ -271,6 +292,7 @@ def assess(
     caveats: Sequence[Reason] = (),
     parent: BeforeAndAfter | None = None,
     if_forgotten: str = "",
+    training_loss: float | None = None,
 ) -> Assessment:
     """Without the starting model's outputs there is no verdict. `if_forgotten` is advice that the recipe allows."""
     eval_set, before, after = answered
@@ -294,13 +316,13 @@ def assess(
     if kept := _retention(before, after):
         assessment["retention"] = kept
         if kept["score"] < MOSTLY_FORGOTTEN:
-            sample = kept["samples"][0]
-            example = f": to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}"
-            remarks.append(Reason("forgetting", "It has lost its general answers", if_forgotten, example))
+            remarks.append(_forgetting(kept, if_forgotten))
     outcome, first = judgement.outcome(task)
     lost = list(_on_parent_s_task(parent, assessment)) if parent else []
     if lost and outcome == "better" and parent and parent.eval_set.task.kind == task["kind"]:
         outcome = "unclear"  # It is an update of one task, which has gained in one place and lost in another.
     findings = [*lost, *eval_set.task.findings(eval_set, details)]
+    if outcome == "unclear" and not eval_set.is_all_trained and task["rows"] >= FEWEST_ROWS:
+        findings += _overfitting(after, training_loss)
     assessment["verdict"] = _verdict(outcome, [first, *findings, *judgement.best_baseline(task), *remarks])
     return assessment

@@ -79,6 +79,8 @@ class Prompting:
     """The length limit, if training cut prompts to fit it. Of an encoder, its window."""
     calibration: Calibration | None = field(default=None, repr=False)
     """For the model's confidence. It changes no answer."""
+    tools: Tools = ()
+    """Those that every row offered. A chat offers them too, but an API's caller says which it can run."""
 
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus, max_length: int | None = None) -> "Prompting":
@@ -96,7 +98,9 @@ class Prompting:
         if style not in ("chat", "template"):
             return cls(style, stops, task=corpus.task)
         cut_to = max_length if tally.has_cut_prompts else None
-        return cls(style, stops, system, template, tally.columns, corpus.task, _label_tokens(corpus, stops), cut_to)
+        tools = tuple(json.loads(tally.tool_lists[0])) if len(tally.tool_lists) == 1 else ()
+        labels = _label_tokens(corpus, stops)
+        return cls(style, stops, system, template, tally.columns, corpus.task, labels, cut_to, tools=tools)
 
     @classmethod
     def load(cls, folder: Path, vocabulary: Vocabulary) -> "Prompting":
@@ -127,6 +131,7 @@ class Prompting:
             label_tokens=tuple(map(tuple, stored["label_tokens"])),
             max_length=stored.get("max_length"),
             calibration=Calibration.load(stored["calibration"]) if stored.get("calibration") else None,
+            tools=tuple(stored.get("tools", ())),
         )
 
     @classmethod

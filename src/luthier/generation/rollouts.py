@@ -89,7 +89,7 @@ def draw(
 
     def results() -> Iterator[tuple[int, Result]]:
         if problem := next((job.problem for job in finished if job.problem), None):
-            raise RunError(f"No answer could be drawn: {problem}.")
+            raise RunError(f"No answer could be sampled: {problem}.")
         for at in own:
             yield at, then(at, [Answer(job.text, job.tokens, job.finish == "stop") for job in jobs[at]])
 

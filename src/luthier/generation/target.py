@@ -254,7 +254,7 @@ def reply(
     on_text: Callable[[str], None] | None = None,
 ) -> Reply:
     """The model's reply to the turns. `on_text` receives the whole reply so far, each time that it grows."""
-    prompt, prompting = prompt_for(target, turns, settings.system), target.prompting
+    prompt, prompting = prompt_for(target, turns, settings.system, target.prompting.tools), target.prompting
     stops, decode = prompting.stop_tokens, prompting.decoder(prompt, target.model_spec.vocabulary)
     if prompting.style == "tokens" and not any(character.isalpha() for character in turns[-1].content):
         stops, decode = (), lambda tokens: " ".join(map(str, tokens))

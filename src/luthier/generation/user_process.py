@@ -213,6 +213,8 @@ def main() -> None:
         try:
             if inspect.isawaitable(result := getattr(requests, kind)(**fields)):
                 asyncio.run_coroutine_threadsafe(reply_later(number, result), loop)
+                # Wait until it first yields. One that blocks would otherwise use up the next requests' time limits.
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
             else:
                 reply(number, result=result)
         except BaseException as error:

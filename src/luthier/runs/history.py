@@ -110,7 +110,7 @@ class Pace:
         figures = f"loss {loss}  {self.tokens_per_second:,.0f} tokens/s"
         if "reward" in last:  # GRPO's loss says nothing of its progress.
             rewards = [cast(dict[str, float], step)["reward"] for step in self.recent]
-            figures = f"reward {rewards[-1]:.3g}, lately {fmean(rewards):.3g}  {last['seconds']:.3g} s a step"
+            figures = f"reward {rewards[-1]:.3f}, recent mean {fmean(rewards):.3f}  {last['seconds']:.3g} s a step"
         return f"{figures}  {gigabytes(last['memory_bytes'])}  {duration(self.seconds_left)} left"
 
 

@@ -1,6 +1,6 @@
 """A verdict and a search's trials as lines, tables and plots, for the terminal, the report, the page and the card."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -127,11 +127,13 @@ def points_plot(task: TaskScore) -> str:
     return scatter_plot(task["points"], "The number in the data", "The model's number")
 
 
-def _acceptable_text(found: Acceptable) -> str:
-    if found["threshold"] is None:
-        return f"no threshold shows {found['accuracy']:.0%} accuracy"
-    rows = f"{found['share']:.0%} of the rows at {found['accuracy']:.0%} accuracy"
-    return f"{rows} (confidence {found['threshold']:g} or more)"
+def _acceptable_texts(targets: list[Acceptable]) -> Iterator[str]:
+    for found in targets:
+        if found["threshold"] is None:  # Then no higher accuracy has one either.
+            yield f"these rows show no confidence from which {found['accuracy']:.0%} are right"
+            return
+        rows = f"{found['share']:.0%} of the rows at {found['accuracy']:.0%} accuracy"
+        yield f"{rows} (confidence {found['threshold']:g} or more)"
 
 
 def _episodes_text(task: Mapping[str, Any]) -> str:
@@ -148,7 +150,7 @@ def detail_lines(assessment: Assessment) -> Lines:
     lines = [("Also", ", ".join(details))] if details else []
     if "acceptable" in task:
         error = f"confidence is off by {100 * task['calibration_error']:.1f} points on average"
-        lines.append(("Accept", "; ".join([*map(_acceptable_text, task["acceptable"]), error])))
+        lines.append(("Accept", "; ".join([*_acceptable_texts(task["acceptable"]), error])))
     if "success" in task:
         lines.append(("Episodes", _episodes_text(task)))
     if "chosen_probability" in task:

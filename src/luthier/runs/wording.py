@@ -8,7 +8,8 @@ from luthier.recipe.schema import HELPER_MODELS
 from luthier.runs.events import SampleEvent
 from luthier.runs.plans import Estimate, FeedbackSummary, PicturesSummary, PlanSummary, PreviewPicture
 from luthier.runs.results import EvaluationReport, ExportReport, LabelSummary, ScoreSummary, WorstExample
-from luthier.tasks import built_in_metrics
+from luthier.tasks import built_in_metrics, task_types
+from luthier.tasks.scores import FEWEST_ROWS
 
 METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full fine-tuning"}
 METRICS = (
@@ -46,7 +47,12 @@ def _task_lines(plan: PlanSummary) -> Lines:
         rows = counted(task["rows"], "unseen row")
         if "folds" in task:
             rows = f"all {task['rows']:,} rows by {task['folds']}-fold cross-validation"
-        lines.append(("Verdict", f"{title_of_metric(task['metric'])} on {rows}{sureness}"))
+        score = title_of_metric(task["metric"])
+        if task_types()[task["kind"]].loss_counts == "always":
+            score, sureness = "The loss", ""
+        if task["rows"] < FEWEST_ROWS:
+            sureness = f"; it needs {FEWEST_ROWS} to tell whether the model got better"
+        lines.append(("Verdict", f"{score} on {rows}{sureness}"))
     return lines
 
 

@@ -46,7 +46,7 @@ def rough_seconds(plan: Plan) -> float:
     return looking + plan.steps * step_flops(plan) / (SHARE_OF_MATMUL_RATE * gpus * rate)
 
 
-FEWEST_STEPS, MOST_STEPS = 3, 60
+MOST_STEPS = 60
 
 
 def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> float:
@@ -57,6 +57,8 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
     steps = as_trained(stage, ((groups, Cursor()) for groups in cycle(sampled)), 0)
     per_token: list[float] = []
     spent = 0.0
+    # Sampled answers differ in length from step to step.
+    fewest_steps, typical = (3, fmean) if stage.plan.objective.rollouts else (2, median)
     for size, (groups, _) in zip(cycle(sizes), steps):
         stage.check_stop()
         began = time.perf_counter()
@@ -64,10 +66,9 @@ def seconds_per_step(stage: Stage, learner: Learner, enough_seconds: float) -> f
         (seconds,) = stage.world.largest([time.perf_counter() - began])
         per_token.append(seconds / size)
         spent += seconds
-        if len(per_token) >= MOST_STEPS or (len(per_token) >= FEWEST_STEPS and spent >= enough_seconds):
+        if len(per_token) >= MOST_STEPS or (len(per_token) >= fewest_steps and spent >= enough_seconds):
             break
     learner.reset_optimizer()
-    typical = fmean if stage.plan.objective.rollouts else median  # Drawn answers differ in length from step to step.
     return typical(per_token[1:]) * fmean(sizes)  # The first step pays for warming up.
 
 

@@ -9,6 +9,7 @@ import gradio as gr
 
 from luthier.data.readers.data_file import data_suffix
 from luthier.data.readers.documents import DOCUMENTS
+from luthier.data.rows import json_text
 from luthier.display import Progress
 from luthier.errors import InputError
 from luthier.recipe.loading import load_recipe
@@ -90,7 +91,7 @@ class DocumentsTab:
             if (texts := changes.get(number, [])) is not None and all(map(str.strip, texts)):
                 for turn, text in zip(row["messages"], texts, strict=False):
                     turn["content"] = text.strip()
-                kept.append(json.dumps(row, ensure_ascii=False))
+                kept.append(json_text(row))
         return self.workspace.add_lines(f"{Path(self.made).stem}-edited.jsonl", kept)
 
     def _made(self) -> Update:

@@ -103,8 +103,8 @@ class Draft(NamedTuple):
 
 class Lookups(NamedTuple):
     columns_of: Callable[[str], list[str]] = lambda _: []
-    model_of: Callable[[str], str] = lambda _: AUTOMATIC
-    """The model that a run, checkpoint or adapter stands on."""
+    model_of: Callable[[str], str | None] = lambda _: None
+    """The model that a run, checkpoint or adapter stands on, unless it is a whole model itself."""
 
 
 NO_LOOKUPS = Lookups()
@@ -156,10 +156,10 @@ def reconcile(
     if edited.get(START_FROM.path) and MODEL.path not in edited:
         _write(settings, MODEL.path.split("."), None)
     was_left = edited.get(START_FROM.path) == "" and _shown(START_FROM, settings)
-    if was_left and values[MODEL.path] == lookups.model_of(was_left) != f"that of {was_left}":
+    if was_left and values[MODEL.path] == lookups.model_of(was_left):
         edited = {MODEL.path: values[MODEL.path]} | edited  # It was shown, and is to stay.
     start = edited.get(START_FROM.path, _shown(START_FROM, settings))
-    empty = EMPTY | {MODEL.path: lookups.model_of(start) if start else AUTOMATIC}
+    empty = EMPTY | {MODEL.path: (lookups.model_of(start) or f"that of {start}") if start else AUTOMATIC}
     edited = {field.path: field.empty for field in outdated} | edited
     for path, value in _as_settings(edited, settings).items():
         _write(

@@ -24,12 +24,13 @@ from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, explain, h
 from luthier.web.workspace import Workspace, require_no_risks
 
 SECONDS_BETWEEN_LOOKS, MOST_OVERLAID = 3.0, len(COLOURS) - 1
-PICK_A_RUN = """element.addEventListener('click', (event) => {
-  const row = event.target.closest('[data-run]');
-  if (!row) return;
-  history.replaceState(null, '', '?run=' + encodeURIComponent(row.dataset.run));  // A reload may come before the reply.
-  trigger('click', {run: row.dataset.run});
-});"""
+KEEP_IN_ADDRESS = "(run) => { if (run) history.replaceState(null, '', '?run=' + encodeURIComponent(run)); }"
+PICK_A_RUN = f"""element.addEventListener('click', (event) => {{
+  const run = event.target.closest('[data-run]')?.dataset.run;
+  if (!run) return;
+  ({KEEP_IN_ADDRESS})(run);  // A reload may come before the reply.
+  trigger('click', {{run}});
+}});"""
 KEEP_OVERLAY = "(names) => { sessionStorage.setItem('luthier-overlay', JSON.stringify(names ?? [])); }"
 RECALL_OVERLAY = "() => sessionStorage.getItem('luthier-overlay') ?? '[]'"
 ROWS_OF_A_KIND = 10

@@ -24,12 +24,10 @@ from luthier.web.export_tab import ExportTab
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, html, panel
 from luthier.web.models import import_libraries
 from luthier.web.new_run import NewRunTab
-from luthier.web.runs_tab import RunsTab
+from luthier.web.runs_tab import KEEP_IN_ADDRESS, RunsTab
 from luthier.web.try_tab import TryTab
 from luthier.web.use_tab import UseTab
 from luthier.web.workspace import DOWNLOADS, EXPORTS, MEGABYTE, Workspace
-
-KEEP_IN_ADDRESS = "(run) => { if (run) history.replaceState(null, '', '?run=' + encodeURIComponent(run)); }"
 
 
 def look() -> dict[str, Any]:

@@ -106,13 +106,13 @@ class Workspace:
             raise InputError(name, "has no weights to use yet.", "Let it finish, or stop it.")
         return folder
 
-    def model_of(self, start: str) -> str:
-        """The model that a run, checkpoint or adapter here stands on, or is."""
+    def model_of(self, start: str) -> str | None:
+        """The model that an adapter here stands on, or a run's."""
         folder = self.root / start / ("output" if self.holds(start) and is_run(self.root / start) else "")
         with suppress(OSError, ValueError, KeyError):
             if self.holds(start):
                 return short_path(read_json(folder / "adapter_config.json")["base_model_name_or_path"])
-        return f"that of {start}"
+        return None
 
     def new_export(self, stem: str, endings: Sequence[str] = ("", ".zip", ".gguf", ".Modelfile")) -> Path:
         """A path among the exports that is free with each of the endings."""

@@ -270,8 +270,9 @@ class PictureVocabulary(Vocabulary):
         return _Encoding(self._with_keys(encoding.ids, pictures_in([text])), encoding, *edges)
 
     def encodings(self, texts: list[str]) -> Sequence[Any]:
-        plain = iter(super().encodings([text for text in texts if not pictures_in([text])]))
-        return [self._encoding(text) if pictures_in([text]) else next(plain) for text in texts]
+        found = {at: self._encoding(text) for at, text in enumerate(texts) if pictures_in([text])}
+        plain = iter(super().encodings([text for at, text in enumerate(texts) if at not in found]))
+        return [found[at] if at in found else next(plain) for at in range(len(texts))]
 
     def encode(self, text: str) -> list[int]:
         return self._encoding(text).ids if pictures_in([text]) else super().encode(text)

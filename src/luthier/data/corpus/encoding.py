@@ -178,6 +178,8 @@ class Encoder:
         tally.has_tool_calls |= any(turn.tool_calls for turn in conversation.turns)
         system = conversation.turns[0].content if conversation.turns[0].role == "system" else None
         tally.system_prompts = list(dict.fromkeys([*tally.system_prompts, system]))[:2]
+        if len(tally.tool_lists) < 2:
+            tally.tool_lists = list(dict.fromkeys([*tally.tool_lists, json_text(conversation.tools)]))
 
     def _render(self, sample: Sample, tally: Tally) -> Sequence[MarkedText | Document | TokenRow]:
         vocabulary, everything = self.vocabulary, self.settings.train_on == "all"

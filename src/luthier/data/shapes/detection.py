@@ -119,6 +119,7 @@ def _named_tagging(evidence: Evidence) -> tags.Tagging | None:
         return tags.in_flag_columns(flags)
     named = evidence.named(tags.TAG_NAMES)
     others = [each for each in evidence.columns if each not in named and not evidence.is_bookkeeping(each)]
+    others = [each for each in others if plain_name(each) not in names.HEADINGS] or others
     is_beside_a_text = len(named) == len(others) == 1 and not holds_turns(evidence.typical(others[0]))
     is_open = settings.format == "auto" and not settings.answer and settings.detection == "full"
     if is_open and is_beside_a_text and settings.task in (None, "tags") and tags.holds_tags(evidence, named[0]):

@@ -116,12 +116,22 @@ def _use_beside_a_label(evidence: Evidence, column: str, prompts: list[str]) -> 
     return Use.DOUBT if is_text and _share_of_rows(evidence, [column, prompts[0]], is_related) > 0.4 else None
 
 
+def _heads_a_judged_text(evidence: Evidence, column: str, answer: str | None) -> bool:
+    """As an email's subject does. One that recurs is a category, and might give the label away."""
+    if evidence.settings.detection != "full" or names.plain_name(column) not in names.HEADINGS:
+        return False
+    is_own_text = evidence.word_count(column) >= 1 and not evidence.is_a_judgement(column)
+    return is_own_text and answer is not None and evidence.is_a_judgement(answer)
+
+
 def use_of(evidence: Evidence, column: str, prompts: list[str], answer: str | None) -> Use:
     values, name = evidence.values(column), names.plain_name(column)
     if name in READ_ELSEWHERE:
         return Use.NONE
     if name == "source" and isinstance(evidence.typical(column), dict) and "model-written" in evidence.values("origin"):
         return Use.NONE  # The passage behind a row from `synthesize`, which holds the answer.
+    if _heads_a_judged_text(evidence, column, answer):
+        return Use.PROMPT
     is_labelled = answer and names.plain_name(answer) in names.LABELS and evidence.is_a_judgement(answer)
     may_be_a_pair = evidence.settings.detection == "full" and is_labelled and values
     if may_be_a_pair and (use := _use_beside_a_label(evidence, column, prompts)):

@@ -10,6 +10,7 @@ PROMPTS = (
     *("questiontext", "prompttext"),
 )
 INPUTS = ("input", "inputs", "inputtext", "textinput", "in", "inp")
+HEADINGS = ("subject", "subjectline", "title", "headline", "heading")
 CONTEXTS = ("context", "passage")
 SOURCES = ("source", "src", "sourcetext")
 ANSWERS = (
