@@ -2,7 +2,7 @@
 # luthier train --config examples/agent.yaml --tool examples/calculator.py:calculator
 stages:
   - data: calculations.jsonl
-    training: {epochs: 3, replay: 0}
+    training: {epochs: 8, replay: 0}
     eval: {rows: 0}
   - data: word-problems.csv
     objective: grpo

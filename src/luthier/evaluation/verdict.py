@@ -29,6 +29,7 @@ TO_BEAT_BASELINE = {
 NOTHING_TO_COMPARE = "There is no verdict, since the scored answers are all good or all bad. Give it more rows."
 MOST_ROWS_ASKED_FOR, FEWEST_FOR_DAMAGE = 20_000, 3
 MOSTLY_FORGOTTEN, STILL_ON_TOPIC = 0.25, 0.05
+NEARLY_PERFECT = 0.98
 OVERFITTED = 4
 """The held-out loss as a multiple of the training loss."""
 LOSS = Metric("loss", "Loss", is_share=False)
@@ -202,7 +203,8 @@ class _Judgement:
             return "worse", Reason("loss_rose", f"{change}, and their loss rose by {-fall.mean:.3f}", TRAIN_LESS)
         if not gain.is_gain:
             doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
-            advice = "Score it on harder rows." if task["before"] == task["after"] == 1 else ""
+            is_at_the_top = all(NEARLY_PERFECT <= (score or 0) <= 1 for score in (task["before"], task["after"]))
+            advice = "Score it on harder rows." if is_at_the_top else ""
             return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", advice or _to_settle(gain, self.eval_set))
         if margin := self._luck():
             doubt = "but answers in the right form could do as well by chance"

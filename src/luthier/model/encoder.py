@@ -24,7 +24,7 @@ from luthier.hardware.world import World
 from luthier.kernels.cpu.encoder import NativeEncoder
 from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.table import FastPaths
-from luthier.model.heads import Decision, TaskHead, head_for
+from luthier.model.heads import Decision, NumberHead, TaskHead, head_for
 from luthier.model.probe import difference
 from luthier.model.runtime import suits_native
 from luthier.model.scoring import Scores
@@ -177,10 +177,13 @@ class HeadScores(Scores):
     scores: Tensor = field(kw_only=True)
     targets: Tensor = field(kw_only=True)
     decisions: list[Decision] = field(kw_only=True)
+    is_regression: bool = field(kw_only=True)
 
     def summary(self) -> ScoreSummary:
-        of_tokens = ("perplexity", "token_accuracy")
-        return cast(ScoreSummary, {key: value for key, value in super().summary().items() if key not in of_tokens})
+        meaningless = ["perplexity", "token_accuracy"]
+        if self.is_regression:  # A number counts as right when it is near.
+            meaningless += ["exact_match", "exact_match_interval"]
+        return cast(ScoreSummary, {key: value for key, value in super().summary().items() if key not in meaningless})
 
 
 class EncoderModel(TextEncoder):
@@ -221,7 +224,8 @@ class EncoderModel(TextEncoder):
             "correct": np.array(right, float),
             "cross_entropy": self.head.losses(scores, targets).numpy() * weights,
         }
-        return HeadScores(sums, scores=scores, targets=targets, decisions=decisions)
+        is_regression = isinstance(self.head, NumberHead)
+        return HeadScores(sums, scores=scores, targets=targets, decisions=decisions, is_regression=is_regression)
 
     def save(self, folder: Path) -> None:
         try:

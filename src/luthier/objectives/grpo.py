@@ -201,14 +201,14 @@ class Grpo(Objective):
                 "well. Let it draw with the module random, or give its reset an argument called seed."
             ]
         before = len(self.alike)
-        self.alike += [_spread(rewarded) == 0 for rewarded in by_prompt]
+        self.alike += [_spread(rewarded) == 0 and not rewarded[0].success for rewarded in by_prompt]
         if before // PROMPTS_BEFORE_WARNING == len(self.alike) // PROMPTS_BEFORE_WARNING:
             return []
         if fmean(self.alike[-PROMPTS_BEFORE_WARNING:]) <= 0.8:
             return []
         return [
-            "For most prompts all samples get the same reward, which teaches nothing. Unless they are all right, read "
-            "samples.jsonl, and try more --samples, a reward with partial credit, or supervised training first."
+            "For most prompts all samples get the same reward, below 1, which teaches nothing. Read samples.jsonl, and "
+            "try more --samples, a reward with partial credit, or supervised training first."
         ]
 
     def step_of(self, prompts: Sequence[Prompt], by_prompt: Sequence[Sequence[RewardedAnswer]]) -> Step:
