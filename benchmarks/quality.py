@@ -115,7 +115,17 @@ class Bench:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             kept.write_text(json.dumps({"task": self.task, "side": side, **self._run(name, flags, folder)}))
-        return dict(json.loads(kept.read_text()))
+        return dict(json.loads(kept.read_text())) | {"folder": folder}
+
+    def rows_a_second(self, side: str) -> float | None:
+        """Of that side's own `luthier predict` on the scored rows, from the command's start to its end."""
+        folder, name = self.figures(side)["folder"], side.split()[0]
+        if name in (*quality_peers.BASELINES, *PEERS):
+            return None
+        (out := folder / "predicted.jsonl").unlink(missing_ok=True)
+        began = time.monotonic()
+        self.luthier(name, "predict", folder / "run", folder / "scored.jsonl", "--out", out)
+        return len(self.split.scored) / (time.monotonic() - began)
 
 
 def _line(task: str, side: str, figures: Figures) -> list[str]:
@@ -135,6 +145,7 @@ def _line(task: str, side: str, figures: Figures) -> list[str]:
         shown("steps", ","),
         shown("cpu_minutes", ".1f"),
         shown("minutes", ".1f"),
+        shown("rows_a_second", ".1f"),
     ]
 
 
@@ -145,6 +156,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", default=[*quality_peers.BASELINES, "first", "now", "trl"])
     parser.add_argument("--fold", type=int, choices=range(FOLDS), help="score this fifth of the training rows")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--predict", action="store_true", help="also time luthier predict")
     parser.add_argument("--keep", type=Path, default=Path("runs/quality"), help="the cache")
     arguments = parser.parse_args()
     os.environ.update(tuned_environment())  # Every side has the same allocator.
@@ -152,14 +164,18 @@ def main() -> None:
     benches = (
         Bench(task, split_of(task, arguments.data, arguments.fold), keep, arguments.seed) for task in arguments.tasks
     )
+
+    def figures(bench: Bench, side: str) -> Figures:
+        return bench.figures(side) | {"rows_a_second": bench.rows_a_second(side) if arguments.predict else None}
+
     lines = (
-        _line(bench.task, side, bench.figures(side))
+        _line(bench.task, side, figures(bench, side))
         for bench in benches
         for side in arguments.sides
         if side.split()[0] not in (*quality_peers.BASELINES, "setfit") or bench.task.startswith("banking77")
     )
     scores = ["Score", "Its verdict's baselines", "Calibration error", "Exactly right", "Loss"]
-    print_table(["Task", "Side", *scores, "Steps", "CPU minutes", "Minutes"], lines)
+    print_table(["Task", "Side", *scores, "Steps", "CPU minutes", "Minutes", "Rows a second"], lines)
 
 
 if __name__ == "__main__":

@@ -136,6 +136,23 @@ def test_products_in_integers_survive_outliers(kernels, multiplied, dtype, draw,
     assert error(found, wide(grad) @ wide(weight)) < most
 
 
+@pytest.mark.parametrize(("words", "sharpness"), [(3, 1), (1001, 0), (20_003, 0.5), (20_000, 4), (5000, 30)])
+def test_a_sparse_product_loses_little_of_a_loss_s_gradient(kernels, dtype, draw, words, sharpness):
+    logits = sharpness * wide(draw(9, words))
+    grad = np.exp(logits - logits.max(1, keepdims=True))
+    grad /= grad.sum(1, keepdims=True)
+    grad[range(9), [0, 1, words - 1, *logits[3:].argmax(1)]] -= 1
+    grad[5] = 0
+    # Real embeddings share a large part, which cancels only if the small numbers' sum is kept.
+    grad, weight = narrow(grad, dtype), narrow(draw(words, 70) + 3 * draw(1, 70), dtype)
+    kernels.multiply_sparse(out := blank(9, 70, dtype=dtype), grad, weight)
+    expected = wide(grad) @ wide(weight)
+    assert (np.linalg.norm(wide(out) - expected, axis=1) <= 0.04 * np.linalg.norm(expected, axis=1)).all()
+    grad[2, words // 2] = narrow(np.nan, dtype)
+    kernels.multiply_sparse(out, grad, weight)
+    assert np.isnan(wide(out)).all(1).tolist() == [row == 2 for row in range(9)]
+
+
 def test_the_largest_integers_do_not_overflow(kernels):
     inputs, out = np.zeros((1, 6400), np.float32), blank(1, 1)
     inputs[:, ::64] = 1  # Rotated, every number is the largest.

@@ -69,13 +69,19 @@ class Model(nn.Module):
 
     @property
     def head(self) -> Head:
+        return self._head(int8_forward=False)
+
+    def _head(self, *, int8_forward: bool) -> Head:
         if self.paths.head is None:
             return Head(nn.Identity())
         layer = self._native_head.read() if self._native_head and self._is_native else None
         if layer and layer.adapter and layer.adapter.dropout:
             layer = None  # Every chunk would draw the same mask.
-        # Never in int8: a row's gradient is one large number beside thousands of small ones, which would round to 0.
-        native = (layer, Arithmetic(self.runtime.matmul)) if layer else None
+        arithmetic = Arithmetic(self.runtime.matmul)
+        if layer and layer.weight and not (layer.adapter or layer.trained()):
+            usual = self._arithmetic(int8_forward=int8_forward)
+            arithmetic = usual._replace(int8_backward=False, sparse_backward=usual.int8_backward)
+        native = (layer, arithmetic) if layer else None
         return Head(self.transformer.get_output_embeddings(), *self.paths.head, native=native)
 
     @property
@@ -187,11 +193,13 @@ class Model(nn.Module):
             embedded = self.tower.with_features(embedded, *self.tower.placed(batch.pictures, embedded))
         return embedded[0]
 
+    def _arithmetic(self, *, int8_forward: bool) -> Arithmetic:
+        int8 = self.paths.int8 if torch.is_grad_enabled() else ""  # Evaluation and answers use the real weights.
+        return Arithmetic(self.runtime.matmul, int8 == "both" and int8_forward, bool(int8))
+
     def _native_layers(self, batch: Batch | CachedPass, *, int8_forward: bool) -> Tensor:
         assert self._decoder is not None
-        int8 = self.paths.int8 if torch.is_grad_enabled() else ""  # Evaluation and answers use the real weights.
-        arithmetic = Arithmetic(self.runtime.matmul, int8 == "both" and int8_forward, bool(int8))
-        return self._decoder(self._embedded(batch), batch, arithmetic, self.recomputes)
+        return self._decoder(self._embedded(batch), batch, self._arithmetic(int8_forward=int8_forward), self.recomputes)
 
     def _layers(self, batch: Batch | CachedPass) -> tuple[Tensor, Tensor | None]:
         arguments: dict[str, Any] = {"input_ids": batch.tokens, "use_cache": False}
@@ -263,7 +271,7 @@ class Model(nn.Module):
         """Score a batch. `scale` multiplies the weighted sum of losses; without it, no gradient is prepared."""
         with self.autocast():
             hidden, balance = self.head_inputs(batch, int8_forward=True)
-            loss, terms = score(self.head, hidden, batch, scorer, scale)
+            loss, terms = score(self._head(int8_forward=True), hidden, batch, scorer, scale)
         if loss is not None and scale is not None and balance is not None:
             loss = loss + balance * batch.weights.sum() * scale
             terms["loss"] = terms["loss"] + balance.detach()

@@ -29,6 +29,8 @@ class Arithmetic(NamedTuple):
     """As `runtime.matmul`. Torch's libraries are faster where they reach a matrix unit, such as Intel's AMX."""
     int8_forward: bool = False
     int8_backward: bool = False
+    sparse_backward: bool = False
+    """For a frozen head. Its gradient is a few large numbers beside thousands of small ones, which int8 would lose."""
 
 
 def _transposed_product(left: Array, right: Array) -> Array:
@@ -181,6 +183,11 @@ def project_backward(
     found: Gradients,
 ) -> Array:
     """Note the gradients of what is trained in these layers, and return that of their inputs."""
+    grad_inputs = empty_like(inputs)
+    if arithmetic.sparse_backward:
+        (layer,), (grad,) = layers, grads
+        kernels().multiply_sparse(grad_inputs, grad, layer.matrix())
+        return grad_inputs
     is_int8 = arithmetic.int8_backward and len(inputs) >= FEWEST_INT8_TOKENS
     is_own, described = is_int8 or arithmetic.matmul == "luthier", []
     for layer, grad, narrow in zip(layers, grads, narrows, strict=True):
@@ -191,7 +198,6 @@ def project_backward(
         if layer.weight and layer.weight.tensor.requires_grad:
             assert not is_int8, "the ranges that were noted of a weight hold only while it is frozen"
             found[id(layer.weight.tensor)] = _transposed_product(grad, inputs)
-    grad_inputs = empty_like(inputs)
     kernels().project_backward(described, inputs, grad_inputs, is_int8)
     if not is_own:
         for layer, grad in zip(layers, grads, strict=True):

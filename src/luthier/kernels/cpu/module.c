@@ -112,6 +112,16 @@ KERNEL(multiply) {
     IF_VALID(run_tasks(multiply_share, &product, product.shares));
 }
 
+KERNEL(multiply_sparse) {
+    PyObject *out, *left, *right;
+    PARSE("OOO", &out, &left, &right);
+    SparseProduct job = {rows_of(left, FLOATS, ANY, ANY)};
+    job.right = rows_of(right, FLOATS, job.left.columns, ANY);
+    job.out = rows_of(out, format_of(job.left), job.left.rows, job.right.columns);
+    require(job.right.columns <= WIDEST_QUANTIZED / 2, "narrower layers");
+    IF_VALID(run_rows(sparse_product_row, &job, job.left.rows, job.left.columns));
+}
+
 KERNEL(count_ranges) {
     long depth, columns;
     PARSE("ll", &depth, &columns);
@@ -411,6 +421,7 @@ static PyMethodDef methods[] = {
     METHOD(use_threads, "(address_of_gomp_parallel, threads)"),
     METHOD(bytes_to_cache_line, "(bytes)"),
     METHOD(multiply, "(out, left, right)"),
+    METHOD(multiply_sparse, "(out, left, right)"),
     METHOD(count_ranges, "(depth, columns)"),
     METHOD(project,
            "([(weight, ranges, bias, down, up, scaling, dropout, seed, out, narrow)], inputs, added, in_integers)"),

@@ -14,7 +14,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _flat(tensor: Tensor) -> Array:
-    return tensor.detach().numpy().reshape(-1)
+    return tensor.numpy(force=True).ravel()
 
 
 def total_norm(tensors: Sequence[Tensor]) -> float:

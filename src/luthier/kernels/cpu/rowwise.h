@@ -224,3 +224,46 @@ ROW_TASK(cross_entropy_row, CrossEntropy, logits) {
         store(at(own.logits, row, token), type, 1, splat(shares[token] -= own.weights[target]));
     }
 }
+
+/* out = left @ right, where a few numbers in each row of `left` are nearly all of its size, as in the gradient of logits.
+   Small numbers are carried along until together they are worth reading a row of `right` for, so their sum is kept. */
+typedef struct {
+    Matrix left, right, out;
+} SparseProduct;
+
+#define MOST_PICKED 2048 /* A number is picked once it is over this share of its row's size. */
+
+INLINE void add_scaled_row(Type type, Matrix right, long row, float factor, float *sums) {
+    ALONG(right, *(Floats *)(sums + column) += GET(right) * factor);
+}
+
+ROW_TASK(sparse_product_row, SparseProduct, left) {
+    /* Rounding can let a few more through, and each lane's last number is picked whatever its size. */
+    const long room = 2 * MOST_PICKED + LANES;
+    int32_t *places = take_room(&workspace, room * sizeof(int32_t));
+    float *factors = take_room(&workspace, room * sizeof(float)), *sums = (float *)workspace;
+    Floats sizes = ZEROS, carried = ZEROS;
+    ALONG(own.left, sizes += magnitude(GET(own.left)));
+    const float least = sum_of_lanes(sizes) / MOST_PICKED;
+    long picked = 0;
+    ALONG(own.left, {
+        carried += GET(own.left);
+        if (largest_lane(magnitude(carried)) > least || column + 2 * LANES > own.left.columns) {
+            for (long lane = 0; lane < count && picked < room; lane++) {
+                places[picked] = column + lane, factors[picked] = carried[lane];
+                bool is_picked = fabsf(carried[lane]) > least || column + lane + LANES >= own.left.columns;
+                picked += is_picked;
+                carried[lane] = is_picked ? 0 : carried[lane];
+            }
+        }
+    });
+    memset(sums, 0, pieces_of(own.out.columns, LANES) * sizeof(Floats));
+    for (long place = 0; place < picked; place++) {
+        const char *ahead = at(own.right, places[smaller(place + 2, picked - 1)], 0);
+        for (long byte = 0; byte < own.right.columns * size_of(own.right.type); byte += 64)
+            __builtin_prefetch(ahead + byte);
+        if (own.right.type == FP32) add_scaled_row(FP32, own.right, places[place], factors[place], sums);
+        else add_scaled_row(BF16, own.right, places[place], factors[place], sums);
+    }
+    ALONG(own.out, PUT(own.out, *(Floats *)(sums + column)));
+}
