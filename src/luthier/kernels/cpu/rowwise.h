@@ -225,8 +225,9 @@ ROW_TASK(cross_entropy_row, CrossEntropy, logits) {
     }
 }
 
-/* out = left @ right, where a few numbers in each row of `left` are nearly all of its size, as in the gradient of logits.
-   Small numbers are carried along until together they are worth reading a row of `right` for, so their sum is kept. */
+/* out = left @ right, where a few numbers in each row of `left` are nearly all of its size, as in the gradient of
+   logits. Small numbers are carried along until together they are worth reading a row of `right` for, so their sum is
+   kept. */
 typedef struct {
     Matrix left, right, out;
 } SparseProduct;
