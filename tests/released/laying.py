@@ -22,6 +22,8 @@ def lay_out(release, folder, monkeypatch):
         path.write_bytes(path.read_bytes().replace(bytes(ORIGIN), bytes(folder)))
     for path in folder.rglob("checkpoint.json"):
         manifest, config = json.loads(path.read_text()), path.with_name("adapter_config.json")
+        if not config.exists():  # Only an adapter names another folder.
+            continue
         manifest["files"][config.name] = hashlib.sha256(config.read_bytes()).hexdigest()[:32]
         path.write_text(json.dumps(manifest))
     monkeypatch.setenv("LUTHIER_CACHE", str(folder / "cache"))

@@ -90,7 +90,8 @@ def option_meanings():
     """The recipe keys that each option of `train` changes."""
 
     def settings(**options):
-        return dict(_leaves(load_recipe({"teacher": "other"}, options).model_dump(mode="json")))
+        dumped = load_recipe({"teacher": "other"}, options).model_dump_json()
+        return dict(_leaves(json.loads(dumped.replace(f"{Path.cwd()}/", ""))))
 
     plain, meanings = settings(), {}
     for option in TRAIN_OPTIONS:

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from freeze import SHORT, STOPPED, SYSTEM, TOOL
 from helpers import assert_same_weights, losses, notices
 from laying import ROUNDING, assert_scores_as_released, backdate, lay_out
 from transformers import AutoTokenizer
@@ -17,6 +16,11 @@ from luthier.generation.target import Target
 from luthier.recipe.schema import BaseModelSpec
 
 RELEASE = Path(__file__).parent / "1f5a75e"
+SYSTEM = "Colour: red"
+SHORT = {"model": "base", "steps": 14, "batch_size": 4, "rank": 2, "eval_rows": 8}
+STOPPED = ["sft", "dpo", "grpo"]
+"""Each was trained twice: stopped at step 6, and to its end as NAME-unbroken."""
+TOOL = {"name": "sky", "description": "the sky", "parameters": {"type": "object", "properties": {}}}
 FINISHED = ["labels", "tools", "tuned", *(f"{name}-unbroken" for name in STOPPED)]
 
 

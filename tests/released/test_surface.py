@@ -9,7 +9,9 @@ import surface
 
 RELEASE = Path(__file__).parent / "af594e7"
 SECOND_RELEASE = RELEASE.with_name("1f5a75e")
-RELEASED, RELEASED_SECOND = (json.loads((each / "surface.json").read_text()) for each in (RELEASE, SECOND_RELEASE))
+RELEASED, RELEASED_SECOND, RELEASED_THIRD = (
+    json.loads((each / "surface.json").read_text()) for each in (RELEASE, SECOND_RELEASE, RELEASE.with_name("0.3.0"))
+)
 
 
 def differences(released, now, place=""):
@@ -30,7 +32,7 @@ def test_only_removals_and_changes_count():
     assert list(differences(released, now)) == ["/gone is gone", "/changed/0/type was 'text', and is 'number'"]
 
 
-@pytest.mark.parametrize("released", [RELEASED, RELEASED_SECOND], ids=["0.1", "0.2"])
+@pytest.mark.parametrize("released", [RELEASED, RELEASED_SECOND, RELEASED_THIRD], ids=["0.1", "0.2", "0.3"])
 def test_verbs_flags_and_recipe_keys(released):
     now = surface.declarations()
     assert not list(differences(released["declarations"], now))

@@ -1,0 +1,139 @@
+version: 1
+defaults: 3
+model:
+  name: /tmp/luthier-release/base
+  config: {}
+  trust_remote_code: false
+  add_tokens: []
+data:
+  sources:
+  - path: /tmp/luthier-release/topics.jsonl
+    columns: {}
+    turn_names: {}
+  format: auto
+  detection: full
+  train_on: answers
+  max_length: 1024
+  text_length: 1024
+  overlong: cut
+  pack_text: true
+  order: shuffle
+  stream: false
+  bad_rows: error
+  winners: {}
+  separators:
+    turns: '
+
+
+      '
+    examples: '
+
+      ####
+
+      '
+    answer: '
+
+      /
+
+      '
+    variables: '
+
+      -
+
+      '
+objective: grpo
+loss:
+  beta: 0.0
+  variant: sigmoid
+  label_smoothing: 0.0
+  supervised: 0.0
+  margin: 0.5
+  good_weight: 1.0
+  bad_weight: 1.0
+  normalisation: tokens
+  clip:
+  - 0.2
+  - 0.2
+rewards:
+  use:
+  - regex:e
+  weights: []
+  seconds: 120.0
+episodes:
+  tools:
+  - /tmp/luthier-release/tool.py:add
+  max_turns: 8
+  seconds: 60.0
+sampling:
+  samples: 3
+  max_new_tokens: 4
+  temperature: 1.0
+  cut_off: train
+  updates: 1
+method: lora
+lora:
+  rank: 2
+  alpha: 4.0
+  dropout: 0.0
+  target_modules: []
+  modules_to_save: []
+  train_tokens: []
+  bias: none
+  rslora: false
+  dora: false
+  loftq: false
+  options: {}
+quantization:
+  bits: 4
+  type: nf4
+  double: true
+encoder: {}
+search: []
+training:
+  steps: 8
+  batch_size: 2
+  seed: 0
+  neftune_alpha: 0.0
+  prompt_noise: 0.0
+  replay: 0.0
+optimizer:
+  name: adamw
+  lr: 0.01
+  lora_plus: 1.0
+  schedule: linear
+  schedule_options: {}
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  galore:
+    rank: 128
+    update_gap: 200
+    scale: 0.25
+eval:
+  data: []
+  rows: 4.0
+  samples: 3
+  keep_best: true
+checkpoints:
+  minutes: 5.0
+  keep: 2
+runtime:
+  device: auto
+  precision: fp32
+  beside_int8: auto
+  matmul: luthier
+  pack_tokens: 1136
+  fast_path: true
+  compile: false
+  activation_checkpointing: false
+  devices: 1
+  shard: false
+trackers:
+  tensorboard: false
+markers: {}
+stages: []
+export: []
+notes: []
