@@ -55,6 +55,8 @@ def test_every_spelling_of_a_set_of_tags_is_trained_alike(trained, column, write
 def test_a_column_for_each_tag(inspect, trained, on, off):
     names = "billing", "damage", "delivery"
     rows = [{"text": f"order {n}"} | {x: on if x in tags else off for x in names} for n, tags in enumerate(WRITTEN)]
+    unmarked = inspect([row | {"fraud": 0} for row in rows], answer="billing,fraud")["warnings"]
+    assert any("No row is marked in the column fraud," in each for each in unmarked)
     assert trained(rows, answer="delivery, billing,damage") == trained(rows, task="tags") == [x + END for x in WRITTEN]
     with pytest.raises(InputError, match="--answer billing,damage,delivery"):
         inspect(rows)

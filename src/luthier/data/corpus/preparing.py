@@ -289,6 +289,9 @@ class _Preparation:
         task = choose_task(answers, settings.task, lineage.task)
         for remark in task.remarks(answers, lineage.task):
             tally.warn(remark)
+        flag_columns = (tally.columns.answer or "").split(",") if tally.has_tags else []
+        if len(flag_columns) > 1 and (unmarked := [each for each in flag_columns if each not in task.names]):
+            tally.warn(f"No row is marked in the column {' or '.join(unmarked)}, so the model never gives that tag.")
         given = self._given_eval_rows(task)
         held_out = Selection.whole(given or Table(settings))
         if given is None and self.recipe.eval.rows != 0:
