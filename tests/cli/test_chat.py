@@ -94,10 +94,16 @@ def test_a_chat_offers_the_tools_that_every_row_had(train, tiny, monkeypatch, ar
     def tools(name):
         return [{"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": {}}}}]
 
-    rows = [chat(f"what is {n}", "blue") | {"tools": tools("sky" if n or are_shared else "sea")} for n in range(4)]
+    rows = [
+        chat(f"what is {n}", f"the sea is {n}") | {"tools": tools("sky" if n or are_shared else "sea")}
+        for n in range(4)
+    ]
     run, prompts = train(rows, model=tiny(max_position_embeddings=2048), steps=1), []
     monkeypatch.setattr(target, "SampledJob", lambda prompt, *rest: prompts.append(prompt) or SampledJob(prompt, *rest))
     luthier.chat(run, "what is 1", max_new_tokens=1)
+    (loaded := luthier.load(run)).chat("what is 1", max_new_tokens=1)
+    with pytest.warns(UserWarning, match="max-new-tokens"):
+        loaded.predict(["what is 1"], max_new_tokens=1)
     saved, offered = AutoTokenizer.from_pretrained(run.output), tools("sky") if are_shared else None
     expected = saved.apply_chat_template(chat("what is 1")["messages"], tools=offered, add_generation_prompt=True)
-    assert prompts == [expected["input_ids"]]
+    assert prompts == [expected["input_ids"]] * 3

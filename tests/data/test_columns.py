@@ -61,6 +61,11 @@ def test_a_heading_joins_the_text_that_is_judged_unless_it_is_a_category(inspect
     assert prompts(inspect([row | {"Subject": WOODS[n % 3]} for n, row in enumerate(rows)]))[0] == STORIES[0]
 
 
+def test_a_label_of_any_name_is_found_beside_a_heading_and_a_text(inspect):
+    rows = [{"Subject": f"Order {n}", "Body": story, "Team": WOODS[n % 3]} for n, story in enumerate(STORIES)]
+    assert inspect(rows)["columns"] == ["prompt: Subject + Body, answer: Team"]
+
+
 def test_prose_in_doubt_is_asked_about_with_flags_for_both_ways(inspect):
     rows = [{"question": f"Why {n}?", "answer": n, "support": STORIES[n]} for n in range(12)]
     asked = question(inspect, rows)

@@ -9,12 +9,12 @@ from statistics import fmean
 import pytest
 from cli.test_chat import plain_reply
 from exports.test_gguf import llama_cpp  # noqa: F401
-from helpers import assert_same_weights, plain_model, write_jsonl
+from helpers import assert_same_weights, losses, plain_model, write_jsonl
 
 import luthier
 from luthier import InputError
 from luthier.evaluation.answering import general_prompts
-from luthier.evaluation.records import training_rows_of
+from luthier.evaluation.records import _last_training_loss, training_rows_of
 from luthier.evaluation.verdict import _forgetting
 from luthier.runs.run import Run
 from luthier.tasks.text import chrf
@@ -87,6 +87,9 @@ def test_a_model_that_has_memorised_its_rows_is_not_told_to_train_for_longer(tra
     verdict = train(noise, model=first.output, **LEARNS | {"steps": 40, "eval_rows": 20}).result["verdict"]
     assert verdict["outcome"] == "unclear" and "by heart" in verdict["reasons"][1]
     assert "more --epochs" not in " ".join(verdict["reasons"])
+    stopped_early = train(noise, model=first.output, eval_every=2, **LEARNS | {"steps": 40, "eval_rows": 20})
+    kept = stopped_early.record["stages"][0]["kept_step"]
+    assert kept < 30 and _last_training_loss(stopped_early) == pytest.approx(fmean(losses(stopped_early)[:kept][-10:]))
 
 
 @pytest.mark.parametrize(("after", "finding"), [("{}.", "have changed a lot"), ("billing", "has lost")])

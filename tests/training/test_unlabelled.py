@@ -55,6 +55,8 @@ def test_a_tuned_teacher_s_predictions_are_trained_and_never_held_out(train, pro
     assert run.held_out_path.read_bytes() == alone.held_out_path.read_bytes()
     assert "kl" in run.events("step")[0]
     assert "Its teacher was trained on 10 of these rows" in " ".join(run.result["verdict"]["reasons"])
+    teacher.path.rename("moved")
+    assert "Its teacher was trained on 10" in " ".join(luthier.evaluate(run)["verdict"]["reasons"])
     fair = train(teacher=alone, unlabelled=prompts, eval_rows=10)
     assert "Its teacher" not in " ".join(fair.result["verdict"]["reasons"])
 

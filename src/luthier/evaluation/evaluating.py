@@ -390,7 +390,7 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     if options.save:
         _save_answers(options.save, texts, whole_answers, options)
     progress("Comparing with baselines")
-    caveats = records.caveats_of(target.run, eval_set) if target.run and not data.sources else []
+    caveats = records.caveats_of(target.run) if target.run and not data.sources else []
     if data.sources and (learnt := target.prompting.task) and learnt.kind == rows.task.kind:
         caveats += unknown_labels(learnt, eval_set)
     if form == "answers" and target.is_adapter and last_stage(target).model.start_from:

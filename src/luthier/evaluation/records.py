@@ -229,31 +229,36 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
             WRITERS[".csv"](staging, sheet, Tally())
 
 
-def _rows_known_to_teacher(run: Run, eval_set: EvalSet) -> int:
+def note_rows_known_to_teacher(run: Run, eval_set: EvalSet) -> None:
+    """Before training, and in the run's own record, since the teacher's run may be moved or deleted."""
     teacher = run.last_stage.teacher
     folders = [Path(teacher.name), Path(teacher.name).parent] if teacher and not teacher.is_remote else []
-    taught_by = next((Run(each) for each in folders if is_run(each)), None)
-    return int(np.isin(keys_of(item.key for item in eval_set.items), kept_split(taught_by).trained).sum())
+    for folder in filter(is_run, folders):
+        with suppress(InputError, OSError):
+            were_trained = np.isin(keys_of(item.key for item in eval_set.items), kept_split(Run(folder)).trained)
+            run.update_record(rows_known_to_teacher=int(were_trained.sum()))
 
 
-def caveats_of(run: Run, eval_set: EvalSet) -> list[Reason]:
+def caveats_of(run: Run) -> list[Reason]:
     """About its own held-out rows."""
     caveats, advice = [], "Score other rows with luthier eval."
     if run.last_stage.eval.chooses_a_step and not run.record.get("validation_rows"):
         finding = "These rows also chose the checkpoint, which flatters it a little"
         caveats.append(Reason("chose_checkpoint", finding, advice))
-    if known := _rows_known_to_teacher(run, eval_set):
+    if known := run.record.get("rows_known_to_teacher"):
         finding = f"Its teacher was trained on {known:,} of these rows, which may flatter it"
         caveats.append(Reason("teacher_knew_rows", finding, advice))
     return caveats
 
 
 def _last_training_loss(run: Run) -> float | None:
-    """Only where it is the same kind of loss as on the held-out rows."""
+    """Up to the step that was kept, and only where it is the same kind of loss as on the held-out rows."""
     if run.last_stage.objective_name != "sft" or run.last_stage.teacher:
         return None
-    steps = run.events("step")
-    losses = [each["loss"] for each in steps[-LAST_STEPS:] if each["stage"] == steps[-1]["stage"]]
+    stages = run.record["stages"]
+    kept = stages[-1]["kept_step"]
+    steps = (each for each in run.events("step") if each["stage"] == len(stages))
+    losses = [each["loss"] for each in steps if kept - LAST_STEPS < each["step"] <= kept]
     return fmean(losses) if losses and None not in losses else None
 
 
@@ -270,7 +275,7 @@ def assess_run(run: Run) -> None:
         return
     run.begin_phase("Comparing with baselines")
     stages, form = split_stages(run.recipe), answered.eval_set.task.form
-    caveats, loss = caveats_of(run, answered.eval_set), _last_training_loss(run)
+    caveats, loss = caveats_of(run), _last_training_loss(run)
     if form in ("feedback", "prompts") and len(stages) > 1:
         caveats.append(Reason("last_stage", "The starting model is the one that the last stage began with"))
     named, parent, advice = stages[-1].eval.metric, kept_answers(run, PARENT), advice_on_forgetting(run)

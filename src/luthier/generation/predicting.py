@@ -463,7 +463,8 @@ class LoadedModel:
             system = self._settings.system
         with self._lock:
             sampling = Sampling(max_new_tokens, temperature, top_p, seed, stop_strings=stops)
-            (job,) = responder.engine.in_order([responder.job(prompt_for(responder.target, turns, system), sampling)])
+            prompt = prompt_for(responder.target, turns, system, responder.prompting.tools)
+            (job,) = responder.engine.in_order([responder.job(prompt, sampling)])
         if job.problem:
             raise RunError(f"There is no reply: {job.problem}.")
         return job.text

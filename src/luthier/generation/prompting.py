@@ -80,7 +80,7 @@ class Prompting:
     calibration: Calibration | None = field(default=None, repr=False)
     """For the model's confidence. It changes no answer."""
     tools: Tools = ()
-    """Those that every row offered. A chat offers them too, but an API's caller says which it can run."""
+    """Those that every row offered. They are the default, except in the server, whose caller says which it can run."""
 
     @classmethod
     def of(cls, recipe: Recipe, vocabulary: Vocabulary, corpus: Corpus, max_length: int | None = None) -> "Prompting":

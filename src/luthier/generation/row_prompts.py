@@ -79,8 +79,8 @@ class RowPrompter:
         return tokens[: cut.start] + tokens[cut.stop :]
 
     def _needed_extras(self) -> list[str]:
-        """The columns of tools, and of system prompts if those differed by row."""
-        kinds = (*TOOLS, *(SYSTEMS if self.prompting.system is None else ()))
+        """The columns of tools and of system prompts, if those differed by row."""
+        kinds = (*(() if self.prompting.tools else TOOLS), *(SYSTEMS if self.prompting.system is None else ()))
         return [column for column in self.trained.extras or () if plain_name(column) in kinds]
 
     def _lacking(self, missing: list[str], found: list[str], evidence: Evidence) -> InputError:
@@ -191,7 +191,8 @@ class RowPrompter:
             assert isinstance(conversation, Conversation)
             if ids := self.prompting.given_ids(conversation.turns, self.vocabulary):
                 return ids
-            return self._tokens(self.prompting.text(conversation.turns, self.vocabulary, conversation.tools), tally)
+            tools = conversation.tools or self.prompting.tools
+            return self._tokens(self.prompting.text(conversation.turns, self.vocabulary, tools), tally)
 
         return read
 

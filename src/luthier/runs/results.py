@@ -220,6 +220,8 @@ class Record(TypedDict, total=False):
     before: ScoreSummary | None
     answers_before: list[str]
     validation_rows: int
+    rows_known_to_teacher: int
+    """How many of the scored rows its teacher was trained on, as far as that is known."""
     stages: list[StageOutcome]
     assessment: Assessment
     command: str

@@ -130,7 +130,7 @@ def points_plot(task: TaskScore) -> str:
 def _acceptable_texts(targets: list[Acceptable]) -> Iterator[str]:
     for found in targets:
         if found["threshold"] is None:  # Then no higher accuracy has one either.
-            yield f"these rows show no confidence from which {found['accuracy']:.0%} are right"
+            yield f"too few rows are sure enough to promise {found['accuracy']:.0%} accuracy"
             return
         rows = f"{found['share']:.0%} of the rows at {found['accuracy']:.0%} accuracy"
         yield f"{rows} (confidence {found['threshold']:g} or more)"

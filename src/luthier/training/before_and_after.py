@@ -173,6 +173,7 @@ def record_beginning(stage: Stage, learner: Learner, plans: Sequence[Plan], rows
         began, scores = time.perf_counter(), answerer.score(last.corpus.held_out)
     (evaluation_seconds,) = stage.world.largest([time.perf_counter() - began])
     records.keep(run, "exam", eval_set := _with_baseline_to_beat(stage, learner, _eval_set(plans, rows)))
+    records.note_rows_known_to_teacher(run, eval_set)
     run.begin_phase("Answering before training")
     began = time.perf_counter()
     outputs = answerer.prompted(eval_set, answerer.outputs(eval_set, scores))

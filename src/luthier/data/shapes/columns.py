@@ -222,6 +222,8 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     # Among other notes on a text, a score is one more of them.
     is_scored = len(without_ids) == 2 and evidence.first("score") in without_ids
     columns = without_ids if is_scored else [each for each in columns if not evidence.is_bookkeeping(each)]
+    # A heading joins the prompt later. One that recurs may be the label itself, as the subject of a lesson is.
+    columns = [each for each in columns if plain_name(each) not in names.HEADINGS or evidence.is_a_judgement(each)]
     texts = [each for each in columns if plain_name(each) in names.TEXTS]
     if (len(columns), len(texts)) != (2, 1):
         return []
