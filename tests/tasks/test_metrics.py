@@ -180,7 +180,9 @@ def test_an_interval_between_shares_stays_within_what_is_possible():
     assert (paired([1] * 40, [0] * 40).high, paired([0] * 40, [1] * 40).low) == (1, -1)
 
 
-@pytest.mark.parametrize("case", map(json.loads, (INPUTS / "scored-answers.jsonl").read_text().splitlines()), ids=str)
+@pytest.mark.parametrize(
+    "case", [*map(json.loads, (INPUTS / "scored-answers.jsonl").read_text().splitlines())], ids=str
+)
 def test_position_counts_and_results_are_read_as_people_write_them(case):
     (score,) = scores(case["metric"], (case["said"], case["expected"]))
     assert score < 1 if case["right_score"] == "below 1" else score == case["right_score"]
