@@ -326,7 +326,8 @@ def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> Fas
         reference = _passage_gradient(model, paths)
         for ways in ("both", "backward"):
             found = _passage_gradient(model, paths._replace(int8=ways))
-            cosine = float(torch.cosine_similarity(found.double(), reference.double(), dim=0, eps=0))
+            # Over millions of numbers `sum` stays exact to about 1e-6, and `@` is off in the third digit.
+            cosine = float((found * reference).sum() / (found.square().sum() * reference.square().sum()).sqrt())
             if cosine >= LEAST_COSINE:
                 return paths._replace(int8=ways)
     objections["int8"] = f"their gradient has a cosine of {cosine:.3f} with the true one, and {LEAST_COSINE} is needed"
