@@ -212,7 +212,7 @@ def test_the_verdict_is_on_held_out_reward_and_eval_repeats_it(grpo, data, cli):
         luthier.evaluate(run, data, reward="length", base=False)["task"]["rows"] == 20
     )  # The other 20 were trained on.
     assert luthier.compare(run, run)["runs"][0]["score"] == task["after"]
-    assert "samples.jsonl" in cli("watch", run.path)[1]
+    assert "samples.jsonl" in cli("watch", run.path)[1].partition("\nAnswers ")[2]
 
 
 def test_a_stored_recipe_runs_its_file_only_when_asked(grpo, crashed, monkeypatch, tmp_path):

@@ -28,8 +28,8 @@ from luthier.evaluation.verdict import NOTHING_TO_COMPARE, TRAIN_LESS, BeforeAnd
 from luthier.objectives.base.objective import data_of
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
-from luthier.runs.moves import stages_now
-from luthier.runs.run import ROWS_TO_CHECK, Run, is_run
+from luthier.runs.moves import run_holding, stages_now
+from luthier.runs.run import ROWS_TO_CHECK, Run
 from luthier.sequences.rows import Asked, Demonstration, Example, Group, Pair, Prompt, are_good, examples_of, prompts_in
 from luthier.storage import atomic_file, read_stored, text_key, write_atomically, write_json
 from luthier.tasks import load_task
@@ -232,10 +232,11 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
 def note_rows_known_to_teacher(run: Run, eval_set: EvalSet) -> None:
     """Before training, and in the run's own record, since the teacher's run may be moved or deleted."""
     teacher = run.last_stage.teacher
-    folders = [Path(teacher.name), Path(teacher.name).parent] if teacher and not teacher.is_remote else []
-    for folder in filter(is_run, folders):
-        with suppress(InputError, OSError):
-            were_trained = np.isin(keys_of(item.key for item in eval_set.items), kept_split(Run(folder)).trained)
+    if teacher is None or teacher.is_remote:
+        return
+    with suppress(InputError, OSError):
+        if taught_by := run_holding(Path(teacher.name)):
+            were_trained = np.isin(keys_of(item.key for item in eval_set.items), kept_split(taught_by).trained)
             run.update_record(rows_known_to_teacher=int(were_trained.sum()))
 
 
@@ -253,7 +254,8 @@ def caveats_of(run: Run) -> list[Reason]:
 
 def _last_training_loss(run: Run) -> float | None:
     """Up to the step that was kept, and only where it is the same kind of loss as on the held-out rows."""
-    if run.last_stage.objective_name != "sft" or run.last_stage.teacher:
+    recipe = run.last_stage
+    if recipe.objective_name != "sft" or recipe.teacher:
         return None
     stages = run.record["stages"]
     kept = stages[-1]["kept_step"]

@@ -89,6 +89,11 @@ def _spread(rewarded: Sequence[RewardedAnswer]) -> float:
     return float(np.std(known, ddof=1)) if len(set(known)) > 1 else 0.0
 
 
+def _is_stuck(rewarded: Sequence[RewardedAnswer]) -> bool:
+    """Whether a prompt's samples all fail alike, and so teach nothing."""
+    return not (_spread(rewarded) or rewarded[0].success)
+
+
 class Grpo(Objective):
     spec = ObjectiveSpec("prompts", ("beta", "normalisation", "clip"), lr_share=0.2)
     rollouts: Rollouts
@@ -176,7 +181,7 @@ class Grpo(Objective):
                 samples[at].log_probs[name] = log_probs
 
     def _require_hope(self, prompts: Sequence[Prompt], by_prompt: Sequence[Sequence[RewardedAnswer]]) -> None:
-        if self.hopeless is None or any(_spread(each) or each[0].success for each in by_prompt):
+        if self.hopeless is None or not all(map(_is_stuck, by_prompt)):
             self.hopeless = None
             return
         self.hopeless |= {prompt.asked.place for prompt in prompts}
@@ -201,7 +206,7 @@ class Grpo(Objective):
                 "well. Let it draw with the module random, or give its reset an argument called seed."
             ]
         before = len(self.alike)
-        self.alike += [_spread(rewarded) == 0 and not rewarded[0].success for rewarded in by_prompt]
+        self.alike += map(_is_stuck, by_prompt)
         if before // PROMPTS_BEFORE_WARNING == len(self.alike) // PROMPTS_BEFORE_WARNING:
             return []
         if fmean(self.alike[-PROMPTS_BEFORE_WARNING:]) <= 0.8:
