@@ -98,6 +98,7 @@ def stand_in_hub(monkeypatch, cache):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It would keep the address of an earlier test's Hub.
     HfFileSystem.clear_instance_cache()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
