@@ -105,3 +105,25 @@ def test_help_offers_only_what_the_command_takes(cli):
     assert "[[" not in cli("train", "--help")[1] + cli("runs", "--help")[1]
     for command in ("eval", "chat", "export", "generate", "resume"):
         assert "Any recipe field" not in cli(command, "--help")[1]
+
+
+ENDING = """
+import atexit, sys, tempfile, threading, time
+from luthier.hardware.heap import run_and_exit
+
+def work():
+    global folder
+    folder = tempfile.TemporaryDirectory(dir=".")
+    atexit.register(print, "handler", end="")
+    threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
+    {}
+
+run_and_exit(work)
+"""
+
+
+@pytest.mark.parametrize(("last", "status"), [("pass", 0), ("sys.exit(3)", 3), ("sys.exit('why')", 1), ("1 / 0", 1)])
+def test_the_quick_end_of_a_process_loses_nothing(last, status, tmp_path):
+    ended = subprocess.run([sys.executable, "-c", ENDING.format(last)], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stdout, bool(ended.stderr)) == (status, "thread\nhandler", status == 1)
+    assert not list(tmp_path.iterdir())

@@ -25,8 +25,8 @@ from luthier.recipe.loading import load_recipe
 from luthier.runs.history import line_plot
 from luthier.runs.run import locked
 from luthier.web import fields, form
+from luthier.web.apart import call_apart
 from luthier.web.form import RECIPE, locate
-from luthier.web.jobs import call_apart
 from luthier.web.live import follow
 from luthier.web.models import objectives_for
 from luthier.web.new_run import NewRunTab

@@ -1,9 +1,11 @@
-"""Setting up glibc's allocator for a process that makes and frees gigabytes of tensors, pack after pack."""
+"""The heap of a process that makes and frees gigabytes of tensors: glibc's settings for it, and a quick end."""
 
+import atexit
 import ctypes
 import os
 import platform
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -45,3 +47,26 @@ def restart_with_tuned_heap() -> None:
     if (environment := tuned_environment()) != os.environ:
         with suppress(OSError):  # The process then goes on as it is, in more memory.
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def run_and_exit(program: Callable[[], object]) -> None:
+    """Run a process's whole work, and leave its memory to the system. Freeing the libraries' objects takes seconds.
+
+    Threads still finish and exit handlers still run: this one is registered before the libraries' own, so it runs last.
+    """
+    status = None
+
+    @atexit.register
+    def exit_at_once() -> None:
+        if isinstance(status, int):
+            with suppress(OSError, ValueError, AttributeError):  # Python's own exit deals with a closed stream.
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(status)
+
+    try:
+        program()
+        status = 0
+    except SystemExit as end:
+        status = end.code or 0
+        raise

@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 
 from luthier.errors import Interrupted
+from luthier.hardware.heap import run_and_exit
 from luthier.quiet import quiet_libraries
 from luthier.runs.run import Run
 
@@ -36,4 +37,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    run_and_exit(lambda: main(sys.argv[1]))

@@ -17,7 +17,8 @@ from luthier.recipe.loading import load_recipe
 from luthier.recipe.schema import Recipe, Source
 from luthier.runs.run import Run
 from luthier.web import models
-from luthier.web.jobs import BackgroundJob, call_apart
+from luthier.web.apart import call_apart
+from luthier.web.jobs import BackgroundJob
 from luthier.web.live import follow
 from luthier.web.markup import html
 from luthier.web.workspace import Workspace, require_confined

@@ -15,7 +15,8 @@ from luthier.errors import InputError
 from luthier.recipe.loading import load_recipe
 from luthier.storage import numbered
 from luthier.web import models
-from luthier.web.jobs import BackgroundJob, call_apart
+from luthier.web.apart import call_apart
+from luthier.web.jobs import BackgroundJob
 from luthier.web.markup import QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import UPLOADS, Workspace, require_confined
 

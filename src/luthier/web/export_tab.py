@@ -11,7 +11,8 @@ import gradio as gr
 from luthier.display import Progress
 from luthier.errors import InputError
 from luthier.storage import atomic_file
-from luthier.web.jobs import BackgroundJob, call_apart
+from luthier.web.apart import call_apart
+from luthier.web.jobs import BackgroundJob
 from luthier.web.markup import AS_TYPED, Update, html, panel
 from luthier.web.workspace import EXPORTS, Workspace
 

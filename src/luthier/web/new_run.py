@@ -20,8 +20,8 @@ from luthier.runs.plans import PlanSummary
 from luthier.runs.run import require_unused
 from luthier.tasks import task_types
 from luthier.web import fields, form, models
+from luthier.web.apart import call_apart
 from luthier.web.form import Problem, locate
-from luthier.web.jobs import call_apart
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace, require_confined
 

@@ -17,8 +17,9 @@ from luthier.runs.overview import overview
 from luthier.runs.run import ROWS_TO_CHECK, Run, is_locked
 from luthier.storage import digest
 from luthier.web import models
+from luthier.web.apart import call_apart
 from luthier.web.correcting import Corrections, answer_column, known_answers
-from luthier.web.jobs import BackgroundJob, call_apart
+from luthier.web.jobs import BackgroundJob
 from luthier.web.live import LiveRun, follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, explain, html, panel
 from luthier.web.workspace import Workspace, require_no_risks

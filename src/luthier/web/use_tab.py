@@ -24,8 +24,9 @@ from luthier.generation.prompting import FILE_NAME
 from luthier.network import listen
 from luthier.storage import atomic_file, read_json
 from luthier.web import models
+from luthier.web.apart import call_apart, last_line
 from luthier.web.correcting import Corrections, answer_column, known_answers
-from luthier.web.jobs import SECONDS_BETWEEN_LOOKS, BackgroundJob, call_apart, last_line
+from luthier.web.jobs import SECONDS_BETWEEN_LOOKS, BackgroundJob
 from luthier.web.live import follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
 from luthier.web.workspace import Workspace
