@@ -54,7 +54,7 @@ def run_and_exit(program: Callable[[], object]) -> None:
 
     Threads still finish and exit handlers still run: this one is registered before the libraries' own, so it runs last.
     """
-    status = None
+    status: int | str | None = None
 
     @atexit.register
     def exit_at_once() -> None:

@@ -41,6 +41,7 @@ class TryTab:
         self.workspace, self.exchanges = workspace, gr.State([])
         self.run = gr.Dropdown([], value=None, label="Run", filterable=False, interactive=True, elem_id="try-run")
         self.conversation = panel(html().conversation([]), elem_id="conversation")
+        self.latest = gr.State("")
         hint = "Write a message like those in your data"
         self.message = gr.Textbox(label="Message", placeholder=hint, submit_btn="Send")
         self.problem, self.attached = panel(), panel(elem_id="attached")
@@ -55,18 +56,26 @@ class TryTab:
 
     def connect(self) -> None:
         inputs = {self.run, self.sent, self.exchanges, self.system, self.temperature, self.length}
-        views = [self.exchanges, self.conversation, self.problem]
+        views = [self.exchanges, self.conversation, self.latest, self.problem]
         self.message.submit(
             None, [self.message, self.picture], [self.sent, self.message, self.picture], js=TAKE_MESSAGE
         )
         self.message.submit(None, None, self.problem, js=SAY_IF_IT_WAITS)
         # A message sent during a reply waits for it. Gradio would otherwise ignore the press.
         replying = self.sent.change(self._reply, inputs, set(views), trigger_mode="multiple", **AS_TYPED)
+        # A slow browser may draw one reply's last pieces after those of the next.
+        replying.success(lambda latest: latest, self.latest, self.conversation, trigger_mode="always_last", **AS_TYPED)
         fresh = [self.clear.click, self.run.change]
-        gr.on(fresh, lambda: ([], html().conversation([]), ""), None, views, cancels=[replying], **AS_TYPED)
+        gr.on(fresh, self._begin_anew, None, set(views), cancels=[replying], **AS_TYPED)
         self.run.change(self._offer_pictures, self.run, [self.attach, self.picture], **AS_TYPED)
         self.attach.upload(self._take_picture, self.attach, [self.picture, self.problem], **QUIETLY)
         self.picture.change(lambda url: html().attached(url), self.picture, self.attached, **AS_TYPED)
+
+    def _showing(self, exchanges: list[Exchange], is_replying: bool = False) -> Update:
+        return dict.fromkeys([self.conversation, self.latest], html().conversation(exchanges, is_replying))
+
+    def _begin_anew(self) -> Update:
+        return self._showing([]) | {self.exchanges: [], self.problem: ""}
 
     def _offer_pictures(self, name: str | None) -> tuple[Any, str]:
         with suppress(InputError):
@@ -95,7 +104,7 @@ class TryTab:
             folder = self.workspace.weights(typed[self.run])
             if not (message.strip() or picture):
                 raise InputError(cause="The message is empty.", fix="Write one first.")
-            yield {self.conversation: html().conversation(exchanges, True), self.problem: ""}
+            yield self._showing(exchanges, True) | {self.problem: ""}
             for side in SIDES:
                 options |= {"base": side == "base", "max_new_tokens": int(typed[self.length])}
                 pieces = models.stream_reply(str(folder), folder.stat().st_mtime, _turns(exchanges, side), **options)
@@ -104,11 +113,10 @@ class TryTab:
                         exchange[side] = text or None
                         if is_cut and side not in exchange["cut"]:
                             exchange["cut"].append(side)
-                        yield {self.conversation: html().conversation(exchanges, True)}
+                        yield self._showing(exchanges, True)
                 exchange[side] = exchange[side] or ""
         except Exception as error:
             unanswered = [exchange | {"failed": True}] * bool(message.strip())  # It can still be copied.
-            shown = {self.conversation: html().conversation([*exchanges[:-1], *unanswered])}
-            yield shown | {self.problem: error_html(error)}
+            yield self._showing([*exchanges[:-1], *unanswered]) | {self.problem: error_html(error)}
         else:
-            yield {self.exchanges: exchanges, self.conversation: html().conversation(exchanges)}
+            yield self._showing(exchanges) | {self.exchanges: exchanges}
