@@ -1,8 +1,9 @@
-"""A Llama-shaped decoder on the CPU kernels. Each block is one function for autograd, scheduled by hand.
+"""A Llama-shaped decoder on the CPU kernels. Its blocks are one function for autograd, scheduled by hand.
 
 It reads the weights of the Transformers model where they lie, so there is nothing to keep in step with them.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class Norm(NamedTuple):
         if self.gain.tensor.requires_grad:
             unit = empty_like(inputs)
             kernels().norm(unit, inputs, np.ones(inputs.shape[1], np.float32), self.eps)
-            found[id(self.gain.tensor)] = as_array(as_tensor(unit).float().mul_(as_tensor(grad)).sum(0))
+            found.append((self.gain.tensor, as_array(as_tensor(unit).float().mul_(as_tensor(grad)).sum(0))))
         kernels().norm_backward(self._parts(out), inputs, self.gain.array, self.eps, grad, added)
         return out
 
@@ -161,24 +162,39 @@ class DecoderBlock(NamedTuple):
         return norms[0].backward(hidden, grad_normed, found, self._among_all(grad, len(hidden)))
 
 
-class _Block(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, block: DecoderBlock, run: Pass, *trained: Tensor) -> Tensor:
-        out, kept = block.forward(as_array(hidden), run)
-        ctx.save_for_backward(hidden)
-        ctx.state = block, run, None if run.recomputes else kept, trained
-        return as_tensor(out)
+def _add_gradient(tensor: Tensor, grad: Tensor) -> None:
+    if not tensor.is_leaf:  # It is computed from others, as a stacked adapter's is.
+        torch.autograd.backward(tensor, grad.to(tensor.dtype))
+    elif tensor.grad is None:
+        tensor.grad = grad.to(tensor.dtype)
+    else:
+        tensor.grad += grad
+
+
+class _Blocks(torch.autograd.Function):
+    """It adds its parameters' gradients to their `grad` itself. Autograd is slow to pass on hundreds of small ones."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        block, run, kept, trained = ctx.state
-        del ctx.state
-        hidden = as_array(ctx.saved_tensors[0])
-        found: Gradients = {}
-        grad_hidden = block.backward(
-            hidden, kept or block.forward(hidden, run)[1], as_array(grad.contiguous()), run, found
-        )
-        return as_tensor(grad_hidden), None, None, *(as_tensor(found[id(each)]) for each in trained)
+    def forward(ctx: Any, hidden: Tensor, blocks: Sequence[DecoderBlock], run: Pass) -> Tensor:
+        ctx.run, ctx.passed, inputs = run, [], as_array(hidden)
+        for block in blocks:
+            out, kept = block.forward(inputs, run)
+            ctx.passed.append((block, inputs, None if run.recomputes else kept))
+            inputs = out
+            del kept
+        return as_tensor(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
+        run, grad = ctx.run, as_array(grad_out.contiguous())
+        assert ctx.passed, "a backward pass overwrites what the next would need"
+        while ctx.passed:
+            block, inputs, kept = ctx.passed.pop()
+            found: Gradients = []
+            grad = block.backward(inputs, kept or block.forward(inputs, run)[1], grad, run, found)
+            for tensor, own in found:
+                _add_gradient(tensor, as_tensor(own))
+        return as_tensor(grad), None, None
 
 
 class BlockSource:
@@ -217,10 +233,11 @@ class NativeDecoder:
         memo = batch.memo if isinstance(batch, CachedPass) else {}
         if self not in memo:
             memo[self] = [source.read() for source in self._blocks]
-        for block in (*memo[self][:-1], memo[self][-1]._replace(rows=batch.slots.numpy())):
-            if torch.is_grad_enabled():
-                hidden = _Block.apply(hidden, block, run, *block.trained())
-            else:
-                hidden = as_tensor(block.forward(as_array(hidden), run)[0])
+        blocks = [*memo[self][:-1], memo[self][-1]._replace(rows=batch.slots.numpy())]
+        for at, block in enumerate(blocks):
+            if torch.is_grad_enabled() and (hidden.requires_grad or block.trained()):
+                hidden = _Blocks.apply(hidden.requires_grad_(), blocks[at:], run)
+                break
+            hidden = as_tensor(block.forward(as_array(hidden), run)[0])
         normed: Tensor = self._body.norm(hidden)
         return normed.to(self.dtype)

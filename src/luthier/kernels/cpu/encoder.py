@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from luthier.kernels.attention import Unsupported
 from luthier.kernels.cpu.attention import Attended, TextAttention
 from luthier.kernels.cpu.library import Array, as_array, as_tensor, empty_like, kernels, use_torch_threads
-from luthier.kernels.cpu.linear import Arithmetic, Gradients, Linear, LinearSource, project, project_backward
+from luthier.kernels.cpu.linear import (
+    Arithmetic,
+    Gradients,
+    Linear,
+    LinearSource,
+    in_order_of,
+    project,
+    project_backward,
+)
 from luthier.kernels.llama import Heads
 
 FAMILIES = ("bert", "camembert", "distilbert", "mpnet", "roberta", "xlm-roberta")
@@ -97,9 +105,9 @@ class _Block(torch.autograd.Function):
         block, trained = ctx.state
         hidden, *saved = map(as_array, ctx.saved_tensors)
         kept = Kept(Attended(*saved[: len(Attended._fields)]), *saved[len(Attended._fields) :])
-        found: Gradients = {}
+        found: Gradients = []
         grad_hidden = block.backward(hidden, kept, as_array(grad.contiguous()), found)
-        return as_tensor(grad_hidden), None, *(as_tensor(found[id(each)]) for each in trained)
+        return as_tensor(grad_hidden), None, *in_order_of(trained, found)
 
 
 class NativeEncoder:

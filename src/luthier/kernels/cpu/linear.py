@@ -18,8 +18,13 @@ from luthier.kernels.llama import adapter_and_base
 
 FEWEST_INT8_TOKENS = 32
 """With fewer, rounding a weight takes longer than the integers save."""
-Gradients = dict[int, Array]
-"""By the `id` of the tensor that each belongs to."""
+Gradients = list[tuple[Tensor, Array]]
+"""Each beside the tensor that it belongs to."""
+
+
+def in_order_of(tensors: Sequence[Tensor], found: Gradients) -> list[Tensor]:
+    by_id = {id(tensor): grad for tensor, grad in found}
+    return [as_tensor(by_id[id(each)]) for each in tensors]
 
 
 class Arithmetic(NamedTuple):
@@ -170,7 +175,7 @@ def project(
 def _room_for_gradient(value: Value, found: Gradients) -> Array | None:
     if not value.tensor.requires_grad:
         return None
-    grad = found[id(value.tensor)] = np.empty(value.array.shape, np.float32)
+    found.append((value.tensor, grad := np.empty(value.array.shape, np.float32)))
     return grad
 
 
@@ -194,10 +199,10 @@ def project_backward(
         factor_grads = [_room_for_gradient(each, found) for each in layer.adapter[:2]] if layer.adapter else []
         described.append((*layer.for_kernel(is_own, layer.ranges[1]), grad, narrow, *factor_grads))
         if layer.bias and layer.bias.tensor.requires_grad:
-            found[id(layer.bias.tensor)] = as_array(as_tensor(grad).sum(0, dtype=torch.float32))
+            found.append((layer.bias.tensor, as_array(as_tensor(grad).sum(0, dtype=torch.float32))))
         if layer.weight and layer.weight.tensor.requires_grad:
             assert not is_int8, "the ranges that were noted of a weight hold only while it is frozen"
-            found[id(layer.weight.tensor)] = _transposed_product(grad, inputs)
+            found.append((layer.weight.tensor, _transposed_product(grad, inputs)))
     kernels().project_backward(described, inputs, grad_inputs, is_int8)
     if not is_own:
         for layer, grad in zip(layers, grads, strict=True):
@@ -216,9 +221,9 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer, rows, narrows, arithmetic, trained = ctx.kept
-        found: Gradients = {}
+        found: Gradients = []
         grad_inputs = project_backward([layer], [as_array(grad.contiguous())], rows, narrows, arithmetic, found)
-        return as_tensor(grad_inputs), None, None, *(as_tensor(found[id(each)]) for each in trained)
+        return as_tensor(grad_inputs), None, None, *in_order_of(trained, found)
 
 
 def linear(layer: Linear, inputs: Tensor, arithmetic: Arithmetic) -> Tensor:
