@@ -278,6 +278,7 @@ def test_the_embeddings_baseline_is_told_before_the_first_step(encoder, rows, re
         each["event"] for each in run.events() if each["event"] == "step" or "baseline to beat" in each.get("text", "")
     ]
     assert kinds == ["notice", "step"]
+    assert "baseline to beat" not in (run.path / "report.html").read_text()
 
 
 def test_a_baseline_that_cannot_be_fetched_is_left_out_and_named(tune, hub, monkeypatch):

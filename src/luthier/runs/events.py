@@ -84,6 +84,8 @@ class PhaseEvent(Timed):
 class NoticeEvent(Timed):
     event: Literal["notice"]
     text: str
+    until_verdict: NotRequired[bool]
+    """The verdict says the same, and says it better."""
 
 
 class TrialEvent(Timed, Trial):

@@ -30,7 +30,8 @@ class History:
         self.plans: dict[int, PlanEvent] = {}
         self.steps: dict[tuple[int, int], StepEvent] = {}
         self.evaluations: dict[tuple[int, int], EvalEvent] = {}
-        self.notices: list[str] = []
+        self._notices: dict[str, bool] = {}
+        """Each with whether the verdict takes its place."""
         self.samples: list[SampleEvent] = []
         """The last few."""
         self.phase = ""
@@ -50,10 +51,13 @@ class History:
                     self.samples = [*self.samples[-2:], event]
                 case "phase":
                     self.phase = event["name"]
-                case "notice" if event["text"] not in self.notices:
-                    self.notices.append(event["text"])
+                case "notice":
+                    self._notices[event["text"]] = event.get("until_verdict", False)
                 case "resume":  # What came after the checkpoint is about to happen again.
                     self.forget_after(event["stage"], event["step"])
+
+    def notices(self, status: str) -> list[str]:
+        return [text for text, until_verdict in self._notices.items() if not (until_verdict and status == "done")]
 
     def forget_after(self, stage: int, step: int) -> None:
         self.steps = {key: each for key, each in self.steps.items() if key <= (stage, step)}

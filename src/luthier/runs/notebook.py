@@ -67,7 +67,7 @@ class _Progress:
         if pace.recent:
             figures = f" · {pace.line()}" if line == "Training" else ""
             line += f" · step {pace.step:,} of {pace.total_steps:,}{figures}"
-        notes = [text for plan in history.plans.values() for text in plan["warnings"]] + history.notices
+        notes = [text for plan in history.plans.values() for text in plan["warnings"]] + history.notices(event["event"])
         drawn = [] if event["event"] == "done" else plots(history)  # A finished run shows its own.
         shown = _framed("progress", line, pace, notes, drawn, history.samples[-1:])
         self._output.update({"text/html": shown, "text/plain": line}, raw=True)

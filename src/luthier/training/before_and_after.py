@@ -145,7 +145,8 @@ def _with_baseline_to_beat(stage: Stage, learner: Learner, eval_set: EvalSet) ->
         score = score_text({"metric": metric.name}, metric(eval_set.questions, eval_set.by_embeddings).score)
         said = f"The baseline to beat, {BASELINES['embeddings']}, scores {score} ({metric.title})."
         has_no_quicker_way = stage.plan.model_spec.is_encoder or eval_set.has_pictures
-        stage.run.notify(said if has_no_quicker_way else f"{said} {ENCODERS_ARE_QUICKER}")
+        text = said if has_no_quicker_way else f"{said} {ENCODERS_ARE_QUICKER}"
+        stage.run.log({"event": "notice", "text": text, "until_verdict": True})
     stage.world.wait()
     return eval_set
 

@@ -119,6 +119,7 @@ class LiveRun:
             if plan:
                 facts.append(("Trainable", f"{amount(plan['trainable_parameters'])} of {amount(plan['parameters'])}"))
             lost = f"The {counted(self.lost_steps, 'step')} after the last checkpoint will be taken again."
+            notices = self.history.notices(status)[-5:]
             return {
                 "status": status,
                 "phase": self._phase(status),
@@ -126,7 +127,7 @@ class LiveRun:
                 "step": self.step,
                 "facts": facts,
                 "finishes": finishes,
-                "notices": [*self.history.notices[-5:], *([lost] if self.lost_steps and status != "done" else [])],
+                "notices": [*notices, *([lost] if self.lost_steps and status != "done" else [])],
                 "samples": list(self.history.samples),
                 "result": self.run.result if status in ("done", "failed") else {},
             }
