@@ -58,8 +58,9 @@ class Answerer:
         return [self.job(self.prompting.tokens([Turn("user", text)], self.vocabulary), limit) for text in texts]
 
     def finish(self, jobs: list[Job], what: str = "Answering") -> list[str]:
-        for done, _ in enumerate(Engine(self.model).in_order(jobs) if jobs else (), 1):
-            self.progress(f"{what}: {done:,} of {len(jobs):,}")
+        with self.model.evaluating():
+            for done, _ in enumerate(Engine(self.model).in_order(jobs) if jobs else (), 1):
+                self.progress(f"{what}: {done:,} of {len(jobs):,}")
         return [job.text.strip() for job in jobs]
 
     def _examples(self, eval_set: EvalSet) -> str:

@@ -196,9 +196,7 @@ class Engine:
     @contextmanager
     def _running(self) -> Iterator[None]:
         model = self.model
-        with torch.no_grad(), model.autocast(), ExitStack() as stack:
-            if model.training:
-                stack.enter_context(model.evaluating())
+        with model.evaluating(), model.autocast(), ExitStack() as stack:
             if model.paths.compiled:  # Each new shape would be compiled.
                 stack.enter_context(model.using(model.paths._replace(compiled=False)))
             if model.sharded:

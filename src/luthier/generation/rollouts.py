@@ -85,7 +85,8 @@ def draw(
         for at, prompt in enumerate(prompts)
         if at in own or model.sharded  # Sharded ranks gather weights together, so each draws them all.
     }
-    finished = list(Engine(model).in_order(job for each in jobs.values() for job in each))
+    with model.evaluating():
+        finished = list(Engine(model).in_order(job for each in jobs.values() for job in each))
 
     def results() -> Iterator[tuple[int, Result]]:
         if problem := next((job.problem for job in finished if job.problem), None):
@@ -122,7 +123,8 @@ def play(
             answers = [Answer(x.answer, x.sampled_tokens, x.ending != "cut off", x) for x in episodes]
             yield own[number], then(own[number], answers)
 
-    return _from_all_ranks(world, results())
+    with model.evaluating():
+        return _from_all_ranks(world, results())
 
 
 class Rollouts(NamedTuple):

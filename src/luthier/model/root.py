@@ -167,13 +167,12 @@ class Model(nn.Module):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        was_training = self.training
-        self.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.train(was_training)
+        """Changing the mode visits every module, so a loop of the engine's steps belongs inside this."""
+        with ExitStack() as stack:
+            if self.training:
+                stack.callback(self.eval().train)
+            stack.enter_context(torch.no_grad())
+            yield
 
     def batch(self, pack: Pack) -> Batch:
         has_kernel = self._is_native or self.paths.gpu_loss
