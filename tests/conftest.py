@@ -28,6 +28,7 @@ settings.load_profile("quick")
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.fsync = lambda descriptor: None  # No test cuts the power, and a tiny run would wait for the disk sixty times.
 os.environ["LUTHIER_EMBEDDINGS"] = "off"  # That baseline's encoder would be downloaded.
 
 

@@ -193,6 +193,11 @@ def memory_taken(device: torch.device) -> int:
     return int(torch.cuda.max_memory_reserved(device)) if device.type == "cuda" else memory_in_use(device)
 
 
+def seed_generators(device: torch.device, seed: int) -> None:
+    """For each device that is not in use, `torch.manual_seed` formats a traceback, which takes milliseconds."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+
+
 def empty_cache(device: torch.device) -> None:
     """Give back the blocks that torch keeps for reuse."""
     if device.type == "cuda":

@@ -119,7 +119,7 @@ def _through_weight(head: Head, grad: Tensor, hidden: Tensor) -> Tensor:
         return grad.to(weight.dtype) @ weight
     layer, arithmetic = head.native
     return as_tensor(
-        project_backward([layer], [as_array(grad.to(hidden.dtype))], as_array(hidden), [None], arithmetic, {})
+        project_backward([layer], [as_array(grad.to(hidden.dtype))], as_array(hidden), [None], arithmetic, [])
     )
 
 

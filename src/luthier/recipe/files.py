@@ -2,6 +2,8 @@
 
 import json
 import re
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,8 @@ def _refuse_expansion(value: Any, place: str) -> None:
     raise InputError(place, f"holds more than {MAX_CONFIG_VALUES:,} values.", "Remove the aliases that repeat.")
 
 
-def parse_yaml(text: str, place: str) -> Any:
+@lru_cache(maxsize=8)  # A run's recipe is read again and again, and PyYAML is slow.
+def _parsed(text: str, place: str) -> Any:
     try:
         value = yaml.load(text, _StrictLoader)
     except yaml.MarkedYAMLError as error:
@@ -59,6 +62,10 @@ def parse_yaml(text: str, place: str) -> Any:
         raise InputError(place, f"is not valid YAML ({first_line(error)}).") from None
     _refuse_expansion(value, place)
     return value
+
+
+def parse_yaml(text: str, place: str) -> Any:
+    return deepcopy(_parsed(text, place))
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

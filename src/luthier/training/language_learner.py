@@ -15,7 +15,7 @@ from luthier.errors import RunError
 from luthier.evaluation.answering import Answerer
 from luthier.generation.prompting import Prompting
 from luthier.generation.rollouts import TrainerState
-from luthier.hardware.devices import empty_cache, is_out_of_memory, trim_cache
+from luthier.hardware.devices import empty_cache, is_out_of_memory, seed_generators, trim_cache
 from luthier.model.building import build_model
 from luthier.model.packed_step import PackedStep, lay_out, run_filler_packs
 from luthier.model.probe import choose_fast_paths
@@ -176,12 +176,12 @@ class LanguageLearner(Learner):
     ) -> tuple[Step, StepStats | None]:
         seed, accumulator = self.plan.recipe.training.seed, self.accumulator
         own, shared = (np.random.SeedSequence([seed, x, *randomness]).generate_state(2) for x in (self.world.rank, 0))
-        torch.manual_seed(int(shared[1]))
+        seed_generators(self.world.device, int(shared[1]))
         step = accumulator.objective.prepare(self.model, accumulator.packer, groups, self._trainer_state())
         packs = accumulator.lay_out(step.groups) if packed is None or step.groups is not groups else packed
 
         def accumulate(loss_scale: float) -> StepFigures:
-            torch.manual_seed(int(own[0]))
+            seed_generators(self.world.device, int(own[0]))
             return accumulator.accumulate(packs, step.denominator, loss_scale)
 
         stats = self._update(step, lr, accumulate)
