@@ -192,6 +192,11 @@ def test_a_pipeline_can_stop_a_bad_model(last_week, train, cli):
     assert cli("eval", last_week.path, new, "--fail-under", 0.9)[0] == 0
     status, out, error = cli("eval", last_week.path, new, "--fail-under", 1.01, "--json")
     assert (status, json.loads(out)["passed"], "failed, since the score is" in error) == (3, False, True)
+    assert "write 85% as 0.85" in luthier.evaluate(last_week, new, fail_under=85)["failed_since"]
+    held_out = (last_week.path / "held_out.jsonl").read_text().splitlines()
+    seen = write_jsonl("seen.jsonl", [row for row in rows(200) if row not in map(json.loads, held_out)])
+    status, out, error = cli("eval", last_week.path, seen, "--fail-under", 0.9, "--json")
+    assert (status, json.loads(out)["task"]["after"] >= 0.9, "trained on every one" in error) == (3, True, True)
     broken = train(rows(), model=last_week.output, **LEARNS | {"lr": 3.0, "steps": 5})
     for flags in ([], ["--no-base"]):
         status, _, error = cli("eval", broken.path, new, "--fail-under", 0, *flags)

@@ -67,7 +67,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a run, checkpoint, adapter, model or GGUF file, as `luthier eval --json` prints it.
 
-    With `fail_under`, `passed` says whether the task's score is at least that, and the model is not broken.
+    With `fail_under`, `passed` says whether the score on unseen rows is at least that, and the model is not broken.
     """
     if fail_under is not None and not (isinstance(fail_under, int | float) and math.isfinite(fail_under)):
         raise InputError("--fail-under", f"should be a number, but is {fail_under!r:.40}.", "Write 85% as 0.85.")

@@ -64,9 +64,7 @@ def evaluate(
     else:
         print_evaluation(open_console(), cast(EvaluationReport, report))
     if report.get("passed") is False:
-        score = report.get("task", {}).get("after")
-        cause = "the model is broken" if score is not None and score >= fail_under else f"the score is {score or 0:.4g}"
-        print(f"--fail-under {fail_under:g}: failed, since {cause}.", file=sys.stderr)
+        print(f"--fail-under {fail_under:g}: failed, since {report['failed_since']}.", file=sys.stderr)
         raise typer.Exit(3)
 
 

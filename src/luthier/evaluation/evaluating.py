@@ -274,10 +274,24 @@ def _save_answers(path: Path, texts: Sequence[Sequence[str]], answers: list[list
     write_atomically(path, "".join(lines))
 
 
+def _why_it_fails(report: EvaluationReport, answered: BeforeAndAfter, threshold: float) -> str | None:
+    if "task" not in report:
+        return "these rows give no score"
+    if not (score := report["task"]["after"]) >= threshold:
+        is_percent = 0 <= score <= 1 and 2 <= threshold <= 100
+        return f"the score is {score:.4g}" + f" (write {threshold:g}% as {threshold / 100:g})" * is_percent
+    if damage(*answered):
+        return "the model is broken"
+    if threshold > 0 and answered.eval_set.is_all_trained:
+        return "the model was trained on every one of these rows. Name a file of other rows"
+    return None
+
+
 def _with_gate(report: EvaluationReport, answered: BeforeAndAfter, threshold: float | None) -> EvaluationReport:
     if threshold is None:
         return report
-    return {**report, "passed": "task" in report and report["task"]["after"] >= threshold and not damage(*answered)}
+    cause = _why_it_fails(report, answered, threshold)
+    return {**report, "passed": False, "failed_since": cause} if cause else {**report, "passed": True}
 
 
 def _cross_validated(target: Target, options: EvalOptions, metric: Metric | None) -> EvaluationReport | None:

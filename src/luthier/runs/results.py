@@ -137,6 +137,7 @@ class EvaluationReport(ScoreSummary, Assessment):
     worst: NotRequired[list[WorstExample]]
     passed: NotRequired[bool]
     """With `fail_under`."""
+    failed_since: NotRequired[str]
     base: NotRequired[ScoreSummary]
     data: str
     warnings: list[str]
