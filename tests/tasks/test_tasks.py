@@ -145,6 +145,16 @@ def test_a_classifier_that_is_often_wrong_doubts_next_to_nothing():
     assert len(TextFeatures(texts, [""]).doubts(labels)) <= 3
 
 
+def test_a_row_between_two_labels_is_not_doubted_and_a_wrong_one_is():
+    choose, signs = random.Random(0), {"late": "delayed", "lost": "missing", "fee": "charged"}
+    rows = [(f"{' '.join(choose.choices(FILLERS, k=4))} {sign}", label) for label, sign in [*signs.items()] * 40]
+    unclear = [(f"{' '.join(choose.choices(FILLERS, k=4))} delayed missing", x) for x in ("late", "lost") * 5]
+    texts, labels = zip((rows[0][0], "fee"), *rows[1:], *unclear, strict=True)
+    doubted = [each.row for each in TextFeatures(texts, [""]).doubts(labels)]
+    assert doubted[0] == 0
+    assert len(doubted) <= 2
+
+
 def test_calling_too_eagerly_makes_a_conversation_wrong(train):
     run = train(INPUTS / "ask-then-call.jsonl", eval_rows=5, steps=1, replay=0)
     eval_set = kept_eval_set(run)

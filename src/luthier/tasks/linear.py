@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 NEARLY_THE_SAME = 0.9
 FOLDS, ROWS_AT_ONCE, LONGEST_TEXT = 4, 256, 1000
 MUCH_COMMONER, WELL_RECOGNISED, MOSTLY_RIGHT = 4, 0.95, 0.7
+CLEAR_LEAD = 0.5
+"""Of another label's score over the row's own. Below it, most rows lie between two similar labels and are right."""
 
 
 class Doubt(NamedTuple):
@@ -70,6 +72,6 @@ class TextFeatures:
             code, guess = codes[row], guesses[row]
             # A classifier gives the common label to every row that it cannot place, which says nothing about the row.
             is_a_fallback = counts[guess] >= MUCH_COMMONER * counts[code] and recall[code] < WELL_RECOGNISED
-            if not is_a_fallback and scores[row, guess] >= enough[guess]:
+            if not is_a_fallback and scores[row, guess] >= max(enough[guess], own[row] + CLEAR_LEAD):
                 found.append(Doubt(row, str(names[guess]), float(scores[row, guess] - own[row])))
         return sorted(found, key=lambda each: -each.margin)
