@@ -23,6 +23,7 @@ from benchmarks.turns import measure_in_turns
 from benchmarks.workloads import WORKLOADS, add_data_arguments, write_rows
 from luthier.hardware.devices import device_name
 from luthier.kernels.cpu.library import build_name, kernels
+from luthier.quiet import quiet_libraries
 
 ROOT, RELEASE = Path(__file__).parents[1], "1f5a75e"
 PRODUCTS, ATTENTION = ("project", "project_backward", "multiply"), ("attend", "attend_backward")
@@ -43,8 +44,6 @@ def command_steps(source: str, data: str, flags: list[str]) -> Figures:
 
 def shares(**job: Any) -> Figures:
     """The seconds of all steps but the first, and those that they spend in each kernel."""
-    from luthier.training.language_learner import LanguageLearner
-
     spent, steps = Counter[str](), list[Counter[str]]()
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,11 +57,11 @@ def shares(**job: Any) -> Figures:
         return call
 
     timers = {name: timed(name, getattr(kernels(), name)) for name in (*PRODUCTS, *ATTENTION)}
-    with (
-        patch.multiple(kernels(), **timers),
-        patch.object(LanguageLearner, "learn", timed("step", LanguageLearner.learn)),
-    ):
-        peers.luthier_steps(**job)
+    with quiet_libraries(), patch.multiple(kernels(), **timers):  # It imports them as the command does.
+        from luthier.training.language_learner import LanguageLearner
+
+        with patch.object(LanguageLearner, "learn", timed("step", LanguageLearner.learn)):
+            peers.luthier_steps(**job)
     return dict(steps[-1] - steps[0])
 
 
