@@ -424,9 +424,10 @@ class TextBytesEncoder(Encoder):
     def _example(self, sample: Sample, tally: Tally) -> Example:
         if (found := message_and_answer(sample)) is None:
             cause = "is not one text with one answer, which is all that an encoder learns from."
-            raise NeedsLanguageModel(
-                tally.place, cause, "Name a language model, or leave out --model.", key="model.name"
-            )
+            fix = "Name a language model, or leave out --model."
+            if not isinstance(sample, Conversation):
+                fix = f"If a column has the answers, name it with --answer. Otherwise {fix[0].lower()}{fix[1:]}"
+            raise NeedsLanguageModel(tally.place, cause, fix, key="model.name")
         assert isinstance(sample, Conversation)
         if not all(found):
             raise Drop("no answer" if found[0] else "no prompt")

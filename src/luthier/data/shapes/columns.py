@@ -10,7 +10,7 @@ from luthier.data.shapes.advice import ambiguous, flags
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json
-from luthier.data.shapes.values import counts_rows, is_constant, is_mark, is_yes_or_no
+from luthier.data.shapes.values import counts_rows, is_constant, is_mark, is_quantity, is_yes_or_no
 from luthier.errors import InputError
 
 NUMBERED_NAME = re.compile(r"(.*?)([a-j]|\d{1,2})", re.IGNORECASE)
@@ -220,7 +220,8 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     columns = [each for each in filled if not names.has_word(each, names.REMARK_WORDS)]
     without_ids = [each for each in columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
     # Among other notes on a text, a score is one more of them.
-    is_scored = len(without_ids) == 2 and evidence.first("score") in without_ids
+    weights = [each for each in evidence.named(["weight"]) if not evidence.holds_marks(each)]  # With a unit.
+    is_scored = len(without_ids) == 2 and any(each in without_ids for each in (evidence.first("score"), *weights))
     columns = without_ids if is_scored else [each for each in columns if not evidence.is_bookkeeping(each)]
     # A heading joins the prompt later. One that recurs may be the label itself, as the subject of a lesson is.
     columns = [each for each in columns if plain_name(each) not in names.HEADINGS or evidence.is_a_judgement(each)]
@@ -231,7 +232,7 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     values = evidence.values(other)
     is_telling = len(values) >= ROWS_TO_VARY and not names.has_word(other, names.MEASURE_WORDS)
     are_plain = all(isinstance(each, str | int | float) for each in values)
-    are_scores = sum(map(is_mark, values)) >= 0.9 * len(values)
+    are_scores = sum(is_mark(each) or is_quantity(each) for each in values) >= 0.9 * len(values)
     return (
         [other]
         if is_telling and are_plain and (are_scores or evidence.is_a_judgement(other)) and not counts_rows(values)

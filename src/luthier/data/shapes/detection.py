@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from luthier.data.chat.prompt_template import load_template
 from luthier.data.rows import MOST_NAMED, Tally
-from luthier.data.shapes import columns, dialogue, names, tags, token_ids
+from luthier.data.shapes import columns, dialogue, names, spellings, tags, token_ids
 from luthier.data.shapes.advice import ambiguous
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.marks import with_marks_read
@@ -136,9 +136,12 @@ def _with_tags(evidence: Evidence) -> Shape:
     if answer is None or shape.name == "preference":
         return shape
     is_detected = settings.task is None and settings.detection == "full" and tags.holds_tags(evidence, answer)
+    may_be_numbers = settings.task in (None, "regression") and settings.detection == "full"
+    if may_be_numbers and (with_numbers := spellings.with_plain_numbers(shape, evidence, answer)):
+        return with_numbers
     if not (is_detected or settings.task == "tags"):
         has_labels = settings.task in (None, "labels") and settings.detection == "full"
-        return tags.with_one_spelling(shape, evidence, answer) if has_labels else shape
+        return spellings.with_one_spelling(shape, evidence, answer) if has_labels else shape
     same_prompt = replace(evidence, settings=settings.replace(prompt=",".join(shape.trained.prompts) or None))
     tagged = tags.tags_shape(same_prompt, tags.in_one_column(evidence, answer), shape_of)
     return replace(tagged, remarks=shape.remarks)
@@ -153,7 +156,8 @@ def recognise(evidence: Evidence) -> Shape:
         if not (ratings := find_ratings(evidence)):
             if len(flags := tags.flag_columns(evidence)) < 2:
                 raise
-            fix = f"\n{error.fix}\nTo learn the 0/1 columns as tags: --answer {shlex.quote(','.join(flags))}"
+            named = ",".join(str(evidence.columns.index(each) + 1) if "," in each else each for each in flags)
+            fix = f"\n{error.fix}\nTo learn the 0/1 columns as tags: --answer {shlex.quote(named)}"
             raise UnknownColumns(error.place, error.cause, fix) from None
         fix = "\nIts rows say which answer is better. To learn from that: --objective dpo"
         # Other advice would train one answer whether or not it won, or take the worse one for the prompt.

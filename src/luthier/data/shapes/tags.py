@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from luthier.data.rows import BadRow, Tally, as_text
 from luthier.data.samples import Sample
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, has_content
-from luthier.data.shapes.values import are_categories, is_false, is_number, is_true
-from luthier.recipe.resolved import ResolvedData
+from luthier.data.shapes.spellings import commonest_spellings
+from luthier.data.shapes.values import is_false, is_number, is_true
 from luthier.tasks.tags import NO_TAGS, tags_text
 
 TAG_NAMES = ("tags", "labels", "categories", "topics", "genres", "emotions", "intents", "classes")
@@ -23,6 +23,11 @@ MOST_WORDS, MOST_SEEN_ONCE = 5, 0.1
 class Tagging(NamedTuple):
     columns: list[str]
     read: Callable[[Fields], list[str]]
+
+
+def _as_tag(name: object) -> str:
+    """Commas stand between tags, so none can have one."""
+    return " ".join(str(name).replace(",", " ").split())
 
 
 def _is_on(cell: Any) -> bool:
@@ -44,7 +49,7 @@ def in_flag_columns(columns: list[str]) -> Tagging:
         for column in columns:
             if not _is_a_flag(fields.get(column)):
                 raise BadRow(f"{column} should be 0 or 1, as the column of a tag, but is {fields[column]!r:.40}")
-        return [column for column in columns if _is_on(fields.get(column))]
+        return [_as_tag(column) for column in columns if _is_on(fields.get(column))]
 
     return Tagging(columns, read)
 
@@ -55,7 +60,7 @@ def _parts(cell: Any) -> list[str]:
         value = SEPARATOR.split(as_text(value, "the cell of tags", Tally()))
     if any(isinstance(item, dict | list) for item in value):
         raise BadRow(f"its tags should be a list of words, but are {cell!r:.60}")
-    parts = (" ".join(str(item).replace(",", " ").split()) for item in value if item is not None)
+    parts = (_as_tag(item) for item in value if item is not None)
     return [part for part in parts if part not in ("", NO_TAGS)]
 
 
@@ -88,35 +93,9 @@ def holds_tags(evidence: Evidence, column: str) -> bool:
     return is_a_label and are_combined and is_closed and not is_ordered and not all(map(is_number, counts))
 
 
-def _spellings(typed: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """A name that is typed in several letter cases gets the one that the model knows, or else the commonest."""
-    return {name.casefold(): name for name in [*(name for name, _ in Counter(typed).most_common()[::-1]), *known]}
-
-
-def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
-    """The shape, with a label's letter case made the same in every row and no spaces around it, as for a tag."""
-    known = evidence.settings.known_labels if isinstance(evidence.settings, ResolvedData) else ()
-    typed = [each.strip() for each in evidence.values(column) if isinstance(each, str)]
-    folded = [each.casefold() for each in typed]
-    is_written = names.is_known_name(column) or names.has_word(column, names.ANSWER_WORDS)
-    is_a_label = names.names_a_class(column) or not is_written
-    if not (is_a_label and (are_categories(folded) or set(folded) & {each.casefold() for each in known})):
-        return shape
-    spellings = _spellings(typed, known)
-
-    def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        label = cell.strip() if isinstance(cell := fields.get(column), str) else ""
-        if label not in known and (usual := spellings.setdefault(label.casefold(), label)) != label:
-            tally.note("The label differs from another only in letter case, and is read as that one")
-            label = usual
-        return shape.convert(fields | {column: label} if label else fields, tally)
-
-    return replace(shape, convert=convert)
-
-
 def in_one_column(evidence: Evidence, column: str) -> Tagging:
     cells = (cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict))
-    spellings = _spellings((tag for cell in cells for tag in _parts(cell)), evidence.resolved.known_tags)
+    spellings = commonest_spellings((tag for cell in cells for tag in _parts(cell)), evidence.resolved.known_tags)
 
     def read(fields: Fields) -> list[str]:
         tags = _parts(fields[column]) if has_content(fields.get(column)) else []
@@ -127,7 +106,7 @@ def in_one_column(evidence: Evidence, column: str) -> Tagging:
 
 def tags_shape(evidence: Evidence, tagging: Tagging, shape_of: Callable[[Evidence], Shape]) -> Shape:
     """The shape that the rows have once their tags are one text."""
-    name = ",".join(tagging.columns)
+    name = ",".join(map(_as_tag, tagging.columns))
 
     def with_answer(fields: Fields, answer: str) -> Fields:
         return {column: value for column, value in fields.items() if column not in tagging.columns} | {name: answer}

@@ -7,6 +7,11 @@ from typing import Any
 
 WORD = re.compile(r"(?<!\S)[^\w\s]*+[^\W\d_]")
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+UNIT = r"°?[^\W\d_]{1,9}(/[^\W\d_]{1,9})?[23]?"
+QUANTITY = re.compile(
+    rf"[$€£]? ?(?P<sign>[-+\u2212]?)[$€£]?(?P<digits>\d[\d.,'’\s]{{0,30}}?)\s?([$€£%]|(?P<unit>{UNIT}))?"
+)
+"""A number in any notation, with a sign or a unit."""
 PRINTED_BY_PYTHON = re.compile(r"[\[{(\s]+'")
 UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 """Of scripts that put no space between words."""
@@ -61,6 +66,11 @@ def is_yes_or_no(value: Any) -> bool:
 def is_mark(value: Any) -> bool:
     """Whether the value is a number, even with a decimal comma, or yes or no."""
     return is_number(str(value).replace(",", ".")) or is_yes_or_no(value)
+
+
+def is_quantity(value: Any) -> bool:
+    found = QUANTITY.fullmatch(str(value).strip())
+    return found is not None and re.fullmatch(r"\d+(\D\d{3})*([.,]\d+)?", found["digits"]) is not None
 
 
 def is_constant(values: Sequence[Any]) -> bool:

@@ -1,0 +1,119 @@
+"""One spelling for a column's answers: of a label that is typed in several ways, and of numbers in a local notation."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from luthier.data.rows import ShownCell, Tally, as_text
+from luthier.data.samples import Sample
+from luthier.data.shapes import names
+from luthier.data.shapes.shape import Evidence, Fields, Shape
+from luthier.data.shapes.values import QUANTITY, are_categories
+from luthier.recipe.resolved import ResolvedData
+from luthier.tasks.labels import MOST_NUMBERS
+from luthier.tasks.regression import RESULT_WORDS, number_in
+from luthier.tasks.task import MOSTLY
+
+WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0+)?\s*")
+"""One empty cell makes pandas write a column's 1 as 1.0."""
+NOTATIONS = {
+    point: re.compile(rf"(\d+|[1-9]\d{{0,2}}([{separator}'’\s]\d{{3}})+)([{point}]\d+)?")
+    for point, separator in (".,", ",.")
+}
+"""By the decimal point."""
+FEWEST_GROUPED = 8
+
+
+def commonest_spellings(
+    typed: Iterable[str], known: Iterable[str], fold: Callable[[str], str] = str.casefold
+) -> dict[str, str]:
+    """A name that is typed in several ways gets the one that the model knows, or else the commonest."""
+    return {fold(name): name for name in [*(name for name, _ in Counter(typed).most_common()[::-1]), *known]}
+
+
+def _is_written(column: str) -> bool:
+    """Whether its answers are to be learnt to the letter, as far as its name tells."""
+    is_an_answer = names.is_known_name(column) or names.has_word(column, names.ANSWER_WORDS)
+    return is_an_answer and not names.names_a_class(column)
+
+
+def _respelt(shape: Shape, column: str, respell: Callable[[str, Tally], str]) -> Shape:
+    def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        if isinstance(fields.get(column), str | int | float):
+            typed = as_text(fields[column], column, tally)
+            fields = fields if (usual := respell(typed, tally)) == typed else fields | {column: usual}
+        return shape.convert(fields, tally)
+
+    return replace(shape, convert=convert)
+
+
+def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
+    """The shape, with a label spelt the same in every row and no spaces around it, as for a tag."""
+    known = evidence.settings.known_labels if isinstance(evidence.settings, ResolvedData) else ()
+    cells = (each for each in evidence.values(column) if isinstance(each, str | int | float))
+    typed = [(each if isinstance(each, str) else as_text(each, column, Tally())).strip() for each in cells]
+
+    def fold(label: str) -> str:
+        return whole[1] if (whole := WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+
+    folded, spellings = list(map(fold, typed)), commonest_spellings(typed, known, fold)
+    if not (are_categories(folded) or set(folded) & set(map(fold, known))):
+        return shape
+    numbers_only = _is_written(column)
+
+    def respell(cell: str, tally: Tally) -> str:
+        if not (label := cell.strip()) or (numbers_only and not WHOLE_NUMBER.fullmatch(label)):
+            return cell
+        if label not in known and (usual := spellings.setdefault(fold(label), label)) != label:
+            tally.note("The label differs from another only in letter case or by .0, and is read as that one")
+            return usual
+        return label
+
+    return _respelt(shape, column, respell)
+
+
+def _decimal_point(digits: Sequence[str]) -> str | None:
+    """The one that a column's numbers show. 1,500 and 1.500 show none by themselves."""
+    fitting = [[point for point, notation in NOTATIONS.items() if notation.fullmatch(each)] for each in digits]
+    if shown := Counter(points[0] for points in fitting if len(points) == 1):
+        point, count = shown.most_common(1)[0]
+        return point if count >= MOSTLY * shown.total() else None
+    # As in 945 and 1.443. Beside hundreds without any decimals, the others would not always have three.
+    are_grouped = sum("." in each for each in digits) >= FEWEST_GROUPED and not any("," in each for each in digits)
+    lengths = [len(each) for each in digits if each.isdecimal()]
+    return "," if are_grouped and max(lengths, default=0) == 3 else None
+
+
+def _plain_number(cell: str, point: str, unit: str) -> str:
+    """As `number_in` reads it. A cell of another form stays as it is."""
+    found = QUANTITY.fullmatch(cell.strip())
+    if not (found and (found["unit"] or unit) == unit and NOTATIONS[point].fullmatch(found["digits"])):
+        return cell
+    return "-" * (found["sign"] in ("-", "\u2212")) + re.sub(rf"[^\d{point}]", "", found["digits"]).replace(point, ".")
+
+
+def with_plain_numbers(shape: Shape, evidence: Evidence, column: str) -> Shape | None:
+    """The shape with its scores or measures as plain numbers, if they need the whole column to be read right."""
+    cells = [each for each in evidence.values(column) if isinstance(each, str)]
+    found = [match for each in cells if (match := QUANTITY.fullmatch(each.strip()))]
+    is_asked = evidence.settings.task == "regression"
+    are_results = not RESULT_WORDS.isdisjoint(names.name_words(column))
+    if not found or len(found) < MOSTLY * len(cells) or (are_results and not is_asked):
+        return None
+    digits = [each["digits"] for each in found]
+    point = "." if isinstance(cells[0], ShownCell) else _decimal_point(digits)
+    # Elsewhere a unit may be part of a label, as in "3 stars", or of an answer that is to be written.
+    are_measures = is_asked or (len(set(cells)) > MOST_NUMBERS and not names.is_known_name(column))
+    units = {each["unit"] for each in found if each["unit"]}
+    unit = units.pop() if are_measures and len(units) == 1 else ""
+    for cell in cells:
+        plain = _plain_number(cell, point or ".", unit)
+        if number_in(plain) != number_in(cell) and not (names.names_a_class(column) and not is_asked):
+            remark = f"The numbers in {column} are read in one way: {cell.strip()} is {plain}."
+            shape = replace(shape, remarks=(*shape.remarks, remark))
+            return _respelt(shape, column, lambda each, _: _plain_number(each, point or ".", unit))
+    if point is None and all(re.fullmatch(r"\d+,\d{3}", each) for each in digits):
+        reading = f"{digits[0]} is {digits[0].replace(',', '')}. If they mark decimals, save the file with dots"
+        return replace(shape, remarks=(*shape.remarks, f"The commas in {column} are read as thousands: {reading}."))
+    return None
