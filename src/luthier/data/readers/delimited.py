@@ -209,4 +209,4 @@ def read_delimited(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row
         if quote == "'" and not settings.quote:
             tally.warn(f"{file.name} has its cells in single quotes. If those are text: --set 'data.quote=\"'")
         cells = _lines(text, file.name, dialect, int(bool(declared)), tally, doubts_quotes=not settings.quote)
-        yield from table_rows(cells, file.name, settings, tally)
+        yield from table_rows(cells, file.name, settings, tally, delimiter=dialect["delimiter"])

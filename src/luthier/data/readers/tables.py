@@ -109,9 +109,13 @@ def without_empty(lines: Iterator[Line], tally: Tally) -> Iterator[Line]:
 
 
 def table_rows(
-    lines: Iterator[Line], name: str, settings: Data, tally: Tally, *, ragged: bool = False
+    lines: Iterator[Line], name: str, settings: Data, tally: Tally, *, delimiter: str | None = None
 ) -> Iterator[Row]:
-    """Rows by column name. The columns of a table without a header are called 1, 2 and so on."""
+    """Rows by column name. The columns of a table without a header are called 1, 2 and so on.
+
+    Lines that no `delimiter` has split are a sheet's, which end with their last filled cell.
+    """
+    ragged = delimiter is None
     lines = without_empty(lines, tally)
     top = list(islice(lines, LINES_COMPARED_WITH_HEADER))
     if not top:
@@ -137,6 +141,8 @@ def table_rows(
             expected = f"the header has {len(header)}: {', '.join(header[:12])}"
             problem = f"has {len(cells)} cells, but {expected if has_header else f'the first row has {len(header)}'}"
             problem += "" if ragged else QUOTING_ADVICE
+            if surplus := cells[len(header) :]:  # `predict` copies the row, and must lose none of it.
+                cells[len(header) - 1] = (delimiter or " ").join([cells[len(header) - 1], *surplus])
         if has_header and cells[: len(header)] == first.cells[: len(header)] and len(header) > 1:
             tally.warn(f"{name} repeats its header further down; those lines are skipped.")
             continue

@@ -202,4 +202,4 @@ def read_workbook(file: DataFile, settings: Data, tally: Tally) -> Iterator[Row]
         formulas = openpyxl.load_workbook(second, read_only=True)
         if sheet := _choose_sheet(values, file, settings, tally):
             lines = _lines(values[sheet], formulas[sheet], f"{file.name}, sheet {sheet}")
-            yield from table_rows(lines, file.name, settings, tally, ragged=True)
+            yield from table_rows(lines, file.name, settings, tally)
