@@ -71,9 +71,12 @@ def _saving_if_user_code_fails(stage: Stage, learner: Learner) -> Iterator[None]
 
 @contextmanager
 def saving_if_it_fails(stage: Stage, learner: Learner) -> Iterator[None]:
-    """Around what follows the last step, so that a full disk or a lack of memory there does not cost the training."""
+    """Around what follows the last step, so that a stop, a full disk or a lack of memory there costs no training."""
     try:
         yield
+    except Stopped:
+        _save(stage, learner)
+        raise
     except (OSError, MemoryError, torch.OutOfMemoryError):
         if stage.world.size == 1:  # The other ranks would not join in.
             with suppress(OSError):
