@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -207,6 +209,61 @@ def test_cross_validation_scores_no_row_that_its_model_has_seen(tune):
     assert run.result["verdict"]["outcome"] != "better"
     assert any("The saved model is trained on every row" in each for each in run.result["verdict"]["reasons"])
     assert luthier.evaluate(run, fail_under=0.8)["passed"] is False
+
+
+def test_a_stop_during_cross_validation_keeps_the_training(tune):
+    def stop(event):
+        if "fold 3" in event.get("name", ""):
+            Path("stopped/stop").touch()
+
+    whole, stopped = tune(steps=4), tune(steps=4, out="stopped", on_event=stop)
+    assert stopped.status == "stopped"
+    run = luthier.resume(stopped)
+    assert (run.events("resume")[0]["step"], run.result["task"]) == (4, whole.result["task"])
+    assert_same_weights(whole.output, run.output)
+
+
+def test_a_test_file_with_other_labels_is_named_before_training(tune):
+    rows = topic_rows(120)[80:]
+    with pytest.raises(InputError, match="has none of the training labels"):
+        tune(eval_data=write_jsonl("other.jsonl", [row | {"label": row["label"][0]} for row in rows]))
+    partly = write_jsonl("partly.jsonl", [row | {"label": "fish"} for row in rows[:20]] + rows[20:])
+    run = tune(eval_data=partly, epochs=6)
+    assert any("lack the answer of 20 rows, such as 'fish'" in each for each in run.events("plan")[0]["warnings"])
+    codes = [each["code"] for each in run.result["verdict"]["findings"]]
+    assert ("unknown_labels" in codes, "overfitting" in codes) == (True, False)
+
+
+def test_eval_says_what_a_file_cannot_show_and_what_became_of_the_run_s_threshold(encoder_run, cli):
+    run = luthier.Run(shutil.copytree(encoder_run().path, "run"))
+    rows = [row | {"text": f"{row['text']} again"} for row in topic_rows(90)]
+    birds = luthier.evaluate(run, write_jsonl("birds.jsonl", [row for row in rows if row["label"] == "bird"]))
+    assert any("says nothing about 2 of the 3 labels" in each for each in birds["verdict"]["reasons"])
+
+    rows = [row | {"label": "bird"} for row in rows[:30]] + rows[30:]
+    least = run.result["task"]["acceptable"][0]["threshold"]
+    right = [x["prediction"] == x["label"] for x in luthier.load(run).predict(rows) if x["confidence"] >= least]
+    _, out, _ = cli("eval", run.path, write_jsonl("changed.jsonl", rows))
+    assert f"accepts {len(right) / 90:.0%} of these rows, and {sum(right) / len(right):.1%} of those" in out
+    assert sum(right) < 0.9 * len(right)
+
+
+def test_eval_names_a_column_of_the_run_that_the_file_lacks(tune):
+    rows = [
+        {"text": row["text"], "p": at % 2, "q": at % 3 % 2, "r": at % 5 % 2} for at, row in enumerate(topic_rows(30))
+    ]
+    run = tune(write_jsonl("tags.jsonl", rows), answer="p,q,r", steps=1, eval_rows=0)
+    with pytest.raises(InputError, match=r"has no column 'q'.*trained with that column"):
+        luthier.evaluate(
+            run, write_jsonl("less.jsonl", [{key: row[key] for key in ("text", "p", "r")} for row in rows])
+        )
+
+
+def test_predict_loses_no_cell_of_a_row_that_has_too_many(encoder_run):
+    Path("new.csv").write_text("id;text\n1;a bird\n2;a tool; or a fruit; or both\n3;a fruit\n4;a tool\n")
+    luthier.predict(encoder_run(), "new.csv", "out.jsonl")
+    row = json.loads(Path("out.jsonl").read_text().splitlines()[1])
+    assert (row["text"], "has 4 cells" in row["problem"]) == ("a tool; or a fruit; or both", True)
 
 
 def test_minutes_and_a_search_work(tune, encoder, rows):

@@ -44,10 +44,11 @@ from luthier.recipe.schema import BaseModelSpec, Data, Episodes, Recipe, Rewards
 from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.events import finite
 from luthier.runs.report import write_report
-from luthier.runs.results import EvaluationReport, ScoreSummary
+from luthier.runs.results import Acceptable, EvaluationReport, ScoreSummary
 from luthier.sequences.rows import Group, examples_of, prompts_in
 from luthier.storage import cache_folder, digest, write_atomically, write_json
 from luthier.tasks import built_in_metrics, choose_task
+from luthier.tasks.confidence import at_thresholds
 from luthier.tasks.scores import Metric, wilson_interval
 from luthier.tasks.tags import known_names
 from luthier.tasks.task import EvalSet, Outputs, Reason, Task
@@ -120,10 +121,16 @@ def _read(
         row_type = "demonstrations"
     try:
         return read(with_columns, row_type)
-    except InputError:
+    except InputError as with_run_s_columns:
         if with_columns == without:
             raise
-        stores = read(without, row_type)
+        try:
+            stores = read(without, row_type)
+        except UnknownColumns:
+            if not isinstance(with_run_s_columns, UnknownColumns):
+                raise
+            fix = "The run was trained with that column. Add it, or name others with --prompt and --answer."
+            raise UnknownColumns(with_run_s_columns.place, with_run_s_columns.cause, fix) from None
         columns = " | ".join(description for _, description in stores.tally.shapes)
         notices.insert(0, f"The data does not fit the run's columns, so it is read as: {columns}.")
         return stores
@@ -416,6 +423,8 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     answered = BeforeAndAfter(eval_set, before, after)
     assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])
+    if data.sources and "acceptable" in assessment.get("task", {}) and (promised := _promised_thresholds(target)):
+        assessment["task"]["at_run_thresholds"] = at_thresholds(eval_set, after, promised)
     if eval_set.trained_rows and "verdict" not in assessment:  # A verdict says this itself.
         trained = counted(eval_set.trained_rows, "row")
         every_row = "The model was trained on every one of these rows, so the score says nothing about new ones."
@@ -425,6 +434,13 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     report = finite(_with_gate({**report, **assessment}, answered, options.fail_under))
     _add_to_report(target, data, report)
     return report
+
+
+def _promised_thresholds(target: Target) -> list[Acceptable]:
+    with suppress(InputError):  # A damaged result is named where the report is updated.
+        if target.run and target.folder == target.run.output:
+            return target.run.result.get("task", {}).get("acceptable", [])
+    return []
 
 
 def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None:

@@ -324,7 +324,8 @@ def assess(
     if lost and outcome == "better" and parent and parent.eval_set.task.kind == task["kind"]:
         outcome = "unclear"  # It is an update of one task, which has gained in one place and lost in another.
     findings = [*lost, *eval_set.task.findings(eval_set, details)]
-    if outcome == "unclear" and not eval_set.is_all_trained and task["rows"] >= FEWEST_ROWS:
+    is_all_taught = all(each.code != "unknown_labels" for each in remarks)  # Other rows have a huge loss.
+    if outcome == "unclear" and is_all_taught and not eval_set.is_all_trained and task["rows"] >= FEWEST_ROWS:
         findings += _overfitting(after, training_loss)
     assessment["verdict"] = _verdict(outcome, [first, *findings, *judgement.best_baseline(task), *remarks])
     return assessment

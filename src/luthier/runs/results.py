@@ -65,6 +65,8 @@ class TaskScore(TypedDict, total=False):
     per_label: list[LabelScore]
     calibration_error: float
     acceptable: list[Acceptable]
+    at_run_thresholds: list[dict[str, Any]]
+    """From `eval` on a file: the run's own `acceptable`, with the share and the accuracy that are `found` here."""
     by_threshold: list[list[float]]
     """A confidence, the share of rows that have at least that, and their accuracy."""
     points: list[list[float]]

@@ -151,6 +151,10 @@ def detail_lines(assessment: Assessment) -> Lines:
     if "acceptable" in task:
         error = f"confidence is off by {100 * task['calibration_error']:.1f} points on average"
         lines.append(("Accept", "; ".join([*_acceptable_texts(task["acceptable"]), error])))
+    for each in task.get("at_run_thresholds", ()):
+        promise = f"The run's threshold for {each['accuracy']:.0%} accuracy, {each['threshold']:g},"
+        found = f"accepts {each['share']:.0%} of these rows, and {each['found']:.1%} of those are right"
+        lines.append(("Promised", f"{promise} {found}"))
     if "success" in task:
         lines.append(("Episodes", _episodes_text(task)))
     if "chosen_probability" in task:

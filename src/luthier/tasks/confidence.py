@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import starmap, zip_longest
 from typing import Any, Self
@@ -181,6 +181,16 @@ def acceptable(confidences: Values, right: NDArray[np.bool_], accuracy: float) -
         if kept.sum() >= round(1 / (1 - accuracy)) and min(right[kept].mean(), confidences[kept].mean()) >= accuracy:
             return {"accuracy": accuracy, "threshold": threshold, "share": float(kept.mean())}
     return {"accuracy": accuracy, "threshold": None, "share": 0.0}
+
+
+def at_thresholds(eval_set: EvalSet, outputs: Outputs, promised: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """What the thresholds that `acceptable` found on other rows give on these."""
+    confidences, right = np.array(outputs.confidences), _are_right(eval_set, outputs)
+    return [
+        {**each, "share": float(kept.mean()), "found": float(right[kept].mean())}
+        for each in promised
+        if each["threshold"] is not None and (kept := confidences >= each["threshold"]).any()
+    ]
 
 
 def confidence_details(eval_set: EvalSet, outputs: Outputs) -> dict[str, Any]:

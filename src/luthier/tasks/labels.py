@@ -11,7 +11,7 @@ import numpy as np
 from luthier.tasks.confidence import confidence_details
 from luthier.tasks.linear import Doubt, fit_classifier
 from luthier.tasks.number import is_one_number
-from luthier.tasks.scores import Metric, Question, Values, row_by_row
+from luthier.tasks.scores import FEWEST_ROWS, Metric, Question, Values, row_by_row
 from luthier.tasks.task import Answers, EvalSet, Outputs, Reason, Task, TrainsLike
 
 MOST_LABELS, LONGEST_LABEL, MOST_NUMBERS = 1000, 120, 12
@@ -200,6 +200,13 @@ class Labels(Task):
             finding = f"It finds none of the rows of a rare label, which has only {shares[missed[0]]:.1%} of the data"
             advice = "Add rows with that label, leave out some with the common ones, or train for more --epochs."
             yield Reason("rare_label", finding, advice, f": {missed[0]!r}", explains=True)
+        scored = set(eval_set.expected)
+        untested = [label for label, count in zip(self.labels, self.counts, strict=False) if count != 1]
+        untested = [label for label in untested if label not in scored]
+        if untested and 2 * len(untested) >= len(self.labels) and len(eval_set.questions) >= FEWEST_ROWS:
+            finding = f"The score says nothing about {len(untested):,} of the {len(self.labels):,} labels"
+            example, advice = f", such as {untested[0]!r:.50}, which no scored row has", "Score it on rows of each."
+            yield Reason("untested_labels", finding, advice, example, explains=len(scored) == 1)
 
     def doubts(self, eval_set: EvalSet) -> list[Doubt]:
         return eval_set.features.doubts(eval_set.known_answers) if eval_set.features else []

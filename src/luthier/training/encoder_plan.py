@@ -286,6 +286,11 @@ def with_encoder_defaults(
         notices.append("--method lora has no effect, since an encoder's own weights are tuned.")
     if isinstance(task, Regression) and (others := round(corpus.answers.share(lambda x: not task.is_valid(x)) * rows)):
         notices.append(f"Nothing is learnt from {counted(others, 'row')} whose answer is no number.")
+    if recipe.eval.data and task.names and corpus.held_out:
+        scored = {label for row in text_rows(corpus.held_out) for label in task.labels_in(row.answer)}
+        if scored and scored.isdisjoint(task.names):
+            cause = f"has none of the training labels. It has {min(scored)!r:.50}, and they are {task.names[0]!r:.50}"
+            raise InputError("--eval-data", f"{cause} and so on.", "Spell them alike in both files.", key="eval.data")
     effort = _best_affordable(recipe, corpus, size, has_parent) or _efforts(recipe, corpus, size, has_parent)[-1]
     # The rates were found for four layers of the larger default. More or wider ones move the embedding further.
     lr = (LABEL_LR if isinstance(task, Labels) else OTHER_LR) * min(1, math.sqrt(4 / effort.layers) * 768 / size.width)

@@ -204,6 +204,10 @@ class _Preparation:
             given = read_eval_rows(with_sources(settings, wanted.data, None), self.vocabulary, self.progress)
         for message in given.tally.messages():
             self.tally.warn(f"Held-out data: {message}")
+        untaught = [answer for answer in given.answers.elements() if task.names and not task.is_valid(answer)]
+        if untaught and (task.choices or self.tally.has_tags):
+            rows = f"{counted(len(untaught), 'row')}, such as {untaught[0]!r:.50}"
+            self.tally.warn(f"Held-out data: the training rows lack the answer of {rows}.")
         return given
 
     def _require_rows_left(self, has_some: bool) -> None:
