@@ -50,6 +50,21 @@ def test_numbers_are_read_in_the_notation_of_their_column(inspect, numbers, spel
     assert list(map(number_in, answers(plan))) == pytest.approx(numbers)
 
 
+def test_the_first_rows_notation_holds_for_the_later_ones(inspect):
+    numbers = [n / 100 for n in range(100, 350)] + [3.464]
+    plan = inspect(table(f"{x:g}".translate(GERMAN) for x in numbers))
+    assert list(map(number_in, answers(plan))) == pytest.approx(numbers)
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["rising", "falling"])
+def test_a_sorted_column_that_shows_its_notation_late_is_refused(inspect, step):
+    prices = list(range(700, 1300))[::step]
+    with pytest.raises(InputError, match=r"line 302: price has 1\.\d+ beside \d{3},"):
+        inspect(table((f"{x:,}".translate(GERMAN) for x in prices), "price"), answer="price")
+    plan = inspect(table(map("{:,}".format, prices), "price"), answer="price")
+    assert list(map(number_in, answers(plan))) == prices
+
+
 def test_commas_that_could_be_either_are_named(inspect):
     plan = inspect(table(f"{1 + abs(x):.3f}".translate(GERMAN) for x in SMALL), task="regression")
     assert any("are read as thousands" in each for each in plan["warnings"])

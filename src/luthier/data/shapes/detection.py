@@ -136,12 +136,12 @@ def _with_tags(evidence: Evidence) -> Shape:
     if answer is None or shape.name == "preference":
         return shape
     is_detected = settings.task is None and settings.detection == "full" and tags.holds_tags(evidence, answer)
-    may_be_numbers = settings.task in (None, "regression") and settings.detection == "full"
-    if may_be_numbers and (with_numbers := spellings.with_plain_numbers(shape, evidence, answer)):
-        return with_numbers
     if not (is_detected or settings.task == "tags"):
-        has_labels = settings.task in (None, "labels") and settings.detection == "full"
-        return spellings.with_one_spelling(shape, evidence, answer) if has_labels else shape
+        if settings.detection == "full" and settings.task in (None, "labels"):
+            shape = spellings.with_one_spelling(shape, evidence, answer)
+        if settings.detection == "full" and settings.task in (None, "regression"):
+            shape = spellings.with_plain_numbers(shape, evidence, answer)
+        return shape
     same_prompt = replace(evidence, settings=settings.replace(prompt=",".join(shape.trained.prompts) or None))
     tagged = tags.tags_shape(same_prompt, tags.in_one_column(evidence, answer), shape_of)
     return replace(tagged, remarks=shape.remarks)

@@ -10,18 +10,33 @@ from luthier.data.samples import Sample
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape
 from luthier.data.shapes.values import QUANTITY, are_categories
+from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
 from luthier.tasks.labels import MOST_NUMBERS
 from luthier.tasks.regression import RESULT_WORDS, number_in
 from luthier.tasks.task import MOSTLY
 
-WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.0+)?\s*")
+WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(\.00?)?\s*")
 """One empty cell makes pandas write a column's 1 as 1.0."""
 NOTATIONS = {
     point: re.compile(rf"(\d+|[1-9]\d{{0,2}}([{separator}'’\s]\d{{3}})+)([{point}]\d+)?")
     for point, separator in (".,", ",.")
 }
 """By the decimal point."""
+FORMS = {
+    "dot and three": re.compile(r"[1-9]\d{0,2}\.\d{3}"),
+    "comma and three": re.compile(r"[1-9]\d{0,2},\d{3}"),
+    "hundreds": re.compile(r"\d{3}"),
+    "whole": re.compile(r"[\d'’\s]+"),
+    "decimal dot": NOTATIONS["."],
+    "decimal comma": NOTATIONS[","],
+}
+"""A number has the first that fits."""
+CLASHING_FORMS = (
+    ("dot and three", "hundreds"),
+    ("dot and three", "decimal comma"),
+    ("comma and three", "decimal comma"),
+)
 FEWEST_GROUPED = 8
 
 
@@ -38,9 +53,11 @@ def _is_written(column: str) -> bool:
     return is_an_answer and not names.names_a_class(column)
 
 
-def _respelt(shape: Shape, column: str, respell: Callable[[str, Tally], str]) -> Shape:
+def _respelt(shape: Shape, column: str, respell: Callable[[str, Tally], str], *, numbers_too: bool = False) -> Shape:
+    """A cell that the file stores as a number has no notation, so it is passed on only with `numbers_too`."""
+
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        if isinstance(fields.get(column), str | int | float):
+        if isinstance(fields.get(column), str | int | float if numbers_too else str):
             typed = as_text(fields[column], column, tally)
             fields = fields if (usual := respell(typed, tally)) == typed else fields | {column: usual}
         return shape.convert(fields, tally)
@@ -70,7 +87,7 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
             return usual
         return label
 
-    return _respelt(shape, column, respell)
+    return _respelt(shape, column, respell, numbers_too=True)
 
 
 def _decimal_point(digits: Sequence[str]) -> str | None:
@@ -93,27 +110,57 @@ def _plain_number(cell: str, point: str, unit: str) -> str:
     return "-" * (found["sign"] in ("-", "\u2212")) + re.sub(rf"[^\d{point}]", "", found["digits"]).replace(point, ".")
 
 
-def with_plain_numbers(shape: Shape, evidence: Evidence, column: str) -> Shape | None:
+def _refusing_late_doubt(shape: Shape, column: str, first_digits: Sequence[str]) -> Shape:
+    """For a column whose first rows leave its notation open, as those of a sorted file may."""
+    examples: dict[str | None, str] = {}
+
+    def note(digits: str) -> None:
+        examples.setdefault(next((name for name, form in FORMS.items() if form.fullmatch(digits)), None), digits)
+
+    def check(cell: str, tally: Tally) -> str:
+        if found := QUANTITY.fullmatch(cell.strip()):
+            note(found["digits"])
+        for one, other in () if "decimal dot" in examples else CLASHING_FORMS:
+            if one in examples and other in examples:
+                cause = (
+                    f"{column} has {examples[one]} beside {examples[other]}, which leaves open what the first means."
+                )
+                fix = "Save the column with nothing between thousands, and any decimals as in 1.5 or 1.1250."
+                raise InputError(tally.place, cause, fix)
+        return cell
+
+    for digits in first_digits:
+        note(digits)
+    return _respelt(shape, column, check)
+
+
+def with_plain_numbers(shape: Shape, evidence: Evidence, column: str) -> Shape:
     """The shape with its scores or measures as plain numbers, if they need the whole column to be read right."""
     cells = [each for each in evidence.values(column) if isinstance(each, str)]
     found = [match for each in cells if (match := QUANTITY.fullmatch(each.strip()))]
     is_asked = evidence.settings.task == "regression"
-    are_results = not RESULT_WORDS.isdisjoint(names.name_words(column))
-    if not found or len(found) < MOSTLY * len(cells) or (are_results and not is_asked):
-        return None
+    are_no_measures = names.names_a_class(column) or not RESULT_WORDS.isdisjoint(names.name_words(column))
+    if not found or len(found) < MOSTLY * len(cells) or (are_no_measures and not is_asked):
+        return shape
     digits = [each["digits"] for each in found]
     point = "." if isinstance(cells[0], ShownCell) else _decimal_point(digits)
     # Elsewhere a unit may be part of a label, as in "3 stars", or of an answer that is to be written.
-    are_measures = is_asked or (len(set(cells)) > MOST_NUMBERS and not names.is_known_name(column))
+    has_measures = is_asked or (len(set(cells)) > MOST_NUMBERS and not names.is_known_name(column))
     units = {each["unit"] for each in found if each["unit"]}
-    unit = units.pop() if are_measures and len(units) == 1 else ""
-    for cell in cells:
-        plain = _plain_number(cell, point or ".", unit)
-        if number_in(plain) != number_in(cell) and not (names.names_a_class(column) and not is_asked):
-            remark = f"The numbers in {column} are read in one way: {cell.strip()} is {plain}."
-            shape = replace(shape, remarks=(*shape.remarks, remark))
-            return _respelt(shape, column, lambda each, _: _plain_number(each, point or ".", unit))
-    if point is None and all(re.fullmatch(r"\d+,\d{3}", each) for each in digits):
+    unit = units.pop() if has_measures and len(units) == 1 else ""
+
+    def plain(cell: str) -> str:
+        return _plain_number(cell, point or ".", unit)
+
+    def is_misread(cell: str) -> bool:
+        return number_in(plain(cell)) != number_in(cell)
+
+    if example := next(filter(is_misread, cells), None):
+        remark = f"The numbers in {column} are read in one way: {example.strip()} is {plain(example)}."
+        shape = _respelt(replace(shape, remarks=(*shape.remarks, remark)), column, lambda cell, _: plain(cell))
+    elif point:
+        shape = _respelt(shape, column, lambda cell, _: plain(cell) if is_misread(cell) else cell)
+    elif all(map(FORMS["comma and three"].fullmatch, digits)):
         reading = f"{digits[0]} is {digits[0].replace(',', '')}. If they mark decimals, save the file with dots"
-        return replace(shape, remarks=(*shape.remarks, f"The commas in {column} are read as thousands: {reading}."))
-    return None
+        shape = replace(shape, remarks=(*shape.remarks, f"The commas in {column} are read as thousands: {reading}."))
+    return shape if point or (_is_written(column) and not is_asked) else _refusing_late_doubt(shape, column, digits)
