@@ -30,7 +30,7 @@ def _answers_of(
     target: Target, data: Data, row_type: RowType, progress: Progress, warnings: list[str]
 ) -> BeforeAndAfter:
     """A finished run has answered its held-out rows already."""
-    if not data.sources and target.run and target.folder == target.run.output and (kept := kept_answers(target.run)):
+    if not data.sources and (run := target.output_of) and (kept := kept_answers(run)):
         return kept
     rows = rows_for(target, data, row_type, progress)
     if rows.task.form == "prompts":

@@ -303,7 +303,7 @@ def _with_gate(report: EvaluationReport, answered: BeforeAndAfter, threshold: fl
 
 def _cross_validated(target: Target, options: EvalOptions, metric: Metric | None) -> EvaluationReport | None:
     """The run's own verdict again, if its model has seen all of its rows and the folds' models are gone."""
-    run = target.run if target.run and target.folder == target.run.output else None
+    run = target.output_of
     if not (run and (answered := records.kept_answers(run)) and answered.eval_set.folds):
         return None
     if options.generate:
@@ -438,18 +438,18 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
 
 def _promised_thresholds(target: Target) -> list[Acceptable]:
     with suppress(InputError):  # A damaged result is named where the report is updated.
-        if target.run and target.folder == target.run.output:
-            return target.run.result.get("task", {}).get("acceptable", [])
+        if run := target.output_of:
+            return run.result.get("task", {}).get("acceptable", [])
     return []
 
 
 def _add_to_report(target: Target, data: Data, report: EvaluationReport) -> None:
-    if target.run is None or target.folder != target.run.output:
+    if (run := target.output_of) is None:
         return
     try:
-        (target.run.path / "evaluations").mkdir(exist_ok=True)
-        write_json(target.run.path / "evaluations" / f"{digest(data.model_dump())[:12]}.json", {"version": 1, **report})
-        write_report(target.run)
+        (run.path / "evaluations").mkdir(exist_ok=True)
+        write_json(run.path / "evaluations" / f"{digest(data.model_dump())[:12]}.json", {"version": 1, **report})
+        write_report(run)
     except (OSError, InputError) as error:
         cause = explain_os_error(error) if isinstance(error, OSError) else error
         report["warnings"].append(f"The run's report could not be updated. {cause}")

@@ -176,7 +176,7 @@ def compared_answers(
 
 def with_answers_checked(target: Target, report: ExportReport, path: Path) -> ExportReport:
     """The report, with how the GGUF file or the folder at `path` answers the run's held-out rows."""
-    run = target.run if target.run and target.folder == target.run.output else None
+    run = target.output_of
     if not (run and (kept := kept_answers(run)) and kept.eval_set.questions and target.prompting.answers_prompts):
         return report
     eval_set, _, outputs = kept

@@ -43,6 +43,7 @@ from luthier.model.root import Model
 from luthier.model.runtime import resolve_runtime
 from luthier.recipe.schema import BaseModelSpec, Episodes, Quantization, Runtime
 from luthier.runs.moves import run_holding, starting_weights
+from luthier.runs.run import Run
 from luthier.sequences.rows import Asked
 from luthier.storage import digest
 from luthier.tasks.tags import NO_TAGS
@@ -68,6 +69,11 @@ class Target:
         self.quantization: Quantization | None = None
         """In place of the one that it was trained with."""
         self._engines: dict[bool, Engine | EncoderEngine] = {}
+
+    @property
+    def output_of(self) -> Run | None:
+        """The run whose final model this is. A run's verdict and records say nothing about its checkpoints."""
+        return self.run if self.run and self.folder == self.run.output else None
 
     @property
     def is_adapter(self) -> bool:

@@ -204,8 +204,8 @@ class _Preparation:
             given = read_eval_rows(with_sources(settings, wanted.data, None), self.vocabulary, self.progress)
         for message in given.tally.messages():
             self.tally.warn(f"Held-out data: {message}")
-        untaught = [answer for answer in given.answers.elements() if task.names and not task.is_valid(answer)]
-        if untaught and (task.choices or self.tally.has_tags):
+        has_fixed_answers = task.names and (task.choices or self.tally.has_tags)
+        if has_fixed_answers and (untaught := [each for each in given.answers.elements() if not task.is_valid(each)]):
             rows = f"{counted(len(untaught), 'row')}, such as {untaught[0]!r:.50}"
             self.tally.warn(f"Held-out data: the training rows lack the answer of {rows}.")
         return given
