@@ -1,20 +1,22 @@
 """The Triton kernels against plain Transformers: in fp32 through Triton's interpreter, and in 16 bits on a GPU."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 from generation.test_engine import WORDS, awkward_prompts
 from helpers import plain_loss
-from steps import RELATED, UNRELATED, RowByRow, assert_matches, awkward_examples, example, load, take_gradients
+from steps import RELATED, UNRELATED, assert_matches, awkward_examples, example, load, take_gradients
+from torch.nn.functional import scaled_dot_product_attention
 
 from luthier.generation.engine import Engine
 from luthier.generation.jobs import SampledJob, Sampling
-from luthier.kernels import llama, varlen
+from luthier.kernels import llama
 from luthier.kernels.attention import Unsupported
+from luthier.kernels.batch import Tree
+from luthier.sequences.packs import tree_packs
 
 rowwise = pytest.importorskip("luthier.kernels.gpu.rowwise", reason="needs Triton")
+tree_attention = pytest.importorskip("luthier.kernels.gpu.tree_attention")
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 pytestmark = [pytest.mark.gpu] * ON_GPU
@@ -24,18 +26,27 @@ EXAMPLES = [awkward_examples(), [*UNRELATED, *RELATED]] if ON_GPU else [FEW]
 """The interpreter takes milliseconds for each token and kernel."""
 
 
+class Rerunning:
+    """In the place of CUDA's graphs: it runs the work that it was first given, on the tensors that it was given."""
+
+    def record(self, work, *buffers):
+        rest = []
+        return [lambda: rest.append(work(*buffers)), lambda: rest.pop()()]
+
+
 @pytest.fixture
 def loaded(tiny, monkeypatch):
-    def run(architecture="llama", method="lora", config=(), **settings):
+    def run(architecture="llama", method="lora", config=(), graphs=False, **settings):
         folder = tiny(architecture, tie_word_embeddings=True, **dict(config))
         if ON_GPU:
             model, reference, notices = load(folder, method, "cuda", **{"runtime.precision": "fp16"} | settings)
-            assert (model.paths.gpu_loss, model.paths.gpu_blocks, notices) == (True, True, [])
+            assert (model.paths.gpu_loss, model.paths.graphs, notices) == (True, True, [])
             return model, reference.float() if method != "qlora" else reference
-        monkeypatch.setattr(varlen, "Flash", partial(RowByRow, []))
         monkeypatch.setattr(llama, "FAMILIES", ())
         model, reference, _ = load(folder, method, **settings)
-        model.use(model.paths._replace(gpu_blocks=True))
+        monkeypatch.setattr("luthier.kernels.gpu.graphs.Pool", Rerunning)
+        monkeypatch.setattr("luthier.kernels.gpu.decoder.GpuDecoder._most_recorded", lambda *_: 10_000)
+        model.use(model.paths._replace(gpu_blocks=True, graphs=graphs))
         return model, reference
 
     return run
@@ -45,8 +56,8 @@ def gradients(network):
     return torch.cat([each.grad.flatten() for each in network.parameters() if each.requires_grad])
 
 
-def assert_alike(model, reference):
-    for examples in EXAMPLES:
+def assert_alike(model, reference, steps=EXAMPLES):
+    for examples in steps:
         if not ON_GPU:
             assert_matches(model, reference, examples)
             continue
@@ -76,9 +87,55 @@ def test_other_settings_equal_plain_transformers(loaded, settings):
     assert_alike(*loaded(**settings))
 
 
+@pytest.mark.parametrize(("heads", "width", "window"), [(4, 16, 0), (3, 24, 70), *[(8, 64, 0), (4, 128, 300)] * ON_GPU])
+def test_attention_over_several_tiles_equals_a_masked_softmax(heads, width, window):
+    (pack,) = tree_packs([*UNRELATED[1:], *RELATED[1:], *awkward_examples()[:2]], 10_000)
+    tree, dtype = (
+        Tree(pack.subtree_ends, pack.positions[0], torch.device(DEVICE)),
+        torch.half if ON_GPU else torch.float,
+    )
+    size, key_heads = pack.tokens.size, 2 - heads % 2
+    joined = torch.randn(size + 70, heads + 2 * key_heads, width, device=DEVICE).to(dtype)  # With a filler.
+    grad, wide = torch.randn_like(joined[:, :heads]), joined.float().requires_grad_()
+    grad[size:] = 0
+    queries, keys = np.ogrid[:size, :size]
+    sees = (keys <= queries) & (queries < pack.subtree_ends)
+    sees &= tree.positions[queries] - tree.positions[keys] < (window or size)
+    parts = wide[:size].transpose(0, 1).split([heads, key_heads, key_heads])
+    plain = scaled_dot_product_attention(*parts, torch.tensor(sees, device=DEVICE), scale=0.2, enable_gqa=True)
+    plain.backward(grad[:size].transpose(0, 1).float())
+
+    table = torch.tensor(tree_attention.table_of(tree, window, len(joined)), device=DEVICE)
+    given = joined.flatten(1), llama.Heads(key_heads, width, 0.2, window), table
+    out, log_sums = tree_attention.attend(*given)
+    found = out[:size], tree_attention.attend_backward(grad.flatten(1).contiguous(), out, log_sums, *given)
+    expected, error = [plain.transpose(0, 1).flatten(1), wide.grad.flatten(1)], 0.02 if ON_GPU else 1e-4
+    torch.testing.assert_close([each.float() for each in found], expected, rtol=error, atol=error)
+    assert out.isfinite().all()
+
+
+def test_recordings_follow_other_trees_other_sizes_and_new_weights(loaded):
+    model, reference = loaded("qwen2", graphs=True)
+    same_size = [example([4, 5, 6, 7, 8, 9, 10], 2), example([4, 5, 6, 3, 2, 1, 9, 8, 7, 7], 4)]
+    assert_alike(model, reference, [FEW[2:], FEW, same_size, *EXAMPLES * ON_GPU, FEW[2:]])
+    with torch.no_grad():
+        for parameter in (*model.network.parameters(), *reference.parameters()):
+            parameter.data = parameter.data * (2 if parameter.ndim == 1 else 1 if parameter.requires_grad else -1)
+    assert_alike(model, reference, [same_size])
+
+
+def test_a_second_pass_before_the_first_ones_backward_pass_spoils_neither(loaded):
+    model, reference = loaded(graphs=True)
+    halves = FEW[:1], FEW[1:]
+    batches = [model.batch(tree_packs(each, 100)[0]) for each in halves]
+    sum(-model.token_log_probs(each).mean() for each in batches).backward()
+    sum(plain_loss(reference, each) for each in halves).backward()
+    assert (gradients(model) - gradients(reference)).norm() < 0.02 * gradients(reference).norm()
+
+
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss(loaded, recomputes):
-    model, _ = loaded(**{"lora.dropout": 0.3, "runtime.activation_checkpointing": recomputes})
+    model, _ = loaded(graphs=True, **{"lora.dropout": 0.3, "runtime.activation_checkpointing": recomputes})
 
     def loss(seed=0):
         torch.manual_seed(seed)
@@ -137,7 +194,9 @@ def unchecked_engine(model):
 @pytest.mark.parametrize(("architecture", "method"), [("llama", "qlora"), ("mistral", "lora"), ("qwen3", "full")])
 def test_answers_have_plain_transformers_probabilities(loaded, architecture, method):
     prompts = [WORDS[:14] + WORDS[20:22], WORDS[:14] + WORDS[30:31], WORDS[40:42], WORDS[:13] + WORDS[50:51]]
-    engine = assert_answers_alike(*loaded(architecture, method), awkward_prompts() if ON_GPU else prompts)
+    engine = assert_answers_alike(
+        *loaded(architecture, method, graphs=method == "lora"), awkward_prompts() if ON_GPU else prompts
+    )
     assert engine.batch.prefixes.stored
 
 

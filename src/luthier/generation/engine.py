@@ -167,6 +167,10 @@ def objection_to_engine(model: Model) -> str | None:
     if model not in _objections:
         key = [verdict_key(model), code_digest("generation"), model.paths]
         _objections[model] = remembered("probes", key, lambda: {"objection": compare_with_plain(model)})["objection"]
+    if _objections[model] and model.paths.graphs:
+        del _objections[model]
+        model.use(model.paths._replace(graphs=False))
+        return objection_to_engine(model)
     return _objections[model]
 
 

@@ -22,6 +22,7 @@ class FastPaths(NamedTuple):
     efficient: bool = False
     gpu_loss: bool = False
     gpu_blocks: bool = False
+    graphs: bool = False
     compiled: bool = False
 
 
@@ -83,7 +84,8 @@ def _has_triton(site: Site) -> bool:
 
 
 def _has_gpu_blocks(site: Site) -> bool:
-    return site.suits_gpu_blocks and site.paths.head is not None and _has_flash(site) and _has_triton(site)
+    is_narrow = site.dtype != torch.float32
+    return site.suits_gpu_blocks and site.paths.tree and site.paths.head is not None and is_narrow and _has_triton(site)
 
 
 TABLE = {
@@ -130,7 +132,14 @@ TABLE = {
         Check.EVERY_START,
         "Luthier's GPU kernels for the blocks are off, so this model runs more slowly",
         _has_gpu_blocks,
-        "they are for Llama-shaped models where FlashAttention and Triton are, without torch.compile",
+        "they are for Llama-shaped models in 16 bits, from Ampere on, with Triton and without torch.compile",
+    ),
+    "graphs": FastPath(
+        "CUDA graphs",
+        Check.EVERY_START,
+        "CUDA graphs are off, so small steps take longer",
+        lambda site: site.paths.gpu_blocks,
+        "they are for the GPU kernels for the blocks",
     ),
     "compiled": FastPath(
         "Compiled blocks",

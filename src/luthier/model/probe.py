@@ -366,7 +366,7 @@ def choose_fast_paths(model: Model, longest: int | None, *, remember: bool = Tru
     paths = FastPaths(**verdict["paths"] | {"head": head and tuple(head)})
     model.unseen_window, model.objections = verdict["window"], objections
     if longest is None:
-        model.use(_add_compiled_paths(model, paths, objections, ["gpu_blocks"]))
+        model.use(_add_compiled_paths(model, paths, objections, ["gpu_blocks", "graphs"]))
         return []
     if verdict["window"] is not None and verdict["window"] < longest:
         paths = paths._replace(tree=False, native=False)

@@ -131,6 +131,8 @@ class Model(nn.Module):
             from luthier.kernels.gpu.decoder import GpuDecoder
 
             self._gpu_decoder = GpuDecoder(self.transformer, self.compute_dtype)
+        if self._gpu_decoder and paths.graphs != self.paths.graphs:
+            self._gpu_decoder.use_graphs(paths.graphs)
         if paths.fused != self.paths.fused:
             while self._fused:
                 del self._fused.pop().forward

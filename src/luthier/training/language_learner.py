@@ -93,6 +93,7 @@ class Accumulator:
                 if not is_out_of_memory(error):
                     raise
             # Only here, outside the handler, has the traceback let go of the activations.
+            model.use(model.paths._replace(graphs=False))  # Their memory is theirs alone.
             gc.collect()
             empty_cache(model.device)
             self.notify(self._use_less_memory(packed))

@@ -49,6 +49,8 @@ def _keep(
     PADDED: tl.constexpr,
 ) -> None:
     token, head, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    if tl.load(table + token * ENTRY) == 0:  # A filler has no address.
+        return
     keys, values = _heads_at(table + token * ENTRY, joined, layer * KEY_HEADS + head, WIDTH)
     is_real = columns < WIDTH
     new = joined + ((token * (GROUP + 2) + GROUP) * KEY_HEADS + head) * WIDTH + columns
@@ -115,17 +117,18 @@ def _addresses(store: KeyValues, rows: Indices, columns: Indices | int) -> list[
     return [keys.data_ptr() + offsets, values.data_ptr() + offsets, np.full(len(rows), store.length)]
 
 
-def _counted_off(counts: Indices) -> tuple[Indices, Indices]:
+def counted_off(counts: Indices) -> tuple[Indices, Indices]:
     """For `counts[row]` things of each row: their row, and their number within it."""
     rows = np.repeat(np.arange(len(counts)), counts)
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
 
-def table_of(cached: CachedPass, group: int) -> tuple[Indices, Shape]:
+def table_of(cached: CachedPass, group: int, filled_to: int | None = None) -> tuple[Indices, Shape]:
+    """With `filled_to`, it has that many tokens and tiles, and one of a few sizes."""
     store = cached.slabs[0].store
     columns = [(slab.first_row + np.arange(len(slab.counts)), *slab[2:]) for slab in cached.slabs]
     homes, origins, lengths, counts = map(np.concatenate, zip(*columns, strict=True))
-    first_tokens, (token_rows, steps) = np.cumsum(counts) - counts, _counted_off(counts)
+    first_tokens, (token_rows, steps) = np.cumsum(counts) - counts, counted_off(counts)
     places = np.stack(_addresses(store, homes[token_rows], lengths[token_rows] + steps), 1)
 
     spans, owners = [np.stack([*_addresses(store, homes, 0), origins, lengths + counts], 1)], [np.arange(len(counts))]
@@ -139,8 +142,8 @@ def table_of(cached: CachedPass, group: int) -> tuple[Indices, Shape]:
 
     tile_rows = max(power_of_2(group), FEWEST_ROWS if counts.max() * group <= FEWEST_ROWS else MOST_ROWS)
     per_tile = tile_rows // group
-    rows, numbers = _counted_off(-(-counts // per_tile))
-    shape, skipped = Shape(len(places), len(rows), tile_rows), numbers * per_tile
+    rows, numbers = counted_off(-(-counts // per_tile))
+    shape, skipped = Shape(filled_to or len(places), filled_to or len(rows), tile_rows), numbers * per_tile
     edges = shape.tokens + shape.tiles + np.searchsorted(owner[order], np.arange(len(counts) + 1))
     tiles = (
         first_tokens[rows] + skipped,
@@ -148,18 +151,31 @@ def table_of(cached: CachedPass, group: int) -> tuple[Indices, Shape]:
         (origins + lengths)[rows] + skipped,
     )
 
-    table = np.zeros((edges[-1], ENTRY.value), np.int64)
+    size = power_of_2(max(int(edges[-1]), 8 * filled_to)) if filled_to else edges[-1]
+    table = np.zeros((size, ENTRY.value), np.int64)
     table[: len(places), :3] = places
     table[shape.tokens : shape.tokens + len(rows)] = np.stack([*tiles, edges[rows], edges[rows + 1]], 1)
-    table[edges[0] :] = np.concatenate(spans)[order]
+    table[edges[0] : edges[-1]] = np.concatenate(spans)[order]
     return table, shape
+
+
+class HeadSizes(NamedTuple):
+    key_heads: int
+    group: int
+    """The query heads that share one of those."""
+    width: int
+    padded: int
+
+
+def head_sizes(joined: Tensor, heads: Heads) -> HeadSizes:
+    group = joined.shape[1] // (heads.key_heads * heads.width) - 2
+    return HeadSizes(heads.key_heads, group, heads.width, max(16, power_of_2(heads.width)))
 
 
 def attend_cached(joined: Tensor, layer: int, heads: Heads, table: Tensor, shape: Shape) -> Tensor:
     """Store the new keys and values, and attend. A row of `joined` has a token's queries, keys and values."""
-    group = joined.shape[1] // (heads.key_heads * heads.width) - 2
-    sizes = heads.key_heads, group, heads.width, max(16, power_of_2(heads.width))
-    out = joined.new_empty(shape.tokens, group * heads.key_heads * heads.width)
+    sizes = head_sizes(joined, heads)
+    out = joined.new_empty(shape.tokens, sizes.group * heads.key_heads * heads.width)
     _keep[(shape.tokens, heads.key_heads)](joined, table, layer, *sizes, num_warps=1)
     settings = shape.tokens, layer, heads.window or 2**30, heads.scale * math.log2(math.e)
     _attend[(shape.tiles, heads.key_heads)](out, joined, table, *settings, *sizes, shape.tile_rows, 64, num_stages=3)

@@ -157,7 +157,7 @@ class ProjectionsSource:
         ]
         return torch.cat([each.to(like.dtype) for each in parts], 1)
 
-    def _joined(self, like: Tensor) -> Joined:
+    def joined(self, like: Tensor) -> Joined:
         ranks, downs, ups = self._ranks(), [], []
         if not any(ranks):
             return Joined(None, None, self._joined_bias(like))
@@ -171,7 +171,7 @@ class ProjectionsSource:
         down, up = (parts[0] if len(parts) == 1 else torch.cat(parts, 1) for parts in (downs, ups))
         return Joined(down, up, self._joined_bias(like))
 
-    def _dropout_rates(self) -> list[tuple[slice, float]]:
+    def dropout_rates(self) -> list[tuple[slice, float]]:
         ranks, rates = self._ranks(), []
         for lora, rank, end in zip(self._loras, ranks, accumulate(ranks), strict=True):
             if rank:
@@ -179,9 +179,9 @@ class ProjectionsSource:
                 rates.append((slice(end - rank, end), getattr(dropout, "p", 0.0) if dropout.training else 0.0))
         return rates if any(rate for _, rate in rates) else []
 
-    def by_block(self, like: Tensor) -> list[Projections]:
-        rates = self._dropout_rates()
-        parts = [[None] * len(self._bases) if each is None else each.unbind() for each in self._joined(like)]
+    def by_block(self, joined: Joined) -> list[Projections]:
+        rates = self.dropout_rates()
+        parts = [[None] * len(self._bases) if each is None else each.unbind() for each in joined]
         return [
             Projections(
                 bases, self._widths, down, up, bias, [Dropout(*rate, int(torch.randint(2**62, ()))) for rate in rates]
