@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from luthier.generation.jobs import Job, Sampling
 from luthier.hardware.heap import keep_freed_memory
@@ -39,10 +41,43 @@ class EncoderJob(Job):
         return list((shares if nearness is None else with_highest(shares, confidence)).tolist())
 
 
+SAMPLE, SAFETY, MOST_READ_TWICE = 64, 2, 0.25
+
+
+class Screening:
+    """Many texts are read in int8, and read again in floats where that rounding could have changed the answer.
+
+    The first of them are read both ways, which shows how large the rounding is for this model, and whether it pays.
+    """
+
+    def __init__(self, model: EncoderModel) -> None:
+        self.model, self.pays = model, model.has_int8
+        self._error: float | None = None
+
+    def _in_doubt(self, scores: Tensor) -> Tensor:
+        assert self._error is not None
+        return ~(self.model.head.clearances(scores) > SAFETY * self._error)
+
+    def scores_of(self, texts: Sequence[str]) -> Tensor:
+        model = self.model
+        if not self.pays or len(texts) < SAMPLE:
+            return model.scores_of(texts)
+        if self._error is None:
+            sample = model.scores_of(texts[:SAMPLE])
+            self._error = float((model.scores_in_int8(texts[:SAMPLE]) - sample).abs().max())
+            self.pays = bool(self._in_doubt(sample).sum() <= MOST_READ_TWICE * SAMPLE)
+            return torch.cat([sample, self.scores_of(texts[SAMPLE:])])
+        scores = model.scores_in_int8(texts)
+        in_doubt = self._in_doubt(scores).nonzero()[:, 0]
+        scores[in_doubt] = model.scores_of([texts[at] for at in in_doubt.tolist()])
+        return scores
+
+
 class EncoderEngine:
     def __init__(self, model: EncoderModel, calibration: Calibration | None) -> None:
         self.model, self.calibration, self.notices = model, calibration, model.notices
         self._waiting: deque[EncoderJob] = deque()
+        self._screening = Screening(model)
         keep_freed_memory()
 
     @property
@@ -57,7 +92,7 @@ class EncoderEngine:
     def step(self) -> None:
         sizes = np.cumsum([len(job.message) for job in islice(self._waiting, MOST_TEXTS)])
         jobs = list(islice(self._waiting, max(1, int((sizes <= MOST_CHARACTERS).sum()))))
-        scores = self.model.scores_of([job.message for job in jobs])
+        scores = self._screening.scores_of([job.message for job in jobs])
         rows = zip(jobs, self.model.head.decide(scores), scores.isfinite().all(1).tolist(), strict=True)
         for job, decision, is_finite in rows:
             self._waiting.popleft()

@@ -60,7 +60,7 @@ class Target:
     def __init__(self, spec: BaseModelSpec, runtime: Runtime | None = None, chat_template: str | None = None) -> None:
         self.name, self.runtime = spec.name, runtime or Runtime()
         if self.runtime.precision == "int8":
-            cause = "is only for training. A model answers with its real weights."
+            cause = "is only for training."
             raise InputError("--precision int8", cause, "Leave it out.", key="runtime.precision")
         self.run = run_holding(Path(spec.name))
         self.model_spec = read_model_spec(spec).with_chat_template(chat_template)
@@ -98,7 +98,7 @@ class Target:
     def way_to_load(self, model_spec: ModelSpec | None = None) -> Frozen:
         """How to load the model, or one that it is compared with: on the base as that was quantized in training."""
         model_spec, device = model_spec or self.model_spec, find_device(self.runtime.device)
-        runtime = resolve_runtime(self.runtime, model_spec, device, [])
+        runtime = resolve_runtime(self.runtime, model_spec, device, [], may_take_int8=model_spec.is_encoder)
         quantization = self.quantization or trained_quantization(model_spec.source.start_from)
         return Frozen(model_spec, runtime, device, quantization)
 

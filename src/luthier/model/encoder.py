@@ -214,6 +214,19 @@ class EncoderModel(TextEncoder):
     def scores_of(self, texts: Sequence[str], count_up: Callable[[int], None] | None = None) -> Tensor:
         return self.head.scores(self.embed(texts, count_up)).cpu()
 
+    @property
+    def has_int8(self) -> bool:
+        return self.is_native and self.runtime.precision == "int8"
+
+    def scores_in_int8(self, texts: Sequence[str]) -> Tensor:
+        assert self._native is not None
+        usual = self._native.arithmetic
+        self._native.arithmetic = usual._replace(int8_forward=True)
+        try:
+            return self.scores_of(texts)
+        finally:
+            self._native.arithmetic = usual
+
     def assess(self, rows: Sequence[TextRow], scores: Tensor) -> HeadScores:
         targets, decisions = self.head.targets([row.answer for row in rows]).cpu(), self.head.decide(scores)
         weights = np.array([row.weight for row in rows])

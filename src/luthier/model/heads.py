@@ -47,6 +47,11 @@ def _best_change(loss: Callable[[Tensor], Tensor], count: int) -> Tensor:
     return change.detach().nan_to_num(0, 0, 0)
 
 
+def _half_the_lead(scores: Tensor) -> Tensor:
+    first, second = functional.pad(scores, (0, 1), value=-math.inf).topk(2).values.T
+    return (first - second) / 2
+
+
 def _in_words(name: str) -> str:
     return re.sub(r"[_\s]+|(?<=[a-z])(?=[A-Z])", " ", name)
 
@@ -93,6 +98,10 @@ class TaskHead(nn.Module):
 
     def decide(self, scores: Tensor) -> list[Decision]:
         raise NotImplementedError
+
+    def clearances(self, scores: Tensor) -> Tensor:
+        """How far each of a row's scores can move before its answer may change."""
+        return torch.zeros(len(scores))
 
     def _reading(self) -> dict[str, Any]:
         return {"task": self.task.kind, "labels": self.names}
@@ -162,6 +171,9 @@ class LabelHead(TaskHead):
         rows = zip(best, probabilities, cosines, strict=True)
         return [Decision(self.names[at], float(shares[at]), shares, cosine) for at, shares, cosine in rows]
 
+    def clearances(self, scores: Tensor) -> Tensor:
+        return _half_the_lead(scores)
+
     def take(self, stored: StoredHead) -> None:
         if stored.reading["task"] == self.task.kind:
             self.stretch = float(stored.weight.norm(dim=1).mean()) / SCALE
@@ -214,6 +226,11 @@ class TagHead(TaskHead):
         chances = np.where(chosen, probabilities, 1 - probabilities).prod(1).tolist()
         answers = (tags_text(self.names[at] for at in np.flatnonzero(row)) for row in chosen)
         return list(map(Decision, answers, chances, probabilities))
+
+    def clearances(self, scores: Tensor) -> Tensor:
+        thresholds = (torch.from_numpy(self.thresholds).logit() - self.shift) / self.stretch
+        nearest = (scores - thresholds).abs().amin(1)
+        return nearest.minimum(_half_the_lead(scores)) if self.needs_one else nearest
 
     def _reading(self) -> dict[str, Any]:
         return super()._reading() | {"thresholds": self.thresholds.tolist(), "at_least_one": self.needs_one}

@@ -62,6 +62,8 @@ class DataSummary(TypedDict):
     lengths: dict[str, int]
     duplicates: int
     held_out: int
+    counts_held_out: NotRequired[bool]
+    """Whether those rows are among the examples, and not from a file of their own."""
     eval_overlap: int
     prefix_saving: float
     warnings: list[str]

@@ -82,11 +82,12 @@ def _data_lines(plan: PlanSummary) -> Lines:
     if "encoder" in plan:
         tokens, saving = f"{plan['tokens']:,}", ""
     lengths = "per example {min:,} to {max:,}, median {median:,}".format(**plan["lengths"])
+    among = "including " if plan.get("counts_held_out") else ""
     judged = [("Feedback", _feedback_text(plan["feedback"]))] if "feedback" in plan else []
     return [
         ("Data", ", ".join(map(short_path, dict.fromkeys(plan["data"])))),
         ("Read as", f"{plan['format']} ({' | '.join(plan['columns'])})"),
-        ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {plan['held_out']:,} held out"),
+        ("Rows", f"{rows}; {counted(plan['examples'], 'example')}, {among}{plan['held_out']:,} held out"),
         *judged,
         *([("Pictures", _pictures_text(plan["pictures"]))] if "pictures" in plan else []),
         ("Tokens", f"{tokens}; {lengths}"),

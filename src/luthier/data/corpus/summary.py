@@ -180,6 +180,7 @@ def summarize(corpus: Corpus, vocabulary: Vocabulary, sampled: list[list[Group]]
         "lengths": {"min": shortest, "median": median, "p95": high, "max": longest},
         "duplicates": feedback["repeated"] if feedback else len(index) - len(np.unique(corpus.table.contents)),
         "held_out": len(corpus.held_out),
+        "counts_held_out": bool(corpus.held_in_file_order.any()),
         "eval_overlap": corpus.overlap,
         "prefix_saving": round(1 - sum(map(tree_size, steps)) / own_tokens, 3),
         "warnings": tally.messages(),

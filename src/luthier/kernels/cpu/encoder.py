@@ -118,7 +118,7 @@ class NativeEncoder:
         width = config.hidden_size // config.num_attention_heads
         if width > kernels().WIDEST_HEAD:
             raise Unsupported(f"its heads are wider than {kernels().WIDEST_HEAD}")
-        self._network, self._dtype, self._arithmetic = network, dtype, Arithmetic(matmul)
+        self._network, self._dtype, self.arithmetic = network, dtype, Arithmetic(matmul)
         self._heads = Heads(config.num_attention_heads, width, width**-0.5, 0)
         self._layers = [[LinearSource(x) for x in block.modules() if isinstance(x, nn.Linear)] for block in blocks]
         self._norms = [[each for each in block.modules() if isinstance(each, nn.LayerNorm)] for block in blocks]
@@ -143,7 +143,7 @@ class NativeEncoder:
         has_bias = self._network.config.model_type == "mpnet"
         attention = TextAttention(np.array(lengths), self._relative_bias if has_bias else None)
         for sources, norms in zip(self._layers[blocks], self._norms[blocks], strict=True):
-            block = EncoderBlock(self._heads, [each.read() for each in sources], norms, attention, self._arithmetic)
+            block = EncoderBlock(self._heads, [each.read() for each in sources], norms, attention, self.arithmetic)
             trained = [tensor for layer in block.layers for tensor in layer.trained()]
             if torch.is_grad_enabled() and (trained or hidden.requires_grad):
                 hidden = _Block.apply(hidden, block, *trained)
