@@ -384,6 +384,27 @@ def test_a_later_run_takes_on_another_scale(encoder_run):
     assert baselines["linear"] > 0.7
 
 
+@pytest.mark.parametrize(("scale", "mark", "other"), [(10, ".", ","), (0.01, ",", ".")])
+def test_a_test_file_that_shows_no_notation_is_read_on_the_scale_that_was_learnt(tune, scale, mark, other):
+    def saved(name, rows, spell):
+        lines = (f"{row['text']};{spell(row['sweetness'] * scale)}\n" for row in rows)
+        Path(name).write_text("text;sweetness\n" + "".join(lines))
+        return name
+
+    def local(number):
+        """1.250 for 1250, or 1,250 for 1.25."""
+        return f"{round(number, 3 * (scale < 1)):,.{3 * (scale < 1)}f}".replace(other, mark)
+
+    def plain(number):
+        return round(number, 3 * (scale < 1))
+
+    test_rows = topic_rows(30, "regression", seed=1)
+    run = tune(saved("train.csv", topic_rows(80, "regression"), plain), eval_data=saved("local.csv", test_rows, local))
+    expected = luthier.evaluate(run, saved("plain.csv", test_rows, plain))["loss"]
+    assert luthier.evaluate(run, "local.csv")["loss"] == pytest.approx(expected)
+    assert run.result["after"]["loss"] == pytest.approx(expected, rel=1e-3)
+
+
 def test_one_wild_answer_is_named_and_does_not_spoil_a_regression(tune):
     rows = [{"text": row["text"], "score": row["sweetness"]} for row in topic_rows(200, "regression")]
     run = tune(write_jsonl("wild.jsonl", [{"text": "Owl", "score": 999999}, *rows]), epochs=8)

@@ -85,6 +85,8 @@ class ResolvedData(Data):
     known_tags: tuple[str, ...] = Field(default=(), exclude=True)
     """Those that the model has learnt already, by which even a few rows are recognised as tags."""
     known_labels: tuple[str, ...] = Field(default=(), exclude=True)
+    known_size: float = Field(default=0.0, exclude=True)
+    """Of the numbers that the model has learnt. It tells what 1.500 means in a file that does not."""
     tools: tuple[dict[str, Any], ...] | None = Field(default=None, exclude=True)
     """The definitions of the tools that can be run, if the run has tools or an environment."""
     has_environment: bool = Field(default=False, exclude=True)

@@ -115,6 +115,10 @@ class Regression(Task):
         is_apart = new.lowest > self.highest or new.highest < self.lowest or new.spread > 4 * self.spread
         return not (is_apart and new.spread and answers.counts.total() >= 2 * FEWEST_ROWS)
 
+    @property
+    def known_answers(self) -> dict[str, Any]:
+        return {"known_size": abs(self.mean) + self.spread}
+
     def inheriting(self, earlier: Self) -> Self:
         return replace(earlier, lowest=min(self.lowest, earlier.lowest), highest=max(self.highest, earlier.highest))
 

@@ -103,6 +103,10 @@ class Tags(Task):
     def names(self) -> Sequence[str]:
         return self.tags
 
+    @property
+    def known_answers(self) -> dict[str, Any]:
+        return {"known_tags": tuple(self.tags)}
+
     def is_right(self, answer: str, expected: str) -> bool:
         return set(tags_in(answer.casefold())) == set(tags_in(expected.casefold()))
 
@@ -147,11 +151,6 @@ class Tags(Task):
             "same_tags": float(np.mean([due == found for due, found in zip(expected, given, strict=True)])),
             **confidence_details(eval_set, after),
         }
-
-
-def known_names(task: Task | None) -> dict[str, Any]:
-    """The data settings by which more rows get the tags or labels of a task, as it spells them."""
-    return {"known_tags" if isinstance(task, Tags) else "known_labels": tuple(task.names)} if task else {}
 
 
 TASK = Tags

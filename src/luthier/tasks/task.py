@@ -245,6 +245,11 @@ class Task:
         return ()
 
     @property
+    def known_answers(self) -> dict[str, Any]:
+        """The data settings by which more rows are read as this task's own were."""
+        return {"known_labels": tuple(self.names)}
+
+    @property
     def constraint(self) -> dict[str, Any] | str | None:
         """Otherwise a JSON Schema or a regular expression that its answers are held to."""
         return None
@@ -305,3 +310,7 @@ class Task:
     def doubts(self, eval_set: EvalSet) -> list[Doubt]:
         """The training rows whose answer is probably wrong, the surest first."""
         return []
+
+
+def known_answers(task: Task | None) -> dict[str, Any]:
+    return task.known_answers if task else {}

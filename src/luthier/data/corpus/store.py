@@ -219,7 +219,7 @@ def open_store(files: list[DataFile], settings: ResolvedData, vocabulary: Vocabu
         relevant["slice"] = bounds
     parts, cache = [contents, template, settings.sort_field, vocabulary.fingerprint], cache_folder("examples")
     first = migrations.first_tokens(cache, parts, relevant) if settings.row_type == "demonstrations" else None
-    known = [settings.known_tags, settings.known_labels, settings.tools, settings.has_environment]
+    known = [settings.known_tags, settings.known_labels, settings.known_size, settings.tools, settings.has_environment]
     reading: list[Any] = [relevant, settings.row_type, known, bool(first), storage.code_digest("data")]
     if isinstance(vocabulary, PictureVocabulary):
         reading += [vocabulary.vision.identity, [str(file.folder.absolute()) for file in files]]

@@ -1,5 +1,6 @@
 """One spelling for a column's answers: of a label that is typed in several ways, and of numbers in a local notation."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -102,6 +103,20 @@ def _decimal_point(digits: Sequence[str]) -> str | None:
     return "," if are_grouped and max(lengths, default=0) == 3 else None
 
 
+def _point_by_size(digits: Sequence[str], size: float) -> str | None:
+    """The decimal point by which numbers that show none come nearest to that size."""
+    doubtful = [
+        each for each in digits if FORMS["dot and three"].fullmatch(each) or FORMS["comma and three"].fullmatch(each)
+    ]
+    if not (size and doubtful) or any(not FORMS["whole"].fullmatch(each) for each in set(digits) - set(doubtful)):
+        return None
+    distances = {
+        point: sum(abs(math.log(float(_plain_number(each, point, "")) / size)) for each in doubtful)
+        for point in NOTATIONS
+    }
+    return min(distances, key=distances.__getitem__)
+
+
 def _plain_number(cell: str, point: str, unit: str) -> str:
     """As `number_in` reads it. A cell of another form stays as it is."""
     found = QUANTITY.fullmatch(cell.strip())
@@ -143,7 +158,8 @@ def with_plain_numbers(shape: Shape, evidence: Evidence, column: str) -> Shape:
     if not found or len(found) < MOSTLY * len(cells) or (are_no_measures and not is_asked):
         return shape
     digits = [each["digits"] for each in found]
-    point = "." if isinstance(cells[0], ShownCell) else _decimal_point(digits)
+    size = evidence.settings.known_size if isinstance(evidence.settings, ResolvedData) else 0.0
+    point = "." if isinstance(cells[0], ShownCell) else _decimal_point(digits) or _point_by_size(digits, size)
     # Elsewhere a unit may be part of a label, as in "3 stars", or of an answer that is to be written.
     has_measures = is_asked or (len(set(cells)) > MOST_NUMBERS and not names.is_known_name(column))
     units = {each["unit"] for each in found if each["unit"]}
