@@ -195,7 +195,9 @@ def memory_taken(device: torch.device) -> int:
 
 def seed_generators(device: torch.device, seed: int) -> None:
     """For each device that is not in use, `torch.manual_seed` formats a traceback, which takes milliseconds."""
-    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        (torch.cuda.manual_seed_all if device.type == "cuda" else torch.mps.manual_seed)(seed)
 
 
 def empty_cache(device: torch.device) -> None:
