@@ -54,13 +54,13 @@ def answers(run, texts, precision="auto"):
 def test_close_calls_are_read_again_in_floats(encoder_run, in_int8, monkeypatch, task):
     run = encoder_run(task)
     assert answers(run, TEXTS) == plain_answers(run)
-    assert in_int8 == TEXTS
+    assert set(in_int8) == set(TEXTS)
     monkeypatch.setattr("luthier.generation.encoder_engine.SAFETY", 0)
     assert answers(run, TEXTS) != plain_answers(run)
 
 
 def test_numbers_a_few_texts_and_a_named_precision_get_floats(encoder_run, in_int8):
-    answers(encoder_run(), TEXTS[: SAMPLE - 1])
+    answers(encoder_run(), TEXTS[: SAMPLE - 1] * 3)
     answers(encoder_run(), TEXTS, "fp32")
     assert not in_int8
     assert answers(encoder_run("regression"), TEXTS) == answers(encoder_run("regression"), TEXTS, "fp32")

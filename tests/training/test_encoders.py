@@ -405,6 +405,58 @@ def test_a_test_file_that_shows_no_notation_is_read_on_the_scale_that_was_learnt
     assert run.result["after"]["loss"] == pytest.approx(expected, rel=1e-3)
 
 
+def two_columns(count, seed, empty=False):
+    """The label tells which column is the longer. With `empty`, only one is filled."""
+    rows = []
+    for n, row in enumerate(topic_rows(count, seed=seed)):
+        first, *others = row["text"].split()
+        cells = ["", row["text"]] if empty else [first, " ".join(others)]
+        rows.append(dict(zip(("liked", "disliked"), cells[:: 1 - n % 2 * 2], strict=True)) | {"label": "xy"[n % 2]})
+    return rows
+
+
+@pytest.mark.parametrize("empty", [False, True])
+def test_it_knows_which_column_a_text_is_in_and_so_do_other_tools(tune, cli, empty):
+    data, new = write_jsonl("two.jsonl", two_columns(300, 0, empty)), two_columns(40, 1, empty)
+    run = tune(data, prompt="liked,disliked", answer="label", epochs=8, eval_rows=40)
+    assert run.result["task"]["after"] > 0.9
+    reading = json.loads((run.output / "labels.json").read_text())
+    texts = [reading["input"].format(**row | {"liked": row["liked"] or "(empty)"}).strip() for row in new]
+    expected = plain_outputs(run.output, texts)
+    for rows in (new, texts):
+        found = luthier.load(run).predict(rows)
+        assert [row["prediction"] for row in found] == [reading["labels"][at] for at in expected.argmax(1)]
+    assert sum(row["prediction"] == given["label"] for row, given in zip(found, new, strict=True)) > 35
+    assert '"{liked}\\n\\n{disliked}"' in cli("chat", run.path, "--message", "apple")[2]
+
+
+def test_the_stated_layout_of_lettered_columns_is_the_trained_one(tune, inspect):
+    rows = [{"topic": "fig", "text_a": x["liked"], "text_b": x["disliked"], **x} for x in two_columns(30, 0)]
+    options = {"prompt": "topic,text_a,text_b", "answer": "label"}
+    run = tune(data := write_jsonl("lettered.jsonl", rows), steps=1, eval_rows=0, **options)
+    layout = json.loads((run.output / "labels.json").read_text())["input"]
+    assert f"user\n{layout.format(**rows[0])}<" in inspect(data, **options)["preview"][0]["text"]
+    assert json.dumps(layout) in luthier.export(run, "merged", "merged")["warnings"][0]
+
+
+def test_an_empty_cell_does_not_part_an_encoder_s_held_out_rows_from_a_language_model_s(inspect, encoder):
+    options = {"prompt": "liked,disliked", "answer": "label", "eval_rows": 20}
+    data = write_jsonl("two.jsonl", two_columns(80, 0, empty=True))
+    ours, theirs = (inspect(data, **options | other)["preview"] for other in ({"model": encoder()}, {}))
+    assert [each["held_out"] for each in ours] == [each["held_out"] for each in theirs]
+
+
+def test_a_repeated_prompt_flag_names_both_columns(cli, encoder):
+    flags = "--prompt", "liked", "--prompt", "disliked", "--answer", "label", "--json"
+    _, out, _ = cli("inspect", write_jsonl("two.jsonl", two_columns(30, 0)), "--model", encoder(), *flags)
+    assert json.loads(out)["prompt_columns"] == ["liked", "disliked"]
+
+
+def test_a_heading_in_another_script_needs_the_multilingual_encoder():
+    assert "multilingual" in chosen(labelled(text=f"我的卡还没到\n\n{ENGLISH}"))
+    assert "multilingual" not in chosen(labelled(text=f"{ENGLISH} Zoë's café is 5 μm away."))
+
+
 def test_one_wild_answer_is_named_and_does_not_spoil_a_regression(tune):
     rows = [{"text": row["text"], "score": row["sweetness"]} for row in topic_rows(200, "regression")]
     run = tune(write_jsonl("wild.jsonl", [{"text": "Owl", "score": 999999}, *rows]), epochs=8)

@@ -169,6 +169,8 @@ def chat(
         session = _Session(opened, open_console(), compare, ChatSettings(system, max_new_tokens, temperature), tools)
         if opened.prompting.task and opened.prompting.task.kind == "episodes" and not tools.are_on:
             print("This model was trained with tools. To let it use them, name them with --tool.", file=sys.stderr)
+        for note in opened.prompting.layout_notes:
+            print(visible(note), file=sys.stderr)
         for file in image or ():
             session.show(file)
         columns = opened.prompting.columns

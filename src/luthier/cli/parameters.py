@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from functools import wraps
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
@@ -29,6 +30,8 @@ TargetArgument = Annotated[str, typer.Argument(metavar="TARGET", help="A run, ch
 MaxNewTokensOption = Annotated[int, typer.Option(min=1, metavar="N", help="Most tokens in a reply.")]
 TemperatureOption = Annotated[float, typer.Option(min=0, metavar="X", help="Sample at this temperature. 0 is greedy.")]
 Command = Callable[..., None]
+COLUMN_OPTIONS = ("prompt", "answer")
+"""Given twice, such a flag names two columns. Keeping only the last would train on half of each row."""
 
 
 def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
@@ -40,10 +43,16 @@ def with_options(options: Iterable[Option]) -> Callable[[Command], Command]:
         added = []
         for option in options:
             flag = typer.Option(None, option.flag, *option.aliases, metavar=option.metavar or None, help=option.help)
-            added.append(Parameter(option.name, Parameter.KEYWORD_ONLY, default=flag, annotation=option.kind | None))
-        command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
-        command.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
-        return command
+            kind: Any = list[str] if option.name in COLUMN_OPTIONS else option.kind
+            added.append(Parameter(option.name, Parameter.KEYWORD_ONLY, default=flag, annotation=kind | None))
+
+        @wraps(command)
+        def with_columns_joined(**given: Any) -> None:
+            command(**given | {name: ",".join(given[name]) for name in COLUMN_OPTIONS if given.get(name)})
+
+        with_columns_joined.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        with_columns_joined.__annotations__ |= {parameter.name: parameter.annotation for parameter in added}
+        return with_columns_joined
 
     return decorate
 

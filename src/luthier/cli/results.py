@@ -188,7 +188,8 @@ def _print_directions(responders: "dict[str, Responder]", address: str, has_key:
     from luthier.cli.printing import open_console, print_labelled, print_notes
 
     console = open_console()
-    print_notes(console, [f"{name}: {text}" for name, each in responders.items() for text in each.engine.notices])
+    for name, each in responders.items():
+        print_notes(console, [f"{name}: {text}" for text in (*each.engine.notices, *each.prompting.layout_notes)])
     body = json.dumps({"model": next(iter(responders)), "messages": [{"role": "user", "content": "Hello"}]})
     key = f' -H "Authorization: Bearer ${API_KEY}"' if has_key else ""
     models = [("Model", f"{name}, answering with {each.description}") for name, each in responders.items()]

@@ -51,6 +51,16 @@ class TrainedColumns(NamedTuple):
     """Those with a system prompt, earlier exchanges or tools, if that is known."""
     pictures: Sequence[str] = ()
 
+    @property
+    def layout(self) -> str:
+        """A prompt without a template, with each column's name in braces in the place of its text."""
+        parts = []
+        for previous, column in zip([None, *self.prompts], self.prompts, strict=False):
+            if previous is not None:
+                parts.append("\n" if column in self.labels and previous in self.labels else "\n\n")
+            parts.append(f"{self.labels[column]}. {{{column}}}" if column in self.labels else f"{{{column}}}")
+        return "".join(parts)
+
 
 class TypedNumber(float):
     """A JSON number that remembers its spelling, so that 4.50 is trained as 4.50."""

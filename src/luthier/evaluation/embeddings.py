@@ -34,12 +34,17 @@ VARIABLE = "LUTHIER_EMBEDDINGS"
 MOST_CHARACTERS, LONGEST_TEXT, MOST_PICTURES = 1_000_000, 2000, 5000
 TEXTS_LOOKED_AT, SHORTEST_TELLING, MOST_FOREIGN, CLEAR_LEAD = 200, 12, 0.1, 10
 """A text is foreign if its likeliest language leads English by that much, in log-likelihood."""
+LAST_LATIN, OTHER_SCRIPT = "\u024f", 0.02
 
 
 @cache
 def _is_foreign(text: str) -> bool:
     from py3langid import rank
 
+    # A short heading in another script does not outweigh an English body, but an English model cannot read it.
+    letters = [each for each in text if each.isalpha()]
+    if sum(each > LAST_LATIN for each in letters) > max(2, OTHER_SCRIPT * len(letters)):
+        return True
     scores = dict(rank(text))
     return bool(max(scores.values()) - scores["en"] > CLEAR_LEAD)
 

@@ -91,6 +91,8 @@ def export_target(target: Target, settings: Export) -> ExportReport:
         cause = explain_os_error(error)
         raise RunError(f"{short_path(out)}: cannot be written. {cause} Nothing was left there.") from error
     report: ExportReport = {"to": settings.to, "out": str(out), **details}
+    if settings.to not in ("tokenizer", "recipe") and (notes := target.prompting.layout_notes):
+        report["warnings"] = [*notes, *report.get("warnings", [])]
     if settings.to in ("tokenizer", "recipe") or target.model_spec.is_encoder:
         return report
     if has_pictures and (vision := target.model_spec.vision) and vision.ratio:

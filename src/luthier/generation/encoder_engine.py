@@ -59,6 +59,11 @@ class Screening:
         return ~(self.model.head.clearances(scores) > SAFETY * self._error)
 
     def scores_of(self, texts: Sequence[str]) -> Tensor:
+        """A text that repeats is read once, so it cannot fill the sample either."""
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        return self._of_distinct(list(places))[[places[text] for text in texts]]
+
+    def _of_distinct(self, texts: Sequence[str]) -> Tensor:
         model = self.model
         if not self.pays or len(texts) < SAMPLE:
             return model.scores_of(texts)
@@ -66,7 +71,7 @@ class Screening:
             sample = model.scores_of(texts[:SAMPLE])
             self._error = float((model.scores_in_int8(texts[:SAMPLE]) - sample).abs().max())
             self.pays = bool(self._in_doubt(sample).sum() <= MOST_READ_TWICE * SAMPLE)
-            return torch.cat([sample, self.scores_of(texts[SAMPLE:])])
+            return torch.cat([sample, self._of_distinct(texts[SAMPLE:])])
         scores = model.scores_in_int8(texts)
         in_doubt = self._in_doubt(scores).nonzero()[:, 0]
         scores[in_doubt] = model.scores_of([texts[at] for at in in_doubt.tolist()])

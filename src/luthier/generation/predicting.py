@@ -63,9 +63,7 @@ class Asking(NamedTuple):
             return list(COLUMNS)
         task = responder.task
         if not (task and task.names and responder.is_constrained):
-            cause = (
-                f"needs a model that is held to its labels or tags, and this one answers with {responder.description}."
-            )
+            cause = "needs a model that is held to its labels or tags, and this one is not."
             raise InputError("--probabilities", cause, "Leave it out.")
         return [*COLUMNS, *(f"p_{name}" for name in task.names)]
 

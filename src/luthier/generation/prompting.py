@@ -150,6 +150,14 @@ class Prompting:
         """As opposed to going on with a text or with token ids."""
         return self.style in ("chat", "template", "encoder")
 
+    @property
+    def layout_notes(self) -> list[str]:
+        """For whoever types a prompt. A classifier answers confidently also when its columns are joined otherwise."""
+        if len(self.columns.prompts) < 2 or self.template or not (self.task and self.task.suits_an_encoder):
+            return []
+        layout = json.dumps(self.columns.layout, ensure_ascii=False)
+        return [f"It was trained on several columns. Give it each row as one text, laid out as {layout}."]
+
     def chat_template(self, vocabulary: Vocabulary) -> saved_template.Templates:
         """The template with which any other tool prompts the model as `text` does."""
         if self.style == "chat":

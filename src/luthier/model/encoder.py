@@ -240,9 +240,9 @@ class EncoderModel(TextEncoder):
         is_regression = isinstance(self.head, NumberHead)
         return HeadScores(sums, scores=scores, targets=targets, decisions=decisions, is_regression=is_regression)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, layout: str) -> None:
         try:
             self.network.save_pretrained(folder)
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        write_head(folder, self.head.stored(), self.window)
+        write_head(folder, self.head.stored(), self.window, layout)

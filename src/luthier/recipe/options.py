@@ -17,7 +17,7 @@ class Option(NamedTuple):
 
 
 DATA_OPTIONS = (
-    Option("prompt", "data.prompt", str, "COL", "The prompt column."),
+    Option("prompt", "data.prompt", str, "COL", "The prompt column, or several with commas between."),
     Option("answer", "data.answer", str, "COL", "The answer column, or several 0/1 columns of tags."),
     Option("system", "data.system", str, "TEXT", "Give every row this system prompt."),
     Option(

@@ -152,4 +152,4 @@ class EncoderLearner(Learner):
 
     def _write_weights(self, folder: Path) -> None:
         if self.world.leads:
-            self.model.save(folder)
+            self.model.save(folder, self.prompting.columns.layout)

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from luthier import migrations
+from luthier.data.chat.vocabulary import TextBytes
 from luthier.data.corpus.preparing import Corpus, Lineage
 from luthier.data.corpus.split import Split, keys_of
 from luthier.data.corpus.summary import sample_steps, summarize
@@ -254,6 +255,8 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     if model_spec.is_encoder:
         has_parent = bool(len(lineage.split.trained))
         asked, corpus = encoder_plan.with_encoder_defaults(asked, corpus, model_spec, notices, has_parent=has_parent)
+        if isinstance(vocabulary, TextBytes) and len(corpus.tally.columns.prompts) > 1:
+            model_spec = replace(model_spec, vocabulary=vocabulary.showing_empty_lines())
     elif asked.encoder.layers or asked.eval.folds:
         key = "eval.folds" if asked.eval.folds else "encoder.layers"
         raise InputError(key, f"is for encoders, and {asked.model.name} is a language model.", "Leave it out.", key=key)

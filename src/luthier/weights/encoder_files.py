@@ -26,7 +26,8 @@ class StoredHead(NamedTuple):
     """What its outputs mean: the task, the labels, and for tags their thresholds."""
 
 
-def write_head(folder: Path, head: StoredHead, window: int) -> None:
+def write_head(folder: Path, head: StoredHead, window: int, layout: str) -> None:
+    """`layout` shows how a row's columns become its text."""
     outputs, width = head.weight.shape
     modules = [
         {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -43,7 +44,7 @@ def write_head(folder: Path, head: StoredHead, window: int) -> None:
     write_tensors(
         folder / HEAD_FOLDER, "model", [("linear.weight", head.weight.cpu()), ("linear.bias", head.bias.cpu())]
     )
-    write_json(folder / LABELS_FILE, head.reading)
+    write_json(folder / LABELS_FILE, {**head.reading, "input": layout})
 
 
 def read_head(folder: Path) -> StoredHead | None:

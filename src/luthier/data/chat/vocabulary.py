@@ -19,7 +19,7 @@ from luthier.data.rows import BadRow
 from luthier.data.samples import Turn
 from luthier.errors import InputError
 from luthier.sequences.rows import Example
-from luthier.storage import digest
+from luthier.storage import digest, read_json, write_json
 
 
 class Splitter:
@@ -265,6 +265,8 @@ class TextBytes(Vocabulary):
     """
 
     START, END = 256, 257
+    EMPTY_CELL = "(empty)"
+    """It keeps the later columns in their places, since an encoder knows a column only by its place."""
     fingerprint, start_text = "utf-8", ""
     escape = Escaper(())
 
@@ -276,6 +278,30 @@ class TextBytes(Vocabulary):
 
     def with_chat_template(self, template: Templates) -> Vocabulary:
         return self
+
+    def showing_empty_lines(self) -> "TextBytes":
+        """Columns are joined by an empty line, which most encoders' tokenizers drop. This one reads it as a bar.
+
+        The change is in the tokenizer, so that other tools read the same text in the same way.
+        """
+        from tokenizers import Tokenizer, normalizers
+        from transformers import PreTrainedTokenizerFast
+
+        own = self.tokenizer
+        if self.backend is None or own("a\n\nb")["input_ids"] != own("a b")["input_ids"]:
+            return self
+        backend = Tokenizer.from_str(self.backend.to_str())
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace("\n\n", " | "), *filter(None, [backend.normalizer])]
+        )
+        kept = {**own.special_tokens_map, "model_max_length": own.model_max_length, "split_special_tokens": True}
+        return TextBytes(PreTrainedTokenizerFast(tokenizer_object=backend, **kept))
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        config = read_json(path := folder / "tokenizer_config.json")
+        if config.get("tokenizer_class") == "TokenizersBackend":  # Transformers 4 knows it only by its other name.
+            write_json(path, config | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
     def with_start(self, tokens: Any) -> Any:
         return np.array([self.START, *tokens], np.int32)

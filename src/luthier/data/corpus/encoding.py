@@ -445,7 +445,10 @@ class TextBytesEncoder(Encoder):
                 continue
             for number, (example, sample) in enumerate(zip(examples, row.samples, strict=True)):
                 weighted = Example(example.tokens, example.weights * np.float32(row.weight))
-                facts = about(sample)._replace(answers=[self.vocabulary.row(example).answer])
+                text, answer, _ = self.vocabulary.row(example)
+                # The key is the one that a language model's run gives the row, so that the two can be compared.
+                typed = without_breaks(text.replace(f"{TextBytes.EMPTY_CELL}\n\n", ""))
+                facts = about(sample, typed)._replace(answers=[answer])
                 yield Encoded(weighted, Kind.ANSWERS, number == 0, row, facts)
 
 

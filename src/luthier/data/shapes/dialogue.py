@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from luthier.data.chat.vocabulary import TextBytes
 from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text, json_text, require_valid_text
 from luthier.data.samples import Conversation, Sample, Turn
 from luthier.data.shapes import columns, names
@@ -144,10 +145,13 @@ def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, s
     required = main or max(prompts, key=lambda each: (plain_name(each) in names.PROMPTS, len(evidence.values(each))))
 
     def joined_texts(fields: Fields, columns: list[str], tally: Tally) -> list[str]:
-        texts: list[str] = []
+        texts, skipped = list[str](), 0
         for previous, column in zip([None, *columns], columns, strict=False):
             if not (text := optional_text(fields, column, tally)).strip():
+                skipped += column not in labels
                 continue
+            if isinstance(evidence.vocabulary, TextBytes):
+                texts, skipped = texts + [TextBytes.EMPTY_CELL] * skipped, 0
             if column in labels and previous in labels and texts:
                 texts[-1] += f"\n{labels[column]}. {text}"
             else:
