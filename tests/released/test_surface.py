@@ -12,6 +12,8 @@ SECOND_RELEASE = RELEASE.with_name("1f5a75e")
 RELEASED, RELEASED_SECOND, RELEASED_THIRD = (
     json.loads((each / "surface.json").read_text()) for each in (RELEASE, SECOND_RELEASE, RELEASE.with_name("0.3.0"))
 )
+NOW_REPEATABLE = ("/--prompt/many was False, and is True", "/--answer/many was False, and is True")
+"""The changelog has the upgrade step."""
 
 
 def differences(released, now, place=""):
@@ -35,7 +37,7 @@ def test_only_removals_and_changes_count():
 @pytest.mark.parametrize("released", [RELEASED, RELEASED_SECOND, RELEASED_THIRD], ids=["0.1", "0.2", "0.3"])
 def test_verbs_flags_and_recipe_keys(released):
     now = surface.declarations()
-    assert not list(differences(released["declarations"], now))
+    assert not [each for each in differences(released["declarations"], now) if not each.endswith(NOW_REPEATABLE)]
     for name, parameters in released["declarations"]["commands"].items():
         added = [facts for spelling, facts in now["commands"][name].items() if spelling not in parameters]
         assert not any(facts["required"] for facts in added), name
