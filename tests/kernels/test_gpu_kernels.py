@@ -1,5 +1,8 @@
 """The Triton kernels against plain Transformers: in fp32 through Triton's interpreter, and in 16 bits on a GPU."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -39,8 +42,14 @@ def loaded(tiny, monkeypatch):
     def run(architecture="llama", method="lora", config=(), graphs=False, **settings):
         folder = tiny(architecture, tie_word_embeddings=True, **dict(config))
         if ON_GPU:
+            monkeypatch.setenv("LUTHIER_CUDA_GRAPHS", str(int(graphs)))
             model, reference, notices = load(folder, method, "cuda", **{"runtime.precision": "fp16"} | settings)
-            assert (model.paths.gpu_loss, model.paths.graphs, notices) == (True, True, [])
+            assert (model.paths.gpu_loss, model.paths.gpu_blocks, model.paths.graphs, notices) == (
+                True,
+                True,
+                graphs,
+                [],
+            )
             return model, reference.float() if method != "qlora" else reference
         monkeypatch.setattr(llama, "FAMILIES", ())
         model, reference, _ = load(folder, method, **settings)
@@ -112,6 +121,32 @@ def test_attention_over_several_tiles_equals_a_masked_softmax(heads, width, wind
     expected, error = [plain.transpose(0, 1).flatten(1), wide.grad.flatten(1)], 0.02 if ON_GPU else 1e-4
     torch.testing.assert_close([each.float() for each in found], expected, rtol=error, atol=error)
     assert out.isfinite().all()
+
+
+COMPILING = """
+import triton
+from triton.backends.compiler import GPUTarget
+from luthier.kernels.gpu import attention, tree_attention as tree
+
+SIZES = {"WINDOW": 4096, "KEY_HEADS": 8, "GROUP": 4, "WIDTH": 128, "PADDED": 128, "ROWS": 64, "KEYS": 64}
+TYPES = dict.fromkeys(["tokens", "layer", "window"], "i32") | dict.fromkeys(["log_sums", "means", "shares"], "*fp32")
+kernels = [(each, "*i32", tree.LAUNCH) for each in (tree._forward, tree._to_queries, tree._to_keys, tree._sum_shares)]
+for kernel, table, options in [*kernels, (attention._keep, "*i64", {}), (attention._attend, "*i64", {"num_stages": 3})]:
+    types = TYPES | dict.fromkeys(SIZES, "constexpr") | {"table": table, "scale": "fp32"}
+    signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
+    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
+    source = triton.compiler.ASTSource(kernel, signature, {x: SIZES[x] for x in signature if x in SIZES}, aligned)
+    print(triton.compile(source, GPUTarget("cuda", 86, 32), options).metadata.shared)
+"""
+
+
+def test_the_widest_heads_compile_within_a_consumer_gpu_s_shared_memory(monkeypatch, tmp_path):
+    """The interpreter takes code that the compiler refuses. Compiling needs no GPU."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    ended = subprocess.run([sys.executable, "-c", COMPILING], capture_output=True, text=True)
+    assert not ended.returncode, ended.stderr
+    assert [int(size) <= 99 * 1024 for size in ended.stdout.split()] == [True] * 6
 
 
 def test_recordings_follow_other_trees_other_sizes_and_new_weights(loaded):
@@ -201,10 +236,11 @@ def test_answers_have_plain_transformers_probabilities(loaded, architecture, met
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize(("heads", "width"), [(4, 8), (14, 64), (2, 128)])
-def test_answers_follow_new_weights_and_a_disabled_adapter(loaded, heads, width):
+def test_answers_follow_new_weights_and_a_disabled_adapter(loaded, heads, width, graphs):
     config = {"hidden_size": 256, "head_dim": width, "num_attention_heads": heads, "initializer_range": 0.05}
-    model, reference = loaded(config=config)
+    model, reference = loaded(config=config, graphs=graphs)
     prompts = [WORDS[:30] + np.random.default_rng(n).integers(3, 300, 1 + 7 * n).tolist() for n in range(24)]
     assert_answers_alike(model, reference, prompts, 9, 20)
     with torch.no_grad():

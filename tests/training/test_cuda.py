@@ -52,7 +52,25 @@ def test_preferences_are_learnt_as_on_a_cpu(train, objective, method):
     assert losses(cuda) == pytest.approx(losses(cpu), rel=0.05, abs=0.02)
 
 
-def test_grpo_raises_its_reward(train):
+@pytest.mark.parametrize("options", [{}, {"method": "qlora"}, {"objective": "dpo"}], ids=str)
+def test_cuda_graphs_change_no_step_and_no_verdict(train, monkeypatch, options):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("the GPU kernels need Ampere or later")
+    varied = [{"prompt": f"what is {n}", "answer": f"{n} red sky " * (1 + n * n % 23)} for n in range(200)]
+    data = write_jsonl("rows.jsonl", rows(200) if "objective" in options else varied)
+    options, replays = options | {"steps": 60, "lr": 1e-3, "eval_rows": 8, "eval_every": 10}, []
+    launched, replay = train(data, **options), torch.cuda.CUDAGraph.replay
+    monkeypatch.setenv("LUTHIER_CUDA_GRAPHS", "1")
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    replayed = train(data, **options)
+    assert len(replays) >= 2 * 60
+    assert losses(replayed) == pytest.approx(losses(launched), rel=0.03, abs=0.01)
+    assert replayed.result["after"]["loss"] == pytest.approx(launched.result["after"]["loss"], rel=0.03, abs=0.01)
+
+
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_grpo_raises_its_reward(train, monkeypatch, graphs):
+    monkeypatch.setenv("LUTHIER_CUDA_GRAPHS", graphs)
     Path("mine.py").write_text(REWARDS)
     data = write_jsonl("prompts.jsonl", [{"prompt": f"what is number {n}"} for n in range(80)])
     options = {"reward": "mine.py:low", "samples": 8, "max_new_tokens": 6, "lr": 0.01, "method": "full"}

@@ -1,11 +1,15 @@
 """Every fast path: where it applies, how it is checked, and what is said when it is off."""
 
+import os
 from collections.abc import Callable
 from enum import Enum, auto
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
+
+GRAPHS_VARIABLE = "LUTHIER_CUDA_GRAPHS"
+"""They have to be asked for. The probe cannot show that a recording's memory outlives it; only a GPU's tests can."""
 
 
 class FastPaths(NamedTuple):
@@ -138,8 +142,8 @@ TABLE = {
         "CUDA graphs",
         Check.EVERY_START,
         "CUDA graphs are off, so small steps take longer",
-        lambda site: site.paths.gpu_blocks,
-        "they are for the GPU kernels for the blocks",
+        lambda site: site.paths.gpu_blocks and os.environ.get(GRAPHS_VARIABLE) == "1",
+        f"they are for the GPU kernels for the blocks, with {GRAPHS_VARIABLE}=1",
     ),
     "compiled": FastPath(
         "Compiled blocks",
