@@ -100,3 +100,23 @@ class Recordings:
             buffer.copy_(given)
         self._current = weakref.ref(replay := Replay(self._recordings[key]))
         return replay
+
+
+class Replayed(torch.autograd.Function):
+    """For work that turns its first input into the output, and whose second part turns the inputs into gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, begin: Callable[[Sequence[Tensor]], Replay], *inputs: Tensor) -> Tensor:
+        replay = begin(inputs)
+        ctx.replay = replay
+        return replay.buffers[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        buffers, (backward,) = ctx.replay.buffers, ctx.replay.later_parts
+        del ctx.replay
+        buffers[0].copy_(grad)
+        backward()
+        return None, *(
+            x.clone() if is_needed else None for x, is_needed in zip(buffers, ctx.needs_input_grad[1:], strict=True)
+        )
