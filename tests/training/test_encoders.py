@@ -371,6 +371,16 @@ def test_a_small_update_keeps_the_calibration_and_one_new_label_keeps_the_old_on
     assert usual["prediction"] == "bird"
 
 
+def test_rows_of_only_a_new_label_give_no_threshold_and_do_not_calibrate(tune, rows):
+    parent, added = tune(epochs=8), [{"text": f"{n} 7 {n * n}", "label": "digits"} for n in range(60)]
+    more = write_jsonl("more.jsonl", [*topic_rows(80) * 2, *added])
+    run = luthier.train(more, start_from=parent, eval_rows=12)
+    assert [each["label"] for each in run.result["task"]["per_label"] if each["rows"]] == ["digits"]
+    assert "acceptable" in parent.result["task"].keys() - run.result["task"].keys()
+    old, new = (json.loads((each.output / "luthier.json").read_text())["calibration"] for each in (parent, run))
+    assert new["weights"] == old["weights"]
+
+
 def test_wholly_other_labels_are_told_to_be_a_new_task(encoder_run, cli):
     _, out, _ = cli("inspect", write_jsonl("other.jsonl", labelled()), "--start-from", encoder_run().path)
     assert "the model will give only the new labels" in " ".join(out.split())

@@ -50,7 +50,7 @@ from luthier.storage import cache_folder, digest, write_atomically, write_json
 from luthier.tasks import built_in_metrics, choose_task
 from luthier.tasks.confidence import at_thresholds
 from luthier.tasks.scores import Metric, wilson_interval
-from luthier.tasks.task import EvalSet, Outputs, Reason, Task, known_answers
+from luthier.tasks.task import EvalSet, Outputs, Reason, Task, reading_hints
 from luthier.tasks.tokens import Tokens
 
 FROM_THE_RUN = ("system", "max_length", "text_length", "separators", "detection")
@@ -109,7 +109,7 @@ def _read(
 
     def read(settings: Data, row_type: RowType) -> Stores:
         resolved = with_sources(with_lengths(settings, target.model_spec, notices), settings.sources, settings.split)
-        resolved = resolved.replace(row_type=row_type, **known_answers(target.prompting.task), **tools)
+        resolved = resolved.replace(row_type=row_type, **reading_hints(target.prompting.task), **tools)
         return read_eval_rows(resolved, target.model_spec.vocabulary, progress)
 
     with_columns, without = _as_in_training(target, given)

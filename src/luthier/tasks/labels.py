@@ -158,6 +158,16 @@ class Labels(Task):
     def is_valid(self, answer: str) -> bool:
         return answer in self.labels
 
+    def is_represented_by(self, expected: Sequence[str]) -> bool:
+        """Not if they lack the labels of most rows, and twice as many as a random sample would."""
+        if not any(self.counts):
+            return True
+        usual, scored = sum(self.counts) / sum(map(bool, self.counts)), set(expected)
+        counts = [count or usual for count in self.counts]  # An earlier run's label may have no row in this one.
+        shares = {label: count / sum(counts) for label, count in zip(self.labels, counts, strict=False)}
+        by_chance = sum(share * (1 - share) ** len(expected) for share in shares.values())
+        return sum(share for label, share in shares.items() if label not in scored) <= max(0.5, 2 * by_chance)
+
     def answer_limits(self, lengths: Sequence[int]) -> list[int]:
         return [max(lengths) + 4] * len(lengths)
 

@@ -116,7 +116,7 @@ class Regression(Task):
         return not (is_apart and new.spread and answers.counts.total() >= 2 * FEWEST_ROWS)
 
     @property
-    def known_answers(self) -> dict[str, Any]:
+    def reading_hints(self) -> dict[str, Any]:
         return {"known_size": abs(self.mean) + self.spread}
 
     def inheriting(self, earlier: Self) -> Self:

@@ -104,7 +104,7 @@ class Tags(Task):
         return self.tags
 
     @property
-    def known_answers(self) -> dict[str, Any]:
+    def reading_hints(self) -> dict[str, Any]:
         return {"known_tags": tuple(self.tags)}
 
     def is_right(self, answer: str, expected: str) -> bool:

@@ -244,8 +244,12 @@ class Task:
         """The labels or tags, each of which has a probability."""
         return ()
 
+    def is_represented_by(self, expected: Sequence[str]) -> bool:
+        """Whether rows with these answers could be a fair sample of the task."""
+        return True
+
     @property
-    def known_answers(self) -> dict[str, Any]:
+    def reading_hints(self) -> dict[str, Any]:
         """The data settings by which more rows are read as this task's own were."""
         return {"known_labels": tuple(self.names)}
 
@@ -312,5 +316,5 @@ class Task:
         return []
 
 
-def known_answers(task: Task | None) -> dict[str, Any]:
-    return task.known_answers if task else {}
+def reading_hints(task: Task | None) -> dict[str, Any]:
+    return task.reading_hints if task else {}

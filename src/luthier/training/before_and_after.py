@@ -197,14 +197,20 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
     stage.world.wait()
     if eval_set := records.kept_eval_set(stage.run):
         stage.run.begin_phase("Answering after training")
-        if isinstance(learner, EncoderLearner) and len(eval_set.items) >= FEWEST_ROWS and not eval_set.is_all_trained:
+        earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
+        # After an update, the only rows that no run has trained on may be those of its new labels.
+        is_fair = not (earlier and _goes_on_with_parent_s_task(plan)) or eval_set.task.is_represented_by(
+            eval_set.expected
+        )
+        is_telling = is_fair and len(eval_set.items) >= FEWEST_ROWS and not eval_set.is_all_trained
+        if isinstance(learner, EncoderLearner) and is_telling:
             assert isinstance(scores, HeadScores)
             scores = learner.calibrate_head(scores, [item.example for item in eval_set.items])
             outcome["after"] = scores.summary()
         answerer = _answerer(learner, plan)
         outputs = answerer.with_general_answers(answerer.outputs(eval_set, scores))
-        earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
-        learner.prompting = replace(learner.prompting, calibration=calibrate(eval_set, outputs, earlier))
+        calibration = calibrate(eval_set, outputs, earlier) if is_fair else None
+        learner.prompting = replace(learner.prompting, calibration=calibration)
         records.keep(stage.run, "end", outputs)
         _answer_parent_s_task(stage, learner, plans, "end")
         outcome["samples"] = sample_answers(eval_set, outputs, plan.recipe.eval.samples)
@@ -220,4 +226,6 @@ def keep_parent_s_calibration(stage: Stage, learner: Learner) -> None:
     if earlier and not learner.prompting.calibration and _goes_on_with_parent_s_task(plan):
         rows = plan.decoder.training_rows(plan.corpus.training_groups(MOST_SHORT_TRAINING_ROWS))
         learner.prompting = replace(learner.prompting, calibration=earlier.also_knowing(row.message for row in rows))
-        stage.run.notify("Too few rows are held out to calibrate the confidence, so the earlier run's scale is kept.")
+        stage.run.notify(
+            "The held-out rows are too few or too alike to calibrate on, so the earlier confidence is kept."
+        )

@@ -44,7 +44,7 @@ from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.sequences.rows import Group, examples_of
 from luthier.tasks import choose_task
-from luthier.tasks.task import known_answers
+from luthier.tasks.task import reading_hints
 from luthier.training import encoder_plan, picture_plan, refusals
 from luthier.training.optimizers import learning_rates
 from luthier.training.refusals import too_large
@@ -246,7 +246,7 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     asked = with_hub_commits(asked.replace(model=model_spec.source.replace(revision=model_spec.revision)))
     kind, vocabulary = objective_of(asked), model_spec.vocabulary
     data = with_lengths(asked.data, model_spec, notices)
-    data = data.replace(row_type=kind.spec.row_type, **known_answers(lineage.task), **tool_settings(asked.episodes))
+    data = data.replace(row_type=kind.spec.row_type, **reading_hints(lineage.task), **tool_settings(asked.episodes))
     if data.row_type != "demonstrations" and data.train_on == "all":
         cause = "does not go with feedback on answers."
         raise InputError("--train-on all", cause, "Leave it out.", key="data.train_on")

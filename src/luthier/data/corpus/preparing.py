@@ -29,7 +29,7 @@ from luthier.sequences.rows import Group
 from luthier.storage import digest
 from luthier.tasks import choose_task
 from luthier.tasks.scores import FEWEST_ROWS
-from luthier.tasks.task import Answers, Form, Task, known_answers
+from luthier.tasks.task import Answers, Form, Task, reading_hints
 
 SURVEYED_TOKENS = 4_000_000
 """How far a stream is read to choose its held-out rows, if it need not be counted."""
@@ -198,7 +198,7 @@ class _Preparation:
             return None
         if 0 < (wanted.rows or 0) < 1:
             self.tally.warn("A fraction in --eval-rows has no effect with --eval-data, all of which is used.")
-        settings = self.settings.replace(limit=int(wanted.rows or 0) or None, **known_answers(task))
+        settings = self.settings.replace(limit=int(wanted.rows or 0) or None, **reading_hints(task))
         with blaming("eval.data"):
             given = read_eval_rows(with_sources(settings, wanted.data, None), self.vocabulary, self.progress)
         for message in given.tally.messages():
