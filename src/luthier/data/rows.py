@@ -40,6 +40,28 @@ class Row(NamedTuple):
         return self._replace(fields=fields, original=self.original or self.fields)
 
 
+def prompt_parts(
+    cells: Sequence[tuple[str, str]], labels: Mapping[str, str], empty_cell: str | None = None
+) -> list[str]:
+    """A prompt's paragraphs, from its columns and their texts. Options that follow each other form one list.
+
+    An empty cell is left out, unless there is an `empty_cell` to keep a later column in its place.
+    """
+    parts, skipped, previous = list[str](), 0, None
+    for column, text in cells:
+        follows_an_option, previous = previous in labels, column
+        if not text.strip():
+            skipped += column not in labels
+            continue
+        if empty_cell:
+            parts, skipped = parts + [empty_cell] * skipped, 0
+        if column in labels and follows_an_option and parts:
+            parts[-1] += f"\n{labels[column]}. {text}"
+        else:
+            parts.append(f"{labels[column]}. {text}" if column in labels else text)
+    return parts
+
+
 class TrainedColumns(NamedTuple):
     """How a row's columns made its prompt, so that new rows can be put to the model in the same way."""
 
@@ -54,12 +76,7 @@ class TrainedColumns(NamedTuple):
     @property
     def layout(self) -> str:
         """A prompt without a template, with each column's name in braces in the place of its text."""
-        parts = []
-        for previous, column in zip([None, *self.prompts], self.prompts, strict=False):
-            if previous is not None:
-                parts.append("\n" if column in self.labels and previous in self.labels else "\n\n")
-            parts.append(f"{self.labels[column]}. {{{column}}}" if column in self.labels else f"{{{column}}}")
-        return "".join(parts)
+        return "\n\n".join(prompt_parts([(column, f"{{{column}}}") for column in self.prompts], self.labels))
 
 
 class TypedNumber(float):

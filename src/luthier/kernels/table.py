@@ -88,8 +88,7 @@ def _has_triton(site: Site) -> bool:
 
 
 def _has_gpu_blocks(site: Site) -> bool:
-    is_narrow = site.dtype != torch.float32
-    return site.suits_gpu_blocks and site.paths.tree and site.paths.head is not None and is_narrow and _has_triton(site)
+    return site.suits_gpu_blocks and site.paths.head is not None and _has_flash(site) and _has_triton(site)
 
 
 TABLE = {

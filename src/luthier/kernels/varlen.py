@@ -116,57 +116,32 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
-class Attended(NamedTuple):
-    """What the backward pass needs. The first four are [tokens, heads, width]."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    output: Tensor
-    log_sums: Sequence[Tensor]
-    randomness: Sequence[Tensor]
-
-
-class BranchAttention:
-    def __init__(self, tree: Tree, kernel: Flash | Efficient, device: torch.device) -> None:
-        self._calls: list[KernelCall] = tree.once(("varlen", device), lambda: calls_of(tree, device))
-        self._kernel = kernel
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Attended:
-        results = [self._kernel.forward(call, *_inputs(call, query, key, value)) for call in self._calls]
-        outputs, log_sums, *_ = zip(*results, strict=True)
-        return Attended(query, key, value, _joined(outputs), log_sums, results[0][2:])
-
-    def backward(self, attended: Attended, grad: Tensor) -> list[Tensor]:
-        """The gradients of the queries, the keys and the values."""
-        grad, grad_queries, totals = grad.contiguous(), [], list[Tensor]()
-        for call, log_sum in zip(self._calls, attended.log_sums, strict=True):
-            inputs, results = (
-                _inputs(call, *attended[:3]),
-                (attended.output[call.queries], log_sum, *attended.randomness),
-            )
-            grad_query, *of_copies = self._kernel.backward(call, grad[call.queries], inputs, *results)
-            grad_queries.append(grad_query)
-            parts = [_summed_over_copies(each, call) for each in of_copies]
-            totals = [total.float() + part for total, part in zip(totals, parts, strict=True)] if totals else parts
-        return [_joined(grad_queries), *(total.to(grad.dtype) for total in totals)]
-
-
 class _VarlenAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: BranchAttention) -> Tensor:
-        attended = attention.forward(query, key, value)
-        ctx.save_for_backward(*attended[:4], *attended.log_sums)
-        ctx.attention, ctx.randomness = attention, attended.randomness
-        return attended.output
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[KernelCall], kernel: Flash | Efficient
+    ) -> Tensor:
+        results = [kernel.forward(call, *_inputs(call, query, key, value)) for call in calls]
+        outputs, log_sums, *_ = zip(*results, strict=True)
+        ctx.save_for_backward(query, key, value, output := _joined(outputs), *log_sums)
+        ctx.calls, ctx.kernel, ctx.randomness = calls, kernel, results[0][2:]
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, *log_sums = ctx.saved_tensors
-        return *ctx.attention.backward(Attended(query, key, value, output, log_sums, ctx.randomness), grad), None
+        grad, grad_queries, totals = grad.contiguous(), [], list[Tensor]()
+        for call, log_sum in zip(ctx.calls, log_sums, strict=True):
+            inputs, results = _inputs(call, query, key, value), (output[call.queries], log_sum, *ctx.randomness)
+            grad_query, *of_copies = ctx.kernel.backward(call, grad[call.queries], inputs, *results)
+            grad_queries.append(grad_query)
+            parts = [_summed_over_copies(each, call) for each in of_copies]
+            totals = [total.float() + part for total, part in zip(totals, parts, strict=True)] if totals else parts
+        return _joined(grad_queries), *(total.to(grad.dtype) for total in totals), None, None
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, tree: Tree, kernel: Flash | Efficient) -> Tensor:
     """[1, heads, tokens, width] each, to [1, tokens, heads, width]."""
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return _VarlenAttention.apply(query, key, value, BranchAttention(tree, kernel, value.device)).unsqueeze(0)
+    calls = tree.once(("varlen", value.device), lambda: calls_of(tree, value.device))
+    return _VarlenAttention.apply(query, key, value, calls, kernel).unsqueeze(0)

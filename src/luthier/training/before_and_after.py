@@ -21,7 +21,7 @@ from luthier.recipe.schema import reaches_out
 from luthier.runs.results import StageOutcome
 from luthier.runs.verdict_wording import BASELINES, score_text
 from luthier.sequences.rows import Group
-from luthier.tasks.confidence import calibrate
+from luthier.tasks.confidence import Calibration, calibrate
 from luthier.tasks.scores import FEWEST_ROWS
 from luthier.tasks.task import EvalSet
 from luthier.training.encoder_learner import EncoderLearner
@@ -76,6 +76,10 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
 def _goes_on_with_parent_s_task(plan: Plan) -> bool:
     earlier, task = plan.parent.decoder.prompting.task if plan.parent else None, plan.corpus.task
     return earlier is not None and earlier.kind == task.kind and set(earlier.names) <= set(task.names)
+
+
+def _calibration_to_keep(plan: Plan) -> Calibration | None:
+    return plan.parent.decoder.prompting.calibration if plan.parent and _goes_on_with_parent_s_task(plan) else None
 
 
 def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAnswerer]:
@@ -197,11 +201,8 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
     stage.world.wait()
     if eval_set := records.kept_eval_set(stage.run):
         stage.run.begin_phase("Answering after training")
-        earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
         # After an update, the only rows that no run has trained on may be those of its new labels.
-        is_fair = not (earlier and _goes_on_with_parent_s_task(plan)) or eval_set.task.is_represented_by(
-            eval_set.expected
-        )
+        is_fair = not _calibration_to_keep(plan) or eval_set.task.is_represented_by(eval_set.expected)
         is_telling = is_fair and len(eval_set.items) >= FEWEST_ROWS and not eval_set.is_all_trained
         if isinstance(learner, EncoderLearner) and is_telling:
             assert isinstance(scores, HeadScores)
@@ -209,6 +210,7 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
             outcome["after"] = scores.summary()
         answerer = _answerer(learner, plan)
         outputs = answerer.with_general_answers(answerer.outputs(eval_set, scores))
+        earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
         calibration = calibrate(eval_set, outputs, earlier) if is_fair else None
         learner.prompting = replace(learner.prompting, calibration=calibration)
         records.keep(stage.run, "end", outputs)
@@ -222,8 +224,7 @@ def record_end(stage: Stage, learner: Learner, plans: Sequence[Plan], scores: Sc
 def keep_parent_s_calibration(stage: Stage, learner: Learner) -> None:
     """If this run could fit none. Thresholds that were chosen for the earlier model then still mean much the same."""
     plan = stage.plan
-    earlier = plan.parent.decoder.prompting.calibration if plan.parent else None
-    if earlier and not learner.prompting.calibration and _goes_on_with_parent_s_task(plan):
+    if not learner.prompting.calibration and (earlier := _calibration_to_keep(plan)):
         rows = plan.decoder.training_rows(plan.corpus.training_groups(MOST_SHORT_TRAINING_ROWS))
         learner.prompting = replace(learner.prompting, calibration=earlier.also_knowing(row.message for row in rows))
         stage.run.notify(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from luthier.data.chat.vocabulary import TextBytes
-from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text, json_text, require_valid_text
+from luthier.data.rows import BadRow, Drop, Tally, TrainedColumns, as_text, json_text, prompt_parts, require_valid_text
 from luthier.data.samples import Conversation, Sample, Turn
 from luthier.data.shapes import columns, names
 from luthier.data.shapes.advice import ambiguous
@@ -143,20 +143,10 @@ def prompt_reader(evidence: Evidence, prompts: list[str], labels: Mapping[str, s
     main = next(iter(with_turns), None)
     # The other columns may be missing from a row, as a context often is.
     required = main or max(prompts, key=lambda each: (plain_name(each) in names.PROMPTS, len(evidence.values(each))))
+    empty_cell = TextBytes.EMPTY_CELL if isinstance(evidence.vocabulary, TextBytes) else None
 
     def joined_texts(fields: Fields, columns: list[str], tally: Tally) -> list[str]:
-        texts, skipped = list[str](), 0
-        for previous, column in zip([None, *columns], columns, strict=False):
-            if not (text := optional_text(fields, column, tally)).strip():
-                skipped += column not in labels
-                continue
-            if isinstance(evidence.vocabulary, TextBytes):
-                texts, skipped = texts + [TextBytes.EMPTY_CELL] * skipped, 0
-            if column in labels and previous in labels and texts:
-                texts[-1] += f"\n{labels[column]}. {text}"
-            else:
-                texts.append(f"{labels[column]}. {text}" if column in labels else text)
-        return texts
+        return prompt_parts([(each, optional_text(fields, each, tally)) for each in columns], labels, empty_cell)
 
     def read(fields: Fields, tally: Tally) -> list[Turn]:
         value = turns_in(field(fields, required))

@@ -5,7 +5,7 @@ It reads the weights of the Transformers model where they lie.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,16 +19,6 @@ from luthier.kernels.gpu.block import DecoderBlock, Norm, Pass, in_place, throug
 from luthier.kernels.gpu.graphs import Recordings, Replayed, recorded_size
 from luthier.kernels.gpu.linear import Joined, ProjectionsSource
 from luthier.kernels.llama import adapter_and_base, parts_of
-
-
-class Weights(NamedTuple):
-    """The model as one pass finds it."""
-
-    joined: list[Joined]
-    addresses: list[int]
-    """Of the weights that are read where they lie."""
-    suit_a_recording: bool
-
 
 MOST_RECORDED_PRODUCTS = 4e11
 """Tokens times one block's weights. Beyond this, even a fast GPU should take longer over a block than the host."""
@@ -59,13 +49,17 @@ class GpuDecoder:
         memory = RECORDED_MEMORY * torch.cuda.get_device_properties(device).total_memory
         return float(min(memory / kept, MOST_RECORDED_PRODUCTS / sum(x.in_features * x.out_features for x in block)))
 
-    def _weights(self, like: Tensor) -> Weights:
-        joined = [source.joined(like) for source in self._sources]
-        lying = [each.weight for each in (*self._bases, *(norm for parts in self._parts for norm in parts.norms))]
-        is_trained = any(x.requires_grad for x in (*lying, *(each.bias for each in joined)) if x is not None)
+    def _joined(self, like: Tensor) -> list[Joined]:
+        return [source.joined(like) for source in self._sources]
+
+    def _addresses(self, joined: Sequence[Joined]) -> list[int] | None:
+        """Of the weights that a recording reads where they lie. `None` if the model cannot be recorded as it is."""
+        weights = [each.weight for each in (*self._bases, *(norm for parts in self._parts for norm in parts.norms))]
+        is_trained = any(x.requires_grad for x in (*weights, *(each.bias for each in joined)) if x is not None)
         has_dropout = any(source.dropout_rates() for source in self._sources)  # A recording would repeat its masks.
-        suits = not (has_dropout or (is_trained and torch.is_grad_enabled()))
-        return Weights(joined, [each.data_ptr() for each in lying], suits)
+        if has_dropout or (is_trained and torch.is_grad_enabled()):
+            return None
+        return [each.data_ptr() for each in weights]
 
     def _blocks(self, joined: Sequence[Joined]) -> list[DecoderBlock]:
         groups = zip(*(source.by_block(own) for source, own in zip(self._sources, joined, strict=True)), strict=True)
@@ -81,43 +75,49 @@ class GpuDecoder:
             for number, (parts, own) in enumerate(zip(self._parts, groups, strict=True))
         ]
 
-    def _replayed(self, recordings: Recordings, weights: Weights, hidden: Tensor, run: Pass) -> Tensor:
+    def _replayed(
+        self, recordings: Recordings, joined: Sequence[Joined], addresses: list[int], hidden: Tensor, run: Pass
+    ) -> Tensor:
         """The tables are for `recorded_size` tokens. Those that fill the pass up are zeros, and have no gradient."""
-        is_there = tuple(tuple(each is not None for each in joined) for joined in weights.joined)
+        is_there = tuple(tuple(each is not None for each in own) for own in joined)
 
         def work(hidden: Tensor, turns: Tensor, *others: Tensor) -> Callable[[], None] | None:
             rest = iter(others)
             tables = [next(rest) for _ in run.tables]
-            joined = [Joined(*(next(rest) if has else None for has in own)) for own in is_there]
-            return in_place(self._blocks(joined), hidden, Pass(turns, tables, run.cached))
+            copies = [Joined(*(next(rest) if has else None for has in own)) for own in is_there]
+            return in_place(self._blocks(copies), hidden, Pass(turns, tables, run.cached))
 
         filled = (pad(each, (0, 0, 0, recorded_size(len(each)) - len(each))) for each in (hidden, run.turns))
-        inputs = *filled, *run.tables, *(each for joined in weights.joined for each in joined if each is not None)
-        begin = partial(recordings.replay, work, settings=(is_there, run.cached), addresses=weights.addresses)
+        inputs = *filled, *run.tables, *(each for own in joined for each in own if each is not None)
+        begin = partial(recordings.replay, work, settings=(is_there, run.cached), addresses=addresses)
         return Replayed.apply(begin, *inputs)
 
     def _cached(self, hidden: Tensor, turns: Tensor, cached: CachedPass) -> Tensor:
         if self not in cached.memo:  # The adapters stay as they are while an engine lives.
-            cached.memo[self] = (weights := self._weights(hidden)), self._blocks(weights.joined)
-        weights, blocks = cached.memo[self]
+            joined = self._joined(hidden)
+            cached.memo[self] = joined, self._addresses(joined), self._blocks(joined)
+        joined, addresses, blocks = cached.memo[self]
         make_room(cached.slabs[0].store, len(blocks), blocks[0].heads, hidden.dtype, hidden.device)
         query_width, key_width, _ = blocks[0].into_heads.widths
-        recordings = self._answering if weights.suit_a_recording and len(hidden) <= MOST_RECORDED_ANSWERS else None
+        recordings = self._answering if addresses and len(hidden) <= MOST_RECORDED_ANSWERS else None
         table, shape = table_of(cached, query_width // key_width, recorded_size(len(hidden)) if recordings else None)
         run = Pass(turns, [to_device(table, hidden.device)], shape)
-        return self._replayed(recordings, weights, hidden, run) if recordings else through(blocks, hidden, run)
+        return (
+            self._replayed(recordings, joined, addresses, hidden, run) if recordings else through(blocks, hidden, run)
+        )
+
+    def _tables(self, batch: Batch, tokens: int, device: torch.device) -> list[Tensor]:
+        assert batch.tree is not None
+        return [to_device(tree_attention.table_of(batch.tree, each, tokens), device) for each in self._windows]
 
     def _packed(self, hidden: Tensor, turns: Tensor, batch: Batch, recomputes: bool) -> Tensor:
-        assert batch.tree is not None
-        weights, size = self._weights(hidden), recorded_size(len(hidden))
-        recordings = self._training if torch.is_grad_enabled() and weights.suit_a_recording and not recomputes else None
-        if not (recordings and recordings.are_free and size <= self._most_recorded(hidden.device)):
-            recordings, size = None, len(hidden)
-        tables = [to_device(tree_attention.table_of(batch.tree, each, size), hidden.device) for each in self._windows]
-        run = Pass(turns, tables, None, recomputes)
-        if recordings:
-            return self._replayed(recordings, weights, hidden, run)
-        return through(self._blocks(weights.joined), hidden, run)
+        joined, size, device = self._joined(hidden), recorded_size(len(hidden)), hidden.device
+        recordings = self._training if torch.is_grad_enabled() and not recomputes else None
+        may_replay = recordings and recordings.are_free and size <= self._most_recorded(device)
+        if recordings and may_replay and (addresses := self._addresses(joined)):
+            return self._replayed(recordings, joined, addresses, hidden, Pass(turns, self._tables(batch, size, device)))
+        run = Pass(turns, self._tables(batch, len(hidden), device), None, recomputes)
+        return through(self._blocks(joined), hidden, run)
 
     def __call__(self, embedded: Tensor, batch: Batch | CachedPass, recomputes: bool) -> Tensor:
         """What the head takes at each of the batch's slots, from its tokens' embeddings: [tokens, width]."""
