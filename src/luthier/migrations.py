@@ -55,6 +55,11 @@ def defaults_to_encoders(edition: int) -> bool:
     return edition >= 3
 
 
+def inherits_columns(edition: int) -> bool:
+    """Until 0.2, a run that started from another found its columns anew."""
+    return edition >= 3
+
+
 # The hold-out. Until 0.2 it was a seeded draw, which a stopped run and a stored recipe need in order to train alike.
 
 

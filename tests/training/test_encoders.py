@@ -211,16 +211,23 @@ def test_cross_validation_scores_no_row_that_its_model_has_seen(tune):
     assert luthier.evaluate(run, fail_under=0.8)["passed"] is False
 
 
-def test_a_stop_during_cross_validation_keeps_the_training(tune):
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_stop_during_cross_validation_keeps_the_training_and_the_finished_folds(tune, is_damaged):
     def stop(event):
         if "fold 3" in event.get("name", ""):
             Path("stopped/stop").touch()
 
     whole, stopped = tune(steps=4), tune(steps=4, out="stopped", on_event=stop)
     assert stopped.status == "stopped"
-    run = luthier.resume(stopped)
+    if is_damaged:
+        Path("stopped/folds.safetensors").write_bytes(b"cut off")
+    later = []
+    run = luthier.resume(stopped, on_event=lambda event: later.append(event.get("name", "")))
+    assert re.findall(r"fold (\d)", " ".join(later)) == list("12345" if is_damaged else "345")
     assert (run.events("resume")[0]["step"], run.result["task"]) == (4, whole.result["task"])
+    assert run.result["after"] == whole.result["after"]
     assert_same_weights(whole.output, run.output)
+    assert not list(run.path.glob("folds*"))
 
 
 def test_a_test_file_with_other_labels_is_named_before_training(tune):
@@ -379,6 +386,25 @@ def test_rows_of_only_a_new_label_give_no_threshold_and_do_not_calibrate(tune, r
     assert "acceptable" in parent.result["task"].keys() - run.result["task"].keys()
     old, new = (json.loads((each.output / "luthier.json").read_text())["calibration"] for each in (parent, run))
     assert new["weights"] == old["weights"]
+
+
+def test_an_update_reads_the_columns_that_were_named_for_its_parent(tune, cli):
+    table = [
+        {"code": f"c{at % 7}", "text": x["text"], "label": "z", "kind": x["label"]}
+        for at, x in enumerate(topic_rows(90))
+    ]
+    parent = tune(write_jsonl("first.jsonl", table[:60]), prompt="code,text", answer="kind", steps=2)
+    grown = write_jsonl("grown.jsonl", table)
+    run = luthier.train(grown, start_from=parent, steps=2, eval_rows=20)
+    assert (run.recipe.data.prompt, run.recipe.data.answer) == ("code,text", "kind")
+    scored = [json.loads(line) for line in (run.path / "held_out.jsonl").read_text().splitlines()]
+    assert len(scored) == 20
+    assert all(row in table[60:] for row in scored)
+
+    _, out, _ = cli("inspect", grown, "--start-from", parent.path, "--prompt", "text", "--answer", "kind")
+    assert "The starting model read code + text, and this run reads text." in " ".join(out.split())
+    status, out, _ = cli("inspect", write_jsonl("other.jsonl", topic_rows(30)), "--start-from", parent.path)
+    assert (status, "The columns are those of" in out) == (0, False)
 
 
 def test_wholly_other_labels_are_told_to_be_a_new_task(encoder_run, cli):

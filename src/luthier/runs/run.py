@@ -197,6 +197,10 @@ class Run:
         return self.path / "held_out.npz"
 
     @property
+    def folds_path(self) -> Path:
+        return self.path / "folds.safetensors"
+
+    @property
     def split_path(self) -> Path:
         return self.path / "split.npz"
 

@@ -73,13 +73,8 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     return rows
 
 
-def _goes_on_with_parent_s_task(plan: Plan) -> bool:
-    earlier, task = plan.parent.decoder.prompting.task if plan.parent else None, plan.corpus.task
-    return earlier is not None and earlier.kind == task.kind and set(earlier.names) <= set(task.names)
-
-
 def _calibration_to_keep(plan: Plan) -> Calibration | None:
-    return plan.parent.decoder.prompting.calibration if plan.parent and _goes_on_with_parent_s_task(plan) else None
+    return plan.parent.decoder.prompting.calibration if plan.parent and plan.parent.had(plan.corpus.task) else None
 
 
 def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAnswerer]:
@@ -88,7 +83,7 @@ def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAn
     if plan.parent is None:
         return groups, _answerer(learner, plan)
     stage, reward = plan.parent.run.last_stage, None
-    if plan.model_spec.is_encoder and not _goes_on_with_parent_s_task(plan):
+    if plan.model_spec.is_encoder and not plan.parent.had(plan.corpus.task):
         return groups, _answerer(learner, plan)  # Its head has been replaced.
     if stage.rewards.use:
         reward = RewardFunction(stage.rewards, stage.sampling.max_new_tokens)

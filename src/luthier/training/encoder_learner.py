@@ -1,12 +1,15 @@
 """An encoder in training: a step's gradient, its head's start and calibration, and cross-validation."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from luthier.data.chat.vocabulary import TextRow
@@ -19,6 +22,7 @@ from luthier.objectives.base.objective import Step
 from luthier.objectives.base.rewards import RewardFunction
 from luthier.runs.events import StepStats
 from luthier.sequences.rows import Group
+from luthier.storage import atomic_file
 from luthier.training.encoder_plan import FIRST_PASS_TOKENS, folds_of, rough_tokens
 from luthier.training.learner import Learner, Stage, StepFigures
 from luthier.training.optimizers import learning_rates
@@ -127,19 +131,32 @@ class EncoderLearner(Learner):
             self._stage.check_stop()
             self.learn(groups, rate(number), ())
 
+    def _finished_folds(self, rows: int) -> Tensor:
+        """The scores that were kept before a stop. The other rows have NaN."""
+        scores = torch.full((rows, len(self.model.head.weight)), torch.nan)
+        with suppress(OSError, SafetensorError):  # They are computed again.
+            scores = load_file(self._stage.run.folds_path)["scores"] if self.world.leads else scores
+        return self.world.broadcast(scores)
+
     def cross_validate(self) -> HeadScores:
         """Each row's scores from a model that is trained as this one was, without that row's fold."""
         groups, kept = list(self.plan.corpus.held_out), (self.plan, self.updater)
         rows, folds, weights = text_rows(groups), np.array(folds_of(self.plan.recipe, groups)), self.weights()
-        scores = torch.zeros(len(rows), len(self.model.head.weight))
-        self._embeddings.clear()  # A resumed run has none, and must round alike.
+        scores = self._finished_folds(len(rows))
         try:
-            for fold in np.unique(folds):
-                places = np.flatnonzero(folds == fold)
+            if not self._embeddings:  # A resumed run has none, and must round as an unbroken one does.
+                self.set_weights(self._first_weights)
+                self.warm_start()
+            embeddings = self._embeddings
+            for fold in np.unique(folds[scores[:, 0].isnan().numpy()]):
+                places, self._embeddings = np.flatnonzero(folds == fold), dict(embeddings)
                 self._train_without(
                     [groups[at].key for at in places], f"Cross-validating, fold {fold + 1} of {folds.max() + 1}"
                 )
                 scores[places] = self.model.scores_of([rows[at].text for at in places])
+                if self.world.leads:
+                    with atomic_file(self._stage.run.folds_path) as staging:
+                        staging.write_bytes(save({"scores": scores}))
         finally:
             self.plan, self.updater = kept
             self.set_weights(weights)

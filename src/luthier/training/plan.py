@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -24,7 +24,6 @@ from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
 from luthier.evaluation.eval_set import Decoder
 from luthier.evaluation.metrics import metric_named
-from luthier.evaluation.records import inherited_split
 from luthier.generation.episodes import tool_settings
 from luthier.generation.prompting import Prompting
 from luthier.generation.running import CPU_TOKENS, SHARE_OF_FREE_MEMORY
@@ -37,9 +36,7 @@ from luthier.objectives.base.objective import Objective, objective_of
 from luthier.recipe.resolved import ResolvedData, ResolvedRecipe, ResolvedRuntime, resolve
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import NOISE, require_searchable, require_timeable, split_stages
-from luthier.runs.moves import run_holding
 from luthier.runs.plans import HardwareSummary, PlannedEncoder, PlanSummary
-from luthier.runs.run import Run
 from luthier.sequences.packer import Packer
 from luthier.sequences.packs import common_prefix, tree_size
 from luthier.sequences.rows import Group, examples_of
@@ -47,6 +44,7 @@ from luthier.tasks import choose_task
 from luthier.tasks.task import reading_hints
 from luthier.training import encoder_plan, picture_plan, refusals
 from luthier.training.optimizers import learning_rates
+from luthier.training.parent import Parent, notices_on_prompting, parent_of, with_parent_s_columns
 from luthier.training.refusals import too_large
 from luthier.training.unlabelled import (
     lacks_answers,
@@ -72,14 +70,6 @@ def _first_document(data: ResolvedData) -> str | None:
         return any(data_suffix(each.name) in DOCUMENTS for each in (path, *islice(path.glob("*"), 100)))
 
     return next((source.path for source in data.sources if holds_one(Path(source.path))), None)
-
-
-class Parent(NamedTuple):
-    """The run whose model this one starts from."""
-
-    run: Run
-    decoder: Decoder
-    split: Split
 
 
 @dataclass
@@ -282,14 +272,6 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     return plan
 
 
-def _parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) -> Parent | None:
-    folder = Path(model_spec.source.start_from or model_spec.source.name)
-    if (run := run_holding(folder) if folder.is_dir() else None) is None:
-        return None
-    decoder = Decoder(Prompting.load(folder, model_spec.vocabulary), model_spec.vocabulary)
-    return Parent(run, decoder, inherited_split(run, decoder, model_spec, progress, notices))
-
-
 def _plan_stages(
     recipe: Recipe, model_spec: ModelSpec, parent: Parent | None, progress: Progress, asks_teacher: bool
 ) -> list[DataPlan]:
@@ -331,7 +313,8 @@ def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False)
     if model_spec.is_encoder:
         encoder_plan.require_an_encoder_can(with_writing_teacher(recipe, for_encoder=True))
     notices: list[str] = []
-    parent = _parent_of(model_spec, progress, notices)
+    if parent := parent_of(model_spec, progress, notices):
+        recipe = with_parent_s_columns(recipe, parent, notices)
     plan_for = partial(_plan_stages, recipe, parent=parent, progress=progress, asks_teacher=asks_teacher)
     plans = _at_fitting_picture_size(recipe, model_spec, parent, plan_for)
     for before, plan in pairwise(plans):
@@ -341,7 +324,7 @@ def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False)
         plan.parent, plan.why_this_model = parent, why_this_model
         if "preference" in dict(plan.corpus.tally.shapes) and not any(each.recipe.data.is_feedback for each in plans):
             plan.notices.append("To learn from the rejected answers too: --objective dpo")
-    plans[0].notices += [*notices, *recipe.notes]
+    plans[0].notices += [*notices, *(notices_on_prompting(parent, plans[0].prompting) if parent else ()), *recipe.notes]
     if model_spec.is_offline:
         name = model_spec.source.name
         plans[0].notices.append(f"The Hub cannot be reached, so the copy of {name} in its cache is used.")

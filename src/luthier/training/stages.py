@@ -157,6 +157,7 @@ def train_stage(stage: Stage, start: Start, plans: Sequence[Plan], destination: 
         keep_streamed_keys(stage)
         run.update_record(stages=[*run.record.get("stages", [])[: stage.number - 1], outcome])
         learner.save_output(destination)
+    run.folds_path.unlink(missing_ok=True)
 
 
 def first_start(plan: Plan) -> Start:

@@ -1,0 +1,84 @@
+"""The run that `--start-from` names, and what an update takes over from it."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from luthier import migrations
+from luthier.data.corpus.parsing import Reading, parse
+from luthier.data.corpus.split import Split
+from luthier.data.corpus.store import for_source, with_sources
+from luthier.data.rows import Tally
+from luthier.data.shapes.advice import flags
+from luthier.data.shapes.names import named_columns, plain_name
+from luthier.data.sources.files import find_files
+from luthier.display import Progress
+from luthier.errors import InputError
+from luthier.evaluation.eval_set import Decoder
+from luthier.evaluation.records import inherited_split
+from luthier.generation.prompting import Prompting
+from luthier.objectives.base.objective import data_of
+from luthier.recipe.schema import Recipe
+from luthier.runs.moves import run_holding
+from luthier.runs.run import Run
+from luthier.tasks.task import Task, reading_hints
+from luthier.weights.model_spec import ModelSpec
+
+
+class Parent(NamedTuple):
+    """The run whose model this one starts from."""
+
+    run: Run
+    decoder: Decoder
+    split: Split
+
+    def had(self, task: Task) -> bool:
+        """Whether that task goes on with its own, perhaps with more labels."""
+        own = self.decoder.prompting.task
+        return own is not None and own.kind == task.kind and set(own.names) <= set(task.names)
+
+
+def parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) -> Parent | None:
+    folder = Path(model_spec.source.start_from or model_spec.source.name)
+    if (run := run_holding(folder) if folder.is_dir() else None) is None:
+        return None
+    decoder = Decoder(Prompting.load(folder, model_spec.vocabulary), model_spec.vocabulary)
+    return Parent(run, decoder, inherited_split(run, decoder, model_spec, progress, notices))
+
+
+def with_parent_s_columns(recipe: Recipe, parent: Parent, notices: list[str]) -> Recipe:
+    """Those that were named for the parent, if none are named now and the data has them.
+
+    Other columns would give other prompts, among which the rows that the parent was trained on are not recognised.
+    """
+    theirs, own = parent.run.last_stage.data, recipe.data
+    is_open = own.format == "auto" and not (named_columns(own) or recipe.stages)
+    if not (is_open and named_columns(theirs) and migrations.inherits_columns(recipe.defaults)):
+        return recipe
+    tried = recipe.replace(data=own.replace(prompt=theirs.prompt, answer=theirs.answer, format=theirs.format))
+    data = data_of(tried, None).replace(**reading_hints(parent.decoder.prompting.task))
+    data, tally = with_sources(data, data.sources, data.split), Tally()
+    try:
+        for source in data.sources:
+            reading = Reading.to_train(for_source(data, source, None), parent.decoder.vocabulary)
+            next(parse(find_files(source, tally), reading, tally), None)
+    except InputError:
+        return recipe
+    notices.append(f"The columns are those of {parent.run.path.name}. To choose others: --prompt and --answer")
+    return tried
+
+
+def notices_on_prompting(parent: Parent, prompting: Prompting) -> list[str]:
+    """Where an update of the same task shows the model its rows otherwise than it has learnt them."""
+    earlier, notices = parent.decoder.prompting, list[str]()
+    if not (prompting.task and parent.had(prompting.task)):
+        return notices
+    then, now = (list(map(plain_name, each.columns.prompts)) for each in (earlier, prompting))
+    if then != now and set(then) & set(now):
+        notices.append(
+            f"The starting model read {' + '.join(earlier.columns.prompts)}, and this run reads "
+            f"{' + '.join(prompting.columns.prompts)}. Rows that it was trained on may therefore be among the scored "
+            f"ones. To read them as it did: {flags(list(earlier.columns.prompts), None)}"
+        )
+    if parent.run.last_stage.data.system and prompting.system is None:
+        notices.append("The starting model was trained with --system, and this run has none. Repeat it to keep it.")
+    return notices
