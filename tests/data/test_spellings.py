@@ -105,3 +105,11 @@ def test_a_comma_in_the_name_of_a_tag_s_column_makes_no_second_tag(inspect):
     plan = inspect("rows.csv", answer="2,Fees")
     assert answers(plan)[:4] == ["Fees", "Shipping delivery", "(none)", "Fees, Shipping delivery"]
     assert not any("No row is marked" in each for each in plan["warnings"])
+
+
+def test_word_breaks_make_no_second_label_and_a_likely_slip_is_named(inspect):
+    usual = ["card_arrival", "pin_blocked", "A", "A-", "level 10"] * 6
+    plan = inspect(table([*usual, "Card arrival", "pin-blocked", "card_arival", "level 11"], "label"))
+    assert answers(plan) == [*usual, "card_arrival", "pin_blocked", "card_arival", "level 11"]
+    (warning,) = (each for each in plan["warnings"] if "typing errors" in each)
+    assert warning.endswith(": 'card_arival' (1 row) for 'card_arrival'.")

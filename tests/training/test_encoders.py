@@ -1,5 +1,6 @@
 """Encoders as models like any other: which runs get one, and the loop, the verdict and the verbs with it."""
 
+import csv
 import json
 import re
 import shutil
@@ -15,8 +16,11 @@ from luthier.errors import InputError
 from luthier.evaluation import embeddings
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
-from luthier.recipe.schema import DEFAULT_MODEL, Recipe
+from luthier.recipe.schema import DEFAULT_MODEL, BaseModelSpec, Recipe
+from luthier.runs.history import Pace
+from luthier.training import plan
 from luthier.training.encoder_plan import with_chosen_model
+from luthier.weights.model_spec import read_model_spec
 
 ENGLISH = "I have been waiting for my new card for {} days, and it has still not arrived."
 GERMAN = "Ich warte seit {} Tagen auf meine neue Karte, und sie ist immer noch nicht angekommen."
@@ -366,6 +370,34 @@ def test_forgetting_is_found_after_a_cross_validated_run(tune):
     later = [row | {"label": renamed[row["label"]]} for row in topic_rows(120, seed=4)]
     run = luthier.train(write_jsonl("later.jsonl", later), start_from=parent, lr=5e-3, epochs=8)
     assert "parent_task_fell" in [each["code"] for each in run.result["verdict"]["findings"]]
+
+
+def test_forgetting_leaves_out_what_was_only_known_by_heart_and_an_update_is_compared_with_its_parent(tune):
+    rows, renamed = topic_rows(80), {"fruit": "tool", "tool": "bird", "bird": "fruit"}
+    wrong = [row | {"label": renamed[row["label"]]} for row in rows[:8]]
+    parent = tune(write_jsonl("spoilt.jsonl", wrong + rows[8:]), epochs=8)
+    run = luthier.train(write_jsonl("later.jsonl", topic_rows(120, seed=4)), start_from=parent, steps=2)
+    asked = {each[2] for each in json.loads((run.path / "answers/parent-exam.json").read_text())["record"]["questions"]}
+    assert len(asked) == run.result["parent"]["rows"] > 50
+    assert asked.isdisjoint(row["text"] for row in wrong)
+    listed = [row["prompt"] for row in csv.DictReader((parent.path / "rows_to_check.csv").open(encoding="utf-8-sig"))]
+    assert len(listed) == len(set(listed)) >= len(wrong)
+
+    scores = [each["score"] for each in luthier.compare(parent, run)["runs"]]
+    assert scores == [run.result["task"]["before"], run.result["task"]["after"]]
+
+
+def test_the_time_that_is_left_counts_the_folds(tune):
+    run = tune(steps=5)
+    pace = Pace(run.events("plan")[0])
+    pace.add(run.events("step")[0] | {"seconds": 2.0})
+    assert pace.seconds_left == 2.0 * (4 + 5 * 4)
+
+
+def test_the_plan_names_the_setting_that_costs_a_table_its_encoder(rows, tiny, cli, monkeypatch):
+    monkeypatch.setattr(plan, "read_model_spec", lambda _: read_model_spec(BaseModelSpec(name=tiny())))
+    assert "a language model, because of --rank." in " ".join(cli("inspect", rows, "--rank", "8")[1].split())
+    assert "because of" not in cli("inspect", rows, "--model", tiny())[1]
 
 
 def test_a_small_update_keeps_the_calibration_and_one_new_label_keeps_the_old_ones(tune):

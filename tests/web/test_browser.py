@@ -331,12 +331,12 @@ def pasted_text_is_the_data_and_outlasts_a_reload(page):
 
 def a_file_comes_back_least_sure_first(page, run):
     texts = ["what is 3", HTML, "the sky is blue", "=1+1"]
-    upload(page, "new.csv", "id,prompt\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts)), "#rows-upload")
+    upload(page, "new.csv", "id;prompt\n" + "".join(f"{n};{text}\n" for n, text in enumerate(texts)), "#rows-upload")
     expect(page.get_by_label("File to answer")).to_have_value("uploads/new.csv")
     page.locator("#predict").click()
     with page.expect_download() as download:
         page.locator("#predict-report a").click()
-    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig"))))
+    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig")), delimiter=";"))
     expected = sorted(enumerate(luthier.load(run).predict(texts)), key=lambda pair: pair[1]["confidence"])
     assert [(int(row["id"]), row["prediction"]) for row in rows] == [(n, each["prediction"]) for n, each in expected]
 
@@ -383,11 +383,24 @@ def the_slider_shows_what_is_accepted(page, run):
 
 def a_correction_is_trained_on_and_compared(page, run, wrong, label):
     before = Path(run.recipe.data.sources[0].path).read_text()
-    page.locator("#mend tr", has_text=wrong).locator("input").fill(label)
+    box = page.locator("#mend tr", has_text=wrong).locator("input")
+    box.fill(label + label[-1])
+    page.locator("#mend-train").click()
+    expect(page.locator("#mend-train-report")).to_contain_text(f"Did you mean {label}?")
+    box.fill(label.upper())
     page.locator("#mend-train").click()
     expect(page.locator("#mend-train-report")).to_contain_text("These rows do not tell")
     corrected = list(map(json.loads, Path("workspace/uploads/topics-corrected.jsonl").read_text().splitlines()))
     assert corrected == topic_rows(120) and Path(run.recipe.data.sources[0].path).read_text() == before
+
+
+def an_encoder_answers_with_its_confidence(page, run):
+    (due,) = luthier.load(run).predict(["Owl Hen Crow"])
+    page.get_by_role("tab", name="Try it").click()
+    expect(page.get_by_text("Reply settings")).to_be_hidden()
+    page.get_by_placeholder("Write a message").fill("Owl Hen Crow")
+    press(page, "Send")
+    expect(page.locator(".reply.tuned")).to_have_text(f"{due['prediction']} (confidence {due['confidence']:.0%})")
 
 
 def pictures_are_data_like_any_other(page):
@@ -432,6 +445,7 @@ def test_corrections_charts_and_pictures(page, workspace, train, encoder, seeing
         expect(page.locator("#progress h2")).to_have_text("sorter")
         the_slider_shows_what_is_accepted(page, run)
         a_correction_is_trained_on_and_compared(page, run, rows[0]["text"], rows[0]["label"])
+        an_encoder_answers_with_its_confidence(page, run)
         pictures_are_data_like_any_other(page)
 
 

@@ -218,6 +218,15 @@ def test_columns_and_the_template_follow_the_data(new_run, name, header, kept):
     assert new_run._draft(typed).settings == {"data": {"sources": name, **kept}}
 
 
+def test_several_prompt_columns_can_be_picked_and_stay_for_a_file_that_has_them(new_run):
+    for name in ("first.csv", "second.csv"):
+        Path(name).write_text("head,body,team\nLate,Where is it?,post\n")
+    offered = new_run._offer_columns(load_recipe({"data": {"sources": "first.csv", "prompt": "head"}}), None)
+    assert ("head + body", "head,body") in offered[new_run.controls[fields.PROMPT.path]]["choices"]
+    typed = typed_into(new_run, "data: {sources: first.csv, prompt: [head, body]}", data_sources="second.csv")
+    assert load_recipe(new_run._draft(typed).settings).data.prompt == "head,body"
+
+
 def test_going_on_from_a_run_shows_and_uses_its_model(new_run, train, tiny):
     train(steps=1, out="first")
     draft = new_run._draft(typed_into(new_run, "model: someone/else", model_start_from="first"))

@@ -220,13 +220,14 @@ def predict(
     max_new_tokens: int = 512,
     constrain: bool = True,
     probabilities: bool = False,
+    least_sure_first: bool = False,
     set: Overrides = (),
     on_event: Listener | None = None,
     **options: Any,
 ) -> Any:
     """Write every row to `out` with its prediction, confidence and problem. A second call goes on after a stop.
 
-    With `probabilities`, each label or tag gets a column too.
+    With `probabilities`, each label or tag gets a column too. `least_sure_first` sorts the rows by confidence.
     Without `out`, `data` is a pandas DataFrame, and a new one is returned.
     """
     require_at_least(1, max_new_tokens=max_new_tokens)
@@ -234,7 +235,8 @@ def predict(
         if not hasattr(data, "itertuples"):
             raise InputError("out", "is missing.", "Name a file to write, or give a pandas DataFrame to get one back.")
         model = load(target, constrain=constrain, set=set, **options)
-        return model.predict_frame(data, max_new_tokens=max_new_tokens, probabilities=probabilities)
+        frame = model.predict_frame(data, max_new_tokens=max_new_tokens, probabilities=probabilities)
+        return frame.sort_values("confidence", kind="stable") if least_sure_first else frame
     recipe, path = target_recipe(target, data, set, options), Path(out).expanduser()
     if not recipe.data.sources:
         raise InputError(cause="There is no data to answer.", fix="Name a file.", key="data.sources")
@@ -248,9 +250,8 @@ def predict(
         from luthier.generation.predicting import Asking, predict_file
 
         responder = responder_for(recipe, constrain=constrain)
-        return dict(
-            predict_file(responder, recipe.data, path, Asking(max_new_tokens, probabilities), progress_of(on_event))
-        )
+        asking = Asking(max_new_tokens, probabilities, least_sure_first)
+        return dict(predict_file(responder, recipe.data, path, asking, progress_of(on_event)))
 
 
 @explaining_os_errors()

@@ -186,7 +186,7 @@ class Monitor:
     """Shows a run's events as they happen: a live bar on a terminal, plain lines elsewhere."""
 
     def __init__(self, console: Console) -> None:
-        self.console, self.pace = console, Pace(0)
+        self.console, self.pace = console, Pace()
         self._every: int | None = None
         self._live = Live(console=console, transient=True, refresh_per_second=4) if console.is_terminal else None
         self._last_line, self._last_sample = time.monotonic(), -math.inf
@@ -224,7 +224,7 @@ class Monitor:
     def _show(self, event: Event) -> None:
         match event["event"]:
             case "plan":
-                self.pace, self._every = Pace(event["steps"]), event.get("log_every")
+                self.pace, self._every = Pace(event), event.get("log_every")
                 if event.get("revised"):
                     print_labelled(self.console, [wording.steps_line(event)])
                 else:

@@ -151,6 +151,7 @@ def predict(
     max_new_tokens: MaxNewTokensOption = 512,
     constrain: ConstrainOption = True,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each label or tag.")] = False,
+    least_sure_first: Annotated[bool, typer.Option("--least-sure-first", help="Sort the rows by confidence.")] = False,
     overrides: TargetSetOption = None,
     as_json: JsonOption = False,
     **options: Any,
@@ -159,6 +160,7 @@ def predict(
     from luthier.cli.printing import open_console, print_labelled, print_notes, resumable
 
     options |= {"max_new_tokens": max_new_tokens, "constrain": constrain, "probabilities": probabilities}
+    options["least_sure_first"] = least_sure_first
     console = open_console(stderr=as_json)
     with resumable(console) as monitor:
         report = luthier.predict(target, data, out, set=overrides or (), on_event=monitor, **options)

@@ -91,10 +91,13 @@ def _write_csv(path: Path, table: Sheet, tally: Tally) -> None:
         write("utf-8-sig")  # Without the mark, Excel would read it as the code page.
 
 
+def json_line(row: dict[str, Any]) -> str:
+    return json_text({column: _in_json(value) for column, value in row.items()}) + "\n"
+
+
 def _write_json_lines(path: Path, table: Sheet, tally: Tally) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        for row in table.rows():
-            file.write(json_text({column: _in_json(value) for column, value in row.items()}) + "\n")
+        file.writelines(map(json_line, table.rows()))
 
 
 def _write_workbook(path: Path, table: Sheet, tally: Tally) -> None:

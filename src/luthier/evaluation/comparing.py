@@ -11,15 +11,16 @@ from luthier.errors import InputError
 from luthier.evaluation.eval_set import AnswerBudget
 from luthier.evaluation.evaluating import answerer_of, eval_set_for, last_stage, rows_for
 from luthier.evaluation.metrics import metric_named, require_something_to_score
-from luthier.evaluation.records import kept_answers
+from luthier.evaluation.records import kept_answers, kept_split
 from luthier.evaluation.verdict import BeforeAndAfter
 from luthier.generation.target import Target
 from luthier.objectives.base.objective import objective_of
 from luthier.recipe import keys
 from luthier.recipe.resolved import RowType
-from luthier.recipe.schema import Data, Recipe
+from luthier.recipe.schema import Data, Recipe, Source
 from luthier.recipe.stages import split_stages
 from luthier.runs.results import ComparedRun, Comparison, TaskScore
+from luthier.runs.run import Run
 from luthier.runs.verdict_wording import score_text
 from luthier.tasks.scores import FEWEST_ROWS, Difference, RowScores
 
@@ -90,12 +91,29 @@ def _require_one_kind(answered_by_all: Sequence[BeforeAndAfter], recipes: Sequen
         raise InputError(cause=cause, fix="Name the rows for all of them, with --data FILE.")
 
 
+def _update_among(runs: Sequence[Run | None]) -> Run | None:
+    """The run that has gone on from all others, if they have not answered its held-out rows."""
+    if not all(run and run.split_path.exists() for run in runs):
+        return None
+    splits = list(map(kept_split, runs))
+    for run, own in zip(runs, splits, strict=True):
+        others = [each for each in splits if each is not own]
+        has_all = all(len(each.trained) and np.isin(each.trained, own.trained).all() for each in others)
+        is_apart = any(len(np.intersect1d(each.held_out, own.held_out)) < FEWEST_ROWS for each in others)
+        if run and has_all and is_apart and len(own.held_out):
+            return run if (run.path / "held_out.jsonl").exists() else None
+    return None
+
+
 def compare_targets(
     targets: Sequence[Callable[[], Target]], data: Data, named_metric: str | None, progress: Progress
 ) -> Comparison:
     """The targets are opened one at a time, so that one model is in memory."""
     names, recipes, answered_by_all, warnings = [], [], [], list[str]()
     metric = metric_named(named_metric)
+    if not data.sources and (update := _update_among([opened().output_of for opened in targets])):
+        data = data.replace(sources=(Source(path=str(update.path / "held_out.jsonl")),))
+        warnings.append(f"All are scored on the held-out rows of {short_path(update.path)}, which none was trained on.")
     row_types = {objective_of(last_stage(opened())).spec.row_type for opened in targets} if data.sources else set()
     row_type: RowType = "thumbs" if row_types & {"pairs", "thumbs"} else "demonstrations"
     for opened in targets:

@@ -218,7 +218,9 @@ def _write_rows_to_check(run: Run, answered: BeforeAndAfter) -> None:
         for row, likelier, margin in eval_set.task.doubts(eval_set)[:MOST_LISTED]
     ]
     answers = zip(eval_set.questions, after.answers, strict=True)
+    doubted = {row[1] for row in rows}  # With cross-validation, a row is both trained and scored.
     missed = [(x, answer) for x, answer in answers if not eval_set.task.is_right(answer, x.expected)]
+    missed = [(x, answer) for x, answer in missed if x.message not in doubted]
     for each, answer in sorted(missed, key=lambda pair: -after.losses[pair[0].number])[:MOST_LISTED]:
         loss = round(after.losses[each.number], 2)
         rows.append(("held out, and answered otherwise", with_names(each.message), each.expected, answer, loss))

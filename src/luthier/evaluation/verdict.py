@@ -12,7 +12,7 @@ from luthier.display import counted, shorten
 from luthier.evaluation.answering import general_prompts
 from luthier.evaluation.metrics import require_something_to_score
 from luthier.runs.results import Assessment, Outcome, ParentScore, Retention, TaskScore, Verdict
-from luthier.runs.verdict_wording import BASELINES, score_text
+from luthier.runs.verdict_wording import BASELINES, earlier_rows, score_text
 from luthier.tasks import built_in_metrics
 from luthier.tasks.scores import FEWEST_ROWS, Difference, Metric, RowScores
 from luthier.tasks.task import EvalSet, Outputs, Reason, Task
@@ -134,6 +134,8 @@ def _to_settle(difference: Difference, eval_set: EvalSet) -> str:
         return "Try more --epochs or a higher --lr."
     if eval_set.folds:
         return f"About {missing:,} more rows would settle it."
+    if 0 < len(eval_set.training_rows) < 2 * missing:
+        return f"About {missing:,} more would settle it; give them with --eval-data."
     return f"About {missing:,} more would settle it; hold them out with --eval-rows, or give --eval-data."
 
 
@@ -269,9 +271,11 @@ def _on_parent_s_task(parent: BeforeAndAfter, assessment: Assessment) -> Iterato
         return
     score, gain = judgement.summary(), judgement.gain()
     assessment["parent"] = cast(ParentScore, {**score, "change": [gain.low, gain.high]})
+    if parent.eval_set.were_known:
+        assessment["parent"]["were_known"] = True
     if gain.is_loss:
         change = f"from {score_text(score, score['before'])} to {score_text(score, score['after'])}"
-        finding = f"It has lost some of what it knew: on the earlier run's {score['rows']:,} rows it went {change}"
+        finding = f"It has lost some of what it knew: on {earlier_rows(assessment['parent'])} it went {change}"
         advice = "Train on the earlier rows together with the new ones."
         yield Reason("parent_task_fell", finding, advice, explains=True)
 

@@ -27,7 +27,7 @@ from luthier.data.rows import Row, Tally
 from luthier.data.shapes.nested import with_columns_asked_for
 from luthier.data.sources.files import find_files, sliced
 from luthier.data.sources.in_memory import rows_of
-from luthier.data.writers import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Sheet, cell_text
+from luthier.data.writers import EXCEL_CHARACTERS, EXCEL_COLUMNS, EXCEL_ROWS, WRITERS, Sheet, cell_text, json_line
 from luthier.display import Progress, counted, duration, short_path
 from luthier.errors import InputError, RunError, require_at_least
 from luthier.generation.encoder_engine import EncoderJob
@@ -43,6 +43,7 @@ from luthier.tasks.confidence import with_highest
 from luthier.tasks.task import Task
 
 COLUMNS = ("prediction", "confidence", "problem")
+ROWS_REPORTED = 10
 
 
 class Prediction(NamedTuple):
@@ -56,6 +57,7 @@ class Prediction(NamedTuple):
 class Asking(NamedTuple):
     max_new_tokens: int = 512
     probabilities: bool = False
+    least_sure_first: bool = False
 
     def columns(self, responder: Responder) -> list[str]:
         """Those that are added to each row."""
@@ -287,9 +289,9 @@ def _text_form(given: Input, out: Path) -> TextForm:
     return form if first.suffix == out.suffix.lower() else TextForm(form.encoding, line_end=form.line_end)
 
 
-def _write(
+def _sheet(
     out: Path, given: Input, names: dict[str, str], added: list[str], journal: Journal, task: Task | None, tally: Tally
-) -> None:
+) -> Sheet:
     schema = _arrow_schema(list(given.counts)) if out.suffix.lower() == ".parquet" else None
     if schema is not None:
         names = {name: names.get(name, name) for name in schema.names}
@@ -304,7 +306,15 @@ def _write(
             yield {names[key]: value for key, value in fields.items()} | cells
 
     is_csv = all(file.suffix in (".csv", ".tsv") for file in given.counts)
-    table = Sheet([*names.values(), *added], rows, names.values() if is_csv else (), _text_form(given, out), schema)
+    return Sheet([*names.values(), *added], rows, names.values() if is_csv else (), _text_form(given, out), schema)
+
+
+def _least_sure_first(table: Sheet) -> Sheet:
+    ordered = sorted(table.rows(), key=lambda row: row["confidence"])
+    return table._replace(rows=lambda: iter(ordered))
+
+
+def _write(out: Path, table: Sheet, tally: Tally) -> None:
     with atomic_file(out) as staging:
         WRITERS[out.suffix.lower()](staging, table, tally)
         if os.path.lexists(out):
@@ -337,7 +347,7 @@ def _predict_file(
     if given.too_long_for_excel:
         cause = f"has a cell of over {EXCEL_CHARACTERS:,} characters, which Excel cannot hold."
         raise InputError(given.too_long_for_excel, cause, "Write .csv, .jsonl or .parquet.")
-    if tally.empty_lines:
+    if tally.empty_lines and not asking.least_sure_first:
         tally.warn(f"The output leaves out the input's {counted(tally.empty_lines, 'empty line')}, so rows move up.")
     for column in (each for each in names if names[each] != each):
         tally.warn(f"The input's own column {column} is kept as {names[column]}.")
@@ -364,9 +374,10 @@ def _predict_file(
             answers = _shared_among(world, responder, given.questions(prompter, found), asking)
             _answer(journal, answers, found, total, progress)
         progress(f"Writing {short_path(out)}")
-        _write(out, given, names, added, journal, target.prompting.task, tally)
+        table = _sheet(out, given, names, added, journal, target.prompting.task, tally)
+        _write(out, table := _least_sure_first(table) if asking.least_sure_first else table, tally)
         problems, cut_off = report_outcome(_made_so_far(journal), tally)
-    return {
+    report: PredictionReport = {
         "out": str(out),
         "rows": total,
         "resumed_at": found,
@@ -377,6 +388,9 @@ def _predict_file(
         "seconds": time.monotonic() - began,
         "warnings": tally.messages(),
     }
+    if asking.least_sure_first:
+        report["least_sure"] = [json.loads(json_line(row)) for row in islice(table.rows(), ROWS_REPORTED)]
+    return report
 
 
 class LoadedModel:

@@ -43,6 +43,10 @@ def _not_one(value: int) -> int:
     return value
 
 
+def _with_commas(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -237,9 +241,9 @@ class Data(Section):
     """The split of every training source that names none."""
     format: Format = "auto"
     """The row shape."""
-    prompt: Name | None = None
+    prompt: Annotated[Name | None, BeforeValidator(_with_commas)] = None
     """The prompt column: a name, a number or a dotted path. Several, separated by commas, are joined."""
-    answer: Name | None = None
+    answer: Annotated[Name | None, BeforeValidator(_with_commas)] = None
     """The answer column. Several, separated by commas, are 0/1 columns of tags, or a pair's chosen and rejected."""
     task: Annotated[Name | None, BeforeValidator(_in_lower_case), Fact.FIXED] = None
     """The [task](verdict.md#tasks), such as `labels`, `tags` or `regression`. Default: detected from the answers."""

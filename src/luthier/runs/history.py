@@ -89,8 +89,10 @@ def thinned(points: Sequence[Point], most: int = 500) -> list[Point]:
 
 
 class Pace:
-    def __init__(self, total_steps: int) -> None:
-        self.total_steps = total_steps
+    def __init__(self, plan: PlanEvent | None = None) -> None:
+        self.total_steps = plan["steps"] if plan else 0
+        self._runs = plan.get("task", {}).get("folds", 1) if plan else 1
+        """With the folds' models, which each take fewer, the steps are taken that many times."""
         self.recent: deque[StepEvent] = deque(maxlen=20)
 
     def add(self, step: StepEvent) -> None:
@@ -106,7 +108,11 @@ class Pace:
 
     @property
     def seconds_left(self) -> float:
-        return sum(step["seconds"] for step in self.recent) / len(self.recent) * (self.total_steps - self.step)
+        return (
+            sum(step["seconds"] for step in self.recent)
+            / len(self.recent)
+            * (self._runs * self.total_steps - self.step)
+        )
 
     def line(self) -> str:
         last = self.recent[-1]

@@ -50,13 +50,13 @@ class _Progress:
         from IPython.display import display
 
         self._output = display({"text/plain": ""}, raw=True, display_id=True)
-        self._history, self._pace, self._drawn = History(), Pace(0), 0.0
+        self._history, self._pace, self._drawn = History(), Pace(), 0.0
 
     def __call__(self, event: Event) -> None:
         history, pace = self._history, self._pace
         history.add([event])
         if event["event"] == "plan":
-            pace = self._pace = Pace(event["steps"])
+            pace = self._pace = Pace(event)
         elif event["event"] == "step":
             pace.add(event)
         has_ended = event["event"] in ("done", "stopped", "failed")

@@ -122,6 +122,7 @@ class PlanSummary(DataSummary, HardwareSummary):
     model: str
     method: str
     encoder: NotRequired[PlannedEncoder]
+    why_no_encoder: NotRequired[str]
     pictures: NotRequired[PicturesSummary]
     steps: int
     epochs: float | None

@@ -80,6 +80,8 @@ class ParentScore(TaskScore):
 
     change: list[float]
     """The paired interval of after less before."""
+    were_known: NotRequired[bool]
+    """Whether they are those that it had right in cross-validation, and was then trained on."""
 
 
 class Baseline(TypedDict):
@@ -297,6 +299,8 @@ class PredictionReport(TypedDict):
     """What they were held to, in words."""
     seconds: float
     warnings: list[str]
+    least_sure: NotRequired[list[dict[str, Any]]]
+    """The first rows, if they were put in that order."""
 
 
 class AnswerFile(TypedDict):

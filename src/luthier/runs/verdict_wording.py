@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from luthier.display import counted, duration
 from luthier.runs.history import COLOURS, Curve, line_plot, scatter_plot
-from luthier.runs.results import Acceptable, Assessment, Comparison, Retention, TaskScore, Trial, Tuning
+from luthier.runs.results import Acceptable, Assessment, Comparison, ParentScore, Retention, TaskScore, Trial, Tuning
 from luthier.runs.wording import Lines, Table, title_of_metric
 from luthier.tasks import built_in_metrics, task_types
 
@@ -144,6 +144,11 @@ def _episodes_text(task: Mapping[str, Any]) -> str:
     return f"{success} succeed, with {calls} calls and {turns} turns each"
 
 
+def earlier_rows(parent: ParentScore) -> str:
+    rows = counted(parent["rows"], "row")
+    return f"{rows} that the earlier run had right" if parent.get("were_known") else f"the earlier run's {rows}"
+
+
 def detail_lines(assessment: Assessment) -> Lines:
     task: Mapping[str, Any] = assessment["task"]
     details = [form.format(task[key]) for key, form in DETAILS.items() if key in task and key != task["metric"]]
@@ -163,7 +168,7 @@ def detail_lines(assessment: Assessment) -> Lines:
         lines.append(("Length", "{:,.0f} to {:,.0f} characters an answer".format(*task["answer_characters"])))
     if parent := assessment.get("parent"):
         change = f"from {score_text(parent, parent['before'])} to {score_text(parent, parent['after'])}"
-        lines.append(("Earlier", f"{metric_title(parent)} on the earlier run's {parent['rows']:,} rows went {change}"))
+        lines.append(("Earlier", f"{metric_title(parent)} on {earlier_rows(parent)} went {change}"))
     if kept := assessment.get("retention"):
         lines.append(("Kept", f"{kept['score']:.0%} agreement with the original model's answers to general prompts"))
     return lines

@@ -128,6 +128,8 @@ def plan_lines(plan: PlanSummary) -> Lines:
     helpers = [(key.capitalize(), str(plan.get(key))) for key in HELPER_MODELS if plan.get(key)]
     if encoder and encoder["reason"]:
         helpers.insert(0, ("Why", f"{encoder['reason']}. To choose yourself: --model"))
+    if "why_no_encoder" in plan:
+        helpers.insert(0, ("Why", plan["why_no_encoder"]))
     if "beta" in plan:
         helpers.append(("Learning", f"{objective_title(plan['objective'])}, beta {plan['beta']:g}"))
     helpers += [(key.capitalize(), str(plan.get(key))) for key in ("sampling", "tools", "rewards") if key in plan]

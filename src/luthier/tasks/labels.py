@@ -1,13 +1,16 @@
 """Each row has one of a few labels."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, Self
 
 import numpy as np
 
+from luthier.display import counted
 from luthier.tasks.confidence import confidence_details
 from luthier.tasks.linear import Doubt, fit_classifier
 from luthier.tasks.number import is_one_number
@@ -18,6 +21,20 @@ MOST_LABELS, LONGEST_LABEL, MOST_NUMBERS = 1000, 120, 12
 MOST_SEEN_ONCE = 0.05
 """The share of rows whose answer occurs once estimates how often a new row needs an answer that none had."""
 CLASS_WORDS = {"label", "class", "category", "intent"}
+WORD_BREAK = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+NEARLY_THE_SAME, RARE_ROWS, MOST_RARE_LOOKED_AT = 0.85, 2, 50
+
+
+def folded_name(name: str) -> str:
+    """It is the same for `card_arrival` and `Card arrival`."""
+    return WORD_BREAK.sub(" ", name.casefold())
+
+
+def likely_meant(typed: str, names: Iterable[str]) -> str | None:
+    """The label or tag that this may be a typing error for. One with other digits is another."""
+    numbers = re.findall(r"\d+", typed)
+    by_folded = {folded_name(name): name for name in names if re.findall(r"\d+", name) == numbers}
+    return next(map(by_folded.get, get_close_matches(folded_name(typed), by_folded, 1, NEARLY_THE_SAME)), None)
 
 
 def _label_numbers(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[int, int]]:
@@ -122,6 +139,12 @@ class Labels(Task):
         if isinstance(earlier, Labels) and set(earlier.labels).isdisjoint(self.labels):
             cause = f"No row has one of the starting model's {len(earlier.labels):,} labels, so this is a new task"
             yield f"{cause}, and the model will give only the new labels. To keep the old ones, give their rows too."
+        counts = answers.counts
+        known = {name for name in self.labels if counts[name] > 2 * RARE_ROWS} | set(earlier.names if earlier else ())
+        rare = [name for name in counts if counts[name] <= RARE_ROWS and name not in known][:MOST_RARE_LOOKED_AT]
+        pairs = ((name, likely_meant(name, known)) for name in rare)
+        if typos := [f"{name!r} ({counted(counts[name], 'row')}) for {meant!r}" for name, meant in pairs if meant]:
+            yield f"These may be typing errors, and are trained as labels of their own: {', '.join(typos[:5])}."
 
     @property
     def description(self) -> str:

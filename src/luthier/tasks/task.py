@@ -97,6 +97,8 @@ class EvalSet:
     """The answers of the `embeddings` baseline, if it could be had."""
     no_embeddings: str = ""
     """Why it could not."""
+    were_known: bool = False
+    """Whether these are the rows that an earlier run had right in cross-validation."""
 
     def parts(self) -> Iterator[tuple[Places, Places]]:
         """The questions, with the training rows that may be learnt from to answer them: all at once, or by fold."""

@@ -91,7 +91,14 @@ def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAn
     if not (has_episodes or any(name.startswith("judge:") or reaches_out(name) for name in stage.rewards.use)):
         with suppress(InputError):
             groups = records.held_out_of(plan.parent.run, plan.model_spec, lambda _: None)
-    most = min(MOST_PARENT_ROWS, max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out)))
+    if stage.eval.folds and (answered := records.kept_answers(plan.parent.run)):
+        # It has trained on all of these rows. To lose one that it only knew by heart is no loss.
+        eval_set, _, outputs = answered
+        rows = zip(eval_set.questions, outputs.answers, strict=True)
+        known = {each.key for each, answer in rows if eval_set.task.is_right(answer, each.expected)}
+        groups = [group for group in groups if group.key in known]
+    own_rows = math.inf if plan.model_spec.is_encoder else max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out))
+    most = int(min(MOST_PARENT_ROWS, own_rows))
     return groups[:most], learner.answerer(plan.parent.decoder.prompting, reward)
 
 
@@ -102,11 +109,11 @@ def _answer_parent_s_task(stage: Stage, learner: Learner, plans: Sequence[Plan],
     task = last.parent.decoder.prompting.task or task_of(groups, last.parent.decoder)
     budget = AnswerBudget(limit=answerer.most_tokens)
     eval_set = records.kept_eval_set(stage.run, records.PARENT) if name == "end" else None
-    # A parent that was cross-validated has trained on all of its rows, and a fall on those is forgetting all the same.
-    trained = last.corpus.split.trained if last.parent.run.last_stage.eval.folds else _trained_keys(plans)
+    was_cross_validated = bool(last.parent.run.last_stage.eval.folds)
+    trained = last.corpus.split.trained if was_cross_validated else _trained_keys(plans)
     eval_set = eval_set or build_eval_set(task, groups, last.parent.decoder, trained, budget)
     if not eval_set.is_all_trained:
-        records.keep(stage.run, f"{records.PARENT}exam", eval_set)
+        records.keep(stage.run, f"{records.PARENT}exam", replace(eval_set, were_known=was_cross_validated))
         records.keep(stage.run, records.PARENT + name, answerer.outputs(eval_set, answerer.score(groups)))
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ def language_model_settings(recipe: Recipe) -> Iterator[str]:
         "LoRA": recipe.lora not in (Lora(), Lora(alpha=2 * Lora().rank)) or recipe.optimizer.lora_plus not in (None, 1),
         "GaLore": "galore" in recipe.optimizer.name,
         "--precision int8": recipe.runtime.precision == "int8",
-        "Learning a teacher's probabilities": teacher and (teacher.scores or teacher.on_policy),
+        "learning a teacher's probabilities": teacher and (teacher.scores or teacher.on_policy),
         NOISE: NOISE in recipe.search,
     }
     yield from (name for name, holds in others.items() if holds)
@@ -81,7 +81,7 @@ def language_model_settings(recipe: Recipe) -> Iterator[str]:
 def require_an_encoder_can(recipe: Recipe, corpus: Corpus | None = None) -> None:
     fix = f"name a language model, such as --model {DEFAULT_MODEL}"
     for setting in language_model_settings(recipe):
-        cause = f"{setting} is for language models, and {recipe.model.name} is an encoder."
+        cause = f"{setting[0].upper()}{setting[1:]} is for language models, and {recipe.model.name} is an encoder."
         raise NeedsLanguageModel(cause=cause, fix=f"Leave it out, or {fix}", key="model.name")
     if corpus and not (corpus.task.suits_an_encoder and len(corpus.task.names) <= MOST_LABELS):
         cause = f"is an encoder, which learns up to {MOST_LABELS:,} labels or tags, or a number. The task here is"
@@ -213,6 +213,7 @@ def _best_affordable(recipe: Recipe, corpus: Corpus, size: Size, has_parent: boo
 
 OPTIONS_IN_TEXT = re.compile(r"(?<!\w)\(?([Aa1])[).:] .*(?<!\w)\(?[Bb2][).:] ", re.DOTALL)
 ROWS_LOOKED_AT, LONGEST_AUTOMATIC_WINDOW = 100, 512
+TABLE_SHAPES = ("prompt-answer", "alpaca")
 
 
 def _may_be_plain_rows(recipe: Recipe) -> bool:
@@ -231,25 +232,40 @@ def _may_be_plain_rows(recipe: Recipe) -> bool:
         )
         if tally.columns.labels or options or 2 * are_lettered > len(pairs) or tally.columns.extras:
             return False
-    return all(name in ("prompt-answer", "alpaca") for name, _ in tally.shapes)
+    return all(name in TABLE_SHAPES for name, _ in tally.shapes)
 
 
 def _leaves_the_model_open(recipe: Recipe) -> bool:
     is_named = "name" in recipe.model.model_fields_set or recipe.model != BaseModelSpec()
-    is_for_lora = "method" in recipe.model_fields_set or recipe.lora.model_fields_set
-    is_for_text = any(each.to in ("gguf", "adapter", "merged") or each.merge for each in recipe.export)
-    if is_named or is_for_lora or is_for_text or (recipe.data.max_length or 0) > LONGEST_AUTOMATIC_WINDOW:
-        return False
-    return migrations.defaults_to_encoders(recipe.defaults) and not any(
-        language_model_settings(with_writing_teacher(recipe))
-    )
+    return not is_named and migrations.defaults_to_encoders(recipe.defaults)
+
+
+def _against_an_encoder(recipe: Recipe) -> str | None:
+    """The first setting from which a language model is taken to be wanted."""
+    is_long = (recipe.data.max_length or 0) > LONGEST_AUTOMATIC_WINDOW
+    signs = {
+        "--method": "method" in recipe.model_fields_set,
+        **{FLAGS.get(f"lora.{key}", f"lora.{key}"): True for key in sorted(recipe.lora.model_fields_set)},
+        "its export": any(each.to in ("gguf", "adapter", "merged") or each.merge for each in recipe.export),
+        "--max-length": is_long,
+    }
+    given = (name for name, holds in signs.items() if holds)
+    return next(chain(given, language_model_settings(with_writing_teacher(recipe))), None)
+
+
+def why_no_encoder(recipe: Recipe, corpus: Corpus) -> str | None:
+    """If only a setting has kept this table from getting one."""
+    is_a_table = all(name in TABLE_SHAPES for name, _ in corpus.tally.shapes) and not corpus.tally.pictures
+    if is_a_table and corpus.task.suits_an_encoder and _leaves_the_model_open(recipe):
+        return _against_an_encoder(recipe)
+    return None
 
 
 def with_chosen_model(recipe: Recipe, progress: Progress) -> tuple[Recipe, str | None]:
     """The recipe with an encoder named, and why that one, if it names no model and its task suits one."""
     corpus = None
     with suppress(InputError):  # The plan for a language model meets the same error, or has no such trouble.
-        if _leaves_the_model_open(recipe) and _may_be_plain_rows(recipe):
+        if _leaves_the_model_open(recipe) and not _against_an_encoder(recipe) and _may_be_plain_rows(recipe):
             asked, data = with_writing_teacher(recipe), resolve_data(recipe.data, None)
             asked, _ = with_answers(asked, data, TextBytes(), progress, asks=False)
             found = whole_corpus(asked, data, TextBytes(), progress, lineage_of_teacher(asked, Lineage()))

@@ -68,8 +68,11 @@ def with_parent_s_columns(recipe: Recipe, parent: Parent, notices: list[str]) ->
 
 
 def notices_on_prompting(parent: Parent, prompting: Prompting) -> list[str]:
-    """Where an update of the same task shows the model its rows otherwise than it has learnt them."""
+    """Where the model is asked otherwise than it has learnt."""
     earlier, notices = parent.decoder.prompting, list[str]()
+    if earlier.style == "encoder" and earlier.task and prompting.task and earlier.task.kind != prompting.task.kind:
+        tasks = f"The starting model's task is {earlier.task.title}, and this one is {prompting.task.title}"
+        return [f"{tasks}, so it will no longer give its earlier answers. To begin anew, leave out --start-from."]
     if not (prompting.task and parent.had(prompting.task)):
         return notices
     then, now = (list(map(plain_name, each.columns.prompts)) for each in (earlier, prompting))

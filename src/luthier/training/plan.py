@@ -151,6 +151,8 @@ class DataPlan:
         if self.model_spec.is_encoder:
             layers = {"tuned_layers": recipe.encoder.layers or 0, "layers": len(self.model_spec.layers)}
             summary["encoder"] = cast(PlannedEncoder, {**layers, "reason": self.why_this_model})
+        elif self.why_this_model:
+            summary["why_no_encoder"] = self.why_this_model
         if self.corpus.tally.pictures:
             number_bytes = DTYPES.get(recipe.runtime.floats, torch.float32).itemsize
             summary["pictures"] = picture_plan.summarize_pictures(self.corpus, self.model_spec, number_bytes)
@@ -320,6 +322,8 @@ def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False)
     for before, plan in pairwise(plans):
         plan.corpus.task = choose_task(plan.corpus.answers, plan.recipe.data.task, before.corpus.task)
         plan.prompting = replace(plan.prompting, task=plan.corpus.task)
+    if setting := encoder_plan.why_no_encoder(recipe, plans[-1].corpus):
+        why_this_model = f"a language model, because of {setting}. An encoder mostly learns such a task better"
     for plan in plans:
         plan.parent, plan.why_this_model = parent, why_this_model
         if "preference" in dict(plan.corpus.tally.shapes) and not any(each.recipe.data.is_feedback for each in plans):

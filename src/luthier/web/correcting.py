@@ -13,9 +13,15 @@ from luthier.data.corpus.corrections import corrected_rows
 from luthier.data.rows import json_text
 from luthier.display import Progress, counted
 from luthier.errors import InputError, RunError
+from luthier.generation.prompting import FILE_NAME
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.schema import Recipe, Source
 from luthier.runs.run import Run
+from luthier.storage import read_json
+from luthier.tasks import load_task
+from luthier.tasks.labels import folded_name, likely_meant
+from luthier.tasks.regression import Regression
+from luthier.tasks.task import Task
 from luthier.web import models
 from luthier.web.apart import call_apart
 from luthier.web.jobs import BackgroundJob
@@ -38,9 +44,29 @@ def answer_column(run: Run) -> str | None:
     return column if column and not {".", ",", "+"} & set(column) and "pictures" not in plan else None
 
 
+def trained_task(run: Run) -> Task | None:
+    stored = read_json(run.output / FILE_NAME).get("task") if run.output.is_dir() else None
+    return load_task(stored) if stored else None
+
+
 def known_answers(result: Mapping[str, Any]) -> list[str]:
     """The labels or tags to suggest."""
     return sorted(each["label"] for each in result.get("task", {}).get("per_label", []))
+
+
+def _as_the_model_spells(task: Task | None, answer: str) -> str:
+    """A slip of the finger must not become a new label, or a row that teaches nothing."""
+    if isinstance(task, Regression) and not task.is_valid(answer):
+        raise InputError(cause=f"{answer!r:.60} is not a number.", fix="Correct it, and press the button again.")
+    if not (task and task.names):
+        return answer
+    spellings = {folded_name(name): name for name in task.names}
+    names = [spellings.get(folded_name(each), each) for each in task.labels_in(answer)]
+    for name in names:
+        if name not in task.names and (meant := likely_meant(name, task.names)):
+            fix = "To add one that is so like another, put it into the file itself."
+            raise InputError(cause=f"{name!r:.60} is not one of the {task.title}. Did you mean {meant}?", fix=fix)
+    return ", ".join(names) or answer
 
 
 def _recipe_on(run: Run, path: Path) -> Recipe:
@@ -77,8 +103,12 @@ class Corrections:
         if not corrections:
             raise InputError(cause="Nothing is corrected yet.", fix="Type the right answer beside a row.")
         require_confined(run.recipe.replace(out=None, export=()), self.workspace)
+        task = trained_task(run)
+        corrections = [(row, _as_the_model_spells(task, answer)) for row, answer in corrections]
         path = self._written(run, corrections)
         said = f"{self.workspace.name_of(path)} has your {counted(len(corrections), 'correction')}"
+        if task and (added := {x for _, answer in corrections for x in task.labels_in(answer)} - set(task.names)):
+            said += f", which add to the {task.title}: {', '.join(sorted(added))}"
         models.release_memory()
         with models.using_libraries():
             new = luthier.train(config=_recipe_on(run, path), detach=True, queue=True)

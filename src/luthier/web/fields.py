@@ -88,7 +88,7 @@ FOLDED = {
         Field("optimizer.lr", "Learning rate", "automatic"),
         Field("optimizer.schedule", "Schedule"),
         Field("training.replay", "Share of general examples", "0; 0.1 with tools"),
-        Field("optimizer.warmup", "Warm-up steps", "5% of the run"),
+        Field("optimizer.warmup", "Warm-up steps", "automatic"),
     ),
     "Evaluation and saving": (
         Field("eval.data", "Held-out file", "none"),

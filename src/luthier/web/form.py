@@ -128,7 +128,8 @@ def _outdated_by(data: str, settings: Mapping[str, Any], lookups: Lookups) -> li
     if not before or len({re.sub(r"-\d+(?=\.)", "", name) for name in (before, data)}) == 1:
         return []
     columns = lookups.columns_of(data)
-    lost = [each for each in (PROMPT, ANSWER) if _shown(each, settings) not in ("", *columns)]
+    named = [name for each in (PROMPT, ANSWER) if (name := _shown(each, settings)) not in ("", *columns)]
+    lost = any(part.strip() not in columns for name in named for part in name.split(","))
     outdated = [*([PROMPT, ANSWER] if lost else []), REJECTED, *OF_ONE_FILE]
     return [field for field in outdated if _shown(field, settings) != field.empty]
 
@@ -177,6 +178,7 @@ def reconcile(
 
 
 RECIPE, START = "Recipe as YAML", "start"
+MORE = "To add a second prompt column, open its list again."
 
 
 class Problem(NamedTuple):
@@ -196,7 +198,7 @@ def _field_of(key: str) -> str | None:
 def locate(error: Exception) -> Problem:
     if isinstance(error, UnknownColumns):
         other = ' Or change "Learn from".' if "--objective" in error.fix else ""
-        asked = InputError(error.place, error.cause, f"\nPick the prompt and the answer column here.{other}")
+        asked = InputError(error.place, error.cause, f"\nPick the prompt and the answer column here.{other} {MORE}")
         return Problem("columns", explain(asked))
     if isinstance(error, NoRows):
         fix = 'Make rows of it under From documents, or set "Row shape" to text, under More settings.'

@@ -39,7 +39,7 @@ def _log_line(event: Event) -> str | None:
 
 class LiveRun:
     def __init__(self, path: Path) -> None:
-        self.run, self.history, self.pace = Run(path), History(), Pace(0)
+        self.run, self.history, self.pace = Run(path), History(), Pace()
         self.plan = cast(PlanEvent, {})
         self.curves: dict[str, list[Curve]] = {}
         """By figure."""
@@ -51,13 +51,13 @@ class LiveRun:
         if self.step > step:
             self.lost_steps = self.step - step
         self.history.forget_after(stage, step)
-        self.step, self.pace = step, Pace(self.pace.total_steps)
+        self.step, self.pace = step, Pace(self.plan)
 
     def _take(self, event: Event) -> None:
         self.history.add([event])
         match event["event"]:
             case "plan" if event.get("revised") or event["stage"] != self.plan.get("stage"):
-                self.plan, self.pace, self.step = event, Pace(event["steps"]), 0
+                self.plan, self.pace, self.step = event, Pace(event), 0
                 self._saved = max(self._saved, (event["stage"], 0))
             case "step":
                 self.pace.add(event)

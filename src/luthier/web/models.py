@@ -156,8 +156,8 @@ class _Abandoned(Exception):
 
 def stream_reply(
     folder: str, modified: float, turns: Sequence[Turn], *, base: bool, **settings: Any
-) -> Generator[tuple[str, bool], None, None]:
-    """The reply so far, again and again, with whether it was cut off. Closing the iterator ends the generation."""
+) -> Generator[tuple[str, bool, float | None], None, None]:
+    """The reply so far, again and again, with whether it was cut off and any confidence. Closing this ends it."""
     so_far, abandoned = [""], threading.Event()
 
     def note(text: str) -> None:
@@ -174,7 +174,7 @@ def stream_reply(
     pending = _replier.submit(generate)
     try:
         while wait([pending], SECONDS_BETWEEN_PIECES).not_done:
-            yield so_far[0], False
-        yield pending.result().text, not pending.result().finished
+            yield so_far[0], False, None
+        yield pending.result().text, not pending.result().finished, pending.result().confidence
     finally:
         abandoned.set()

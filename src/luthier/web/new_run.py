@@ -55,6 +55,13 @@ def _first_choices(field: fields.Field) -> list[tuple[str, str]]:
     return [("None" if field == fields.REJECTED else "Automatic", "")]
 
 
+def _joined(prompts: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
+    """The prompt's columns, if they are several, and they with each other column."""
+    longer = [[*prompts, name] for name in names if name not in prompts and "," not in name]
+    several = [each for each in (prompts, *longer) if len(each) > 1 and set(prompts) <= set(names)]
+    return [(" + ".join(each), ",".join(each)) for each in several]
+
+
 def _has_data(recipe: Recipe) -> bool:
     return bool(recipe.data.sources or recipe.stages or (recipe.teacher and recipe.teacher.unlabelled))
 
@@ -110,7 +117,7 @@ class NewRunTab:
         if field.choices or field.path == "model.start_from":
             self._dropdown(field, list(field.choices), typed=not field.choices)
         elif field.is_switch:
-            self.controls[field.path] = gr.Checkbox(field.empty, label=field.label, interactive=True, min_width=170)
+            self.controls[field.path] = gr.Checkbox(field.empty, label=field.label, interactive=True, min_width=280)
         else:
             size = {"max_lines": 8 if field.path in ("data.system", fields.REWARDS.path) else 1, "min_width": min_width}
             self.controls[field.path] = gr.Textbox(
@@ -292,9 +299,11 @@ class NewRunTab:
         """The pickers' choices, with what was detected where nothing is picked."""
         data, names = recipe.data, models.column_names(recipe.data)
         answer, rejected = form.answer_and_rejected(data.answer or "", recipe.objective)
+        prompts = data.prompt.split(",") if data.prompt else plan["prompt_columns"] if plan else []
+        joined = _joined(prompts, [each for each in names if each != (answer or (plan and plan["answer_column"]))])
         tasks = [(each.title, kind) for kind, each in task_types().items() if each.form == "answers"]
         pickers: dict[fields.Field, tuple[Any, Any, list[Any]]] = {
-            fields.PROMPT: (data.prompt, plan and " + ".join(plan["prompt_columns"]), names),
+            fields.PROMPT: (data.prompt, plan and " + ".join(prompts), [*names, *joined]),
             fields.ANSWER: (answer, plan and plan["answer_column"], names),
             fields.REJECTED: (rejected, None, names if len(names) > 2 and (answer or not plan) else []),
             fields.TASK: (
@@ -308,16 +317,17 @@ class NewRunTab:
         for field, (chosen, detected, choices) in pickers.items():
             found = None if chosen else detected
             others = [each for each in choices if found != (each if isinstance(each, str) else each[0])]
-            others += [chosen] if chosen and field != fields.TASK and chosen not in others else []
+            others += [chosen] if chosen and chosen not in (x if isinstance(x, str) else x[1] for x in others) else []
             offers[self.controls[field.path]] = gr.update(
                 choices=[*([(found, "")] if found else _first_choices(field)), *others],
                 label=f"{field.label.removesuffix(' column')} (detected)" if found else field.label,
                 visible=True if found or others else "hidden",
             )
         is_chosen = plan and "name" not in recipe.model.model_fields_set and not recipe.model.start_from
-        offers[self.model] = gr.update(
-            info=f"Chosen for this data: {plan['model']}" if plan and is_chosen else MODEL_HINT
-        )
+        info = f"Chosen for this data: {plan['model']}" if plan and is_chosen else MODEL_HINT
+        if recipe.model.start_from:
+            info = f"Goes on from {short_path(recipe.model.start_from)}, as set under More settings"
+        offers[self.model] = gr.update(info=info)
         return offers | self._offer_templates([*self.workspace.files()[1], data.template and short_path(data.template)])
 
     def _offer_templates(self, templates: Sequence[str | None]) -> Update:

@@ -1,7 +1,7 @@
 """The Try it tab: the base model and the tuned one, side by side."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from luthier.web.workspace import Workspace
 Exchange = dict[str, Any]
 """A message, each side's reply to it, and which replies were cut off. A picture is known while it is "held"."""
 SIDES = ("tuned", "base")
+HINT = "Write a message like those in your data"
 SAY_IF_IT_WAITS = """() => document.querySelector('#conversation [data-replying]')
   ? '<p class="note" role="status">Your message is sent when these replies have ended.</p>' : ''"""
 TAKE_MESSAGE = "(message, picture) => [JSON.stringify([message, picture, Date.now()]), '', '']"
@@ -42,14 +43,13 @@ class TryTab:
         self.run = gr.Dropdown([], value=None, label="Run", filterable=False, interactive=True, elem_id="try-run")
         self.conversation = panel(html().conversation([]), elem_id="conversation")
         self.latest = gr.State("")
-        hint = "Write a message like those in your data"
-        self.message = gr.Textbox(label="Message", placeholder=hint, submit_btn="Send")
+        self.message = gr.Textbox(label="Message", placeholder=HINT, submit_btn="Send")
         self.problem, self.attached = panel(), panel(elem_id="attached")
         self.sent, self.picture = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
         with gr.Row(elem_classes="actions"):
             self.clear = gr.Button("New conversation", size="md")
             self.attach = gr.UploadButton("Add a picture", file_types=["image"], size="md", visible=False)
-        with gr.Accordion("Reply settings", open=False), gr.Row():
+        with gr.Accordion("Reply settings", open=False) as self.settings, gr.Row():
             self.system = gr.Textbox(label="System prompt for the replies", placeholder="as in training")
             self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Randomness (temperature)")
             self.length = gr.Slider(16, 2048, 256, step=16, label="Most tokens in a reply")
@@ -67,7 +67,7 @@ class TryTab:
         replying.success(lambda latest: latest, self.latest, self.conversation, trigger_mode="always_last", **AS_TYPED)
         fresh = [self.clear.click, self.run.change]
         gr.on(fresh, self._begin_anew, None, set(views), cancels=[replying], **AS_TYPED)
-        self.run.change(self._offer_pictures, self.run, [self.attach, self.picture], **AS_TYPED)
+        self.run.change(self._offer, self.run, [self.attach, self.settings, self.message, self.picture], **AS_TYPED)
         self.attach.upload(self._take_picture, self.attach, [self.picture, self.problem], **QUIETLY)
         self.picture.change(lambda url: html().attached(url), self.picture, self.attached, **AS_TYPED)
 
@@ -77,10 +77,16 @@ class TryTab:
     def _begin_anew(self) -> Update:
         return self._showing([]) | {self.exchanges: [], self.problem: ""}
 
-    def _offer_pictures(self, name: str | None) -> tuple[Any, str]:
+    def _offer(self, name: str | None) -> tuple[Any, Any, Any, str]:
+        """The controls that this run's model has a use for."""
+        plan: Mapping[str, Any] = {}
         with suppress(InputError):
-            return gr.update(visible="pictures" in follow(self.workspace.run(name)).plan), ""
-        return gr.update(visible=False), ""
+            plan = follow(self.workspace.run(name)).plan
+        hint = HINT
+        if "encoder" in plan and len(columns := plan["prompt_columns"]) > 1:
+            hint = f"Write {', then '.join(columns)}, with an empty line between them (Shift+Enter)"
+        shown = gr.update(visible="pictures" in plan), gr.update(visible="encoder" not in plan)
+        return *shown, gr.update(placeholder=hint), ""
 
     def _take_picture(self, uploaded: str) -> tuple[str, str]:
         """It goes to the browser as a data URL, and comes back with the message."""
@@ -109,8 +115,9 @@ class TryTab:
                 options |= {"base": side == "base", "max_new_tokens": int(typed[self.length])}
                 pieces = models.stream_reply(str(folder), folder.stat().st_mtime, _turns(exchanges, side), **options)
                 with closing(pieces):
-                    for text, is_cut in pieces:
+                    for text, is_cut, confidence in pieces:
                         exchange[side] = text or None
+                        exchange.update({"confidence": confidence} if side == "tuned" else {})
                         if is_cut and side not in exchange["cut"]:
                             exchange["cut"].append(side)
                         yield self._showing(exchanges, True)

@@ -15,14 +15,12 @@ from urllib.request import ProxyHandler, build_opener
 
 import gradio as gr
 
-from luthier.data.rows import Tally
-from luthier.data.writers import WRITERS, Sheet
+from luthier.data.writers import WRITERS
 from luthier.display import Progress
 from luthier.errors import InputError, RunError
-from luthier.generation.predicting import COLUMNS
 from luthier.generation.prompting import FILE_NAME
 from luthier.network import listen
-from luthier.storage import atomic_file, read_json
+from luthier.storage import read_json
 from luthier.web import models
 from luthier.web.apart import call_apart, last_line
 from luthier.web.correcting import Corrections, answer_column, known_answers
@@ -32,6 +30,7 @@ from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, pane
 from luthier.web.workspace import Workspace
 
 API_KEY, SECONDS_TO_END = "LUTHIER_API_KEY", 10
+PROBABILITIES = "Add the probability of each label or tag"
 
 
 class ModelServer:
@@ -92,19 +91,6 @@ class ModelServer:
         return {"From a terminal": curl, "From Python": "\n".join(python)}
 
 
-ROWS_SHOWN = 10
-
-
-def _least_sure_first(answered: Path, out: Path, tally: Tally) -> list[dict[str, Any]]:
-    """Write the rows again in that order, those without an answer at the top."""
-    with answered.open("rb") as file:
-        rows = sorted(map(json.loads, file), key=lambda row: -1 if row["confidence"] is None else row["confidence"])
-    columns = [*dict.fromkeys(key for row in rows for key in row if key not in COLUMNS), *COLUMNS]
-    with atomic_file(out) as staging:
-        WRITERS[out.suffix](staging, Sheet(columns, lambda: iter(rows)), tally)
-    return rows
-
-
 class UseTab:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.server = workspace, ModelServer()
@@ -118,6 +104,7 @@ class UseTab:
                 with gr.Row():
                     self.file = gr.Dropdown([], value=None, label="File to answer", allow_custom_value=True, scale=2)
                     self.column = gr.Textbox(label="Its prompt column", placeholder="as in training")
+                self.probabilities = gr.Checkbox(False, label=PROBABILITIES, container=False)
                 self.predicting = BackgroundJob("Predict", "predict", about=[self.run])
                 self.corrections = Corrections(workspace, self.run, "predict-report")
             with gr.Column(scale=2, min_width=320):
@@ -128,7 +115,7 @@ class UseTab:
 
     def connect(self, page: Any) -> None:
         self.upload.upload(self._take, self.upload, {self.upload, self.file, self.problem}, **QUIETLY)
-        self.predicting.connect(page, [self.file, self.column], self._predict)
+        self.predicting.connect(page, [self.file, self.column, self.probabilities], self._predict)
         self.corrections.connect(page)
         page.load(lambda: str(self.server.port) if self.server.is_up else gr.skip(), None, self.port, **AS_TYPED)
         self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, self.stop)
@@ -146,26 +133,29 @@ class UseTab:
             Path(uploaded).unlink()
         return {self.upload: None, self.problem: "", self.file: self.list_files() | {"value": name}}
 
-    def _predict(self, progress: Progress, name: str, file: str | None, column: str | None) -> str:
+    def _predict(self, progress: Progress, name: str, file: str | None, column: str | None, probabilities: bool) -> str:
         weights, source = self.workspace.weights(name), self.workspace.file(file, "File to answer")
         suffix = source.suffix.lower() if source.suffix.lower() in WRITERS else ".csv"
         out = self.workspace.new_export(f"{Path(name).name}-{source.name.partition('.')[0]}-predictions", [suffix])
-        answered, out, tally = out.with_name(f".{out.name}.jsonl"), out.with_name(out.name + suffix), Tally()
-        answered.unlink(missing_ok=True)
+        hidden, out = out.with_name(f".{out.name}{suffix}"), out.with_name(out.name + suffix)
+        for earlier in (hidden, hidden.with_name(f"{hidden.name}.unfinished")):
+            earlier.unlink(missing_ok=True)
         models.release_memory()
-        arguments = {"target": str(weights), "data": str(source), "out": str(answered)}
+        arguments = {"target": str(weights), "data": str(source), "out": str(hidden), "probabilities": probabilities}
         try:
-            report = call_apart("predict", progress, **arguments, prompt=(column or "").strip() or None)
+            prompt = (column or "").strip() or None
+            report = call_apart("predict", progress, **arguments, prompt=prompt, least_sure_first=True)
         except InputError as error:
-            raise InputError(str(error).replace("--prompt", '"Its prompt column"')) from None
-        rows = _least_sure_first(answered, out, tally)[:ROWS_SHOWN]
-        answered.unlink()
+            said = str(error).replace("--prompt", '"Its prompt column"')
+            raise InputError(said.replace("--probabilities", f'"{PROBABILITIES}"')) from None
+        hidden.rename(out)
+        rows = report["least_sure"]
         run, pictures = self.workspace.run(name), read_json(weights / FILE_NAME)["columns"].get("pictures", [])
         asked = [{key: row.get(key) for key in report["prompt_columns"] if key not in pictures} for row in rows]
         can_correct = answer_column(run) and report["prompt_columns"] == follow(run).plan["prompt_columns"]
         shown = list(zip(rows, asked, models.thumbnails(source, rows, pictures), strict=True))
         names = known_answers(run.result) if can_correct and run.status == "done" else None
-        return str(html().predicted(name, report, tally.messages(), shown, self.workspace.download(out), names))
+        return str(html().predicted(name, report, shown, self.workspace.download(out), names))
 
     def _serve(self, progress: Progress, name: str, port: str | None) -> str:
         run, weights, port = self.workspace.run(name), self.workspace.weights(name), (port or "").strip()

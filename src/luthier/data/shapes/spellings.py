@@ -13,7 +13,7 @@ from luthier.data.shapes.shape import Evidence, Fields, Shape
 from luthier.data.shapes.values import QUANTITY, are_categories
 from luthier.errors import InputError
 from luthier.recipe.resolved import ResolvedData
-from luthier.tasks.labels import MOST_NUMBERS
+from luthier.tasks.labels import MOST_NUMBERS, folded_name
 from luthier.tasks.regression import RESULT_WORDS, number_in
 from luthier.tasks.task import MOSTLY
 
@@ -42,7 +42,7 @@ FEWEST_GROUPED = 8
 
 
 def commonest_spellings(
-    typed: Iterable[str], known: Iterable[str], fold: Callable[[str], str] = str.casefold
+    typed: Iterable[str], known: Iterable[str], fold: Callable[[str], str] = folded_name
 ) -> dict[str, str]:
     """A name that is typed in several ways gets the one that the model knows, or else the commonest."""
     return {fold(name): name for name in [*(name for name, _ in Counter(typed).most_common()[::-1]), *known]}
@@ -73,7 +73,7 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
     typed = [(each if isinstance(each, str) else as_text(each, column, Tally())).strip() for each in cells]
 
     def fold(label: str) -> str:
-        return whole[1] if (whole := WHOLE_NUMBER.fullmatch(label)) else label.casefold()
+        return whole[1] if (whole := WHOLE_NUMBER.fullmatch(label)) else folded_name(label)
 
     folded, spellings = list(map(fold, typed)), commonest_spellings(typed, known, fold)
     if not (are_categories(folded) or set(folded) & set(map(fold, known))):
@@ -84,7 +84,7 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
         if not (label := cell.strip()) or (numbers_only and not WHOLE_NUMBER.fullmatch(label)):
             return cell
         if label not in known and (usual := spellings.setdefault(fold(label), label)) != label:
-            tally.note("The label differs from another only in letter case or by .0, and is read as that one")
+            tally.note("The label differs from another only in letter case, word breaks or .0, and is read as it")
             return usual
         return label
 

@@ -13,6 +13,7 @@ from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, has_content
 from luthier.data.shapes.spellings import commonest_spellings
 from luthier.data.shapes.values import is_false, is_number, is_true
+from luthier.tasks.labels import folded_name
 from luthier.tasks.tags import NO_TAGS, tags_text
 
 TAG_NAMES = ("tags", "labels", "categories", "topics", "genres", "emotions", "intents", "classes")
@@ -99,7 +100,7 @@ def in_one_column(evidence: Evidence, column: str) -> Tagging:
 
     def read(fields: Fields) -> list[str]:
         tags = _parts(fields[column]) if has_content(fields.get(column)) else []
-        return [spellings.setdefault(tag.casefold(), tag) for tag in tags]
+        return [spellings.setdefault(folded_name(tag), tag) for tag in tags]
 
     return Tagging([column], read)
 
