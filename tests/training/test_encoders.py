@@ -387,6 +387,18 @@ def test_forgetting_leaves_out_what_was_only_known_by_heart_and_an_update_is_com
     assert scores == [run.result["task"]["before"], run.result["task"]["after"]]
 
 
+def test_to_learn_a_correction_is_not_to_forget(tune, cli):
+    parent = tune(write_jsonl("first.jsonl", topic_rows(120)), epochs=8, eval_rows=45)
+    merged = [row | {"label": row["label"].replace("bird", "fruit")} for row in topic_rows(120)]
+    run = luthier.train(write_jsonl("merged.jsonl", merged), start_from=parent, lr=2e-3, epochs=8, eval_rows=45)
+    held_out = [json.loads(line)["label"] for line in (parent.path / "held_out.jsonl").read_text().splitlines()]
+    assert run.result["parent"]["rows"] == len(held_out) - held_out.count("bird") < len(held_out)
+    assert run.result["verdict"]["outcome"] == "better"
+    assert any("No row has 'bird'" in each for each in run.events("plan")[0]["warnings"])
+    assert [each["is_behind"] for each in luthier.compare(parent, run)["runs"]] == [True, False]
+    assert "with 75 trained rows" in " ".join(cli("eval", run.path, "merged.jsonl")[1].split())
+
+
 def test_the_time_that_is_left_counts_the_folds(tune):
     run = tune(steps=5)
     pace = Pace(run.events("plan")[0])

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from luthier.display import Progress, short_path
+from luthier.display import Progress, counted, short_path
 from luthier.errors import InputError
 from luthier.evaluation.eval_set import AnswerBudget
 from luthier.evaluation.evaluating import answerer_of, eval_set_for, last_stage, rows_for
 from luthier.evaluation.metrics import metric_named, require_something_to_score
-from luthier.evaluation.records import kept_answers, kept_split
+from luthier.evaluation.records import caveats_of, kept_answers, kept_eval_set, kept_split
 from luthier.evaluation.verdict import BeforeAndAfter
 from luthier.generation.target import Target
 from luthier.objectives.base.objective import objective_of
@@ -32,6 +32,7 @@ def _answers_of(
 ) -> BeforeAndAfter:
     """A finished run has answered its held-out rows already."""
     if not data.sources and (run := target.output_of) and (kept := kept_answers(run)):
+        warnings += [f"{short_path(run.path)}: {each.finding}." for each in caveats_of(run)]
         return kept
     rows = rows_for(target, data, row_type, progress)
     if rows.task.form == "prompts":
@@ -68,7 +69,10 @@ def _on_common_rows(
     common = reduce(np.intersect1d, (each.keys for each in scores))
     if answered_by_all[0].eval_set.task.form == "answers":
         expected = [{x.key: x.expected[:60] for x in answered.eval_set.questions} for answered in answered_by_all]
-        common = common[[len({each[key] for each in expected}) == 1 for key in common.tolist()]]
+        are_alike = np.array([len({each[key] for each in expected}) == 1 for key in common.tolist()], bool)
+        common = common[are_alike]
+        if answered_by_all[0].eval_set.task.has_short_answers and (changed := int((~are_alike).sum())):
+            warnings.append(f"The runs' data give different answers for {counted(changed, 'row')}, which do not count.")
     if len(common) < min(FEWEST_ROWS, *map(len, scores)):
         if data.sources:
             cause = "These runs were trained on these rows, or read them in different ways, so too few count for all."
@@ -91,17 +95,22 @@ def _require_one_kind(answered_by_all: Sequence[BeforeAndAfter], recipes: Sequen
         raise InputError(cause=cause, fix="Name the rows for all of them, with --data FILE.")
 
 
+def _is_an_update_of(run: Run, earlier: Run) -> bool:
+    """Whether it went on with the earlier run's task and rows, and is scored on some that the earlier one was not."""
+    own, theirs = kept_eval_set(run), kept_eval_set(earlier)
+    if not (own and theirs and earlier.split_path.exists() and (run.path / "held_out.jsonl").exists()):
+        return False
+    has_task = own.task.form == "answers" and own.task.goes_on_with(theirs.task)
+    asked, asked_earlier = ({(x.key, x.expected) for x in each.questions} for each in (own, theirs))
+    has_rows = np.isin(kept_split(earlier).trained, kept_split(run).trained).all()
+    return has_task and bool(has_rows) and not asked <= asked_earlier
+
+
 def _update_among(runs: Sequence[Run | None]) -> Run | None:
-    """The run that has gone on from all others, if they have not answered its held-out rows."""
-    if not all(run and run.split_path.exists() for run in runs):
-        return None
-    splits = list(map(kept_split, runs))
-    for run, own in zip(runs, splits, strict=True):
-        others = [each for each in splits if each is not own]
-        has_all = all(len(each.trained) and np.isin(each.trained, own.trained).all() for each in others)
-        is_apart = any(len(np.intersect1d(each.held_out, own.held_out)) < FEWEST_ROWS for each in others)
-        if run and has_all and is_apart and len(own.held_out):
-            return run if (run.path / "held_out.jsonl").exists() else None
+    for at, run in enumerate(runs):
+        has_parent = run and run.record.get("provenance", {}).get("parent_run")
+        if run and has_parent and all(x and _is_an_update_of(run, x) for x in (*runs[:at], *runs[at + 1 :])):
+            return run
     return None
 
 

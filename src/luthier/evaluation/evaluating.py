@@ -401,6 +401,8 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     (summary, after, scores), before = run(tuned, "model"), None
     names = ", ".join(Path(source.path).name for source in data.sources) or "the run's held-out rows"
     report: EvaluationReport = {**summary, "data": names, "warnings": rows.warnings}
+    if eval_set.trained_rows:
+        report["trained_rows"] = eval_set.trained_rows
     if form in ("answers", "plain text"):
         answers = dict(enumerate(whole_answers[0])) if texts else eval_set.answers_by_example(after)
         report["worst"] = worst_examples(rows.groups, scores, decoder, answers)

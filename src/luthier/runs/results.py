@@ -143,6 +143,8 @@ class EvaluationReport(ScoreSummary, Assessment):
     """With `fail_under`."""
     failed_since: NotRequired[str]
     base: NotRequired[ScoreSummary]
+    trained_rows: NotRequired[int]
+    """Those that the model was trained on. The loss and the exact match count them, and the task's score does not."""
     data: str
     warnings: list[str]
 

@@ -17,6 +17,7 @@ from luthier.recipe.files import to_yaml
 from luthier.recipe.loading import load_recipe, map_paths
 from luthier.recipe.schema import Recipe
 from luthier.recipe.stages import split_stages
+from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.events import Event, EventReader, append_event, finite, last_events
 from luthier.runs.results import Record, Result
 from luthier.storage import cache_root, numbered, read_stored, write_atomically, write_json
@@ -233,6 +234,8 @@ class Run:
         if self.output.is_dir():
             return self.output
         name, other = short_path(self.path), "name one of the folders in its checkpoints/"
+        if self.status != "done" and not list_checkpoints(self.path):
+            raise InputError(name, "has saved no model yet.", f"Finish it with `{self.resume_command}`, or begin anew.")
         if self.status == "done":
             raise InputError(name, "is finished, but its output/ is gone.", f"Restore it from a copy, or {other}.")
         raise InputError(name, "has no output yet.", f"Finish it with `{self.resume_command}`, or {other}.")

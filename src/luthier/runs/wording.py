@@ -177,6 +177,8 @@ def drawn_lines(event: SampleEvent, limit: int) -> Lines:
 
 def evaluation_table(evaluation: EvaluationReport) -> Table:
     title = f"On {counted(evaluation['examples'], 'example')}"
+    if trained := evaluation.get("trained_rows"):
+        title += f", with {counted(trained, 'trained row')}"
     if base := evaluation.get("base"):
         return [title, "Base", "Tuned"], score_lines(base, evaluation)
     return [title, "Model"], score_lines(evaluation)

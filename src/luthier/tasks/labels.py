@@ -139,6 +139,9 @@ class Labels(Task):
         if isinstance(earlier, Labels) and set(earlier.labels).isdisjoint(self.labels):
             cause = f"No row has one of the starting model's {len(earlier.labels):,} labels, so this is a new task"
             yield f"{cause}, and the model will give only the new labels. To keep the old ones, give their rows too."
+        elif earlier and (idle := [name for name in earlier.names if name in self.labels and not answers.counts[name]]):
+            named = ", ".join(map(repr, idle[:3])) + (f" and {len(idle) - 3:,} more" if len(idle) > 3 else "")
+            yield f"No row has {named}, which the model can still give. To be rid of a label, leave out --start-from."
         counts = answers.counts
         known = {name for name in self.labels if counts[name] > 2 * RARE_ROWS} | set(earlier.names if earlier else ())
         rare = [name for name in counts if counts[name] <= RARE_ROWS and name not in known][:MOST_RARE_LOOKED_AT]

@@ -260,6 +260,10 @@ class Task:
         """Otherwise a JSON Schema or a regular expression that its answers are held to."""
         return None
 
+    def goes_on_with(self, earlier: "Task | None") -> bool:
+        """Whether it is that task, perhaps with more labels."""
+        return earlier is not None and earlier.kind == self.kind and set(earlier.names) <= set(self.names)
+
     def labels_in(self, answer: str) -> Sequence[str]:
         """What the split should have on both sides."""
         return ()

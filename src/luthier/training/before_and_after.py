@@ -7,7 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from luthier.data.corpus.preparing import Corpus
 from luthier.data.corpus.split import Keys, keys_of
+from luthier.data.corpus.store import answer_key
 from luthier.errors import InputError
 from luthier.evaluation import records
 from luthier.evaluation.answering import AnyAnswerer
@@ -28,6 +32,7 @@ from luthier.training.encoder_learner import EncoderLearner
 from luthier.training.encoder_plan import folds_of
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import evaluate
+from luthier.training.parent import Parent
 from luthier.training.picture_plan import distinct_pictures, has_time_for_tower
 from luthier.training.plan import VERDICT_SHARE, Plan
 
@@ -77,6 +82,15 @@ def _calibration_to_keep(plan: Plan) -> Calibration | None:
     return plan.parent.decoder.prompting.calibration if plan.parent and plan.parent.had(plan.corpus.task) else None
 
 
+def _without_corrected(groups: Sequence[Group], parent: Parent, corpus: Corpus) -> list[Group]:
+    """The parent's rows, but for those that have another answer now. To learn a correction is not to forget."""
+    index = np.concatenate([corpus.table.index, corpus.scorable.entries])
+    index = index[np.isin(index["key"], keys_of(map(parent.decoder.key, groups)))]
+    keys, now = set(index["key"].tolist()), set(index[["key", "answer"]].tolist())
+    then = ((parent.decoder.key(each), answer_key(parent.decoder.texts(each).answer)) for each in groups)
+    return [group for group, row in zip(groups, then, strict=True) if row in now or row[0] not in keys]
+
+
 def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAnswerer]:
     """The held-out rows of the run that this one started from, if they can be scored without running its code."""
     groups: Sequence[Group] = ()
@@ -97,6 +111,8 @@ def _parent_s_rows(learner: Learner, plan: Plan) -> tuple[Sequence[Group], AnyAn
         rows = zip(eval_set.questions, outputs.answers, strict=True)
         known = {each.key for each, answer in rows if eval_set.task.is_right(answer, each.expected)}
         groups = [group for group in groups if group.key in known]
+    if plan.corpus.task.has_short_answers and plan.parent.had(plan.corpus.task):
+        groups = _without_corrected(groups, plan.parent, plan.corpus)
     own_rows = math.inf if plan.model_spec.is_encoder else max(FEWEST_ROWS_IN_TIME, len(plan.corpus.held_out))
     most = int(min(MOST_PARENT_ROWS, own_rows))
     return groups[:most], learner.answerer(plan.parent.decoder.prompting, reward)

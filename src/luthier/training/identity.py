@@ -16,6 +16,7 @@ from luthier.migrations import setting_key
 from luthier.recipe import keys
 from luthier.recipe.facts import Fact
 from luthier.recipe.schema import Recipe
+from luthier.runs.checkpoints import list_checkpoints
 from luthier.runs.moves import stages_now
 from luthier.runs.results import Identity, Provenance
 from luthier.runs.run import Run
@@ -101,6 +102,8 @@ def _adopt_mended_rows(run: Run, plans: Sequence[Plan]) -> list[int]:
 
 def _require_unchanged(run: Run, plans: Sequence[Plan], mended: Sequence[int]) -> None:
     stored, fix = run.required_record["identity"], "or begin a new run from one of its checkpoints with --start-from."
+    if not list_checkpoints(run.path):
+        fix = "or begin a new run."
     if len(stored) != len(plans):
         raise InputError(run.path.name, f"its recipe had {len(stored)} stages.", f"Change it back, {fix}")
     for number, (then, plan) in enumerate(zip(stored, plans, strict=True)):

@@ -32,9 +32,7 @@ class Parent(NamedTuple):
     split: Split
 
     def had(self, task: Task) -> bool:
-        """Whether that task goes on with its own, perhaps with more labels."""
-        own = self.decoder.prompting.task
-        return own is not None and own.kind == task.kind and set(own.names) <= set(task.names)
+        return task.goes_on_with(self.decoder.prompting.task)
 
 
 def parent_of(model_spec: ModelSpec, progress: Progress, notices: list[str]) -> Parent | None:
