@@ -65,12 +65,39 @@ OPTIONS = {"opa": "dry {}", "opb": "burn {}", "opc": "sell {}"}
         ({"start": CARVING + " He", "sent1": CARVING, "sent2": "He", **ENDINGS, "label": (0, 1, 2)}, "sells", "?", "0"),
         ({"question": CARVING, **OPTIONS, "cop": (0, 1, 2), "exp": "Ans is a, as {} needs it."}, "burn", "Ans", "0"),
         ({"question": CARVING, "student_answer": "It is a piece of {}.", "correct": (1, 0)}, "It is", "?", "1"),
-        ({"Class Index": (3, 1), "Title": "{} rises", "Description": CARVING}, "carving", "?", "3"),
     ],
 )
 def test_the_advice_for_labelled_texts_trains_the_label_from_all_of_them(inspect, columns, shown, hidden, answer):
     first = following_the_advice(inspect, about_woods(**columns))
     assert (shown in first["text"], hidden in first["text"], first["trained"]) == (True, False, answer + END)
+
+
+@pytest.mark.parametrize(
+    ("columns", "read_as"),
+    [
+        ({"Message": CARVING, "Category": ("a", "b")}, "prompt: Message, answer: Category"),
+        ({"Beschreibung": CARVING, "Kategorie": ("a", "b")}, "prompt: Beschreibung, answer: Kategorie"),
+        (
+            {"Eingang": ("3.1.2026", "14.02.26 9:30", "2026-03-01"), "Nachricht": CARVING, "Art": ("a", "b")},
+            "prompt: Nachricht, answer: Art; not used: Eingang",
+        ),
+        ({"comment": CARVING, "stars": (1, 2, 5)}, "prompt: comment, answer: stars"),
+        ({"label": ("a", "b"), "headline": CARVING}, "prompt: headline, answer: label"),
+        (
+            {"Class Index": (3, 1), "Title": "{} rises", "Description": CARVING},
+            "prompt: Title + Description, answer: Class Index",
+        ),
+        ({"style": ("a", "b"), "blurb": CARVING}, None),
+        ({"Message": CARVING, "Priority": ("a", "b"), "Queue": ("c", "d")}, None),
+        ({"Message": CARVING, "thing": "{}", "label": ("a", "b")}, None),
+    ],
+)
+def test_the_only_text_beside_a_label_is_the_prompt_under_any_name(inspect, columns, read_as):
+    if read_as:
+        assert inspect(about_woods(**columns))["columns"] == [read_as]
+    else:
+        with pytest.raises(InputError, match="cannot tell which columns"):
+            inspect(about_woods(**columns))
 
 
 def test_a_stored_recipe_is_asked_no_new_question(inspect):
@@ -206,7 +233,7 @@ def test_everyday_columns_raise_no_question(inspect, columns):
 def test_the_advice_leaves_names_and_addresses_out(inspect):
     people = {"customer": "Ann {}", "address_1": "7 {}", "address_2": "Near {}"}
     rows = about_woods(
-        **{name: (*(text.format(x.split()[1]) for x in WOODS[:4]),) for name, text in people.items()},
+        **{name: (*(text.format(x.replace(" ", "")) for x in WOODS),) for name, text in people.items()},
         description=CARVING,
         category=("a", "b"),
     )

@@ -43,7 +43,7 @@ def _scores(evidence: Evidence) -> list[str]:
     return [each for each in named if evidence.holds_marks(each) and not is_constant(evidence.values(each))]
 
 
-def _two_texts(evidence: Evidence) -> list[str]:
+def two_texts(evidence: Evidence) -> list[str]:
     """Two columns whose names make them a pair to be judged together, as sentence1 and sentence2."""
     texts = [each for each in evidence.columns if evidence.word_count(each) >= 1]
     by_name = {names.plain_name(each): each for each in texts if not evidence.is_bookkeeping(each)}
@@ -133,7 +133,7 @@ def _with_passages(evidence: Evidence, prompts: list[str], answer: str) -> list[
 
 
 def _sensible_pair(evidence: Evidence, prompts: list[str], answers: list[str]) -> tuple[list[str], str] | None:
-    if (pair := _two_texts(evidence)) and set(prompts) <= set(pair):
+    if (pair := two_texts(evidence)) and set(prompts) <= set(pair):
         return _judged_pair(evidence, pair, answers)
     usable = [column for column in evidence.columns if _could_be_trained(evidence, column)]
     usable = [column for column in usable if names.plain_name(column) not in names.SYSTEMS]
@@ -184,7 +184,7 @@ def ambiguous(evidence: Evidence, prompts: list[str], answers: list[str], cause:
     prose = [column for column in evidence.columns if evidence.holds_prose(column)]
     texts = evidence.named(names.TEXTS) or (evidence.columns if len(evidence.columns) == 1 else [] if pair else prose)
     labels = [column for column in evidence.columns if column not in texts and _could_be_trained(evidence, column)]
-    is_labelled = _two_texts(evidence) or _are_many_marks(evidence, labels) or (len(prose) > 1 and _scores(evidence))
+    is_labelled = two_texts(evidence) or _are_many_marks(evidence, labels) or (len(prose) > 1 and _scores(evidence))
     if texts and not is_labelled and isinstance(evidence.values(texts[0])[:1] and evidence.values(texts[0])[0], str):
         lines.append(f"{'Or' if pair else 'To'} train on plain text: --format text --answer {shlex.quote(texts[0])}")
     return evidence.refusal(f"cannot tell which columns to train on{cause}.", "".join(f"\n{line}" for line in lines))

@@ -6,11 +6,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from luthier.data.shapes import names
-from luthier.data.shapes.advice import ambiguous, flags
+from luthier.data.shapes.advice import ambiguous, flags, two_texts
 from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json
-from luthier.data.shapes.values import counts_rows, is_constant, is_mark, is_quantity, is_yes_or_no
+from luthier.data.shapes.values import (
+    PHRASE_WORDS,
+    counts_rows,
+    is_constant,
+    is_date,
+    is_mark,
+    is_quantity,
+    is_yes_or_no,
+    word_count,
+)
 from luthier.errors import InputError
 
 NUMBERED_NAME = re.compile(r"(.*?)([a-j]|\d{1,2})", re.IGNORECASE)
@@ -180,7 +189,31 @@ def guess_prompts(evidence: Evidence, taken: list[str]) -> list[str]:
             raise ambiguous(evidence, needed, taken, f", since {choices[0]} may be needed")
         return [*prompts, *inputs, *contexts]
     targets = [plain_name(answer) in ("target", "tgt", "targettext") for answer in taken]
-    return (found(names.TEXTS) or contexts or (found(names.SOURCES) if any(targets) else []))[:2]
+    texts = (found(names.TEXTS) or contexts or (found(names.SOURCES) if any(targets) else []))[:2]
+    is_judged = taken and (evidence.is_a_judgement(taken[0]) or _holds_scores(evidence, taken[0]))
+    return texts or (_only_text(evidence) if is_judged else [])
+
+
+def _only_text(evidence: Evidence) -> list[str]:
+    """A table's one column of prose, whatever it is called. A heading counts only where there is no other."""
+    settings = evidence.settings
+    if settings.detection != "full" or settings.format != "auto" or len(evidence.rows) < ROWS_TO_VARY:
+        return []
+    # Even a few words that differ from row to row may be the other half of a pair.
+    worded = [each for each in evidence.columns if evidence.word_count(each) and not evidence.is_a_judgement(each)]
+    headings = [each for each in worded if plain_name(each) in names.HEADINGS]
+    others = [each for each in worded if not (evidence.is_bookkeeping(each) or is_date(evidence.values(each)[0]))]
+    texts = [each for each in others if each not in headings] or headings
+    if len(texts) != 1 or two_texts(evidence) or not isinstance(evidence.typical(column := texts[0]), str):
+        return []
+    # A long name may be the first row of a table that has no header.
+    is_a_name = 0 < word_count(column) < PHRASE_WORDS and not names.is_known_name(column)
+    return texts if is_a_name and evidence.holds_prose(column) else []
+
+
+def _holds_scores(evidence: Evidence, column: str) -> bool:
+    values = evidence.values(column)
+    return sum(is_mark(each) or is_quantity(each) for each in values) >= 0.9 * len(values)
 
 
 def _repeats(evidence: Evidence, column: str, original: str) -> bool:
@@ -216,8 +249,9 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     """A column of labels or scores under any name, if all that stands beside it is one text."""
     if evidence.settings.detection != "full" or evidence.settings.format != "auto":
         return []
-    filled = [each for each in evidence.columns if evidence.values(each)]
-    columns = [each for each in filled if not names.has_word(each, names.REMARK_WORDS)]
+    unknown = [] if evidence.named(names.TEXTS) else _only_text(evidence)
+    filled = [each for each in evidence.columns if not all(map(is_date, evidence.values(each)))]
+    columns = [each for each in filled if each in unknown or not names.has_word(each, names.REMARK_WORDS)]
     without_ids = [each for each in columns if names.ID_WORDS.isdisjoint(names.name_words(each))]
     # Among other notes on a text, a score is one more of them.
     weights = [each for each in evidence.named(["weight"]) if not evidence.holds_marks(each)]  # With a unit.
@@ -225,19 +259,17 @@ def _only_judgement(evidence: Evidence) -> list[str]:
     columns = without_ids if is_scored else [each for each in columns if not evidence.is_bookkeeping(each)]
     # A heading joins the prompt later. One that recurs may be the label itself, as the subject of a lesson is.
     columns = [each for each in columns if plain_name(each) not in names.HEADINGS or evidence.is_a_judgement(each)]
-    texts = [each for each in columns if plain_name(each) in names.TEXTS]
+    texts = [each for each in columns if plain_name(each) in names.TEXTS or each in unknown]
     if (len(columns), len(texts)) != (2, 1):
         return []
     (other,) = (each for each in columns if each not in texts)
+    if unknown and columns[0] == other:
+        return []  # The text may be what to write about it.
     values = evidence.values(other)
     is_telling = len(values) >= ROWS_TO_VARY and not names.has_word(other, names.MEASURE_WORDS)
     are_plain = all(isinstance(each, str | int | float) for each in values)
-    are_scores = sum(is_mark(each) or is_quantity(each) for each in values) >= 0.9 * len(values)
-    return (
-        [other]
-        if is_telling and are_plain and (are_scores or evidence.is_a_judgement(other)) and not counts_rows(values)
-        else []
-    )
+    is_judged = _holds_scores(evidence, other) or evidence.is_a_judgement(other)
+    return [other] if is_telling and are_plain and is_judged and not counts_rows(values) else []
 
 
 def _multiple_choice(evidence: Evidence, answers: list[str]) -> tuple[str, dict[str, str]] | None:

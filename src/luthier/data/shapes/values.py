@@ -68,6 +68,11 @@ def is_mark(value: Any) -> bool:
     return is_number(str(value).replace(",", ".")) or is_yes_or_no(value)
 
 
+def is_date(value: Any) -> bool:
+    """In digits, in any order, perhaps with a time after it."""
+    return re.fullmatch(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}([ T]\d.{0,24})?", str(value).strip()) is not None
+
+
 def is_quantity(value: Any) -> bool:
     found = QUANTITY.fullmatch(str(value).strip())
     return found is not None and re.fullmatch(r"\d+(\D\d{3})*([.,]\d+)?", found["digits"]) is not None
