@@ -12,13 +12,16 @@ from helpers import assert_same_weights, chat, losses, plain_outputs, topic_rows
 from transformers import AutoModel, AutoTokenizer
 
 import luthier
+from luthier.data.chat.vocabulary import TextBytes
+from luthier.data.corpus.preparing import prepare_corpus
 from luthier.errors import InputError
 from luthier.evaluation import embeddings
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
+from luthier.recipe.resolved import resolve_data
 from luthier.recipe.schema import DEFAULT_MODEL, BaseModelSpec, Recipe
 from luthier.runs.history import Pace
-from luthier.training import plan
+from luthier.training import encoder_plan, plan
 from luthier.training.encoder_plan import with_chosen_model
 from luthier.weights.model_spec import read_model_spec
 
@@ -48,6 +51,34 @@ def tune(encoder, rows):
 @pytest.mark.parametrize("task", ["labels", "tags", "regression"])
 def test_these_tasks_get_an_encoder(task):
     assert chosen(topic_rows(60, task)) in (*embeddings.LARGE.values(), *embeddings.SMALL.values())
+
+
+def paired(count, first="sentence1", second="sentence2", labels=("fits", "unrelated")):
+    return [{first: ENGLISH.format(n), second: f"It is day {n}.", "label": labels[n % 2]} for n in range(count)]
+
+
+def test_lettered_texts_are_a_pair_unless_the_answer_picks_one():
+    named = {"prompt": "text_a,text_b", "answer": "label"}
+    assert chosen(paired(60, "text_a", "text_b", (0, 1)), **named) == embeddings.LARGE[True]
+    assert chosen(paired(60, "text_a", "text_b", "AB"), **named) == DEFAULT_MODEL
+
+
+def test_a_pair_gets_half_of_the_layers_whatever_else_has_to_give_way():
+    def least_layers(table, prompt):
+        recipe = load_recipe(None, {"data": str(write_jsonl("rows.jsonl", table)), "prompt": prompt, "answer": "label"})
+        corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
+        return min(each.layers for each in encoder_plan._efforts(recipe, corpus, encoder_plan.LARGE_SIZE, False))
+
+    assert least_layers(paired(60), "sentence1,sentence2") == 6
+    assert least_layers(paired(60, "subject", "body"), "subject,body") == 2
+
+
+def test_the_baseline_for_pairs_sees_how_alike_the_two_texts_are(encoder, tune, monkeypatch):
+    monkeypatch.setenv("LUTHIER_EMBEDDINGS", str(encoder()))
+    texts = [row["text"] for row in topic_rows(161)]
+    rows = [{"one": texts[n], "two": texts[n + n % 2], "label": ("same", "other")[n % 2]} for n in range(160)]
+    run = tune(write_jsonl("pairs.jsonl", rows), prompt="one,two", answer="label", steps=1, eval_rows=40)
+    assert {each["name"]: each["score"] for each in run.result["baselines"]}["embeddings"] >= 0.85
 
 
 def test_the_encoder_follows_the_language_the_length_and_the_minutes():

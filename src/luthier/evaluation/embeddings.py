@@ -1,7 +1,7 @@
 """The `embeddings` baseline: a linear model on the embeddings of a sentence encoder or a vision tower, untuned."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from luthier.data.pictures import Picture, pictures_in, pictures_of
+from luthier.data.rows import TrainedColumns
 from luthier.errors import InputError
 from luthier.evaluation.eval_set import evenly
 from luthier.hardware.world import World
@@ -34,6 +35,8 @@ VARIABLE = "LUTHIER_EMBEDDINGS"
 MOST_CHARACTERS, LONGEST_TEXT, MOST_PICTURES = 1_000_000, 2000, 5000
 TEXTS_LOOKED_AT, SHORTEST_TELLING, MOST_FOREIGN, CLEAR_LEAD = 200, 12, 0.1, 10
 """A text is foreign if its likeliest language leads English by that much, in log-likelihood."""
+SIMILARITY_WEIGHT = 3.0
+"""It varies less than an embedding does, and the penalty on weights would hold it back."""
 LAST_LATIN, OTHER_SCRIPT = "\u024f", 0.02
 
 
@@ -58,7 +61,7 @@ def is_english(texts: Sequence[str]) -> bool:
     return sum(map(_is_foreign, some)) <= MOST_FOREIGN * len(some)
 
 
-def _embeddings(name: str, device: torch.device, *lists: Sequence[str]) -> list[Any]:
+def _features(name: str, device: torch.device, columns: TrainedColumns, *lists: Sequence[str]) -> list[Any]:
     model_spec = read_model_spec(BaseModelSpec(name=name))
     if not model_spec.is_encoder:
         raise InputError(name, "is not an encoder.")
@@ -66,20 +69,33 @@ def _embeddings(name: str, device: torch.device, *lists: Sequence[str]) -> list[
         encoder = TextEncoder(
             model_spec, resolve_runtime(Runtime(), model_spec, device, []), World(device), model_spec.window
         )
-    return [encoder.embed([text[:LONGEST_TEXT] for text in texts]).cpu().numpy() for texts in lists]
+
+    def embedded(texts: Iterable[str]) -> Any:
+        return encoder.embed([text[:LONGEST_TEXT] for text in texts]).cpu().numpy()
+
+    def with_similarity(texts: Sequence[str]) -> Any:
+        """No linear model can find that in the embedding of both texts together."""
+        halves = [text.partition("\n" if columns.labels else "\n\n") for text in texts]
+        cosines = (embedded(each[0] for each in halves) * embedded(each[2] for each in halves)).sum(1)
+        return np.column_stack([embedded(texts), SIMILARITY_WEIGHT * cosines])
+
+    return list(map(with_similarity if len(columns.prompts) > 1 else embedded, lists))
 
 
-def with_embeddings_baseline(eval_set: EvalSet, device: torch.device, characters: float = MOST_CHARACTERS) -> EvalSet:
+def with_embeddings_baseline(
+    eval_set: EvalSet, columns: TrainedColumns, device: torch.device, characters: float = MOST_CHARACTERS
+) -> EvalSet:
     """It learns from an even sample of the training rows, if they have more than that many characters."""
     rows, name = eval_set.training_rows, os.environ.get(VARIABLE)
     if not (eval_set.task.suits_an_encoder and rows and eval_set.questions) or name == "off":
         return eval_set
     if not eval_set.folds:
-        rows = evenly(rows, max(2, int(min(characters, MOST_CHARACTERS) / np.mean([len(row.message) for row in rows]))))
+        length = np.mean([len(row.message) for row in rows]) * (2 if len(columns.prompts) > 1 else 1)
+        rows = evenly(rows, max(2, int(min(characters, MOST_CHARACTERS) / length)))
     texts, asked = [row.message for row in rows], [] if eval_set.folds else [x.message for x in eval_set.questions]
     name = name or SMALL[is_english(texts)]
     try:
-        trained, others = _embeddings(name, device, texts, asked)
+        trained, others = _features(name, device, columns, texts, asked)
     except InputError as error:
         return replace(eval_set, no_embeddings=f"{error.place} {error.cause}".rstrip("."))
     answers = replace(eval_set, training_rows=rows).linear_answers(trained, trained if eval_set.folds else others)

@@ -420,7 +420,7 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
     if eval_set.has_pictures:
         eval_set = with_tower_baseline(eval_set, target.model.tower)
     else:
-        eval_set = with_embeddings_baseline(eval_set, find_device(target.runtime.device))
+        eval_set = with_embeddings_baseline(eval_set, target.prompting.columns, find_device(target.runtime.device))
     answered = BeforeAndAfter(eval_set, before, after)
     assessment = assess(answered, metric, caveats, None, records.advice_on_forgetting(target.run))
     rows.warnings.extend([] if assessment else [NOTHING_TO_COMPARE])

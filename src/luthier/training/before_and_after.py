@@ -161,7 +161,7 @@ def _with_baseline_to_beat(stage: Stage, learner: Learner, eval_set: EvalSet) ->
     elif eval_set.task.suits_an_encoder and stage.world.leads:
         stage.run.begin_phase("Fitting a baseline on sentence embeddings")
         characters = (stage.plan.recipe.minutes or math.inf) * BASELINE_CHARACTERS_PER_MINUTE
-        eval_set = with_embeddings_baseline(eval_set, stage.world.device, characters)
+        eval_set = with_embeddings_baseline(eval_set, learner.prompting.columns, stage.world.device, characters)
     if eval_set.by_embeddings:
         metric = eval_set.task.metric
         score = score_text({"metric": metric.name}, metric(eval_set.questions, eval_set.by_embeddings).score)

@@ -18,7 +18,7 @@ from luthier.data.corpus.parsing import Reading, parse
 from luthier.data.corpus.preparing import Corpus, Lineage
 from luthier.data.corpus.split import FEWEST_PROMPTS, deal_folds
 from luthier.data.corpus.store import for_source, with_sources
-from luthier.data.rows import Tally
+from luthier.data.rows import Tally, TrainedColumns
 from luthier.data.shapes import names
 from luthier.data.sources.files import find_files
 from luthier.display import Progress, counted, gigabytes
@@ -105,7 +105,7 @@ OTHER_CORE_RATE, DEVICE_RATES = 70e9, {"cuda": 10e12, "mps": 1e12}
 """FLOP/s by the kind of processor. Timing it would make the same command choose otherwise on a busy day."""
 FEWEST_SECONDS, MOST_SECONDS, ROWS_A_SECOND = 60, 180, 6
 """Without `--minutes`, the seconds of one core that a file is given."""
-SHARE_FOR_STEPS, OTHER_SECONDS = 0.8, 20
+MORE_FOR_PAIRS, SHARE_FOR_STEPS, OTHER_SECONDS = 1.5, 0.8, 20
 
 
 def _rate(device: torch.device) -> float:
@@ -116,15 +116,21 @@ def rate_of_machine(device: torch.device) -> float:
     return _rate(device) * (torch.get_num_threads() ** 0.8 if device.type == "cpu" else 1)
 
 
-def _affordable_flops(recipe: Recipe, rows: int) -> float:
-    device = find_device(recipe.runtime.device)
+def _compares_texts(corpus: Corpus) -> bool:
+    """Whether a row has several texts, and not just one with its heading."""
+    return sum(names.plain_name(each) not in names.HEADINGS for each in corpus.tally.columns.prompts) > 1
+
+
+def _affordable_flops(recipe: Recipe, corpus: Corpus) -> float:
+    device, rows = find_device(recipe.runtime.device), len(corpus.table.index)
     if recipe.minutes:
         return (
             rate_of_machine(device)
             * (SHARE_FOR_STEPS * 60 * recipe.minutes - OTHER_SECONDS)
             / (4 if recipe.search else 1)
         )
-    return _rate(device) * float(np.clip(rows / ROWS_A_SECOND, FEWEST_SECONDS, MOST_SECONDS))
+    seconds = float(np.clip(rows / ROWS_A_SECOND, FEWEST_SECONDS, MOST_SECONDS))
+    return _rate(device) * seconds * (MORE_FOR_PAIRS if _compares_texts(corpus) else 1)
 
 
 class Size(NamedTuple):
@@ -141,8 +147,12 @@ class Effort(NamedTuple):
 LARGE_SIZE, UPDATE_TOKENS = Size(12, 768), 100
 """An update costs as much as training on that many tokens."""
 EFFORTS = ((2 / 3, 3), (1 / 2, 3), (1 / 3, 3), (1 / 4, 3), (1 / 6, 3), (1 / 6, 2))
+PAIR_EFFORTS = ((2 / 3, 3), (1 / 2, 3), (1 / 2, 2))
 NARROW_EFFORTS = ((1, 5), (1, 3), (1, 2), (1, 1))
-"""The share of layers to tune and the epochs, the best first. A narrow model needs all of its layers."""
+"""The share of layers to tune and the epochs, the best first.
+
+A narrow model needs all of its layers. A sentence encoder has never compared two texts, and needs half to learn that.
+"""
 NARROW, LEEWAY = 512, 1.35
 FOLDS, MOST_EPOCHS = 5, 10
 SMALL_FILE, MEDIUM_FILE = 1024, 8192
@@ -189,6 +199,7 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
     # A head for labels starts at their rows' means. The others have all to learn.
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
     passes = float(np.clip(wanted_steps / math.ceil(rows / _batch_size(recipe, rows)), 1, MOST_EPOCHS / 3))
+    efforts = NARROW_EFFORTS if size.width < NARROW else PAIR_EFFORTS if _compares_texts(corpus) else EFFORTS
     return [
         Effort(
             recipe.encoder.layers or max(1, round(share * size.layers)),
@@ -196,13 +207,13 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
             count,
         )
         for count in folds
-        for share, epochs in (NARROW_EFFORTS if size.width < NARROW else EFFORTS)
+        for share, epochs in efforts
         if not (count and len(folds) > 1 and rows >= SMALL_FILE) or (share >= 1 / 3 and epochs >= 3)
     ]
 
 
 def _best_affordable(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool = False) -> Effort | None:
-    efforts, most = _efforts(recipe, corpus, size, has_parent), _affordable_flops(recipe, len(corpus.table.index))
+    efforts, most = _efforts(recipe, corpus, size, has_parent), _affordable_flops(recipe, corpus)
     for folds in dict.fromkeys(each.folds for each in efforts):
         *better, least = (each for each in efforts if each.folds == folds)
         affordable = [each for each in better if _flops(recipe, corpus, size, each) <= most]
@@ -216,6 +227,15 @@ ROWS_LOOKED_AT, LONGEST_AUTOMATIC_WINDOW = 100, 512
 TABLE_SHAPES = ("prompt-answer", "alpaca")
 
 
+def _pick_an_option(rows: Sequence[tuple[str, str]], columns: TrainedColumns) -> bool:
+    """Whether these texts and answers are questions with options. `text_a` and `text_b` alone may be a pair."""
+    if len(columns.labels) == len(columns.prompts) == 2:
+        picks = {"a", "b", *map(str.casefold, columns.prompts)}
+        return all(answer.casefold() in picks for _, answer in rows)
+    lettered = sum(len(answer) <= 3 and bool(OPTIONS_IN_TEXT.search(text)) for text, answer in rows)
+    return bool(columns.labels) or 2 * lettered > len(rows)
+
+
 def _may_be_plain_rows(recipe: Recipe) -> bool:
     """From the first rows alone, so that most data for a language model is not read twice."""
     data = resolve_data(recipe.data, None)
@@ -227,10 +247,7 @@ def _may_be_plain_rows(recipe: Recipe) -> bool:
         if not all(pairs) or any(len(each[1]) > LONGEST_LABEL and not tally.has_tags for each in filter(None, pairs)):
             return False
         options = [each for each in tally.columns.prompts if names.has_word(each, names.OPTION_WORDS)]
-        are_lettered = sum(
-            len(answer) <= 3 and bool(OPTIONS_IN_TEXT.search(text)) for text, answer in filter(None, pairs)
-        )
-        if tally.columns.labels or options or 2 * are_lettered > len(pairs) or tally.columns.extras:
+        if options or tally.columns.extras or _pick_an_option(list(filter(None, pairs)), tally.columns):
             return False
     return all(name in TABLE_SHAPES for name, _ in tally.shapes)
 
