@@ -63,14 +63,23 @@ def test_lettered_texts_are_a_pair_unless_the_answer_picks_one():
     assert chosen(paired(60, "text_a", "text_b", "AB"), **named) == DEFAULT_MODEL
 
 
-def test_a_pair_gets_half_of_the_layers_whatever_else_has_to_give_way():
-    def least_layers(table, prompt):
-        recipe = load_recipe(None, {"data": str(write_jsonl("rows.jsonl", table)), "prompt": prompt, "answer": "label"})
-        corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
-        return min(each.layers for each in encoder_plan._efforts(recipe, corpus, encoder_plan.LARGE_SIZE, False))
-
-    assert least_layers(paired(60), "sentence1,sentence2") == 6
-    assert least_layers(paired(60, "subject", "body"), "subject,body") == 2
+@pytest.mark.parametrize(
+    ("rows", "prompt", "is_deep", "folds"),
+    [
+        (paired(40), "sentence1,sentence2", True, 5),
+        (paired(800), "sentence1,sentence2", True, 0),
+        (paired(600, "subject", "body"), "subject,body", False, 5),
+        ([{"text": ENGLISH.format(n), "label": n / 7} for n in range(100)], "text", True, 5),
+        ([{"text": ENGLISH.format(n), "label": n / 7} for n in range(900)], "text", True, 0),
+    ],
+    ids=["few pairs", "pairs", "a heading", "few scores", "scores"],
+)
+def test_cross_validation_gives_way_to_the_layers_that_a_task_needs(monkeypatch, rows, prompt, is_deep, folds):
+    monkeypatch.setattr(encoder_plan, "_rate", lambda _: 250e9)
+    recipe = load_recipe(None, {"data": str(write_jsonl("rows.jsonl", rows)), "prompt": prompt, "answer": "label"})
+    corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
+    effort = encoder_plan._best_affordable(recipe, corpus, encoder_plan.LARGE_SIZE)
+    assert (effort.layers >= 6, effort.folds) == (is_deep, folds)
 
 
 def test_the_baseline_for_pairs_sees_how_alike_the_two_texts_are(encoder, tune, monkeypatch):

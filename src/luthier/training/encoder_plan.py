@@ -105,7 +105,7 @@ OTHER_CORE_RATE, DEVICE_RATES = 70e9, {"cuda": 10e12, "mps": 1e12}
 """FLOP/s by the kind of processor. Timing it would make the same command choose otherwise on a busy day."""
 FEWEST_SECONDS, MOST_SECONDS, ROWS_A_SECOND = 60, 180, 6
 """Without `--minutes`, the seconds of one core that a file is given."""
-MORE_FOR_PAIRS, SHARE_FOR_STEPS, OTHER_SECONDS = 1.5, 0.8, 20
+MORE_FOR_DEPTH, SHARE_FOR_STEPS, OTHER_SECONDS = 1.5, 0.8, 20
 
 
 def _rate(device: torch.device) -> float:
@@ -129,8 +129,9 @@ def _affordable_flops(recipe: Recipe, corpus: Corpus) -> float:
             * (SHARE_FOR_STEPS * 60 * recipe.minutes - OTHER_SECONDS)
             / (4 if recipe.search else 1)
         )
-    seconds = float(np.clip(rows / ROWS_A_SECOND, FEWEST_SECONDS, MOST_SECONDS))
-    return _rate(device) * seconds * (MORE_FOR_PAIRS if _compares_texts(corpus) else 1)
+    fewest = FEWEST_SECONDS * (1 if isinstance(corpus.task, Labels) else MORE_FOR_DEPTH)
+    seconds = float(np.clip(rows / ROWS_A_SECOND, fewest, MOST_SECONDS))
+    return _rate(device) * seconds * (MORE_FOR_DEPTH if _compares_texts(corpus) else 1)
 
 
 class Size(NamedTuple):
@@ -148,10 +149,12 @@ LARGE_SIZE, UPDATE_TOKENS = Size(12, 768), 100
 """An update costs as much as training on that many tokens."""
 EFFORTS = ((2 / 3, 3), (1 / 2, 3), (1 / 3, 3), (1 / 4, 3), (1 / 6, 3), (1 / 6, 2))
 PAIR_EFFORTS = ((2 / 3, 3), (1 / 2, 3), (1 / 2, 2))
+FOLDED_EFFORTS, FEWEST_FOLDED_EPOCHS = (*PAIR_EFFORTS, (1 / 2, 1.5), (1 / 2, 1)), 3
 NARROW_EFFORTS = ((1, 5), (1, 3), (1, 2), (1, 1))
 """The share of layers to tune and the epochs, the best first.
 
 A narrow model needs all of its layers. A sentence encoder has never compared two texts, and needs half to learn that.
+Tags and numbers lose too much with fewer for the time to go to cross-validation instead.
 """
 NARROW, LEEWAY = 512, 1.35
 FOLDS, MOST_EPOCHS = 5, 10
@@ -199,17 +202,25 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
     # A head for labels starts at their rows' means. The others have all to learn.
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
     passes = float(np.clip(wanted_steps / math.ceil(rows / _batch_size(recipe, rows)), 1, MOST_EPOCHS / 3))
-    efforts = NARROW_EFFORTS if size.width < NARROW else PAIR_EFFORTS if _compares_texts(corpus) else EFFORTS
-    return [
-        Effort(
-            recipe.encoder.layers or max(1, round(share * size.layers)),
-            recipe.training.epochs or min(MOST_EPOCHS, round(passes * epochs)),
-            count,
-        )
-        for count in folds
-        for share, epochs in efforts
-        if not (count and len(folds) > 1 and rows >= SMALL_FILE) or (share >= 1 / 3 and epochs >= 3)
-    ]
+    is_pair = _compares_texts(corpus)
+
+    def with_folds(count: int) -> Iterator[Effort]:
+        efforts: Sequence[tuple[float, float]] = PAIR_EFFORTS if is_pair else EFFORTS
+        fewest = 1
+        if size.width < NARROW:
+            efforts = NARROW_EFFORTS
+        elif count and (is_pair or not isinstance(corpus.task, Labels)):
+            efforts, fewest = FOLDED_EFFORTS, FEWEST_FOLDED_EPOCHS
+        is_optional = count and len(folds) > 1 and rows >= SMALL_FILE
+        for share, epochs in efforts:
+            if not is_optional or (share >= 1 / 3 and epochs >= 3):
+                yield Effort(
+                    recipe.encoder.layers or max(1, round(share * size.layers)),
+                    recipe.training.epochs or min(MOST_EPOCHS, max(fewest, round(passes * epochs))),
+                    count,
+                )
+
+    return [effort for count in folds for effort in with_folds(count)]
 
 
 def _best_affordable(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool = False) -> Effort | None:
