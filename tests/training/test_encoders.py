@@ -491,6 +491,13 @@ def test_an_update_reads_the_columns_that_were_named_for_its_parent(tune, cli):
     assert (status, "The columns are those of" in out) == (0, False)
 
 
+def test_columns_that_were_named_by_number_are_not_taken_for_those_of_another_table(tune):
+    parent = tune(prompt="1", answer="2", steps=1)
+    turned = [{"label": row["label"], "text": row["text"]} for row in topic_rows(30)]
+    plan = luthier.inspect(write_jsonl("turned.jsonl", turned), start_from=parent)
+    assert (plan["prompt_columns"], plan["answer_column"]) == (["text"], "label")
+
+
 def test_wholly_other_labels_are_told_to_be_a_new_task(encoder_run, cli):
     _, out, _ = cli("inspect", write_jsonl("other.jsonl", labelled()), "--start-from", encoder_run().path)
     assert "the model will give only the new labels" in " ".join(out.split())

@@ -108,11 +108,7 @@ class Pace:
 
     @property
     def seconds_left(self) -> float:
-        return (
-            sum(step["seconds"] for step in self.recent)
-            / len(self.recent)
-            * (self._runs * self.total_steps - self.step)
-        )
+        return fmean(step["seconds"] for step in self.recent) * (self._runs * self.total_steps - self.step)
 
     def line(self) -> str:
         last = self.recent[-1]

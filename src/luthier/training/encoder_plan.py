@@ -81,7 +81,7 @@ def language_model_settings(recipe: Recipe) -> Iterator[str]:
 def require_an_encoder_can(recipe: Recipe, corpus: Corpus | None = None) -> None:
     fix = f"name a language model, such as --model {DEFAULT_MODEL}"
     for setting in language_model_settings(recipe):
-        cause = f"{setting[0].upper()}{setting[1:]} is for language models, and {recipe.model.name} is an encoder."
+        cause = f"{recipe.model.name} is an encoder, and {setting} is for language models."
         raise NeedsLanguageModel(cause=cause, fix=f"Leave it out, or {fix}", key="model.name")
     if corpus and not (corpus.task.suits_an_encoder and len(corpus.task.names) <= MOST_LABELS):
         cause = f"is an encoder, which learns up to {MOST_LABELS:,} labels or tags, or a number. The task here is"
@@ -270,12 +270,11 @@ def _leaves_the_model_open(recipe: Recipe) -> bool:
 
 def _against_an_encoder(recipe: Recipe) -> str | None:
     """The first setting from which a language model is taken to be wanted."""
-    is_long = (recipe.data.max_length or 0) > LONGEST_AUTOMATIC_WINDOW
     signs = {
         "--method": "method" in recipe.model_fields_set,
         **{FLAGS.get(f"lora.{key}", f"lora.{key}"): True for key in sorted(recipe.lora.model_fields_set)},
         "its export": any(each.to in ("gguf", "adapter", "merged") or each.merge for each in recipe.export),
-        "--max-length": is_long,
+        "--max-length": (recipe.data.max_length or 0) > LONGEST_AUTOMATIC_WINDOW,
     }
     given = (name for name, holds in signs.items() if holds)
     return next(chain(given, language_model_settings(with_writing_teacher(recipe))), None)

@@ -23,6 +23,8 @@ from luthier.runs.run import Run
 from luthier.tasks.task import Task, reading_hints
 from luthier.weights.model_spec import ModelSpec
 
+COLUMN_KEYS = ("prompt", "answer", "format")
+
 
 class Parent(NamedTuple):
     """The run whose model this one starts from."""
@@ -48,18 +50,23 @@ def with_parent_s_columns(recipe: Recipe, parent: Parent, notices: list[str]) ->
 
     Other columns would give other prompts, among which the rows that the parent was trained on are not recognised.
     """
-    theirs, own = parent.run.last_stage.data, recipe.data
-    is_open = own.format == "auto" and not (named_columns(own) or recipe.stages)
-    if not (is_open and named_columns(theirs) and migrations.inherits_columns(recipe.defaults)):
+    stage, own, prompting = parent.run.last_stage, recipe.data, parent.decoder.prompting
+    is_open = own.sources and own.format == "auto" and not (named_columns(own) or recipe.stages)
+    if not (is_open and named_columns(stage.data) and migrations.inherits_columns(recipe.defaults)):
         return recipe
-    tried = recipe.replace(data=own.replace(prompt=theirs.prompt, answer=theirs.answer, format=theirs.format))
-    data = data_of(tried, None).replace(**reading_hints(parent.decoder.prompting.task))
+    tried = recipe.replace(data=own.replace(**{key: getattr(stage.data, key) for key in COLUMN_KEYS}))
+    data = data_of(tried, None).replace(**reading_hints(prompting.task))
+    if data.is_feedback != data_of(stage, None).is_feedback:  # The answer's columns mean something else there.
+        return recipe
     data, tally = with_sources(data, data.sources, data.split), Tally()
     try:
         for source in data.sources:
             reading = Reading.to_train(for_source(data, source, None), parent.decoder.vocabulary)
-            next(parse(find_files(source, tally), reading, tally), None)
+            next(parse(find_files(source, tally, stream=data.stream), reading, tally), None)
     except InputError:
+        return recipe
+    then, now = ([*each.prompts, each.answer] for each in (prompting.columns, tally.columns))
+    if then != now and any(map(str.isdecimal, named_columns(data))):  # Any table has a first and a second column.
         return recipe
     notices.append(f"The columns are those of {parent.run.path.name}. To choose others: --prompt and --answer")
     return tried
