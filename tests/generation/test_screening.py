@@ -37,8 +37,9 @@ def in_int8(monkeypatch):
     def coarse(model, texts):
         read.extend(texts)
         scores = real(model, texts)
-        assert 0 < (scores - model.scores_of(texts)).abs().max() < 0.5
-        return scores + 0.6 * (torch.rand(scores.shape, generator=generator) - 0.5)
+        unit = getattr(model.head, "scale", 12) / 12
+        assert 0 < (scores - model.scores_of(texts)).abs().max() < 0.5 * unit
+        return scores + 0.6 * unit * (torch.rand(scores.shape, generator=generator) - 0.5)
 
     monkeypatch.setattr("luthier.model.runtime._fastest_with_kernels", lambda *_: Products("fp32", "luthier", True))
     monkeypatch.setattr(EncoderModel, "scores_in_int8", coarse)

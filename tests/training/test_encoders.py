@@ -16,6 +16,7 @@ from luthier.data.chat.vocabulary import TextBytes
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.errors import InputError
 from luthier.evaluation import embeddings
+from luthier.model import heads
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
 from luthier.recipe.resolved import resolve_data
@@ -184,7 +185,7 @@ def test_a_conversation_is_refused_with_its_place(tune):
 
 
 def test_a_step_follows_the_formula(encoder, tune):
-    """The head starts at each label's mean embedding with its name, and the loss is on 12 times the cosine."""
+    """The head starts at each label's mean embedding with its name, and the loss is on the scaled cosine."""
     rows = [row | {"weight": 1 + at % 3} for at, row in enumerate(topic_rows(30))]
     run = tune(write_jsonl("rows.jsonl", rows), eval_rows=0, steps=1, batch_size=30, set={"data.row_weights": True})
     tokenizer, network = AutoTokenizer.from_pretrained(encoder()), AutoModel.from_pretrained(encoder())
@@ -194,9 +195,8 @@ def test_a_step_follows_the_formula(encoder, tune):
 
     labels = sorted({row["label"] for row in rows})
     means = [embed(label) + sum(embed(row["text"]) for row in rows if row["label"] == label) for label in labels]
-    scores = (
-        12 * torch.stack([embed(row["text"]) for row in rows]) @ torch.nn.functional.normalize(torch.stack(means)).T
-    )
+    cosines = torch.stack([embed(row["text"]) for row in rows]) @ torch.nn.functional.normalize(torch.stack(means)).T
+    scores = json.loads((run.output / "labels.json").read_text())["scale"] * cosines
     each = torch.nn.functional.cross_entropy(
         scores, torch.tensor([labels.index(x["label"]) for x in rows]), reduction="none"
     )
@@ -287,7 +287,7 @@ def test_a_test_file_with_other_labels_is_named_before_training(tune):
 
 def test_eval_says_what_a_file_cannot_show_and_what_became_of_the_run_s_threshold(encoder_run, cli):
     run = luthier.Run(shutil.copytree(encoder_run().path, "run"))
-    rows = [row | {"text": f"{row['text']} again"} for row in topic_rows(90)]
+    rows = [row | {"text": f"{row['text']} {row['text']}"} for row in topic_rows(90)]
     birds = luthier.evaluate(run, write_jsonl("birds.jsonl", [row for row in rows if row["label"] == "bird"]))
     assert any("says nothing about 2 of the 3 labels" in each for each in birds["verdict"]["reasons"])
 
@@ -617,3 +617,18 @@ def test_the_language_of_single_words_is_told(words, english):
 def test_a_column_of_remarks_is_not_taken_for_the_answer(inspect):
     rows = [{"text": row["text"], "score": row["sweetness"], "Remarks": "seen"} for row in topic_rows(20, "regression")]
     assert inspect(write_jsonl("noted.jsonl", rows))["task"]["kind"] == "regression"
+
+
+@pytest.mark.parametrize(("cosine", "scale"), [(0.1, 12), (0.5, 24), (0.75, 48), (0.99, 96)])
+def test_labels_get_a_larger_scale_from_an_encoder_that_finds_all_texts_alike(cosine, scale):
+    def embed(texts):
+        own = (1 - cosine) ** 0.5 * torch.eye(len(texts), 15)
+        return torch.nn.functional.pad(own, (1, 0), value=cosine**0.5)
+
+    assert heads._scale_for(embed) == scale
+
+
+def test_an_update_keeps_its_parent_s_scale(encoder_run, tune):
+    update = tune(model=None, start_from=encoder_run().path, steps=1)
+    first, second = (json.loads((run.output / "labels.json").read_text())["scale"] for run in (encoder_run(), update))
+    assert first == second > 12

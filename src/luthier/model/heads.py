@@ -19,6 +19,13 @@ from luthier.weights.encoder_files import StoredHead
 
 SCALE = 12.0
 """Embeddings have unit length, so this is how far apart two labels' scores can be."""
+UNRELATED_TEXTS = (
+    *("My parcel has not arrived yet.", "Whisk the eggs with a little sugar.", "The court dismissed the appeal."),
+    *("Who won the match last night?", "This function returns a sorted list.", "She has had a fever since Monday."),
+    *("Glaciers carved these valleys.", "What a dull film that was!"),
+)
+"""They are model-written."""
+MOST_SCALE_FACTOR = 8
 Embed = Callable[[Sequence[str]], Tensor]
 
 
@@ -50,6 +57,12 @@ def _best_change(loss: Callable[[Tensor], Tensor], count: int) -> Tensor:
 def _half_the_lead(scores: Tensor) -> Tensor:
     first, second = functional.pad(scores, (0, 1), value=-math.inf).topk(2).values.T
     return (first - second) / 2
+
+
+def _scale_for(embed: Embed) -> float:
+    """Many encoders are anisotropic: even unrelated texts have a high cosine, which leaves labels little room."""
+    distance = float(torch.pdist(embed(UNRELATED_TEXTS)).square().mean() / 2)  # 1 less the mean cosine.
+    return SCALE * max(1, round(1 / max(1 / MOST_SCALE_FACTOR, distance)))
 
 
 def _in_words(name: str) -> str:
@@ -110,6 +123,9 @@ class TaskHead(nn.Module):
         weight, bias = (each.detach() for each in self._layer())
         return StoredHead(weight * self.stretch, bias * self.stretch + self.shift, self._reading())
 
+    def take_scale(self, stored: StoredHead) -> None:
+        """Go on at the scale at which a stored head was trained, if this kind of head chooses one."""
+
     @torch.no_grad()
     def take(self, stored: StoredHead) -> None:
         """Adopt the outputs that a stored head has too."""
@@ -131,10 +147,10 @@ class LabelHead(TaskHead):
     def __init__(self, task: Task, width: int) -> None:
         super().__init__(task, width)
         self.bias.requires_grad_(False)
-        self._by_names = torch.empty(0)
+        self.scale, self._by_names = SCALE, torch.empty(0)
 
     def _layer(self) -> tuple[Tensor, Tensor]:
-        return SCALE * functional.normalize(self.weight), self.bias
+        return self.scale * functional.normalize(self.weight), self.bias
 
     def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
         losses = -scores.log_softmax(1)
@@ -153,6 +169,7 @@ class LabelHead(TaskHead):
             self._by_names = embed(list(map(_in_words, self.names)))
         if not self.is_learnt.any():
             self.weight.copy_(self._by_names)
+            self.scale = _scale_for(embed)
 
     @torch.no_grad()
     def fit(self, targets: Tensor, embed: Callable[[], Tensor]) -> None:
@@ -167,16 +184,24 @@ class LabelHead(TaskHead):
 
     def decide(self, scores: Tensor) -> list[Decision]:
         probabilities = (scores * self.stretch).double().softmax(1).numpy()
-        cosines, best = (each.tolist() for each in (scores / SCALE).max(1))
-        rows = zip(best, probabilities, cosines, strict=True)
-        return [Decision(self.names[at], float(shares[at]), shares, cosine) for at, shares, cosine in rows]
+        # The cosine, with its distance from 1 widened as much as the scale is.
+        nearness, best = (each.tolist() for each in ((scores - (self.scale - SCALE)) / SCALE).max(1))
+        rows = zip(best, probabilities, nearness, strict=True)
+        return [Decision(self.names[at], float(shares[at]), shares, near) for at, shares, near in rows]
 
     def clearances(self, scores: Tensor) -> Tensor:
         return _half_the_lead(scores)
 
+    def _reading(self) -> dict[str, Any]:
+        return super()._reading() | {"scale": self.scale}
+
+    def take_scale(self, stored: StoredHead) -> None:
+        self.scale = stored.reading.get("scale", SCALE)
+
     def take(self, stored: StoredHead) -> None:
         if stored.reading["task"] == self.task.kind:
-            self.stretch = float(stored.weight.norm(dim=1).mean()) / SCALE
+            self.take_scale(stored)
+            self.stretch = float(stored.weight.norm(dim=1).mean()) / self.scale
         super().take(stored)
 
 

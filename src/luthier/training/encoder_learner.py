@@ -26,6 +26,7 @@ from luthier.storage import atomic_file
 from luthier.training.encoder_plan import FIRST_PASS_TOKENS, folds_of, rough_tokens
 from luthier.training.learner import Learner, Stage, StepFigures
 from luthier.training.optimizers import learning_rates
+from luthier.weights.encoder_files import read_head
 
 
 class EncoderLearner(Learner):
@@ -46,6 +47,9 @@ class EncoderLearner(Learner):
         self._embeddings: dict[str, Tensor] = {}
         self._begin(checkpoint)
         if checkpoint:
+            stored = read_head(checkpoint)
+            assert stored
+            self.model.head.take_scale(stored)
             self.precompute()
 
     def precompute(self, groups: Iterable[Group] | None = None) -> None:
