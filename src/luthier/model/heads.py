@@ -61,7 +61,7 @@ def _half_the_lead(scores: Tensor) -> Tensor:
 
 def _scale_for(embed: Embed) -> float:
     """Many encoders are anisotropic: even unrelated texts have a high cosine, which leaves labels little room."""
-    distance = float(torch.pdist(embed(UNRELATED_TEXTS)).square().mean() / 2)  # 1 less the mean cosine.
+    distance = float(torch.pdist(embed(UNRELATED_TEXTS).cpu()).square().mean() / 2)  # 1 less the mean cosine.
     return SCALE * max(1, round(1 / max(1 / MOST_SCALE_FACTOR, distance)))
 
 
