@@ -37,7 +37,7 @@ def in_int8(monkeypatch):
     def coarse(model, texts):
         read.extend(texts)
         scores = real(model, texts)
-        unit = getattr(model.head, "scale", 12) / 12
+        unit = model.head.scale / 12
         assert 0 < (scores - model.scores_of(texts)).abs().max() < 0.5 * unit
         return scores + 0.6 * unit * (torch.rand(scores.shape, generator=generator) - 0.5)
 

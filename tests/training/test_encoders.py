@@ -196,7 +196,7 @@ def test_a_step_follows_the_formula(encoder, tune):
     labels = sorted({row["label"] for row in rows})
     means = [embed(label) + sum(embed(row["text"]) for row in rows if row["label"] == label) for label in labels]
     cosines = torch.stack([embed(row["text"]) for row in rows]) @ torch.nn.functional.normalize(torch.stack(means)).T
-    scores = json.loads((run.output / "labels.json").read_text())["scale"] * cosines
+    scores = 96 * cosines  # The highest scale, since a random encoder finds all texts alike.
     each = torch.nn.functional.cross_entropy(
         scores, torch.tensor([labels.index(x["label"]) for x in rows]), reduction="none"
     )

@@ -77,12 +77,12 @@ class TaskHead(nn.Module):
         self.task, self.names = task, list(task.names)
         self.weight = nn.Parameter(torch.zeros(max(1, len(self.names)), width))
         self.bias = nn.Parameter(torch.zeros(len(self.weight)))
-        self.stretch, self.shift = 1.0, 0.0
+        self.scale, self.stretch, self.shift = SCALE, 1.0, 0.0
         self.is_learnt = torch.zeros(len(self.weight), dtype=torch.bool)
         """Which outputs come from an earlier run."""
 
     def _layer(self) -> tuple[Tensor, Tensor]:
-        return SCALE * self.weight, self.bias
+        return self.scale * self.weight, self.bias
 
     def scores(self, embeddings: Tensor) -> Tensor:
         return functional.linear(embeddings, *self._layer())
@@ -123,9 +123,6 @@ class TaskHead(nn.Module):
         weight, bias = (each.detach() for each in self._layer())
         return StoredHead(weight * self.stretch, bias * self.stretch + self.shift, self._reading())
 
-    def take_scale(self, stored: StoredHead) -> None:
-        """Go on at the scale at which a stored head was trained, if this kind of head chooses one."""
-
     @torch.no_grad()
     def take(self, stored: StoredHead) -> None:
         """Adopt the outputs that a stored head has too."""
@@ -134,7 +131,7 @@ class TaskHead(nn.Module):
         theirs = {name: at for at, name in enumerate(stored.reading["labels"] or [""])}
         for at, name in enumerate(self.names or [""]):
             if name in theirs:
-                self.weight[at] = stored.weight[theirs[name]].to(self.weight) / self.stretch / SCALE
+                self.weight[at] = stored.weight[theirs[name]].to(self.weight) / self.stretch / self.scale
                 self.bias[at] = (stored.bias[theirs[name]].to(self.bias) - self.shift) / self.stretch
                 self.is_learnt[at] = True
 
@@ -147,7 +144,7 @@ class LabelHead(TaskHead):
     def __init__(self, task: Task, width: int) -> None:
         super().__init__(task, width)
         self.bias.requires_grad_(False)
-        self.scale, self._by_names = SCALE, torch.empty(0)
+        self._by_names = torch.empty(0)
 
     def _layer(self) -> tuple[Tensor, Tensor]:
         return self.scale * functional.normalize(self.weight), self.bias
@@ -195,12 +192,9 @@ class LabelHead(TaskHead):
     def _reading(self) -> dict[str, Any]:
         return super()._reading() | {"scale": self.scale}
 
-    def take_scale(self, stored: StoredHead) -> None:
-        self.scale = stored.reading.get("scale", SCALE)
-
     def take(self, stored: StoredHead) -> None:
         if stored.reading["task"] == self.task.kind:
-            self.take_scale(stored)
+            self.scale = stored.reading.get("scale", SCALE)
             self.stretch = float(stored.weight.norm(dim=1).mean()) / self.scale
         super().take(stored)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from copy import copy
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +18,17 @@ from luthier.data.corpus.feeds import Cursor
 from luthier.evaluation.answering import EncoderAnswerer, text_rows
 from luthier.generation.prompting import Prompting
 from luthier.model.encoder import EncoderModel, HeadScores, Window
+from luthier.model.heads import SCALE
 from luthier.model.packed_step import PackedStep
 from luthier.objectives.base.objective import Step
 from luthier.objectives.base.rewards import RewardFunction
+from luthier.runs import checkpoints
 from luthier.runs.events import StepStats
 from luthier.sequences.rows import Group
 from luthier.storage import atomic_file
 from luthier.training.encoder_plan import FIRST_PASS_TOKENS, folds_of, rough_tokens
 from luthier.training.learner import Learner, Stage, StepFigures
 from luthier.training.optimizers import learning_rates
-from luthier.weights.encoder_files import read_head
 
 
 class EncoderLearner(Learner):
@@ -47,9 +49,6 @@ class EncoderLearner(Learner):
         self._embeddings: dict[str, Tensor] = {}
         self._begin(checkpoint)
         if checkpoint:
-            stored = read_head(checkpoint)
-            assert stored
-            self.model.head.take_scale(stored)
             self.precompute()
 
     def precompute(self, groups: Iterable[Group] | None = None) -> None:
@@ -174,3 +173,10 @@ class EncoderLearner(Learner):
     def _write_weights(self, folder: Path) -> None:
         if self.world.leads:
             self.model.save(folder, self.prompting.columns.layout)
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"head_scale": self.model.head.scale}
+
+    def _restore(self, folder: Path) -> None:
+        super()._restore(folder)
+        self.model.head.scale = checkpoints.read_state(folder).get("head_scale", SCALE)
