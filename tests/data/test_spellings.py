@@ -113,3 +113,12 @@ def test_word_breaks_make_no_second_label_and_a_likely_slip_is_named(inspect):
     assert answers(plan) == [*usual, "card_arrival", "pin_blocked", "card_arival", "level 11"]
     (warning,) = (each for each in plan["warnings"] if "typing errors" in each)
     assert warning.endswith(": 'card_arival' (1 row) for 'card_arrival'.")
+    (note,) = (each for each in plan["warnings"] if "several ways" in each)
+    assert note.endswith("(2 rows; first: rows.csv, line 32: 'Card arrival' as 'card_arrival').")
+
+
+def test_a_tag_that_is_respelt_is_named(inspect):
+    plan = inspect(table([*["fees, late", "late", "fees"] * 8, "Fees, Late"], "tags"))
+    assert answers(plan)[-1] == "fees, late"
+    (note,) = (each for each in plan["warnings"] if "several ways" in each)
+    assert note.endswith("(1 row; first: rows.csv, line 26: 'Fees' as 'fees').")

@@ -69,8 +69,8 @@ def pick(page, label, option):
     page.get_by_role("option", name=option, exact=True).click()
 
 
-def upload(page, name, text, box="#upload"):
-    file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
+def upload(page, name, text, box="#upload", encoding="utf-8"):
+    file = {"name": name, "mimeType": "text/plain", "buffer": text.encode(encoding)}
     page.locator(f"{box} input[type=file]").set_input_files(file)
 
 
@@ -330,15 +330,22 @@ def pasted_text_is_the_data_and_outlasts_a_reload(page):
 
 
 def a_file_comes_back_least_sure_first(page, run):
-    texts = ["what is 3", HTML, "the sky is blue", "=1+1"]
-    upload(page, "new.csv", "id;prompt\n" + "".join(f"{n};{text}\n" for n, text in enumerate(texts)), "#rows-upload")
+    texts = ["what is 3", HTML, "the sky is naïve", "=1+1"]
+    table = "id;prompt\n" + "".join(f"{n};{text}\n" for n, text in enumerate(texts))
+    upload(page, "new.csv", table, "#rows-upload", "cp1252")
     expect(page.get_by_label("File to answer")).to_have_value("uploads/new.csv")
     page.locator("#predict").click()
+    expect(page.locator("#predict-report")).to_contain_text('the right one with "Text encoding"')
     with page.expect_download() as download:
         page.locator("#predict-report a").click()
-    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text(encoding="utf-8-sig")), delimiter=";"))
+    rows = list(csv.DictReader(io.StringIO(download.value.path().read_text(encoding="cp1252")), delimiter=";"))
     expected = sorted(enumerate(luthier.load(run).predict(texts)), key=lambda pair: pair[1]["confidence"])
     assert [(int(row["id"]), row["prediction"]) for row in rows] == [(n, each["prediction"]) for n, each in expected]
+    (encoding := page.locator("#use").get_by_label("Text encoding")).fill("cp1251")
+    page.locator("#predict").click()
+    expect(page.locator("#predict-report")).to_contain_text("naпve")
+    upload(page, "next.csv", table, "#rows-upload")
+    expect(encoding).to_have_value("")
 
 
 def the_server_answers_its_snippet_and_is_missed(page):

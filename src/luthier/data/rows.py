@@ -141,11 +141,14 @@ class Tally:
 
     def drop(self, reason: str, detail: str = "") -> None:
         self.dropped[reason] += 1
-        self.first_places.setdefault(reason, f"{self.place}: {detail}" if detail else self.place)
+        self._remember_first(reason, detail)
 
-    def note(self, what: str) -> None:
+    def note(self, what: str, detail: str = "") -> None:
         self.notes[what] += 1
-        self.first_places.setdefault(what, self.place)
+        self._remember_first(what, detail)
+
+    def _remember_first(self, what: str, detail: str) -> None:
+        self.first_places.setdefault(what, f"{self.place}: {detail}" if detail else self.place)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

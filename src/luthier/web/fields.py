@@ -45,6 +45,7 @@ DATA, MODEL, TEMPLATE = Field("data.sources", "Data"), Field("model.name", "Mode
 PROMPT, ANSWER = Field("data.prompt", "Prompt column"), Field("data.answer", "Answer column")
 REJECTED, TASK = Field("rejected", "Rejected column"), Field("data.task", "Task")
 OBJECTIVE, MINUTES = Field("objective", "Learn from"), Field("minutes", "Minutes to spend", "no limit")
+ENCODING = Field("data.encoding", "Text encoding", "detected")
 START_FROM = Field("model.start_from", "Run, checkpoint or adapter")
 REWARDS = Field("rewards.use", "Rewards, one a line", "by the answers")
 OBJECTIVES = {
@@ -79,6 +80,7 @@ FOLDED = {
         Field("data.overlong", "Longer rows"),
         Field("data.subset", "Subset or sheet", "the only one"),
         Field("data.split", "Split", "train"),
+        ENCODING,
         Field("data.bad_rows", "Unreadable rows"),
     ),
     "Batch and schedule": (
@@ -140,7 +142,7 @@ def _page_s_name(found: re.Match[str]) -> str:
         return found[0]
     if path not in FIELDS:
         return f'"{path}: {found[2]}" in the recipe' if found[1] else f"the recipe's {path}"
-    return f'"{FIELDS[path].label}"' + (f" {found[2]}" if found[1] else "")
+    return f'"{FIELDS[path].label}"' + (f" {found[2]}" if found[1] and found[2] != "NAME" else "")
 
 
 def in_page_words(text: str) -> str:

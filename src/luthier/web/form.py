@@ -17,6 +17,7 @@ from luthier.web.fields import (
     AUTOMATIC,
     DATA,
     EMPTY,
+    ENCODING,
     FIELDS,
     MODEL,
     NAME_LISTS,
@@ -39,7 +40,7 @@ FIRST_YAML = "# Any key of the recipe reference can be set here.\n# The model is
 
 
 PREFERENCES = ("dpo", "kto", "orpo", "simpo")
-OF_ONE_FILE = (TEMPLATE, OBJECTIVE, TASK, *(FIELDS[f"data.{name}"] for name in ("format", "subset", "split")))
+OF_ONE_FILE = (TEMPLATE, OBJECTIVE, TASK, ENCODING, *(FIELDS[f"data.{name}"] for name in ("format", "subset", "split")))
 
 
 def answer_and_rejected(named: str, objective: object) -> list[str]:

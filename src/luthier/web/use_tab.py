@@ -24,6 +24,7 @@ from luthier.storage import read_json
 from luthier.web import models
 from luthier.web.apart import call_apart, last_line
 from luthier.web.correcting import Corrections, answer_column, known_answers
+from luthier.web.fields import ENCODING
 from luthier.web.jobs import SECONDS_BETWEEN_LOOKS, BackgroundJob
 from luthier.web.live import follow
 from luthier.web.markup import AS_TYPED, QUIETLY, Update, error_html, html, panel, upload_box
@@ -104,6 +105,7 @@ class UseTab:
                 with gr.Row():
                     self.file = gr.Dropdown([], value=None, label="File to answer", allow_custom_value=True, scale=2)
                     self.column = gr.Textbox(label="Its prompt column", placeholder="as in training")
+                    self.encoding = gr.Textbox(label=ENCODING.label, placeholder=ENCODING.hint, min_width=120)
                 self.probabilities = gr.Checkbox(False, label=PROBABILITIES, container=False)
                 self.predicting = BackgroundJob("Predict", "predict", about=[self.run])
                 self.corrections = Corrections(workspace, self.run, "predict-report")
@@ -115,7 +117,8 @@ class UseTab:
 
     def connect(self, page: Any) -> None:
         self.upload.upload(self._take, self.upload, {self.upload, self.file, self.problem}, **QUIETLY)
-        self.predicting.connect(page, [self.file, self.column, self.probabilities], self._predict)
+        self.file.change(None, None, self.encoding, js="() => ''")  # It was named for the last file.
+        self.predicting.connect(page, [self.file, self.column, self.encoding, self.probabilities], self._predict)
         self.corrections.connect(page)
         page.load(lambda: str(self.server.port) if self.server.is_up else gr.skip(), None, self.port, **AS_TYPED)
         self.server_views = self.serving.connect(page, [self.run, self.port], self._serve, self.stop)
@@ -133,7 +136,15 @@ class UseTab:
             Path(uploaded).unlink()
         return {self.upload: None, self.problem: "", self.file: self.list_files() | {"value": name}}
 
-    def _predict(self, progress: Progress, name: str, file: str | None, column: str | None, probabilities: bool) -> str:
+    def _predict(
+        self,
+        progress: Progress,
+        name: str,
+        file: str | None,
+        column: str | None,
+        encoding: str | None,
+        probabilities: bool,
+    ) -> str:
         weights, source = self.workspace.weights(name), self.workspace.file(file, "File to answer")
         suffix = source.suffix.lower() if source.suffix.lower() in WRITERS else ".csv"
         out = self.workspace.new_export(f"{Path(name).name}-{source.name.partition('.')[0]}-predictions", [suffix])
@@ -144,7 +155,8 @@ class UseTab:
         arguments = {"target": str(weights), "data": str(source), "out": str(hidden), "probabilities": probabilities}
         try:
             prompt = (column or "").strip() or None
-            report = call_apart("predict", progress, **arguments, prompt=prompt, least_sure_first=True)
+            overrides = {ENCODING.path: (encoding or "").strip() or None}
+            report = call_apart("predict", progress, **arguments, prompt=prompt, set=overrides, least_sure_first=True)
         except InputError as error:
             said = str(error).replace("--prompt", '"Its prompt column"')
             raise InputError(said.replace("--probabilities", f'"{PROBABILITIES}"')) from None

@@ -64,7 +64,8 @@ def detect_encoding(head: bytes, name: str, tally: Tally) -> str:
         cause = f"is not UTF-8, and has too little text to tell what it is. As {encoding} it has {example}."
         raise InputError(name, cause, fix)
     tally.warn(
-        f"{name} is not UTF-8 and is read as {encoding}, which gives {example}. If that is wrong, set data.encoding."
+        f"{name} is not UTF-8 and is read as {encoding}, which gives {example}. "
+        "If that is wrong, name the right one with --set data.encoding=NAME."
     )
     return encoding
 

@@ -48,6 +48,10 @@ def commonest_spellings(
     return {fold(name): name for name in [*(name for name, _ in Counter(typed).most_common()[::-1]), *known]}
 
 
+def note_respelling(tally: Tally, kind: str, typed: str, usual: str) -> None:
+    tally.note(f"A {kind} is typed in several ways, which are read as one", f"{typed!r:.50} as {usual!r:.50}")
+
+
 def _is_written(column: str) -> bool:
     """Whether its answers are to be learnt to the letter, as far as its name tells."""
     is_an_answer = names.is_known_name(column) or names.has_word(column, names.ANSWER_WORDS)
@@ -84,7 +88,7 @@ def with_one_spelling(shape: Shape, evidence: Evidence, column: str) -> Shape:
         if not (label := cell.strip()) or (numbers_only and not WHOLE_NUMBER.fullmatch(label)):
             return cell
         if label not in known and (usual := spellings.setdefault(fold(label), label)) != label:
-            tally.note("The label differs from another only in letter case, word breaks or .0, and is read as it")
+            note_respelling(tally, "label", label, usual)
             return usual
         return label
 

@@ -11,7 +11,7 @@ from luthier.data.rows import BadRow, Tally, as_text
 from luthier.data.samples import Sample
 from luthier.data.shapes import names
 from luthier.data.shapes.shape import Evidence, Fields, Shape, embedded_json, has_content
-from luthier.data.shapes.spellings import commonest_spellings
+from luthier.data.shapes.spellings import commonest_spellings, note_respelling
 from luthier.data.shapes.values import is_false, is_number, is_true
 from luthier.tasks.labels import folded_name
 from luthier.tasks.tags import NO_TAGS, tags_text
@@ -23,7 +23,7 @@ MOST_WORDS, MOST_SEEN_ONCE = 5, 0.1
 
 class Tagging(NamedTuple):
     columns: list[str]
-    read: Callable[[Fields], list[str]]
+    read: Callable[[Fields, Tally], list[str]]
 
 
 def _as_tag(name: object) -> str:
@@ -46,7 +46,7 @@ def flag_columns(evidence: Evidence) -> list[str]:
 
 
 def in_flag_columns(columns: list[str]) -> Tagging:
-    def read(fields: Fields) -> list[str]:
+    def read(fields: Fields, tally: Tally) -> list[str]:
         for column in columns:
             if not _is_a_flag(fields.get(column)):
                 raise BadRow(f"{column} should be 0 or 1, as the column of a tag, but is {fields[column]!r:.40}")
@@ -98,9 +98,12 @@ def in_one_column(evidence: Evidence, column: str) -> Tagging:
     cells = (cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict))
     spellings = commonest_spellings((tag for cell in cells for tag in _parts(cell)), evidence.resolved.known_tags)
 
-    def read(fields: Fields) -> list[str]:
-        tags = _parts(fields[column]) if has_content(fields.get(column)) else []
-        return [spellings.setdefault(folded_name(tag), tag) for tag in tags]
+    def read(fields: Fields, tally: Tally) -> list[str]:
+        typed = _parts(fields[column]) if has_content(fields.get(column)) else []
+        usual = {tag: spellings.setdefault(folded_name(tag), tag) for tag in typed}
+        if respelt := [tag for tag in typed if usual[tag] != tag]:
+            note_respelling(tally, "tag", respelt[0], usual[respelt[0]])
+        return [usual[tag] for tag in typed]
 
     return Tagging([column], read)
 
@@ -117,7 +120,7 @@ def tags_shape(evidence: Evidence, tagging: Tagging, shape_of: Callable[[Evidenc
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
         tally.has_tags = True
-        return inner.convert(with_answer(fields, tags_text(tagging.read(fields))), tally)
+        return inner.convert(with_answer(fields, tags_text(tagging.read(fields, tally))), tally)
 
     description = inner.description.replace("answer: ", "tags: ")
     return replace(inner, description=description, columns=[*inner.columns, *tagging.columns], convert=convert)
