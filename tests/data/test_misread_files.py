@@ -73,6 +73,36 @@ def test_a_class_number_is_no_mark_of_a_bad_row(inspect, rows, options):
         assert (found["examples"], found["dropped"], len({item["trained"] for item in found["preview"]})) == (12, {}, 2)
 
 
+def rated_replies(column, good, bad):
+    return [
+        {"question": f"Where is order {n}?", "reply": f"It is at depot {n} now.", column: (good, bad)[n % 2]}
+        for n in range(12)
+    ]
+
+
+@pytest.mark.parametrize("marks", [("feedback", "👍🏽", "👎"), ("rating", "Thumbs up", "thumbs_down"), ("Liked", 1, 0)])
+def test_a_reply_with_a_thumb_down_is_not_imitated(inspect, marks):
+    rows = rated_replies(*marks)
+    plan = inspect(rows)
+    assert [each["trained"] for each in plan["preview"]] == [each["reply"] + END for each in rows[::2]]
+    assert "--objective kto" in " ".join(plan["warnings"])
+    assert inspect(rows, objective="kto")["feedback"]["bad"] == 6
+    assert inspect(rows, set={"defaults": 2})["examples"] == 12
+
+
+def test_an_opinion_that_may_be_about_the_prompt_drops_nothing(inspect):
+    plan = inspect(rated_replies("feedback", "positive", "negative"))
+    assert plan["examples"] == 12
+    assert "whatever feedback says" in " ".join(plan["warnings"])
+
+
+def test_thumbs_that_cannot_be_paired_lead_to_kto(inspect):
+    rows = [
+        {key.replace("reply", "bot text"): x for key, x in row.items()} for row in rated_replies("vote", "up", "down")
+    ]
+    assert "Use --objective kto" in refusal_of(inspect, rows, objective="dpo")
+
+
 @pytest.mark.parametrize("answer", ["completion", "answer"])
 def test_a_thumb_still_is(trained, answer):
     rows = [{"prompt": f"{n // 2}", answer: ("Steel", "Spruce")[n % 2], "label": n % 2} for n in range(6)]

@@ -12,37 +12,20 @@ from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Spa
 from luthier.data.shapes import names
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, only_last_answer_trained, transcript_turns
-from luthier.data.shapes.marks import VERDICTS, without_weights
+from luthier.data.shapes.marks import thumb_column, without_weights
 from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content, text_field
 from luthier.data.shapes.turns import answer_as_turn
-from luthier.data.shapes.values import UNSPACED_LETTER, is_false, is_true
+from luthier.data.shapes.values import UNSPACED_LETTER, thumb_in
 
 ANSWER = "chosen"
 """The column that each of a row's answers is put into in turn."""
-THUMBS = (*VERDICTS, "thumb", "thumbs", "feedback", "vote", "liked", "rating")
-GOOD = ("up", "thumbsup", "good", "positive", "like", "desirable", "👍")
-BAD = ("down", "thumbsdown", "bad", "negative", "dislike", "undesirable", "👎", "-1.0")
 BESIDE_A_PROMPT = (*names.INPUTS, *names.CONTEXTS, *names.SYSTEMS, *names.TOOLS, "history")
 Side = Conversation | MarkedText
 
 
-def _thumb(value: Any) -> bool | None:
-    word = "".join(str(value).lower().replace("_", " ").split())
-    return True if is_true(value) or word in GOOD else False if is_false(value) or word in BAD else None
-
-
-def _thumb_column(evidence: Evidence) -> str | None:
-    def is_one(column: str) -> bool:
-        thumbs = [_thumb(value) is not None for value in evidence.values(column)]
-        is_a_scale = {"-1", "0"} <= {str(value).strip().removesuffix(".0") for value in evidence.values(column)}
-        return sum(thumbs) > 0.9 * len(thumbs) and not is_a_scale
-
-    return next(filter(is_one, evidence.named(THUMBS)), None)
-
-
 def _is_good(fields: Fields, column: str) -> bool:
-    if (thumb := _thumb(field(fields, column))) is None:
+    if (thumb := thumb_in(field(fields, column))) is None:
         raise BadRow(f"{column} should be true or false, up or down, but is {fields[column]!r:.40}")
     return thumb
 
@@ -174,8 +157,11 @@ def _thumbs_shape(evidence: Evidence, column: str) -> Shape:
 def recognise_feedback(evidence: Evidence, *, takes_thumbs: bool) -> Shape:
     if ratings := find_ratings(evidence):
         return without_weights(_pairs_shape(evidence, ratings), evidence)
-    if takes_thumbs and (column := _thumb_column(evidence)):
-        return without_weights(_thumbs_shape(evidence, column), evidence)
+    if column := thumb_column(evidence):
+        if takes_thumbs:
+            return without_weights(_thumbs_shape(evidence, column), evidence)
+        fix = "Use --objective kto. Or, if each prompt has answers of both kinds, name their column with --answer."
+        raise evidence.refusal(f"has no pairs, but single answers that {column} calls good or bad.", fix)
     thumbs = ", or a column label with true and false" if takes_thumbs else ""
     raise evidence.refusal(
         "does not say which answers are better.",
@@ -191,7 +177,7 @@ def _filled(fields: Fields, wanted: Iterable[str]) -> Fields:
 
 def gathered_by_prompt(evidence: Evidence, rows: Iterable[Row], *, takes_thumbs: bool) -> Iterator[Row] | None:
     """Rows with one rated answer each, as a row for each prompt. `None` if these are other rows."""
-    named, thumb = evidence.settings.answer, _thumb_column(evidence)
+    named, thumb = evidence.settings.answer, thumb_column(evidence)
     if find_ratings(evidence) or (thumb and takes_thumbs):
         return None
     answer = evidence.chosen(named, "--answer") if named else evidence.first(*names.ANSWERS)

@@ -10,10 +10,13 @@ from luthier.data.shapes import names
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, Shape, has_content
 from luthier.data.shapes.turns import is_cut_short, weight_factor
-from luthier.data.shapes.values import are_categories, is_false, is_mark, is_number, is_true, is_yes_or_no
+from luthier.data.shapes.values import are_categories, is_false, is_mark, is_number, is_true, is_yes_or_no, thumb_in
 from luthier.errors import InputError
 
 VERDICTS = ("label", "ktotag", "isgood", "iscorrect", "correct", "accepted", "desirable")
+THUMBS = ("thumb", "thumbs", "liked")
+OPINIONS = ("feedback", "vote", "rating")
+"""Unless it holds plain thumbs, such a column may be about the prompt, as the rating of a review is."""
 REJECTIONS = ("rejected", "isrejected", "isbad")
 UNFINISHED = ("cutoff", "truncated", "istruncated")
 ENDINGS = ("finishreason", "stopreason", "donereason")
@@ -26,6 +29,15 @@ HEAVIEST, WITH_UNIT = 100, re.compile(r"[\d.]+ ?[^\W\d]")
 def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[str]:
     columns = (column for column in evidence.named(known) if column not in shape.columns)
     return [column for column in columns if all(map(is_yes_or_no, evidence.values(column)))]
+
+
+def thumb_column(evidence: Evidence) -> str | None:
+    def is_one(column: str) -> bool:
+        thumbs = [thumb_in(value) is not None for value in evidence.values(column)]
+        is_a_scale = {"-1", "0"} <= {str(value).strip().removesuffix(".0") for value in evidence.values(column)}
+        return sum(thumbs) > 0.9 * len(thumbs) and not is_a_scale
+
+    return next(filter(is_one, evidence.named((*VERDICTS, *THUMBS, *OPINIONS))), None)
 
 
 def _numbers_the_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
@@ -71,6 +83,22 @@ def _judges_answers(shape: Shape, evidence: Evidence, column: str) -> bool:
     return is_reply and bool((is_thumb and shape.trained.answer) or not _numbers_the_answers(shape, evidence, column))
 
 
+def _thumbs_on_replies(shape: Shape, evidence: Evidence) -> tuple[list[str], list[str]]:
+    """The columns that surely give the answers a thumb up or down, and those that may."""
+    sure, doubted = list[str](), list[str]()
+    answers = evidence.values(str(shape.trained.answer))
+    if evidence.settings.detection != "full" or shape.name == "text" or _is_classified(shape):
+        return sure, doubted
+    for column in evidence.named((*THUMBS, *OPINIONS)):
+        values = evidence.values(column)
+        if column in shape.columns or not values or any(thumb_in(each) is None for each in values):
+            continue
+        are_plain = all(thumb_in(each, plain_only=True) is not None for each in values)
+        is_sure = (are_plain or plain_name(column) in THUMBS) and not (answers and are_categories(answers))
+        (sure if is_sure else doubted).append(column)
+    return sure, doubted
+
+
 def _is_a_quantity(value: str) -> bool:
     return not 0 <= float(value) <= HEAVIEST if is_number(value) and value != "-1" else bool(WITH_UNIT.match(value))
 
@@ -105,15 +133,19 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
     rejections, weight = _switches(shape, evidence, REJECTIONS), _weight_column(list(shape.columns), evidence)
     endings = [] if shape.name == "text" else [*_switches(shape, evidence, UNFINISHED), *evidence.named(ENDINGS)]
     endings = [column for column in endings if column not in shape.columns]
-    remarks = shape.remarks
+    thumbs, doubted = _thumbs_on_replies(shape, evidence)
+    remarks = shape.remarks + tuple(
+        f"All answers are trained, whatever {each} says. If it tells good ones from bad: --objective kto"
+        for each in doubted
+    )
     if _is_classified(shape):
         remarks += tuple(f"The column {each} is taken to be about the text, and drops no row." for each in rejections)
         rejections, endings = [], []
     scale = None if evidence.settings.row_weights is False else weight
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
-        for column in verdicts:
-            if is_false(fields.get(column)):
+        for column in (*verdicts, *thumbs):
+            if thumb_in(fields.get(column)) is False if column in thumbs else is_false(fields.get(column)):
                 tally.warn("To learn from the answers that are marked as bad too: --objective kto")
                 raise Drop(f"marked as bad by {column}")
         for column in rejections:
@@ -128,7 +160,7 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
             tally.note(f"The row's {weight} scales its loss; to ignore it, add --set data.row_weights=false")
         return shape.convert(fields, tally)
 
-    read = [*shape.columns, *verdicts, *rejections, *endings, scale]
+    read = [*shape.columns, *verdicts, *thumbs, *rejections, *endings, scale]
     return replace(shape, convert=convert, columns=read, remarks=remarks, weight=lambda row: _weight_in(row, scale))
 
 

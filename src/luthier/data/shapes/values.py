@@ -16,6 +16,9 @@ PRINTED_BY_PYTHON = re.compile(r"[\[{(\s]+'")
 UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
 """Of scripts that put no space between words."""
 PHRASE_WORDS, SENTENCE_WORDS, CHARACTERS_COUNTED = 4, 8, 400
+THUMBS_UP, THUMBS_DOWN = ("up", "thumbsup", "like", "👍"), ("down", "thumbsdown", "dislike", "👎")
+GOOD, BAD = ("good", "positive", "desirable"), ("bad", "negative", "undesirable", "-1.0")
+EMOJI_MODIFIERS = "\ufe0f\U0001f3fb\U0001f3fc\U0001f3fd\U0001f3fe\U0001f3ff"
 
 
 def text_in(value: Any) -> str:
@@ -61,6 +64,16 @@ def is_true(value: Any) -> bool:
 
 def is_yes_or_no(value: Any) -> bool:
     return is_true(value) or is_false(value)
+
+
+def thumb_in(value: Any, *, plain_only: bool = False) -> bool | None:
+    """Whether it says good or bad. With `plain_only`, words that could also be a text's sentiment do not count."""
+    word = "".join(str(value).lower().replace("_", " ").split()).strip(EMOJI_MODIFIERS)
+    if word in THUMBS_UP or word in THUMBS_DOWN:
+        return word in THUMBS_UP
+    if plain_only:
+        return None
+    return True if is_true(value) or word in GOOD else False if is_false(value) or word in BAD else None
 
 
 def is_mark(value: Any) -> bool:
