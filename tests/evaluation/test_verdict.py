@@ -184,6 +184,16 @@ def test_what_ships_is_checked_against_the_runs_answers(good):
     )
 
 
+def test_an_exported_model_is_scored_on_the_columns_that_it_learnt(train):
+    table = [{"a": each["prompt"], "b": each["answer"], "answer": "unused"} for each in rows(40)]
+    run = train(table, prompt="a", answer="b", eval_rows=12, steps=1)
+    luthier.export(run.path, "merged", "merged")
+    report = luthier.evaluate("merged", run.path / "held_out.jsonl")
+    assert report["loss"] == pytest.approx(luthier.evaluate(run)["loss"], rel=0.01)
+    with pytest.raises(InputError, match="Name rows with --data"):
+        luthier.compare(run.path, "merged")
+
+
 def test_rows_that_were_trained_on_do_not_make_a_model_better(good):
     trained = [{"prompt": each.message, "answer": each.answer} for each in training_rows_of(Run(good.path))]
     misjudged = [row | {"answer": random.Random(n).choice(["red", "blue"])} for n, row in enumerate(rows(20, seed=1))]
@@ -191,7 +201,7 @@ def test_rows_that_were_trained_on_do_not_make_a_model_better(good):
     assert only_trained["verdict"]["outcome"] == "unclear"
     assert "all of them were trained on" in only_trained["verdict"]["reasons"][0]
     assert (mixed["task"]["rows"], mixed["verdict"]["outcome"]) == (20, "unclear")
-    assert "leaves out 60 rows that it was trained on" in " ".join(mixed["verdict"]["reasons"])
+    assert "leaves out 60 rows of its training data" in " ".join(mixed["verdict"]["reasons"])
     warnings = luthier.compare([good.path, good.output], data=trained[:60])["warnings"]
     assert any("was trained on all of these rows" in each for each in warnings)
 

@@ -242,6 +242,7 @@ def test_thumbs_train_and_are_scored_one_against_another(train):
     run = train(thumbs, objective="kto", steps=12, lr=3e-3, eval_rows=30, stream=True)
     assert (run.result["task"]["rows"], run.result["task"]["after"]) == (14, 1)  # 14 are bad, and 16 good.
     assert run.events("step")[0]["examples"] == 4
+    assert run.events("plan")[0]["task"]["rows"] == 14
 
 
 def test_minutes_and_a_dry_run_work_with_a_reference(tiny, data):
@@ -254,7 +255,7 @@ def test_trained_pairs_are_no_proof_and_other_prompts_are_other_rows(train, data
     run = train(data, objective="dpo", steps=12, lr=3e-3, eval_rows=2)
     verdict = luthier.evaluate(run, data)["verdict"]
     assert verdict["outcome"] != "better"
-    assert "leaves out 18 rows that it was trained on" in " ".join(verdict["reasons"])
+    assert "leaves out 18 rows of its training data" in " ".join(verdict["reasons"])
     elsewhere = write_jsonl("others.jsonl", [row | {"prompt": "so " + row["prompt"]} for row in rows()])
     runs = [train(data, objective="dpo", steps=1, eval_data=each, eval_rows=None) for each in (data, elsewhere)]
     with pytest.raises(luthier.InputError, match="too few are known to be the same"):

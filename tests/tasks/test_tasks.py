@@ -5,6 +5,7 @@ import json
 import random
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +29,42 @@ FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "q
 LEARNS = {"method": "full", "steps": 200, "batch_size": 8, "lr": 5e-3, "eval_rows": 40}
 
 
-def assessed(expected, answers, before=None, **about):
+def assessed(expected, answers, before=None, of_the_start=None, **about):
     """The assessment of made-up answers."""
     task = choose_task(Answers(Counter(expected), **about))
     questions = [Question(n, [], str(n), each, 8, True, n) for n, each in enumerate(expected)]
     eval_set = EvalSet(task, [Item(n, n, n, 1) for n in range(len(expected))], questions)
     start, tuned = (Outputs(x, [True] * len(x), [1.0] * len(x)) for x in (before or ["Hello"] * len(expected), answers))
-    return assess(BeforeAndAfter(eval_set, start, tuned))
+    return assess(BeforeAndAfter(eval_set, replace(start, **of_the_start or {}), tuned))
+
+
+def said(assessment):
+    return " ".join(assessment["verdict"]["reasons"])
+
+
+SENTENCES = [f"The {thing} of order {n} was sent on Monday." for n, thing in enumerate(FILLERS * 2)]
+
+
+def test_a_prompt_that_does_not_help_the_start_is_not_advised():
+    worse, better = ["Nothing at all", *SENTENCES[1:]], ["The of order", *SENTENCES[1:]]
+    idle = said(assessed(SENTENCES, worse, SENTENCES, {"prompted": better}))
+    assert "such a prompt" not in idle
+    assert "keep the starting model" in idle
+    assert "such a prompt" in said(assessed(SENTENCES, worse, better, {"prompted": SENTENCES}))
+
+
+def test_new_loops_are_named_although_most_answers_are_sound():
+    looping = ["go to the mountains, " * 9] * 4 + SENTENCES[4:]
+    assert "4 of its 20 answers repeat themselves, against 0% before" in said(assessed(SENTENCES, looping))
+    assert "repeat themselves" not in said(assessed(SENTENCES, looping, looping))
+
+
+def test_a_gain_over_answers_that_were_cut_off_is_doubted():
+    results = [f"{n} + 1 = {n + 1}" for n in range(20)]
+    before = ["To work this out, we first"] * 11 + results[11:]
+    cut = assessed(results, results, before, {"ended": [False] * 11 + [True] * 9})
+    assert "11 of the starting model's 20 answers were cut off" in said(cut)
+    assert "cut off" not in said(assessed(results, results, before))
 
 
 SETS = [["delivery", "billing"], [], ["damage"], ["billing", "delivery"], ["Billing"], ["billing", "damage"]] * 3

@@ -82,6 +82,13 @@ def test_a_late_run_says_so(train):
     assert "longer than --minutes" in notices(train(**HOURS | {"minutes": 1e-4}))
 
 
+def test_a_verdict_that_is_cut_to_fit_is_announced(train):
+    run = train(pairs(160), **HOURS | {"minutes": 1e-4, "eval_rows": None})
+    planned = run.events("plan")[0]["task"]["rows"]
+    assert run.result["task"]["rows"] == 20 < planned
+    assert f"time for 20 of the {planned} rows" in notices(run)
+
+
 def test_a_teachers_cache_is_refused(train, tiny):
     with pytest.raises(InputError, match="cannot be fitted"):
         train(**HOURS, teacher=tiny(), set={"teacher.cache_top_k": 8})

@@ -34,6 +34,8 @@ def _answers_of(
     if not data.sources and (run := target.output_of) and (kept := kept_answers(run)):
         warnings += [f"{short_path(run.path)}: {each.finding}." for each in caveats_of(run)]
         return kept
+    if not (data.sources or target.run):
+        raise InputError(short_path(target.name), "has no held-out rows of its own.", "Name rows with --data FILE.")
     rows = rows_for(target, data, row_type, progress)
     if rows.task.form == "prompts":
         raise InputError(short_path(target.name), "has not answered its held-out prompts.", "Name rows with --data.")

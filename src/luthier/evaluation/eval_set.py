@@ -143,6 +143,13 @@ def build_eval_set(
     return EvalSet(task, items, questions, trained_rows=trained_rows, is_all_trained=bool(were_trained.all()))
 
 
+def rows_in_score(groups: Sequence[Group]) -> int:
+    """Rows with the same prompt count as one, and so do a good and a bad answer that are set against each other."""
+    singles = Counter(each.are_good for each in groups if isinstance(each, Pair) and len(each.are_good) == 1)
+    compared = len(groups) - singles.total() + min(singles[True,], singles[False,])
+    return min(compared, len({group.key for group in groups}))
+
+
 def task_of(groups: Sequence[Group], decoder: Decoder, named: str | None = None) -> Task:
     """For rows of which only the tokens are left."""
     form: Form = "answers" if decoder.prompting.answers_prompts else "plain text"

@@ -81,7 +81,13 @@ class Rows(NamedTuple):
 
 
 def last_stage(target: Target) -> Recipe:
-    return target.run.last_stage if target.run else Recipe(data=Data(system=target.prompting.system))
+    """For a model without its run, as much of that as the model itself stores."""
+    if target.run:
+        return target.run.last_stage
+    columns, data = target.prompting.columns, Data(system=target.prompting.system)
+    if columns.prompts and columns.answer and not target.prompting.template:
+        data = data.replace(prompt=",".join(columns.prompts), answer=columns.answer)
+    return Recipe(data=data)
 
 
 def _as_in_training(target: Target, given: Data) -> list[Data]:
@@ -430,7 +436,7 @@ def evaluate_target(target: Target, data: Data, options: EvalOptions, progress: 
         trained = counted(eval_set.trained_rows, "row")
         every_row = "The model was trained on every one of these rows, so the score says nothing about new ones."
         rows.warnings.append(
-            every_row if eval_set.is_all_trained else f"The score leaves out {trained} that it was trained on."
+            every_row if eval_set.is_all_trained else f"The score leaves out {trained} of its training data."
         )
     report = finite(_with_gate({**report, **assessment}, answered, options.fail_under))
     _add_to_report(target, data, report)

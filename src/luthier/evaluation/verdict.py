@@ -14,6 +14,8 @@ from luthier.evaluation.metrics import require_something_to_score
 from luthier.runs.results import Assessment, Outcome, ParentScore, Retention, TaskScore, Verdict
 from luthier.runs.verdict_wording import BASELINES, earlier_rows, score_text
 from luthier.tasks import built_in_metrics
+from luthier.tasks.number import Number
+from luthier.tasks.reward import Reward
 from luthier.tasks.scores import FEWEST_ROWS, Difference, Metric, RowScores
 from luthier.tasks.task import EvalSet, Outputs, Reason, Task
 from luthier.tasks.text import chrf
@@ -30,6 +32,8 @@ NOTHING_TO_COMPARE = "There is no verdict, since the scored answers are all good
 MOST_ROWS_ASKED_FOR, FEWEST_FOR_DAMAGE = 20_000, 3
 MOSTLY_FORGOTTEN, STILL_ON_TOPIC = 0.25, 0.05
 NEARLY_PERFECT = 0.98
+NOTABLY_MORE = 0.1
+"""Of the rows, for a fault that one model shows more often than the other."""
 OVERFITTED = 4
 """The held-out loss as a multiple of the training loss."""
 LOSS = Metric("loss", "Loss", is_share=False)
@@ -86,6 +90,28 @@ def damage(eval_set: EvalSet, before: Outputs | None, after: Outputs) -> Reason 
     return None
 
 
+def _some_damage(eval_set: EvalSet, before: Outputs, after: Outputs) -> Iterator[Reason]:
+    """Too little for the model to be called broken, but more than a user would put up with."""
+    if eval_set.task.loss_counts == "always" or not eval_set.task.shows_damage or not after.answers:
+        return
+    earlier, later = (_signs_of_damage(eval_set, each) for each in (before, after))
+    for sign in ("are empty", "repeat themselves"):
+        rows = round(later[sign] * len(after.answers))
+        if rows >= FEWEST_FOR_DAMAGE and later[sign] >= earlier[sign] + NOTABLY_MORE:
+            finding = f"{rows:,} of its {len(after.answers):,} answers {sign}, against {earlier[sign]:.0%} before"
+            yield Reason("some_broken", finding, "Read them, and try more rows, a lower --lr or a larger --model.")
+
+
+def _cut_short(eval_set: EvalSet, before: Outputs, after: Outputs) -> Iterator[Reason]:
+    """A starting model that explains itself at length may have been on its way to the right result."""
+    cut = before.ended.count(False)
+    needs_its_end = eval_set.task.kind in (Number.kind, Reward.kind)
+    if needs_its_end and cut >= FEWEST_FOR_DAMAGE and np.mean(after.ended) >= np.mean(before.ended) + NOTABLY_MORE:
+        finding = f"{cut:,} of the starting model's {len(before.ended):,} answers were cut off at the token limit"
+        advice = "To check, use luthier eval with a higher --max-new-tokens."
+        yield Reason("start_cut_off", f"{finding}, so some of the gain may come from shorter answers alone", advice)
+
+
 def _retention(before: Outputs, after: Outputs) -> Retention | None:
     if not (before.general and after.general):
         return None
@@ -134,9 +160,9 @@ def _to_settle(difference: Difference, eval_set: EvalSet) -> str:
         return "Try more --epochs or a higher --lr."
     if eval_set.folds:
         return f"About {missing:,} more rows would settle it."
-    if 0 < len(eval_set.training_rows) < 2 * missing:
-        return f"About {missing:,} more would settle it; give them with --eval-data."
-    return f"About {missing:,} more would settle it; hold them out with --eval-rows, or give --eval-data."
+    can_spare_them = not 0 < len(eval_set.training_rows) < 2 * missing
+    again = f"train again with --eval-rows {difference.rows + missing}, or " if can_spare_them else ""
+    return f"About {missing:,} more would settle it; {again}give a file of new rows to luthier eval."
 
 
 class _Judgement:
@@ -206,8 +232,9 @@ class _Judgement:
         if not gain.is_gain:
             doubt = "which are too few to tell" if gain.mean or gain.rows < FEWEST_ROWS else "which is no change"
             is_at_the_top = all(NEARLY_PERFECT <= (score or 0) <= 1 for score in (task["before"], task["after"]))
-            advice = "Score it on harder rows." if is_at_the_top else ""
-            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", advice or _to_settle(gain, self.eval_set))
+            advice = "Score it on harder rows." if is_at_the_top else _to_settle(gain, self.eval_set)
+            advice += " Until then, keep the starting model." if gain.mean < 0 else ""
+            return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", advice)
         if margin := self._luck():
             doubt = "but answers in the right form could do as well by chance"
             advice = _to_settle(margin, self.eval_set) if margin.mean > 0.05 else CHECK_THE_DATA
@@ -215,7 +242,10 @@ class _Judgement:
         return "better", Reason("score_rose", change)
 
     def best_baseline(self, task: TaskScore) -> Iterator[Reason]:
-        for name, margin in sorted(self.margins.items(), key=lambda pair: pair[1].mean)[:1]:
+        margins = dict(self.margins)
+        if "prompted" in margins and self.scores_before and self.baselines["prompted"].score < self.scores_before.score:
+            del margins["prompted"]  # The start does better without that prompt, and the outcome is about it.
+        for name, margin in sorted(margins.items(), key=lambda pair: pair[1].mean)[:1]:
             said = f"{BASELINES.get(name, name)} scores {score_text(task, self.baselines[name].score)}"
             if margin.mean < 0:
                 certainty = "" if margin.is_loss else ", though these rows are too few to be sure"
@@ -228,7 +258,7 @@ class _Judgement:
         eval_set = self.eval_set
         if eval_set.trained_rows and not eval_set.is_all_trained:
             left_out = counted(eval_set.trained_rows, "row")
-            yield Reason("trained_rows", f"The score leaves out {left_out} that it was trained on")
+            yield Reason("trained_rows", f"The score leaves out {left_out} of its training data")
         if self.task.form != "answers":
             return
         yield from unknown_labels(self.task, eval_set)
@@ -328,6 +358,10 @@ def assess(
     if lost and outcome == "better" and parent and parent.eval_set.task.kind == task["kind"]:
         outcome = "unclear"  # It is an update of one task, which has gained in one place and lost in another.
     findings = [*lost, *eval_set.task.findings(eval_set, details)]
+    if outcome != "broken":
+        findings += _some_damage(eval_set, before, after)
+    if judgement.gain().mean > 0:
+        findings += _cut_short(eval_set, before, after)
     is_all_taught = all(each.code != "unknown_labels" for each in remarks)  # Other rows have a huge loss.
     if outcome == "unclear" and is_all_taught and not eval_set.is_all_trained and task["rows"] >= FEWEST_ROWS:
         findings += _overfitting(after, training_loss)

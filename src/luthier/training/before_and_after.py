@@ -72,7 +72,11 @@ def rows_within_minutes(stage: Stage, learner: Learner, last: Plan) -> float:
     passes = 2 if last.model_spec.is_encoder else PASSES_PER_ROW[corpus.task.form]
     rows = max(FEWEST_ROWS_IN_TIME, int(VERDICT_SHARE * 60 * minutes / (seconds * passes)))
     if last.chooses_scored_rows and rows < len(corpus.held_out):
-        corpus.held_out = corpus.scorable.first(rows)
+        planned, corpus.held_out = len(corpus.held_out), corpus.scorable.first(rows)
+        stage.run.notify(
+            f"--minutes {minutes:g} leaves the verdict time for {rows:,} of the {planned:,} rows, so it will be less "
+            f"sure than planned. To score them all: --eval-rows {planned}"
+        )
         if stage.world.leads:
             records.keep_held_out(stage.run, corpus.held_out, last.model_spec.vocabulary)
     return rows

@@ -22,7 +22,7 @@ from luthier.data.readers.documents import DOCUMENTS, synthesize_command
 from luthier.data.sources.files import with_hub_commits
 from luthier.display import Progress, gigabytes
 from luthier.errors import InputError, blaming
-from luthier.evaluation.eval_set import Decoder
+from luthier.evaluation.eval_set import Decoder, rows_in_score
 from luthier.evaluation.metrics import metric_named
 from luthier.generation.episodes import tool_settings
 from luthier.generation.prompting import Prompting
@@ -146,7 +146,7 @@ class DataPlan:
             "order": recipe.data.order,
             "task": {"kind": task.kind, "description": task.description, "metric": metric},
         }
-        if rows_scored := len({group.key for group in self.corpus.held_out}):
+        if rows_scored := rows_in_score(self.corpus.held_out):
             summary["task"] |= {"rows": rows_scored, "margin_of_error": task.margin_of_error(rows_scored)}
         if self.model_spec.is_encoder:
             layers = {"tuned_layers": recipe.encoder.layers or 0, "layers": len(self.model_spec.layers)}
@@ -265,8 +265,9 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
     )
     may_score_fewer = plan.chooses_scored_rows and not model_spec.is_encoder
     if may_score_fewer and corpus.held_out and (rows := _rows_worth_scoring(plan)) < len(corpus.held_out):
+        most = "up to " if recipe.minutes else ""  # It has yet to be timed.
         plan.notices.append(
-            f"So that the verdict takes at most a fifth of the run's time, it scores {rows:,} of the "
+            f"So that the verdict takes at most a fifth of the run's time, it scores {most}{rows:,} of the "
             f"{len(corpus.held_out):,} rows that are kept from training. To choose the number: --eval-rows N"
         )
         corpus.held_out = corpus.scorable.first(rows)
