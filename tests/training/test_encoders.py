@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,8 +98,33 @@ def test_the_encoder_follows_the_language_the_length_and_the_minutes():
     assert chosen(labelled(text=GERMAN)) == embeddings.LARGE[False]
     assert chosen(labelled(48) + labelled(12, GERMAN)) == embeddings.LARGE[False]
     assert chosen(long_ones) == embeddings.SMALL[True]
-    assert chosen(long_ones, minutes=120) == embeddings.LARGE[True]
+    assert chosen(long_ones, minutes=120, settings={"runtime.memory_gb": 4}) == embeddings.LARGE[True]
     assert chosen(labelled(1100), minutes=0.5) == embeddings.SMALL[True]
+
+
+@pytest.fixture
+def one_fast_core(monkeypatch):
+    monkeypatch.setattr(encoder_plan, "rate_of_machine", lambda _: 250e9)
+    monkeypatch.setattr("luthier.hardware.devices._container_limits", list)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16e9, available=16e9))
+
+
+@pytest.mark.usefixtures("one_fast_core")
+def test_minutes_buy_the_largest_encoder_for_english_labels_alone():
+    assert chosen(labelled(), minutes=30) == encoder_plan.LARGEST
+    assert chosen(labelled(), {"runtime.memory_gb": 4}, minutes=30) == embeddings.LARGE[True]
+    assert chosen(labelled(text=GERMAN), minutes=30) == embeddings.LARGE[False]
+    assert chosen(topic_rows(60, "tags"), minutes=30) in embeddings.LARGE.values()
+    named = {"prompt": "text_a,text_b", "answer": "label"}
+    assert chosen(paired(60, "text_a", "text_b", (0, 1)), **named, minutes=30) == embeddings.LARGE[True]
+
+
+@pytest.mark.usefixtures("one_fast_core")
+def test_the_largest_encoder_is_not_bought_with_the_cross_validation():
+    rows = labelled(900)
+    assert chosen(rows, minutes=4) == embeddings.LARGE[True]
+    assert chosen(rows, {"eval.folds": 0}, minutes=4) == encoder_plan.LARGEST
+    assert chosen(rows, minutes=10) == encoder_plan.LARGEST
 
 
 @pytest.mark.parametrize(

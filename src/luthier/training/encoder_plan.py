@@ -26,7 +26,7 @@ from luthier.errors import InputError
 from luthier.evaluation.answering import text_rows
 from luthier.evaluation.embeddings import LARGE, SMALL, is_english
 from luthier.evaluation.eval_set import evenly
-from luthier.hardware.devices import DTYPES, find_device
+from luthier.hardware.devices import DTYPES, find_device, memory_limit
 from luthier.kernels.cpu.library import build_name
 from luthier.model.encoder import WindowCutter
 from luthier.model.memory import LIBRARY_BYTES
@@ -121,6 +121,10 @@ def _compares_texts(corpus: Corpus) -> bool:
     return sum(names.plain_name(each) not in names.HEADINGS for each in corpus.tally.columns.prompts) > 1
 
 
+def _labels_one_text(corpus: Corpus) -> bool:
+    return isinstance(corpus.task, Labels) and not _compares_texts(corpus)
+
+
 def _affordable_flops(recipe: Recipe, corpus: Corpus) -> float:
     device, rows = find_device(recipe.runtime.device), len(corpus.table.index)
     if recipe.minutes:
@@ -156,6 +160,9 @@ NARROW_EFFORTS = ((1, 5), (1, 3), (1, 2), (1, 1))
 A narrow model needs all of its layers. A sentence encoder has never compared two texts, and needs half to learn that.
 Tags and numbers lose too much with fewer for the time to go to cross-validation instead.
 """
+LARGEST, LARGEST_SIZE, LARGEST_BYTES = "mixedbread-ai/mxbai-embed-large-v1", Size(24, 1024), 6e9
+LARGEST_EFFORTS, SHALLOW_EFFORTS = ((1 / 3, 3), (1 / 6, 3)), ((1 / 8, 3), (1 / 12, 3))
+"""For labels, this encoder needs so few layers that it can give up some to be cross-validated."""
 NARROW, LEEWAY = 512, 1.35
 FOLDS, MOST_EPOCHS = 5, 10
 SMALL_FILE, MEDIUM_FILE = 1024, 8192
@@ -202,16 +209,16 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
     # A head for labels starts at their rows' means. The others have all to learn.
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
     passes = float(np.clip(wanted_steps / math.ceil(rows / _batch_size(recipe, rows)), 1, MOST_EPOCHS / 3))
-    is_pair = _compares_texts(corpus)
 
     def with_folds(count: int) -> Iterator[Effort]:
-        efforts: Sequence[tuple[float, float]] = PAIR_EFFORTS if is_pair else EFFORTS
-        fewest = 1
+        efforts: Sequence[tuple[float, float]] = PAIR_EFFORTS if _compares_texts(corpus) else EFFORTS
+        fewest, is_optional = 1, bool(count) and len(folds) > 1 and rows >= SMALL_FILE
         if size.width < NARROW:
             efforts = NARROW_EFFORTS
-        elif count and (is_pair or not isinstance(corpus.task, Labels)):
+        elif recipe.model.name == LARGEST and _labels_one_text(corpus):
+            efforts, is_optional = (*LARGEST_EFFORTS, *(SHALLOW_EFFORTS if count else ())), False
+        elif count and not _labels_one_text(corpus):
             efforts, fewest = FOLDED_EFFORTS, FEWEST_FOLDED_EPOCHS
-        is_optional = count and len(folds) > 1 and rows >= SMALL_FILE
         for share, epochs in efforts:
             if not is_optional or (share >= 1 / 3 and epochs >= 3):
                 yield Effort(
@@ -288,6 +295,34 @@ def why_no_encoder(recipe: Recipe, corpus: Corpus) -> str | None:
     return None
 
 
+def _naming(recipe: Recipe, model: str) -> Recipe:
+    return recipe.replace(model=recipe.model.replace(name=model))
+
+
+def _largest_fits(recipe: Recipe, corpus: Corpus, of_large: Effort) -> bool:
+    """It must not cost the run its cross-validation, by which every row is trained."""
+    runtime = recipe.runtime
+    if not recipe.minutes or memory_limit(runtime, find_device(runtime.device), runtime.devices) < LARGEST_BYTES:
+        return False
+    effort = _best_affordable(_naming(recipe, LARGEST), corpus, LARGEST_SIZE)
+    return effort is not None and effort.folds >= of_large.folds
+
+
+def _best_encoder(recipe: Recipe, corpus: Corpus) -> tuple[str, str]:
+    """Its name, and why it is that one."""
+    english = is_english([row.text for row in text_rows(evenly(corpus.in_file_order, 2 * ROWS_LOOKED_AT))])
+    time = counted(recipe.minutes, "minute") if recipe.minutes else "a few minutes"
+    said = f"an encoder suits the task; this one is for {'English' if english else 'many languages'}, and is"
+    if (effort := _best_affordable(recipe, corpus, LARGE_SIZE)) is None:
+        return SMALL[english], f"{said} the smallest, since a larger one would not read these rows in {time}"
+    # On tags and scores the largest gains nothing, and a student is meant to be small.
+    has_a_larger = english and _labels_one_text(corpus) and not recipe.teacher
+    if has_a_larger and _largest_fits(recipe, corpus, effort):
+        return LARGEST, f"{said} the largest of three, which fits into {time}"
+    more = "; more --minutes may allow a larger one" if has_a_larger else ""
+    return LARGE[english], f"{said} the best that fits into {time}{more}"
+
+
 def with_chosen_model(recipe: Recipe, progress: Progress) -> tuple[Recipe, str | None]:
     """The recipe with an encoder named, and why that one, if it names no model and its task suits one."""
     corpus = None
@@ -300,13 +335,8 @@ def with_chosen_model(recipe: Recipe, progress: Progress) -> tuple[Recipe, str |
             corpus = found
     if corpus is None:
         return recipe, None
-    english = is_english([row.text for row in text_rows(evenly(corpus.in_file_order, 2 * ROWS_LOOKED_AT))])
-    is_large = _best_affordable(recipe, corpus, LARGE_SIZE) is not None
-    time = counted(recipe.minutes, "minute") if recipe.minutes else "a few minutes"
-    fits = f"the larger of two, which fits into {time}"
-    fits = fits if is_large else f"the smaller of two, since the larger would not read these rows in {time}"
-    reason = f"an encoder suits the task; this one is for {'English' if english else 'many languages'}, and is {fits}"
-    return recipe.replace(model=recipe.model.replace(name=(LARGE if is_large else SMALL)[english])), reason
+    name, reason = _best_encoder(recipe, corpus)
+    return _naming(recipe, name), reason
 
 
 WARM_UP, LABEL_LR, OTHER_LR = 0.1, 1e-4, 2e-4
