@@ -80,7 +80,9 @@ def rated_replies(column, good, bad):
     ]
 
 
-@pytest.mark.parametrize("marks", [("feedback", "👍🏽", "👎"), ("rating", "Thumbs up", "thumbs_down"), ("Liked", 1, 0)])
+@pytest.mark.parametrize(
+    "marks", [("feedback", "👍🏽", "👎"), ("rating", "Thumbs up", "thumbs_down."), ("Liked", 1, 0)]
+)
 def test_a_reply_with_a_thumb_down_is_not_imitated(inspect, marks):
     rows = rated_replies(*marks)
     plan = inspect(rows)
@@ -88,6 +90,22 @@ def test_a_reply_with_a_thumb_down_is_not_imitated(inspect, marks):
     assert "--objective kto" in " ".join(plan["warnings"])
     assert inspect(rows, objective="kto")["feedback"]["bad"] == 6
     assert inspect(rows, set={"defaults": 2})["examples"] == 12
+
+
+@pytest.mark.parametrize("marks", [("feedback", "up", "down"), ("correct", "yes", "no"), ("rejected", False, True)])
+@pytest.mark.parametrize("others", [["N/A"] * 20, ["ask Sam"]])
+def test_rows_that_are_not_marked_do_not_void_the_marks_of_the_rest(inspect, marks, others):
+    unmarked = [
+        {"question": f"Is {n} late?", "reply": f"It takes {n} days.", marks[0]: x} for n, x in enumerate(others)
+    ]
+    assert inspect(rated_replies(*marks) + unmarked)["dropped"] == {f"marked as bad by {marks[0]}": 6}
+
+
+@pytest.mark.parametrize("marks", [("liked", 1, 0, 7), ("label", "yes", "no", "unknown")])
+def test_a_count_or_a_third_class_is_no_mark(inspect, marks):
+    rows = rated_replies(*marks[:3])
+    rows[0][marks[0]] = marks[3]
+    assert inspect(rows, answer="reply")["examples"] == 12
 
 
 def test_an_opinion_that_may_be_about_the_prompt_drops_nothing(inspect):

@@ -2,7 +2,10 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import filterfalse
+from typing import Any
 
 from luthier.data.rows import BadRow, Drop, Tally
 from luthier.data.samples import Conversation, MarkedText, Sample
@@ -24,11 +27,24 @@ WEIGHTS = ("sampleweight", "lossweight", "exampleweight", "rowweight", "weight")
 MEASURES = ("height", "width", "depth", "price", "age", "size", "bmi", "quantity", "volume", "unit", "sku")
 """Beside one of these, a column called weight says how heavy something is."""
 HEAVIEST, WITH_UNIT = 100, re.compile(r"[\d.]+ ?[^\W\d]")
+NO_MARK = ("", "n/a", "na", "nan", "none", "null", "-", "?", "unknown", "unrated", "neutral")
+
+
+def _marks_in(evidence: Evidence, column: str, is_one: Callable[[Any], bool]) -> list[Any]:
+    """Empty unless it is a column of marks. A stray word must not void them all, but a number makes it a scale."""
+    values = [each for each in evidence.values(column) if str(each).strip().lower() not in NO_MARK]
+    marks, strays = list(filter(is_one, values)), list(filterfalse(is_one, values))
+    return marks if len(marks) > 0.9 * len(values) and not any(map(is_number, strays)) else []
 
 
 def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[str]:
-    columns = (column for column in evidence.named(known) if column not in shape.columns)
-    return [column for column in columns if all(map(is_yes_or_no, evidence.values(column)))]
+    def is_one(column: str) -> bool:
+        # A third value under `label` may be a third class.
+        allows_strays = evidence.settings.detection == "full" and plain_name(column) != "label"
+        is_clean = all(map(is_yes_or_no, evidence.values(column)))
+        return is_clean or (allows_strays and bool(_marks_in(evidence, column, is_yes_or_no)))
+
+    return [column for column in evidence.named(known) if column not in shape.columns and is_one(column)]
 
 
 def thumb_column(evidence: Evidence) -> str | None:
@@ -90,8 +106,8 @@ def _thumbs_on_replies(shape: Shape, evidence: Evidence) -> tuple[list[str], lis
     if evidence.settings.detection != "full" or shape.name == "text" or _is_classified(shape):
         return sure, doubted
     for column in evidence.named((*THUMBS, *OPINIONS)):
-        values = evidence.values(column)
-        if column in shape.columns or not values or any(thumb_in(each) is None for each in values):
+        values = _marks_in(evidence, column, lambda each: thumb_in(each) is not None)
+        if column in shape.columns or not values:
             continue
         are_plain = all(thumb_in(each, plain_only=True) is not None for each in values)
         is_sure = (are_plain or plain_name(column) in THUMBS) and not (answers and are_categories(answers))

@@ -68,7 +68,7 @@ def is_yes_or_no(value: Any) -> bool:
 
 def thumb_in(value: Any, *, plain_only: bool = False) -> bool | None:
     """Whether it says good or bad. With `plain_only`, words that could also be a text's sentiment do not count."""
-    word = "".join(str(value).lower().replace("_", " ").split()).strip(EMOJI_MODIFIERS)
+    word = "".join(str(value).lower().replace("_", " ").split()).rstrip(f".!{EMOJI_MODIFIERS}")
     if word in THUMBS_UP or word in THUMBS_DOWN:
         return word in THUMBS_UP
     if plain_only:
