@@ -102,6 +102,15 @@ def test_the_encoder_follows_the_language_the_length_and_the_minutes():
     assert chosen(labelled(1100), minutes=0.5) == embeddings.SMALL[True]
 
 
+def test_a_chosen_encoder_that_cannot_be_had_is_not_blamed_on_the_user(rows, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.setattr(encoder_plan, "_best_encoder", lambda *_: (str(tmp_path / "empty"), "it suits"))
+    with pytest.raises(InputError, match=r"Luthier chose it .* --model"):
+        luthier.inspect(rows)
+    with pytest.raises(InputError, match="Name a Transformers model's folder"):
+        luthier.inspect(rows, model=str(tmp_path / "empty"))
+
+
 @pytest.fixture
 def one_fast_core(monkeypatch):
     monkeypatch.setattr(encoder_plan, "rate_of_machine", lambda _: 250e9)

@@ -307,12 +307,24 @@ def _at_fitting_picture_size(
     return plans if size == first_size else plan(model_spec.with_picture_size(size))
 
 
+def _model_spec(recipe: Recipe, *, is_chosen: bool) -> ModelSpec:
+    with blaming("model.start_from" if recipe.model.start_from else "model.name"):
+        try:
+            return read_model_spec(recipe.model)
+        except InputError as error:
+            if not is_chosen:
+                raise
+            fix = (
+                "Luthier chose it for these rows. Check the connection, or name an encoder that you have with --model."
+            )
+            raise InputError(error.place, error.cause, fix) from None
+
+
 def plan_data(recipe: Recipe, progress: Progress, *, asks_teacher: bool = False) -> list[DataPlan]:
     require_searchable(recipe)
     recipe, why_this_model = encoder_plan.with_chosen_model(picture_plan.with_model_for_pictures(recipe), progress)
     progress("Reading the tokenizer")
-    with blaming("model.start_from" if recipe.model.start_from else "model.name"):
-        model_spec = read_model_spec(recipe.model)
+    model_spec = _model_spec(recipe, is_chosen=why_this_model is not None)
     if model_spec.is_encoder:
         encoder_plan.require_an_encoder_can(with_writing_teacher(recipe, for_encoder=True))
     notices: list[str] = []
