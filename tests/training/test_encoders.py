@@ -136,6 +136,16 @@ def test_the_largest_encoder_is_not_bought_with_the_cross_validation():
     assert chosen(rows, minutes=10) == encoder_plan.LARGEST
 
 
+@pytest.mark.usefixtures("one_fast_core")
+def test_fewer_minutes_give_fewer_folds_before_they_hold_rows_out():
+    recipe = load_recipe(None, {"data": str(write_jsonl("rows.jsonl", labelled(2000))), "minutes": 1})
+    corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
+    recipes = (recipe.replace(minutes=minutes) for minutes in (15, 8, 4))
+    efforts = [encoder_plan._best_affordable(each, corpus, encoder_plan.LARGE_SIZE) for each in recipes]
+    assert [each.folds for each in efforts] == [5, 3, 0]
+    assert all(each.layers >= 4 and each.epochs == 3 for each in efforts)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -164,7 +164,7 @@ LARGEST, LARGEST_SIZE, LARGEST_BYTES = "mixedbread-ai/mxbai-embed-large-v1", Siz
 LARGEST_EFFORTS, SHALLOW_EFFORTS = ((1 / 3, 3), (1 / 6, 3)), ((1 / 8, 3), (1 / 12, 3))
 """For labels, this encoder needs so few layers that it can give up some to be cross-validated."""
 NARROW, LEEWAY = 512, 1.35
-FOLDS, MOST_EPOCHS = 5, 10
+FOLDS, FEWEST_FOLDS, MOST_EPOCHS = 5, 3, 10
 SMALL_FILE, MEDIUM_FILE = 1024, 8192
 """In rows. A small file is cross-validated, and a medium one if its minutes allow that beside enough training."""
 
@@ -205,7 +205,7 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
         if recipe.eval.folds:
             raise InputError("eval.folds", f"does not go with {obstacle}.", "Leave it out.", key="eval.folds")
     elif recipe.eval.folds is None and rows < (MEDIUM_FILE if recipe.minutes else SMALL_FILE):
-        folds = [FOLDS, 0]
+        folds = [FOLDS, 0] if rows < SMALL_FILE else [FOLDS, FEWEST_FOLDS, 0]
     # A head for labels starts at their rows' means. The others have all to learn.
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
     passes = float(np.clip(wanted_steps / math.ceil(rows / _batch_size(recipe, rows)), 1, MOST_EPOCHS / 3))
@@ -305,7 +305,7 @@ def _largest_fits(recipe: Recipe, corpus: Corpus, of_large: Effort) -> bool:
     if not recipe.minutes or memory_limit(runtime, find_device(runtime.device), runtime.devices) < LARGEST_BYTES:
         return False
     effort = _best_affordable(_naming(recipe, LARGEST), corpus, LARGEST_SIZE)
-    return effort is not None and effort.folds >= of_large.folds
+    return effort is not None and (effort.folds > 0 or of_large.folds == 0)
 
 
 def _best_encoder(recipe: Recipe, corpus: Corpus) -> tuple[str, str]:
