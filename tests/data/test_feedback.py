@@ -168,6 +168,19 @@ def test_thumbs_are_read_however_they_are_written(inspect, thumbs):
     assert [each[::2] for each in sides(inspect(rows, objective="kto"))] == [("good", GOOD + END), ("bad", BAD + END)]
 
 
+@pytest.mark.parametrize(
+    "marks", [("kto", "feedback", "up", "down"), ("dpo", "vote", "👍", "👎"), ("dpo", "score", 5, 2)]
+)
+@pytest.mark.parametrize("cell", ["", "N/A", None, "absent"])
+def test_answers_that_nobody_rated_are_dropped_and_counted(inspect, marks, cell):
+    objective, column, good, bad = marks
+    rated = [{"prompt": Q, "answer": GOOD, column: good}, {"prompt": Q, "answer": BAD, column: bad}]
+    unrated = [{"prompt": Q, "answer": f"green {n}"} | ({} if cell == "absent" else {column: cell}) for n in range(20)]
+    plan = inspect(unrated + rated, objective=objective)
+    assert plan["dropped"] == {"its answer is not rated": 20}
+    assert sides(plan) == sides(inspect(rated, objective=objective))
+
+
 def test_what_is_not_feedback_or_is_unclear_is_refused_with_its_place(inspect, cli, tiny):
     with pytest.raises(InputError, match="does not say which answers are better"):
         inspect([{"prompt": Q, "answer": GOOD}], objective="kto")

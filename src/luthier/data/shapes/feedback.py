@@ -12,7 +12,7 @@ from luthier.data.samples import Conversation, Feedback, MarkedText, Sample, Spa
 from luthier.data.shapes import names
 from luthier.data.shapes.detection import shape_of
 from luthier.data.shapes.dialogue import TRANSCRIPT_TURN, as_context, only_last_answer_trained, transcript_turns
-from luthier.data.shapes.marks import thumb_column, without_weights
+from luthier.data.shapes.marks import is_unmarked, thumb_column, without_weights
 from luthier.data.shapes.ratings import MOST_ANSWERS, RANKS, SCORES, Ratings, find_ratings, goodness
 from luthier.data.shapes.shape import Evidence, Fields, Shape, UnknownColumns, field, has_content, text_field
 from luthier.data.shapes.turns import answer_as_turn
@@ -21,6 +21,7 @@ from luthier.data.shapes.values import UNSPACED_LETTER, thumb_in
 ANSWER = "chosen"
 """The column that each of a row's answers is put into in turn."""
 BESIDE_A_PROMPT = (*names.INPUTS, *names.CONTEXTS, *names.SYSTEMS, *names.TOOLS, "history")
+UNRATED = "its answer is not rated"
 Side = Conversation | MarkedText
 
 
@@ -131,7 +132,7 @@ def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
             except Drop as drop:
                 reasons += [str(drop)] * (high > low)
         if not pairs:
-            raise Drop(reasons[0] if reasons else "it has no two answers of which one is better")
+            raise Drop([*reasons, "it has no two answers of which one is better" if rated else UNRATED][0])
         for reason in set(reasons):
             tally.note(f"Part of the row is left out: {reason}")
         return pairs
@@ -148,6 +149,8 @@ def _thumbs_shape(evidence: Evidence, column: str) -> Shape:
     inner = shape_of(_without(evidence, [column], **{} if is_forced else {"format": "auto"}))
 
     def convert(fields: Fields, tally: Tally) -> list[Sample]:
+        if is_unmarked(evidence, fields.get(column)):
+            raise Drop(UNRATED)
         return [Feedback((_side(inner, fields, tally),), (_is_good(fields, column),))]
 
     name, description = "template" if inner.name == "template" else "thumbs", f"{inner.description}, good if {column}"
@@ -194,10 +197,14 @@ def gathered_by_prompt(evidence: Evidence, rows: Iterable[Row], *, takes_thumbs:
 
     def gather() -> Iterator[Row]:
         found: dict[str, Row] = {}
+        unrated = []
         for row in rows:
             try:
                 if row.problem:
                     raise BadRow(row.problem)
+                if is_unmarked(evidence, row.fields.get(score)):
+                    unrated.append(row.place)
+                    continue
                 item = item_of(row.fields)
             except BadRow as error:
                 yield Row(row.place, {}, str(error))
@@ -212,5 +219,7 @@ def gathered_by_prompt(evidence: Evidence, rows: Iterable[Row], *, takes_thumbs:
             else:
                 yield Row(row.place, {}, f"is one more answer to its prompt than the limit of {MOST_ANSWERS}")
         yield from found.values()
+        # To be counted as dropped. They come last, since the layout is found from the first rows.
+        yield from (Row(place, {named or "answers": []}) for place in unrated)
 
     return gather()

@@ -30,9 +30,18 @@ HEAVIEST, WITH_UNIT = 100, re.compile(r"[\d.]+ ?[^\W\d]")
 NO_MARK = ("", "n/a", "na", "nan", "none", "null", "-", "?", "unknown", "unrated", "neutral")
 
 
+def is_unmarked(evidence: Evidence, value: Any) -> bool:
+    """Whether the cell says that nobody has judged its row."""
+    return evidence.settings.detection == "full" and str(value).strip().lower() in NO_MARK
+
+
+def _given(evidence: Evidence, column: str) -> list[Any]:
+    return [each for each in evidence.values(column) if not is_unmarked(evidence, each)]
+
+
 def _marks_in(evidence: Evidence, column: str, is_one: Callable[[Any], bool]) -> list[Any]:
     """Empty unless it is a column of marks. A stray word must not void them all, but a number makes it a scale."""
-    values = [each for each in evidence.values(column) if str(each).strip().lower() not in NO_MARK]
+    values = _given(evidence, column)
     marks, strays = list(filter(is_one, values)), list(filterfalse(is_one, values))
     return marks if len(marks) > 0.9 * len(values) and not any(map(is_number, strays)) else []
 
@@ -49,7 +58,7 @@ def _switches(shape: Shape, evidence: Evidence, known: tuple[str, ...]) -> list[
 
 def thumb_column(evidence: Evidence) -> str | None:
     def is_one(column: str) -> bool:
-        thumbs = [thumb_in(value) is not None for value in evidence.values(column)]
+        thumbs = [thumb_in(value) is not None for value in _given(evidence, column)]
         is_a_scale = {"-1", "0"} <= {str(value).strip().removesuffix(".0") for value in evidence.values(column)}
         return sum(thumbs) > 0.9 * len(thumbs) and not is_a_scale
 
