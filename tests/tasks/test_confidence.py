@@ -1,11 +1,12 @@
 """Calibrated confidence and probabilities, against formulas and for both kinds of model."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
 import torch
-from helpers import plain_model, topic_rows, write_jsonl
+from helpers import plain_model, shared, topic_rows, write_jsonl
 from transformers import AutoTokenizer
 
 import luthier
@@ -34,6 +35,47 @@ def test_an_overconfident_model_is_brought_to_its_true_accuracy():
     )
     assert calibration.confidence(0.997, "asdf qwer") == pytest.approx(0.1)
     assert calibration_error(np.array(outputs.confidences), right) < 0.03
+
+
+FOREIGN = (
+    "Ich habe meine Karte verloren und weiß nicht, was ich tun soll.",
+    "Je ne comprends pas pourquoi mon virement a été refusé.",
+    "Muchas gracias por tu ayuda, eres muy amable.",
+    "Non riesco ad accedere al mio conto da ieri sera.",
+    "Saya tidak bisa masuk ke akun saya sejak kemarin.",
+)
+"""They are model-written."""
+
+
+def confidences_after(trained, held_out, texts):
+    """Of a model that says 0.9 of every text, and is right on nine in ten held-out rows."""
+    questions = [Question(at, [], text, "a", 1, True, at) for at, text in enumerate(held_out)]
+    rows = [TrainingRow(text, "a") for text in trained]
+    eval_set = EvalSet(Labels(tuple("abcdefghij"), is_closed=True), [], questions, rows)
+    answers = ["a" if at % 10 else "b" for at in range(len(held_out))]
+    calibration = Calibration.load(calibrate(eval_set, Outputs(answers, [], confidences=[0.9] * len(answers))).stored())
+    return np.array([calibration.confidence(0.9, text) for text in texts])
+
+
+def test_short_rows_with_new_words_do_not_make_a_long_text_of_new_words_usual():
+    known = "the parcel came late and its box was torn so please send another one soon"
+    held_out = [known] * 90 + [f"the {word}" for word in ("vow", "gym", "fix", "jug", "quiz")] * 2
+    strange = "the parcel came late vymjug quizfow gukvix wojfum"
+    usual, short, long = confidences_after([known], held_out, [known, "the zip", strange])
+    assert (usual > 0.85, short > 0.4, long) == (True, True, pytest.approx(0.1))
+
+
+def test_rows_that_are_all_alike_leave_some_confidence_for_a_few_new_words():
+    known = "the parcel came late and its box was torn so please send another one soon"
+    (confidence,) = confidences_after([known], [known] * 100, [f"Hello, {known}. Thanks"])
+    assert 0.4 < confidence < 0.85
+
+
+@pytest.mark.parametrize("rows", [150, 1000])
+def test_another_language_is_doubted_when_the_rows_are_about_anything(rows):
+    texts = [json.loads(line)["text"] for line in shared("data/emotions_train.jsonl").read_text().splitlines()]
+    found = confidences_after(texts[:rows], texts[rows : rows + 200], [*texts[-500:], *FOREIGN])
+    assert (found[:500].mean() > 0.87, found[500:].mean() < 0.35) == (True, True)
 
 
 def test_what_can_be_accepted_is_what_the_threshold_keeps():

@@ -17,6 +17,10 @@ from luthier.tasks.task import EvalSet, Outputs
 HASH_BITS, LONGEST_TEXT = 20, 2000
 UNUSUAL_SHARE = 0.02
 """Of the held-out rows: those that are least like the training rows. A text that is less so is marked down."""
+HALF_TRUSTED_PIECES = 25
+"""A text's share of known pieces counts half if it has this many. In a short text, one new word moves it far."""
+FADE, FOREIGN_SHARE = 0.06, 0.6
+"""Confidence is gone that far past the usual shortfall, once a text has at most that part of the typical share."""
 PULL_TO_OWN = 2.0
 """How firmly a calibration on few rows is held to the model's own probability, in rows."""
 SUREST = 0.999
@@ -42,8 +46,10 @@ class KnownText:
         for text in texts:
             self.seen[_pieces(text)] = True
 
-    def share_of(self, text: str) -> float:
-        return float(self.seen[_pieces(text)].mean())
+    def share_of(self, text: str) -> tuple[float, float]:
+        """The share of its pieces that are known, and how far its length lets that be trusted, from 0 to 1."""
+        are_known = self.seen[_pieces(text)]
+        return float(are_known.mean()), len(are_known) / (len(are_known) + HALF_TRUSTED_PIECES)
 
     def stored(self) -> str:
         return base64.b64encode(zlib.compress(np.packbits(self.seen).tobytes())).decode()
@@ -79,16 +85,27 @@ class Calibration:
     floor: float
     """What guessing would get right."""
     known: KnownText = field(compare=False)
+    typical_share: float = 0.0
+    usual_shortfall: float = 0.0
+    """The most by which a usual row's share is below the typical one, times the trust in that share."""
 
-    def _of(self, own: ArrayLike, likenesses: Values) -> Values:
+    def _by_length(self, shares: Values, trust: Values) -> Values:
+        """The lowest usual share is that of the shortest rows, and a sentence in another language may reach it."""
+        excess = (self.typical_share - shares) * trust - self.usual_shortfall
+        familiar = (shares / max(self.typical_share, 1e-6) - FOREIGN_SHARE) / (1 - FOREIGN_SHARE)
+        return np.asarray(np.clip(np.maximum(1 - excess / FADE, familiar), 0, 1))
+
+    def _of(self, own: ArrayLike, likenesses: Values, trust: Values) -> Values:
         fitted = _sigmoid(np.column_stack([np.ones(len(likenesses)), _log_odds(own), likenesses]) @ self.weights)
         usual = np.maximum(self.lowest_usual, 1e-6)
         discounts = np.where(likenesses >= self.lowest_usual, 1, np.clip((likenesses / usual - 0.4) / 0.6, 0, 1))
+        discounts[:, 0] = np.minimum(discounts[:, 0], self._by_length(likenesses[:, 0], trust))
         return np.asarray(self.floor + np.maximum(SUREST * fitted - self.floor, 0) * discounts.prod(1))
 
     def confidence(self, own: float, text: str, nearness: float | None = None) -> float:
-        likenesses = [self.known.share_of(text), nearness][: len(self.lowest_usual)]
-        return float(self._of([own], np.array([likenesses]))[0])
+        share, trust = self.known.share_of(text)
+        likenesses = [share, nearness][: len(self.lowest_usual)]
+        return float(self._of([own], np.array([likenesses]), np.array([trust]))[0])
 
     def also_knowing(self, texts: Iterable[str]) -> Self:
         return replace(self, known=KnownText(texts, self.known))
@@ -98,7 +115,8 @@ class Calibration:
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["weights"], stored["lowest_usual"], stored["floor"], KnownText.load(stored["known"]))
+        numbers = {key: value for key, value in stored.items() if key != "known"}
+        return cls(**numbers, known=KnownText.load(stored["known"]))
 
 
 def _are_right(eval_set: EvalSet, outputs: Outputs) -> NDArray[np.bool_]:
@@ -136,16 +154,20 @@ def calibrate(eval_set: EvalSet, outputs: Outputs, earlier: Calibration | None =
     task, before = eval_set.task, earlier.known if earlier else None
     if not task.suits_an_encoder or eval_set.is_all_trained or len(outputs.confidences) < FEWEST_ROWS:
         return None
-    texts, shares = [row.message for row in eval_set.training_rows], np.zeros(len(eval_set.questions))
+    texts, found = [row.message for row in eval_set.training_rows], np.zeros((len(eval_set.questions), 2))
     for questions, rows in eval_set.parts():
         known = KnownText((texts[at] for at in rows), before)
-        shares[questions] = [known.share_of(eval_set.questions[at].message) for at in questions]
+        for at in questions:
+            found[at] = known.share_of(eval_set.questions[at].message)
+    shares, trust = found.T
     likenesses = np.column_stack([shares, outputs.nearness] if outputs.nearness else [shares])
     weights = _fitted_weights(outputs.confidences, likenesses, _are_right(eval_set, outputs))
     lowest_usual = np.quantile(likenesses, UNUSUAL_SHARE, axis=0, method="lower").tolist()
     floor = 1 / len(task.choices) if task.choices else 0.0
-    calibration = Calibration(weights, lowest_usual, floor, KnownText(texts, before))
-    outputs.confidences, outputs.is_calibrated = calibration._of(outputs.confidences, likenesses).tolist(), True
+    typical = float(np.median(shares))
+    shortfall = float(np.quantile((typical - shares) * trust, 1 - UNUSUAL_SHARE, method="higher"))
+    calibration = Calibration(weights, lowest_usual, floor, KnownText(texts, before), typical, shortfall)
+    outputs.confidences, outputs.is_calibrated = calibration._of(outputs.confidences, likenesses, trust).tolist(), True
     return calibration
 
 
