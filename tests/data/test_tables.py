@@ -8,6 +8,7 @@ import json
 import lzma
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
 import torch
@@ -19,6 +20,7 @@ from luthier.data.readers import json_rows
 from luthier.data.readers.data_file import zstd
 from luthier.data.readers.workbook import show_date, show_number
 from luthier.data.rows import MAX_ROW_CHARACTERS
+from luthier.data.shapes.shape import embedded_json
 from luthier.web.workspace import Workspace
 
 
@@ -136,6 +138,18 @@ def test_the_sheet_with_the_table_is_read(inspect):
     plan = inspect(INPUTS / "notes-first.xlsx")
     assert [item["trained"] for item in plan["preview"]] == [f"Hello{END}", f"Goodbye{END}"]
     assert "only the sheet Data is read, not Notes" in plan["warnings"][0]
+
+
+def test_a_long_name_in_a_script_without_spaces_is_a_header(trained):
+    lines = [f"注文した商品が{n}日たってもまだ届いていません。,{['配送', '請求'][n % 2]}\n" for n in range(30)]
+    Path("named.csv").write_text("".join(["お問い合わせ内容,カテゴリ\n", *lines]), encoding="utf-8")
+    Path("bare.csv").write_text("".join(lines), encoding="utf-8")
+    assert trained("named.csv") == trained("bare.csv", prompt="1", answer="2") == [f"配送{END}", f"請求{END}"] * 15
+
+
+def test_options_that_numpy_printed_stay_apart():
+    options = ["a cat", "it's a 'dog'", 'a "fox"', "", "\\", "x " * 50]
+    assert embedded_json(str(np.array(options))) == embedded_json(repr(options)) == options
 
 
 def test_a_table_without_a_header_says_so_and_loses_no_row(inspect, trained):

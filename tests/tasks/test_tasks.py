@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet
@@ -18,12 +19,15 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 import luthier
 from luthier import InputError, tasks
+from luthier.evaluation.eval_set import Decoder
 from luthier.evaluation.records import kept_eval_set
 from luthier.evaluation.verdict import BeforeAndAfter, assess
+from luthier.runs.verdict_wording import detail_lines
 from luthier.tasks import choose_task
+from luthier.tasks.labels import Labels
 from luthier.tasks.linear import TextFeatures
 from luthier.tasks.scores import Question
-from luthier.tasks.task import Answers, EvalSet, Item, Outputs
+from luthier.tasks.task import Answers, EvalSet, Item, Outputs, TrainingRow
 
 FILLERS = ("the", "of", "and", "is", "what", "yes", "no", "number", "answer", "question")
 LEARNS = {"method": "full", "steps": 200, "batch_size": 8, "lr": 5e-3, "eval_rows": 40}
@@ -69,6 +73,98 @@ def test_a_gain_over_answers_that_were_cut_off_is_doubted():
 
 SETS = [["delivery", "billing"], [], ["damage"], ["billing", "delivery"], ["Billing"], ["billing", "damage"]] * 3
 WRITTEN = ["billing, delivery", "(none)", "damage", "billing, delivery", "billing", "billing, damage"] * 3
+
+
+def test_a_model_that_finds_most_of_a_rare_label_is_not_broken_and_one_that_finds_none_is():
+    expected = ["yes"] * 18 + ["no"] * 582
+    found = assessed(expected, ["yes"] * 11 + ["no"] * 588 + ["yes"])
+    assert (found["verdict"]["outcome"], assessed(expected, ["no"] * 600)["verdict"]["outcome"]) == ("better", "broken")
+
+
+def test_one_scored_row_of_a_rare_label_asks_for_more_of_that_label():
+    expected = ["yes"] + ["no"] * 52
+    assert "rarest label has only 1 scored row" in said(assessed(expected, expected))
+
+
+def test_ratings_that_beat_chance_but_not_the_commonest_answer_are_not_put_down_to_chance():
+    expected = ["3"] * 70 + ["1", "2", "4", "5"] * 32
+    answers = ["1"] * 60 + expected[60:135] + ["3"] * 63
+    reasons = said(assessed(expected, answers))
+    assert ("beat the commonest answer" in reasons, "by chance" in reasons) == (True, False)
+    assert "--task regression" in reasons
+
+
+def test_an_accuracy_that_the_commonest_label_reaches_is_no_promise():
+    expected = ["yes"] * 3 + ["no"] * 97
+    assessment = assessed(expected, expected)
+    assessment["task"] |= {"calibration_error": 0, "acceptable": [{"accuracy": 0.95, "threshold": 0.5, "share": 1}]}
+    assert "commonest label has 97.0% accuracy too" in dict(detail_lines(assessment))["Accept"]
+
+
+def long_texts_assessed():
+    rows = [(f"{'the order was sent ' * 150}{n} and it was {['late', 'torn'][n % 2]}", "ab"[n % 2]) for n in range(60)]
+    decoder = SimpleNamespace(prompting=SimpleNamespace(answers_prompts=True), texts=lambda row: TrainingRow(*row))
+    questions = [Question(n, [], *row, 8, True, n) for n, row in enumerate(rows[40:])]
+    eval_set = EvalSet(Labels(("a", "b")), [Item(n, n, n, 1) for n in range(20)], questions)
+    eval_set.training_rows = Decoder.training_rows(decoder, rows[:40])
+    outputs = Outputs(eval_set.expected, [True] * 20, [1.0] * 20)
+    return assess(BeforeAndAfter(eval_set, outputs, outputs))
+
+
+def test_the_linear_baseline_reads_long_texts_to_their_end_or_says_that_it_does_not(monkeypatch):
+    whole = long_texts_assessed()
+    assert (whole["baselines"][1]["name"], whole["baselines"][1]["score"]) == ("linear", 1)
+    assert "only the beginning" not in said(whole)
+    monkeypatch.setattr("luthier.tasks.linear.MOST_CHARACTERS", 50_000)
+    assert "only the beginning of 20 long texts" in said(long_texts_assessed())
+
+
+def test_rows_that_hardly_count_in_training_show_no_overfitting():
+    questions = [Question(n, [], str(n), "ab"[n % 2], 8, True, n) for n in range(20)]
+    outputs = Outputs(["a", "b"] * 6 + ["b", "a"] * 4, [True] * 20, [0.01] * 12 + [8.0] * 8)
+
+    def reasons(weight):
+        eval_set = EvalSet(Labels(("a", "b")), [Item(n, n, n, 1 if n < 12 else weight) for n in range(20)], questions)
+        return said(assess(BeforeAndAfter(eval_set, outputs, outputs), training_loss=0.01))
+
+    assert ("by heart" in reasons(1), "by heart" in reasons(0.001)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        *("、".join, "，".join, "، ".join, " / ".join, "/".join, " ".join),
+        *(
+            lambda tags: "{" + ",".join(tags) + "}",
+            lambda tags: str(np.array(tags)),
+            lambda tags: f"[{', '.join(tags)}]",
+        ),
+    ],
+)
+def test_tags_as_other_languages_and_programs_write_them(trained, write):
+    sets = [["billing"], ["damage"], ["delivery"], [], ["billing", "damage"], ["damage", "delivery"]] * 3
+    sets.append(["billing", "damage", "delivery"])
+    rows = [{"text": f"order {n}", "tags": write(tags)} for n, tags in enumerate(sets)]
+    assert trained(rows) == [(", ".join(tags) or "(none)") + END for tags in sets]
+
+
+@pytest.mark.parametrize(
+    ("cells", "count"),
+    [
+        (["#late #torn", "#late", "#torn #wet"], 3),
+        (["<c#><linq>", "<c#>", "<sql><linq>"], 3),
+        (["CI/CD", "TCP/IP", "I/O", "machine learning", "learning", "C# F#"], 6),
+    ],
+)
+def test_signs_split_tags_only_where_they_stand_between_them(inspect, cells, count):
+    plan = inspect([{"text": f"order {n}", "tags": cell} for n, cell in enumerate(cells * 5)])
+    assert plan["task"]["description"] == f"any of {count} tags"
+
+
+def test_labels_in_two_unicode_forms_are_one_and_single_ones_are_counted(inspect):
+    labels = ["Gebühr", "Gebu\u0308hr", "Karte", "Karte"] * 8 + ["Zins", "Miete"]
+    plan = inspect([{"text": f"order {n}", "label": label} for n, label in enumerate(labels)])
+    assert "2 of the 4 labels occur only once" in " ".join(plan["warnings"])
 
 
 @pytest.mark.parametrize("write", [list, ", ".join, ";".join, " | ".join, json.dumps, repr])

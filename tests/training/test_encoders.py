@@ -2,9 +2,11 @@
 
 import csv
 import json
+import random
 import re
 import shutil
 from pathlib import Path
+from string import ascii_lowercase
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +19,7 @@ from luthier.data.chat.vocabulary import TextBytes
 from luthier.data.corpus.preparing import prepare_corpus
 from luthier.errors import InputError
 from luthier.evaluation import embeddings
+from luthier.evaluation.records import kept_eval_set
 from luthier.model import heads
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
@@ -284,6 +287,32 @@ def test_packs_and_ranks_change_no_step(tune):
     for other in others:
         assert losses(other) == pytest.approx(losses(whole), rel=1e-3)
         assert other.result["task"]["after"] == whole.result["task"]["after"]
+
+
+def test_a_small_file_with_a_rare_label_is_given_the_time_for_folds(monkeypatch):
+    monkeypatch.setattr(encoder_plan, "_rate", lambda _: encoder_plan.OTHER_CORE_RATE)
+
+    def folds(every):
+        rows = [{"text": ENGLISH.format(n), "label": "no" if n % every else "yes"} for n in range(400)]
+        recipe = load_recipe(None, {"data": str(write_jsonl(f"{every}.jsonl", rows))})
+        corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
+        return encoder_plan._best_affordable(recipe, corpus, encoder_plan.LARGE_SIZE).folds
+
+    assert (folds(2), folds(30)) == (0, 5)
+
+
+def test_near_duplicates_share_a_fold_unless_they_are_all_that_a_label_has(tune):
+    draw = random.Random(0)
+    texts = [" ".join("".join(draw.choices(ascii_lowercase, k=6)) for _ in range(8)) for _ in range(20)]
+    forms = ("{}", "Re: {}", "{} Thanks")
+    copies = [{"text": form.format(text), "label": "xy"[n % 2]} for n, text in enumerate(texts) for form in forms]
+    templated = [{"text": ENGLISH.format(n), "label": "z"} for n in range(5)]
+    eval_set = kept_eval_set(tune(write_jsonl("copies.jsonl", copies + templated), steps=1))
+
+    def folds_with(text):
+        return {fold for each, fold in zip(eval_set.questions, eval_set.folds, strict=True) if text in each.message}
+
+    assert ({len(folds_with(text)) for text in texts}, len(folds_with("waiting"))) == ({1}, 5)
 
 
 def test_cross_validation_scores_no_row_that_its_model_has_seen(tune):

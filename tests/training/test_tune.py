@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import Crash
 from helpers import assert_same_weights, pairs, write_jsonl
@@ -58,6 +59,21 @@ def test_the_rows_that_choose_are_neither_trained_on_nor_held_out(tune, monkeypa
     tune(set={"training.prompt_noise": 0})
     assert all(seen.values())
     assert sum(map(len, seen.values())) == len(set.union(*seen.values())) == 48
+
+
+def test_with_a_rare_label_every_label_counts_equally_in_a_trial_s_score(tune, monkeypatch):
+    found, plain_scores = [], search.Trials._scores
+
+    def watched(self):
+        chances = np.exp(-self.learner.evaluate(self.validation).sums["cross_entropy"])
+        is_rare = np.array([self.stage.plan.decoder.texts(group).answer == "yes" for group in self.validation])
+        found.append((plain_scores(self), (chances[is_rare].mean() + chances[~is_rare].mean()) / 2))
+        return found[-1][0]
+
+    monkeypatch.setattr(search, "MOST_TRIALS", 2)
+    monkeypatch.setattr(search.Trials, "_scores", watched)
+    tune([{"prompt": f"what is {n}", "answer": "no" if n % 8 else "yes"} for n in range(64)])
+    assert found and all(scores["score"] == pytest.approx(balanced) for scores, balanced in found)
 
 
 def test_the_same_command_goes_on_with_a_killed_search(tune):

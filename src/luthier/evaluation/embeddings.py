@@ -18,6 +18,7 @@ from luthier.model.encoder import TextEncoder
 from luthier.model.runtime import resolve_runtime
 from luthier.model.tower import Tower
 from luthier.recipe.schema import BaseModelSpec, Runtime
+from luthier.tasks.linear import longest_to_read
 from luthier.tasks.task import EvalSet
 from luthier.weights.model_spec import read_model_spec
 
@@ -32,7 +33,7 @@ LARGE = {
 """Both are by whether the text is English."""
 VARIABLE = "LUTHIER_EMBEDDINGS"
 """Names another encoder for the baseline, or is `off`."""
-MOST_CHARACTERS, LONGEST_TEXT, MOST_PICTURES = 1_000_000, 2000, 5000
+MOST_CHARACTERS, MOST_PICTURES = 1_000_000, 5000
 TEXTS_LOOKED_AT, SHORTEST_TELLING, MOST_FOREIGN, CLEAR_LEAD = 200, 12, 0.1, 10
 """A text is foreign if its likeliest language leads English by that much, in log-likelihood."""
 SIMILARITY_WEIGHT = 3.0
@@ -70,8 +71,10 @@ def _features(name: str, device: torch.device, columns: TrainedColumns, *lists: 
             model_spec, resolve_runtime(Runtime(), model_spec, device, []), World(device), model_spec.window
         )
 
+    longest = 2 * min(map(longest_to_read, lists))
+
     def embedded(texts: Iterable[str]) -> Any:
-        return encoder.embed([text[:LONGEST_TEXT] for text in texts]).cpu().numpy()
+        return encoder.embed([text[:longest] for text in texts]).cpu().numpy()
 
     def with_similarity(texts: Sequence[str]) -> Any:
         """No linear model can find that in the embedding of both texts together."""

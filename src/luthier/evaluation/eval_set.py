@@ -19,6 +19,7 @@ from luthier.runs.results import SampleAnswer, WorstExample
 from luthier.sequences.rows import Example, Group, Pair, Prompt, examples_of
 from luthier.storage import bytes_key, text_key
 from luthier.tasks import choose_task
+from luthier.tasks.linear import longest_to_read
 from luthier.tasks.scores import Question
 from luthier.tasks.task import Answers, EvalSet, Form, Item, Outputs, Task, TrainingRow
 
@@ -75,8 +76,9 @@ class Decoder:
 
     def training_rows(self, groups: Iterable[Group]) -> list[TrainingRow]:
         good = (group for group in groups if not isinstance(group, Pair) or group.are_good[0])
-        rows = map(self.texts, good if self.prompting.answers_prompts else ())
-        return [TrainingRow(*(text[:LONGEST_TRAINING_TEXT] for text in row)) for row in rows]
+        rows = list(map(self.texts, good if self.prompting.answers_prompts else ()))
+        longest = 2 * longest_to_read([row.message for row in rows])  # More, so that a baseline can tell that it cuts.
+        return [TrainingRow(row.message[:longest], row.answer[:LONGEST_TRAINING_TEXT]) for row in rows]
 
 
 class _Turn(NamedTuple):

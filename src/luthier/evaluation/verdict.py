@@ -14,7 +14,8 @@ from luthier.evaluation.metrics import require_something_to_score
 from luthier.runs.results import Assessment, Outcome, ParentScore, Retention, TaskScore, Verdict
 from luthier.runs.verdict_wording import BASELINES, earlier_rows, score_text
 from luthier.tasks import built_in_metrics
-from luthier.tasks.number import Number
+from luthier.tasks.labels import Labels
+from luthier.tasks.number import Number, is_one_number
 from luthier.tasks.reward import Reward
 from luthier.tasks.scores import FEWEST_ROWS, Difference, Metric, RowScores
 from luthier.tasks.task import EvalSet, Outputs, Reason, Task
@@ -32,6 +33,8 @@ NOTHING_TO_COMPARE = "There is no verdict, since the scored answers are all good
 MOST_ROWS_ASKED_FOR, FEWEST_FOR_DAMAGE = 20_000, 3
 MOSTLY_FORGOTTEN, STILL_ON_TOPIC = 0.25, 0.05
 NEARLY_PERFECT = 0.98
+FEW_OTHER_ANSWERS = 0.2
+"""Of the rows that should not get the commonest answer."""
 NOTABLY_MORE = 0.1
 """Of the rows, for a fault that one model shows more often than the other."""
 OVERFITTED = 4
@@ -85,7 +88,9 @@ def damage(eval_set: EvalSet, before: Outputs | None, after: Outputs) -> Reason 
             return Reason("broken", f"{rows:.0%} of its answers {sign}", example=example)
     due = _commonest([each.expected or str(each.number) for each in questions])[1]
     is_new = before is None or before.answers.count(answer) < share * len(before.answers)
-    if share >= 0.95 and (share - due) * len(questions) >= FEWEST_FOR_DAMAGE and is_new:
+    # Where one label has nearly all rows, a sound model gives it to nearly all too.
+    lacks_the_others = 1 - share <= FEW_OTHER_ANSWERS * (1 - due)
+    if share >= 0.95 and lacks_the_others and (share - due) * len(questions) >= FEWEST_FOR_DAMAGE and is_new:
         return Reason("one_answer", f"It gives one answer to {share:.0%} of the rows", example=f": {answer!r:.50}")
     return None
 
@@ -134,9 +139,11 @@ def _forgetting(kept: Retention, advice: str) -> Reason:
     return Reason("forgetting", finding, advice, f": to {sample['prompt']!r} it says {shorten(sample['after'], 40)!r}")
 
 
-def _overfitting(after: Outputs, training_loss: float | None) -> Iterator[Reason]:
-    held_out = float(np.mean(after.losses))
-    if training_loss is not None and held_out > max(1.0, OVERFITTED * training_loss):
+def _overfitting(eval_set: EvalSet, after: Outputs, training_loss: float | None) -> Iterator[Reason]:
+    if training_loss is None or not after.losses:  # A run of an earlier release kept none.
+        return
+    held_out = float(np.average(after.losses, weights=[item.weight for item in eval_set.items]))  # As in training.
+    if held_out > max(1.0, OVERFITTED * training_loss):
         losses = f"its loss is {training_loss:.2f} on the training rows and {held_out:.2f} on these"
         advice = "More epochs will not help. Add rows, or take a larger --model."
         yield Reason("overfitting", f"It has learnt its rows by heart: {losses}", advice, explains=True)
@@ -158,6 +165,8 @@ def _to_settle(difference: Difference, eval_set: EvalSet) -> str:
         missing = FEWEST_ROWS - difference.rows
     if missing is None or missing > MOST_ROWS_ASKED_FOR:
         return "Try more --epochs or a higher --lr."
+    if advice := eval_set.task.rows_to_add(eval_set):
+        return advice
     if eval_set.folds:
         return f"About {missing:,} more rows would settle it."
     can_spare_them = not 0 < len(eval_set.training_rows) < 2 * missing
@@ -200,18 +209,20 @@ class _Judgement:
         keys = [item.key for item in self.eval_set.items]
         return LOSS.of(keys, self.before.losses).minus(LOSS.of(keys, self.after.losses))
 
-    def _luck(self) -> Difference | None:
-        """The margin that should show that the answers fit their own rows, if it does not."""
-        over_baseline = self.margins.get(self.task.must_beat or "")
-        doubtful = [over_baseline] if over_baseline and not over_baseline.is_gain else []
+    def _luck(self) -> tuple[Difference, str] | None:
+        """The margin that should show that the answers fit their own rows, if it does not, and that doubt in words."""
+        doubtful, name = [], self.task.must_beat or ""
+        if (over_baseline := self.margins.get(name)) and not over_baseline.is_gain:
+            doubtful.append((over_baseline, f"these rows do not show it to beat {BASELINES.get(name, name)}"))
         if self.task.form == "answers" and len(set(self.eval_set.expected)) > 1:
             # The same answers, given to other rows, score all that their form is worth.
             random, answers = np.random.default_rng(0), np.array(self.after.answers, object)
             tries = 32 if self.metric.total else 8 if self.metric.name in built_in_metrics() else 1
             shuffled = (replace(self.after, answers=random.permutation(answers).tolist()) for _ in range(tries))
             over_chance = self.scores.minus_mean_of(list(map(self._scores, shuffled)))
-            doubtful += [] if over_chance.is_sure_gain else [over_chance]
-        return min(doubtful, key=lambda margin: margin.mean, default=None)
+            if not over_chance.is_sure_gain:
+                doubtful.append((over_chance, "answers in the right form could do as well by chance"))
+        return min(doubtful, key=lambda pair: pair[0].mean, default=None)
 
     def outcome(self, task: TaskScore) -> tuple[Outcome, Reason]:
         if broken := damage(self.eval_set, self.before, self.after):
@@ -235,10 +246,12 @@ class _Judgement:
             advice = "Score it on harder rows." if is_at_the_top else _to_settle(gain, self.eval_set)
             advice += " Until then, keep the starting model." if gain.mean < 0 else ""
             return "unclear", Reason("no_clear_gain", f"{change}, {doubt}", advice)
-        if margin := self._luck():
-            doubt = "but answers in the right form could do as well by chance"
+        if luck := self._luck():
+            margin, doubt = luck
             advice = _to_settle(margin, self.eval_set) if margin.mean > 0.05 else CHECK_THE_DATA
-            return "unclear", Reason("only_the_form", f"{change}, {doubt}", advice)
+            if len(self.task.names) > 2 and self.task.kind == Labels.kind and all(map(is_one_number, self.task.names)):
+                advice += " If the labels are points on a scale, --task regression gives credit for being near."
+            return "unclear", Reason("only_the_form", f"{change}, but {doubt}", advice)
         return "better", Reason("score_rose", change)
 
     def best_baseline(self, task: TaskScore) -> Iterator[Reason]:
@@ -274,6 +287,10 @@ class _Judgement:
             )
         near = set[int]()
         if features := eval_set.features:
+            cut = sum(len(each.message) > features.longest for each in eval_set.questions)
+            if self.task.suits_an_encoder and cut >= NOTABLY_MORE * len(eval_set.questions):
+                finding = f"To save time, the baselines read only the beginning of {counted(cut, 'long text')}"
+                yield Reason("baselines_cut", f"{finding}. With whole texts they may score higher")
             near = {eval_set.questions[at].key for part in eval_set.parts() for at in features.near_duplicates(*part)}
         others = self.scores.only(np.setdiff1d(self.scores.keys, np.array(list(near), np.uint64)))
         task["near_duplicates"] = len(near)
@@ -364,6 +381,6 @@ def assess(
         findings += _cut_short(eval_set, before, after)
     is_all_taught = all(each.code != "unknown_labels" for each in remarks)  # Other rows have a huge loss.
     if outcome == "unclear" and is_all_taught and not eval_set.is_all_trained and task["rows"] >= FEWEST_ROWS:
-        findings += _overfitting(after, training_loss)
+        findings += _overfitting(eval_set, after, training_loss)
     assessment["verdict"] = _verdict(outcome, [first, *findings, *judgement.best_baseline(task), *remarks])
     return assessment

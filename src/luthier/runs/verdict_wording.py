@@ -155,7 +155,10 @@ def detail_lines(assessment: Assessment) -> Lines:
     lines = [("Also", ", ".join(details))] if details else []
     if "acceptable" in task:
         error = f"confidence is off by {100 * task['calibration_error']:.1f} points on average"
-        lines.append(("Accept", "; ".join([*_acceptable_texts(task["acceptable"]), error])))
+        parts, commonest = list(_acceptable_texts(task["acceptable"])), assessment.get("labels")
+        if commonest and (share := commonest["majority_baseline"]) >= task["acceptable"][0]["accuracy"]:
+            parts.append(f"but always giving the commonest label has {share:.1%} accuracy too")
+        lines.append(("Accept", "; ".join([*parts, error])))
     for each in task.get("at_run_thresholds", ()):
         promise = f"The run's threshold for {each['accuracy']:.0%} accuracy, {each['threshold']:g},"
         found = f"accepts {each['share']:.0%} of these rows, and {each['found']:.1%} of those are right"

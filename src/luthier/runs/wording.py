@@ -52,6 +52,7 @@ def _task_lines(plan: PlanSummary) -> Lines:
             score, sureness = "The loss", ""
         if task["rows"] < FEWEST_ROWS:
             sureness = f"; it needs {FEWEST_ROWS} to tell whether the model got better"
+            sureness += f" (--eval-rows {FEWEST_ROWS})" if plan["examples"] >= 3 * FEWEST_ROWS else ""
         lines.append(("Verdict", f"{score} on {rows}{sureness}"))
     return lines
 

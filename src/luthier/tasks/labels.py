@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,14 @@ MOST_SEEN_ONCE = 0.05
 """The share of rows whose answer occurs once estimates how often a new row needs an answer that none had."""
 CLASS_WORDS = {"label", "class", "category", "intent"}
 WORD_BREAK = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")
+FEWEST_OF_A_LABEL = 5
+"""With fewer scored rows, a label's F1 is mostly luck."""
 NEARLY_THE_SAME, RARE_ROWS, MOST_RARE_LOOKED_AT = 0.85, 2, 50
 
 
 def folded_name(name: str) -> str:
     """It is the same for `card_arrival` and `Card arrival`."""
-    return WORD_BREAK.sub(" ", name.casefold())
+    return WORD_BREAK.sub(" ", unicodedata.normalize("NFC", name).casefold())
 
 
 def likely_meant(typed: str, names: Iterable[str]) -> str | None:
@@ -148,6 +151,10 @@ class Labels(Task):
         pairs = ((name, likely_meant(name, known)) for name in rare)
         if typos := [f"{name!r} ({counted(counts[name], 'row')}) for {meant!r}" for name, meant in pairs if meant]:
             yield f"These may be typing errors, and are trained as labels of their own: {', '.join(typos[:5])}."
+        single = [name for name in counts if counts[name] == 1 and name not in known]
+        if answers.is_complete and len(single) > max(1, len(typos)):
+            finding = f"{len(single):,} of the {len(self.labels):,} labels occur only once, such as {single[0]!r:.50}."
+            yield f"{finding} One row cannot both teach a label and test it. Add rows, or merge such labels."
 
     @property
     def description(self) -> str:
@@ -243,6 +250,12 @@ class Labels(Task):
             finding = f"The score says nothing about {len(untested):,} of the {len(self.labels):,} labels"
             example, advice = f", such as {untested[0]!r:.50}, which no scored row has", "Score it on rows of each."
             yield Reason("untested_labels", finding, advice, example, explains=len(scored) == 1)
+
+    def rows_to_add(self, eval_set: EvalSet) -> str | None:
+        fewest = min(Counter(eval_set.expected).values(), default=FEWEST_OF_A_LABEL)
+        if not self.has_rare_label or fewest >= FEWEST_OF_A_LABEL:
+            return None
+        return f"The rarest label has only {counted(fewest, 'scored row')}. Add rows with the rare labels."
 
     def doubts(self, eval_set: EvalSet) -> list[Doubt]:
         return eval_set.features.doubts(eval_set.known_answers) if eval_set.features else []

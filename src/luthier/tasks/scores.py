@@ -76,7 +76,8 @@ class Difference(NamedTuple):
         """How many more rows would show a difference of this size four times in five. `None` if there is none."""
         if not self.mean:
             return None
-        needed = self.rows * (1.43 * (self.high - self.low) / 2 / self.mean) ** 2
+        towards_zero = self.mean - self.low if self.mean > 0 else self.high - self.mean  # It may be the longer side.
+        needed = self.rows * (1.43 * max(towards_zero, (self.high - self.low) / 2) / self.mean) ** 2
         return max(1, FEWEST_ROWS - self.rows, math.ceil(float(f"{needed - self.rows:.2g}")))
 
 

@@ -317,6 +317,10 @@ class Task:
         """What those figures add to the verdict."""
         return iter(())
 
+    def rows_to_add(self, eval_set: EvalSet) -> str | None:
+        """Advice for an unclear score, if more rows of just any kind would not settle it."""
+        return None
+
     def doubts(self, eval_set: EvalSet) -> list[Doubt]:
         """The training rows whose answer is probably wrong, the surest first."""
         return []

@@ -150,7 +150,8 @@ def _eval_set(plans: Sequence[Plan], rows: float) -> EvalSet:
     if last.recipe.eval.folds:
         groups = list(last.corpus.held_out)
         eval_set = build_eval_set(task, groups, last.decoder, keys_of(), budget)
-        return replace(eval_set, training_rows=last.decoder.training_rows(groups), folds=folds_of(last.recipe, groups))
+        folds = folds_of(last.recipe, task, groups)
+        return replace(eval_set, training_rows=last.decoder.training_rows(groups), folds=folds)
     eval_set = build_eval_set(task, last.corpus.held_out, last.decoder, _trained_keys(plans), budget)
     most = MOST_SHORT_TRAINING_ROWS if task.has_short_answers else MOST_TRAINING_ROWS
     eval_set.training_rows = last.decoder.training_rows(last.corpus.training_groups(most))

@@ -144,7 +144,8 @@ class EncoderLearner(Learner):
     def cross_validate(self) -> HeadScores:
         """Each row's scores from a model that is trained as this one was, without that row's fold."""
         groups, kept = list(self.plan.corpus.held_out), (self.plan, self.updater)
-        rows, folds, weights = text_rows(groups), np.array(folds_of(self.plan.recipe, groups)), self.weights()
+        rows, weights = text_rows(groups), self.weights()
+        folds = np.array(folds_of(self.plan.recipe, self.plan.corpus.task, groups))
         scores = self._finished_folds(len(rows))
         try:
             if not self._embeddings:  # A resumed run has none, and must round as an unbroken one does.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -38,7 +39,9 @@ from luthier.recipe.stages import NOISE
 from luthier.runs.plans import DataSummary, HardwareSummary, Preview, PreviewSpan
 from luthier.sequences.rows import Group
 from luthier.tasks.labels import LONGEST_LABEL, MOST_LABELS, Labels
+from luthier.tasks.linear import TextFeatures
 from luthier.tasks.regression import Regression
+from luthier.tasks.task import Task
 from luthier.training.unlabelled import lineage_of_teacher, whole_corpus, with_answers, with_writing_teacher
 from luthier.weights.loading import build_skeleton, decoder_blocks
 from luthier.weights.model_spec import ModelSpec
@@ -164,6 +167,8 @@ LARGEST, LARGEST_SIZE, LARGEST_BYTES = "mixedbread-ai/mxbai-embed-large-v1", Siz
 LARGEST_EFFORTS, SHALLOW_EFFORTS = ((1 / 3, 3), (1 / 6, 3)), ((1 / 8, 3), (1 / 12, 3))
 """For labels, this encoder needs so few layers that it can give up some to be cross-validated."""
 NARROW, LEEWAY = 512, 1.35
+LEEWAY_FOR_RARE_LABELS = 3
+"""For cross-validation, since the rows that a small file can hold out have next to none of such a label."""
 FOLDS, FEWEST_FOLDS, MOST_EPOCHS = 5, 3, 10
 SMALL_FILE, MEDIUM_FILE = 1024, 8192
 """In rows. A small file is cross-validated, and a medium one if its minutes allow that beside enough training."""
@@ -235,7 +240,9 @@ def _best_affordable(recipe: Recipe, corpus: Corpus, size: Size, has_parent: boo
     for folds in dict.fromkeys(each.folds for each in efforts):
         *better, least = (each for each in efforts if each.folds == folds)
         affordable = [each for each in better if _flops(recipe, corpus, size, each) <= most]
-        if affordable or _flops(recipe, corpus, size, least) <= most * (1 if recipe.minutes else LEEWAY):
+        is_needed = folds and isinstance(corpus.task, Labels) and corpus.task.has_rare_label
+        leeway = 1 if recipe.minutes else LEEWAY_FOR_RARE_LABELS if is_needed else LEEWAY
+        if affordable or _flops(recipe, corpus, size, least) <= most * leeway:
             return [*affordable, least][0]
     return None
 
@@ -380,9 +387,19 @@ def with_encoder_defaults(
     return recipe, corpus.cross_validated() if effort.folds else corpus
 
 
-def folds_of(recipe: Recipe, groups: Sequence[Group]) -> list[int]:
+def folds_of(recipe: Recipe, task: Task, groups: Sequence[Group]) -> list[int]:
+    """Near duplicates share a fold. Those that are much of a label, or of all rows, are the task's own wording."""
     assert recipe.eval.folds
-    return deal_folds([group.key for group in groups], [row.answer for row in text_rows(groups)], recipe.eval.folds)
+    rows, keys = text_rows(groups), [group.key for group in groups]
+    texts, answers = [row.text for row in rows], [row.answer for row in rows]
+    families, rows_with, first_of = defaultdict(list), Counter(answers), dict[int, int]()
+    for at, family in enumerate(TextFeatures(texts, texts).families().tolist()):
+        families[family].append(at)
+    for places in families.values():
+        of_its_label = min(rows_with[answers[at]] for at in places) if isinstance(task, Labels) else math.inf
+        if len(places) <= min(of_its_label / 3, len(rows) / recipe.eval.folds / 2):
+            first_of |= dict.fromkeys((keys[at] for at in places), min(keys[at] for at in places))
+    return deal_folds([first_of.get(key, key) for key in keys], answers, recipe.eval.folds)
 
 
 def encoder_seconds(recipe: ResolvedRecipe, corpus: Corpus, model_spec: ModelSpec) -> float:

@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -21,6 +23,7 @@ from luthier.recipe import keys
 from luthier.recipe.resolved import ResolvedRecipe
 from luthier.recipe.stages import NOISE
 from luthier.runs.results import Trial, TrialScores, Tuning
+from luthier.tasks.labels import MACRO_F1
 from luthier.training.learner import Learner, Stage
 from luthier.training.loop import MOST_SKIPPED_IN_A_ROW, as_trained
 from luthier.training.optimizers import learning_rates
@@ -111,6 +114,15 @@ class Trials:
         task = self.corpus.task
         return bool(task.choices) if self.stage.plan.model_spec.is_encoder else task.trains_like != "text"
 
+    @cached_property
+    def _row_weights(self) -> list[float] | None:
+        """Where the score is macro F1, every label counts equally."""
+        if self.corpus.task.metric is not MACRO_F1:
+            return None
+        labels = [(self.stage.plan.decoder.texts(group).answer, group) for group in self.validation]
+        rows_with = Counter(label for label, _ in labels)
+        return [1 / rows_with[label] for label, group in labels for _ in group.examples]
+
     def rewind(self, plan: Plan) -> None:
         """Leave the learner as if it had just been loaded for this plan."""
         self.learner.set_weights(self._start)
@@ -128,7 +140,8 @@ class Trials:
     def _scores(self) -> TrialScores | None:
         """The right answer's probability ranks trials as accuracy would, with less noise. Free text has only a loss."""
         scores = self.learner.evaluate(self.validation)
-        loss, probability = scores.summary()["loss"], float(np.exp(-scores.sums["cross_entropy"]).mean())
+        probability = float(np.average(np.exp(-scores.sums["cross_entropy"]), weights=self._row_weights))
+        loss = scores.summary()["loss"]
         if not math.isfinite(loss):
             return None
         score = probability if self.has_one_right_answer else -loss

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from luthier.data.rows import Row, Tally
 from luthier.data.shapes.names import TEXTS, is_known_name, named_columns, plain_name
-from luthier.data.shapes.values import SENTENCE_WORDS, word_count
+from luthier.data.shapes.values import PHRASE_WORDS, SENTENCE_WORDS, is_a_phrase, word_count
 from luthier.errors import InputError
 from luthier.recipe.schema import Data
 
@@ -49,7 +49,7 @@ def _is_like_its_column(cell: str, below: list[str]) -> bool:
     if not cell or not below:
         return False
     both_numbers = all(NUMBER.fullmatch(each) for each in (cell, *below))
-    return cell in below or both_numbers or min(word_count(cell), median(map(word_count, below))) >= 4
+    return cell in below or both_numbers or (is_a_phrase(cell) and median(map(word_count, below)) >= PHRASE_WORDS)
 
 
 def _is_unlike_its_column(cell: str, below: list[str]) -> bool:

@@ -11,8 +11,8 @@ from luthier.data.shapes.leftovers import with_needed_prose
 from luthier.data.shapes.names import plain_name
 from luthier.data.shapes.shape import Evidence, Fields, embedded_json
 from luthier.data.shapes.values import (
-    PHRASE_WORDS,
     counts_rows,
+    is_a_phrase,
     is_constant,
     is_date,
     is_mark,
@@ -207,7 +207,7 @@ def _only_text(evidence: Evidence) -> list[str]:
     if len(texts) != 1 or two_texts(evidence) or not isinstance(evidence.typical(column := texts[0]), str):
         return []
     # A long name may be the first row of a table that has no header.
-    is_a_name = 0 < word_count(column) < PHRASE_WORDS and not names.is_known_name(column)
+    is_a_name = word_count(column) > 0 and not is_a_phrase(column) and not names.is_known_name(column)
     return texts if is_a_name and evidence.holds_prose(column) else []
 
 

@@ -182,7 +182,8 @@ def with_marks_read(shape: Shape, evidence: Evidence) -> Shape:
         if weight and is_false(fields.get(weight)):
             raise Drop(f"marked as bad by {weight}")
         if _weight_in(fields, scale) != 1:
-            tally.note(f"The row's {weight} scales its loss; to ignore it, add --set data.row_weights=false")
+            effect = f"The row's {weight} scales its loss, but not its part in the score"
+            tally.note(f"{effect}; to ignore it, add --set data.row_weights=false")
         return shape.convert(fields, tally)
 
     read = [*shape.columns, *verdicts, *thumbs, *rejections, *endings, scale]

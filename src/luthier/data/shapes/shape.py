@@ -21,6 +21,7 @@ from luthier.recipe.schema import Data
 
 Fields = dict[str, Any]
 MOST_PRINTED_CHARACTERS = 2_000_000
+STRING_AND_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s+(?=['"]))?""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class UnknownColumns(InputError):
 def _from_python(text: str) -> Any:
     """A value as Python prints it, which is how pandas saves one in a CSV file. Nothing is executed."""
     text = re.sub(r"\}\n +\{", "}, {", text)  # NumPy prints an array's items without commas.
+    text = STRING_AND_GAP.sub(lambda found: f"{found[1]}, " if found[2] else found[1], text)
     with warnings.catch_warnings(action="ignore"):
         return json.loads(json.dumps(ast.literal_eval(text.strip())))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -17,8 +17,11 @@ from luthier.tasks.labels import folded_name
 from luthier.tasks.tags import NO_TAGS, tags_text
 
 TAG_NAMES = ("tags", "labels", "categories", "topics", "genres", "emotions", "intents", "classes")
-SEPARATOR = re.compile(r"[,;|\n]")
-MOST_WORDS, MOST_SEEN_ONCE = 5, 0.1
+SEPARATOR = re.compile(r"[,;|\n、，；｜،؛]|(?<=>)(?=<)")
+BEFORE_HASH, BRACKETS = re.compile(r"\s+(?=#)"), ("{}", "[]")
+DOUBTFUL_SEPARATORS = ("/", " ")
+"""They may also be part of a tag, as in CI/CD."""
+MOST_WORDS, MOST_SEEN_ONCE, FEWEST_JOINED = 5, 0.1, 3
 
 
 class Tagging(NamedTuple):
@@ -55,10 +58,26 @@ def in_flag_columns(columns: list[str]) -> Tagging:
     return Tagging(columns, read)
 
 
-def _parts(cell: Any) -> list[str]:
+def _split(text: str) -> list[str]:
+    if text[:1] + text[-1:] in BRACKETS:  # As PostgreSQL writes an array, and Python a set.
+        return [part.strip(" '\"") for part in SEPARATOR.split(text[1:-1])]
+    parts = [part.strip() for part in SEPARATOR.split(text)]
+    return [tag for part in parts for tag in (BEFORE_HASH.split(part) if part.startswith("#") else [part])]
+
+
+def _value_in(cell: Any) -> Any:
+    """An empty object is how PostgreSQL writes an empty array."""
     value = embedded_json(cell)
+    return [] if value == {} else value
+
+
+def _parts(cell: Any, separator: str | None = None) -> list[str]:
+    value = _value_in(cell)
+    if isinstance(value, dict):
+        raise BadRow(f"its tags should be a list of words, but are {cell!r:.60}")
     if not isinstance(value, list):
-        value = SEPARATOR.split(as_text(value, "the cell of tags", Tally()))
+        value = _split(as_text(value, "the cell of tags", Tally()).strip())
+        value = [tag for part in value for tag in part.split(separator)] if separator else value
     if any(isinstance(item, dict | list) for item in value):
         raise BadRow(f"its tags should be a list of words, but are {cell!r:.60}")
     parts = (_as_tag(item) for item in value if item is not None)
@@ -69,12 +88,12 @@ def holds_tags(evidence: Evidence, column: str) -> bool:
     """Whether a column's cells are sets from a small vocabulary, and neither labels with a comma nor ordered lists."""
     cells, name = evidence.values(column), names.plain_name(column)
     try:
-        values = list(map(embedded_json, cells))
+        values = list(map(_value_in, cells))
         rows = [[tag.casefold() for tag in _parts(cell)] for cell in cells]
     except BadRow:
         return False
     counts = Counter(tag for row in rows for tag in row)
-    if any(isinstance(value, dict) for value in values) or any(len(tag.split()) > MOST_WORDS for tag in counts):
+    if any(len(tag.split()) > MOST_WORDS for tag in counts):
         return False
     if 2 * sum(counts[tag.casefold()] for tag in evidence.resolved.known_tags) > counts.total():
         return True
@@ -94,12 +113,31 @@ def holds_tags(evidence: Evidence, column: str) -> bool:
     return is_a_label and are_combined and is_closed and not is_ordered and not all(map(is_number, counts))
 
 
+def _other_separator(cells: list[Any], known: Sequence[str]) -> str | None:
+    """For a column without a usual one: a sign between parts that are mostly tags of other rows."""
+    rows = [[tag.casefold() for tag in _parts(cell)] for cell in cells]
+    if any(len(row) > 1 for row in rows):
+        return None
+    learnt = {tag.casefold() for tag in known}
+    whole = {tag for row in rows for tag in row} | learnt
+    for separator in DOUBTFUL_SEPARATORS:
+        joined = [[part.strip() for part in tag.split(separator)] for tag in whole - learnt if separator in tag]
+        of_tags = sum(set(parts) <= whole for parts in joined)
+        is_in_a_tag = any(separator in tag for tag in learnt)
+        if of_tags >= (1 if known else FEWEST_JOINED) and 2 * of_tags > len(joined) and not is_in_a_tag:
+            return separator
+    return None
+
+
 def in_one_column(evidence: Evidence, column: str) -> Tagging:
-    cells = (cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict))
-    spellings = commonest_spellings((tag for cell in cells for tag in _parts(cell)), evidence.resolved.known_tags)
+    cells = [cell for cell in evidence.values(column) if not isinstance(embedded_json(cell), dict)]
+    separator = _other_separator(cells, known := evidence.resolved.known_tags)
+    spellings = commonest_spellings((tag for cell in cells for tag in _parts(cell, separator)), known)
 
     def read(fields: Fields, tally: Tally) -> list[str]:
-        typed = _parts(fields[column]) if has_content(fields.get(column)) else []
+        typed = _parts(fields[column], separator) if has_content(fields.get(column)) else []
+        if separator and len(typed) > 1:
+            tally.note(f"Tags are split at {separator!r}, since the parts are tags of other rows")
         usual = {tag: spellings.setdefault(folded_name(tag), tag) for tag in typed}
         if respelt := [tag for tag in typed if usual[tag] != tag]:
             note_respelling(tally, "tag", respelt[0], usual[respelt[0]])

@@ -34,6 +34,11 @@ def word_count(text: str) -> int:
     return len(WORD.findall(text)) + len(UNSPACED_LETTER.findall(text)) // 2
 
 
+def is_a_phrase(text: str) -> bool:
+    """Whether it is too long for a column's name. Without spaces, a compound of eight letters is still one word."""
+    return word_count(text) >= (SENTENCE_WORDS if text.isalpha() else PHRASE_WORDS)
+
+
 def typical_words(values: Sequence[Any]) -> float:
     """The median word count of the different values, so that a frequent "n/a" does not hide the rest."""
     texts = set(map(text_in, values))
