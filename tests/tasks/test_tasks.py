@@ -161,6 +161,13 @@ def test_signs_split_tags_only_where_they_stand_between_them(inspect, cells, cou
     assert plan["task"]["description"] == f"any of {count} tags"
 
 
+def test_a_mistyped_tag_is_named_and_one_in_wide_letters_is_the_same(inspect):
+    cells = ["late", "late, torn", "torn"] * 4 + ["late.", "ｔｏｒｎ"]
+    plan = inspect([{"text": f"order {n}", "tags": cell} for n, cell in enumerate(cells)])
+    assert plan["task"]["description"] == "any of 3 tags"
+    assert "'late.' (1 row) for 'late'" in " ".join(plan["warnings"])
+
+
 def test_labels_in_two_unicode_forms_are_one_and_single_ones_are_counted(inspect):
     labels = ["Gebühr", "Gebu\u0308hr", "Karte", "Karte"] * 8 + ["Zins", "Miete"]
     plan = inspect([{"text": f"order {n}", "label": label} for n, label in enumerate(labels)])

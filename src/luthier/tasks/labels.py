@@ -30,7 +30,7 @@ NEARLY_THE_SAME, RARE_ROWS, MOST_RARE_LOOKED_AT = 0.85, 2, 50
 
 def folded_name(name: str) -> str:
     """It is the same for `card_arrival` and `Card arrival`."""
-    return WORD_BREAK.sub(" ", unicodedata.normalize("NFC", name).casefold())
+    return WORD_BREAK.sub(" ", unicodedata.normalize("NFKC", name).casefold())
 
 
 def likely_meant(typed: str, names: Iterable[str]) -> str | None:
@@ -38,6 +38,15 @@ def likely_meant(typed: str, names: Iterable[str]) -> str | None:
     numbers = re.findall(r"\d+", typed)
     by_folded = {folded_name(name): name for name in names if re.findall(r"\d+", name) == numbers}
     return next(map(by_folded.get, get_close_matches(folded_name(typed), by_folded, 1, NEARLY_THE_SAME)), None)
+
+
+def typing_errors(counts: Counter[str], earlier: Task | None, kind: str) -> Iterator[str]:
+    """A remark on the rare labels or tags that look like a common one, or like one of the `earlier` task."""
+    known = {name for name in counts if counts[name] > 2 * RARE_ROWS} | set(earlier.names if earlier else ())
+    rare = [name for name in counts if counts[name] <= RARE_ROWS and name not in known][:MOST_RARE_LOOKED_AT]
+    pairs = ((name, likely_meant(name, known)) for name in rare)
+    if typos := [f"{name!r} ({counted(counts[name], 'row')}) for {meant!r}" for name, meant in pairs if meant]:
+        yield f"These may be typing errors, and are trained as {kind} of their own: {', '.join(typos[:5])}."
 
 
 def _label_numbers(questions: Sequence[Question], answers: Sequence[str]) -> list[tuple[int, int]]:
@@ -145,14 +154,10 @@ class Labels(Task):
         elif earlier and (idle := [name for name in earlier.names if name in self.labels and not answers.counts[name]]):
             named = ", ".join(map(repr, idle[:3])) + (f" and {len(idle) - 3:,} more" if len(idle) > 3 else "")
             yield f"No row has {named}, which the model can still give. To be rid of a label, leave out --start-from."
-        counts = answers.counts
-        known = {name for name in self.labels if counts[name] > 2 * RARE_ROWS} | set(earlier.names if earlier else ())
-        rare = [name for name in counts if counts[name] <= RARE_ROWS and name not in known][:MOST_RARE_LOOKED_AT]
-        pairs = ((name, likely_meant(name, known)) for name in rare)
-        if typos := [f"{name!r} ({counted(counts[name], 'row')}) for {meant!r}" for name, meant in pairs if meant]:
-            yield f"These may be typing errors, and are trained as labels of their own: {', '.join(typos[:5])}."
-        single = [name for name in counts if counts[name] == 1 and name not in known]
-        if answers.is_complete and len(single) > max(1, len(typos)):
+        yield from typing_errors(answers.counts, earlier, "labels")
+        learnt = earlier.names if earlier else ()
+        single = [name for name, rows in answers.counts.items() if rows == 1 and name not in learnt]
+        if answers.is_complete and len(single) > 1:
             finding = f"{len(single):,} of the {len(self.labels):,} labels occur only once, such as {single[0]!r:.50}."
             yield f"{finding} One row cannot both teach a label and test it. Add rows, or merge such labels."
 

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from luthier.tasks.confidence import confidence_details
-from luthier.tasks.labels import MOST_LABELS, label_scores
+from luthier.tasks.labels import MOST_LABELS, label_scores, typing_errors
 from luthier.tasks.linear import fit_classifier
 from luthier.tasks.scores import Metric, Values, row_by_row
 from luthier.tasks.task import Answers, EvalSet, Outputs, Task, TrainsLike
@@ -79,6 +79,12 @@ class Tags(Task):
     def inheriting(self, earlier: Self) -> Self:
         tags = tuple(sorted({*self.tags, *earlier.tags}, key=str.casefold))
         return replace(self, tags=tags, may_be_none=self.may_be_none or earlier.may_be_none)
+
+    def remarks(self, answers: Answers, earlier: Task | None) -> Iterator[str]:
+        counts = Counter[str]()
+        for answer, rows in answers.counts.items():
+            counts.update(dict.fromkeys(tags_in(answer), rows))
+        return typing_errors(counts, earlier, "tags")
 
     @property
     def description(self) -> str:
