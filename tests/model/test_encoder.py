@@ -72,6 +72,29 @@ def test_a_long_text_is_read_whole_in_windows_however_small_a_pack_is(encoder, f
     assert_like_plain(model, encoder("mpnet"), [windows, *model.windows_of(["fig"])], 2e-5)
 
 
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_the_gradient_passes_through_a_frozen_top(encoder, fast_path):
+    model = loaded(encoder(), fast_path=fast_path)
+    model.tune(2, 1)
+    model.remember(TEXTS)
+    assert [any(x.requires_grad for x in block.parameters()) for block in model.blocks][-3:] == [True, True, False]
+    assert_like_plain(model, encoder(), model.windows_of(TEXTS), 2e-5)
+
+
+@pytest.mark.skipif(bool(why_missing()), reason="needs the CPU kernels")
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_a_frozen_top_is_in_int8_only_for_training_and_only_if_it_keeps_the_gradient(encoder, monkeypatch, is_trusted):
+    monkeypatch.setattr("luthier.model.encoder.LEAST_COSINE", 0.9 if is_trusted else 2)
+    model, floats = loaded(encoder(), precision="int8", beside_int8="fp32"), loaded(encoder())
+    for each in (model, floats):
+        each.tune(2, 1)
+    texts = model.windows_of(TEXTS * 4)
+    assert torch.equal(model.embed(TEXTS * 4), floats.embed(TEXTS * 4))
+    assert torch.equal(model.embeddings(texts), floats.embeddings(texts)) != is_trusted
+    assert bool(model.notices) != is_trusted
+    assert_like_plain(model, encoder(), texts, 0.02)
+
+
 def test_remembered_frozen_layers_change_nothing(encoder):
     model = loaded(encoder())
     model.tune(2)

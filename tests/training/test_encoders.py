@@ -20,6 +20,7 @@ from luthier.data.corpus.preparing import prepare_corpus
 from luthier.errors import InputError
 from luthier.evaluation import embeddings
 from luthier.evaluation.records import kept_eval_set
+from luthier.kernels.cpu.library import why_missing
 from luthier.model import heads
 from luthier.recipe.command import train_command
 from luthier.recipe.loading import load_recipe
@@ -137,6 +138,35 @@ def test_the_largest_encoder_is_not_bought_with_the_cross_validation():
     assert chosen(rows, minutes=4) == embeddings.LARGE[True]
     assert chosen(rows, {"eval.folds": 0}, minutes=4) == encoder_plan.LARGEST
     assert chosen(rows, minutes=10) == encoder_plan.LARGEST
+
+
+@pytest.mark.usefixtures("one_fast_core")
+def test_the_largest_encoder_gives_up_folds_before_depth_and_keeps_the_layers_that_were_named(monkeypatch):
+    monkeypatch.setattr(encoder_plan, "_int8_gain", lambda _: 1)
+    options = {"data": str(write_jsonl("rows.jsonl", labelled(2000))), "model": encoder_plan.LARGEST}
+    recipe = load_recipe(None, options)
+    corpus = prepare_corpus(recipe, resolve_data(recipe.data, None), TextBytes(), lambda _: None)
+
+    def effort(minutes, settings=()):
+        recipe = load_recipe(None, options | {"minutes": minutes}, dict(settings))
+        found = encoder_plan._best_affordable(recipe, corpus, encoder_plan.LARGEST_SIZE)
+        return found.layers, found.frozen_top, found.folds
+
+    assert [effort(minutes) for minutes in (90, 22, 16, 10)] == [(8, 0, 5), (2, 6, 3), (2, 3, 3), (2, 0, 3)]
+    assert effort(22, {"encoder.layers": 2}) == (2, 0, 5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_frozen_top_stays_as_it_was_and_its_recipe_trains_the_same_again(tune, encoder, precision):
+    if precision == "int8" and why_missing():
+        pytest.skip("needs the CPU kernels")
+    run = tune(steps=6, precision=precision, set={"encoder.layers": 1, "encoder.frozen_top": 1})
+    before, after = (AutoModel.from_pretrained(each).encoder.layer for each in (encoder(), run.output))
+    are_same = [torch.equal(x.output.dense.weight, y.output.dense.weight) for x, y in zip(before, after, strict=True)]
+    assert are_same[-3:] == [True, False, True]
+    assert_same_weights(luthier.train(config=run.path / "recipe.yaml", out="again").output, run.output)
+    with pytest.raises(InputError, match=r"encoder.frozen_top.*at most"):
+        tune(set={"encoder.layers": 2, "encoder.frozen_top": len(before) - 1})
 
 
 @pytest.mark.usefixtures("one_fast_core")

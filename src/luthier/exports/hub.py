@@ -72,7 +72,7 @@ def model_card(target: Target, is_adapter: bool) -> str:
     stages = zip(split_stages(run.recipe), record["provenance"]["data"], record.get("stages", []), strict=False)
     for stage, data, outcome in stages:
         method = METHODS[stage.method] + ("" if stage.method == "full" else f", rank {stage.lora.rank}")
-        method = f"its last {stage.encoder.layers} layers, and a head" if stage.encoder.layers else method
+        method = f"{stage.encoder.layers} of its layers, and a head" if stage.encoder.layers else method
         method += f", by {objective_title(stage.objective)}" if stage.objective != "sft" else ""
         for key, helper in stage.helper_models.items():
             method += f", with the {key} {_cell(_public_name(helper.name))}" if helper else ""

@@ -24,8 +24,8 @@ from luthier.hardware.world import World
 from luthier.kernels.cpu.encoder import NativeEncoder
 from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.table import FastPaths
-from luthier.model.heads import Decision, NumberHead, TaskHead, head_for
-from luthier.model.probe import difference
+from luthier.model.heads import UNRELATED_TEXTS, Decision, NumberHead, TaskHead, head_for
+from luthier.model.probe import LEAST_COSINE, difference
 from luthier.model.runtime import suits_native
 from luthier.model.scoring import Scores
 from luthier.recipe.resolved import ResolvedRuntime
@@ -70,7 +70,8 @@ class TextEncoder(nn.Module):
         self.blocks = decoder_blocks(self.network)
         self.compute_dtype, self.pack_tokens = DTYPES[runtime.floats], runtime.pack_tokens
         self.notices: list[str] = []
-        self._first_tuned = len(self.blocks)
+        self._first_tuned = self._past_tuned = len(self.blocks)
+        self._trains_in_int8 = False
         self._below: dict[Window, Tensor] = {}
         self._native: NativeEncoder | None = None
         if suits_native(runtime, model_spec, self.device) and not why_missing() and (reason := self._try_kernels()):
@@ -95,11 +96,34 @@ class TextEncoder(nn.Module):
     def is_native(self) -> bool:
         return self._native is not None
 
-    def tune(self, layers: int) -> None:
-        """Make the matrices of the last layers trainable."""
-        self._first_tuned = len(self.blocks) - layers
-        for parameter in nn.ModuleList(self.blocks[self._first_tuned :]).parameters():
+    @property
+    def has_int8(self) -> bool:
+        return self.is_native and self.runtime.precision == "int8"
+
+    def tune(self, layers: int, frozen_top: int = 0) -> None:
+        """Make the matrices of that many layers trainable: the last, but for those of the frozen top."""
+        self._past_tuned = len(self.blocks) - frozen_top
+        self._first_tuned = self._past_tuned - layers
+        for parameter in nn.ModuleList(self.blocks[self._first_tuned : self._past_tuned]).parameters():
             parameter.requires_grad_(parameter.ndim > 1)
+        if frozen_top and self.has_int8:
+            self._try_int8()
+
+    @torch.enable_grad()
+    def _try_int8(self) -> None:
+        """The frozen top is trained through in integers, if that leaves the gradient's direction alone."""
+        tuned = [each for each in self.network.parameters() if each.requires_grad]
+
+        def gradient(*, in_int8: bool) -> Tensor:
+            self._trains_in_int8 = in_int8
+            spread = torch.pdist(self.embeddings(self.windows_of(UNRELATED_TEXTS))).sum()
+            return torch.cat([each.flatten() for each in torch.autograd.grad(spread, tuned)])
+
+        true, found = gradient(in_int8=False), gradient(in_int8=True)
+        cosine = float((found * true).sum() / (found.square().sum() * true.square().sum()).sqrt())
+        if not cosine >= LEAST_COSINE:
+            self._trains_in_int8 = False
+            self.notices.append(f"Products in int8 are off, since their gradient has a cosine of {cosine:.3f}.")
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
@@ -122,7 +146,10 @@ class TextEncoder(nn.Module):
     def _native_sums(self, windows: Sequence[Window]) -> Tensor:
         assert self._native is not None
         lengths = list(map(len, windows))
-        hidden = self._native.through(self._frozen_outputs(windows), lengths, slice(self._first_tuned, None))
+        tuned, top = slice(self._first_tuned, self._past_tuned), slice(self._past_tuned, None)
+        hidden = self._native.through(self._frozen_outputs(windows), lengths, tuned)
+        if self._past_tuned < len(self.blocks):  # Scores and answers use the real weights.
+            hidden = self._native.through(hidden, lengths, top, in_int8=self._trains_in_int8 and hidden.requires_grad)
         owners = torch.repeat_interleave(torch.tensor(lengths))
         return torch.zeros(len(windows), hidden.shape[1]).index_add(0, owners, hidden.float())
 
@@ -213,10 +240,6 @@ class EncoderModel(TextEncoder):
     @torch.no_grad()
     def scores_of(self, texts: Sequence[str], count_up: Callable[[int], None] | None = None) -> Tensor:
         return self.head.scores(self.embed(texts, count_up)).cpu()
-
-    @property
-    def has_int8(self) -> bool:
-        return self.is_native and self.runtime.precision == "int8"
 
     def scores_in_int8(self, texts: Sequence[str]) -> Tensor:
         assert self._native is not None

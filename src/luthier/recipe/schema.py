@@ -396,6 +396,8 @@ class Lora(Section):
 class EncoderSettings(Section):
     layers: Count | None = None
     """How many of an encoder's last layers are tuned beside its head. Default: by the data and the time."""
+    frozen_top: Annotated[Whole, Field(ge=0)] | None = None
+    """How many layers at the very end stay frozen, so that the tuned ones lie deeper. Default with `layers`: 0."""
 
 
 class Teacher(Section):

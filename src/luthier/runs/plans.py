@@ -101,6 +101,7 @@ class PlannedTask(TypedDict, total=False):
 class PlannedEncoder(TypedDict):
     layers: int
     tuned_layers: int
+    frozen_top: NotRequired[int]
     reason: str | None
     """Why it was chosen, unless it was named."""
 

@@ -123,6 +123,7 @@ def plan_lines(plan: PlanSummary) -> Lines:
     model = f"{short_path(plan['model'])}, {METHODS[plan['method']]}"
     if encoder := plan.get("encoder"):
         tuned = f"{encoder['tuned_layers']} of its {encoder['layers']} layers tuned"
+        tuned += f" below the last {top}" if (top := encoder.get("frozen_top")) else ""
         model = f"{short_path(plan['model'])}, an encoder with {tuned}"
     if "parameters" in plan:
         model += f", {amount(plan['trainable_parameters'])} trainable of {amount(plan['parameters'])} parameters"

@@ -39,9 +39,9 @@ class EncoderLearner(Learner):
         plan, self._stage = stage.plan, stage
         stage.run.begin_phase("Loading the model")
         torch.manual_seed(plan.recipe.training.seed)
-        window, layers = plan.recipe.data.max_length, plan.recipe.encoder.layers
+        window, settings = plan.recipe.data.max_length, plan.recipe.encoder
         self.model = EncoderModel(plan.model_spec, plan.runtime, self.world, window, plan.corpus.task)
-        self.model.tune(layers or len(self.model.blocks))
+        self.model.tune(settings.layers or len(self.model.blocks), settings.frozen_top or 0)
         for notice in self.model.notices:
             stage.run.notify(notice)
         self._first_weights = self.weights() if plan.recipe.eval.folds else {}

@@ -74,7 +74,7 @@ def language_model_settings(recipe: Recipe) -> Iterator[str]:
         "--method qlora": recipe.method == "qlora",
         "LoRA": recipe.lora not in (Lora(), Lora(alpha=2 * Lora().rank)) or recipe.optimizer.lora_plus not in (None, 1),
         "GaLore": "galore" in recipe.optimizer.name,
-        "--precision int8": recipe.runtime.precision == "int8",
+        "--precision int8": recipe.runtime.precision == "int8" and not recipe.encoder.frozen_top,
         "learning a teacher's probabilities": teacher and (teacher.scores or teacher.on_policy),
         NOISE: NOISE in recipe.search,
     }
@@ -103,9 +103,11 @@ def rough_tokens(corpus: Corpus) -> float:
     return float((index["length"] - index["trained"]).sum() / BYTES_PER_TOKEN + 2 * len(index))
 
 
-CORE_RATES = {"avx512_bf16": 250e9, "avx512_vnni": 120e9, "avx512": 120e9}
+CORE_RATES = {"avx512_bf16": 250e9, "avx512_vnni": 150e9, "avx512": 120e9}
 OTHER_CORE_RATE, DEVICE_RATES = 70e9, {"cuda": 10e12, "mps": 1e12}
 """FLOP/s by the kind of processor. Timing it would make the same command choose otherwise on a busy day."""
+INT8_GAINS = {"avx512_bf16": 1.4, "avx512_vnni": 2.2}
+"""How many times as fast a frozen layer is in int8."""
 FEWEST_SECONDS, MOST_SECONDS, ROWS_A_SECOND = 60, 180, 6
 """Without `--minutes`, the seconds of one core that a file is given."""
 MORE_FOR_DEPTH, SHARE_FOR_STEPS, OTHER_SECONDS = 1.5, 0.8, 20
@@ -150,6 +152,7 @@ class Effort(NamedTuple):
     layers: int
     epochs: float
     folds: int
+    frozen_top: int = 0
 
 
 LARGE_SIZE, UPDATE_TOKENS = Size(12, 768), 100
@@ -164,8 +167,11 @@ A narrow model needs all of its layers. A sentence encoder has never compared tw
 Tags and numbers lose too much with fewer for the time to go to cross-validation instead.
 """
 LARGEST, LARGEST_SIZE, LARGEST_BYTES = "mixedbread-ai/mxbai-embed-large-v1", Size(24, 1024), 6e9
-LARGEST_EFFORTS, SHALLOW_EFFORTS = ((1 / 3, 3), (1 / 6, 3)), ((1 / 8, 3), (1 / 12, 3))
-"""For labels, this encoder needs so few layers that it can give up some to be cross-validated."""
+LARGEST_DEPTHS, SHALLOW_DEPTHS = ((8, 0), (2, 6)), ((2, 3), (2, 0))
+"""The tuned layers and the frozen ones above them, for labels. It gives up some depth to be cross-validated.
+
+How deep the tuned layers lie counts for more than their number, and a frozen layer takes much less time.
+"""
 NARROW, LEEWAY = 512, 1.35
 LEEWAY_FOR_RARE_LABELS = 3
 """For cross-validation, since the rows that a small file can hold out have next to none of such a label."""
@@ -178,14 +184,22 @@ def _batch_size(recipe: Recipe, rows: int) -> int:
     return recipe.training.batch_size or (32 if rows >= 1000 else 16 if rows >= 128 else 8)
 
 
+def _int8_gain(recipe: Recipe) -> float:
+    runtime = recipe.runtime
+    may_use_it = runtime.precision in ("auto", "int8") and find_device(runtime.device).type == "cpu"
+    return INT8_GAINS.get(build_name() or "", 1) if may_use_it else 1
+
+
 def _flops(recipe: Recipe, corpus: Corpus, size: Size, effort: Effort) -> float:
     rows, tokens, weights = len(corpus.table.index), rough_tokens(corpus), 12 * size.width**2
     batch_size = _batch_size(recipe, rows)
     steps = recipe.training.steps or effort.epochs * (rows if effort.folds else corpus.per_epoch or rows) / batch_size
     step_tokens = batch_size * tokens / rows
-    frozen = 0 if tokens <= FIRST_PASS_TOKENS else 2 * (size.layers - effort.layers) * step_tokens
-    step = weights * (6 * effort.layers * (step_tokens + UPDATE_TOKENS) + frozen)
-    return 2 * weights * size.layers * min(tokens, FIRST_PASS_TOKENS) + max(1, effort.folds) * steps * step
+    frozen = 0 if tokens <= FIRST_PASS_TOKENS else 2 * (size.layers - effort.layers - effort.frozen_top) * step_tokens
+    top = 4 * effort.frozen_top * step_tokens / _int8_gain(recipe)
+    step = weights * (6 * effort.layers * (step_tokens + UPDATE_TOKENS) + frozen + top)
+    scoring = 4 * weights * effort.frozen_top * tokens if effort.folds else 0  # Of every row, before and after.
+    return 2 * weights * size.layers * min(tokens, FIRST_PASS_TOKENS) + max(1, effort.folds) * steps * step + scoring
 
 
 def _against_folds(recipe: Recipe, corpus: Corpus, has_parent: bool) -> str | None:
@@ -215,36 +229,43 @@ def _efforts(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool) -> li
     wanted_steps = 20 if isinstance(corpus.task, Labels) else 50
     passes = float(np.clip(wanted_steps / math.ceil(rows / _batch_size(recipe, rows)), 1, MOST_EPOCHS / 3))
 
+    def effort(layers: int, epochs: int, count: int, frozen_top: int = 0) -> Effort:
+        given = recipe.encoder
+        frozen_top = (given.frozen_top or 0) if given.layers or given.frozen_top is not None else frozen_top
+        layers = given.layers or min(layers, size.layers - frozen_top)
+        return Effort(layers, recipe.training.epochs or min(MOST_EPOCHS, epochs), count, frozen_top)
+
+    if recipe.model.name == LARGEST and _labels_one_text(corpus):
+        # Depth makes a better model, and more folds only a surer verdict.
+        choices = [(depth, count) for depth in (*LARGEST_DEPTHS, *SHALLOW_DEPTHS) for count in folds if count]
+        choices += [(depth, 0) for depth in LARGEST_DEPTHS if 0 in folds]
+        return [effort(layers, round(3 * passes), count, top) for (layers, top), count in choices]
+
     def with_folds(count: int) -> Iterator[Effort]:
         efforts: Sequence[tuple[float, float]] = PAIR_EFFORTS if _compares_texts(corpus) else EFFORTS
         fewest, is_optional = 1, bool(count) and len(folds) > 1 and rows >= SMALL_FILE
         if size.width < NARROW:
             efforts = NARROW_EFFORTS
-        elif recipe.model.name == LARGEST and _labels_one_text(corpus):
-            efforts, is_optional = (*LARGEST_EFFORTS, *(SHALLOW_EFFORTS if count else ())), False
         elif count and not _labels_one_text(corpus):
             efforts, fewest = FOLDED_EFFORTS, FEWEST_FOLDED_EPOCHS
         for share, epochs in efforts:
             if not is_optional or (share >= 1 / 3 and epochs >= 3):
-                yield Effort(
-                    recipe.encoder.layers or max(1, round(share * size.layers)),
-                    recipe.training.epochs or min(MOST_EPOCHS, max(fewest, round(passes * epochs))),
-                    count,
-                )
+                yield effort(max(1, round(share * size.layers)), max(fewest, round(passes * epochs)), count)
 
-    return [effort for count in folds for effort in with_folds(count)]
+    return [each for count in folds for each in with_folds(count)]
 
 
 def _best_affordable(recipe: Recipe, corpus: Corpus, size: Size, has_parent: bool = False) -> Effort | None:
     efforts, most = _efforts(recipe, corpus, size, has_parent), _affordable_flops(recipe, corpus)
-    for folds in dict.fromkeys(each.folds for each in efforts):
-        *better, least = (each for each in efforts if each.folds == folds)
-        affordable = [each for each in better if _flops(recipe, corpus, size, each) <= most]
-        is_needed = folds and isinstance(corpus.task, Labels) and corpus.task.has_rare_label
-        leeway = 1 if recipe.minutes else LEEWAY_FOR_RARE_LABELS if is_needed else LEEWAY
-        if affordable or _flops(recipe, corpus, size, least) <= most * leeway:
-            return [*affordable, least][0]
-    return None
+    least = {each.folds: each for each in efforts}
+
+    def leeway(effort: Effort) -> float:
+        if recipe.minutes or effort != least[effort.folds]:
+            return 1
+        needs_folds = isinstance(corpus.task, Labels) and corpus.task.has_rare_label
+        return LEEWAY_FOR_RARE_LABELS if effort.folds and needs_folds else LEEWAY
+
+    return next((each for each in efforts if _flops(recipe, corpus, size, each) <= most * leeway(each)), None)
 
 
 OPTIONS_IN_TEXT = re.compile(r"(?<!\w)\(?([Aa1])[).:] .*(?<!\w)\(?[Bb2][).:] ", re.DOTALL)
@@ -362,6 +383,8 @@ def with_encoder_defaults(
         raise InputError(
             "encoder.layers", f"is more than the model's {size.layers}.", "Lower it.", key="encoder.layers"
         )
+    if (recipe.encoder.frozen_top or 0) > (room := size.layers - (recipe.encoder.layers or 1)):
+        raise InputError("encoder.frozen_top", f"can be at most {room} here.", "Lower it.", key="encoder.frozen_top")
     if recipe.method == "lora" and "method" in recipe.model_fields_set:
         notices.append("--method lora has no effect, since an encoder's own weights are tuned.")
     if isinstance(task, Regression) and (others := round(corpus.answers.share(lambda x: not task.is_valid(x)) * rows)):
@@ -378,7 +401,7 @@ def with_encoder_defaults(
     warmup = WARM_UP if optimizer.warmup is None and optimizer.schedule != "constant" else optimizer.warmup
     recipe = recipe.replace(
         method="full",
-        encoder=recipe.encoder.replace(layers=effort.layers),
+        encoder=recipe.encoder.replace(layers=effort.layers, frozen_top=effort.frozen_top or None),
         eval=recipe.eval.replace(folds=effort.folds),
         training=training.replace(batch_size=_batch_size(recipe, rows), epochs=effort.epochs, prompt_noise=0.0),
         optimizer=optimizer.replace(lr=float(f"{lr:.2g}") if optimizer.lr is None else optimizer.lr, warmup=warmup),
@@ -403,7 +426,8 @@ def folds_of(recipe: Recipe, task: Task, groups: Sequence[Group]) -> list[int]:
 
 
 def encoder_seconds(recipe: ResolvedRecipe, corpus: Corpus, model_spec: ModelSpec) -> float:
-    effort = Effort(recipe.encoder.layers or 1, recipe.training.epochs or 1, recipe.eval.folds or 0)
+    settings = recipe.encoder
+    effort = Effort(settings.layers or 1, recipe.training.epochs or 1, recipe.eval.folds or 0, settings.frozen_top or 0)
     flops = _flops(recipe, corpus, _size(model_spec), effort)
     return OTHER_SECONDS + flops / rate_of_machine(find_device(recipe.runtime.device))
 
@@ -462,7 +486,7 @@ def encoder_memory(
     token_bytes = model_spec.width * DTYPES[runtime.floats].itemsize
     copies = 5 if recipe.eval.folds else 3  # A gradient and AdamW's state; for folds, the first and last weights too.
     fixed = 1.5 * LIBRARY_BYTES[device.type] + 4 * (weights + copies * tuned) + FIRST_PASS_TOKENS * token_bytes
-    per_token = KEPT_PER_WIDTH * (layers + 1) * token_bytes
+    per_token = KEPT_PER_WIDTH * (layers + (recipe.encoder.frozen_top or 0) + 1) * token_bytes
     tokens = recipe.runtime.pack_tokens or min(PACK_TOKENS[device.type], int((limit - fixed) / per_token))
     if (need := fixed + per_token * max(tokens, recipe.data.max_length)) > limit:
         cause = f"This run needs about {gigabytes(need)} on {device.type}, and there are {gigabytes(limit)} to use."

@@ -150,6 +150,7 @@ class DataPlan:
             summary["task"] |= {"rows": rows_scored, "margin_of_error": task.margin_of_error(rows_scored)}
         if self.model_spec.is_encoder:
             layers = {"tuned_layers": recipe.encoder.layers or 0, "layers": len(self.model_spec.layers)}
+            layers["frozen_top"] = recipe.encoder.frozen_top or 0
             summary["encoder"] = cast(PlannedEncoder, {**layers, "reason": self.why_this_model})
         elif self.why_this_model:
             summary["why_no_encoder"] = self.why_this_model
@@ -249,8 +250,8 @@ def _plan_stage(asked: Recipe, model_spec: ModelSpec, lineage: Lineage, progress
         asked, corpus = encoder_plan.with_encoder_defaults(asked, corpus, model_spec, notices, has_parent=has_parent)
         if isinstance(vocabulary, TextBytes) and len(corpus.tally.columns.prompts) > 1:
             model_spec = replace(model_spec, vocabulary=vocabulary.showing_empty_lines())
-    elif asked.encoder.layers or asked.eval.folds:
-        key = "eval.folds" if asked.eval.folds else "encoder.layers"
+    elif asked.encoder.layers or asked.encoder.frozen_top or asked.eval.folds:
+        key = "eval.folds" if asked.eval.folds else "encoder.layers" if asked.encoder.layers else "encoder.frozen_top"
         raise InputError(key, f"is for encoders, and {asked.model.name} is a language model.", "Leave it out.", key=key)
     prompting = Prompting.of(asked, vocabulary, corpus, data.max_length)
     has_tools = prompting.style == "chat" and vocabulary.has_own_template and corpus.tally.has_tool_calls

@@ -166,7 +166,7 @@ def _conflicts(recipe: Recipe, model_spec: ModelSpec, device: torch.device, rank
 
 def against_int8(recipe: Recipe, model_spec: ModelSpec, device: torch.device, ranks: int) -> str | None:
     """Why the frozen layers' products cannot be in int8, if they cannot."""
-    if recipe.method == "full":
+    if recipe.method == "full" and not recipe.encoder.frozen_top:
         return "full fine-tuning has no frozen layers"
     if not suits_native(recipe.runtime, model_spec, device) or (recipe.runtime.shard and ranks > 1):
         return "it needs a Llama-shaped model on a CPU, with the fast path on, and neither compiling nor sharding"

@@ -137,13 +137,14 @@ class NativeEncoder:
         hidden: Tensor = embeddings(input_ids=tokens[None], position_ids=torch.from_numpy(positions)[None])
         return hidden[0].to(self._dtype).contiguous()
 
-    def through(self, hidden: Tensor, lengths: Sequence[int], blocks: slice) -> Tensor:
-        """Run some of the blocks on windows of these lengths."""
+    def through(self, hidden: Tensor, lengths: Sequence[int], blocks: slice, *, in_int8: bool = False) -> Tensor:
+        """Run some of the blocks on windows of these lengths. Only frozen ones can be `in_int8`."""
         use_torch_threads()
+        arithmetic = self.arithmetic._replace(int8_forward=True, int8_backward=True) if in_int8 else self.arithmetic
         has_bias = self._network.config.model_type == "mpnet"
         attention = TextAttention(np.array(lengths), self._relative_bias if has_bias else None)
         for sources, norms in zip(self._layers[blocks], self._norms[blocks], strict=True):
-            block = EncoderBlock(self._heads, [each.read() for each in sources], norms, attention, self.arithmetic)
+            block = EncoderBlock(self._heads, [each.read() for each in sources], norms, attention, arithmetic)
             trained = [tensor for layer in block.layers for tensor in layer.trained()]
             if torch.is_grad_enabled() and (trained or hidden.requires_grad):
                 hidden = _Block.apply(hidden, block, *trained)
