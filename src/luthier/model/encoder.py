@@ -25,7 +25,7 @@ from luthier.kernels.cpu.encoder import NativeEncoder
 from luthier.kernels.cpu.library import why_missing
 from luthier.kernels.table import FastPaths
 from luthier.model.heads import UNRELATED_TEXTS, Decision, NumberHead, TaskHead, head_for
-from luthier.model.probe import LEAST_COSINE, difference
+from luthier.model.probe import LEAST_COSINE, cosine_of, difference
 from luthier.model.runtime import suits_native
 from luthier.model.scoring import Scores
 from luthier.recipe.resolved import ResolvedRuntime
@@ -120,7 +120,7 @@ class TextEncoder(nn.Module):
             return torch.cat([each.flatten() for each in torch.autograd.grad(spread, tuned)])
 
         true, found = gradient(in_int8=False), gradient(in_int8=True)
-        cosine = float((found * true).sum() / (found.square().sum() * true.square().sum()).sqrt())
+        cosine = cosine_of(found, true)
         if not cosine >= LEAST_COSINE:
             self._trains_in_int8 = False
             self.notices.append(f"Products in int8 are off, since their gradient has a cosine of {cosine:.3f}.")

@@ -318,6 +318,11 @@ def _passage_gradient(model: Model, paths: FastPaths) -> Tensor:
             model.zero_grad()
 
 
+def cosine_of(found: Tensor, reference: Tensor) -> float:
+    # Over millions of numbers `sum` stays exact to about 1e-6, and `@` is off in the third digit.
+    return float((found * reference).sum() / (found.square().sum() * reference.square().sum()).sqrt())
+
+
 def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> FastPaths:
     """Take as much in integers as leaves the gradient's direction alone."""
     if not _to_try(model, paths, Check.BY_GRADIENT) or not model.trainable():
@@ -325,9 +330,7 @@ def _add_int8(model: Model, paths: FastPaths, objections: dict[str, str]) -> Fas
     with _adapters_switched_on(model):
         reference = _passage_gradient(model, paths)
         for ways in ("both", "backward"):
-            found = _passage_gradient(model, paths._replace(int8=ways))
-            # Over millions of numbers `sum` stays exact to about 1e-6, and `@` is off in the third digit.
-            cosine = float((found * reference).sum() / (found.square().sum() * reference.square().sum()).sqrt())
+            cosine = cosine_of(_passage_gradient(model, paths._replace(int8=ways)), reference)
             if cosine >= LEAST_COSINE:
                 return paths._replace(int8=ways)
     objections["int8"] = f"their gradient has a cosine of {cosine:.3f} with the true one, and {LEAST_COSINE} is needed"

@@ -132,7 +132,8 @@ def _pairs_shape(evidence: Evidence, ratings: Ratings) -> Shape:
             except Drop as drop:
                 reasons += [str(drop)] * (high > low)
         if not pairs:
-            raise Drop([*reasons, "it has no two answers of which one is better" if rated else UNRATED][0])
+            otherwise = "it has no two answers of which one is better" if rated else UNRATED
+            raise Drop(reasons[0] if reasons else otherwise)
         for reason in set(reasons):
             tally.note(f"Part of the row is left out: {reason}")
         return pairs

@@ -73,12 +73,10 @@ def _value_in(cell: Any) -> Any:
 
 def _parts(cell: Any, separator: str | None = None) -> list[str]:
     value = _value_in(cell)
-    if isinstance(value, dict):
-        raise BadRow(f"its tags should be a list of words, but are {cell!r:.60}")
-    if not isinstance(value, list):
+    if not isinstance(value, dict | list):
         value = _split(as_text(value, "the cell of tags", Tally()).strip())
         value = [tag for part in value for tag in part.split(separator)] if separator else value
-    if any(isinstance(item, dict | list) for item in value):
+    if isinstance(value, dict) or any(isinstance(item, dict | list) for item in value):
         raise BadRow(f"its tags should be a list of words, but are {cell!r:.60}")
     parts = (_as_tag(item) for item in value if item is not None)
     return [part for part in parts if part not in ("", NO_TAGS)]
